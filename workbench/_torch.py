@@ -1,0 +1,210 @@
+"""Every private torch API that the workbench uses, and every difference between torch versions."""
+
+import contextlib
+import copy
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.fx._pytree as fx_pytree
+import torch.utils._pytree as pytree
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import PythonCode, _PyTreeCodeGen, _PyTreeInfo
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "PythonCode",
+    "TorchDispatchMode",
+    "pytree",
+]
+
+Schema = torch.FunctionSchema
+ReplaceHook = Callable[..., None]
+
+# Storage
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Identify a storage. `data_ptr()` would end copy-on-write sharing."""
+    return tensor.untyped_storage()._cdata
+
+
+def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two storages are copy-on-write twins that nobody has written to."""
+    return torch._C._data_address(a) == torch._C._data_address(b)  # type: ignore[attr-defined]
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # Memory from mmap, numpy or another allocator.
+        return tensor.clone()
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether vmap or functionalization has wrapped a tensor, which then has no usable storage."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return wrapped or torch._is_functional_tensor(tensor)
+
+
+def with_flags_of(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.conj() if like.is_conj() else tensor
+    return torch._neg_view(tensor) if like.is_neg() else tensor
+
+
+def version_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Hide writes that will be undone from a backward pass that the user has yet to run."""
+    tracked = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(tracked)
+
+
+# Operators
+
+
+def schema_of(target: object) -> Schema | None:
+    return getattr(target, "_schema", None) if callable(target) else None
+
+
+def schema_mismatch(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    matches = torch._C._check_schema_allow_fake_script_object  # type: ignore[attr-defined]
+    try:
+        return not matches(schema, *args, **kwargs)
+    except (RuntimeError, TypeError):
+        return True
+
+
+def symbolic_expression(size: torch.SymInt) -> Any:
+    return size.node.expr
+
+
+# Graphs
+
+
+def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any]]) -> Graph:
+    """Copy exactly. `deepcopy` renames nodes, reorders users and raises on a malformed graph."""
+    result = Graph(tracer_cls=graph._tracer_cls)
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new = copies[node] = result.create_node(node.op, node.target, name=node.name)
+        new.name, new.type, new.meta = node.name, node.type, copy_meta(node.meta)
+
+    def copied(node: Node) -> Node:
+        # A stand-in keeps the copy from becoming a user of an erased or foreign node.
+        return copies.get(node) or Node(Graph(), node.name, node.op, node.target, (), {})
+
+    for node, new in copies.items():
+        if node.args or node.kwargs:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copied)
+            new._update_args_kwargs(args, kwargs)
+    for node, new in copies.items():
+        if len(node.users) > 1:
+            new.users = {copies[user]: None for user in node.users if user in copies} | new.users
+    result._graph_namespace._used_names |= graph._graph_namespace._used_names
+    result._graph_namespace._base_count = copy.copy(graph._graph_namespace._base_count)
+    result._codegen = copy.copy(graph._codegen)
+    return result
+
+
+def adopt_graph(module: GraphModule, graph: Graph, code_of: GraphModule) -> None:
+    """Install a graph without the cost of generating its code again."""
+    module._graph = graph
+    graph.owning_module = module
+    type(module).forward = type(code_of).forward  # type: ignore[method-assign]
+    type(module).__name__ = type(code_of).__name__
+
+
+def call_specs(graph: Graph) -> tuple[Any, Any] | None:
+    """The pytree structure of a graph's arguments and result, if its code flattens them."""
+    if isinstance(graph._codegen, _PyTreeCodeGen):
+        return graph._codegen.pytree_info.in_spec, graph._codegen.pytree_info.out_spec
+    return None
+
+
+def argument_names(graph: Graph) -> list[str] | None:
+    flattens = isinstance(graph._codegen, _PyTreeCodeGen)
+    return list(graph._codegen.pytree_info.orig_args) if flattens else None  # type: ignore[attr-defined]
+
+
+def set_call_specs(graph: Graph, names: list[str], in_spec: Any, out_spec: Any) -> None:
+    graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(names, in_spec, out_spec)))
+
+
+def flatten_as(tree: Any, spec: Any) -> list[Any]:
+    return fx_pytree.tree_flatten_spec(tree, spec)
+
+
+def replace_hooks(module: GraphModule) -> list[Any]:
+    return module._replace_hooks
+
+
+# Exported programs
+
+
+def unlift(program: ExportedProgram) -> GraphModule:
+    """`program.module()` without a guards node. Calling it still checks the inputs."""
+    module = program.module(check_guards=False)
+    for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
+        vars(module).pop(method, None)
+    return module
+
+
+def drop_input_checks(module: GraphModule) -> None:
+    """Remove what `ExportedProgram.module()` adds to check inputs."""
+    for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
+        module.graph.erase_node(node)
+        delattr(module, "_guards_fn")
+    for method in ("train", "eval"):
+        vars(module).pop(method, None)
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__module__", "").startswith("torch.export"):
+                del hooks[key]
+
+
+def copy_exported(
+    program: ExportedProgram, module: GraphModule, copy_tensors: Callable[[Any], Any]
+) -> ExportedProgram:
+    result = copy.copy(program)
+    result._graph_module = module
+    result._graph_signature = copy.deepcopy(program.graph_signature)
+    result._state_dict = copy_tensors(dict(program.state_dict))
+    result._constants = copy_tensors(dict(program.constants))
+    result._range_constraints = dict(program.range_constraints)
+    result._module_call_graph = copy.deepcopy(program.module_call_graph)
+    result._example_inputs = pytree.tree_map(copy_tensors, program.example_inputs)
+    return result
+
+
+def lenient_verifier() -> type:
+    """The verifier of export's own dialect, which allows in-place operators."""
+    from torch._export.verifier import TrainingIRVerifier
+
+    return TrainingIRVerifier
+
+
+@contextlib.contextmanager
+def stack_frames_kept(keep: Callable[[traceback.FrameSummary], bool]) -> Iterator[None]:
+    """Make tracing record more frames. It keeps only functions named `forward`."""
+    tracer: Any = torch.fx.proxy.TracerBase
+    original = getattr(tracer, "_filter_traceback_frames", None)
+    if original is None:
+        yield
+        return
+
+    def select(self: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        kept = [frame for frame in frames if keep(frame)]
+        return traceback.StackSummary.from_list(kept) if kept else original(self, frames)
+
+    tracer._filter_traceback_frames = select
+    try:
+        yield
+    finally:
+        tracer._filter_traceback_frames = original

@@ -1,0 +1,154 @@
+"""Choosing how to get a graph, and running the eager model once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.capture.export import export, quiet
+from workbench.capture.guard import Guard
+from workbench.capture.objects import copy_arguments, open_objects, tensors_inside
+from workbench.capture.recorder import record
+from workbench.core.errors import WorkbenchError, summarize
+from workbench.core.inputs import Inputs, placeholder_values
+from workbench.core.modules import named_tensors
+from workbench.core.program import Program
+from workbench.core.randomness import seeded
+from workbench.core.run import Run, plain_run
+from workbench.core.snapshot import snapshot
+from workbench.core.storage import Copier
+
+
+@dataclass(frozen=True)
+class Capture:
+    program: Program
+    inputs: Inputs
+    eager: Run
+    notes: tuple[str, ...]
+    recorded: bool  # The graph holds for these inputs only.
+
+
+class Capturer:
+    def __init__(
+        self, source: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._exported = source if isinstance(source, ExportedProgram) else None
+        with quiet():
+            self._model = _torch.unlift(source) if isinstance(source, ExportedProgram) else source
+        self._guard = Guard(self._model)
+        self._arguments = copy_arguments((args, kwargs), Copier(Tensor.clone))
+        tensors = [*named_tensors(self._model).values(), *tensors_inside(self._arguments).values()]
+        self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+        self.device = next((d for d in self._devices if d.type != "cpu"), torch.device("cpu"))
+        self._opened: set[str] = set()
+        self._notes: list[str] = []
+        self._recorded = False
+
+    def capture(self, dynamic_shapes: Any, as_is: bool) -> Capture:
+        """`as_is` takes a source that is a graph already without tracing it again."""
+        if self._exported is not None or (as_is and isinstance(self._model, GraphModule)):
+            if dynamic_shapes is not None:
+                raise WorkbenchError(
+                    "`dynamic_shapes` cannot change a model that is a graph already",
+                    "give it to torch.export.export, or pass the original module",
+                )
+            assert isinstance(self._model, GraphModule)
+            program = snapshot(self._model, self._guard.keep, self._exported)
+        else:
+            program = self._trace(dynamic_shapes)
+        eager = self.run_eager(program)
+        inputs = self._inputs(program, self._arguments)
+        if self._opened:
+            self._notes.append(
+                f"the model returns a {', '.join(sorted(self._opened))}, which is no pytree: "
+                "the graph returns a dict of its tensors instead"
+            )
+        return Capture(program, inputs, eager, tuple(self._notes), self._recorded)
+
+    def _fresh_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return copy_arguments(self._arguments, Copier(Tensor.clone))
+
+    def _open_results(self) -> None:
+        """Restoring the model's attributes removes this hook."""
+        self._model.register_forward_hook(lambda _, __, out: open_objects(out, self._opened))
+
+    def _export(self, dynamic_shapes: Any) -> ExportedProgram | Exception:
+        with self._guard.attributes_restored(), seeded(self._devices):
+            self._open_results()
+            try:
+                return export(self._model, *self._fresh_arguments(), dynamic_shapes)
+            except Exception as error:
+                return error
+
+    def _trace(self, dynamic_shapes: Any) -> Program:
+        exported = self._export(dynamic_shapes)
+        if isinstance(exported, ExportedProgram):
+            with quiet():
+                return snapshot(_torch.unlift(exported), self._guard.keep, exported)
+        if dynamic_shapes is not None and isinstance(self._export(None), ExportedProgram):
+            raise WorkbenchError(
+                f"torch.export accepts the model, but not with these `dynamic_shapes`:\n{exported}",
+                "correct `dynamic_shapes`, use torch.export.Dim.AUTO, or leave it out",
+            ) from exported
+        with self._guard.everything_restored(), seeded(self._devices):
+            self._open_results()
+            try:
+                module = record(self._model, *self._fresh_arguments(), self._guard.keep)
+            except WorkbenchError:
+                raise
+            except Exception as error:
+                raise _rejected(error) from error
+        self._recorded = True
+        self._notes.append(
+            f"torch.export refused the model ({summarize(exported, 140)}), so the graph is a "
+            "recording of one real run and holds for these inputs only"
+        )
+        return snapshot(module, lambda tensor: tensor)
+
+    def _inputs(self, program: Program, arguments: tuple[Any, Any]) -> Inputs:
+        values = placeholder_values(program.module, *arguments)
+        return Inputs(tuple(values), tuple(program.placeholders))
+
+    def run_eager(self, program: Program) -> Run:
+        arguments = self._fresh_arguments()
+        with self._guard.everything_restored(), seeded(self._devices):
+            self._open_results()
+            try:
+                given = self._inputs(program, arguments)
+            except Exception:  # The model's own complaint will be clearer.
+                given = None
+            try:
+                output = self._model(*arguments[0], **arguments[1])
+                given = given or self._inputs(program, arguments)
+            except Exception as error:
+                raise _rejected(error) from error
+            return self._record_results(program, output, given)
+
+    def _record_results(self, program: Program, output: Any, given: Inputs) -> Run:
+        """Copy the results before the model's state is put back, keeping who aliases whom."""
+        detach = Copier(Tensor.clone)
+        state = named_tensors(self._model)
+
+        def kept(tensor: Tensor) -> Tensor:
+            intact = self._guard.is_intact(tensor)
+            return (self._guard.keep(tensor) if intact else detach(tensor)).detach()
+
+        final = {path: kept(tensor) for path, tensor in state.items()}
+        # Tensors of a closure are known only under the names that tracing gave them.
+        for path, initial in program.tensors.items():
+            if path not in final and (live := self._guard.original_of(initial)) is not None:
+                final[path] = kept(live)
+        output, values = _torch.pytree.tree_map_only(Tensor, kept, (output, given.values))
+        initial_inputs = self._inputs(program, self._arguments)
+        return plain_run(output, initial_inputs, values, program.tensors, final)
+
+
+def _rejected(error: Exception) -> WorkbenchError:
+    return WorkbenchError(
+        f"the model itself rejects these inputs: {summarize(error)}",
+        "make model(*args, **kwargs) work first; every stage is judged against it",
+    )

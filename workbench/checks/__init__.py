@@ -1,0 +1,1 @@
+"""One family of findings to a file, each with its explanation."""

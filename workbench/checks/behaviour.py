@@ -1,0 +1,116 @@
+"""All the ways in which a stage that runs can differ from an earlier one."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import get_args
+
+from workbench.checks.aliasing import aliasing_findings
+from workbench.checks.edits import explain_edit, finding_at, listed
+from workbench.checks.form import form_findings, layout_symptoms, output_count_line
+from workbench.checks.mutation import carried_state_findings, is_write_change, write_finding
+from workbench.checks.pair import Pair, Report
+from workbench.checks.symptoms import paired_results, symptoms_in
+from workbench.checks.values import value_findings
+from workbench.compare.changes import Changes
+from workbench.compare.tensors import equal, has_data
+from workbench.core.finding import Finding, Kind
+from workbench.core.run import Run, Slot
+
+
+def compare_behaviour(pair: Pair) -> Report:
+    before, after = pair.before_run, pair.after_run
+    counts = [len(run.outputs) + len(run.blocked) for run in (before, after)]
+    if counts[0] != counts[1]:
+        return Report([_output_count_finding(pair, *counts)], exact=False)
+    renamed = _renamed_attributes(pair)
+    results = paired_results(before, after, renamed)
+    findings, numeric = [], []
+    for symptom in symptoms_in(results, pair.tolerance):
+        if is_write_change(symptom):
+            crashed = after.crashes or before.crashes  # A node that crashed has not written.
+            findings += [] if crashed else [write_finding(pair, symptom)]
+        elif symptom.kind in ("shape", "dtype") and (found := form_findings(pair, symptom)):
+            findings += found
+        else:
+            numeric.append(symptom)
+    report = value_findings(pair, numeric)
+    findings += report.findings
+    if not (before.crashes or after.crashes):  # A borrowed value has borrowed strides and storage.
+        explained = {slot for finding in findings for slot in finding.slots}
+        for symptom in layout_symptoms(results):
+            findings += [] if symptom.slot in explained else form_findings(pair, symptom)
+        findings += aliasing_findings(pair)
+        known = {*before.results, *(Slot("attribute", path) for path in renamed.values())}
+        findings += carried_state_findings(pair, known)
+    exact = all(equal(new.value, old.value) for new, old in results.values())
+    return Report(one_per_cause(findings), [*report.unchecked, *_not_compared(pair)], exact)
+
+
+def _output_count_finding(pair: Pair, before: int, after: int) -> Finding:
+    output = pair.after.output or ""
+    lines = [output_count_line(before, after)]
+    finding = finding_at("shape", pair.after, output, lines, explain_edit(pair, output))
+    slots = frozenset(Slot("output", index) for index in range(max(before, after)))
+    return replace(finding, slots=slots, help="return the same values as before, in the same order")
+
+
+def _renamed_attributes(pair: Pair) -> dict[str, str]:
+    olds = ((new, pair.lineage.same.get(new)) for new in pair.after.attributes)
+    return {
+        str(pair.before.nodes[old].target): str(pair.after.nodes[new].target)
+        for new, old in olds
+        if old in pair.before.attributes
+    }
+
+
+def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """Fold findings with a node or a removal in common into the one whose kind comes first."""
+    kept: list[Finding] = []
+    for finding in sorted(findings, key=lambda f: (f.severity, get_args(Kind).index(f.kind))):
+        for index, other in enumerate(kept):
+            shared = set(finding.sites) & set(other.sites) or set(finding.removed) & set(
+                other.removed
+            )
+            same_rewrite = set(finding.sites) & set(other.related) or set(other.sites) & set(
+                finding.related
+            )
+            if shared or same_rewrite:
+                also = (
+                    f"\nalso, {finding.cause.splitlines()[0]}" if finding.kind != other.kind else ""
+                )
+                also = "" if "\nalso, " in other.cause else also
+                kept[index] = replace(
+                    other, cause=other.cause + also, slots=other.slots | finding.slots
+                )
+                break
+        else:
+            kept.append(finding)
+    return kept
+
+
+def _not_compared(pair: Pair) -> list[str]:
+    reasons = unchecked_results(pair.after_run)
+    if idle := _edited_but_not_run(pair.changes, [pair.after_run]):
+        reasons.append(f"the pass edited {listed(idle)}, which these inputs do not run")
+    return reasons
+
+
+def unchecked_results(run: Run) -> list[str]:
+    values = [result.value for result in run.outputs.values()]
+    if run.blocked:
+        return ["a crash kept some outputs from being computed"]
+    if not has_data(values):
+        return ["the tensors hold no data, so values were not compared"]
+    if all(value is None for value in values) and not any(r.written for r in run.results.values()):
+        return ["the graph returns nothing and writes nothing, so there was nothing to compare"]
+    return []
+
+
+def _edited_but_not_run(changes: Changes, runs: list[Run], prefix: str = "") -> list[str]:
+    found = []
+    for path, body in changes.bodies.items():
+        if body.after.program.same_computation(body.before.program):
+            continue
+        calls = [call for run in runs for call in run.body_runs(path)]
+        found += _edited_but_not_run(body, calls, f"{prefix}{path}.") if calls else [prefix + path]
+    return found

@@ -1,0 +1,158 @@
+"""Findings of nodes that raise."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from workbench import _torch
+from workbench.checks.edits import Explanation, explain, explain_edit, finding_at, inside_body
+from workbench.checks.pair import Pair
+from workbench.checks.strides import resolve_shape, view_obstacles
+from workbench.compare.tensors import equal
+from workbench.core.errors import summarize
+from workbench.core.finding import Finding
+from workbench.core.lineage import Lineage
+from workbench.core.program import op_name
+from workbench.core.run import Step
+from workbench.core.values import is_plain, leaves, show_value, tensors_in
+
+aten = torch.ops.aten
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.view_as.default, "view", "view_as")
+_MOST_INPUTS = 4
+
+
+@dataclass(frozen=True)
+class Crash:
+    finding: Finding
+    pattern: Hashable
+    behind: frozenset[str]  # Old nodes that the site and its cause take the place of.
+
+
+def crashes_in(pair: Pair) -> list[Crash]:
+    return [
+        crash
+        for name in pair.after_run.crashes
+        for crash in _in_bodies(pair, name) or [_crash(pair, name)]
+    ]
+
+
+def fold_crashes(crashes: list[Crash]) -> list[Finding]:
+    groups: dict[Hashable, list[Finding]] = defaultdict(list)
+    for crash in crashes:
+        groups[crash.pattern].append(crash.finding)
+    return [
+        replace(group[0], sites=tuple(dict.fromkeys(site for f in group for site in f.sites)))
+        for group in groups.values()
+    ]
+
+
+def _in_bodies(pair: Pair, name: str) -> list[Crash]:
+    known = {id(body.after_run): body for _, body in pair.body_pairs(name)}
+    found = []
+    for path, runs in pair.after_run.steps[name].bodies.items():
+        old_path = pair.lineage.bodies.get(path, (path,))[0]
+        for run in [run for run in runs if run.crashes][:1]:
+            program = pair.after.bodies[path]
+            alone = Pair(program, run, program, run, Lineage.unchanged(program), pair.runner)
+            for crash in crashes_in(known.get(id(run), alone)):
+                behind = {f"{old_path}.{old}" for old in crash.behind} | pair.lineage.ancestors(
+                    name
+                )
+                found.append(
+                    Crash(
+                        inside_body(crash.finding, path, old_path), crash.pattern, frozenset(behind)
+                    )
+                )
+    return found
+
+
+def _crash(pair: Pair, name: str) -> Crash:
+    node, step = pair.after.nodes[name], pair.after_run.steps[name]
+    assert step.error is not None
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: step.inputs[n.name])
+    why = explain(pair, name)
+    why = why if why.lines else _changed_values(pair, name)
+    lines = _view_lines(node, args, kwargs)
+    if lines:
+        # The line on what the node reads now would repeat the first of these.
+        why.lines = [line for line in why.lines if not line.startswith(f"`self` of `{name}` was")]
+        if "cannot merge" in lines[-1]:
+            keep = why.help if why.help.startswith("keep") else "make the input contiguous"
+            why.help = f"{keep}, or use aten.reshape at `{name}`"
+    else:
+        lines = [
+            f"`{name}` raises {summarize(step.error)}",
+            *_argument_lines(node, step, args, kwargs),
+        ]
+    pattern = why.pattern or (op_name(node), type(step.error))
+    return Crash(
+        finding_at("crash", pair.after, name, lines, why),
+        pattern,
+        _behind(pair, [name, *why.related]),
+    )
+
+
+def _view_lines(node: Node, args: Any, kwargs: Any) -> list[str]:
+    if (
+        node.target not in _VIEWS
+        or not args
+        or not isinstance(args[0], Tensor)
+        or not is_plain(args[0])
+    ):
+        return []
+    tensor, rest = args[0], leaves([args[1:], kwargs])
+    requested = list(rest[0].shape) if rest and isinstance(rest[0], Tensor) else rest
+    if not all(isinstance(size, int) for size in requested):
+        return []
+    target = resolve_shape(requested, tensor.numel())
+    asks = (
+        f"`{node.name}` asks for shape {target or tuple(requested)} from `{node.args[0]}`: "
+        f"shape {tuple(tensor.shape)}, strides {tensor.stride()}"
+    )
+    if target is None:
+        return [asks, f"that shape cannot hold the tensor's {tensor.numel()} elements"]
+    obstacles = view_obstacles(tensor.shape, tensor.stride(), target)
+    return [asks, *map(str, obstacles)] if obstacles else []
+
+
+def _argument_lines(node: Node, step: Step, args: Any, kwargs: Any) -> list[str]:
+    shown = [f"`{name}`: {show_value(value)}" for name, value in step.inputs.items()]
+    lines = [f"it is given {', '.join(shown[:_MOST_INPUTS])}"] if shown else []
+    schema = _torch.schema_of(node.target)
+    if schema is not None and _torch.schema_mismatch(schema, args, kwargs):
+        lines.append(f"its arguments do not fit the schema {schema}")
+    devices = {str(tensor.device) for tensor in tensors_in(list(step.inputs.values()))}
+    return (
+        [*lines, f"its inputs are on {' and '.join(sorted(devices))}"]
+        if len(devices) > 1
+        else lines
+    )
+
+
+def _changed_values(pair: Pair, name: str) -> Explanation:
+    """The inputs look as they did, so their numbers must be at fault, as with a bad index."""
+
+    def differs(source: str) -> bool | None:
+        value, olds = pair.after_run.steps[source].value, pair.counterparts(source)
+        return not any(equal(value, pair.before_run.steps[o].value) for o in olds) if olds else None
+
+    for root in pair.roots(pair.after.calls[name].inputs, differs)[:1]:
+        why = Explanation([f"the numbers that reach it first change at `{root}`"], related=[root])
+        return why.extend(explain(pair, root))
+    return explain_edit(pair, name)
+
+
+def _behind(pair: Pair, names: list[str]) -> frozenset[str]:
+    found = {old for name in names for old in pair.lineage.ancestors(name)}
+    pending = list(found)
+    while pending:
+        for source in pair.before.calls[pending.pop()].inputs:
+            if source in pair.changes.removed and source not in found:
+                found.add(source)
+                pending.append(source)
+    return frozenset(found)

@@ -1,0 +1,96 @@
+"""Findings of an output's shape, dtype or strides."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from workbench.checks.edits import explain, finding_at, inside_body
+from workbench.checks.pair import Pair
+from workbench.checks.symptoms import Symptom, paired_results, symptoms_in
+from workbench.core.finding import Finding
+from workbench.core.run import Result, Slot
+from workbench.core.values import aspect, is_plain, show_aspect
+
+_FORMATS = {
+    "contiguous": torch.contiguous_format,
+    "channels_last": torch.channels_last,
+    "channels_last_3d": torch.channels_last_3d,
+}
+
+
+def layout_symptoms(pairs: Mapping[Slot, tuple[Result, Result]]) -> list[Symptom]:
+    return [
+        Symptom("layout", slot, new, old)
+        for slot, (new, old) in pairs.items()
+        if slot.kind == "output"
+        and aspect(new.value, "shape") == aspect(old.value, "shape")
+        and any(aspect(new.value, a) != aspect(old.value, a) for a in ("layout", "device"))
+    ]
+
+
+def _show(value: object, name: str) -> str:
+    if name != "layout":
+        return f"{name} {show_aspect(value, name)}"
+    text = f"strides {show_aspect(value, 'strides')}"
+    if isinstance(value, Tensor) and is_plain(value):
+        formats = (word for word, f in _FORMATS.items() if value.is_contiguous(memory_format=f))
+        return f"{text} ({next(formats, 'not contiguous')})"
+    return text
+
+
+def _aspect_of(symptom: Symptom) -> str:
+    moved = aspect(symptom.new.value, "device") != aspect(symptom.old.value, "device")
+    return "device" if symptom.difference == "layout" and moved else symptom.difference
+
+
+def describe_form(symptom: Symptom) -> str:
+    name = _aspect_of(symptom)
+    return f"{symptom.new.label} has {_show(symptom.new.value, name)}; it had {_show(symptom.old.value, name)}"
+
+
+def form_findings(pair: Pair, symptom: Symptom) -> list[Finding]:
+    """Empty if no edit explains it, as when a shape depends on values that have changed."""
+    name, producer = _aspect_of(symptom), symptom.new.node
+    roots = pair.roots([producer], lambda node: pair.differs(node, name)) if producer else []
+    if not roots and producer:
+        is_new = pair.differs(producer, name) is not False and pair.after.calls[producer].inputs
+        roots = [producer if is_new else pair.after.output or producer]
+    groups: dict[Hashable, list[str]] = defaultdict(list)
+    for root in roots:
+        groups[explain(pair, root).pattern].append(root)
+    findings = []
+    for first, *others in groups.values():
+        finding = _in_body(pair, first, symptom) or _at_node(pair, first, others, symptom)
+        if finding is not None:
+            cause = "\n".join(filter(None, [describe_form(symptom), finding.cause]))
+            findings.append(replace(finding, cause=cause, slots=frozenset([symptom.slot])))
+    return findings
+
+
+def _at_node(pair: Pair, name: str, others: list[str], symptom: Symptom) -> Finding | None:
+    why, old, lines = explain(pair, name), pair.old_value(name), []
+    if not why.lines and symptom.difference == "shape":
+        return None
+    if name != symptom.new.node and old is not None:
+        now, was = (_show(v, _aspect_of(symptom)) for v in (pair.after_run.steps[name].value, old))
+        lines.append(f"it starts at `{name}`, which has {now}; it had {was}")
+    return finding_at(symptom.kind, pair.after, name, lines, why, others)
+
+
+def _in_body(pair: Pair, name: str, symptom: Symptom) -> Finding | None:
+    for path, body in pair.body_pairs(name):
+        if body.after.same_computation(body.before):
+            continue
+        results = paired_results(body.before_run, body.after_run)
+        for inner in [*symptoms_in(results, None), *layout_symptoms(results)]:
+            if inner.difference == symptom.difference and (found := form_findings(body, inner)):
+                finding = replace(found[0], cause=f"inside `{path}`, {found[0].cause}")
+                return inside_body(finding, path, pair.lineage.bodies[path][0])
+    return None
+
+
+def output_count_line(before: int, after: int) -> str:
+    return f"the graph returns {after} value{'s' * (after != 1)}; it returned {before}"

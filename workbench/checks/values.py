@@ -1,0 +1,191 @@
+"""Findings of wrong numbers, in outputs or in the state that a call leaves behind."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from workbench.checks import chance
+from workbench.checks.amplified import amplified_finding
+from workbench.checks.edits import Explanation, explain, finding_at, inside_body
+from workbench.checks.pair import Pair, Report
+from workbench.checks.replay import Replay
+from workbench.checks.symptoms import (
+    Symptom,
+    describe_gap,
+    difference_between,
+    paired_results,
+    symptoms_in,
+)
+from workbench.compare.tensors import equal
+from workbench.core.finding import Finding
+from workbench.core.program import CALLS
+from workbench.core.values import show_aspect
+
+_MOST_REPLAYS = 32
+
+
+@dataclass
+class _Fault:
+    finding: Finding
+    sites: list[str] = field(default_factory=list)
+
+
+def value_findings(pair: Pair, symptoms: list[Symptom]) -> Report:
+    return _Search(pair, symptoms).report() if symptoms else Report()
+
+
+def describe_node(name: str, new: object, old: object) -> list[str]:
+    """How a node's result differs from its counterpart's."""
+    difference = None if old is None else difference_between(new, old) or "values"
+    if difference in ("shape", "dtype"):
+        was, now = show_aspect(old, difference), show_aspect(new, difference)
+        return [f"it starts at `{name}`, which has {difference} {now}; it was {was}"]
+    return [f"it starts at `{name}`, which {describe_gap(new, old)}"] if difference else []
+
+
+class _Search:
+    """Finds a fault, holds its node to the old value, and looks for the next."""
+
+    def __init__(self, pair: Pair, symptoms: list[Symptom]) -> None:
+        self._pair, self._symptoms = pair, symptoms
+        self._faults: dict[Hashable, _Fault] = {}
+        self._pinned: set[str] = set()
+        self._unchecked: list[str] = []
+        self._redrawn = False
+
+    def report(self) -> Report:
+        pair, remaining = self._pair, self._symptoms
+        for _ in range(_MOST_REPLAYS):
+            replay = Replay(pair, self._is_pinned)
+            remaining = [symptom for symptom in remaining if replay.still_shows(symptom)]
+            if not remaining or not self._take_first_fault(replay, remaining):
+                break
+        else:
+            self._unchecked.append(f"the search for more sites stopped after {_MOST_REPLAYS}")
+        findings = [self._with_sites(fault) for fault in self._faults.values()]
+        if not findings and not self._unchecked:
+            findings = self._faint_findings(replay)
+        return Report(findings, self._unchecked)
+
+    def _is_pinned(self, name: str) -> bool:
+        follows_redraw = self._redrawn and self._pair.after_run.steps[name].drew_from is not None
+        return name in self._pinned or (follows_redraw and not self._pair.changes.is_edited(name))
+
+    def _pattern(self, name: str) -> Hashable:
+        return explain(self._pair, name).pattern or str(self._pair.after.nodes[name].target)
+
+    def _take_first_fault(self, replay: Replay, symptoms: list[Symptom]) -> bool:
+        """Returns whether another replay could find more."""
+        pair = self._pair
+        starts = {symptom.slot: self._roots(replay, symptom) for symptom in symptoms}
+        name = min((roots[0] for roots in starts.values()), key=pair.after.order.__getitem__)
+        if name in self._pinned:
+            return False
+        self._pinned.add(name)
+        if self._is_chance(name):
+            return True
+        pattern = self._pattern(name)
+        if pattern in self._faults:
+            self._faults[pattern].sites.append(name)
+            return True
+        caused = [symptom for symptom in symptoms if name in starts[symptom.slot]]
+        fault = self._faults[pattern] = _Fault(self._finding(replay, name, caused), [name])
+        if name not in replay.diverged:
+            return False
+        # Try all sites at once. Where the pass also makes such an edit correctly and makes up for
+        # it later, pinning that site breaks the result, and the sites are found one by one.
+        trial = Replay(pair, lambda n: self._is_pinned(n) or self._pattern(n) == pattern)
+        if any(trial.still_shows(symptom) for symptom in symptoms):
+            return True
+        fault.sites = [site for site in trial.pinned if self._pattern(site) == pattern]
+        return False
+
+    def _is_chance(self, name: str) -> bool:
+        if chance.draws_another_way(self._pair, name):
+            self._redrawn = True
+            reason = "draws its random numbers another way, so only their distribution was compared"
+        elif not explain(self._pair, name).lines and chance.varies_by_itself(self._pair, name):
+            reason = "gives a different result on every run, so it could not be compared"
+        else:
+            return False
+        self._unchecked.append(f"`{name}` {reason}")
+        return True
+
+    def _roots(self, replay: Replay, symptom: Symptom) -> list[str]:
+        pair, producer = self._pair, symptom.new.node
+        output = pair.after.output or ""
+        if producer is None:
+            return [output]
+        late = [
+            w
+            for w in replay.run.steps[output].writers
+            if pair.after.order[w] > pair.after.order[producer]
+        ]
+        if roots := replay.roots([producer, *late], reader=output):
+            return roots
+        if symptom.slot.kind != "output":
+            return [producer]
+        rewired = (
+            symptom.old.node not in pair.lineage.ancestors(producer) and producer in replay.matched
+        )
+        is_call = pair.after.nodes[producer].op in CALLS
+        return [producer if is_call and not rewired and not late else output]
+
+    def _finding(self, replay: Replay, name: str, symptoms: list[Symptom]) -> Finding:
+        pair = self._pair
+        first = min(symptoms, key=lambda s: (s.kind == "mutation", s.kind == "values"))
+        finding = self._in_body(replay, name)
+        if finding is None:
+            local = describe_node(name, replay.run.steps[name].value, pair.old_value(name))
+            lines = [] if name == first.new.node or name == pair.after.output else local
+            finding = finding_at(first.kind, pair.after, name, lines, explain(pair, name))
+        cause = "\n".join(filter(None, [first.describe(), finding.cause]))
+        slots = frozenset(symptom.slot for symptom in symptoms)
+        return replace(finding, kind=first.kind, cause=cause, slots=slots)
+
+    def _in_body(self, replay: Replay, name: str) -> Finding | None:
+        for path, body in self._pair.body_pairs(name, replay.run):
+            symptoms = symptoms_in(paired_results(body.before_run, body.after_run), None)
+            for finding in value_findings(body, symptoms).findings:
+                # An untouched body can differ only because it was given other operands.
+                if not body.after.same_computation(body.before):
+                    cause = f"inside `{path}`, which `{name}` calls, {finding.cause}"
+                    finding = replace(finding, cause=cause)
+                    return inside_body(finding, path, self._pair.lineage.bodies[path][0])
+        return None
+
+    def _with_sites(self, fault: _Fault) -> Finding:
+        if fault.finding.node not in self._pair.after.nodes:
+            return fault.finding
+        return replace(
+            fault.finding, sites=tuple(dict.fromkeys([*fault.finding.sites, *fault.sites]))
+        )
+
+    def _faint_findings(self, replay: Replay) -> list[Finding]:
+        """The results differ, and no single region is beyond rounding."""
+        pair, found = self._pair, []
+        for symptom in self._symptoms:
+            finding = amplified_finding(pair, replay, symptom)
+            insists = pair.tolerance is not None or symptom.difference != "values"
+            if insists and (finding is None or finding.severity == "warning"):
+                finding = self._beyond_tolerance(replay, symptom)
+            if finding is not None:
+                found.append(replace(finding, slots=frozenset([symptom.slot])))
+                if finding.severity == "error":
+                    return found[-1:]
+        return found[:1]
+
+    def _beyond_tolerance(self, replay: Replay, symptom: Symptom) -> Finding:
+        pair = self._pair
+
+        def differs(name: str) -> bool | None:
+            if name not in replay.matched:
+                return None
+            old = pair.before_run.steps[replay.matched[name]].value
+            return not equal(pair.after_run.steps[name].value, old)
+
+        roots = pair.roots([symptom.new.node] if symptom.new.node else [], differs)
+        name = roots[0] if roots else symptom.new.node
+        why = explain(pair, name) if name else Explanation()
+        if pair.tolerance is not None:
+            why.lines.append("this is the size of rounding, and beyond the given `tolerance`")
+        return finding_at(symptom.kind, pair.after, name, [symptom.describe()], why)

@@ -1,0 +1,1 @@
+"""Comparing tensors and graphs. Nothing here runs a graph."""

@@ -1,0 +1,1 @@
+"""Plain records, and the copying and reading that every layer shares."""

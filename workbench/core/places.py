@@ -1,0 +1,52 @@
+"""Where in the model a node comes from."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_user_file(path: str) -> bool:
+    """Whether a file may hold a model or a pass, as opposed to the machinery that calls them."""
+    if path.startswith(_PACKAGE):
+        return path.startswith(_PACKAGE + "examples")
+    return not path.startswith((_TORCH, "<eval_with_key>", "<frozen"))
+
+
+@dataclass(frozen=True)
+class Place:
+    stack_trace: str = ""
+    module: str = ""
+
+    @classmethod
+    def from_meta(cls, meta: dict[str, Any]) -> "Place":
+        stack = meta.get("nn_module_stack")
+        innermost = next(reversed(stack.values())) if isinstance(stack, dict) and stack else ""
+        module = innermost[0] if isinstance(innermost, (tuple, list)) else innermost
+        return cls(str(meta.get("stack_trace") or ""), str(module))
+
+    def __bool__(self) -> bool:
+        return bool(self.stack_trace or self.module)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str, str] | None:
+        frames = _FRAME.findall(self.stack_trace)
+        own = [frame for frame in frames if is_user_file(frame[0])]
+        library = [frame for frame in frames if frame[0].startswith(_TORCH + "nn")]
+        return (own or library or [None])[-1]
+
+    @property
+    def source(self) -> str | None:
+        """`path:line` of the innermost frame that is the model's own."""
+        return f"{self._frame[0]}:{self._frame[1]}" if self._frame else None
+
+    @property
+    def code(self) -> str:
+        return self._frame[2].strip() if self._frame else ""

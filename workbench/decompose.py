@@ -1,0 +1,53 @@
+"""The built-in pass that lowers a graph to core ATen."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.capture.export import quiet
+from workbench.capture.recorder import record
+from workbench.core.errors import WorkbenchError
+from workbench.core.inputs import Inputs, call_arguments
+from workbench.core.storage import Copier
+from workbench.core.values import map_tensors
+from workbench.pipeline.conventions import Pass
+
+Table = Mapping[Any, Any] | None
+
+
+def wants_decomposition(option: object, is_graph: bool) -> bool:
+    if option is None or isinstance(option, bool):
+        return not is_graph if option is None else option
+    if not isinstance(option, Mapping) or not all(callable(key) for key in option.keys()):  # noqa: SIM118
+        raise WorkbenchError(
+            f"`decompose` is a {type(option).__name__} that maps no operators to functions",
+            "pass True, False or a table such as torch.export.default_decompositions()",
+        )
+    return True
+
+
+def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
+    def decompose(program: ExportedProgram) -> ExportedProgram | GraphModule:
+        with quiet():
+            try:
+                return program.run_decompositions(copy.copy(table))  # type: ignore[arg-type]
+            except Exception:
+                if not recorded:
+                    raise
+                return _record_decomposed(_torch.unlift(program), table, inputs)
+
+    return Pass("decompose", decompose, "program", is_builtin=True)
+
+
+def _record_decomposed(module: GraphModule, table: Table, inputs: Inputs) -> GraphModule:
+    """A recording can hold sizes that depend on data, which only a real run gets through."""
+    table = torch.export.default_decompositions() if table is None else table
+    args, kwargs = call_arguments(module, map_tensors(Copier(Tensor.clone), inputs.values))
+    with torch.no_grad():
+        return record(module, args, kwargs, Copier(), dict(table.items()))

@@ -1,0 +1,107 @@
+"""`trace` and `debug`: from a model to a `Lowering`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench.capture.capture import Capturer
+from workbench.capture.source import resolve_arguments, resolve_model
+from workbench.checks.malformed import malformed_findings
+from workbench.compare.tensors import Tolerance
+from workbench.core.errors import WorkbenchError
+from workbench.core.program import Program
+from workbench.decompose import decompose_pass, wants_decomposition
+from workbench.evaluate import Evaluator
+from workbench.execution.placement import Placement, resolve_device
+from workbench.execution.runner import Runner
+from workbench.lowering import Lowering, outside_inference_mode
+from workbench.pipeline.conventions import expand
+from workbench.views.progress import Progress
+
+_unfinished: list[Lowering] = []
+
+
+def trace(model: Any, args: Any = None, **options: Any) -> Lowering:
+    """Trace a model, to apply passes one at a time. Takes the keywords of `debug`."""
+    return debug(model, args, (), **options)
+
+
+def debug(
+    model: Any,
+    args: Any = None,
+    passes: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    device: Any = None,
+    decompose: bool | Mapping[Any, Any] | None = None,
+    tolerance: float | tuple[float, float] | None = None,
+    probe: bool = False,
+    gradients: bool = False,
+    reuse: bool = True,
+    progress: bool | None = None,
+) -> Lowering:
+    """Trace a model, apply every pass, and check each stage against the one before.
+
+    Args:
+        model: An nn.Module, a function, an ExportedProgram, a GraphModule or a .pt2 path.
+        args: A tuple of inputs or one tensor. A program with example inputs needs none.
+        passes: A pass, a list of them, or a manager with `.passes`.
+        kwargs: Keyword inputs, as in `torch.export.export`.
+        dynamic_shapes: As in `torch.export.export`.
+        device: Where stages run. By default CUDA when present, else the model's own device.
+        decompose: Whether to add a stage that lowers to core ATen, or the table for it. By default
+            on, except for a model that is a graph already.
+        tolerance: A bound, or `(rtol, atol)`, in place of the default judgement of rounding.
+        probe: Reserved. True raises WorkbenchError.
+        gradients: Reserved. True raises WorkbenchError.
+        reuse: False computes every node of every stage afresh. The findings are the same.
+        progress: Whether to show a progress bar. By default, on long work in a terminal or notebook.
+    """
+    _unfinished.clear()
+    if probe or gradients:
+        raise WorkbenchError(
+            "this version checks neither other inputs nor gradients",
+            "leave `probe` and `gradients` out, and call `debug` once for each input that matters",
+        )
+    steps, bound = expand(passes), Tolerance.parse(tolerance)
+    source = resolve_model(model)
+    arguments = resolve_arguments(source, args, kwargs)
+    decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
+    _require_well_formed(source)
+    with outside_inference_mode(), Progress(progress, 2) as bar:
+        bar.begin("trace")
+        capturer = Capturer(source, *arguments)
+        placement = Placement(capturer.device, resolve_device(device, capturer.device))
+        capture = capturer.capture(dynamic_shapes, as_is=not decomposes)
+        bar.end()
+        evaluator = Evaluator(capture, Runner(placement, capture.inputs, reuse), bound)
+        first = evaluator.trace_stage(lambda: capturer.run_eager(capture.program))
+    if decomposes:
+        table = decompose if isinstance(decompose, Mapping) else None
+        steps.insert(0, decompose_pass(table, capture.inputs, capture.recorded))
+    lowering = Lowering(evaluator, first, progress, steps)
+    try:
+        return lowering.resume()
+    except (KeyboardInterrupt, WorkbenchError) as error:
+        _unfinished.append(lowering)
+        error.add_note("workbench.unfinished() returns the stages that were finished.")
+        raise
+
+
+def unfinished() -> Lowering:
+    """The lowering that the last call of `debug` or `trace` was building when it was cut short."""
+    if not _unfinished:
+        raise WorkbenchError(
+            "the last call of `debug` or `trace` left nothing unfinished",
+            "use the Lowering that it returned",
+        )
+    return _unfinished[0]
+
+
+def _require_well_formed(source: object) -> None:
+    if isinstance(source, GraphModule):
+        for finding in malformed_findings(Program(source), None):
+            raise WorkbenchError(f"the given graph is malformed: {finding.cause}", finding.help)

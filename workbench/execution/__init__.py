@@ -1,0 +1,1 @@
+"""Running graphs node by node, reusing what the previous stage computed."""

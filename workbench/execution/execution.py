@@ -1,0 +1,263 @@
+"""One run of one program, a node at a time."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from workbench import _torch
+from workbench.core import randomness
+from workbench.core.inputs import Inputs
+from workbench.core.modules import copy_module, named_tensors
+from workbench.core.program import CALLS, Program
+from workbench.core.run import Result, Run, Setting, Slot, Step, output_labels
+from workbench.core.storage import Block, Copier, Pool, rebase
+from workbench.core.values import is_plain, map_tensors, storage_id, tensors_in
+from workbench.execution.calls import call_node, overhear, surroundings
+from workbench.execution.effects import Effects, effects_of, inputs_named, poison
+from workbench.execution.memory import Memory
+from workbench.execution.shadow import Shadow
+
+
+class Execution:
+    """Call `step` on every node in order, then `finish`.
+
+    A pure node whose operator and inputs are those of a node in `previous` takes that node's value.
+    A computed value whose bytes `previous` also holds takes over that storage, so that the nodes
+    after it find their inputs unchanged.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Inputs,
+        device: torch.device,
+        previous: Run | None = None,
+        state: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.program, self.steps = program, dict[str, Step]()
+        self._inputs, self._device = inputs, device
+        self._generators = randomness.generators([device])
+        self._memory = Memory()
+        self._known: dict[Hashable, list[Step]] = defaultdict(list)
+        earlier = list(previous.steps.values()) if previous else []
+        for step in reversed(earlier):
+            if step.reusable:
+                self._known[step.call].append(step)
+        self._pool = Pool(block for step in earlier for block in step.blocks)
+        self._initial: dict[Slot, Any] = {Slot("input", i): v for i, v in enumerate(inputs.values)}
+        for path, tensor in (program.tensors | dict(state or {})).items():
+            self._initial[Slot("attribute", path)] = tensor
+        for slot, value in self._initial.items():
+            self._memory.store(slot, map_tensors(Tensor.detach, value) if _plain(value) else value)
+            self._pool.claimed.update(self._memory.storages[slot])
+        self._last_use = {i: name for name, call in program.calls.items() for i in call.inputs}
+        self._finished: list[str] = []
+
+    def step(self, name: str) -> Step:
+        for dead in self._finished:
+            self._memory.release(dead)
+        node, inputs = self.program.nodes[name], self.program.calls[name].inputs
+        if node.op in CALLS:
+            ready = all(source in self._memory.values for source in inputs)
+            step = self._call(node) if ready else Step()
+        else:
+            step = self._read(node)
+        self.steps[name] = step
+        if step.has_value:
+            self._memory.store(name, step.value)
+        self._finished = [n for n in (name, *inputs) if self._last_use.get(n, name) == name]
+        return step
+
+    def substitute(self, name: str, value: Any) -> None:
+        """Go on as if the node that just ran had given this value, in storage of its own."""
+        shared = any(storage_id(t) in self._pool.claimed for t in tensors_in(value))
+        value = map_tensors(Copier(), value) if shared else value
+        blocks = tuple(map(Block, tensors_in(value)))
+        self._pool.claimed.update(block.id for block in blocks)
+        self._memory.store(name, value)
+        step = self.steps[name]
+        self.steps[name] = replace(step, value=value, has_value=True, reusable=False, blocks=blocks)
+
+    def overwrite(self, name: str, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Put other numbers in the tensors of the node that just ran. Strides and aliases stay."""
+        shadow = Shadow([target for target, _ in pairs], [])
+        writers = {storage_id(t): self._memory.writers.get(storage_id(t), ()) for t, _ in pairs}
+        for target, numbers in pairs:
+            covered = shadow.cover(target)
+            for dim, stride in enumerate(target.stride() if is_plain(target) else ()):
+                if stride == 0 and target.shape[dim] > 1:  # Expanded: one write serves them all.
+                    covered, numbers = covered.narrow(dim, 0, 1), numbers.narrow(dim, 0, 1)
+            covered.copy_(numbers)
+        shadow.commit(name, self._memory, self._pool)
+        for storage, block in shadow.written.items():
+            self._memory.writers[block.id] = writers[storage]
+        self.steps[name] = replace(
+            self.steps[name], value=self._memory.values[name], reusable=False
+        )
+
+    def _read(self, node: Node) -> Step:
+        if node.op == "output":
+            live = [n.name for n in node.all_input_nodes if n.name in self._memory.values]
+            return self._seen(live)
+        if node.op == "placeholder":
+            slot = Slot("input", self.program.placeholders.index(node.name))
+        else:
+            slot = Slot("attribute", str(node.target))
+        if slot in self._memory.values:
+            return Step(self._memory.values[slot], has_value=True)
+        value = self.program.attributes[node.name]
+        return Step(value.clone_state() if isinstance(value, torch.Generator) else value, True)
+
+    def _seen(self, inputs: list[str] | tuple[str, ...]) -> Step:
+        memory = self._memory
+        step = Step(inputs={name: memory.values[name] for name in inputs})
+        if memory.writers:
+            step.writers = tuple(
+                dict.fromkeys(w for i in inputs for w in memory.writers_seen_by(i))
+            )
+        return step
+
+    def _call(self, node: Node) -> Step:
+        memory, call = self._memory, self.program.calls[node.name]
+        step = self._seen(call.inputs)
+        if node.op != "call_module" and isinstance(node.target, Hashable):
+            step.call = node.target, call.literals, *[memory.identities[i] for i in call.inputs]
+        if known := self._known.get(step.call):
+            old = known.pop()
+            if not any(block.id in self._pool.claimed for block in old.blocks):
+                self._pool.claimed.update(block.id for block in old.blocks)
+                step.value, step.blocks, step.seconds = old.value, old.blocks, old.seconds
+                step.has_value = step.reusable = step.reused = True
+                return step
+        self._compute(node, step, effects_of(node))
+        return step
+
+    def _compute(self, node: Node, step: Step, effects: Effects) -> None:
+        heard: dict[str, list[Setting]] = {}
+        shadow = self._shadow(node, step, effects)
+        values, module = step.inputs, None
+        if shadow:
+            values = {name: map_tensors(shadow.cover, value) for name, value in values.items()}
+            for name, modules in self._modules(node, step).items():
+                values[name] = self._private_copy(*modules, shadow, heard)
+            module = values.get(node.name)
+        before = randomness.state_of(self._generators) if effects.may_draw else None
+        started = time.perf_counter()
+        try:
+            value = call_node(node, values.__getitem__, module)
+        except Exception as error:
+            step.error = error.with_traceback(None)
+        step.seconds = time.perf_counter() - started
+        if effects.may_draw and randomness.state_of(self._generators) != before:
+            step.drew_from = before
+        for path, settings in heard.items():
+            step.bodies[path] = [self._run_body(path, setting) for setting in settings]
+        if step.error is not None:
+            return
+        if effects.uninitialised:
+            poison(value)
+        if shadow:
+            held = {name: self._memory.storages[name] for name in step.inputs}
+            shadow.commit(node.name, self._memory, self._pool)
+            value = map_tensors(shadow.settle, value)
+            step.wrote = tuple(name for name in held if shadow.written.keys() & held[name])
+            step.blocks = tuple(shadow.written.values())
+        step.value, step.has_value = self._intern(value, step), True
+        wrote = bool(shadow and shadow.written)
+        step.reusable = not (effects.opaque or wrote or step.drew_from is not None)
+
+    def _modules(self, node: Node, step: Step) -> dict[str, tuple[str, nn.Module]]:
+        """The modules that a node calls or is given, with their paths."""
+        held = {**step.inputs, node.name: self.program.attributes.get(node.name)}
+        return {
+            name: (str(self.program.nodes[name].target), value)
+            for name, value in held.items()
+            if isinstance(value, nn.Module)
+        }
+
+    def _state_of(self, path: str, module: nn.Module) -> dict[int, Tensor]:
+        slots = {Slot("attribute", f"{path}.{n}"): t for n, t in named_tensors(module).items()}
+        return {id(tensor): self._memory.values.get(slot, tensor) for slot, tensor in slots.items()}
+
+    def _shadow(self, node: Node, step: Step, effects: Effects) -> Shadow | None:
+        if not (effects.opaque or effects.writes or effects.may_write):
+            return None
+        certain = [step.inputs[name] for name in inputs_named(node, effects.writes)]
+        if effects.opaque:
+            states = [self._state_of(*found) for found in self._modules(node, step).values()]
+            possible = [*step.inputs.values(), *states]
+        else:
+            possible = [step.inputs[name] for name in inputs_named(node, effects.may_write)]
+        return Shadow(tensors_in(certain), tensors_in(possible))
+
+    def _private_copy(
+        self, path: str, module: nn.Module, shadow: Shadow, heard: dict[str, list[Setting]]
+    ) -> nn.Module:
+        state = self._state_of(path, module)
+        copy = copy_module(module, lambda tensor: shadow.cover(state.get(id(tensor), tensor)))
+        if path in self.program.bodies:
+            names = self.program.bodies[path].placeholders
+            overhear(copy, names, self._device, heard.setdefault(path, []))
+        return copy
+
+    def _run_body(self, path: str, setting: Setting) -> Run:
+        body = self.program.bodies[path]
+        with surroundings(self._device, randomness.SEED, setting):
+            execution = Execution(body, setting.inputs, self._device)
+            for name in body.nodes:
+                execution.step(name)
+        return replace(execution.finish(), setting=setting)
+
+    def _intern(self, value: Any, step: Step) -> Any:
+        homes: dict[int, Block] = {}
+        for tensor in tensors_in(value):
+            if (storage := storage_id(tensor)) not in self._pool.claimed and storage not in homes:
+                homes[storage] = self._pool.claim(Block(tensor))
+        step.blocks += tuple(homes.values())
+        moved = {storage: block for storage, block in homes.items() if block.id != storage}
+
+        def rehouse(tensor: Tensor) -> Tensor:
+            block = moved.get(storage_id(tensor))
+            return rebase(tensor, block.tensor) if block else tensor
+
+        return map_tensors(rehouse, value) if moved else value
+
+    def finish(self) -> Run:
+        memory, results, blocked = self._memory, {}, set()
+        for index, (label, item) in enumerate(self._returned()):
+            slot = Slot("output", index)
+            if not isinstance(item, Node):
+                results[slot] = Result(label, item)
+            elif item.name in memory.values:
+                results[slot] = Result(label, memory.values[item.name], item.name)
+            else:
+                blocked.add(slot)
+        for slot, initial in self._initial.items():
+            writers = memory.writers_seen_by(slot)
+            is_input = isinstance(slot.key, int)
+            label = f"input `{self._inputs.names[int(slot.key)]}`" if is_input else f"`{slot.key}`"
+            last = writers[-1] if writers else None
+            results[slot] = Result(label, memory.values[slot], last, initial, bool(writers))
+        return Run(self.steps, results, frozenset(blocked)).with_outputs_flattened()
+
+    def _returned(self) -> list[tuple[str, Any]]:
+        output = self.program.nodes[self.program.output or ""]
+        returned = output.args[0] if output.args else None
+        flat = _torch.pytree.tree_leaves(returned)
+        specs = _torch.call_specs(self.program.module.graph)
+        if specs and specs[1] is not None and specs[1].num_leaves == len(flat):
+            with contextlib.suppress(Exception):  # A user's class may reject stand-in leaves.
+                labels = output_labels(_torch.pytree.tree_unflatten(range(len(flat)), specs[1]))
+                return list(zip(labels, flat, strict=True))
+        return list(zip(output_labels(returned), flat, strict=True))
+
+
+def _plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_plain(value)

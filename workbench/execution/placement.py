@@ -1,0 +1,101 @@
+"""Moving a program to the device that it runs on. Snapshots stay on the model's own device."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from workbench import _torch
+from workbench.core.errors import WorkbenchError, summarize
+from workbench.core.modules import copy_module, graph_modules
+from workbench.core.program import Program, named_arguments
+from workbench.core.storage import Copier
+from workbench.core.values import is_plain, map_tensors
+
+
+def resolve_device(requested: object, home: torch.device) -> torch.device:
+    if requested is None:
+        return resolve_device("cuda", home) if _prefers_cuda(home) else home
+    try:
+        device = torch.device(requested)  # type: ignore[call-overload]
+    except (RuntimeError, TypeError) as error:
+        raise WorkbenchError(
+            f"{requested!r} is not a device", 'pass "cpu", "cuda" or "cuda:1", or leave it out'
+        ) from error
+    if home.type == "meta" and device.type != "meta":
+        raise WorkbenchError(
+            f"the model is on the meta device and has no weights to move to {device}",
+            "load its weights, or leave `device` out",
+        )
+    try:
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        raise WorkbenchError(
+            f"device {device} is not available on this machine ({summarize(error, 120)})",
+            'pass device="cpu", or leave it out to use the best device present',
+        ) from error
+
+
+def _prefers_cuda(home: torch.device) -> bool:
+    return home.type == "cpu" and torch.cuda.is_available()
+
+
+class Placement:
+    """Moves what is on the model's device. What the model keeps elsewhere stays there."""
+
+    def __init__(self, home: torch.device, device: torch.device) -> None:
+        self.home, self.device = home, device
+        self.moves = home != device
+        self._copier = Copier(lambda data: data.to(device))
+        self._programs: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
+
+    def value(self, value: Any) -> Any:
+        return map_tensors(self._tensor, value) if self.moves else value
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.home:
+            return tensor
+        return self._copier(tensor) if is_plain(tensor) else tensor.to(self.device)
+
+    def program(self, program: Program) -> Program:
+        if not self.moves:
+            return program
+        if program not in self._programs:
+            module = copy_module(program.module, self._tensor)
+            for _, graph_module in graph_modules(module):
+                for node in graph_module.graph.nodes:
+                    self._move_arguments(node)
+                graph_module.recompile()
+            self._programs[program] = Program(module)
+        return self._programs[program]
+
+    def _is_home(self, device: torch.device) -> bool:
+        return device.type == self.home.type and device.index in (None, self.home.index)
+
+    def _move_arguments(self, node: Node) -> None:
+        def move(item: Any) -> Any:
+            return self.device if isinstance(item, torch.device) and self._is_home(item) else item
+
+        node.args = torch.fx.node.map_aggregate(node.args, move)
+        node.kwargs = torch.fx.node.map_aggregate(node.kwargs, move)
+        given = named_arguments(node)
+        if isinstance(given.get("device"), str) and self._is_home(torch.device(given["device"])):
+            if "device" in node.kwargs:
+                node.update_kwarg("device", self.device)
+            else:
+                node.update_arg(list(given).index("device"), self.device)
+        elif given.get("device") is None and self.home.type == "cpu" and _is_factory(node):
+            node.update_kwarg("device", self.device)
+        is_autocast = isinstance(node.target, _torch.HigherOrderOperator) and node.args
+        if is_autocast and node.args[0] == self.home.type and self.device.type != "meta":
+            node.update_arg(0, self.device.type)
+
+
+def _is_factory(node: Node) -> bool:
+    """Whether an operator takes its device from no tensor, and so defaults to the CPU."""
+    schema = _torch.schema_of(node.target)
+    arguments = schema.arguments if schema else []
+    has_device = any(a.name == "device" and a.kwarg_only for a in arguments)
+    return has_device and not any("Tensor" in str(a.type) for a in arguments)

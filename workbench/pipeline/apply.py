@@ -1,0 +1,139 @@
+"""Applying one pass to a copy of a program."""
+
+import time
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+
+from workbench import _torch
+from workbench.core.errors import WorkbenchError
+from workbench.core.inputs import Inputs
+from workbench.core.lineage import Evidence
+from workbench.core.modules import copy_module
+from workbench.core.program import Program
+from workbench.core.randomness import seeded
+from workbench.core.snapshot import Loan, copy_exported, snapshot
+from workbench.core.values import identity, map_tensors
+from workbench.pipeline.conventions import Form, Pass
+from workbench.pipeline.lift import to_exported
+from workbench.pipeline.watcher import Watcher, remove_stamps
+
+_TYPES: dict[Form, type] = {"program": ExportedProgram, "graph": Graph}
+
+
+@dataclass
+class Application:
+    """What came of a pass. Without a program, `error` says why."""
+
+    program: Program | None = None
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    error: BaseException | None = None
+    called: bool = True  # False if the graph could not be put in the form that the pass wants.
+    usable: bool = True  # False if it returned an ExportedProgram that has no module form.
+    modified: bool | None = None  # What the pass itself reported.
+    seconds: float = 0.0
+
+
+def apply_pass(step: Pass, program: Program, inputs: Inputs) -> Application:
+    """A pass whose signature is silent gets a module, unless it then asks for what that lacks."""
+    first = _apply(step, step.form or "module", program, inputs)
+    error = first.error
+    if step.form is None and isinstance(error, AttributeError) and error.name:
+        for form, kind in _TYPES.items():
+            if isinstance(error.obj, GraphModule) and hasattr(kind, error.name):
+                return _apply(step, form, program, inputs)
+    return first
+
+
+def _lend(form: Form, program: Program, loan: Loan) -> Any:
+    if form == "program" and program.exported is not None:
+        return copy_exported(program.exported, loan.lend)
+    return copy_module(program.module, loan.lend)
+
+
+def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Application:
+    loan = Loan(program)
+    held = _lend(form, program, loan)
+    with seeded():
+        if form == "program" and isinstance(held, GraphModule):
+            try:
+                held = _lifted(held, map_tensors(loan.lend, inputs.values))
+            except Exception as error:
+                return Application(error=error, called=False)
+            watcher = Watcher(held.graph_module, restamp=False)
+        else:
+            watcher = Watcher(_graph_module(held))
+        started = time.perf_counter()
+        try:
+            returned = step(held.graph if form == "graph" else held)
+        except (Exception, SystemExit) as error:
+            return Application(error=error, seconds=time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+    result, modified = _unwrap(returned, held, step, form)
+    application = Application(modified=modified, seconds=seconds)
+    application.evidence = watcher.finish(_graph_module(result))
+    remove_stamps(_graph_module(result))
+    if isinstance(result, GraphModule):
+        application.program = snapshot(result, loan.take_back, like=program)
+        if program.exported is not None and _untouched(application.program, program):
+            application.program.exported = program.exported
+        return application
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = _torch.unlift(result)
+        application.program = snapshot(module, loan.take_back, result)
+    except Exception as error:
+        application.program = snapshot(result.graph_module, loan.take_back)
+        application.error, application.usable = error, False
+    return application
+
+
+def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
+    Watcher(module).finish(module)  # Only the stamps are wanted: they outlast the conversion.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return to_exported(module, values)
+
+
+def _untouched(after: Program, before: Program) -> bool:
+    """Whether the exported form of `before` still describes `after`, metadata included."""
+
+    def same_meta(a: dict[str, Any], b: dict[str, Any]) -> bool:
+        return a.keys() == b.keys() and identity(a) == identity(b)
+
+    return after.same_computation(before) and all(
+        same_meta(node.meta, before.nodes[name].meta) for name, node in after.nodes.items()
+    )
+
+
+def _graph_module(held: GraphModule | ExportedProgram) -> GraphModule:
+    return held.graph_module if isinstance(held, ExportedProgram) else held
+
+
+def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool | None]:
+    """The module or program that a pass means, and whether it says that it changed anything."""
+    modified = getattr(returned, "modified", None)
+    if not isinstance(returned, (GraphModule, ExportedProgram)):
+        for name in ("exported_program", "graph_module"):
+            if hasattr(returned, name):
+                returned = getattr(returned, name)
+                break
+    if returned is _graph_module(held) or returned is held.graph:
+        return held, modified
+    if isinstance(returned, (GraphModule, ExportedProgram)):
+        return returned, modified
+    if isinstance(returned, Graph) and isinstance(held, GraphModule):
+        _torch.adopt_graph(held, returned, code_of=held)
+        return held, modified
+    if isinstance(returned, bool) or (form == "graph" and isinstance(returned, int)):
+        return held, bool(returned)
+    if returned is None or isinstance(returned, _torch.PythonCode):
+        return held, modified
+    raise WorkbenchError(
+        f"`{step.name}` returned a {type(returned).__name__}, which is not a graph",
+        "return the GraphModule, an ExportedProgram, a PassResult, or None after editing in place",
+    )

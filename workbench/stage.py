@@ -1,0 +1,102 @@
+"""One stage of a lowering, as users see it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from torch.fx import GraphModule
+
+from workbench.compare.changes import Changes, Side
+from workbench.core.errors import WorkbenchError, summarize, unknown_name
+from workbench.core.finding import Finding
+from workbench.core.lineage import Lineage
+from workbench.core.modules import copy_module
+from workbench.core.record import Fault, StageRecord, Status, lineage_between, status_of
+from workbench.core.storage import Copier
+from workbench.core.values import map_tensors
+from workbench.views import tables, text
+from workbench.views.diff import Diff
+
+
+def changes_between(records: Sequence[StageRecord], start: int, end: int) -> Changes:
+    sides = (Side(records[index].program, records[index].run) for index in (start, end))
+    lineage = records[end].lineage if end == start + 1 else lineage_between(records, start, end)
+    return Changes(*sides, lineage)
+
+
+class Stage:
+    """The graph after one pass, and what running it showed."""
+
+    def __init__(self, record: StageRecord, history: list[StageRecord]) -> None:
+        self._record, self._history = record, history
+        previous = history[record.index - 1] if record.index else record
+        lineage = record.lineage if record.index else Lineage.unchanged(record.program)
+        sides = (Side(each.program, each.run) for each in (previous, record))
+        self._changes, self._previous_name = Changes(*sides, lineage), previous.name
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    @property
+    def index(self) -> int:
+        return self._record.index
+
+    @property
+    def _faults(self) -> tuple[Fault, ...]:
+        """A later pass may repair a fault, unless this stage has left the pipeline."""
+        current = any(record is self._record for record in self._history)
+        return (self._history[-1] if current else self._record).faults
+
+    @property
+    def status(self) -> Status:
+        return status_of(self._record, self._faults)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [f.finding for f in self._faults if f.finding.stage_index == self.index]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What limits the check of this stage."""
+        return self._record.notes + self._record.unchecked
+
+    @cached_property
+    def graph_module(self) -> GraphModule:
+        """A copy that is yours to run and edit. It shares weights until one is written to."""
+        return copy_module(self._record.program.module, Copier())
+
+    @property
+    def nodes(self) -> pd.DataFrame:
+        """A row for each node, under its name."""
+        return tables.node_table(self._changes)
+
+    @cached_property
+    def diff(self) -> Diff:
+        """What changed since the stage before."""
+        return Diff(self._changes, self._previous_name, self.name)
+
+    def value(self, node_name: str) -> Any:
+        """A copy of what a node gave, as it was before any later in-place operator."""
+        program, run = self._record.program, self._record.run
+        names = [prefix + name for prefix, body in program.walk() for name in body.nodes]
+        if node_name not in names:
+            raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
+        step = run.find(node_name) if run else None
+        if run and node_name == program.output and not run.crashes:
+            return map_tensors(Copier(), tuple(result.value for result in run.outputs.values()))
+        if step and step.error:
+            raise WorkbenchError(
+                f"`{node_name}` has no value: it raises {summarize(step.error)}",
+                "look at the values of its inputs, or at this node in the stage before",
+            )
+        if step is None or not step.has_value or step.borrowed:
+            raise WorkbenchError(
+                f"`{node_name}` did not run in `{self.name}`",
+                "the graph is malformed, an input crashed, or it lies in a branch not taken",
+            )
+        return map_tensors(Copier(), step.value)
+
+    def __repr__(self) -> str:
+        return text.stage_text(self._record, self.status, self.findings, self.diff)

@@ -1,0 +1,1 @@
+"""Text, tables and pictures. Views only read records, and import notebook libraries late."""

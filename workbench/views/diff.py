@@ -1,0 +1,168 @@
+"""The difference between two stages, as tables and as code."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+
+import pandas as pd
+
+from workbench.compare.changes import Change, Changes, pattern_of, show_call
+
+_COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
+_MOST_EDITS = 30
+
+
+@dataclass(frozen=True)
+class _Rewrite:
+    prefix: str  # Of the body that it lies in.
+    changes: Changes
+    parts: list[Change]
+
+    @property
+    def site(self) -> str:
+        edited = [part for part in self.parts if part.is_edit] or self.parts
+        return self.prefix + edited[-1].node
+
+    def code(self) -> list[str]:
+        """Old lines use the new names of surviving nodes, so that renaming changes no line."""
+        before, after = self.changes.before.program, self.changes.after.program
+        survivors = self.changes.lineage.survivors
+
+        def renamed(old: str) -> str:
+            return survivors.get(old) or (f"{old}_old" if old in after.nodes else old)
+
+        old_lines, new_lines = [], []
+        for part in self.parts:
+            if part.change == "removed":
+                old_lines.append(f"- {show_call(before.nodes[part.node], renamed)}")
+                continue
+            line = show_call(after.nodes[part.node])
+            effects = [f"{f.name} {f.before} → {f.after}" for f in part.fields if not f.is_edit]
+            effects += ["contents changed" for f in part.fields if f.kind == "attribute"]
+            comment = f"  # {', '.join(effects)}" if effects else ""
+            was = (
+                show_call(before.nodes[part.origin], renamed)
+                if part.fields and part.origin
+                else None
+            )
+            if was not in (None, line) and part.is_edit:
+                old_lines.append(f"- {was}")
+            new_lines.append(
+                f"{'~' if part.fields and (was == line or not part.is_edit) else '+'} {line}{comment}"
+            )
+        return old_lines + new_lines
+
+    def describe(self) -> str:
+        counts = Counter((part.change, part.op) for part in self.parts if part.change != "changed")
+        words = [
+            f"{'+' if change == 'added' else '−'}{op}" + f" ×{n}" * (n > 1)
+            for (change, op), n in counts.items()
+        ]
+        for part in self.parts:
+            if part.change == "changed":
+                fields = [f for f in part.fields if f.is_edit] or part.fields
+                swapped = [f"{f.before} → {f.after}" for f in fields if f.kind == "op"]
+                words += swapped or [f"{part.op}: {', '.join(f.name for f in fields)}"]
+        return "; ".join(words)
+
+
+def _all_rewrites(changes: Changes, prefix: str = "") -> Iterator[_Rewrite]:
+    yield from (_Rewrite(prefix, changes, parts) for parts in changes.rewrites)
+    for path, body in changes.bodies.items():
+        yield from _all_rewrites(body, f"{prefix}{path}.")
+
+
+class Diff:
+    """Nodes are followed by lineage, so a node that was only renamed has not changed."""
+
+    def __init__(self, changes: Changes, before: str, after: str) -> None:
+        self.before, self.after = before, after
+        self.changes = changes
+
+    @cached_property
+    def _folded(self) -> list[list[_Rewrite]]:
+        groups: dict[Hashable, list[_Rewrite]] = defaultdict(list)
+        for rewrite in _all_rewrites(self.changes):
+            programs = rewrite.changes.after.program, rewrite.changes.before.program
+            groups[pattern_of(rewrite.parts, *programs)].append(rewrite)
+        return sorted(groups.values(), key=lambda g: not any(part.is_edit for part in g[0].parts))
+
+    def _names(self, change: str) -> list[str]:
+        rewrites = _all_rewrites(self.changes)
+        return [r.prefix + part.node for r in rewrites for part in r.parts if part.change == change]
+
+    @property
+    def added(self) -> list[str]:
+        return self._names("added")
+
+    @property
+    def removed(self) -> list[str]:
+        """By their names in the earlier stage."""
+        return self._names("removed")
+
+    @property
+    def changed(self) -> list[str]:
+        """Nodes with another op, arguments, shape, dtype or strides."""
+        return self._names("changed")
+
+    def __len__(self) -> int:
+        return sum(len(rewrite.parts) for group in self._folded for rewrite in group)
+
+    @property
+    def nodes(self) -> pd.DataFrame:
+        """A row for each added, removed or changed node. `edit` is its row in `edits`."""
+        rows = [
+            (
+                part.change,
+                rewrite.prefix + part.node,
+                part.op,
+                part.origin and rewrite.prefix + part.origin,
+                ", ".join(item.name for item in part.fields),
+                "; ".join(item.before for item in part.fields),
+                "; ".join(item.after for item in part.fields),
+                number,
+            )
+            for number, group in enumerate(self._folded)
+            for rewrite in group
+            for part in rewrite.parts
+        ]
+        return pd.DataFrame(rows, columns=_COLUMNS)
+
+    @property
+    def edits(self) -> pd.DataFrame:
+        """A row for each distinct edit, with how often and where it was made."""
+        rows = [(g[0].describe(), len(g), [rewrite.site for rewrite in g]) for g in self._folded]
+        return pd.DataFrame(rows, columns=["edit", "count", "sites"])
+
+    @property
+    def code(self) -> str:
+        """Every edit as lines of code. `~` marks a line whose result changed and its text not."""
+        return "\n".join(line for rewrite in _all_rewrites(self.changes) for line in rewrite.code())
+
+    @property
+    def counts(self) -> str:
+        found = zip("+−~", (self.added, self.removed, self.changed), strict=True)
+        return " ".join(f"{sign}{len(names)}" for sign, names in found if names) or "no change"
+
+    def __repr__(self) -> str:
+        lines = [f"{self.before} → {self.after}: {self.counts}"]
+        for first, *others in self._folded[:_MOST_EDITS]:
+            lines += [
+                f"@@ {first.site}" + f", same edit ×{len(others) + 1}" * bool(others),
+                *first.code(),
+            ]
+        if len(self._folded) > _MOST_EDITS:
+            lines.append(
+                f"… and {len(self._folded) - _MOST_EDITS} more edits; see .edits and .code"
+            )
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        shades = {"+": "#2da44e33", "-": "#cf222e33", "~": "#bf870033", "@": "#8882"}
+        lines = (
+            f'<div style="background:{shades.get(line[0], "none")}">{escape(line)}</div>'
+            for line in repr(self).splitlines()
+        )
+        return f'<pre style="white-space:pre-wrap;line-height:1.5">{"".join(lines)}</pre>'

@@ -1,0 +1,170 @@
+"""A few nodes of a stage as Graphviz source."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from workbench.compare.changes import Changes, Side
+from workbench.core.finding import Finding
+from workbench.core.lineage import Lineage
+from workbench.core.program import op_name
+from workbench.core.values import dtype_name, facts_of, is_plain, show_value
+
+_ABOVE, _BELOW, _MOST_NODES, _MOST_USERS = 3, 1, 18, 4
+_INK, _GREY, _RED, _AMBER = "#1f2328", "#6e7781", "#cf222e", "#9a6700"
+_STYLES = {
+    "failing": {"fillcolor": _RED, "color": "#82071e", "fontcolor": "white", "penwidth": "2"},
+    "added": {"fillcolor": "#dafbe1", "color": "#1a7f37"},
+    "changed": {"fillcolor": "#fff8c5", "color": _AMBER},
+    "removed": {"style": "rounded,dashed", "color": _GREY, "fontcolor": _GREY},
+}
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    changes: Changes
+    names: list[str]
+    focus: str | None = None
+    ghosts: tuple[str, ...] = ()
+
+
+def around_finding(changes: Changes, finding: Finding) -> Neighbourhood | None:
+    if finding.node is None:
+        return None
+    *_, focus = finding.node.rpartition(".")
+    rest = finding.node
+    while rest != focus:  # Descend into the body that holds the node.
+        path = next(path for path in changes.after.program.bodies if rest.startswith(f"{path}."))
+        side = changes.after.body(path)
+        changes = changes.bodies.get(path) or Changes(side, side, Lineage.unchanged(side.program))
+        rest = rest[len(path) + 1 :]
+    program = changes.after.program
+    ghosts = [name.rpartition(".")[2] for name in finding.removed]
+    ghosts = [name for name in ghosts if name in changes.removed][:_MOST_USERS]
+    names = [focus, *(name.rpartition(".")[2] for name in finding.related)]
+    for ghost in ghosts:
+        names += [
+            changes.lineage.survivors.get(old, "")
+            for old in changes.before.program.calls[ghost].inputs
+        ]
+    level = [focus]
+    for _ in range(_ABOVE):
+        level = [
+            source
+            for name in level
+            if name in program.nodes
+            for source in program.calls[name].inputs
+        ]
+        names += level
+        if _ == 0:
+            names += [user.name for user in program.nodes[focus].users][:_MOST_USERS]
+    shown = [name for name in dict.fromkeys(names) if name in program.nodes][:_MOST_NODES]
+    return Neighbourhood(
+        changes, sorted(shown, key=program.order.__getitem__), focus, tuple(ghosts)
+    )
+
+
+def _label(lines: Iterable[str]) -> str:
+    """Users' text stays text: no DOT escape, HTML label or entity is honoured."""
+    import graphviz
+
+    safe = (
+        " ".join(line.split())[:60].replace("\\", "\\\\").replace("&", "&amp;")
+        for line in lines
+        if line
+    )
+    return graphviz.nohtml("\\n".join(safe))
+
+
+def _edge_style(value: Any) -> dict[str, str]:
+    if not isinstance(value, Tensor):
+        return {"label": _label([] if value is None else [show_value(value)])}
+    facts = facts_of(value)
+    lines = [
+        f"{dtype_name(facts.dtype)} {facts.shape}",
+        f"strides {facts.strides}" if facts.strides else "",
+    ]
+    if is_plain(value) and not value.is_contiguous():
+        return {
+            "label": _label([*lines, "not contiguous"]),
+            "color": _AMBER,
+            "fontcolor": _AMBER,
+            "penwidth": "2",
+        }
+    return {"label": _label(lines)}
+
+
+def to_dot(view: Neighbourhood) -> str:
+    import graphviz
+
+    changes, program = view.changes, view.changes.after.program
+    graph = graphviz.Digraph(
+        graph_attr={"bgcolor": "white", "nodesep": "0.45", "ranksep": "0.25", "pad": "0.15"},
+        node_attr={
+            "shape": "box",
+            "style": "rounded,filled",
+            "fillcolor": "#f6f8fa",
+            "color": "#8c959f",
+            "fontcolor": _INK,
+            "fontname": "Helvetica",
+            "fontsize": "11",
+            "margin": "0.16,0.06",
+        },
+        edge_attr={
+            "fontname": "Helvetica",
+            "fontsize": "9",
+            "color": _GREY,
+            "fontcolor": "#57606a",
+            "arrowsize": "0.7",
+        },
+    )
+    ids = {name: f"n{index}" for index, name in enumerate(view.names)}
+    for name in view.names:
+        node, change = program.nodes[name], changes.of(name)
+        state = change.change if change and change.is_edit else ""
+        title = f"✗ {name}" if name == view.focus else f"{name} ({state})" if state else name
+        style = _STYLES.get("failing" if name == view.focus else state, {})
+        graph.node(ids[name], _label([title, op_name(node)]), **style)
+        for source in dict.fromkeys(program.calls[name].inputs):
+            if source in ids:
+                graph.edge(
+                    ids[source], ids[name], **_padded(_edge_style(_real(changes.after, source)))
+                )
+    _add_ghosts(graph, view, ids)
+    return str(graph.source)
+
+
+def _real(side: Side, name: str) -> Any:
+    borrowed = side.run is not None and side.run.steps[name].borrowed
+    return None if borrowed else side.value(name)
+
+
+def _padded(style: dict[str, str]) -> dict[str, str]:
+    """Graphviz sets a label right against its edge."""
+    return style | {
+        "label": "".join(f"  {line}\\l" for line in style["label"].split("\\n") if line)
+    }
+
+
+def _add_ghosts(graph: Any, view: Neighbourhood, ids: dict[str, str]) -> None:
+    before, survivors = view.changes.before, view.changes.lineage.survivors
+    old_ids = {old: ids[new] for old, new in survivors.items() if new in ids}
+    old_ids |= {name: f"g{index}" for index, name in enumerate(view.ghosts)}
+    faint = {"style": "dashed", "color": _GREY, "fontcolor": _GREY}
+    for name in view.ghosts:
+        node = before.program.nodes[name]
+        graph.node(
+            old_ids[name], _label([f"{name} (removed)", op_name(node)]), **_STYLES["removed"]
+        )
+        for source in node.all_input_nodes:
+            if source.name in old_ids and source.name not in view.ghosts:
+                graph.edge(old_ids[source.name], old_ids[name], **faint)
+        for user in node.users:
+            if user.name in old_ids:
+                graph.edge(
+                    old_ids[name],
+                    old_ids[user.name],
+                    **_padded(_edge_style(before.value(name))) | faint,
+                )

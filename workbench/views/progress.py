@@ -1,0 +1,61 @@
+"""A progress bar that appears only when work takes long."""
+
+import sys
+import threading
+import time
+import warnings
+from typing import Any
+
+_PATIENCE = 1.5  # Seconds.
+
+
+class Progress:
+    def __init__(self, wanted: bool | None, total: int) -> None:
+        interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._bar = (
+            _make_bar(total, wanted) if (interactive if wanted is None else wanted) else None
+        )
+        self._label, self._nodes, self._shown = "", 0, 0.0
+        # Tracing reports nothing while it works, so something else must bring the bar up.
+        self._timer = threading.Timer(_PATIENCE + 0.1, self._refresh)
+
+    def __enter__(self) -> "Progress":
+        if self._bar is not None:
+            self._timer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+        if self._bar is not None:
+            self._bar.close()
+
+    def begin(self, label: str) -> None:
+        self._label, self._nodes = label, 0
+        self._refresh()
+
+    def tick(self) -> None:
+        self._nodes += 1
+        if self._bar is not None and time.monotonic() - self._shown > 0.2:
+            self._refresh()
+
+    def end(self) -> None:
+        if self._bar is not None:
+            self._bar.total = max(self._bar.total or 0, self._bar.n + 1)
+            self._bar.update()
+
+    def _refresh(self) -> None:
+        if self._bar is not None:
+            self._shown = time.monotonic()
+            self._bar.set_description_str(self._label, refresh=False)
+            self._bar.set_postfix_str(f"{self._nodes} nodes" if self._nodes else "", refresh=False)
+            self._bar.update(0)
+
+
+def _make_bar(total: int, wanted: bool | None) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            from tqdm.auto import tqdm
+    except ImportError:  # A machine with torch and pandas alone.
+        return None
+    return tqdm(total=total, unit="step", leave=False, miniters=0, delay=0 if wanted else _PATIENCE)

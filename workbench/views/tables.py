@@ -1,0 +1,86 @@
+"""Stages and nodes as pandas DataFrames."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from workbench.compare.changes import Changes
+from workbench.compare.tensors import relative_gap
+from workbench.core.errors import summarize
+from workbench.core.lineage import Lineage
+from workbench.core.program import op_name
+from workbench.core.record import StageRecord, status_of
+from workbench.core.values import dtype_name, facts_of
+from workbench.views.diff import Diff
+
+_NODE_COLUMNS = [
+    "name", "op", "shape", "dtype", "strides", "device", "module", "source", "change", "origin",
+    "error", "exception",
+]  # fmt: skip
+
+
+def summary_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> pd.DataFrame:
+    faults = records[-1].faults
+    rows = []
+    for record, diff in zip(records, diffs, strict=True):
+        own = [fault.finding for fault in faults if fault.finding.stage_index == record.index]
+        rows.append(
+            {
+                "stage": record.name,
+                "status": status_of(record, faults),
+                "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
+                "added": len(diff.added),
+                "removed": len(diff.removed),
+                "changed": len(diff.changed),
+                "drift": record.drift,
+                "findings": ", ".join(f"{f.severity}[{f.kind}]" for f in own),
+                "pass_seconds": record.pass_seconds,
+                "check_seconds": record.check_seconds,
+                "notes": "; ".join(record.notes + record.unchecked),
+            }
+        )
+    return pd.DataFrame(rows).astype({"drift": float})
+
+
+def node_table(changes: Changes) -> pd.DataFrame:
+    table = pd.DataFrame(_node_rows(changes, ""), columns=_NODE_COLUMNS)
+    return table.astype({"error": float}).set_index("name")
+
+
+def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
+    program, run = changes.after.program, changes.after.run
+    for name, node in program.nodes.items():
+        step = run.steps[name] if run else None
+        value = step.value if step and not step.borrowed else None
+        place, change = program.place(name), changes.of(name)
+        olds = map(changes.before.value, changes.lineage.counterparts.get(name, ()))
+        gaps = [relative_gap(value, old) for old in olds if old is not None and value is not None]
+        yield (
+            prefix + name,
+            op_name(node),
+            *_facts(value),
+            place.module,
+            os.path.basename(place.source) if place.source else None,
+            change.change if change else "",
+            changes.lineage.origins.get(name),
+            min((gap for gap in gaps if gap is not None), default=None),
+            summarize(step.error) if step and step.error else "",
+        )
+    for path in program.bodies:
+        side = changes.after.body(path)
+        yield from _node_rows(
+            changes.bodies.get(path) or Changes(side, side, Lineage()), f"{prefix}{path}."
+        )
+
+
+def _facts(value: Any) -> tuple[Any, ...]:
+    """Shape, dtype, strides and device: of a tensor, or a list with those of each in a tuple."""
+    if isinstance(value, Tensor):
+        facts = facts_of(value)
+        return facts.shape, dtype_name(facts.dtype), facts.strides, str(facts.device)
+    if isinstance(value, (tuple, list)) and value:
+        return tuple(map(list, zip(*map(_facts, value), strict=True)))
+    return None, None, None, None
