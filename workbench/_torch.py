@@ -92,22 +92,33 @@ def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any
     """Copy exactly. `deepcopy` renames nodes, reorders users and raises on a malformed graph."""
     result = Graph(tracer_cls=graph._tracer_cls)
     copies: dict[Node, Node] = {}
+    early: list[Node] = []  # Nodes that read one which is not defined yet.
     for node in graph.nodes:
-        new = copies[node] = result.create_node(node.op, node.target, name=node.name)
-        new.name, new.type, new.meta = node.name, node.type, copy_meta(node.meta)
+        ready = all(source in copies for source in node._input_nodes)
+        arguments = (
+            torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__) if ready else ((), {})
+        )
+        new = copies[node] = Node(result, node.name, node.op, node.target, *arguments, node.type)
+        new.meta.update(copy_meta(node.meta))
+        result._insert(new)
+        result._find_nodes_lookup_table.insert(new)
+        result._graph_namespace.associate_name_with_obj(new.name, new)
+        if not ready:
+            early.append(node)
+    result._len = len(copies)
 
     def copied(node: Node) -> Node:
         # A stand-in keeps the copy from becoming a user of an erased or foreign node.
         return copies.get(node) or Node(Graph(), node.name, node.op, node.target, (), {})
 
-    for node, new in copies.items():
-        if node.args or node.kwargs:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copied)
-            new._update_args_kwargs(args, kwargs)
+    for node in early:
+        copies[node]._update_args_kwargs(*torch.fx.map_arg((node.args, node.kwargs), copied))
     for node, new in copies.items():
         if len(node.users) > 1:
             new.users = {copies[user]: None for user in node.users if user in copies} | new.users
-    result._graph_namespace._used_names |= graph._graph_namespace._used_names
+    result._graph_namespace._used_names |= graph._graph_namespace._used_names | {
+        n.name for n in copies
+    }
     result._graph_namespace._base_count = copy.copy(graph._graph_namespace._base_count)
     result._codegen = copy.copy(graph._codegen)
     return result
@@ -119,6 +130,10 @@ def adopt_graph(module: GraphModule, graph: Graph, code_of: GraphModule) -> None
     graph.owning_module = module
     type(module).forward = type(code_of).forward  # type: ignore[method-assign]
     type(module).__name__ = type(code_of).__name__
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
 
 
 def call_specs(graph: Graph) -> tuple[Any, Any] | None:
@@ -139,6 +154,10 @@ def set_call_specs(graph: Graph, names: list[str], in_spec: Any, out_spec: Any) 
 
 def flatten_as(tree: Any, spec: Any) -> list[Any]:
     return fx_pytree.tree_flatten_spec(tree, spec)
+
+
+# What `recompile` and `adopt_graph` set on a GraphModule.
+GENERATED_ATTRIBUTES = frozenset(["_graph", "_code", "_lineno_map", "_prologue_start"])
 
 
 def replace_hooks(module: GraphModule) -> list[Any]:

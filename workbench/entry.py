@@ -10,13 +10,14 @@ from workbench.capture.capture import Capturer
 from workbench.capture.source import resolve_arguments, resolve_model
 from workbench.checks.malformed import malformed_findings
 from workbench.compare.tensors import Tolerance
+from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError
 from workbench.core.program import Program
 from workbench.decompose import decompose_pass, wants_decomposition
 from workbench.evaluate import Evaluator
 from workbench.execution.placement import Placement, resolve_device
 from workbench.execution.runner import Runner
-from workbench.lowering import Lowering, outside_inference_mode
+from workbench.lowering import Lowering
 from workbench.pipeline.conventions import expand
 from workbench.views.progress import Progress
 
@@ -71,7 +72,7 @@ def debug(
     arguments = resolve_arguments(source, args, kwargs)
     decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
     _require_well_formed(source)
-    with outside_inference_mode(), Progress(progress, 2) as bar:
+    with working_conditions(), Progress(progress, 2) as bar:
         bar.begin("trace")
         capturer = Capturer(source, *arguments)
         placement = Placement(capturer.device, resolve_device(device, capturer.device))

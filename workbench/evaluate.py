@@ -8,6 +8,7 @@ from workbench.capture.capture import Capture
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import compare_behaviour, unchecked_results
 from workbench.checks.crash import crashes_in
+from workbench.checks.ledger import BEHAVIOUR, Ledger
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.pair import Pair
 from workbench.checks.raised import raised_finding
@@ -22,7 +23,6 @@ from workbench.core.record import StageRecord, lineage_between
 from workbench.core.run import Run
 from workbench.execution.placement import Placement
 from workbench.execution.runner import Runner
-from workbench.checks.ledger import BEHAVIOUR, Ledger
 from workbench.pipeline.apply import Application, apply_pass
 from workbench.pipeline.conventions import Pass
 
@@ -141,7 +141,8 @@ class Evaluator:
             record.lineage = lineage
         else:
             record.lineage = Lineage.unchanged(program)
-        inherit_places(program, previous.program, record.lineage)
+        if program is not previous.program:
+            inherit_places(program, previous.program, record.lineage)
         ledger = Ledger(records, record)
         if self._is_runnable(record, previous, ledger, application):
             self._run_and_judge([*records, record], ledger, step.is_builtin)
@@ -151,12 +152,7 @@ class Evaluator:
     def _is_runnable(
         self, record: StageRecord, previous: StageRecord, ledger: Ledger, application: Application
     ) -> bool:
-        if (
-            not record.changed
-            and previous.run
-            and not record.program.codegen_error
-            and record.usable
-        ):
+        if record.program is previous.program and previous.run:
             return True
         count = len(self.runner.inputs.values) if record.usable else None
         found = malformed_findings(record.program, count, previous.program, record.lineage)

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError, unknown_name
 from workbench.core.finding import Finding
 from workbench.core.record import StageRecord, verdict_of
@@ -18,14 +19,6 @@ from workbench.stage import Stage, changes_between
 from workbench.views import notebook, tables, text
 from workbench.views.diff import Diff
 from workbench.views.progress import Progress
-
-
-@contextlib.contextmanager
-def outside_inference_mode() -> Iterator[None]:
-    """Inference tensors cannot be traced or shared. The user's grad mode stays."""
-    grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(grad):
-        yield
 
 
 class Lowering:
@@ -133,7 +126,7 @@ class Lowering:
         if len(self) == 1:
             raise WorkbenchError("there is no pass to undo", "apply one first")
         self._truncate(len(self) - 1)
-        with outside_inference_mode():
+        with working_conditions():
             self._evaluator.confirm(self._records)
         return self
 
@@ -147,7 +140,7 @@ class Lowering:
 
     def resume(self) -> "Lowering":
         """Run the pending passes."""
-        with outside_inference_mode(), Progress(self._progress, len(self.pending)) as progress:
+        with working_conditions(), Progress(self._progress, len(self.pending)) as progress:
             runner = replace(self._evaluator.runner, on_node=progress.tick)
             evaluator = replace(self._evaluator, runner=runner)
             while self._pending:

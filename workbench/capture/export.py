@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from workbench import _torch
-from workbench.core.places import is_user_file
+from workbench.core.places import is_layer_file, is_user_file
 
 
 @contextlib.contextmanager
@@ -36,7 +36,11 @@ def model_frame_filter() -> Callable[[traceback.FrameSummary], bool]:
     def accepts(frame: traceback.FrameSummary) -> bool:
         if (frame.filename, frame.lineno, frame.name) in callers:
             return False
-        return is_user_file(frame.filename) or frame.name == "forward"
+        return (
+            is_user_file(frame.filename)
+            or (is_layer_file(frame.filename)
+            and frame.name == "forward")
+        )
 
     return accepts
 

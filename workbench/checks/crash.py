@@ -148,11 +148,15 @@ def _changed_values(pair: Pair, name: str) -> Explanation:
 
 
 def _behind(pair: Pair, names: list[str]) -> frozenset[str]:
+    """Old nodes that these stand for, and those ahead of them that are now bypassed."""
     found = {old for name in names for old in pair.lineage.ancestors(name)}
+    read = {source for name in names for source in pair.after.calls[name].inputs}
     pending = list(found)
     while pending:
-        for source in pair.before.calls[pending.pop()].inputs:
-            if source in pair.changes.removed and source not in found:
-                found.add(source)
-                pending.append(source)
+        for old in pair.before.calls[pending.pop()].inputs:
+            survivor = pair.lineage.survivors.get(old)
+            if old not in found and survivor not in read:
+                found.add(old)
+                if survivor is None or not pair.after.nodes[survivor].users:
+                    pending.append(old)
     return frozenset(found)

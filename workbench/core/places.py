@@ -20,6 +20,10 @@ def is_user_file(path: str) -> bool:
     return not path.startswith((_TORCH, "<eval_with_key>", "<frozen"))
 
 
+def is_layer_file(path: str) -> bool:
+    return path.startswith(_TORCH + "nn" + os.sep)
+
+
 @dataclass(frozen=True)
 class Place:
     stack_trace: str = ""
@@ -39,8 +43,10 @@ class Place:
     def _frame(self) -> tuple[str, str, str] | None:
         frames = _FRAME.findall(self.stack_trace)
         own = [frame for frame in frames if is_user_file(frame[0])]
-        library = [frame for frame in frames if frame[0].startswith(_TORCH + "nn")]
-        return (own or library or [None])[-1]
+        library = [frame for frame in frames if is_layer_file(frame[0])]
+        readable = [frame for frame in own if frame[2].strip()]  # Generated code has no lines.
+        found = readable or own or library
+        return found[-1] if found else None
 
     @property
     def source(self) -> str | None:

@@ -39,17 +39,19 @@ def _split(argument: Any, inputs: list[str]) -> Hashable:
     return identity(argument)
 
 
+def call_of(node: Node) -> Call:
+    inputs: list[str] = []
+    literals = _split(node.args, inputs), _split(node.kwargs, inputs) if node.kwargs else ()
+    return Call(literals, tuple(inputs))
+
+
 class Program:
     """`module` has its weights as attributes. `exported` is the same graph with a signature."""
 
     def __init__(self, module: GraphModule, exported: ExportedProgram | None = None) -> None:
         self.module, self.exported = module, exported
         self.nodes: dict[str, Node] = {node.name: node for node in module.graph.nodes}
-        self.calls: dict[str, Call] = {}
-        for name, node in self.nodes.items():
-            inputs: list[str] = []
-            literals = _split((node.args, node.kwargs), inputs)
-            self.calls[name] = Call(literals, tuple(inputs))
+        self.calls = {name: call_of(node) for name, node in self.nodes.items()}
         self.codegen_error: Exception | None = None
         self.places: dict[str, Place] = {}
 
@@ -130,6 +132,8 @@ class Program:
 
     def same_computation(self, other: "Program") -> bool:
         """Whether running both is sure to give the same results."""
+        if self is other:
+            return True
         if not self.same_graph(other) or self.attributes.keys() != other.attributes.keys():
             return False
         if _torch.call_specs(self.module.graph) != _torch.call_specs(other.module.graph):

@@ -1,17 +1,20 @@
 """Taking snapshots that share unchanged weights, and lending copies that a pass may ruin."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from operator import is_
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from workbench import _torch
 from workbench.core.modules import copy_module, graph_modules
-from workbench.core.program import Program
-from workbench.core.storage import Block, Copier, Pool, same_bytes
-from workbench.core.values import is_plain, map_tensors, storage_id
+from workbench.core.program import Program, call_of
+from workbench.core.storage import Block, Copier, Pool, same_bytes, whole_storage
+from workbench.core.values import facts_of, is_plain, map_tensors, storage_id
 
 
 def copy_exported(
@@ -48,6 +51,19 @@ def _same_code(a: Program, b: Program) -> bool:
     return specs[0] == specs[1] and a.module.code == b.module.code and a.same_graph(b)
 
 
+def _same_tensor(lent: Tensor, original: Tensor) -> bool:
+    return (
+        is_plain(original)
+        and facts_of(lent) == facts_of(original)
+        and (lent.storage_offset(), lent.requires_grad)
+        == (original.storage_offset(), original.requires_grad)
+        and (
+            _torch.same_memory(lent, original)
+            or same_bytes(whole_storage(lent), whole_storage(original))
+        )
+    )
+
+
 class Loan:
     """Copy-on-write weights for a pass, and the way back to the originals afterwards."""
 
@@ -57,6 +73,47 @@ class Loan:
         self._pool = Pool(map(Block, weights.values()))
         self._lent: dict[int, tuple[Tensor, Tensor]] | None = None
         self.take_back = Copier(self._storage_to_keep)
+
+    def is_untouched(self, lent: Any, original: Any) -> bool:
+        """Whether a lent module, or any part of one, is just as it was. If in doubt, it is not."""
+        if lent is original:
+            return True
+        if type(original) in (dict, OrderedDict) and type(lent) is type(original):
+            values = lent.values(), original.values()
+            return list(lent) == list(original) and (
+                all(map(is_, *values)) or all(map(self.is_untouched, *values))
+            )
+        if isinstance(original, Tensor):
+            return lent is self.lend.copy_of(original) and _same_tensor(lent, original)
+        if type(lent) is not type(original) and not isinstance(original, GraphModule):
+            return False
+        if isinstance(original, GraphModule) and not (
+            isinstance(lent, GraphModule) and self._same_graph(lent.graph, original.graph)
+        ):
+            return False
+        if isinstance(original, nn.Module):
+            lent, original = vars(lent), vars(original)
+            keys = (lent.keys() | original.keys()) - _torch.GENERATED_ATTRIBUTES
+            return all(self.is_untouched(lent.get(key), original.get(key)) for key in keys)
+        if isinstance(original, (list, tuple)):
+            return len(lent) == len(original) and all(map(self.is_untouched, lent, original))
+        return isinstance(original, (set, str, int)) and lent == original
+
+    def _same_graph(self, lent: Graph, original: Graph) -> bool:
+        if len(lent.nodes) != len(original.nodes) or _torch.call_specs(lent) != _torch.call_specs(
+            original
+        ):
+            return False
+        return all(
+            (a.name, a.op, a.target) == (b.name, b.op, b.target)
+            and call_of(a) == call_of(b)
+            and all(
+                source.graph is lent and not _torch.is_erased(source)
+                for source in a.all_input_nodes
+            )
+            and self.is_untouched(a.meta, b.meta)
+            for a, b in zip(lent.nodes, original.nodes, strict=True)
+        )
 
     def _storage_to_keep(self, data: Tensor) -> Tensor:
         if self._lent is None:

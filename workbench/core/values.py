@@ -57,6 +57,8 @@ def identity(value: Any) -> Hashable:
 
     This rests on recorded storages never being written to, and on `1`, `1.0` and `True` differing.
     """
+    if type(value) is int:
+        return int, value
     if isinstance(value, Tensor):
         if not is_plain(value):
             return id(value)

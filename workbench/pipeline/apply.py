@@ -16,7 +16,7 @@ from workbench.core.modules import copy_module
 from workbench.core.program import Program
 from workbench.core.randomness import seeded
 from workbench.core.snapshot import Loan, copy_exported, snapshot
-from workbench.core.values import identity, map_tensors
+from workbench.core.values import map_tensors
 from workbench.pipeline.conventions import Form, Pass
 from workbench.pipeline.lift import to_exported
 from workbench.pipeline.watcher import Watcher, remove_stamps
@@ -77,9 +77,8 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Applicat
     application.evidence = watcher.finish(_graph_module(result))
     remove_stamps(_graph_module(result))
     if isinstance(result, GraphModule):
-        application.program = snapshot(result, loan.take_back, like=program)
-        if program.exported is not None and _untouched(application.program, program):
-            application.program.exported = program.exported
+        idle = loan.is_untouched(result, program.module)
+        application.program = program if idle else snapshot(result, loan.take_back, like=program)
         return application
     try:
         with warnings.catch_warnings():
@@ -97,17 +96,6 @@ def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return to_exported(module, values)
-
-
-def _untouched(after: Program, before: Program) -> bool:
-    """Whether the exported form of `before` still describes `after`, metadata included."""
-
-    def same_meta(a: dict[str, Any], b: dict[str, Any]) -> bool:
-        return a.keys() == b.keys() and identity(a) == identity(b)
-
-    return after.same_computation(before) and all(
-        same_meta(node.meta, before.nodes[name].meta) for name, node in after.nodes.items()
-    )
 
 
 def _graph_module(held: GraphModule | ExportedProgram) -> GraphModule:

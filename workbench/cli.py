@@ -1,0 +1,86 @@
+"""The `workbench` command."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench import examples
+from workbench.core.errors import WorkbenchError
+from workbench.entry import debug
+
+_PACKAGE = Path(__file__).parent
+
+
+def demo() -> int:
+    model, args = examples.tiny_transformer()
+    print(debug(model, args, examples.PIPELINE))
+    return 0
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """Copy the notebooks that the folder lacks, and return where each one is."""
+    # A wheel carries them inside the package. In a checkout they lie beside it.
+    home = next((p for p in (_PACKAGE, _PACKAGE.parent) if (p / "notebooks").is_dir()), _PACKAGE)
+    shipped = sorted((home / "notebooks").glob("*.ipynb"))
+    if not shipped:
+        raise WorkbenchError("this installation has no notebooks", "install aten-workbench again")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for notebook in shipped:
+            if not os.path.lexists(folder / notebook.name):
+                shutil.copyfile(notebook, folder / notebook.name)
+    except OSError as error:
+        raise WorkbenchError(
+            f"cannot copy the notebooks to {folder}: {error.strerror}",
+            "name a folder that you can write to: workbench lab FOLDER",
+        ) from error
+    return [folder / notebook.name for notebook in shipped]
+
+
+def lab(folder: Path, jupyter_options: Sequence[str]) -> int:
+    first = copy_notebooks(folder.expanduser().resolve())[0]
+    command = [sys.executable, "-m", "jupyterlab", str(first), *jupyter_options]
+    if os.name == "posix":  # Jupyter takes this process over, so Ctrl-C works as it always does.
+        os.chdir(first.parent)
+        os.execv(sys.executable, command)
+    return subprocess.call(command, cwd=first.parent)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="workbench", description="Find the pass and the node that break a PyTorch model."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="diagnose a lowering bug in a small built-in transformer")
+    lab_parser = commands.add_parser(
+        "lab",
+        help="copy the notebooks to a folder and open them in JupyterLab",
+        epilog="Other options, such as --no-browser or --port=8890, go to JupyterLab.",
+    )
+    lab_parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path("workbench-notebooks"),
+        help="where the notebooks go; files already there are kept (default: %(default)s)",
+    )
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    # Split by hand, or the value in `--port 8890` would be taken for the folder.
+    options = [
+        i
+        for i, word in enumerate(arguments)
+        if word.startswith("-") and word not in ("-h", "--help")
+    ]
+    split = options[0] if options and arguments[0] == "lab" else len(arguments)
+    parsed = parser.parse_args(arguments[:split])
+    try:
+        if parsed.command == "demo":
+            return demo()
+        return lab(parsed.folder, [word for word in arguments[split:] if word != "--"])
+    except WorkbenchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,20 @@
+"""Small models and passes to learn with. This is ordinary torch code; the engine never imports it."""
+
+from workbench.examples.clone_bug import (
+    PIPELINE,
+    fold_views,
+    remove_clones,
+    remove_contiguous_clones,
+    split_addmm,
+)
+from workbench.examples.transformer import TinyTransformer, tiny_transformer
+
+__all__ = [
+    "PIPELINE",
+    "TinyTransformer",
+    "fold_views",
+    "remove_clones",
+    "remove_contiguous_clones",
+    "split_addmm",
+    "tiny_transformer",
+]
