@@ -17,6 +17,7 @@ from workbench.core.inputs import Inputs, call_arguments
 from workbench.core.storage import Copier
 from workbench.core.values import map_tensors
 from workbench.pipeline.conventions import Pass
+from workbench.pipeline.lift import to_exported
 
 Table = Mapping[Any, Any] | None
 
@@ -38,11 +39,24 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
             try:
                 return program.run_decompositions(copy.copy(table))  # type: ignore[arg-type]
             except Exception:
-                if not recorded:
+                if recorded:
+                    return _record_decomposed(_torch.unlift(program), table, inputs)
+                if not program.constants:
                     raise
-                return _record_decomposed(_torch.unlift(program), table, inputs)
+            return _with_buffers(program, inputs).run_decompositions(copy.copy(table))  # type: ignore[arg-type]
 
     return Pass("decompose", decompose, "program", is_builtin=True)
+
+
+def _with_buffers(program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
+    """Torch refuses to decompose a write to a tensor that is not a registered buffer."""
+    module = _torch.unlift(program)
+    for path, value in program.constants.items():
+        owner, _, name = path.rpartition(".")
+        holder = module.get_submodule(owner)
+        if isinstance(value, Tensor) and name in vars(holder):
+            holder.register_buffer(name, vars(holder).pop(name))
+    return to_exported(module, inputs.values)
 
 
 def _record_decomposed(module: GraphModule, table: Table, inputs: Inputs) -> GraphModule:

@@ -123,7 +123,7 @@ class Evaluator:
                 f"the pass fails on the graph that `{broken[0].stage}` broke: {problem}",
             )
         else:
-            ledger.add([raised_finding(application.error, previous.program)])
+            ledger.add([raised_finding(application.error, previous.program, step.is_builtin)])
         record.faults = tuple(ledger.faults)
         return record
 

@@ -59,7 +59,10 @@ class Guard:
     @contextlib.contextmanager
     def everything_restored(self) -> Iterator[None]:
         watched = [tensor for tensor, _ in self._watched.values()]
-        with self.attributes_restored(), _torch.version_kept(watched):
+        # A model that was built in inference mode can write to its state only there.
+        inference = any(tensor.is_inference() for tensor in watched)
+        mode = torch.inference_mode() if inference else contextlib.nullcontext()
+        with self.attributes_restored(), _torch.version_kept(watched), mode:
             try:
                 yield
             finally:

@@ -109,7 +109,7 @@ def unchecked_results(run: Run) -> list[str]:
 def _edited_but_not_run(changes: Changes, runs: list[Run], prefix: str = "") -> list[str]:
     found = []
     for path, body in changes.bodies.items():
-        if body.after.program.same_computation(body.before.program):
+        if not body.has_edits:
             continue
         calls = [call for run in runs for call in run.body_runs(path)]
         found += _edited_but_not_run(body, calls, f"{prefix}{path}.") if calls else [prefix + path]

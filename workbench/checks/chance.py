@@ -33,7 +33,12 @@ def draws_another_way(pair: Pair, name: str) -> bool:
         and (change.change == "added" or any(item.kind == "op" for item in change.fields))
         for change in rewrite
     )
-    if not redrawn or not olds or pair.differs(name, "shape", "dtype"):
+    drew = any(
+        pair.before_run.steps[change.origin].drew_from is not None
+        for change in pair.changes.rewrite_of(name)
+        if change.origin
+    )
+    if not (drew and redrawn) or not olds or pair.differs(name, "shape", "dtype"):
         return False
     new, old = _moments(pair, pair.after, name), _moments(pair, pair.before, olds[0])
     return bool(new) and len(new) == len(old) and all(map(_same_mean, new, old))

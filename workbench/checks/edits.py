@@ -94,7 +94,11 @@ def explain_edit(pair: Pair, name: str) -> Explanation:
     rewrite = pair.changes.rewrite_of(name)
     replaced = change.change == "added" or any(item.kind == "op" for item in change.fields)
     why = _replacement(pair, change, rewrite) if replaced else _edited_arguments(pair, change)
-    why.pattern = (pattern_of([c for c in rewrite if c.is_edit], pair.after, pair.before),)
+    if why.removed and all(item.kind == "input" for item in change.fields if item.is_edit) and not replaced:
+        # Whatever read the removed nodes, the fault is their removal.
+        why.pattern = ("removed", *sorted({op_name(pair.before.nodes[n]) for n in why.removed}))
+    else:
+        why.pattern = (pattern_of([c for c in rewrite if c.is_edit], pair.after, pair.before),)
     return why
 
 

@@ -82,7 +82,7 @@ def _at_node(pair: Pair, name: str, others: list[str], symptom: Symptom) -> Find
 
 def _in_body(pair: Pair, name: str, symptom: Symptom) -> Finding | None:
     for path, body in pair.body_pairs(name):
-        if body.after.same_computation(body.before):
+        if not body.changes.has_edits:
             continue
         results = paired_results(body.before_run, body.after_run)
         for inner in [*symptoms_in(results, None), *layout_symptoms(results)]:

@@ -15,12 +15,19 @@ from workbench.core.finding import Finding
 from workbench.core.places import is_user_file
 from workbench.core.program import Program
 
+_REMEDY = "mend the pass, and try it with lowering.replace(...)"
+_TORCH_REMEDY = (
+    "this is torch's run_decompositions, not one of your passes: give `decompose` a table without "
+    "the operator at fault, or decompose=False"
+)
 
-def raised_finding(error: BaseException, program: Program) -> Finding:
+
+def raised_finding(error: BaseException, program: Program, is_builtin: bool) -> Finding:
     """`program` is the graph that the pass was given."""
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in frames if is_user_file(frame.f_code.co_filename)]
     lines = [f"the pass raised {summarize(error)}"]
+    own = [(frame, line) for frame, line in own if linecache.getline(frame.f_code.co_filename, line)] or ([] if is_builtin else own)
     shown = [own[0], own[-1]] if len(own) > 1 else own or frames[-1:]
     for frame, line in shown:
         path = frame.f_code.co_filename
@@ -34,8 +41,8 @@ def raised_finding(error: BaseException, program: Program) -> Finding:
     name = next((node.name for node in candidates if node.name in program.nodes), None)
     if name is not None:
         lines.append(f"it was working on {show_call(program.nodes[name])}")
-    why = Explanation(help="later passes were given the graph from before this one")
-    why.help = f"mend the pass and try it with lowering.replace(...); {why.help}"
+    lines.append("later passes get the graph from before this one")
+    why = Explanation(help=_TORCH_REMEDY if is_builtin else _REMEDY)
     return finding_at("pass_raised", program, name, lines, why)
 
 

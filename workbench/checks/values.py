@@ -147,7 +147,7 @@ class _Search:
             symptoms = symptoms_in(paired_results(body.before_run, body.after_run), None)
             for finding in value_findings(body, symptoms).findings:
                 # An untouched body can differ only because it was given other operands.
-                if not body.after.same_computation(body.before):
+                if body.changes.has_edits:
                     cause = f"inside `{path}`, which `{name}` calls, {finding.cause}"
                     finding = replace(finding, cause=cause)
                     return inside_body(finding, path, self._pair.lineage.bodies[path][0])

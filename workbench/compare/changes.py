@@ -111,6 +111,12 @@ class Changes:
         return change is not None and change.is_edit
 
     @cached_property
+    def has_edits(self) -> bool:
+        """Whether the pass did more than rename, here or in a body."""
+        edited = self.removed or any(map(self.is_edited, self.after.program.nodes))
+        return bool(edited) or any(body.has_edits for body in self.bodies.values())
+
+    @cached_property
     def removed(self) -> dict[str, Change]:
         return {
             name: Change("removed", name, op_name(node), name)

@@ -13,6 +13,7 @@ from workbench.core.values import epsilon, is_inexact
 
 _SENTINEL = 1e4  # Attention masks hold such magnitudes, which say nothing of the other elements.
 _SAMPLE = 8192
+_FEW_ELEMENTS = 256  # Below this, one shake is too small a sample of the noise.
 _HALF_PRECISION = 1e-4  # An epsilon above this leaves little room between rounding and wrong.
 
 
@@ -78,8 +79,7 @@ def distance(new: Any, old: Any) -> float:
 
 
 def plainly_rounding(apart: float, old: Any) -> bool:
-    eps = epsilon_of(old)
-    return can_round(old) and apart <= limits_for(eps).plain * eps
+    return can_round(old) and apart <= limits_for(epsilon_of(old)).plain * epsilon_of(old)
 
 
 @dataclass(frozen=True)
@@ -109,23 +109,27 @@ class Judgement:
 
 
 def judge(new: Any, old: Any, reference: Reference, precise_new: Any = None) -> Judgement:
-    ruler, eps = Ruler(old), epsilon_of(old)
+    ruler, floor = Ruler(old), epsilon_of(old) / 4
+    limits = limits_for(max(epsilon_of(old), reference.coarsest_epsilon))
     differs = ruler.between(new, old) > 0
-    noise = ruler.between(old, reference.value)
-    for shake in range(1, 5 if noise.numel() < 256 else 2):
+    old_error = ruler.between(old, reference.value)
+    noise = torch.zeros_like(old_error)
+    for shake in range(1, 5 if noise.numel() < _FEW_ELEMENTS else 2):
         # A step, as in `floor`, shows on one side only. The smaller side is the smooth part.
         sides = [ruler.between(reference.shaken(s), reference.value) for s in (shake, -shake)]
         noise = torch.maximum(noise, torch.minimum(*sides))
 
-    def excess(value: Any) -> float:
-        errors = ruler.between(value, reference.value) * differs
-        floor = eps / 4
-        return max(
-            rms(errors) / max(rms(noise), floor), _peak(errors) / max(_peak(noise), 3 * floor)
-        )
+    def excess(errors: Tensor) -> float:
+        overall = rms(errors) / max(rms(noise), floor)
+        return max(overall, _peak(errors) / max(_peak(noise), 3 * floor))
 
-    return Judgement(
-        None if precise_new is None else excess(precise_new),
-        excess(new),
-        limits_for(max(eps, reference.coarsest_epsilon)),
-    )
+    error = ruler.between(new, reference.value) * differs
+    if excess(old_error) > limits.accuracy:
+        # Float64 computes something else here, as when a default depends on the dtype. Counting
+        # that as noise would excuse any fault.
+        return Judgement(None, min(excess(error), excess(ruler.between(new, old))), limits)
+    noise = torch.maximum(noise, old_error)
+    if precise_new is None:
+        return Judgement(None, excess(error), limits)
+    meaning = excess(ruler.between(precise_new, reference.value) * differs)
+    return Judgement(meaning, excess(error), limits)

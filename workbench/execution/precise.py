@@ -67,6 +67,11 @@ def _widen_module(module: nn.Module) -> nn.Module:
     return wide
 
 
+def _repeats(first: Any, second: Any) -> bool:
+    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+    return all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in pairs)
+
+
 @functools.cache
 def _noise(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
@@ -142,6 +147,8 @@ class Precise:
             value = self._call(node, inputs)
             if is_cast:
                 return self._cast(node, value, shake)
+            if effects_of(node).opaque and not _repeats(value, self._call(node, inputs)):
+                raise ValueError("a result that varies by itself would pass for rounding noise")
         except Exception:
             self._approximate.add(name)
             return self._given(step.value, name, shake)
