@@ -271,6 +271,20 @@ class TestOutputs:
 
         check(only_finding(*models.mlp(), fold), "values", "addmm", "`folded`, which differs")
 
+    def test_the_sign_of_a_zero(self):
+        def negate(node):
+            node.target, node.args = aten.neg.default, node.args[1:]
+
+        def model(x):
+            return torch.zeros_like(x).sub(x).reciprocal()
+
+        finding = only_finding(model, torch.zeros(2), editing(aten.sub.Tensor, negate))
+        check(finding, "nonfinite", "reciprocal", "aten.neg.default")
+
+    def test_integers_too_large_for_a_float(self):
+        off = editing(aten.add.Tensor, lambda n: n.update_arg(1, 2))
+        check(only_finding(lambda x: (x + 1).neg(), torch.tensor([2**60]), off), "values", "add")
+
     def test_uninitialised_memory(self):
         def empty(node):
             node.target, node.args, node.kwargs = aten.empty_like.default, node.args[:1], {}

@@ -74,7 +74,7 @@ def schema_of(target: object) -> Schema | None:
 
 
 def schema_mismatch(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    matches = torch._C._check_schema_allow_fake_script_object  # type: ignore[attr-defined]
+    matches = torch._C._check_schema_allow_fake_script_object
     try:
         return not matches(schema, *args, **kwargs)
     except (RuntimeError, TypeError):
@@ -95,10 +95,9 @@ def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any
     early: list[Node] = []  # Nodes that read one which is not defined yet.
     for node in graph.nodes:
         ready = all(source in copies for source in node._input_nodes)
-        arguments = (
-            torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__) if ready else ((), {})
-        )
-        new = copies[node] = Node(result, node.name, node.op, node.target, *arguments, node.type)
+        arguments: tuple[Any, Any] = (node.args, node.kwargs) if ready else ((), {})
+        args, kwargs = torch.fx.map_arg(arguments, copies.__getitem__)
+        new = copies[node] = Node(result, node.name, node.op, node.target, args, kwargs, node.type)
         new.meta.update(copy_meta(node.meta))
         result._insert(new)
         result._find_nodes_lookup_table.insert(new)
@@ -128,7 +127,7 @@ def adopt_graph(module: GraphModule, graph: Graph, code_of: GraphModule) -> None
     """Install a graph without the cost of generating its code again."""
     module._graph = graph
     graph.owning_module = module
-    type(module).forward = type(code_of).forward  # type: ignore[method-assign]
+    type(module).forward = type(code_of).forward
     type(module).__name__ = type(code_of).__name__
 
 
@@ -173,6 +172,13 @@ def unlift(program: ExportedProgram) -> GraphModule:
     for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
         vars(module).pop(method, None)
     return module
+
+
+def check_inputs(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise if the result of `unlift` would refuse these inputs."""
+    from torch.export._unlift import _check_input_constraints_pre_hook
+
+    _check_input_constraints_pre_hook(module, args, kwargs)
 
 
 def drop_input_checks(module: GraphModule) -> None:

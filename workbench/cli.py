@@ -44,9 +44,11 @@ def copy_notebooks(folder: Path) -> list[Path]:
 def lab(folder: Path, jupyter_options: Sequence[str]) -> int:
     first = copy_notebooks(folder.expanduser().resolve())[0]
     command = [sys.executable, "-m", "jupyterlab", str(first), *jupyter_options]
-    if os.name == "posix":  # Jupyter takes this process over, so Ctrl-C works as it always does.
+    if os.name == "posix":
+        # Containers and GPU boxes often have no other user, and Jupyter would refuse to start.
+        command += ["--allow-root"] if os.geteuid() == 0 else []
         os.chdir(first.parent)
-        os.execv(sys.executable, command)
+        os.execv(sys.executable, command)  # Jupyter takes over, so Ctrl-C works as usual.
     return subprocess.call(command, cwd=first.parent)
 
 

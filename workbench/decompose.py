@@ -37,13 +37,13 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
     def decompose(program: ExportedProgram) -> ExportedProgram | GraphModule:
         with quiet():
             try:
-                return program.run_decompositions(copy.copy(table))  # type: ignore[arg-type]
+                return program.run_decompositions(copy.copy(table))
             except Exception:
                 if recorded:
                     return _record_decomposed(_torch.unlift(program), table, inputs)
                 if not program.constants:
                     raise
-            return _with_buffers(program, inputs).run_decompositions(copy.copy(table))  # type: ignore[arg-type]
+            return _with_buffers(program, inputs).run_decompositions(copy.copy(table))
 
     return Pass("decompose", decompose, "program", is_builtin=True)
 

@@ -14,7 +14,7 @@ from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError
 from workbench.core.program import Program
 from workbench.decompose import decompose_pass, wants_decomposition
-from workbench.evaluate import Evaluator
+from workbench.evaluate import trace_stage
 from workbench.execution.placement import Placement, resolve_device
 from workbench.execution.runner import Runner
 from workbench.lowering import Lowering
@@ -59,7 +59,7 @@ def debug(
         probe: Reserved. True raises WorkbenchError.
         gradients: Reserved. True raises WorkbenchError.
         reuse: False computes every node of every stage afresh. The findings are the same.
-        progress: Whether to show a progress bar. By default, on long work in a terminal or notebook.
+        progress: Whether to show a progress bar. By default, on long work that someone watches.
     """
     _unfinished.clear()
     if probe or gradients:
@@ -76,13 +76,12 @@ def debug(
         bar.begin("trace")
         capturer = Capturer(source, *arguments)
         placement = Placement(capturer.device, resolve_device(device, capturer.device))
-        capture = capturer.capture(dynamic_shapes, as_is=not decomposes)
+        program, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
         bar.end()
-        evaluator = Evaluator(capture, Runner(placement, capture.inputs, reuse), bound)
-        first = evaluator.trace_stage(lambda: capturer.run_eager(capture.program))
+        evaluator, first = trace_stage(program, capturer, Runner(placement, inputs, reuse), bound)
     if decomposes:
         table = decompose if isinstance(decompose, Mapping) else None
-        steps.insert(0, decompose_pass(table, capture.inputs, capture.recorded))
+        steps.insert(0, decompose_pass(table, inputs, capturer.recorded))
     lowering = Lowering(evaluator, first, progress, steps)
     try:
         return lowering.resume()

@@ -1,5 +1,7 @@
 """addmm is split into mm + add and its beta is forgotten; the plain Linear layers split fine.
-After: pytorch/pytorch#167313"""
+
+After: pytorch/pytorch#167313
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def unfuse_addmm(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [permute_to_t, unfuse_addmm, fuse_silu]
-EXPECT = dict(guilty="unfuse_addmm", kind="values", op="aten.add.Tensor", needs=None)
+EXPECT = {"guilty": "unfuse_addmm", "kind": "values", "op": "aten.add.Tensor", "needs": None}

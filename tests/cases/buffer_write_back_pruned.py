@@ -1,5 +1,7 @@
 """The copy_ that writes a buffer back has no users and is pruned, so the state never advances.
-After: pytorch/TensorRT#4459"""
+
+After: pytorch/TensorRT#4459
+"""
 
 import torch
 from torch import nn
@@ -39,4 +41,4 @@ def prune_unused_nodes(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [square_to_mul, rsqrt_to_pow, prune_unused_nodes, div_to_mul]
-EXPECT = dict(guilty="prune_unused_nodes", kind="mutation", op=None, needs=None)
+EXPECT = {"guilty": "prune_unused_nodes", "kind": "mutation", "op": None, "needs": None}

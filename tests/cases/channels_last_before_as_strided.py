@@ -1,5 +1,7 @@
 """Convolutions are switched to channels_last while a later as_strided keeps its NCHW strides.
-After: pytorch/pytorch#105111"""
+
+After: pytorch/pytorch#105111
+"""
 
 import torch
 from torch import nn
@@ -31,4 +33,9 @@ def optimize_conv_layout(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [sub_to_add, square_to_mul, optimize_conv_layout]
-EXPECT = dict(guilty="optimize_conv_layout", kind="values", op="aten.as_strided", needs=None)
+EXPECT = {
+    "guilty": "optimize_conv_layout",
+    "kind": "values",
+    "op": "aten.as_strided",
+    "needs": None,
+}

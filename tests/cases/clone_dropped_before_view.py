@@ -1,5 +1,7 @@
 """Every clone is taken for a no-op, also the one that made a transposed tensor viewable.
-After: pytorch/TensorRT#2036"""
+
+After: pytorch/TensorRT#2036
+"""
 
 import torch
 from torch import nn
@@ -32,4 +34,4 @@ def remove_clones(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, div_to_mul, remove_clones, sub_to_add]
-EXPECT = dict(guilty="remove_clones", kind="crash", op="aten.view", needs=None)
+EXPECT = {"guilty": "remove_clones", "kind": "crash", "op": "aten.view", "needs": None}

@@ -1,6 +1,8 @@
-"""Scalar adds are moved to the Scalar overload without their alpha; the only add that has one
-sits in the cond branch that the example takes.
-After: pytorch/pytorch#189547"""
+"""Scalar adds are moved to the Scalar overload without their alpha; the only add that has one sits
+in the cond branch that the example takes.
+
+After: pytorch/pytorch#189547
+"""
 
 import torch
 from torch import nn
@@ -36,4 +38,9 @@ def use_scalar_overloads(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, neg_to_mul, use_scalar_overloads, normalize_softmax_dim]
-EXPECT = dict(guilty="use_scalar_overloads", kind="values", op="aten.add.Scalar", needs=None)
+EXPECT = {
+    "guilty": "use_scalar_overloads",
+    "kind": "values",
+    "op": "aten.add.Scalar",
+    "needs": None,
+}

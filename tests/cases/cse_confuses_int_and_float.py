@@ -1,5 +1,7 @@
 """CSE keys on Python equality, where 1 == 1.0, so an integer add replaces a promoting float add.
-After: pytorch/pytorch#192597"""
+
+After: pytorch/pytorch#192597
+"""
 
 import torch
 from torch import nn
@@ -37,4 +39,4 @@ def share_subexpressions(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, share_subexpressions, normalize_softmax_dim]
-EXPECT = dict(guilty="share_subexpressions", kind="dtype", op="aten.cumsum", needs=None)
+EXPECT = {"guilty": "share_subexpressions", "kind": "dtype", "op": "aten.cumsum", "needs": None}

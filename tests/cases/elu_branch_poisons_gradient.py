@@ -1,6 +1,8 @@
-"""elu becomes where(x > 0, x, expm1(x)). The forward pass discards the overflow; the backward
-pass multiplies it by zero and gets NaN.
-After: tinygrad/tinygrad#17852"""
+"""elu becomes where(x > 0, x, expm1(x)). The forward pass discards the overflow; the backward pass
+multiplies it by zero and gets NaN.
+
+After: tinygrad/tinygrad#17852
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def decompose_elu(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [decompose_elu, div_to_mul, permute_to_t]
-EXPECT = dict(guilty="decompose_elu", kind="gradient", op=None, needs="backward")
+EXPECT = {"guilty": "decompose_elu", "kind": "gradient", "op": None, "needs": "backward"}

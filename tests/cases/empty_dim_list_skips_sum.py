@@ -1,5 +1,7 @@
 """Sums are unrolled one dim at a time; an empty dim list means all dims but yields no sum at all.
-After: apache/tvm#18583"""
+
+After: apache/tvm#18583
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def unroll_reductions(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [sub_to_add, unroll_reductions, div_to_mul]
-EXPECT = dict(guilty="unroll_reductions", kind="shape", op="aten.sqrt", needs=None)
+EXPECT = {"guilty": "unroll_reductions", "kind": "shape", "op": "aten.sqrt", "needs": None}

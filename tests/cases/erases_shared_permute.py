@@ -1,5 +1,7 @@
 """mm(a, b.T) is fused to linear and the transpose erased while another node still uses it.
-After: pytorch/pytorch#91327"""
+
+After: pytorch/pytorch#91327
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def fuse_transposed_mm(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, square_to_mul, fuse_transposed_mm, normalize_softmax_dim]
-EXPECT = dict(guilty="fuse_transposed_mm", kind="pass_raised", op=None, needs=None)
+EXPECT = {"guilty": "fuse_transposed_mm", "kind": "pass_raised", "op": None, "needs": None}

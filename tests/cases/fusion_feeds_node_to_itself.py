@@ -1,5 +1,7 @@
 """An add is absorbed into the mm that feeds it; for y + y the fused node becomes its own input.
-After: pytorch/pytorch#98455"""
+
+After: pytorch/pytorch#98455
+"""
 
 import torch
 from torch import nn
@@ -36,4 +38,4 @@ def absorb_residual_add(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, absorb_residual_add, sub_to_add]
-EXPECT = dict(guilty="absorb_residual_add", kind="malformed", op="aten.addmm", needs=None)
+EXPECT = {"guilty": "absorb_residual_add", "kind": "malformed", "op": "aten.addmm", "needs": None}

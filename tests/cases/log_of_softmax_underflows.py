@@ -1,5 +1,7 @@
 """log_softmax becomes log(softmax(x)); sharp logits underflow to 0 and give -inf.
-After: tenstorrent/pytorch2.0_ttnn#1341"""
+
+After: tenstorrent/pytorch2.0_ttnn#1341
+"""
 
 import torch
 from torch import nn
@@ -31,4 +33,4 @@ def decompose_log_softmax(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, decompose_log_softmax, neg_to_mul]
-EXPECT = dict(guilty="decompose_log_softmax", kind="nonfinite", op="aten.log.", needs=None)
+EXPECT = {"guilty": "decompose_log_softmax", "kind": "nonfinite", "op": "aten.log.", "needs": None}

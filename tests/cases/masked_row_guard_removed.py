@@ -1,6 +1,8 @@
-"""The where() that zeroes fully masked attention rows is removed. The example mask has no such
-row; a mask that has one gives NaN.
-After: iree-org/iree#24175"""
+"""The where() that zeroes fully masked attention rows is removed. The example mask has no such row;
+a mask that has one gives NaN.
+
+After: iree-org/iree#24175
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def simplify_attention(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, normalize_softmax_dim, simplify_attention, sub_to_add]
-EXPECT = dict(guilty="simplify_attention", kind="nonfinite", op=None, needs="other_inputs")
+EXPECT = {"guilty": "simplify_attention", "kind": "nonfinite", "op": None, "needs": "other_inputs"}

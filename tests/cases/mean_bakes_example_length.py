@@ -1,5 +1,7 @@
 """mean becomes sum / count with the count read from the example, though that dim is dynamic.
-Constructed."""
+
+Constructed.
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def decompose_mean(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [decompose_mean, square_to_mul, normalize_softmax_dim]
-EXPECT = dict(guilty="decompose_mean", kind="values", op="aten.div", needs="other_inputs")
+EXPECT = {"guilty": "decompose_mean", "kind": "values", "op": "aten.div", "needs": "other_inputs"}

@@ -1,5 +1,7 @@
 """A clone that converts to channels_last is removed, so the model returns an NCHW tensor.
-After: pytorch/executorch#12645"""
+
+After: pytorch/executorch#12645
+"""
 
 import torch
 from torch import nn
@@ -33,4 +35,4 @@ def elide_copies(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, elide_copies, fuse_silu, square_to_mul]
-EXPECT = dict(guilty="elide_copies", kind="layout", op="aten.tanh", needs=None)
+EXPECT = {"guilty": "elide_copies", "kind": "layout", "op": "aten.tanh", "needs": None}

@@ -1,5 +1,7 @@
 """x * 1.0 is replaced by x even when it is an output, so the caller gets its own tensor back.
-After: pytorch/pytorch#197893"""
+
+After: pytorch/pytorch#197893
+"""
 
 import torch
 from torch import nn
@@ -33,4 +35,4 @@ def remove_identity_arithmetic(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, remove_identity_arithmetic, div_to_mul, sub_to_add]
-EXPECT = dict(guilty="remove_identity_arithmetic", kind="aliasing", op=None, needs=None)
+EXPECT = {"guilty": "remove_identity_arithmetic", "kind": "aliasing", "op": None, "needs": None}

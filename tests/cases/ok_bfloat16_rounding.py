@@ -1,5 +1,7 @@
 """No mistake: in bfloat16, splitting addmm and fusing silu move results by a few ulps.
-Constructed."""
+
+Constructed.
+"""
 
 import torch
 from torch import nn
@@ -32,4 +34,4 @@ def unfuse_addmm(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, unfuse_addmm, div_to_mul]
-EXPECT = dict(guilty=None, kind=None, op=None, needs=None)
+EXPECT = {"guilty": None, "kind": None, "op": None, "needs": None}

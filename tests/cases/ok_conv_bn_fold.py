@@ -1,5 +1,7 @@
 """No mistake: a correct conv-bn fold. Rounding moves and the conv node takes on the bn's value.
-Constructed."""
+
+Constructed.
+"""
 
 import torch
 from torch import nn
@@ -39,4 +41,4 @@ def fold_batch_norm(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [neg_to_mul, fold_batch_norm, normalize_softmax_dim]
-EXPECT = dict(guilty=None, kind=None, op=None, needs=None)
+EXPECT = {"guilty": None, "kind": None, "op": None, "needs": None}

@@ -1,5 +1,7 @@
 """No mistake: the model stays random in eval mode, and CSE leaves every draw alone.
-Constructed."""
+
+Constructed.
+"""
 
 import torch
 from torch import nn
@@ -38,4 +40,4 @@ def deduplicate_nodes(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [square_to_mul, deduplicate_nodes, div_to_mul]
-EXPECT = dict(guilty=None, kind=None, op=None, needs=None)
+EXPECT = {"guilty": None, "kind": None, "op": None, "needs": None}

@@ -1,5 +1,7 @@
 """Two permutes around a relu cancel correctly, but the relu's meta keeps the permuted shape.
-After: pytorch/executorch#1110"""
+
+After: pytorch/executorch#1110
+"""
 
 import torch
 from torch import nn
@@ -35,4 +37,4 @@ def cancel_permute_pairs(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, cancel_permute_pairs, square_to_mul]
-EXPECT = dict(guilty="cancel_permute_pairs", kind="stale_meta", op="aten.relu", needs=None)
+EXPECT = {"guilty": "cancel_permute_pairs", "kind": "stale_meta", "op": "aten.relu", "needs": None}

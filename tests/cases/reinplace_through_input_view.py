@@ -1,6 +1,8 @@
 """index_put goes in place whenever its operand is not itself a placeholder; here the operand is a
 view of one, so the caller's tensor is overwritten.
-After: pytorch/pytorch#112801"""
+
+After: pytorch/pytorch#112801
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,4 @@ def reinplace_updates(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [neg_to_mul, div_to_mul, square_to_mul, reinplace_updates]
-EXPECT = dict(guilty="reinplace_updates", kind="mutation", op="aten.index_put_", needs=None)
+EXPECT = {"guilty": "reinplace_updates", "kind": "mutation", "op": "aten.index_put_", "needs": None}

@@ -1,6 +1,8 @@
 """select becomes as_strided with the traced strides and offset, so an input laid out differently
 (transposed, or a slice of a larger tensor) is misread.
-After: pytorch/pytorch#93562"""
+
+After: pytorch/pytorch#93562
+"""
 
 import torch
 from torch import nn
@@ -34,4 +36,9 @@ def lower_select(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [neg_to_mul, lower_select, square_to_mul, div_to_mul]
-EXPECT = dict(guilty="lower_select", kind="values", op="aten.as_strided", needs="other_inputs")
+EXPECT = {
+    "guilty": "lower_select",
+    "kind": "values",
+    "op": "aten.as_strided",
+    "needs": "other_inputs",
+}

@@ -1,6 +1,5 @@
 """Choosing how to get a graph, and running the eager model once."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,15 +22,6 @@ from workbench.core.snapshot import snapshot
 from workbench.core.storage import Copier
 
 
-@dataclass(frozen=True)
-class Capture:
-    program: Program
-    inputs: Inputs
-    eager: Run
-    notes: tuple[str, ...]
-    recorded: bool  # The graph holds for these inputs only.
-
-
 class Capturer:
     def __init__(
         self, source: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -46,9 +36,9 @@ class Capturer:
         self.device = next((d for d in self._devices if d.type != "cpu"), torch.device("cpu"))
         self._opened: set[str] = set()
         self._notes: list[str] = []
-        self._recorded = False
+        self.recorded = False  # Whether the graph holds for these inputs only.
 
-    def capture(self, dynamic_shapes: Any, as_is: bool) -> Capture:
+    def capture(self, dynamic_shapes: Any, as_is: bool) -> tuple[Program, Inputs]:
         """`as_is` takes a source that is a graph already without tracing it again."""
         if self._exported is not None or (as_is and isinstance(self._model, GraphModule)):
             if dynamic_shapes is not None:
@@ -60,14 +50,24 @@ class Capturer:
             program = snapshot(self._model, self._guard.keep, self._exported)
         else:
             program = self._trace(dynamic_shapes)
-        eager = self.run_eager(program)
-        inputs = self._inputs(program, self._arguments)
-        if self._opened:
-            self._notes.append(
-                f"the model returns a {', '.join(sorted(self._opened))}, which is no pytree: "
-                "the graph returns a dict of its tensors instead"
-            )
-        return Capture(program, inputs, eager, tuple(self._notes), self._recorded)
+        try:
+            if self._exported is not None:
+                _torch.check_inputs(self._model, *self._arguments)
+            return program, self._inputs(program, self._arguments)
+        except Exception as error:
+            raise _rejected(error) from error
+
+    @property
+    def is_exported(self) -> bool:
+        return self._exported is not None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        opened = (
+            f"the model's {name} is no pytree, so the graph returns a dict of its tensors instead"
+            for name in sorted(self._opened)
+        )
+        return (*self._notes, *opened)
 
     def _fresh_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return copy_arguments(self._arguments, Copier(Tensor.clone))
@@ -102,7 +102,7 @@ class Capturer:
                 raise
             except Exception as error:
                 raise _rejected(error) from error
-        self._recorded = True
+        self.recorded = True
         self._notes.append(
             f"torch.export refused the model ({summarize(exported, 140)}), so the graph is a "
             "recording of one real run and holds for these inputs only"
@@ -117,13 +117,9 @@ class Capturer:
         arguments = self._fresh_arguments()
         with self._guard.everything_restored(), seeded(self._devices):
             self._open_results()
-            try:
-                given = self._inputs(program, arguments)
-            except Exception:  # The model's own complaint will be clearer.
-                given = None
+            given = self._inputs(program, arguments)
             try:
                 output = self._model(*arguments[0], **arguments[1])
-                given = given or self._inputs(program, arguments)
             except Exception as error:
                 raise _rejected(error) from error
             return self._record_results(program, output, given)

@@ -36,10 +36,8 @@ def model_frame_filter() -> Callable[[traceback.FrameSummary], bool]:
     def accepts(frame: traceback.FrameSummary) -> bool:
         if (frame.filename, frame.lineno, frame.name) in callers:
             return False
-        return (
-            is_user_file(frame.filename)
-            or (is_layer_file(frame.filename)
-            and frame.name == "forward")
+        return is_user_file(frame.filename) or (
+            is_layer_file(frame.filename) and frame.name == "forward"
         )
 
     return accepts

@@ -93,7 +93,7 @@ def resolve_arguments(
         raise WorkbenchError(
             f"`kwargs` is a {type(kwargs).__name__}", "pass a dict of keyword arguments"
         )
-    keywords: dict[str, Any] = dict(kwargs) if kwargs is not None else {}  # type: ignore[call-overload]
+    keywords: dict[str, Any] = dict(kwargs) if kwargs is not None else {}
     if args is None and not keywords:
         example = model.example_inputs if isinstance(model, ExportedProgram) else None
         if example is None:

@@ -46,10 +46,10 @@ def sharing_changes(before: Run, after: Run) -> list[Sharing]:
     for slot, now in _sharers(after).items():
         was, label = old.get(slot, now), after.results[slot].label
         for other in [key for key in now if key not in was][:1]:
-            line = f"{label} shares storage with {now[other]}, and did not before: a write to one changes both"
+            line = f"{label} shares storage with {now[other]}, and did not before"
             found.append(Sharing(slot, other, line, gained=True))
         for other in [key for key in was if key not in now][:1]:
-            line = f"{label} no longer shares storage with {was[other]}: a write to one misses the other"
+            line = f"{label} no longer shares storage with {was[other]}"
             found.append(Sharing(slot, other, line, gained=False))
     return found
 

@@ -25,25 +25,31 @@ def amplified_finding(pair: Pair, replay: Replay, symptom: Symptom) -> Finding |
     if not replay.rounded:
         return None
     changes_meaning = False
-    if symptom.difference == "values" and rounding.can_round(symptom.old.value):
+    if symptom.difference == "values":
         verdict = _judge_whole_graphs(pair, replay, symptom)
         if verdict is None:
             return None
         changes_meaning = verdict
     source = _source(pair, replay, symptom)
     diluted = replay.roots(pair.after.calls[source].inputs)
-    if diluted or changes_meaning or _moves_small_elements(pair, replay, source):
+    is_nonfinite = symptom.difference == "nonfinite"
+    if changes_meaning or (
+        is_nonfinite and (diluted or _moves_small_elements(pair, replay, source))
+    ):
         name = diluted[0] if diluted else source
-        line = f"the difference at `{name}` is small there, and grows on the way"
-        return finding_at(
-            symptom.kind, pair.after, name, [symptom.describe(), line], explain(pair, name)
-        )
+        lines = [
+            symptom.describe(),
+            f"the difference at `{name}` is small there, and grows on the way",
+        ]
+        return finding_at(symptom.kind, pair.after, name, lines, explain(pair, name))
     return _rounding_finding(pair, replay, symptom, source)
 
 
 def _judge_whole_graphs(pair: Pair, replay: Replay, symptom: Symptom) -> bool | None:
     """None for rounding, and otherwise whether the graphs also differ in float64."""
     new, old = symptom.new, symptom.old
+    if not rounding.can_round(old.value):
+        return False
     apart = rounding.distance(new.value, old.value)
     if not replay.diverged and rounding.plainly_rounding(apart / _WORTH_A_LOOK, old.value):
         return None
@@ -53,7 +59,8 @@ def _judge_whole_graphs(pair: Pair, replay: Replay, symptom: Symptom) -> bool | 
         (pair.before, pair.before_run, old),
     ):
         if result.node is None or identity(run.steps[result.node].value) != identity(result.value):
-            return None
+            # State that is written in parts has no one node to compute again.
+            return None if rounding.plainly_rounding(apart / _WORTH_A_LOOK, old.value) else False
         placed = pair.runner.placement.program(program)
         regions.append((Precise(placed, run.steps, lambda _: False), result.node))
     judgements = judge_nodes(new.value, old.value, *regions)
@@ -106,7 +113,8 @@ def _rounding_finding(pair: Pair, replay: Replay, symptom: Symptom, source: str)
     new, old = pair.after_run.steps[name].value, pair.old_value(name)
     lines = [
         symptom.describe(),
-        f"`{source}` only rounds differently, and `{name}` magnifies that: it {describe_gap(new, old)}",
+        f"`{source}` only rounds differently, and `{name}` magnifies that",
+        f"`{name}` {describe_gap(new, old)}",
     ]
     why = explain(pair, source)
     why.related.append(source)

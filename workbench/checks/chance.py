@@ -18,7 +18,7 @@ _STANDARD_ERRORS = 6
 def varies_by_itself(pair: Pair, name: str) -> bool:
     """Whether an untouched node gives another result when the old graph is just run again."""
     old = pair.lineage.same.get(name)
-    if old is None or pair.changes.is_edited(name):
+    if old is None or pair.changes.is_edited(name) or pair.after_run.steps[name].bodies:
         return False
     again = pair.runner.run(pair.before)
     return not equal(again.steps[old].value, pair.before_run.steps[old].value)

@@ -89,7 +89,7 @@ def _crash(pair: Pair, name: str) -> Crash:
             f"`{name}` raises {summarize(step.error)}",
             *_argument_lines(node, step, args, kwargs),
         ]
-    pattern = why.pattern or (op_name(node), type(step.error))
+    pattern = why.pattern or (op_name(node), type(step.error).__name__)
     return Crash(
         finding_at("crash", pair.after, name, lines, why),
         pattern,

@@ -87,6 +87,16 @@ def explain(pair: Pair, name: str) -> Explanation:
     return why if why.lines else _reshaped_inputs(pair, name)
 
 
+def explain_or_look_back(pair: Pair, name: str) -> Explanation:
+    """An input can look the same and not be: a zero has a sign, and a view has an offset."""
+    why = explain(pair, name)
+    edited = [i for i in pair.after.calls[name].inputs if pair.changes.is_edited(i)]
+    if why.lines or not edited:
+        return why
+    line = f"its input `{edited[0]}` compares equal to the old one, and was edited"
+    return Explanation([line], related=edited[:1]).extend(explain_edit(pair, edited[0]))
+
+
 def explain_edit(pair: Pair, name: str) -> Explanation:
     change = pair.changes.of(name)
     if change is None or not change.is_edit:
@@ -94,7 +104,11 @@ def explain_edit(pair: Pair, name: str) -> Explanation:
     rewrite = pair.changes.rewrite_of(name)
     replaced = change.change == "added" or any(item.kind == "op" for item in change.fields)
     why = _replacement(pair, change, rewrite) if replaced else _edited_arguments(pair, change)
-    if why.removed and all(item.kind == "input" for item in change.fields if item.is_edit) and not replaced:
+    if (
+        why.removed
+        and all(item.kind == "input" for item in change.fields if item.is_edit)
+        and not replaced
+    ):
         # Whatever read the removed nodes, the fault is their removal.
         why.pattern = ("removed", *sorted({op_name(pair.before.nodes[n]) for n in why.removed}))
     else:

@@ -48,7 +48,8 @@ def _aspect_of(symptom: Symptom) -> str:
 
 def describe_form(symptom: Symptom) -> str:
     name = _aspect_of(symptom)
-    return f"{symptom.new.label} has {_show(symptom.new.value, name)}; it had {_show(symptom.old.value, name)}"
+    now, was = _show(symptom.new.value, name), _show(symptom.old.value, name)
+    return f"{symptom.new.label} has {now}; it had {was}"
 
 
 def form_findings(pair: Pair, symptom: Symptom) -> list[Finding]:

@@ -28,7 +28,12 @@ class Ledger:
         """Positions of the unrepaired faults of these kinds."""
         return [i for i, f in enumerate(self.faults) if f.is_open and f.finding.kind in kinds]
 
-    def add(self, findings: Iterable[Finding], stage: StageRecord | None = None) -> None:
+    def add(
+        self,
+        findings: Iterable[Finding],
+        stage: StageRecord | None = None,
+        nodes_now: Sequence[str] = (),
+    ) -> None:
         """`stage` is the guilty one, if that is not the stage in which the findings were made."""
         stage = stage or self._record
         for finding in findings:
@@ -39,7 +44,7 @@ class Ledger:
                 finding = replace(
                     finding, source=place.source, source_code=place.code, module=place.module
                 )
-            self.faults.append(Fault(finding, frozenset(finding.sites)))
+            self.faults.append(Fault(finding, frozenset(nodes_now or finding.sites)))
 
     def repair(self, positions: Iterable[int]) -> None:
         for position in positions:

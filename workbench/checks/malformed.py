@@ -48,7 +48,8 @@ def malformed_findings(
 
 
 def _signature_finding(program: Program, input_count: int) -> Finding:
-    text = f"the graph has {len(program.placeholders)} placeholders, and its callers pass {input_count} values"
+    count = len(program.placeholders)
+    text = f"the graph takes {count} inputs, and its callers pass {input_count}"
     name = program.placeholders[input_count] if len(program.placeholders) > input_count else None
     finding = finding_at("crash", program, name, [text])
     return replace(finding, help="keep every placeholder, even an unused one, and add none")

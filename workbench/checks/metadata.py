@@ -72,10 +72,14 @@ def _used_parts(node: Node, real: Any) -> list[tuple[Any, Any]]:
     claimed = node.meta.get("val")
     if not isinstance(real, (tuple, list)):
         return [(claimed, real)]
-    if not isinstance(claimed, (tuple, list)) or len(claimed) != len(real):
-        return [(None, part) for part in real[:1]]
+    if not isinstance(claimed, (tuple, list)):
+        return [(None if claimed is None else [claimed], part) for part in real[:1]]
     used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
-    return [(claimed[i], real[i]) for i in used if isinstance(i, int) and i < len(real)]
+    return [
+        (claimed[i], real[i])
+        for i in used
+        if isinstance(i, int) and i < min(len(real), len(claimed))
+    ]
 
 
 def stale_nodes(program: Program, run: Run, prefix: str = "") -> dict[str, str]:

@@ -48,17 +48,10 @@ def _new_write(pair: Pair, symptom: Symptom) -> Finding:
 
 def _lost_write(pair: Pair, symptom: Symptom) -> Finding:
     writer, old = symptom.old.node or "", symptom.old
-    lines = [
-        f"{old.label} is no longer updated; after a call it {describe_gap(symptom.new.value, old.value)}"
-    ]
-    if name := pair.lineage.survivors.get(writer) or next(
-        iter(pair.lineage.descendants([writer])), None
-    ):
-        if (
-            name in pair.after.nodes
-            and writer in pair.lineage.counterparts.get(name, ())
-            and pair.changes.is_edited(name)
-        ):
+    difference = describe_gap(symptom.new.value, old.value)
+    lines = [f"{old.label} is no longer updated; after a call it {difference}"]
+    for name, olds in pair.lineage.counterparts.items():
+        if writer in olds and pair.changes.is_edited(name):
             return finding_at("mutation", pair.after, name, lines, explain_edit(pair, name))
     if writer in pair.lineage.survivors:
         name = pair.lineage.survivors[writer]
@@ -97,7 +90,7 @@ def carried_state_findings(pair: Pair, known: set[Slot]) -> list[Finding]:
         slot, result = next(iter(written.items()))
         name = _first_writer(pair, result)
         lines = [
-            f"`{name}` writes to {result.label}, which the pass added, so a call leaves state behind",
+            f"`{name}` writes to {result.label}, which the pass added, and that write stays",
             f"on a second call, {symptom.describe()}",
         ]
         why = explain_edit(pair, name)

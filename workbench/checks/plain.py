@@ -7,12 +7,14 @@ from workbench.checks.edits import finding_at
 from workbench.checks.form import describe_form, layout_symptoms, output_count_line
 from workbench.checks.replay import all_rounding, judge_nodes
 from workbench.checks.symptoms import Symptom, paired_results, symptoms_in
-from workbench.compare.tensors import Tolerance, relative_gap
+from workbench.compare.tensors import Tolerance, equal, relative_gap
 from workbench.core.finding import Finding, Kind
 from workbench.core.program import Program
 from workbench.core.run import Run, Slot
 from workbench.core.values import identity
+from workbench.execution.placement import Placement
 from workbench.execution.precise import Precise
+from workbench.execution.runner import Runner
 
 
 def differences_from(
@@ -60,3 +62,22 @@ def drift(eager: Run, run: Run) -> float | None:
         for slot, result in run.outputs.items()
     ]
     return None if None in gaps else max(filter(None, gaps), default=0.0)
+
+
+def against_eager(
+    eager: Run, program: Program, run: Run, runner: Runner, tolerance: Tolerance | None
+) -> list[Finding]:
+    """Eager ran on the model's own device. Another has other rounding and random numbers."""
+    home = runner.placement.home
+    if runner.placement.moves:
+        run = replace(runner, placement=Placement(home, home)).run(program)
+    remedy = "this comes from tracing, not from a pass; later stages are judged against this graph"
+    return [
+        replace(finding, cause=f"against the eager model, {finding.cause}", help=remedy)
+        for finding in differences_from(eager, program, run, tolerance)
+    ]
+
+
+def same_results(a: Run, b: Run) -> bool:
+    shared = a.results.keys() & b.results.keys()
+    return all(equal(a.results[slot].value, b.results[slot].value) for slot in shared)

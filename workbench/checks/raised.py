@@ -27,11 +27,13 @@ def raised_finding(error: BaseException, program: Program, is_builtin: bool) -> 
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in frames if is_user_file(frame.f_code.co_filename)]
     lines = [f"the pass raised {summarize(error)}"]
-    own = [(frame, line) for frame, line in own if linecache.getline(frame.f_code.co_filename, line)] or ([] if is_builtin else own)
+    own = [
+        (frame, line) for frame, line in own if linecache.getline(frame.f_code.co_filename, line)
+    ] or ([] if is_builtin else own)
     shown = [own[0], own[-1]] if len(own) > 1 else own or frames[-1:]
     for frame, line in shown:
         path = frame.f_code.co_filename
-        code = linecache.getline(path, line).strip()
+        code = linecache.getline(path, line).strip()[:160]
         lines.append(
             f"in {frame.f_code.co_name}, {os.path.basename(path)}:{line}" + f": {code}" * bool(code)
         )
@@ -49,7 +51,10 @@ def raised_finding(error: BaseException, program: Program, is_builtin: bool) -> 
 def _nodes_in(frame: FrameType, line: int) -> list[Node]:
     """A frame's local nodes: first those that the enclosing loops are at, then its arguments."""
     code, values = frame.f_code, frame.f_locals
-    names = [*_loop_variables(code.co_filename, line), *code.co_varnames, *code.co_cellvars]
+    # Other locals in torch's own frames are mostly left over from earlier work.
+    own = is_user_file(code.co_filename)
+    others = (*code.co_varnames, *code.co_cellvars) if own else code.co_varnames[: code.co_argcount]
+    names = [*(_loop_variables(code.co_filename, line) if own else ()), *others]
     return [values[name] for name in names if isinstance(values.get(name), Node)]
 
 

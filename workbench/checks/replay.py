@@ -218,9 +218,9 @@ class Replay:
 
 def _distance(new: Any, old: Any) -> tuple[float, bool]:
     """The distance between two values, and whether that is plainly rounding."""
-    pairs = [(a, b) for a, b in zip(leaves(new), leaves(old), strict=True) if a is not b]
+    pairs = [(a, b) for a, b in zip(leaves(new), leaves(old), strict=True) if not equal(a, b)]
     if not all(is_numeric(a) and is_numeric(b) for a, b in pairs):
         return math.inf, False
     distances = [(rounding.distance(a, b), b) for a, b in pairs]
-    plain = all(not apart or rounding.plainly_rounding(apart, b) for apart, b in distances)
+    plain = all(rounding.plainly_rounding(apart, b) for apart, b in distances)
     return max((apart for apart, _ in distances), default=0.0), plain

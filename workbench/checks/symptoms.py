@@ -59,7 +59,8 @@ def describe_gap(new: Any, old: Any) -> str:
             else "no longer infinite or NaN"
         )
         return f"is {what} in {int(mismatch.sum())} of {found.total} elements: {example}"
-    return f"differs by up to {found.largest:.3g}, in {found.count} of {found.total} elements: {example}"
+    share = f"in {found.count} of {found.total} elements"
+    return f"differs by up to {found.largest:.3g}, {share}: {example}"
 
 
 def paired_results(

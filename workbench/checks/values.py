@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from workbench.checks import chance
 from workbench.checks.amplified import amplified_finding
-from workbench.checks.edits import Explanation, explain, finding_at, inside_body
+from workbench.checks.edits import (
+    Explanation,
+    explain,
+    explain_or_look_back,
+    finding_at,
+    inside_body,
+)
 from workbench.checks.pair import Pair, Report
 from workbench.checks.replay import Replay
 from workbench.checks.symptoms import (
@@ -103,7 +109,7 @@ class _Search:
         if chance.draws_another_way(self._pair, name):
             self._redrawn = True
             reason = "draws its random numbers another way, so only their distribution was compared"
-        elif not explain(self._pair, name).lines and chance.varies_by_itself(self._pair, name):
+        elif chance.varies_by_itself(self._pair, name):
             reason = "gives a different result on every run, so it could not be compared"
         else:
             return False
@@ -137,7 +143,9 @@ class _Search:
         if finding is None:
             local = describe_node(name, replay.run.steps[name].value, pair.old_value(name))
             lines = [] if name == first.new.node or name == pair.after.output else local
-            finding = finding_at(first.kind, pair.after, name, lines, explain(pair, name))
+            finding = finding_at(
+                first.kind, pair.after, name, lines, explain_or_look_back(pair, name)
+            )
         cause = "\n".join(filter(None, [first.describe(), finding.cause]))
         slots = frozenset(symptom.slot for symptom in symptoms)
         return replace(finding, kind=first.kind, cause=cause, slots=slots)

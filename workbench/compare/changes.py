@@ -175,7 +175,7 @@ class Changes:
         if new is None or old is None or new is old:
             return []
         fields = [
-            Field(kind, kind, show_aspect(old, kind), show_aspect(new, kind))  # type: ignore[arg-type]
+            Field(kind, kind, show_aspect(old, kind), show_aspect(new, kind))
             for kind in ("shape", "dtype")
             if aspect(new, kind) != aspect(old, kind)
         ]
@@ -218,7 +218,7 @@ class Changes:
 
 def _holds_node(argument: Any) -> bool:
     found: list[Node] = []
-    torch.fx.map_arg(argument, found.append)  # type: ignore[type-var]
+    torch.fx.map_arg(argument, found.append)
     return bool(found)
 
 

@@ -93,8 +93,8 @@ class _Matcher:
         for key in (_attribute_path, _attribute_value):
             free = {key(before, n): n for n in before.attributes if n not in self.taken}
             for new in after.attributes:
-                if new not in self.same and (old := free.get(key(after, new))):
-                    self.pair(new, old)
+                if new not in self.same and (found := free.get(key(after, new))):
+                    self.pair(new, found)
 
     def _match_replacements(self) -> None:
         for new, olds in self._replaced.items():
@@ -153,7 +153,7 @@ class _Matcher:
         for new, olds in wrapped.items():
             old = next(iter(olds))
             if len(olds) == 1 and old in self.before.nodes and not self._values_of(new):
-                self.stands_for[new].append(old)  # type: ignore[arg-type]
+                self.stands_for[new].append(old)
 
     def _values_of(self, name: str) -> list[str]:
         return [*self.stands_for.get(name, ()), *([self.same[name]] if name in self.same else [])]

@@ -135,7 +135,9 @@ class Tolerance:
         if isinstance(given, Mapping) and given and set(given) <= {"rtol", "atol"}:
             given = given.get("rtol", 0.0), given.get("atol", 0.0)
         bounds: Sequence[Any] = given if isinstance(given, (tuple, list)) else (given, given)
-        valid = all(isinstance(b, Real) and not isinstance(b, bool) and b >= 0 for b in bounds)
+        valid = all(
+            isinstance(b, Real) and not isinstance(b, bool) and float(b) >= 0 for b in bounds
+        )
         if len(bounds) != 2 or not valid:
             raise WorkbenchError(
                 f"{given!r} is not a tolerance",

@@ -84,3 +84,16 @@ class Evidence:
     kept: dict[str, tuple[str, str]] = field(default_factory=dict)  # The very same object.
     stamped: dict[str, tuple[str, str]] = field(default_factory=dict)  # Carries its metadata.
     replaced: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # Took its users.
+
+
+def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:
+    """Hand-made nodes have no module or source line, and retraced ones have those of the graph."""
+    for name, origin in lineage.origins.items():
+        if place := before.place(origin):
+            program.places[name] = place
+    for name, call in program.calls.items():
+        if not program.place(name) and name != program.output:
+            nearby = filter(None, map(program.places.get, reversed(call.inputs)))
+            program.places[name] = next(nearby, program.place(name))
+    for path, (old_path, inner) in lineage.bodies.items():
+        inherit_places(program.bodies[path], before.bodies[old_path], inner)

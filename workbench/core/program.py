@@ -113,6 +113,14 @@ class Program:
                 return program, full_name[len(prefix) :]
         raise KeyError(full_name)
 
+    def downstream(self, names: set[str]) -> set[str]:
+        """These nodes, and all that depend on them."""
+        found = set(names)
+        for name, call in self.calls.items():
+            if not found.isdisjoint(call.inputs):
+                found.add(name)
+        return found
+
     def place(self, name: str) -> Place:
         if name not in self.places:
             self.places[name] = Place.from_meta(self.nodes[name].meta)
@@ -157,7 +165,7 @@ def _state(value: Any) -> Hashable:
     if isinstance(value, set):
         return frozenset(value)
     if hasattr(value, "_modules"):
-        return type(value), _state(vars(value))
+        return id(type(value)), _state(vars(value))
     if hasattr(value, "clone_state"):
         return tuple(value.get_state().tolist())
     return identity(value)

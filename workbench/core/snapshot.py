@@ -84,7 +84,8 @@ class Loan:
                 all(map(is_, *values)) or all(map(self.is_untouched, *values))
             )
         if isinstance(original, Tensor):
-            return lent is self.lend.copy_of(original) and _same_tensor(lent, original)
+            copy = self.lend.copy_of(original)
+            return copy is not None and lent is copy and _same_tensor(copy, original)
         if type(lent) is not type(original) and not isinstance(original, GraphModule):
             return False
         if isinstance(original, GraphModule) and not (

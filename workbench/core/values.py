@@ -69,7 +69,7 @@ def identity(value: Any) -> Hashable:
     if isinstance(value, (float, complex)):
         return repr(value)
     if value is None or isinstance(value, _HASHED_BY_VALUE):
-        return type(value), value
+        return type(value).__name__, value
     if isinstance(value, dict):
         return dict, *((key, identity(item)) for key, item in value.items())
     if isinstance(value, slice):

@@ -1,4 +1,4 @@
-"""Small models and passes to learn with. This is ordinary torch code; the engine never imports it."""
+"""Small models and passes to learn with. The engine never imports them."""
 
 from workbench.examples.clone_bug import (
     PIPELINE,

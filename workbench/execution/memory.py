@@ -1,8 +1,8 @@
 """The live values of a run.
 
-No storage is ever written to. An operator that writes gets a copy, and every live tensor on the old
-storage then moves to that copy. Aliases see the write as they would in torch, while weights, inputs,
-recorded values and values shared with other stages stay as they were.
+No storage is ever written to. An operator that writes gets a copy, and every live tensor on the
+old storage then moves to that copy. Aliases see the write as they would in torch, while weights,
+inputs, recorded values and values shared with other stages stay as they were.
 """
 
 from collections import defaultdict
