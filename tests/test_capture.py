@@ -147,6 +147,22 @@ def test_a_closure_that_writes_to_its_tensor_is_left_alone():
     assert not total.any()
 
 
+def test_a_generator_of_the_users_own_is_left_alone():
+    generator = torch.Generator().manual_seed(1)
+    state = generator.get_state()
+    assert_sound(wb.trace(lambda x: (x + torch.rand(3, generator=generator)).tanh(), torch.ones(3)))
+    assert torch.equal(generator.get_state(), state)
+
+
+def test_weights_loaded_in_inference_mode_are_exported():
+    with torch.inference_mode():
+        model, args = models.mlp()
+    lowering = wb.trace(model, args)
+    assert lowering[0].notes == ()
+    assert_sound(lowering)
+    assert "activation.py:" in lowering.verdict.source
+
+
 def test_later_changes_to_the_model_do_not_reach_the_lowering():
     model, (x,) = models.mlp()
     lowering, expected = wb.trace(model, x), model(x)
@@ -204,6 +220,17 @@ class Branching(nn.Module):
             hidden = hidden.tanh()
         kept = hidden[hidden > 0]
         return {"kept": kept.view(len(kept), 1), "count": len(kept), "max": hidden.max(0).values}
+
+
+def test_source_lines_survive_a_no_grad_forward():
+    class Frozen(nn.Module):
+        @torch.no_grad()
+        def forward(self, x):
+            return x.tanh()
+
+    lowering = wb.trace(Frozen(), torch.ones(3))
+    assert_sound(lowering)
+    assert lowering.verdict.source_code == "return x.tanh()"
 
 
 def test_data_dependent_python_is_recorded():

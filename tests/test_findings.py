@@ -124,6 +124,10 @@ class TestCrash:
         widen = editing(aten.tanh.default, lambda n: append(n, aten.to.dtype, torch.float64))
         check(only_finding(*models.mlp(), widen), "crash", "addmm", "float64", "aten.to.dtype")
 
+    def test_weights_cast_without_their_inputs(self):
+        finding = only_finding(*models.mlp(), lambda gm: gm.half())
+        check(finding, "crash", "addmm", "float32 (16,) became float16 (16,)")
+
     def test_arguments_that_do_not_fit(self):
         extra = editing(aten.cos.default, lambda n: n.update_kwarg("alpha", 2))
         check(only_finding(chain, X, extra), "crash", "cos", "do not fit the schema")

@@ -78,6 +78,7 @@ class Capturer:
 
     def _export(self, dynamic_shapes: Any) -> ExportedProgram | Exception:
         with self._guard.attributes_restored(), seeded(self._devices):
+            self._guard.replace_inference_tensors()
             self._open_results()
             try:
                 return export(self._model, *self._fresh_arguments(), dynamic_shapes)
@@ -87,6 +88,8 @@ class Capturer:
     def _trace(self, dynamic_shapes: Any) -> Program:
         exported = self._export(dynamic_shapes)
         if isinstance(exported, ExportedProgram):
+            constants = exported.constants.values()
+            self._guard.generators += [c for c in constants if isinstance(c, torch.Generator)]
             with quiet():
                 return snapshot(_torch.unlift(exported), self._guard.keep, exported)
         if dynamic_shapes is not None and isinstance(self._export(None), ExportedProgram):

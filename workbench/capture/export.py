@@ -32,6 +32,7 @@ def quiet() -> Iterator[None]:
 def model_frame_filter() -> Callable[[traceback.FrameSummary], bool]:
     """Accepts the frames of a model that is about to be called, and none of its callers."""
     callers = {(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_stack()}
+    callers.add(("<string>", 1, "<lambda>"))  # The wrapper that make_fx generates.
 
     def accepts(frame: traceback.FrameSummary) -> bool:
         if (frame.filename, frame.lineno, frame.name) in callers:

@@ -21,16 +21,29 @@ class Guard:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self.generators: list[torch.Generator] = []  # Those that the model uses and does not hold.
         self._copier = Copier(Tensor.clone)
+        self._stand_ins: set[int] = set()  # Storages of ours that export was shown.
         self._watched: dict[int, tuple[Tensor, Tensor]] = {}
         for tensor in named_tensors(model).values():
             self.keep(tensor)
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A tensor's value as first seen. From now on, writes to it are undone."""
+        if storage_id(tensor) in self._stand_ins:
+            return tensor
         if id(tensor) not in self._watched:
             self._watched[id(tensor)] = tensor, tensor.data
         return self._copier(tensor)
+
+    def replace_inference_tensors(self) -> None:
+        """They cannot be traced. Restoring the attributes brings them back."""
+        for path, tensor in named_tensors(self._model).items():
+            if tensor.is_inference():
+                owner, _, name = path.rpartition(".")
+                kept = self.keep(tensor)
+                self._stand_ins.add(storage_id(kept))
+                setattr(self._model.get_submodule(owner), name, kept)
 
     def original_of(self, kept: Tensor) -> Tensor | None:
         tensors = (tensor for tensor, _ in self._watched.values())
@@ -43,7 +56,7 @@ class Guard:
     @contextlib.contextmanager
     def attributes_restored(self) -> Iterator[None]:
         saved: dict[int, tuple[Any, Any]] = {}
-        _save(self._model, saved)
+        _save((self._model, tuple(self.generators)), saved)
         try:
             yield
         finally:

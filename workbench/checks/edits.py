@@ -221,7 +221,9 @@ def _changed_attributes(pair: Pair, name: str) -> Explanation:
             continue
         apart = gap(step.value, old)
         detail = f"{show_value(old)} became {show_value(step.value)}"
-        detail = f"by up to {apart.largest:.3g}" if apart and apart.largest else detail
+        detail = (
+            f"by up to {apart.largest:.3g}" if apart and step.value.dtype == old.dtype else detail
+        )
         if source in pair.lineage.same:
             why.lines.append(f"it reads `{node.target}`, which the pass changed ({detail})")
         else:

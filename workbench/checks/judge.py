@@ -139,5 +139,7 @@ class Judge:
             return
         own = [f for f in ledger.faults if f.finding.stage_index == record.index]
         at_fault = {name for fault in own for name in (*fault.nodes, *fault.finding.related)}
+        if not at_fault.isdisjoint(record.program.attributes):  # Such as weights cast all at once.
+            at_fault.update(filter(pair.changes.is_edited, record.program.attributes))
         excused = at_fault | record.program.downstream({n.partition(".")[0] for n in at_fault})
         ledger.add(metadata.stale_findings(pair, record.stale, self._last.stale, excused))

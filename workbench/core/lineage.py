@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from workbench.core.places import Place
 from workbench.core.program import Program
 
 Names = dict[str, tuple[str, ...]]
@@ -89,7 +90,7 @@ class Evidence:
 def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:
     """Hand-made nodes have no module or source line, and retraced ones have those of the graph."""
     for name, origin in lineage.origins.items():
-        if place := before.place(origin):
+        if place := _inlined_place(program, name, before, origin) or before.place(origin):
             program.places[name] = place
     for name, call in program.calls.items():
         if not program.place(name) and name != program.output:
@@ -97,3 +98,13 @@ def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:
             program.places[name] = next(nearby, program.place(name))
     for path, (old_path, inner) in lineage.bodies.items():
         inherit_places(program.bodies[path], before.bodies[old_path], inner)
+
+
+def _inlined_place(program: Program, name: str, before: Program, origin: str) -> Place | None:
+    """A node taken out of a body, as from a `no_grad` block, points at that body's code."""
+    paths = before.bodies_of(origin)
+    assigned = Place.from_meta(program.nodes[name].meta).generated_name if paths else None
+    bodies = (before.bodies[path] for path in paths)
+    return next(
+        (body.place(assigned) for body in bodies if assigned and assigned in body.nodes), None
+    )

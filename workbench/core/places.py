@@ -45,7 +45,7 @@ class Place:
         own = [frame for frame in frames if is_user_file(frame[0])]
         library = [frame for frame in frames if is_layer_file(frame[0])]
         readable = [frame for frame in own if frame[2].strip()]  # Generated code has no lines.
-        found = readable or own or library
+        found = readable or library or own
         return found[-1] if found else None
 
     @property
@@ -56,3 +56,10 @@ class Place:
     @property
     def code(self) -> str:
         return self._frame[2].strip() if self._frame else ""
+
+    @property
+    def generated_name(self) -> str | None:
+        """The node that was running, if the innermost frame lies in a graph's generated code."""
+        frames = _FRAME.findall(self.stack_trace)
+        is_generated = frames and frames[-1][0].startswith("<eval_with_key>")
+        return frames[-1][2].partition("=")[0].strip() if is_generated else None

@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 from workbench import _torch
 from workbench.core.lineage import Evidence
 from workbench.core.modules import graph_modules
+from workbench.core.program import CALLS
 
 # Of all metadata, only `custom` survives decomposition, `Transformer` and re-export.
 _STAMP = "workbench_origin"
@@ -48,7 +49,8 @@ class Watcher:
         for path, module in graph_modules(root):
             _torch.replace_hooks(module).append(on_replace)
             for node in module.graph.nodes:
-                if restamp:
+                # Export copies the `custom` of placeholders by name, and asserts where names moved.
+                if restamp and node.op in CALLS:
                     stamp = {_STAMP: f"{path}/{node.name}"}
                     node.meta["custom"] = {**node.meta.get("custom", {}), **stamp}
                 if restamp or _stamp_of(node) == (path, node.name):
