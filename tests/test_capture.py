@@ -147,10 +147,15 @@ def test_a_closure_that_writes_to_its_tensor_is_left_alone():
     assert not total.any()
 
 
-def test_a_generator_of_the_users_own_is_left_alone():
+@pytest.mark.parametrize("exportable", [True, False])
+def test_a_generator_of_the_users_own_is_left_alone(exportable):
+    def model(x):
+        noise = torch.rand(3, generator=generator) + torch.rand(3, generator=generator)
+        return (x + noise).tanh() if exportable or x.sum() > 0 else x
+
     generator = torch.Generator().manual_seed(1)
     state = generator.get_state()
-    assert_sound(wb.trace(lambda x: (x + torch.rand(3, generator=generator)).tanh(), torch.ones(3)))
+    assert_sound(wb.trace(model, torch.ones(3)))
     assert torch.equal(generator.get_state(), state)
 
 

@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 import workbench as wb
 from tests import models
-from tests.rewrites import append, aten, done, emit, swap
+from tests.rewrites import append, aten, done, emit, retracing, swap
 
 TRIALS = int(os.environ.get("WORKBENCH_TRIALS", "8"))
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+TUPLE_OPS = (BATCH_NORM, aten.native_layer_norm.default)
 
 
 def rewrite_to(node, op, *args):
@@ -170,6 +171,18 @@ def rewrite_randomly(gm, seed, leave=()):
     return done(gm)
 
 
+def rewrite_lightly(gm, seed):
+    """Only rewrites that hold for any shape and dtype, since the metadata may be stale."""
+    rng = random.Random(seed)
+    for node in list(gm.graph.nodes):
+        if node.target in (aten.addmm.default, aten._softmax.default, aten.relu.default):
+            if rng.random() < 0.5 and not node.kwargs:
+                CORRECT[node.target][0](node)
+        elif node.target is aten.view.default and node.args[0].target is aten.view.default:
+            node.update_arg(0, node.args[0].args[0])
+    return done(gm)
+
+
 def plant(gm, seed, planted):
     rng = random.Random(seed)
     floats = [n for n in gm.graph.nodes if n.target in FAULTS and "val" in n.meta]
@@ -228,3 +241,36 @@ def test_faults_beyond_rounding_are_located_exactly(build, dtype):
             located += 1
         lowering.undo()
     assert located >= TRIALS // 3
+
+
+def change_form(gm, seed):
+    """Gives one node another dtype, shape or layout, which may crash far downstream."""
+    rng = random.Random(seed)
+    nodes = [n for n in gm.graph.nodes if n.target in FAULTS and n.target not in TUPLE_OPS]
+    node = rng.choice([n for n in nodes if n.meta["val"].is_floating_point()])
+    meta = node.meta["val"]
+    edits = [
+        (aten.to.dtype, torch.float64),
+        (aten.slice.Tensor, -1, 1),
+        (aten.unsqueeze.default, 0),
+    ]
+    append(node, *rng.choice(edits)).meta["val"] = meta
+    return done(gm)
+
+
+@pytest.mark.parametrize("build", [models.bert, models.gpt2, models.resnet])
+def test_later_correct_passes_are_never_blamed(build):
+    gm, args = exported(build, torch.float32)
+    lowering = wb.trace(gm, args)
+    for seed in range(TRIALS):
+        faults = [functools.partial(plant, seed=seed, planted=[])] if seed % 3 == 0 else []
+        guilty = lowering.apply(faults or functools.partial(change_form, seed=seed))
+        found = lowering.verdict
+        later = [functools.partial(rewrite_lightly, seed=seed + k) for k in (1, 2)]
+        lowering.apply([*later, retracing])
+        errors = [f for f in lowering.findings if f.severity == "error"]
+        assert [finding.stage for finding in errors] in ([], [guilty.name]), (seed, lowering)
+        # Retracing drops all metadata, and the stale part with it.
+        assert lowering.verdict == found or found.kind == "stale_meta", (seed, lowering)
+        while len(lowering) > 1:
+            lowering.undo()

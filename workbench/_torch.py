@@ -81,6 +81,11 @@ def schema_mismatch(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any])
         return True
 
 
+def generator_address(generator: torch.Generator) -> int:
+    """The dispatcher wraps one generator in a new Python object at every call."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def symbolic_expression(size: torch.SymInt) -> Any:
     return size.node.expr
 
@@ -213,6 +218,18 @@ def lenient_verifier() -> type:
     from torch._export.verifier import TrainingIRVerifier
 
     return TrainingIRVerifier
+
+
+@contextlib.contextmanager
+def global_hooks_restored() -> Iterator[None]:
+    """A failed export in torch 2.11 leaves a hook that breaks every later buffer assignment."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in set(hooks) - before:
+            del hooks[key]
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench.capture.export import quiet
+from workbench.capture.guard import Guard
 from workbench.capture.recorder import record
 from workbench.core.errors import WorkbenchError
 from workbench.core.inputs import Inputs, call_arguments
@@ -34,18 +35,28 @@ def wants_decomposition(option: object, is_graph: bool) -> bool:
 
 
 def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
-    def decompose(program: ExportedProgram) -> ExportedProgram | GraphModule:
-        with quiet():
-            try:
-                return program.run_decompositions(copy.copy(table))
-            except Exception:
-                if recorded:
-                    return _record_decomposed(_torch.unlift(program), table, inputs)
-                if not program.constants:
-                    raise
-            return _with_buffers(program, inputs).run_decompositions(copy.copy(table))
+    def run(program: ExportedProgram) -> ExportedProgram:
+        return program.run_decompositions(copy.copy(table))
 
-    return Pass("decompose", decompose, "program", is_builtin=True)
+    @quiet()
+    def of_export(program: ExportedProgram) -> ExportedProgram:
+        try:
+            return run(program)
+        except Exception:
+            if not program.constants:
+                raise
+        return run(_with_buffers(program, inputs))
+
+    @quiet()
+    def of_recording(module: GraphModule) -> ExportedProgram | GraphModule:
+        try:
+            return run(to_exported(module, map_tensors(Copier(), inputs.values)))
+        except Exception:
+            return _record_decomposed(module, table, inputs)
+
+    if recorded:
+        return Pass("decompose", of_recording, "module", is_builtin=True)
+    return Pass("decompose", of_export, "program", is_builtin=True)
 
 
 def _with_buffers(program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
@@ -56,7 +67,7 @@ def _with_buffers(program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
         holder = module.get_submodule(owner)
         if isinstance(value, Tensor) and name in vars(holder):
             holder.register_buffer(name, vars(holder).pop(name))
-    return to_exported(module, inputs.values)
+    return to_exported(module, map_tensors(Copier(), inputs.values))
 
 
 def _record_decomposed(module: GraphModule, table: Table, inputs: Inputs) -> GraphModule:
@@ -64,4 +75,4 @@ def _record_decomposed(module: GraphModule, table: Table, inputs: Inputs) -> Gra
     table = torch.export.default_decompositions() if table is None else table
     args, kwargs = call_arguments(module, map_tensors(Copier(Tensor.clone), inputs.values))
     with torch.no_grad():
-        return record(module, args, kwargs, Copier(), dict(table.items()))
+        return record(module, args, kwargs, Guard(module).keep_any, dict(table.items()))

@@ -88,8 +88,8 @@ class Capturer:
     def _trace(self, dynamic_shapes: Any) -> Program:
         exported = self._export(dynamic_shapes)
         if isinstance(exported, ExportedProgram):
-            constants = exported.constants.values()
-            self._guard.generators += [c for c in constants if isinstance(c, torch.Generator)]
+            for constant in exported.constants.values():
+                self._guard.keep_any(constant)
             with quiet():
                 return snapshot(_torch.unlift(exported), self._guard.keep, exported)
         if dynamic_shapes is not None and isinstance(self._export(None), ExportedProgram):
@@ -97,20 +97,33 @@ class Capturer:
                 f"torch.export accepts the model, but not with these `dynamic_shapes`:\n{exported}",
                 "correct `dynamic_shapes`, use torch.export.Dim.AUTO, or leave it out",
             ) from exported
-        with self._guard.everything_restored(), seeded(self._devices):
-            self._open_results()
-            try:
-                module = record(self._model, *self._fresh_arguments(), self._guard.keep)
-            except WorkbenchError:
-                raise
-            except Exception as error:
-                raise _rejected(error) from error
+        module = self._record(exported)
         self.recorded = True
         self._notes.append(
             f"torch.export refused the model ({summarize(exported, 140)}), so the graph is a "
             "recording of one real run and holds for these inputs only"
         )
         return snapshot(module, lambda tensor: tensor)
+
+    def _record(self, refusal: Exception) -> GraphModule:
+        try:
+            with self._guard.everything_restored(), seeded(self._devices):
+                self._open_results()
+                return record(self._model, *self._fresh_arguments(), self._guard.keep_any)
+        except Exception as error:
+            with self._guard.everything_restored(), seeded(self._devices):
+                self._call(self._fresh_arguments())
+            raise WorkbenchError(
+                f"the model runs, but torch.export refuses it ({summarize(refusal, 140)}) "
+                f"and it cannot be recorded ({summarize(error, 140)})",
+                "make the model exportable, or trace a smaller part of it",
+            ) from error
+
+    def _call(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+        try:
+            return self._model(*arguments[0], **arguments[1])
+        except Exception as error:
+            raise _rejected(error) from error
 
     def _inputs(self, program: Program, arguments: tuple[Any, Any]) -> Inputs:
         values = placeholder_values(program.module, *arguments)
@@ -121,13 +134,9 @@ class Capturer:
         with self._guard.everything_restored(), seeded(self._devices):
             self._open_results()
             given = self._inputs(program, arguments)
-            try:
-                output = self._model(*arguments[0], **arguments[1])
-            except Exception as error:
-                raise _rejected(error) from error
-            return self._record_results(program, output, given)
+            return self._keep_results(program, self._call(arguments), given)
 
-    def _record_results(self, program: Program, output: Any, given: Inputs) -> Run:
+    def _keep_results(self, program: Program, output: Any, given: Inputs) -> Run:
         """Copy the results before the model's state is put back, keeping who aliases whom."""
         detach = Copier(Tensor.clone)
         state = named_tensors(self._model)

@@ -47,5 +47,5 @@ def model_frame_filter() -> Callable[[traceback.FrameSummary], bool]:
 def export(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with quiet(), _torch.stack_frames_kept(model_frame_filter()):
+    with quiet(), _torch.global_hooks_restored(), _torch.stack_frames_kept(model_frame_filter()):
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)

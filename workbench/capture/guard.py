@@ -21,7 +21,7 @@ class Guard:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.generators: list[torch.Generator] = []  # Those that the model uses and does not hold.
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._copier = Copier(Tensor.clone)
         self._stand_ins: set[int] = set()  # Storages of ours that export was shown.
         self._watched: dict[int, tuple[Tensor, Tensor]] = {}
@@ -35,6 +35,13 @@ class Guard:
         if id(tensor) not in self._watched:
             self._watched[id(tensor)] = tensor, tensor.data
         return self._copier(tensor)
+
+    def keep_any(self, value: Any) -> Any:
+        """Like `keep`, and also for a generator that the model uses without holding it."""
+        if isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+            return value.clone_state()
+        return self.keep(value) if isinstance(value, Tensor) else value
 
     def replace_inference_tensors(self) -> None:
         """They cannot be traced. Restoring the attributes brings them back."""
@@ -56,7 +63,7 @@ class Guard:
     @contextlib.contextmanager
     def attributes_restored(self) -> Iterator[None]:
         saved: dict[int, tuple[Any, Any]] = {}
-        _save((self._model, tuple(self.generators)), saved)
+        _save(self._model, saved)
         try:
             yield
         finally:
@@ -80,6 +87,8 @@ class Guard:
                 yield
             finally:
                 self._restore_tensors()
+                for generator, state in self._generators:
+                    generator.set_state(state)
 
     def _restore_tensors(self) -> None:
         for tensor, data in self._watched.values():

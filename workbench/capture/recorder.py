@@ -14,7 +14,6 @@ from torch.fx import Graph, GraphModule, Node
 from workbench import _torch
 from workbench._torch import pytree
 from workbench.capture.export import model_frame_filter
-from workbench.core.errors import WorkbenchError
 from workbench.core.modules import named_tensors
 from workbench.core.values import is_plain, map_tensors, tensors_in
 
@@ -25,11 +24,12 @@ class _Recorder(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, model: nn.Module, keep: Callable[[Tensor], Tensor], table: Mapping[Any, Any]
+        self, model: nn.Module, keep: Callable[[Any], Any], table: Mapping[Any, Any]
     ) -> None:
         super().__init__()
         self.graph = Graph()
-        self.attributes: dict[str, Tensor] = {}
+        self.attributes: dict[str, Any] = {}
+        self._generators: dict[int, Node] = {}
         self.module_stack: dict[str, tuple[str, str]] = {}
         self._keep, self._table = keep, table
         self._paths = {id(t): path for path, t in reversed(named_tensors(model).items())}
@@ -61,6 +61,16 @@ class _Recorder(_torch.TorchDispatchMode):
             self.bind(self.graph.get_attr(path), tensor)
         return self._nodes[id(tensor)][1]
 
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            address = _torch.generator_address(value)
+            if address not in self._generators:
+                name = f"_generator_{len(self._generators)}"
+                self.attributes[name] = self._keep(value)
+                self._generators[address] = self.graph.get_attr(name)
+            return self._generators[address]
+        return self.node_of(value) if isinstance(value, Tensor) else value
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -71,10 +81,7 @@ class _Recorder(_torch.TorchDispatchMode):
             with self:
                 return branch(*operands)
         if isinstance(func, _torch.HigherOrderOperator):
-            raise WorkbenchError(
-                f"torch.export refuses this model, and `{func.name()}` cannot be recorded",
-                "make the model exportable, or trace the part around that operator alone",
-            )
+            raise NotImplementedError(f"it calls the higher-order operator `{func.name()}`")
         if func in self._table:
             with self:
                 result = self._table[func](*args, **kwargs)
@@ -82,7 +89,7 @@ class _Recorder(_torch.TorchDispatchMode):
                 return result
         if func is aten.lift_fresh.default:  # A literal, which each run must get its own copy of.
             func = aten.lift_fresh_copy.default
-        node_args, node_kwargs = map_tensors(self.node_of, (args, kwargs))
+        node_args, node_kwargs = pytree.tree_map(self._argument, (args, kwargs))
         result = func(*args, **kwargs)
         # A result that is no tensor goes to Python, and comes back as a constant if at all.
         if tensors_in(result) or func._schema.is_mutable:
@@ -120,10 +127,10 @@ def record(
     model: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    keep: Callable[[Tensor], Tensor],
+    keep: Callable[[Any], Any],
     decompositions: Mapping[Any, Any] | None = None,
 ) -> GraphModule:
-    """`keep` sees each outside tensor before its first use, and gives the graph's copy of it."""
+    """`keep` sees each outside tensor or generator before its first use, and gives a copy."""
     recorder = _Recorder(model, keep, decompositions or {})
     graph = recorder.graph
     names = [*_argument_names(model, len(args)), *kwargs]

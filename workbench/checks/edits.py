@@ -104,14 +104,12 @@ def explain_edit(pair: Pair, name: str) -> Explanation:
     rewrite = pair.changes.rewrite_of(name)
     replaced = change.change == "added" or any(item.kind == "op" for item in change.fields)
     why = _replacement(pair, change, rewrite) if replaced else _edited_arguments(pair, change)
-    if (
-        why.removed
-        and all(item.kind == "input" for item in change.fields if item.is_edit)
-        and not replaced
-    ):
-        # Whatever read the removed nodes, the fault is their removal.
+    # A node that only reads something else is one of many: the fault is what went or came.
+    rewired = not replaced and all(item.kind == "input" for item in change.fields if item.is_edit)
+    if rewired and why.removed:
         why.pattern = ("removed", *sorted({op_name(pair.before.nodes[n]) for n in why.removed}))
     else:
+        rewrite = pair.changes.rewrite_of(why.related[0]) if rewired and why.related else rewrite
         why.pattern = (pattern_of([c for c in rewrite if c.is_edit], pair.after, pair.before),)
     return why
 
@@ -182,6 +180,7 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
         if new not in pair.lineage.same and pair.after.nodes[new].op != "get_attr":
             why.lines.append(f"the pass added {show_call(pair.after.nodes[new])}")
             why.related.append(new)
+            why.help = why.help or f"check what is inserted at `{new}`"
     why.help = why.help or f"check which node `{name}` should read"
     return why
 

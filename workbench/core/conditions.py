@@ -2,24 +2,53 @@
 
 import contextlib
 import gc
+import time
 from collections.abc import Iterator
 
 import torch
 
 
+class _Collector:
+    """Keeps full garbage collections to a small share of the time.
+
+    Copying graphs sets off many, and each would walk every object of torch and transformers. So
+    older objects are frozen during the work. They are collected between pieces of work instead,
+    because a discarded lowering among them holds a copy of the weights.
+    """
+
+    _SHARE = 0.1
+
+    def __init__(self) -> None:
+        self._budget = 0.0
+
+    @contextlib.contextmanager
+    def older_objects_set_aside(self) -> Iterator[None]:
+        if gc.get_freeze_count() or not gc.isenabled():  # The user has taken charge.
+            yield
+            return
+        if self._budget > 0:
+            started = time.perf_counter()
+            gc.collect()
+            self._budget = started - time.perf_counter()
+        started = time.perf_counter()
+        try:
+            gc.freeze()
+            yield
+        finally:
+            gc.unfreeze()
+            self._budget += (time.perf_counter() - started) * self._SHARE
+
+
+_COLLECTOR = _Collector()
+
+
 @contextlib.contextmanager
 def working_conditions() -> Iterator[None]:
-    """Leave inference mode, whose tensors cannot be traced or shared. The grad mode stays.
-
-    Copying graphs also sets off full garbage collections, each of which would walk every object of
-    torch and transformers. Those are set aside, so that only our own garbage is collected.
-    """
-    grad, freezes = torch.is_grad_enabled(), not gc.get_freeze_count()
-    try:
-        if freezes:
-            gc.freeze()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            yield
-    finally:
-        if freezes:
-            gc.unfreeze()
+    """Leave inference mode, whose tensors cannot be traced or shared. The grad mode stays."""
+    grad = torch.is_grad_enabled()
+    with (
+        _COLLECTOR.older_objects_set_aside(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+    ):
+        yield

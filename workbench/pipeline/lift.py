@@ -24,7 +24,8 @@ def to_exported(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram
     try:
         return _lift(copy_module(module, lambda tensor: tensor), args, kwargs)
     except Exception:  # Not an ATen graph, such as one from symbolic_trace.
-        return torch.export.export(module, args, kwargs, strict=False)
+        with _torch.global_hooks_restored():
+            return torch.export.export(module, args, kwargs, strict=False)
 
 
 def _argument_spec(argument: Any) -> Any:
