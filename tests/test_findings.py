@@ -427,6 +427,7 @@ class TestRounding:
         )
         lowering = wb.debug(lambda x: (x / 3.0).argsort(stable=True), x, [scale])
         assert [finding.severity for finding in lowering.findings] == ["warning"]
+        assert lowering[-1].status == "unchecked"
 
     def test_tolerance_overrides_both_ways(self):
         approximate = editing(aten.gelu.default, lambda n: n.update_kwarg("approximate", "tanh"))

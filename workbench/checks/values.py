@@ -70,6 +70,8 @@ class _Search:
         findings = [self._with_sites(fault) for fault in self._faults.values()]
         if not findings and not self._unchecked:
             findings = self._faint_findings(replay)
+            if any(finding.severity == "warning" for finding in findings):
+                self._unchecked.append("rounding flips some results, so they cannot be compared")
         return Report(findings, self._unchecked)
 
     def _is_pinned(self, name: str) -> bool:
