@@ -6,6 +6,7 @@ from workbench.entry import debug, trace, unfinished
 from workbench.lowering import Lowering
 from workbench.stage import Stage
 from workbench.views.diff import Diff
+from workbench.views.memory import explain_view
 
 __all__ = [
     "Diff",
@@ -14,6 +15,7 @@ __all__ = [
     "Stage",
     "WorkbenchError",
     "debug",
+    "explain_view",
     "trace",
     "unfinished",
 ]

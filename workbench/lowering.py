@@ -2,9 +2,13 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -15,10 +19,15 @@ from workbench.core.finding import Finding
 from workbench.core.record import StageRecord, verdict_of
 from workbench.evaluate import Evaluator
 from workbench.pipeline.conventions import Pass, Repeat, expand
-from workbench.stage import Stage, changes_between
-from workbench.views import notebook, tables, text
-from workbench.views.diff import Diff
+from workbench.plan import Entry, Item, Plan, items_of
+from workbench.stage import Stage
+from workbench.views import display, html_file, notebook, tables, text
+from workbench.views.diff import Diff, changes_between
+from workbench.views.model.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
+
+if TYPE_CHECKING:
+    from workbench.views.widget import Workbench
 
 
 class Lowering:
@@ -34,8 +43,11 @@ class Lowering:
         self._evaluator, self._progress = evaluator, progress
         self._records = [first]
         self._stages = [Stage(first, self._records)]
-        self._passes: list[Pass] = []  # One for each stage after the first.
-        self._pending = pending
+        self._plan = Plan(waiting=items_of(pending))
+        self._selection: Selection | None = None
+        self._watchers: list[Callable[[], None]] = []
+        # JupyterLab delivers a widget's messages on a thread of their own, even while a cell runs.
+        self._lock = threading.RLock()
 
     # Reading
 
@@ -72,12 +84,16 @@ class Lowering:
     @property
     def findings(self) -> list[Finding]:
         findings = (fault.finding for fault in self._records[-1].faults)
-        return sorted(findings, key=lambda finding: finding.stage_index)
+        return [self._shown(f) for f in sorted(findings, key=lambda f: f.stage_index)]
 
     @property
     def verdict(self) -> Finding | None:
         """The earliest error. None does not mean that all was checked: see `summary`."""
-        return verdict_of(self._records[-1].faults)
+        verdict = verdict_of(self._records[-1].faults)
+        return verdict and self._shown(verdict)
+
+    def _shown(self, finding: Finding) -> Finding:
+        return self._stages[finding.stage_index]._shown(finding)
 
     @property
     def device(self) -> torch.device:
@@ -85,8 +101,18 @@ class Lowering:
 
     @property
     def pending(self) -> list[str]:
-        """Passes that an interrupt kept from running. `resume` runs them."""
-        return [item.name for item in self._pending if isinstance(item, Pass)]
+        """Passes that were loaded or interrupted and have not run. `resume` runs them."""
+        return [entry.step.name for entry in self._plan.pending]
+
+    @property
+    def pipeline(self) -> list[str]:
+        """Every pass in order, whether it has run, waits or is switched off."""
+        return [name for name, _ in self._plan.named()]
+
+    @property
+    def disabled(self) -> list[str]:
+        """Passes that are switched off."""
+        return [name for name, entry in self._plan.named() if not entry.enabled]
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -98,99 +124,214 @@ class Lowering:
         start, end = self[a], self[b]
         return Diff(changes_between(self._records, start.index, end.index), start.name, end.name)
 
+    # Showing
+
     def __repr__(self) -> str:
-        return text.report(self._records, self.pending)
+        return text.report(self._records, self.pending, self.disabled)
 
     def _repr_html_(self) -> str:
         diffs = [stage.diff for stage in self._stages]
-        return notebook.lowering_html(self._records, diffs, self.pending)
+        return notebook.lowering_html(self._records, diffs, self.pending, self.disabled)
+
+    def _ipython_display_(self) -> None:
+        display.show(repr(self), self._repr_html_, lambda: self.widget)
+
+    @cached_property
+    def widget(self) -> "Workbench":
+        """The interactive view as an ipywidget, to place in a layout or to observe."""
+        try:
+            from workbench.views.widget import Workbench
+        except ImportError as error:
+            raise WorkbenchError(
+                f"the interactive view needs {error.name}", "pip install anywidget"
+            ) from error
+        return Workbench(self)
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write the workbench as one file that needs no kernel or network, and holds no weights."""
+        with self._lock:
+            return html_file.write(self._snapshot(), path)
+
+    @property
+    def selection(self) -> Selection:
+        """The stage and node selected in the workbench. At first, those of the verdict."""
+        snapshot = self._snapshot()
+        chosen = self._selection
+        return chosen if chosen and snapshot.holds(chosen) else snapshot.opening
+
+    def select(self, stage: "str | int | Stage", node: str | None = None) -> None:
+        """Show a stage, and a node of it, in the workbench."""
+        found = self[stage]
+        if node is not None:
+            found._require_node(node)
+        self._selection = Selection(found.name, node)
+        self._notify()
+
+    def _snapshot(self) -> Snapshot:
+        stages = {stage.name: stage.index for stage in self._stages}
+        rows = [
+            PassRow(name, entry.step.function, entry.enabled, stages.get(name))
+            for name, entry in self._plan.named()
+        ]
+        diffs = tuple(stage.diff for stage in self._stages)
+        return Snapshot(tuple(self._records), diffs, tuple(rows), str(self.device))
+
+    def _notify(self) -> None:
+        for watcher in self._watchers:
+            watcher()
 
     # Stepping
 
     def apply(self, pass_: Any) -> Stage:
         """Apply a pass, or each pass of a manager or list. Returns the last new stage."""
-        items = expand(pass_)
-        if not items:
-            raise WorkbenchError("there is no pass to apply", "give at least one pass")
-        waiting, self._pending = self._pending, items
-        with self._restored_on_misuse(waiting):
+        items = _at_least_one(pass_, "apply")
+        with self._editing():
+            plan = self._plan
+            waiting, plan.waiting = plan.waiting, list(items)
             try:
-                self.resume()
+                self._run()
             finally:
                 # An interrupted pass is the caller's to apply again.
-                self._pending = [*(self._pending if len(items) > 1 else ()), *waiting]
+                plan.waiting = [*(plan.waiting if len(items) > 1 else ()), *waiting]
         return self._stages[-1]
 
-    def undo(self) -> "Lowering":
-        """Drop the last stage."""
-        if len(self) == 1:
-            raise WorkbenchError("there is no pass to undo", "apply one first")
-        self._truncate(len(self) - 1)
-        with working_conditions():
-            self._evaluator.confirm(self._records)
+    def load(self, passes: Any) -> "Lowering":
+        """Add passes to the end of the pipeline without running them. See `step` and `resume`."""
+        items = _at_least_one(passes, "load")
+        with self._editing():
+            self._plan.waiting += items
+        return self
+
+    def step(self) -> Stage:
+        """Run the next pending pass, and return its stage."""
+        with self._editing():
+            if not self._plan.pending:
+                raise WorkbenchError("no pass is pending", "add some with lowering.load(passes)")
+            self._run(self._plan.entries.index(self._plan.pending[0]) + 1)
+        return self._stages[-1]
+
+    def resume(self) -> "Lowering":
+        """Run the pending passes."""
+        with self._editing(restores=False):
+            self._run()
+        return self
+
+    def undo(self, keep: bool = False) -> "Lowering":
+        """Drop the last stage. With `keep`, its pass becomes the next pending one."""
+        with self._editing():
+            if len(self) == 1:
+                raise WorkbenchError("there is no pass to undo", "apply one first")
+            self._take_out(self._stages[-1])
+            if not keep:
+                del self._plan.waiting[0]
+            with working_conditions():
+                self._evaluator.confirm(self._records)
         return self
 
     def replace(self, name: "str | int | Stage", pass_: Any) -> "Lowering":
         """Put another pass in a stage's place, and redo the stages from there."""
-        return self._redo(self[name], expand(pass_))
+        return self._redo(self[name], items_of(expand(pass_)))
 
     def skip(self, name: "str | int | Stage") -> "Lowering":
         """Take a pass out of the pipeline, and redo the stages after it."""
         return self._redo(self[name], [])
 
-    def resume(self) -> "Lowering":
-        """Run the pending passes."""
-        with working_conditions(), Progress(self._progress, len(self.pending)) as progress:
-            runner = replace(self._evaluator.runner, on_node=progress.tick)
-            evaluator = replace(self._evaluator, runner=runner)
-            while self._pending:
-                item = self._pending[0]
-                if isinstance(item, Repeat):
-                    self._pending[:1] = self._another_round(item)
-                    continue
-                name = self._free_name(item.name)
-                progress.begin(name)
-                self._append(evaluator.next_stage(self._records, item, name), item)
-                progress.end()
-            progress.begin("plain run")
-            evaluator.confirm(self._records)
+    def disable(self, name: str) -> "Lowering":
+        """Switch a pass off and redo the stages after it. It keeps its place, for `enable`."""
+        return self._switch(name, False)
+
+    def enable(self, name: str) -> "Lowering":
+        """Switch a pass on again, and redo the stages from there."""
+        return self._switch(name, True)
+
+    def move(self, name: str, position: int) -> "Lowering":
+        """Give a pass another position in `pipeline`, and redo the stages that this affects."""
+        with self._editing():
+            entry, entries = self._plan.find(name), self._plan.entries
+            if type(position) is not int or not 0 <= position < len(entries):
+                raise WorkbenchError(
+                    f"the pipeline has no position {position!r:.60}",
+                    f"use a position from 0 to {len(entries) - 1}",
+                )
+            if entries[position] is not entry:
+                reached = len(self._plan.done)
+                self._plan.move(entry, position)
+                self._run_again(reached)
         return self
 
-    def _append(self, record: StageRecord, step: Pass) -> None:
-        stage = Stage(record, self._records)
-        self._records.append(record)
-        self._stages.append(stage)
-        self._passes.append(step)
-        del self._pending[0]
+    def _switch(self, name: str, enabled: bool) -> "Lowering":
+        with self._editing():
+            entry, reached = self._plan.find(name), len(self._plan.done)
+            if entry.enabled != enabled:
+                self._plan.switch(entry, enabled)
+                self._run_again(reached)
+        return self
 
-    def _another_round(self, repeat: Repeat) -> list[Pass | Repeat]:
-        if not repeat.rounds_left or not any(r.modified for r in self._records[-repeat.stages :]):
-            return []
-        return [*repeat.passes, replace(repeat, rounds_left=repeat.rounds_left - 1)]
+    def _redo(self, stage: Stage, instead: list[Item]) -> "Lowering":
+        with self._editing():
+            self._take_out(stage)
+            self._plan.waiting[:1] = instead
+            self._run()
+        return self
 
-    def _free_name(self, name: str) -> str:
-        taken, candidate, count = {stage.name for stage in self._stages}, name, 1
-        while candidate in taken:
-            count += 1
-            candidate = f"{name}#{count}"
-        return candidate
+    def _take_out(self, stage: Stage) -> None:
+        """Drop a stage and those after it. Its pass is then the first that waits."""
+        self._plan.rewind(self._plan.done.index(self._plan.find(stage.name)))
+        self._drop_stale_stages()
 
-    def _redo(self, stage: Stage, instead: list[Pass | Repeat]) -> "Lowering":
-        if stage.index == 0:
-            raise WorkbenchError("`trace` is not a pass", "call wb.trace again for another graph")
-        with self._restored_on_misuse(self._pending):
-            self._pending = [*instead, *self._passes[stage.index :], *self._pending]
-            self._truncate(stage.index)
-            return self.resume()
+    def _run_again(self, reached: int) -> None:
+        self._drop_stale_stages()
+        self._run(reached)
 
-    def _truncate(self, count: int) -> None:
-        del self._records[count:], self._stages[count:], self._passes[count - 1 :]
+    def _drop_stale_stages(self) -> None:
+        count = self._plan.stage_count
+        del self._records[count:], self._stages[count:]
+
+    def _run(self, limit: int | None = None) -> None:
+        """Work through the plan until `limit` entries are done, or all."""
+        plan = self._plan
+        with working_conditions(), Progress(self._progress, len(plan.pending)) as progress:
+            runner = replace(self._evaluator.runner, on_node=progress.tick)
+            evaluator = replace(self._evaluator, runner=runner)
+            while plan.waiting:
+                item = plan.waiting[0]
+                if isinstance(item, Repeat):
+                    plan.unroll(item, [record.modified for record in self._records])
+                elif limit is not None and len(plan.done) >= limit:
+                    break
+                else:
+                    self._advance(item, evaluator, progress)
+            progress.begin("plain run")
+            evaluator.confirm(self._records)
+
+    def _advance(self, entry: Entry, evaluator: Evaluator, progress: Progress) -> None:
+        if entry.enabled:
+            name = self._plan.name_of(entry)
+            progress.begin(name)
+            record = evaluator.next_stage(self._records, entry.step, name)
+            stage = Stage(record, self._records)
+            self._records.append(record)
+            self._stages.append(stage)
+            progress.end()
+        self._plan.done.append(entry)
+        del self._plan.waiting[0]
 
     @contextlib.contextmanager
-    def _restored_on_misuse(self, pending: list[Pass | Repeat]) -> Iterator[None]:
-        saved = list(self._records), list(self._stages), list(self._passes), list(pending)
-        try:
-            yield
-        except WorkbenchError:
-            self._records[:], self._stages, self._passes, self._pending = saved
-            raise
+    def _editing(self, restores: bool = True) -> Iterator[None]:
+        """Misuse leaves the lowering as it was. Views hear of the outcome, whatever it is."""
+        with self._lock:
+            saved = list(self._records), list(self._stages), self._plan.copy()
+            try:
+                yield
+            except WorkbenchError:
+                if restores:
+                    self._records[:], self._stages, self._plan = saved
+                raise
+            finally:
+                self._notify()
+
+
+def _at_least_one(passes: Any, verb: str) -> list[Item]:
+    if items := items_of(expand(passes)):
+        return items
+    raise WorkbenchError(f"there is no pass to {verb}", "give at least one pass")

@@ -1,6 +1,5 @@
 """One stage of a lowering, as users see it."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,17 +11,12 @@ from workbench.core.errors import WorkbenchError, summarize, unknown_name
 from workbench.core.finding import Finding
 from workbench.core.lineage import Lineage
 from workbench.core.modules import copy_module
-from workbench.core.record import Fault, StageRecord, Status, lineage_between, status_of
+from workbench.core.record import Fault, StageRecord, Status, status_of
 from workbench.core.storage import Copier
 from workbench.core.values import map_tensors
-from workbench.views import tables, text
+from workbench.views import notebook, tables, text
 from workbench.views.diff import Diff
-
-
-def changes_between(records: Sequence[StageRecord], start: int, end: int) -> Changes:
-    sides = (Side(records[index].program, records[index].run) for index in (start, end))
-    lineage = records[end].lineage if end == start + 1 else lineage_between(records, start, end)
-    return Changes(*sides, lineage)
+from workbench.views.finding import ShownFinding
 
 
 class Stage:
@@ -34,6 +28,7 @@ class Stage:
         lineage = record.lineage if record.index else Lineage.unchanged(record.program)
         sides = (Side(each.program, each.run) for each in (previous, record))
         self._changes, self._previous_name = Changes(*sides, lineage), previous.name
+        self._shown_findings: dict[Finding, Finding] = {}
 
     @property
     def name(self) -> str:
@@ -55,7 +50,12 @@ class Stage:
 
     @property
     def findings(self) -> list[Finding]:
-        return [f.finding for f in self._faults if f.finding.stage_index == self.index]
+        own = (f.finding for f in self._faults if f.finding.stage_index == self.index)
+        return [self._shown(finding) for finding in own]
+
+    def _shown(self, finding: Finding) -> Finding:
+        """The same object each time, which a notebook displays with its pictures."""
+        return self._shown_findings.setdefault(finding, ShownFinding.of(finding, self._changes))
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -80,9 +80,7 @@ class Stage:
     def value(self, node_name: str) -> Any:
         """A copy of what a node gave, as it was before any later in-place operator."""
         program, run = self._record.program, self._record.run
-        names = [prefix + name for prefix, body in program.walk() for name in body.nodes]
-        if node_name not in names:
-            raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
+        self._require_node(node_name)
         step = run.find(node_name) if run else None
         if run and node_name == program.output and not run.crashes:
             return map_tensors(Copier(), tuple(result.value for result in run.outputs.values()))
@@ -98,5 +96,14 @@ class Stage:
             )
         return map_tensors(Copier(), step.value)
 
+    def _require_node(self, node_name: str) -> None:
+        program = self._record.program
+        names = [prefix + name for prefix, body in program.walk() for name in body.nodes]
+        if node_name not in names:
+            raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
+
     def __repr__(self) -> str:
         return text.stage_text(self._record, self.status, self.findings, self.diff)
+
+    def _repr_html_(self) -> str:
+        return notebook.stage_html(self._record, self.status, self.findings, self.diff)

@@ -1,21 +1,28 @@
 """The difference between two stages, as tables and as code."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 
 import pandas as pd
 
-from workbench.compare.changes import Change, Changes, pattern_of, show_call
+from workbench.compare.changes import Change, Changes, Side, pattern_of, show_call
+from workbench.core.record import StageRecord, lineage_between
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30
 
 
+def changes_between(records: Sequence[StageRecord], start: int, end: int) -> Changes:
+    sides = (Side(records[index].program, records[index].run) for index in (start, end))
+    lineage = records[end].lineage if end == start + 1 else lineage_between(records, start, end)
+    return Changes(*sides, lineage)
+
+
 @dataclass(frozen=True)
-class _Rewrite:
+class Rewrite:
     prefix: str  # Of the body that it lies in.
     changes: Changes
     parts: list[Change]
@@ -49,9 +56,8 @@ class _Rewrite:
             )
             if was not in (None, line) and part.is_edit:
                 old_lines.append(f"- {was}")
-            new_lines.append(
-                f"{'~' if part.fields and (was == line or not part.is_edit) else '+'} {line}{comment}"
-            )
+            same_text = part.fields and (was == line or not part.is_edit)
+            new_lines.append(f"{'~' if same_text else '+'} {line}{comment}")
         return old_lines + new_lines
 
     def describe(self) -> str:
@@ -68,8 +74,8 @@ class _Rewrite:
         return "; ".join(words)
 
 
-def _all_rewrites(changes: Changes, prefix: str = "") -> Iterator[_Rewrite]:
-    yield from (_Rewrite(prefix, changes, parts) for parts in changes.rewrites)
+def _all_rewrites(changes: Changes, prefix: str = "") -> Iterator[Rewrite]:
+    yield from (Rewrite(prefix, changes, parts) for parts in changes.rewrites)
     for path, body in changes.bodies.items():
         yield from _all_rewrites(body, f"{prefix}{path}.")
 
@@ -82,8 +88,9 @@ class Diff:
         self.changes = changes
 
     @cached_property
-    def _folded(self) -> list[list[_Rewrite]]:
-        groups: dict[Hashable, list[_Rewrite]] = defaultdict(list)
+    def folded(self) -> list[list[Rewrite]]:
+        """The rewrites, with those that make the same edit together."""
+        groups: dict[Hashable, list[Rewrite]] = defaultdict(list)
         for rewrite in _all_rewrites(self.changes):
             programs = rewrite.changes.after.program, rewrite.changes.before.program
             groups[pattern_of(rewrite.parts, *programs)].append(rewrite)
@@ -108,7 +115,7 @@ class Diff:
         return self._names("changed")
 
     def __len__(self) -> int:
-        return sum(len(rewrite.parts) for group in self._folded for rewrite in group)
+        return sum(len(rewrite.parts) for group in self.folded for rewrite in group)
 
     @property
     def nodes(self) -> pd.DataFrame:
@@ -124,7 +131,7 @@ class Diff:
                 "; ".join(item.after for item in part.fields),
                 number,
             )
-            for number, group in enumerate(self._folded)
+            for number, group in enumerate(self.folded)
             for rewrite in group
             for part in rewrite.parts
         ]
@@ -133,7 +140,7 @@ class Diff:
     @property
     def edits(self) -> pd.DataFrame:
         """A row for each distinct edit, with how often and where it was made."""
-        rows = [(g[0].describe(), len(g), [rewrite.site for rewrite in g]) for g in self._folded]
+        rows = [(g[0].describe(), len(g), [rewrite.site for rewrite in g]) for g in self.folded]
         return pd.DataFrame(rows, columns=["edit", "count", "sites"])
 
     @property
@@ -148,15 +155,13 @@ class Diff:
 
     def __repr__(self) -> str:
         lines = [f"{self.before} → {self.after}: {self.counts}"]
-        for first, *others in self._folded[:_MOST_EDITS]:
+        for first, *others in self.folded[:_MOST_EDITS]:
             lines += [
                 f"@@ {first.site}" + f", same edit ×{len(others) + 1}" * bool(others),
                 *first.code(),
             ]
-        if len(self._folded) > _MOST_EDITS:
-            lines.append(
-                f"… and {len(self._folded) - _MOST_EDITS} more edits; see .edits and .code"
-            )
+        if len(self.folded) > _MOST_EDITS:
+            lines.append(f"… and {len(self.folded) - _MOST_EDITS} more edits; see .edits and .code")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

@@ -1,17 +1,18 @@
-"""What a notebook shows for a lowering: the diagnostic, the stages and the failing neighbourhood."""
+"""Plain HTML for a lowering, a stage and a finding. It shows with no kernel and no script."""
 
 import base64
 from collections.abc import Sequence
 from html import escape
 
-from workbench.compare.changes import show_call
+from workbench.compare.changes import Changes, show_call
+from workbench.core.finding import Finding
 from workbench.core.record import StageRecord, Status, status_of, verdict_of
-from workbench.views import dot, text
+from workbench.views import dot, memory, text
 from workbench.views.diff import Diff
 from workbench.views.layout import LayoutError, to_svg
 
 _RED, _GREEN, _AMBER, _GREY = "#e5484d", "#2da44e", "#c98a00", "#888"
-_MARKS: dict[Status, tuple[str, str]] = {
+MARKS: dict[Status, tuple[str, str]] = {
     "failed": ("✗", _RED),
     "repaired": ("!", _AMBER),
     "inherits": ("↓", _GREY),
@@ -25,25 +26,55 @@ _CELL = 'style="text-align:left;padding:2px 10px;white-space:nowrap'
 
 
 def lowering_html(
-    records: Sequence[StageRecord], diffs: Sequence[Diff], pending: Sequence[str]
+    records: Sequence[StageRecord],
+    diffs: Sequence[Diff],
+    pending: Sequence[str],
+    disabled: Sequence[str] = (),
 ) -> str:
-    blocks = [
-        _block(str(finding), _RED if finding.severity == "error" else _AMBER)
-        for finding in text.ordered_findings(records)
-    ]
-    closing = _block("\n".join(text.closing_lines(records, pending)), _GREY)
+    blocks = [_diagnostic(finding) for finding in text.ordered_findings(records)]
+    closing = _block("\n".join(text.closing_lines(records, pending, disabled)), _GREY)
     verdict = verdict_of(records[-1].faults)
-    view = verdict and dot.around_finding(diffs[verdict.stage_index].changes, verdict)
-    panels = _stage_table(records, diffs) + (_picture(view) if view else "")
-    row = f'<div style="display:flex;flex-wrap:wrap;gap:24px;align-items:flex-start">{panels}</div>'
-    return f'<div class="aten-workbench tex2jax_ignore">{"".join(blocks[:1])}{row}{"".join(blocks[1:])}{closing}</div>'
+    pictures = _pictures(verdict, diffs[verdict.stage_index].changes) if verdict else []
+    return _frame(*blocks[:1], _row(_stage_table(records, diffs), *pictures), *blocks[1:], closing)
+
+
+def stage_html(record: StageRecord, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
+    mark, colour = MARKS[status]
+    head = _block(f"{mark} {text.stage_text(record, status, (), diff)}", colour)
+    found = [finding_html(finding, diff.changes) for finding in findings]
+    return _frame(head, *found, diff._repr_html_() if len(diff) else "")
+
+
+def finding_html(finding: Finding, changes: Changes) -> str:
+    return _frame(_diagnostic(finding), _row(*_pictures(finding, changes)))
+
+
+def _frame(*parts: str) -> str:
+    return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _row(*panels: str) -> str:
+    style = "display:flex;flex-wrap:wrap;gap:24px;align-items:flex-start"
+    return f'<div style="{style}">{"".join(panels)}</div>'
+
+
+def _diagnostic(finding: Finding) -> str:
+    return _block(str(finding), _RED if finding.severity == "error" else _AMBER)
+
+
+def _pictures(finding: Finding, changes: Changes) -> list[str]:
+    view = dot.around_finding(changes, finding)
+    if view is None or view.focus is None:
+        return []
+    why = memory.failed_view(view.changes.after, view.focus)
+    return [_picture(view), *([why._repr_html_()] if why else [])]
 
 
 def _block(content: str, colour: str) -> str:
     head, _, rest = content.partition("\n")
     body = f"<b>{escape(head)}</b>\n{escape(rest)}" if colour != _GREY else escape(content)
-    style = f"white-space:pre-wrap;margin:8px 0;padding:6px 12px;line-height:1.45;border-left:4px solid {colour}"
-    return f'<pre style="{style}">{body}</pre>'
+    style = "white-space:pre-wrap;margin:8px 0;padding:6px 12px;line-height:1.45"
+    return f'<pre style="{style};border-left:4px solid {colour}">{body}</pre>'
 
 
 def _stage_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> str:
@@ -52,7 +83,7 @@ def _stage_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> str:
     ]
     for record, diff in zip(records, diffs, strict=True):
         status = status_of(record, records[-1].faults)
-        mark, colour = _MARKS[status]
+        mark, colour = MARKS[status]
         nodes = diff.counts if record.index else str(len(record.program.nodes))
         drift = "" if record.drift is None else f"{record.drift:.1e}" if record.drift else "0"
         cells = [
@@ -61,7 +92,8 @@ def _stage_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> str:
         ]
         cells.insert(2, f'<td {_CELL};color:{colour}">{mark} {status}</td>')
         rows.append("".join(cells))
-    return f'<table style="margin:0;table-layout:auto">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<table style="margin:0;table-layout:auto">{body}</table>'
 
 
 def _picture(view: dot.Neighbourhood) -> str:
@@ -76,4 +108,5 @@ def _picture(view: dot.Neighbourhood) -> str:
         return _block("\n".join([str(error), "", *lines]), _GREY)
     data = base64.b64encode(svg.encode()).decode()
     alt = escape(f"The graph around {view.focus}")
-    return f'<img alt="{alt}" style="max-width:100%;border-radius:6px;margin:0" src="data:image/svg+xml;base64,{data}">'
+    style = "max-width:100%;border-radius:6px;margin:0"
+    return f'<img alt="{alt}" style="{style}" src="data:image/svg+xml;base64,{data}">'

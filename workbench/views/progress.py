@@ -27,6 +27,8 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._timer.cancel()
         if self._bar is not None:
+            # In a notebook, a bar closed short of its total stays behind, in red.
+            self._bar.total = self._bar.n
             self._bar.close()
 
     def begin(self, label: str) -> None:

@@ -14,12 +14,16 @@ def ordered_findings(records: Sequence[StageRecord]) -> list[Finding]:
     return sorted(findings, key=lambda f: (f is not verdict, f.severity, f.stage_index))
 
 
-def report(records: Sequence[StageRecord], pending: Sequence[str]) -> str:
+def report(
+    records: Sequence[StageRecord], pending: Sequence[str], disabled: Sequence[str] = ()
+) -> str:
     parts = [str(finding) for finding in ordered_findings(records)]
-    return "\n\n".join([*parts, "\n".join(closing_lines(records, pending))])
+    return "\n\n".join([*parts, "\n".join(closing_lines(records, pending, disabled))])
 
 
-def closing_lines(records: Sequence[StageRecord], pending: Sequence[str]) -> list[str]:
+def closing_lines(
+    records: Sequence[StageRecord], pending: Sequence[str], disabled: Sequence[str] = ()
+) -> list[str]:
     """What was and was not checked."""
     faults, last = records[-1].faults, records[-1]
     reasons: dict[str, list[str]] = {}
@@ -29,6 +33,8 @@ def closing_lines(records: Sequence[StageRecord], pending: Sequence[str]) -> lis
     lines = [f"note: in {_stages(names)}, {reason}" for reason, names in reasons.items()]
     if pending:
         lines.append(f"note: {_stages(pending)} did not run; lowering.resume() goes on")
+    if disabled:
+        lines.append(f"note: switched off, and so not checked: {_stages(disabled)}")
     count = f"{len(records)} stage{'s' * (len(records) > 1)}"
     if verdict := verdict_of(faults):
         return [*lines, f"verdict: `{verdict.stage}` ({verdict.kind}), of {count}"]

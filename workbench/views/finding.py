@@ -1,0 +1,35 @@
+"""A finding that a notebook displays with its pictures."""
+
+from dataclasses import fields
+from typing import Any
+
+from workbench.compare.changes import Changes
+from workbench.core.finding import Finding
+from workbench.views import notebook
+
+
+def _values(finding: Finding) -> tuple[Any, ...]:
+    return tuple(getattr(finding, field.name) for field in fields(finding))
+
+
+class ShownFinding(Finding):
+    """Equal to the plain finding. A copy or a pickle is the plain one, which holds no graph."""
+
+    _changes: Changes | None = None
+
+    @classmethod
+    def of(cls, finding: Finding, changes: Changes) -> "ShownFinding":
+        shown = cls(*_values(finding))
+        object.__setattr__(shown, "_changes", changes)
+        return shown
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Finding) and _values(self) == _values(other)
+
+    __hash__ = Finding.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Finding, _values(self)
+
+    def _repr_html_(self) -> str | None:
+        return notebook.finding_html(self, self._changes) if self._changes else None

@@ -1,0 +1,92 @@
+// The frame: the banner, the pass list, the tabs and the inspector.
+import { createBanner } from "./banner.js";
+import { createCodeTab } from "./code_tab.js";
+import { createDiffTab } from "./diff_tab.js";
+import { button, fill, h, onKeys, refill } from "./dom.js";
+import { createGraphTab } from "./graph_tab.js";
+import { createInspector } from "./inspector.js";
+import { createNodesTab } from "./nodes_tab.js";
+import { createPasses } from "./passes.js";
+import { createSearch } from "./search.js";
+import { Store } from "./store.js";
+import frameStyle from "./frame.css";
+import graphStyle from "./graph.css";
+import panelStyle from "./panels.css";
+
+const TITLES = { graph: "Graph", diff: "Diff", code: "Code", nodes: "Nodes" };
+
+export function mount(parent, source, overview, selection) {
+  // JupyterLab would take our keys for its own commands.
+  const host = h("div.aten-workbench-live", { "data-lm-suppress-shortcuts": "true" });
+  const store = new Store(source, overview, (busy) => (host.dataset.busy = busy));
+  const tabs = {
+    graph: createGraphTab(store),
+    diff: createDiffTab(store),
+    code: createCodeTab(store),
+    nodes: createNodesTab(store),
+  };
+  const [banner, passes, search, inspector] = [
+    createBanner(store),
+    createPasses(store),
+    createSearch(store),
+    createInspector(store),
+  ];
+  const tabList = h("div.tabs", { role: "tablist" });
+  const page = h("div.page", { role: "tabpanel" });
+  const shortcuts = onKeys({
+    "[": () => passes.moveBy(-1),
+    "]": () => passes.moveBy(1),
+    "/": () => search.focus(),
+    ...Object.fromEntries(Object.keys(tabs).map((tab, i) => [i + 1, () => store.set({ tab })])),
+  });
+  const onkeydown = (event) => event.target.matches("input[type=search], select") || shortcuts(event);
+  const centre = h("main", {}, h("div.bar.top", {}, tabList, search.element), page);
+  const frame = h(
+    source.live ? "div.frame" : "div.frame.whole-page",
+    { tabindex: -1, onkeydown },
+    banner.element,
+    h("div.panels", {}, passes.element, centre, inspector.element),
+  );
+  fill(host.attachShadow({ mode: "open" }), h("style", {}, frameStyle, graphStyle, panelStyle), frame);
+  parent.append(host);
+
+  store.subscribe(() => {
+    const { tab, node } = store.state;
+    Object.assign(host.dataset, { stage: store.stage.name, node: node ?? "", tab });
+    host.dataset.outcome = store.overview.outcome;
+    const tabButton = ([name, title]) =>
+      button(title, () => store.set({ tab: name }), { role: "tab", "aria-selected": String(name === tab) });
+    refill(tabList, Object.entries(TITLES).map(tabButton));
+    if (page.firstChild !== tabs[tab].element) {
+      const hadFocus = page.contains(host.shadowRoot.activeElement);
+      fill(page, tabs[tab].element);
+      if (hadFocus) frame.focus({ preventScroll: true });
+    }
+    for (const panel of [banner, passes, tabs[tab], inspector]) panel.update();
+  });
+  store.open(selection);
+
+  return {
+    setOverview: (next) => store.setOverview(next),
+    setSelection: (next) => store.setSelection(next),
+    dispose: followTheme(host),
+  };
+}
+
+/** Follow JupyterLab's or VS Code's theme, and elsewhere the system's. Returns how to stop. */
+function followTheme(host) {
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  function apply() {
+    const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
+    const named = jpThemeLight ? jpThemeLight === "false" : vscodeThemeKind?.includes("dark");
+    host.dataset.theme = (named ?? system.matches) ? "dark" : "light";
+  }
+  const observer = new MutationObserver(apply);
+  observer.observe(document.body, { attributes: true });
+  system.addEventListener("change", apply);
+  apply();
+  return () => {
+    observer.disconnect();
+    system.removeEventListener("change", apply);
+  };
+}

@@ -1,0 +1,81 @@
+// A scene as SVG elements. The kernel has chosen the text and Graphviz the places.
+import { svg } from "./dom.js";
+import { MEASURES } from "./format.js";
+
+const LINE = 13;
+
+export function drawScene({ frames, edges, boxes }) {
+  return [frames.toSorted((a, b) => b.w * b.h - a.w * a.h).map(drawFrame), edges.map(drawEdge), boxes.map(drawBox)];
+}
+
+function drawFrame({ id, title, x, y, w, h }) {
+  return svg(
+    "g",
+    { class: "module", transform: `translate(${x} ${y})` },
+    svg("rect", { width: w, height: h, rx: 8 }),
+    svg(
+      "g",
+      { "data-frame": id },
+      svg("title", {}, "Fold"),
+      svg("rect", { width: w, height: 24, rx: 8 }),
+      svg("text", { x: 10, y: 16 }, `▾ ${title}`),
+    ),
+  );
+}
+
+function arrowhead([x, y], [tipX, tipY]) {
+  const [across, along] = [(tipY - y) * 0.5, (x - tipX) * 0.5];
+  return svg("polygon", { points: `${tipX},${tipY} ${x + across},${y + along} ${x - across},${y - along}` });
+}
+
+function drawEdge({ from, to, points, tip, lines, at, w, h, gone, scattered }) {
+  if (!points?.length) return null;
+  const label = (lines ?? []).map((line, row) =>
+    svg("text", { x: at[0] - w / 2 + 7, y: at[1] - h / 2 + 9 + row * 12 }, line),
+  );
+  return svg(
+    "g",
+    { class: `edge${gone ? " gone" : ""}${scattered ? " scattered" : ""}`, "data-from": from, "data-to": to },
+    svg("path", { d: `M${points[0]}C${points.slice(1).join(" ")}` }),
+    tip && arrowhead(points.at(-1), tip),
+    label,
+  );
+}
+
+function drawBox({ id, kind, lines, x, y, w, h, fault, change, hidden = [0, 0] }) {
+  const radius = kind === "port" || kind === "stub" ? Math.min(h / 2, 14) : 5;
+  const top = (h - lines.length * LINE) / 2 + 10;
+  const more = (count, noun, at) =>
+    count > 0 && svg("text", { class: "more", x: w / 2 + 8, y: at }, `+${count} ${noun}${count > 1 ? "s" : ""}`);
+  return svg(
+    "g",
+    {
+      class: `box ${kind}`,
+      transform: `translate(${x - w / 2} ${y - h / 2})`,
+      "data-id": id,
+      "data-fault": fault,
+      "data-change": change,
+    },
+    svg("rect", { class: "halo", x: -4, y: -4, width: w + 8, height: h + 8, rx: radius + 3 }),
+    kind === "group" && svg("rect", { class: "body", x: 3, y: 3, width: w, height: h, rx: radius }),
+    svg("rect", { class: "body", width: w, height: h, rx: radius }),
+    lines.map((line, row) => svg("text", { class: row ? "detail" : "title", x: w / 2, y: top + row * LINE }, line)),
+    more(hidden[0], "input", -6),
+    more(hidden[1], "user", h + 13),
+  );
+}
+
+/** Shade each box by its value, and write the value beside it. Errors span decades, so use logs. */
+export function drawOverlay(root, boxes, kind, values) {
+  const level = (value) => (kind === "error" ? Math.max(0.1, 9 + Math.log10(Math.min(value, 10))) : value);
+  const shown = boxes.filter(({ id }) => Object.hasOwn(values, id));
+  const top = Math.max(...shown.map(({ id }) => level(values[id])));
+  const elements = new Map([...root.querySelectorAll(".box")].map((box) => [box.dataset.id, box]));
+  for (const { id, w, h } of shown) {
+    const value = values[id];
+    const opacity = value ? 0.08 + (0.5 * level(value)) / top : 0;
+    const box = elements.get(id);
+    box.querySelector("text").before(svg("rect", { class: "heat", width: w, height: h, rx: 5, opacity }));
+    box.append(svg("text", { class: "measure", x: w / 2 - 8, y: -5 }, MEASURES[kind](value)));
+  }
+}

@@ -1,0 +1,99 @@
+// A stage's nodes as a table to sort and filter, under the plot of their error.
+import { button, fill, h, menu, message, refill } from "./dom.js";
+import * as format from "./format.js";
+import { createPlot } from "./plot.js";
+import { createRows, matching, nodesOf } from "./rows.js";
+
+const COLUMNS = {
+  position: "#",
+  name: "Node",
+  op: "Op",
+  type: "Type",
+  error: "Error",
+  time: "Time",
+  memory: "Memory",
+  strides: "Strides",
+  module: "Module",
+  source: "Source",
+};
+const collator = new Intl.Collator("en", { numeric: true });
+
+export function createNodesTab(store) {
+  let nodes = [];
+  let order = { column: "position", sign: 1 };
+  const head = h("div.row.head", { role: "row" });
+  const rows = createRows(store, "Nodes", (node) => Object.keys(COLUMNS).map((column) => cell(node, column)), head);
+  const plot = createPlot(store);
+  const filter = h("input", { type: "search", placeholder: "Filter nodes", "aria-label": "Filter nodes", oninput: () => draw(null) });
+  const [tally, against] = [h("span.muted"), h("div.tools")];
+  const element = h("div.tab.nodes", {}, h("div.bar", {}, filter, tally, against), plot.element, rows.element);
+
+  function cell(node, column) {
+    const value = node[column];
+    const measure = format.MEASURES[column];
+    let text = value === undefined ? "" : measure ? measure(value) : String(value);
+    if (column === "name") text = `${node.raises ? "✗" : (format.SIGNS[node.change] ?? " ")} ${text}`;
+    const scattered = column === "strides" && node.scattered;
+    const title = scattered ? `${text}, not contiguous` : text;
+    return h(`span.${scattered ? "scattered" : `cell-${column}`}`, { role: "gridcell", title }, scattered && "↯ ", text);
+  }
+
+  function sortBy(column) {
+    const first = column in format.MEASURES ? -1 : 1;
+    order = { column, sign: order.column === column ? -order.sign : first };
+    draw(null);
+  }
+
+  function compare(first, second) {
+    const [a, b] = [first[order.column], second[order.column]];
+    if (a === undefined || b === undefined) return (a === undefined) - (b === undefined);
+    return order.sign * (typeof a === "number" ? a - b : collator.compare(a, b));
+  }
+
+  function heading([column, title]) {
+    const direction = order.column === column && (order.sign > 0 ? "ascending" : "descending");
+    const arrow = { ascending: " ↑", descending: " ↓" }[direction] ?? "";
+    const sorter = button(title + arrow, () => sortBy(column), { "data-key": column });
+    return h(`span.cell-${column}`, { role: "columnheader", "aria-sort": direction }, sorter);
+  }
+
+  function draw(at) {
+    const found = matching(nodes, filter.value).sort(compare);
+    refill(head, Object.entries(COLUMNS).map(heading));
+    fill(tally, `${format.count(found.length)} of ${format.count(nodes.length)}`);
+    rows.show(found, at);
+  }
+
+  async function fetchNodes(stage, base) {
+    const [plain, error, time, memory] = await Promise.all([
+      nodesOf(store, stage),
+      store.ask("measure", { stage, kind: "error", base }),
+      store.ask("measure", { stage, kind: "time" }),
+      store.ask("measure", { stage, kind: "memory" }),
+    ]);
+    const of = (values, { name }) => (Object.hasOwn(values, name) ? values[name] : undefined);
+    return plain.map((node) => ({ ...node, error: of(error, node), time: of(time, node), memory: of(memory, node) }));
+  }
+
+  const load = store.loader(
+    (found) => {
+      const { stage, base } = store.state;
+      nodes = found;
+      plot.show(nodes, store.overview.stages[base ?? stage - 1]?.name);
+      draw();
+    },
+    (error) => fill(plot.element, message(error.message)),
+  );
+
+  function update() {
+    const { stage, base } = store.state;
+    const earlier = store.overview.stages.slice(0, stage).map(({ name }, index) => [index, name]);
+    const choose = (value) => store.set({ base: Number(value) === stage - 1 ? null : Number(value) });
+    refill(against, stage > 0 && ["Error against", menu("Error against", earlier, base ?? stage - 1, choose, !store.live)]);
+    load([stage, base], () => fetchNodes(stage, base));
+    rows.update();
+    plot.update();
+  }
+
+  return { element, update };
+}

@@ -1,0 +1,166 @@
+// The pass list, and the controls that run and rearrange the pipeline.
+import { button, h, onKeys, refill, scrollWithin } from "./dom.js";
+import * as format from "./format.js";
+
+const MEANINGS = {
+  failed: "brings in an error",
+  repaired: "brings in an error that a later pass repairs",
+  inherits: "keeps an earlier error",
+  "not run": "could not be run",
+  unchecked: "could not be fully checked",
+  unchanged: "changed nothing",
+  exact: "same results, bit for bit",
+  close: "same results, up to rounding",
+};
+
+export function createPasses(store) {
+  let dragged = null;
+  let drawn = null;
+  const filter = h("input", { type: "search", placeholder: "Filter passes", "aria-label": "Filter passes", oninput: draw });
+  const hidesIdle = h("input", { type: "checkbox", onchange: draw });
+  const list = h("ol.pass-list", {
+    tabindex: 0,
+    "aria-label": "Passes",
+    onkeydown: onKeys({
+      ArrowUp: () => moveBy(-1),
+      ArrowDown: () => moveBy(1),
+      Home: () => moveBy(-Infinity),
+      End: () => moveBy(Infinity),
+      "Alt+ArrowUp": (event) => reorder(event, -1),
+      "Alt+ArrowDown": (event) => reorder(event, 1),
+    }),
+  });
+  const controls = h("div.bar.controls");
+  const idleLabel = h("label", { title: "Hide passes that changed nothing" }, hidesIdle, "Hide idle");
+  const element = h("nav.passes", {}, h("div.bar.top", {}, filter, idleLabel), list, controls);
+
+  function visibleRows() {
+    const { passes, stages, findings } = store.overview;
+    const rows = passes.map((pass, position) => ({ ...pass, position }));
+    const isIdle = ({ stage }) => stages[stage]?.idle && !findings.some((f) => f.stage === stage);
+    return [{ name: stages[0].name, enabled: true, stage: 0, position: null }, ...rows]
+      .filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()))
+      .filter((row) => !(hidesIdle.checked && isIdle(row)));
+  }
+
+  function moveBy(steps) {
+    const now = store.state.stage;
+    const stages = visibleRows().flatMap(({ stage }) => stage ?? []);
+    const ahead = steps > 0 ? stages.filter((s) => s > now) : stages.filter((s) => s < now).reverse();
+    if (ahead.length) store.goTo(Number.isFinite(steps) ? ahead[0] : ahead.at(-1));
+  }
+
+  /** Moves the pass whose switch has the keyboard, or else the selected one. */
+  function reorder(event, steps) {
+    const { passes } = store.overview;
+    const name = event.target.closest("[data-pass]")?.dataset.pass ?? store.stage.name;
+    const from = passes.findIndex((pass) => pass.name === name);
+    if (store.live && from >= 0 && passes[from + steps]) store.act("move", { name, position: from + steps });
+  }
+
+  function dragging({ name, position }) {
+    if (!store.live || position === null) return {};
+    return {
+      draggable: "true",
+      ondragstart(event) {
+        dragged = name;
+        event.dataTransfer.setData("application/x-workbench-pass", name);
+      },
+      ondragend: () => (dragged = null),
+      ondragover(event) {
+        if (dragged === null) return;
+        event.preventDefault();
+        event.currentTarget.classList.add("drop");
+      },
+      ondragleave: (event) => event.currentTarget.classList.remove("drop"),
+      ondrop(event) {
+        event.preventDefault();
+        event.currentTarget.classList.remove("drop");
+        if (dragged !== null) store.act("move", { name: dragged, position });
+      },
+    };
+  }
+
+  function figures(stage, index) {
+    const counts = Object.entries(format.SIGNS).map(
+      ([change, sign], i) => stage.counts[i] > 0 && h(`span.${change}`, {}, sign + stage.counts[i]),
+    );
+    const size = index ? (stage.counts.some(Boolean) ? counts : "no change") : `${format.count(stage.nodes)} nodes`;
+    const drift = stage.drift === null ? "Δ ?" : `Δ ${format.error(stage.drift)}`;
+    const driftMeaning = stage.drift === null ? "could not be compared with eager" : "drift from eager";
+    return h(
+      "span.figures",
+      {},
+      h("span.counts", {}, size),
+      h("span", { title: driftMeaning }, drift),
+      h("span.time", {}, format.seconds(stage.passSeconds + stage.checkSeconds)),
+    );
+  }
+
+  function tooltip(stage) {
+    const times = `pass ${format.seconds(stage.passSeconds)}, check ${format.seconds(stage.checkSeconds)}`;
+    return [`${stage.name}: ${MEANINGS[stage.status]}`, `${stage.nodes} nodes; ${times}`, ...stage.notes].join("\n");
+  }
+
+  function rowOf(row) {
+    const stage = store.overview.stages[row.stage];
+    const status = stage?.status ?? (row.enabled ? "pending" : "off");
+    const word = stage?.idle && status !== "failed" ? (status === "unchanged" ? "idle" : `idle, ${status}`) : status;
+    const toggle = h("input", {
+      type: "checkbox",
+      checked: row.enabled,
+      "aria-label": `Run ${row.name}`,
+      title: "Switch this pass on or off",
+      "data-key": `switch ${row.name}`,
+      onclick(event) {
+        event.stopPropagation();
+        event.preventDefault(); // The box changes when the kernel says so.
+        store.act(row.enabled ? "disable" : "enable", { name: row.name });
+      },
+    });
+    return h(
+      "li",
+      {
+        "data-pass": row.name,
+        "data-status": status,
+        "aria-current": row.stage === store.state.stage && "true",
+        title: stage && tooltip(stage),
+        onclick: () => stage && store.goTo(row.stage),
+        ...dragging(row),
+      },
+      h("span.mark", { "aria-hidden": "true" }, stage?.mark ?? (row.enabled ? "○" : "–")),
+      h("span.name", {}, row.name),
+      h("span.status", {}, word),
+      store.live && row.position !== null ? toggle : h("span"),
+      stage && !stage.idle && figures(stage, row.stage),
+    );
+  }
+
+  function draw() {
+    const { passes, stages } = store.overview;
+    const { running } = store.state;
+    const cannotRun = !passes.some((pass) => pass.enabled && pass.stage === null);
+    refill(list, visibleRows().map(rowOf));
+    scrollWithin(list, list.querySelector("[aria-current]"));
+    element.setAttribute("aria-busy", running);
+    refill(
+      controls,
+      button("↑", () => moveBy(-1), { "aria-label": "Previous stage", title: "Previous stage  [" }),
+      button("↓", () => moveBy(1), { "aria-label": "Next stage", title: "Next stage  ]" }),
+      store.live && [
+        button("Step", () => store.act("step"), { disabled: cannotRun }),
+        button("Run all", () => store.act("resume"), { disabled: cannotRun }),
+        button("Undo", () => store.act("undo", { keep: true }), { disabled: stages.length < 2 }),
+      ],
+    );
+  }
+
+  function update() {
+    const key = JSON.stringify([store.overview.revision, store.state.stage, store.state.running]);
+    if (key !== drawn) draw();
+    drawn = key;
+  }
+
+  new ResizeObserver(() => scrollWithin(list, list.querySelector("[aria-current]"))).observe(list);
+  return { element, update, moveBy };
+}

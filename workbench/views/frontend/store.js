@@ -1,0 +1,185 @@
+// What is selected and shown, and the moves between such states. Every panel reads this.
+
+export const GONE = "-"; // Starts the id of a node that the shown stage no longer has.
+
+export class Store {
+  state = {
+    stage: 0,
+    node: null, // An id: a name in this stage, or GONE and a name in the stage compared with.
+    anchor: null, // The node last chosen, which the selection follows from stage to stage.
+    tab: "graph",
+    around: null, // The centre of the neighbourhood view, or null for the module view.
+    reach: 2,
+    opened: null, // Ids of the unfolded groups, or null for the overview.
+    reveal: null,
+    centred: 0, // Counts the moves that should bring the selection to the middle.
+    overlay: "",
+    base: null, // The stage to compare with, or null for the one before.
+    finding: 0,
+    running: false,
+    problem: null,
+  };
+  #listeners = [];
+  #answers = new Map();
+  #work = 0;
+  #published = "";
+  #moves = 0;
+
+  constructor(source, overview, onBusy) {
+    Object.assign(this, { source, overview, onBusy, live: source.live });
+  }
+
+  get stage() {
+    return this.overview.stages[this.state.stage];
+  }
+
+  /** The stage compared with, in the tabs that let one choose it. */
+  get base() {
+    return ["diff", "nodes"].includes(this.state.tab) ? this.state.base : null;
+  }
+
+  /** The stage and name of the selected node. A removed one lies in the stage compared with. */
+  get selected() {
+    const { node, stage } = this.state;
+    if (node === null) return null;
+    if (!node.startsWith(GONE)) return { stage, name: node };
+    return { stage: this.base ?? stage - 1, name: node.slice(1) };
+  }
+
+  subscribe(listener) {
+    this.#listeners.push(listener);
+  }
+
+  set(patch) {
+    const before = this.base;
+    Object.assign(this.state, patch);
+    if (this.base !== before && this.state.node?.startsWith(GONE)) this.state.node = null;
+    const { stage, name = null } = this.selected ?? { stage: this.state.stage };
+    const selection = { stage: this.overview.stages[stage].name, node: name };
+    if (JSON.stringify(selection) !== this.#published) {
+      this.#published = JSON.stringify(selection);
+      this.source.publish(selection);
+    }
+    for (const listener of this.#listeners) listener();
+  }
+
+  ask(kind, parameters) {
+    const given = Object.entries(parameters).filter(([, value]) => (value ?? null) !== null);
+    const key = JSON.stringify([kind, given]);
+    if (!this.#answers.has(key)) {
+      const answers = this.#answers;
+      const answer = this.source.ask(kind, Object.fromEntries(given));
+      answers.set(key, answer);
+      answer.catch(() => answers.delete(key));
+    }
+    return this.#answers.get(key);
+  }
+
+  async track(promise) {
+    this.onBusy(++this.#work > 0);
+    try {
+      return await promise;
+    } finally {
+      this.onBusy(--this.#work > 0);
+    }
+  }
+
+  /** A function of a key and a fetch. It draws once for each new key, and drops late answers. */
+  loader(draw, fail) {
+    let current = null;
+    return (parts, fetch) => {
+      const key = JSON.stringify([this.overview.revision, parts]);
+      if (key === current?.key) return;
+      const mine = (current = { key });
+      const ifCurrent = (handle) => (result) => mine === current && handle(result);
+      this.track(fetch().then(ifCurrent(draw), ifCurrent(fail)));
+    };
+  }
+
+  select(node, patch = {}) {
+    this.#moves++;
+    Object.assign(this.state, patch, { node });
+    this.set({ anchor: this.selected });
+  }
+
+  /** Select a node that may be out of sight, and bring it into view. */
+  show(name, patch = {}) {
+    const around = this.state.around === null && this.live ? null : name;
+    this.select(name, { around, reveal: name, centred: this.state.centred + 1, ...patch });
+  }
+
+  showFinding(index, site) {
+    const { stage, node } = this.overview.findings[index];
+    const name = site ?? node;
+    this.show(name, { stage, finding: index, around: name, reach: 2, tab: "graph", base: null });
+  }
+
+  /** Open on the finding that a selection names, if it names one. */
+  open(selection) {
+    const stage = this.overview.stages.findIndex(({ name }) => name === selection.stage);
+    if (stage < 0) return;
+    const isNamed = (finding) =>
+      finding.stage === stage &&
+      (finding.node === selection.node || finding.sites.includes(selection.node));
+    const finding = this.overview.findings.findIndex(isNamed);
+    if (finding >= 0) this.showFinding(finding, selection.node);
+    else if (selection.node) this.show(selection.node, { stage, base: null });
+    else this.select(null, { stage, base: null, around: null, reveal: null });
+  }
+
+  setSelection({ stage, node }) {
+    if (JSON.stringify({ stage, node }) !== this.#published) this.open({ stage, node });
+  }
+
+  /** Go to a stage. The selected node stays selected, under the name that it has there. */
+  goTo(stage, patch = {}) {
+    if (!this.overview.stages[stage]) return;
+    const move = ++this.#moves;
+    const { anchor } = this.state;
+    const arrive = (node) => {
+      if (move !== this.#moves) return;
+      const finding = this.overview.findings.findIndex((found) => found.stage === stage);
+      if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
+      const around = this.state.around === null ? null : node;
+      const chosen = finding >= 0 ? { finding } : {};
+      this.set({ stage, node, around, reveal: node, base: null, ...chosen, ...patch });
+    };
+    if (!anchor) return arrive(null);
+    const followed = this.ask("node", anchor).then(({ trail }) => trail[stage]);
+    this.track(followed.catch(() => null).then(arrive));
+  }
+
+  /** The pipeline has changed. Show a new verdict, or else the stage that is new. */
+  setOverview(overview) {
+    const old = this.overview;
+    const stageName = this.stage.name;
+    const anchor = this.state.anchor;
+    const indexOf = (name) => overview.stages.findIndex((stage) => stage.name === name);
+    const anchored = anchor ? indexOf(old.stages[anchor.stage].name) : -1;
+    const last = overview.stages.length - 1;
+    const stays = old.stages.length === overview.stages.length && indexOf(stageName) >= 0;
+    const stage = stays ? indexOf(stageName) : last;
+    this.overview = overview;
+    this.#answers = new Map();
+    Object.assign(this.state, {
+      stage,
+      node: null,
+      base: null,
+      finding: 0,
+      anchor: anchored < 0 ? null : { stage: anchored, name: anchor.name },
+    });
+    if (overview.outcome === "error" && overview.headline !== old.headline) this.showFinding(0);
+    else this.goTo(stage);
+  }
+
+  /** Have the kernel change the pipeline. The new overview arrives by `setOverview`. */
+  async act(action, parameters = {}) {
+    if (this.state.running) return;
+    this.set({ running: true, problem: null });
+    const outcome = this.source.ask(action, parameters).then(
+      () => null,
+      (error) => error.message,
+    );
+    await this.track(outcome.then((problem) => this.set({ running: false, problem })));
+  }
+}

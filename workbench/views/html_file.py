@@ -1,0 +1,100 @@
+"""The workbench as one file: the same front end, with its answers worked out beforehand."""
+
+import base64
+import gzip
+import json
+import os
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import WorkbenchError
+from workbench.views import assets, text
+from workbench.views.model.answers import Answers
+from workbench.views.model.measures import KINDS
+from workbench.views.model.overview import overview
+from workbench.views.model.snapshot import Snapshot
+
+Question = tuple[str, dict[str, Any]]
+_MOST_SITES, _MOST_EDITS = 12, 24
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'">
+<title>{title}</title>
+<body style="margin:0">
+<pre id="report" style="margin:16px;white-space:pre-wrap">{report}</pre>
+<div id="workbench"></div>
+<script type="text/plain" id="answers">{answers}</script>
+<script type="module">{script}await entry.start();</script>
+</html>
+"""
+
+
+def write(snapshot: Snapshot, path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise WorkbenchError(f"{path!r:.60} is not a path", 'give one such as "report.html"')
+    target, summary = Path(path).expanduser(), overview(snapshot)
+    page = _PAGE.format(
+        title=escape(summary["headline"].replace("`", "")),
+        report=escape(text.report(snapshot.records, snapshot.pending, snapshot.disabled)),
+        answers=_packed(snapshot, summary),
+        script=assets.script("file.js"),
+    )
+    try:
+        target.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise WorkbenchError(
+            f"cannot write {target}: {error.strerror}", "name a file in a folder you can write to"
+        ) from error
+    return target
+
+
+def _packed(snapshot: Snapshot, summary: dict[str, Any]) -> str:
+    """Equal answers, as those of idle stages, are stored once. They stay text until asked for."""
+    answers = Answers(snapshot, shareable=True)
+    places: dict[str, int] = {}
+    index: dict[str, int] = {}
+    for kind, parameters in _questions(answers):
+        if (key := _key(kind, parameters)) not in index:
+            answer = _json(answers.ask(kind, parameters))
+            index[key] = places.setdefault(answer, len(places))
+    content = {
+        "overview": summary,
+        "selection": snapshot.opening._asdict(),
+        "index": index,
+        "answers": list(places),
+    }
+    return base64.b64encode(gzip.compress(_json(content).encode(), 6, mtime=0)).decode()
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _key(kind: str, parameters: dict[str, Any]) -> str:
+    """As `keyOf` in file.js."""
+    return json.dumps([kind, sorted(parameters.items())], separators=(",", ":"), ensure_ascii=False)
+
+
+def _questions(answers: Answers) -> Iterator[Question]:
+    for stage in range(len(answers.snapshot.records)):
+        at = {"stage": stage}
+        yield from ((kind, at) for kind in ("scene", "table", "edits", "source"))
+        yield from (("measure", at | {"kind": kind}) for kind in KINDS)
+        yield from (("node", at | {"name": name}) for name in answers.graph(stage).vertices)
+        edits = answers.edits(stage)["edits"]
+        for side in ("both", "before", "after") if edits else ():
+            yield "scene", at | {"side": side}
+            for edit in edits[:_MOST_EDITS]:
+                yield "scene", at | {"side": side, "edit": edit["sites"][0]["nodes"]}
+    for finding in answers.snapshot.findings:
+        for site in filter(None, (finding.node, *finding.sites[:_MOST_SITES])):
+            yield "scene", {"stage": finding.stage_index, "around": site}
+        if finding.node:
+            trail = answers.node(finding.stage_index, finding.node)["trail"]
+            yield from (("scene", {"stage": i, "around": n}) for i, n in enumerate(trail) if n)

@@ -1,0 +1,130 @@
+"""The questions that the front end may ask about one snapshot.
+
+Stages are given by position. `base`, the stage to compare with, is the one before unless named.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from workbench.core.errors import WorkbenchError
+from workbench.views.diff import Diff, changes_between
+from workbench.views.layout import LayoutError
+from workbench.views.model import listing, measures
+from workbench.views.model.folding import MOST_BOXES, Tree
+from workbench.views.model.graph import GONE, Graph, Shown
+from workbench.views.model.history import Histories
+from workbench.views.model.inspector import Inspector
+from workbench.views.model.scene import Painter, neighbourhood
+from workbench.views.model.snapshot import Snapshot
+
+Answer = dict[str, Any]
+_QUESTIONS = ("scene", "table", "measure", "node", "edits", "source")
+
+
+class Answers:
+    def __init__(self, snapshot: Snapshot, shareable: bool = False) -> None:
+        """Answers that are `shareable` tell nothing of the values of weights."""
+        self.snapshot = snapshot
+        self._inspector = Inspector(hides_weights=shareable)
+        self._histories = Histories(len(snapshot.records), self.graph)
+        self._diff = lru_cache(None)(self._make_diff)
+        self._graph = lru_cache(None)(lambda diff, shown: Graph(diff.changes, shown))
+        self._tree = lru_cache(None)(Tree)
+        self._measure = lru_cache(None)(measures.measure)
+
+    def ask(self, kind: str, parameters: dict[str, Any]) -> Answer:
+        if kind not in _QUESTIONS:
+            raise WorkbenchError(f"the view asked for `{kind}`", "reload the page")
+        with torch.no_grad():
+            return getattr(self, kind)(**parameters)
+
+    def _make_diff(self, stage: int, base: int | None) -> Diff:
+        records = self.snapshot.records
+        if base is None or base == stage - 1:
+            return self.snapshot.diffs[stage]
+        return Diff(changes_between(records, base, stage), records[base].name, records[stage].name)
+
+    def graph(self, stage: int, base: int | None = None, shown: Shown = "after") -> Graph:
+        return self._graph(self._diff(stage, base), shown)
+
+    def table(self, stage: int) -> Answer:
+        return listing.table(self.graph(stage))
+
+    def edits(self, stage: int, base: int | None = None) -> Answer:
+        return listing.edits(self._diff(stage, base))
+
+    def source(self, stage: int) -> Answer:
+        row = next((row for row in self.snapshot.passes if row.stage == stage), None)
+        return listing.pass_source(row.function) if row else {"missing": "Tracing is not a pass."}
+
+    def measure(self, stage: int, kind: str, base: int | None = None) -> Answer:
+        if kind == "error" and stage == (base or 0):  # A stage is no witness to itself.
+            return {}
+        graph = self.graph(stage, base)
+        return self._measure(graph, self._tree(graph), kind)
+
+    def node(self, stage: int, name: str, base: int | None = None) -> Answer:
+        graph, trail = self.graph(stage, base), self._histories.trail(stage, name)
+        described = self._inspector.describe(graph, name, compares=stage != (base or 0))
+        return described | {"trail": trail, "history": self._histories.events(trail)}
+
+    def scene(
+        self,
+        stage: int,
+        base: int | None = None,
+        side: Shown = "after",
+        *,
+        around: str | None = None,
+        reach: int = 2,
+        edit: Sequence[str] | None = None,
+        opened: Sequence[str] | None = None,
+        reveal: str | None = None,
+    ) -> Answer:
+        """What is `around` a node, the nodes of an `edit`, or the whole with groups `opened`."""
+        try:
+            if around is not None:
+                return self._around(stage, around, reach)
+            graph = self.graph(stage, base, side)
+            if edit is None:
+                return self._folded(stage, graph, opened, reveal)
+            names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
+            names = [name for name in names if name in graph.vertices]
+            return self._painter(stage, graph).local(names, edit[-1])
+        except LayoutError as error:
+            return {"failed": str(error)}
+        except ImportError as error:
+            return {"failed": f"The picture needs `{error.name}`: install it with pip."}
+
+    def _painter(self, stage: int, graph: Graph) -> Painter:
+        findings = [f for f in reversed(self.snapshot.findings) if f.stage_index == stage]
+        faults = {site: f.severity for f in findings for site in (f.node, *f.sites) if site}
+        return Painter(graph, faults)
+
+    def _around(self, stage: int, name: str, reach: int) -> Answer:
+        """At a site of a finding, the picture also holds the nodes that its cause names."""
+        graph, named = self.graph(stage), []
+        for finding in self.snapshot.findings:
+            if finding.stage_index == stage and name in (finding.node, *finding.sites):
+                graph = self.graph(stage, None, "both")
+                named += [old for old in graph.vertices[name].old_inputs if old[0] == GONE]
+                if name == finding.node:
+                    named += [*finding.related, *(GONE + old for old in finding.removed)]
+        near = neighbourhood(graph, [name], reach, max(1, reach - 1))
+        names = neighbourhood(graph, [*near, *named], 0, 0)
+        return self._painter(stage, graph).local(names, name)
+
+    def _folded(
+        self, stage: int, graph: Graph, opened: Sequence[str] | None, reveal: str | None
+    ) -> Answer:
+        tree = self._tree(graph)
+        weights = [reveal] if reveal and reveal in graph.inlined else []
+        anchor = next(iter(graph.users[weights[0]]), None) if weights else reveal
+        needed = [group.id for group in tree.path_to(anchor or "")]
+        wanted = tree.overview() if opened is None else [g for g in opened if g in tree.groups]
+        kept = tree.within_budget(wanted, needed)
+        scene = self._painter(stage, graph).folded(tree, set(kept), weights)
+        note = f"Other modules were folded to keep the picture under {MOST_BOXES} boxes."
+        return scene | {"opened": kept, "note": None if set(wanted) <= set(kept) else note}

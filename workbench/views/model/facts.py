@@ -1,0 +1,59 @@
+"""A value's shape, dtype and strides as short text, and numbers that JSON can hold."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from workbench.core.values import dtype_name, facts_of, is_plain, show_value
+
+_SHORTER = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+_LARGEST = 1e308
+
+
+def short_dtype(dtype: object) -> str:
+    name = dtype_name(dtype)
+    word = next((word for word in _SHORTER if name.startswith(word)), None)
+    return name.replace(word, _SHORTER[word], 1) if word else name
+
+
+def _sizes(sizes: Iterable[int | None]) -> str:
+    return "(" + ",".join("*" if size is None else str(size) for size in sizes) + ")"
+
+
+def type_text(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{short_dtype(value.dtype)} {_sizes(facts_of(value).shape)}"
+    if isinstance(value, (tuple, list)):
+        return "[" + ", ".join(map(type_text, value)) + "]"
+    return "" if value is None else show_value(value)
+
+
+def strides_text(value: Any) -> str:
+    return _sizes(value.stride()) if isinstance(value, Tensor) and is_plain(value) else ""
+
+
+def is_scattered(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_plain(value) and not value.is_contiguous()
+
+
+def facts(value: Any) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    return {
+        "type": type_text(value),
+        "strides": strides_text(value),
+        "scattered": is_scattered(value),
+    }
+
+
+def number(value: float | None) -> float | None:
+    """Four digits. JSON has no infinity, so the front end reads the largest float as one."""
+    if value is None:
+        return None
+    return float(f"{value:.4g}") if math.isfinite(value) else _LARGEST
+
+
+def clip(words: str, limit: int) -> str:
+    return words if len(words) <= limit else words[: limit - 1] + "…"

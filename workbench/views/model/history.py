@@ -1,0 +1,79 @@
+"""One node, followed through every stage."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.core.program import op_name
+from workbench.views.model.graph import GONE, Graph, Vertex
+
+
+class Histories:
+    def __init__(self, count: int, graph_at: Callable[[int], Graph]) -> None:
+        """`graph_at` gives a stage's graph against the stage before."""
+        self._count, self._graph_at = count, graph_at
+        self._links: dict[int, tuple[dict[str, str], dict[str, str]]] = {}
+
+    def trail(self, stage: int, name: str) -> list[str | None]:
+        """Its name in each stage: that of its origin before it was made, and of its heir after."""
+        names: list[str | None] = [None] * self._count
+        names[stage] = name
+        for index in range(stage, 0, -1):
+            names[index - 1] = self._into(index)[0].get(names[index] or GONE)
+        for index in range(stage + 1, self._count):
+            names[index] = self._into(index)[1].get(names[index - 1] or GONE)
+        return names
+
+    def events(self, trail: list[str | None]) -> list[dict[str, Any]]:
+        events = []
+        for index, name in enumerate(trail):
+            earlier = trail[index - 1] if index else None
+            if name is None:
+                change, words = "removed", "removed" if earlier else ""
+            else:
+                change, words = _event(self._graph_at(index).vertices[name], index, earlier)
+            if words:
+                events.append({"stage": index, "name": name, "change": change, "text": words})
+        return events
+
+    def _into(self, index: int) -> tuple[dict[str, str], dict[str, str]]:
+        """Full names from a stage back to the one before, and from that one forward."""
+        if index not in self._links:
+            back: dict[str, str] = {}
+            ranked: list[tuple[int, str, str]] = []
+            earlier = self._graph_at(index - 1).vertices
+            prefixes = {id(vertex.side.program): vertex.prefix for vertex in earlier.values()}
+            for name, vertex in self._graph_at(index).vertices.items():
+                lineage, local = vertex.changes.lineage, vertex.local
+                prefix = prefixes.get(id(vertex.changes.before.program), vertex.prefix)
+                links = [(2, lineage.same.get(local)), (0, lineage.origins.get(local))]
+                links += [(1, old) for old in lineage.counterparts.get(local, ())]
+                known = [(rank, prefix + old) for rank, old in links if old]
+                known = [(rank, old) for rank, old in known if old in earlier]
+                if known:
+                    back[name] = known[0][1]
+                # A node that merely took over a removed node's users is not that node.
+                is_new = local not in lineage.same
+                ranked += [(rank, old, name) for rank, old in known if rank == 2 or is_new]
+            ranked.sort(key=lambda link: link[0])
+            self._links[index] = back, {old: name for _, old, name in ranked}
+        return self._links[index]
+
+
+def _event(vertex: Vertex, index: int, earlier: str | None) -> tuple[str, str]:
+    change, step = vertex.change, vertex.step
+    if index == 0:
+        kind, words = "traced", f"traced as {op_name(vertex.node)}"
+    elif change is None:
+        kind, words = "renamed", f"renamed from `{earlier}`" if earlier != vertex.name else ""
+    elif change.change == "added":
+        kind, words = "added", f"made as {change.op}" + f", for `{earlier}`" * bool(earlier)
+    else:
+        kind, words = (
+            "changed",
+            "; ".join(f"{f.name} {f.before} → {f.after}" for f in change.fields),
+        )
+    if step and step.error:
+        run, old = vertex.changes.before.run, vertex.changes.lineage.same.get(vertex.local)
+        if index == 0 or not (run and old and run.steps[old].error):
+            return "raises", f"{words}; now raises" if words else "now raises"
+    return kind, words

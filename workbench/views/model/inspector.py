@@ -1,0 +1,85 @@
+"""Everything that the inspector shows of one node."""
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+from torch.fx import Node
+
+from workbench import _torch
+from workbench.compare.changes import show_argument
+from workbench.compare.tensors import equal
+from workbench.core.errors import summarize
+from workbench.core.program import named_arguments, op_name
+from workbench.core.values import identity, tensors_in
+from workbench.views import memory
+from workbench.views.model.facts import clip, facts, number
+from workbench.views.model.graph import Graph, Vertex
+from workbench.views.model.measures import bytes_of, seconds_of
+from workbench.views.model.statistics import error_map, statistics
+
+_LONGEST_ARGUMENT, _MOST_LINKS = 200, 40
+
+
+class Inspector:
+    def __init__(self, hides_weights: bool) -> None:
+        self._hides_weights = hides_weights
+        self._statistics: dict[Hashable, Any] = {}  # Stages share most of their tensors.
+
+    def describe(self, graph: Graph, name: str, compares: bool) -> dict[str, Any]:
+        vertex = graph.vertices[name]
+        node, step, value = vertex.node, vertex.step, vertex.value
+        old, change = vertex.old_value if compares else None, vertex.change
+        place = vertex.side.program.place(vertex.local)
+        why = memory.failed_view(vertex.side, vertex.local)
+        withheld = self._hides_weights and name in graph.from_weights
+        same = None if old is None or value is None else equal(value, old)
+        tensors = tensors_in(value)
+        return {
+            "name": name,
+            "op": op_name(node),
+            "schema": str(_torch.schema_of(node.target) or ""),
+            "change": change and change.change,
+            "fields": [[f.name, f.before, f.after] for f in change.fields] if change else [],
+            "arguments": _arguments(vertex),
+            "inputs": vertex.inputs[:_MOST_LINKS],
+            "users": graph.users[name][:_MOST_LINKS],
+            "raises": summarize(step.error) if step and step.error else None,
+            "ran": node.op == "output" or bool(step and step.has_value and not step.borrowed),
+            "after": facts(value),
+            "before": facts(old),
+            "device": str(tensors[0].device) if tensors else None,
+            "seconds": number(seconds_of(vertex)),
+            "bytes": bytes_of(vertex),
+            "same": same,
+            "withheld": withheld,
+            "statistics": None if withheld else self._statistics_of(value),
+            "errorMap": error_map(value, old) if same is False and not withheld else None,
+            "memory": why and why._repr_html_(),
+            "module": place.module,
+            "source": os.path.basename(place.source or ""),
+            "code": place.code,
+        }
+
+    def _statistics_of(self, value: Any) -> Any:
+        key = identity(value)
+        if key not in self._statistics:
+            self._statistics[key] = statistics(value)
+        return self._statistics[key]
+
+
+def _arguments(vertex: Vertex) -> list[dict[str, Any]]:
+    given, step = named_arguments(vertex.node), vertex.step
+    rows = []
+    for name, argument in named_arguments(vertex.node, defaults=True).items():
+        row: dict[str, Any] = {
+            "name": name,
+            "text": clip(show_argument(argument), _LONGEST_ARGUMENT),
+        }
+        if isinstance(argument, Node):
+            row["node"] = vertex.prefix + argument.name
+            row["facts"] = facts(step.inputs.get(argument.name)) if step else None
+        elif name not in given:
+            row["default"] = True
+        rows.append(row)
+    return rows

@@ -1,0 +1,91 @@
+"""A stage as rows, a diff as folded edits, and a pass as source code."""
+
+import functools
+import inspect
+import os
+from typing import Any
+
+from workbench.compare.changes import show_call
+from workbench.core.program import op_name
+from workbench.views.diff import Diff, Rewrite
+from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
+from workbench.views.model.graph import GONE, Graph, Vertex
+
+_COLUMNS = "name op type strides scattered module source change raises code".split()  # noqa: SIM905
+_MOST_SITES, _LONGEST_LINE = 200, 400
+
+
+def table(graph: Graph) -> dict[str, Any]:
+    return {"columns": _COLUMNS, "rows": [_row(vertex) for vertex in graph.vertices.values()]}
+
+
+def _row(vertex: Vertex) -> list[Any]:
+    value, step, change = vertex.value, vertex.step, vertex.change
+    place = vertex.side.program.place(vertex.local)
+    return [
+        vertex.name,
+        op_name(vertex.node),
+        type_text(value),
+        strides_text(value),
+        is_scattered(value),
+        place.module,
+        os.path.basename(place.source or ""),
+        change.change if change else "",
+        bool(step and step.error),
+        clip(show_call(vertex.node, lambda name: vertex.prefix + name), _LONGEST_LINE),
+    ]
+
+
+def edits(diff: Diff) -> dict[str, Any]:
+    return {
+        "edits": [
+            {
+                "text": clip(group[0].describe(), _LONGEST_LINE),
+                "count": len(group),
+                "direct": any(part.is_edit for part in group[0].parts),
+                "sites": [_site(rewrite) for rewrite in group[:_MOST_SITES]],
+            }
+            for group in diff.folded
+        ]
+    }
+
+
+def _site(rewrite: Rewrite) -> dict[str, Any]:
+    nodes = [GONE * (p.change == "removed") + rewrite.prefix + p.node for p in rewrite.parts]
+    return {"name": rewrite.site, "nodes": nodes, "code": rewrite.code()}
+
+
+def pass_source(function: Any) -> dict[str, Any]:
+    """The source as pairs of a token's kind and its text, so that it is never read as HTML."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    is_plain = inspect.isroutine(function) or inspect.isclass(function)
+    subject = inspect.unwrap(function) if is_plain else type(function)
+    try:
+        lines, start = inspect.getsourcelines(subject)
+        file = os.path.basename(inspect.getsourcefile(subject) or "")
+    except (OSError, TypeError):
+        return {"missing": "Python does not have the source of this pass."}
+    # The file of a notebook's cell is named by a hash.
+    place = "a notebook cell" if file.removesuffix(".py").isdigit() else file
+    return {"place": f"{place}, line {start}", "tokens": _tokens("".join(lines))}
+
+
+def _tokens(code: str) -> list[tuple[str, str]]:
+    try:
+        from pygments.lexers.python import PythonLexer
+        from pygments.token import Comment, Keyword, Name, Number, String
+    except ImportError:
+        return [("", code)]
+    kinds = {
+        Comment: "comment",
+        Keyword: "keyword",
+        String: "string",
+        Number: "number",
+        Name.Function: "call",
+        Name.Class: "call",
+    }
+    return [
+        (next((kind for family, kind in kinds.items() if token in family), ""), words)
+        for token, words in PythonLexer().get_tokens(code)
+    ]

@@ -1,0 +1,50 @@
+"""A number for each node: its error, its time or its memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.compare.tensors import relative_gap
+from workbench.core.program import CALLS
+from workbench.core.values import is_plain, storage_id, tensors_in
+from workbench.views.model.facts import number
+from workbench.views.model.folding import Tree
+from workbench.views.model.graph import Graph, Vertex
+
+
+def error_of(vertex: Vertex) -> float | None:
+    """None where nothing was compared, which is not the same as no error."""
+    new, old = vertex.value, vertex.old_value
+    return None if new is None or old is None else relative_gap(new, old)
+
+
+def seconds_of(vertex: Vertex) -> float | None:
+    step = vertex.step
+    return step.seconds if step and vertex.node.op in CALLS and vertex.value is not None else None
+
+
+def bytes_of(vertex: Vertex) -> float | None:
+    """The storage that a node's result has and its inputs do not, so none for a view."""
+    step = vertex.step
+    if step is None or vertex.value is None:
+        return None
+    given = {storage_id(tensor) for tensor in tensors_in(list(step.inputs.values()))}
+    made = {storage_id(t): t for t in tensors_in(vertex.value) if is_plain(t)}
+    return sum(t.untyped_storage().nbytes() for key, t in made.items() if key not in given)
+
+
+KINDS: dict[str, tuple[Callable[[Vertex], float | None], Callable[[list[float]], float]]] = {
+    "error": (error_of, max),
+    "time": (seconds_of, sum),
+    "memory": (bytes_of, sum),
+}
+
+
+def measure(graph: Graph, tree: Tree, kind: str) -> dict[str, Any]:
+    """By the id of each node and group that has one."""
+    of_node, of_group = KINDS[kind]
+    found = {name: of_node(vertex) for name, vertex in graph.vertices.items()}
+    known = {name: value for name, value in found.items() if value is not None}
+    for group in tree.groups.values():
+        if values := [known[name] for name in group.members if name in known]:
+            known[group.id] = of_group(values)
+    return {name: number(value) for name, value in known.items()}

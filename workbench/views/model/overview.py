@@ -1,0 +1,71 @@
+"""The banner and the pass list."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from workbench.core.finding import Finding
+from workbench.core.record import status_of
+from workbench.core.values import dtype_name, is_inexact, tensors_in
+from workbench.views import text
+from workbench.views.model.facts import number
+from workbench.views.model.snapshot import Snapshot
+from workbench.views.notebook import MARKS
+
+
+def overview(snapshot: Snapshot) -> dict[str, Any]:
+    *notes, closing = text.closing_lines(snapshot.records, snapshot.pending, snapshot.disabled)
+    outcome, _, headline = closing.partition(": ")
+    verdict = snapshot.verdict
+    return {
+        "outcome": "error" if verdict else outcome,
+        "headline": verdict.headline if verdict else headline,
+        "notes": [note.removeprefix("note: ") for note in notes],
+        "setting": " · ".join(filter(None, (snapshot.device, _main_dtype(snapshot)))),
+        "findings": [_finding(finding) for finding in snapshot.findings],
+        "stages": [_stage(snapshot, index) for index in range(len(snapshot.records))],
+        "passes": [
+            {"name": row.name, "enabled": row.enabled, "stage": row.stage}
+            for row in snapshot.passes
+        ],
+    }
+
+
+def _main_dtype(snapshot: Snapshot) -> str:
+    first = snapshot.records[0]
+    results = [result.value for result in first.run.results.values()] if first.run else []
+    dtypes = Counter(tensor.dtype for tensor in tensors_in(results) if is_inexact(tensor))
+    return dtype_name(dtypes.most_common(1)[0][0]) if dtypes else ""
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "stage": finding.stage_index,
+        "node": finding.node,
+        "headline": finding.headline,
+        "cause": finding.cause.splitlines(),
+        "help": finding.help,
+        "sites": list(finding.sites),
+        "source": os.path.basename(finding.source or ""),
+        "module": finding.module,
+    }
+
+
+def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
+    record, diff = snapshot.records[index], snapshot.diffs[index]
+    status = status_of(record, snapshot.records[-1].faults)
+    changed = index > 0 and record.changed
+    return {
+        "name": record.name,
+        "status": status,
+        "mark": MARKS[status][0],
+        "idle": index > 0 and record.applied and not record.changed,
+        "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
+        "counts": [len(diff.added), len(diff.removed), len(diff.changed)] if changed else [0, 0, 0],
+        "drift": number(record.drift),
+        "passSeconds": number(record.pass_seconds),
+        "checkSeconds": number(record.check_seconds),
+        "notes": list(record.notes + record.unchecked),
+    }

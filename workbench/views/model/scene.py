@@ -1,0 +1,195 @@
+"""A picture's worth of a graph: boxes, edges and frames, with their text and their places."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.core.program import op_name
+from workbench.views.model import geometry
+from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
+from workbench.views.model.folding import Group, Tree
+from workbench.views.model.geometry import Item
+from workbench.views.model.graph import GONE, Graph, Vertex
+
+# Widths of one character of the monospace text that drawing.js sets at 12 px and at 10 px.
+_TITLE_CHARACTER, _SMALL_CHARACTER, _LINE = 7.3, 6.1, 13
+_LONGEST_TEXT, _MOST_NEIGHBOURS, _MOST_AROUND, _HUB_USERS = 40, 6, 80, 6
+_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
+_FAULT_SIGNS = {"error": "✗", "warning": "!"}
+
+
+def neighbourhood(graph: Graph, seeds: Sequence[str], up: int, down: int) -> list[str]:
+    """The seeds and what lies within so many steps before and after them, in graph order."""
+
+    def is_drawn(name: str) -> bool:
+        return name not in graph.inlined and not name.startswith(GONE)
+
+    def inputs(name: str) -> list[str]:
+        return [*graph.vertices[name].inputs, *graph.vertices[name].old_inputs]
+
+    found = dict.fromkeys([name for name in seeds if name in graph.vertices][:_MOST_AROUND])
+    levels = [list(found), list(found)]
+    for distance in range(max(up, down)):
+        for way, (steps, following) in enumerate(((up, inputs), (down, graph.users.__getitem__))):
+            level = levels[way] if distance < steps else []
+            reached = [
+                n for m in level for n in [*filter(is_drawn, following(m))][:_MOST_NEIGHBOURS]
+            ]
+            fresh = [name for name in dict.fromkeys(reached) if name not in found]
+            levels[way] = fresh[: _MOST_AROUND - len(found)]
+            found.update(dict.fromkeys(levels[way]))
+    return [name for name in graph.vertices if name in found]
+
+
+@dataclass(frozen=True)
+class Painter:
+    graph: Graph
+    faults: Mapping[str, str]  # The severity at each site of a finding.
+
+    def local(self, names: Sequence[str], focus: str | None) -> Item:
+        boxes = [self._node_box(self.graph.vertices[name]) for name in names]
+        drawn = {*names, *self.graph.inlined}
+        for box in boxes:
+            vertex = self.graph.vertices[box["id"]]
+            around = vertex.inputs, self.graph.users[vertex.id]
+            box["hidden"] = [sum(n not in drawn and n[0] != GONE for n in each) for each in around]
+        return self._placed(boxes, {name: name for name in names}, [], focus)
+
+    def folded(self, tree: Tree, opened: Collection[str], extra: Sequence[str] = ()) -> Item:
+        """`extra` has weights that are to have a box after all."""
+        boxes = [self._node_box(self.graph.vertices[name]) for name in extra]
+        box_of = {name: name for name in extra}
+        frames: dict[str, Item] = {}
+        for shown in tree.boxes(opened):
+            if isinstance(shown, Group):
+                box, holder = self._group_box(shown), shown.parent
+                box_of.update(dict.fromkeys(shown.members, shown.id))
+            else:
+                box, holder = self._node_box(self.graph.vertices[shown]), tree.home[shown]
+                box_of[shown] = shown
+            boxes.append(box | {"frame": _frame_id(holder)})
+            while holder and holder.parent and holder.id not in frames:
+                title = clip(holder.label, _LONGEST_TEXT)
+                frames[holder.id] = {
+                    "id": holder.id,
+                    "title": title,
+                    "frame": _frame_id(holder.parent),
+                    "w": (len(title) + 2) * _TITLE_CHARACTER,
+                }
+                holder = holder.parent
+        return self._placed(boxes, box_of, list(frames.values()), None)
+
+    def _fault(self, vertex: Vertex) -> str | None:
+        step = vertex.step
+        if step and step.error:
+            return "error"
+        return None if vertex.is_old else self.faults.get(vertex.id)
+
+    def _change(self, vertex: Vertex) -> str | None:
+        change = vertex.change
+        return change.change if change else None
+
+    def _node_box(self, vertex: Vertex) -> Item:
+        fault, change, node = self._fault(vertex), self._change(vertex), vertex.node
+        sign = _FAULT_SIGNS.get(fault or "") or _SIGNS.get(change or "")
+        lines = [f"{sign} {vertex.local}" if sign else vertex.local]
+        if node.op != "output":
+            lines.append("input" if node.op == "placeholder" else op_name(node))
+        weights = [
+            self.graph.vertices[name] for name in vertex.inputs if name in self.graph.inlined
+        ]
+        if weights:
+            short = (str(weight.node.target).rpartition(".")[2] for weight in weights)
+            lines.append(f"with {', '.join(short)}")
+        if change == "changed" and (edit := vertex.change):
+            lines += [
+                f"{f.name}: {f.before} → {f.after}" if f.kind == "argument" else f"was {f.before}"
+                for f in edit.fields
+                if f.kind == "argument" or (f.kind == "op" and not vertex.is_old)
+            ][:2]
+        kind = "port" if node.op in ("placeholder", "output") else "node"
+        return _box(vertex.id, kind, lines) | {"fault": fault, "change": change}
+
+    def _group_box(self, group: Group) -> Item:
+        members = [self.graph.vertices[name] for name in group.members]
+        faults, changes = Counter(map(self._fault, members)), Counter(map(self._change, members))
+        fault = next((severity for severity in _FAULT_SIGNS if faults[severity]), None)
+        counts = [f"{sign}{changes[change]}" for change, sign in _SIGNS.items() if changes[change]]
+        counts += [f"{_FAULT_SIGNS[fault]}{faults[fault]}"] if fault else []
+        lines = [f"▸ {group.label}", "  ".join([f"{len(members)} nodes", *counts])]
+        change = "changed" if changes.keys() - {None} else None
+        extra = {"fault": fault, "change": change, "first": group.members[0]}
+        return _box(group.id, "group", lines) | extra
+
+    def _placed(
+        self, boxes: list[Item], box_of: Mapping[str, str], frames: list[Item], focus: str | None
+    ) -> Item:
+        edges = self._edges(box_of, focus)
+        if focus is None:
+            _cut_hubs(boxes, edges)
+        width, height = geometry.place(boxes, edges, frames)
+        return {"boxes": boxes, "edges": edges, "frames": frames, "w": width, "h": height}
+
+    def _edges(self, box_of: Mapping[str, str], focus: str | None) -> list[Item]:
+        """One edge for each pair of boxes. A value is spelled out once, at the focus if it can."""
+        carried: dict[tuple[str, str, bool], dict[str, None]] = defaultdict(dict)
+        for name in sorted(box_of, key=lambda name: name != focus):
+            vertex = self.graph.vertices[name]
+            for source in (*vertex.inputs, *vertex.old_inputs):
+                if source in box_of and box_of[source] != box_of[name]:
+                    gone = GONE in (source[0], name[0]) or source in vertex.old_inputs
+                    carried[box_of[source], box_of[name], gone][source] = None
+        edges, labelled = [], set()
+        for (start, end, gone), sources in carried.items():
+            if gone and (start, end, False) in carried:
+                continue
+            source = self.graph.vertices[next(iter(sources))]
+            was_read = gone and not source.is_old
+            value = source.old_value if was_read else source.value
+            edge: Item = {"from": start, "to": end, "gone": gone, "scattered": is_scattered(value)}
+            edge["value"] = source.name
+            lines = _edge_lines(value, len(sources) - 1)
+            if lines and not was_read and source.id not in labelled:
+                labelled.add(source.id)
+                width = max(map(len, lines)) * _SMALL_CHARACTER + 12
+                edge.update(lines=lines, w=round(width), h=len(lines) * 12)
+            edges.append(edge)
+        return edges
+
+
+def _frame_id(group: Group | None) -> str | None:
+    return group.id if group and group.parent else None
+
+
+def _box(name: str, kind: str, lines: list[str]) -> Item:
+    lines = [clip(line, _LONGEST_TEXT) for line in lines]
+    widths = [len(lines[0]) * _TITLE_CHARACTER, *(len(s) * _SMALL_CHARACTER for s in lines[1:])]
+    size = {"w": round(max(widths)) + 24, "h": len(lines) * _LINE + 14}
+    return {"id": name, "kind": kind, "lines": lines} | size
+
+
+def _edge_lines(value: Any, others: int) -> list[str]:
+    strides = strides_text(value)
+    lines = [
+        type_text(value) + f" and {others} more" * bool(others),
+        f"strides {strides}" if strides not in ("", "()") else "",
+        "not contiguous" if is_scattered(value) else "",
+    ]
+    return [clip(line, _LONGEST_TEXT) for line in lines if line]
+
+
+def _cut_hubs(boxes: list[Item], edges: list[Item]) -> None:
+    """Give a value that feeds many boxes, such as a mask, a stub at each user after the first.
+
+    Its long edges would cross everything, and take most of the time of a layout.
+    """
+    frame_of = {box["id"]: box.get("frame") for box in boxes}
+    fanned: dict[str, list[Item]] = defaultdict(list)
+    for edge in edges:
+        fanned[edge["value"]].append(edge)
+    for name, fan in fanned.items():
+        for edge in fan[1:] if len(fan) > _HUB_USERS else ():
+            stub = _box(f"{name}>{edge['to']}", "stub", [name])
+            boxes.append(stub | {"h": 20, "frame": frame_of[edge["to"]], "stands": edge["from"]})
+            edge["from"] = stub["id"]
