@@ -17,7 +17,7 @@ from workbench.views.model.overview import overview
 from workbench.views.model.snapshot import Snapshot
 
 Question = tuple[str, dict[str, Any]]
-_MOST_SITES, _MOST_EDITS = 12, 24
+_MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED = 12, 24, 32
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -82,6 +82,7 @@ def _key(kind: str, parameters: dict[str, Any]) -> str:
 
 
 def _questions(answers: Answers) -> Iterator[Question]:
+    findings = answers.snapshot.findings
     for stage in range(len(answers.snapshot.records)):
         at = {"stage": stage}
         yield from ((kind, at) for kind in ("scene", "table", "edits", "source"))
@@ -92,7 +93,12 @@ def _questions(answers: Answers) -> Iterator[Question]:
             yield "scene", at | {"side": side}
             for edit in edits[:_MOST_EDITS]:
                 yield "scene", at | {"side": side, "edit": edit["sites"][0]["nodes"]}
-    for finding in answers.snapshot.findings:
+    for stage in {len(answers.snapshot.records) - 1, *(f.stage_index for f in findings)}:
+        groups = answers.tree(stage).groups
+        nearest = sorted(groups, key=lambda name: len(answers.tree(stage).path_to(name)))
+        for name in nearest[1 : _MOST_UNFOLDED + 1]:
+            yield "scene", {"stage": stage, "inside": name}
+    for finding in findings:
         for site in filter(None, (finding.node, *finding.sites[:_MOST_SITES])):
             yield "scene", {"stage": finding.stage_index, "around": site}
         if finding.node:

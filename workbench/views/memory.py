@@ -111,7 +111,7 @@ class ViewExplanation:
         return walks
 
     def _intruder(self) -> int | None:
-        """An element of a later run that storage holds between the first two, as after a permute."""
+        """A later run's first element that lies between the first two runs, as after a permute."""
         if self.run_length == math.prod(self.shape):
             return None
         firsts = [math.prod(self.shape[d + 1 :]) for d, size in enumerate(self.shape) if size > 1]
@@ -124,7 +124,9 @@ class ViewExplanation:
         count = math.prod(self.shape)
         figure = ""
         if count:
-            picture = memory_picture.Picture(count, self.run_length, self.address, self._walks(), self._intruder())
+            picture = memory_picture.Picture(
+                count, self.run_length, self.address, self._walks(), self._intruder()
+            )
             figure = picture.html()
         return memory_picture.framed(self.possible, self.headline, figure, self.reasons)
 

@@ -72,13 +72,12 @@ export function createCanvas(label, actions) {
     look({ scale, x: width / 2 - middle * scale, y: Math.max(MARGIN, (height - scene.h * scale) / 2) });
   }
 
-  /** As near the middle as it can be without pushing off the edge what would otherwise fit. */
+  /** As near the middle as it can be without giving up part of the scene for empty space. */
   function centre(box) {
     const scale = fittingScale(READABLE_SCALE);
     const place = (room, at, size) => {
-      const slack = room - size * scale - MARGIN;
-      const wanted = room / 2 - at * scale;
-      return slack < MARGIN ? wanted : Math.min(Math.max(wanted, MARGIN), slack);
+      const ends = [MARGIN, room - size * scale - MARGIN];
+      return Math.min(Math.max(room / 2 - at * scale, Math.min(...ends)), Math.max(...ends));
     };
     look({ scale, x: place(element.clientWidth, box.x, scene.w), y: place(element.clientHeight, box.y, scene.h) });
   }
@@ -187,7 +186,7 @@ export function createCanvas(label, actions) {
       if (overlay) drawOverlay(world, scene.boxes, overlay.kind, overlay.values);
       select(selected);
       const top = point && topOf(keep[1]);
-      const box = boxOf(focus);
+      const box = boxOf(focus) ?? topOf(focus);
       if (top) move({ x: point.x - top.x * camera.scale, y: point.y - top.y * camera.scale });
       else frame(box ? () => centre(box) : () => fit(READABLE_SCALE));
     },

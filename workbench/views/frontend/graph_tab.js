@@ -13,6 +13,8 @@ const LEGENDS = {
   memory: "Storage that each node allocates.",
 };
 
+const troubled = (scene) => scene.boxes.find((box) => box.fault === "error")?.id;
+
 export function createGraphTab(store) {
   let drawn = null; // The state of the picture on the canvas.
   let toggled = null; // The group last folded or unfolded, which should stay in place.
@@ -21,7 +23,7 @@ export function createGraphTab(store) {
   const canvas = createCanvas("Graph", {
     pick: (box) => box.kind !== "group" && store.select(box.id),
     open: (box) => (box.kind === "group" ? unfold(box) : !box.id.startsWith(GONE) && centreOn(box.id)),
-    fold: (id) => regroup(id, drawn.opened.filter((other) => other !== id)),
+    fold,
   });
   const listing = createRows(store, "Listing", codeCells);
   const [tools, crumbs, note, body] = [h("div.tools"), h("nav.crumbs", { "aria-label": "Module" }), h("div"), h("div.body")];
@@ -30,6 +32,11 @@ export function createGraphTab(store) {
   function unfold(box) {
     listedFrom = box.first;
     regroup(box.id, [...drawn.opened, box.id]);
+  }
+
+  function fold(id) {
+    const outer = drawn.scene.frames.find((frame) => frame.id === id).frame;
+    regroup(id, store.live ? drawn.opened.filter((other) => other !== id) : outer && [outer]);
   }
 
   function regroup(id, opened) {
@@ -59,6 +66,7 @@ export function createGraphTab(store) {
     };
     const overview = () => showModules({ opened: null, reveal: null });
     refill(crumbs, button("model", overview, { title: "Show the overview" }), parts.map(crumb));
+    crumbs.scrollLeft = crumbs.scrollWidth;
   }
 
   function drawTools() {
@@ -92,7 +100,7 @@ export function createGraphTab(store) {
     const stays = drawn?.centred === state.centred;
     const onlyShaded = stays && drawn.scene === scene;
     const keep = onlyShaded ? [scene.boxes[0].id, scene.boxes[0].id] : toggled ? [toggled, toggled] : [drawn?.node, state.node];
-    canvas.show(scene, { keep: stays ? keep : [], focus: state.around ?? state.reveal ?? toggled, overlay });
+    canvas.show(scene, { keep: stays ? keep : [], focus: state.around ?? state.reveal ?? toggled ?? troubled(scene), overlay });
     canvas.select(toggled ?? store.state.node);
     drawn = { ...state, scene, opened: scene.opened };
     [toggled, listedFrom] = [null, null];
@@ -100,9 +108,9 @@ export function createGraphTab(store) {
 
   async function fetchPicture(state) {
     const { stage, around, reach, opened, reveal, overlay: kind } = state;
-    const view = around
-      ? { around, reach: reach === USUAL_REACH ? null : reach }
-      : { opened, reveal: store.live ? reveal : null };
+    // A file holds one path unfolded at a time.
+    const whole = store.live ? { opened, reveal } : { inside: opened?.at(-1) };
+    const view = around ? { around, reach: reach === USUAL_REACH ? null : reach } : whole;
     const [scene, values] = await Promise.all([
       store.ask("scene", { stage, ...view }).catch((error) => ({ failed: error.message })),
       kind && store.ask("measure", { stage, kind }),

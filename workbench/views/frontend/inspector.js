@@ -48,6 +48,7 @@ export function createInspector(store) {
     const alike = JSON.stringify(node.before) === JSON.stringify(node.after);
     return [
       !node.ran && !node.raises && h("p.scattered", {}, "This node did not run, so nothing about it was checked."),
+      node.afterCrash && h("p.scattered", {}, "An earlier node raises. This one ran on that node's value from the stage before."),
       pairs([
         node.before && !alike && ["before", tensor(node.before)],
         node.after && [node.before && !alike ? "after" : "type", tensor(node.after)],

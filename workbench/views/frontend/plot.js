@@ -2,7 +2,18 @@
 import { fill, h, svg } from "./dom.js";
 import * as format from "./format.js";
 
+const JUMP = 100;
 const [HEIGHT, LEFT, RIGHT, TOP, FLOOR] = [118, 46, 12, 22, 98];
+
+/** The first node that differs, unless a later one dwarfs all before it: those were rounding. */
+function entryOf(differing) {
+  let [entry, steepest, worst] = [differing[0], JUMP, differing[0]?.error];
+  for (const node of differing) {
+    if (node.error / worst > steepest) [entry, steepest] = [node, node.error / worst];
+    worst = Math.max(worst, node.error);
+  }
+  return entry;
+}
 
 export function createPlot(store) {
   let shown = { nodes: [], against: null };
@@ -13,7 +24,8 @@ export function createPlot(store) {
     const { nodes, against } = shown;
     const compared = nodes.filter((node) => node.error !== undefined);
     const differing = compared.filter((node) => node.error > 0);
-    element.dataset.enters = differing[0]?.name ?? "";
+    const first = entryOf(differing);
+    element.dataset.enters = first?.name ?? "";
     if (!differing.length) {
       const rest = nodes.length - compared.length;
       const words = `No difference from ${against} in the ${format.count(compared.length)} nodes compared; ${format.count(rest)} could not be.`;
@@ -30,13 +42,13 @@ export function createPlot(store) {
       svg("line", { class: "rule", x1: LEFT, x2: width - RIGHT, y1: at, y2: at }),
       svg("text", { x: LEFT - 6, y: at + 3, "text-anchor": "end" }, label),
     ];
-    const [first, selected] = [differing[0], nodes.find((node) => node.name === store.state.node)];
+    const selected = nodes.find((node) => node.name === store.state.node);
     const onRight = x(first) > width / 2;
     const onclick = (event) => {
       const at = event.clientX - element.getBoundingClientRect().left;
       store.show(compared.reduce((a, b) => (Math.abs(x(b) - at) < Math.abs(x(a) - at) ? b : a)).name);
     };
-    const entry = `enters at ${first.name} (${format.error(first.error)})`;
+    const entry = `${first === differing[0] ? "enters" : "jumps"} at ${first.name} (${format.error(first.error)})`;
     fill(
       element,
       svg(

@@ -142,7 +142,8 @@ export class Store {
       if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
       const around = this.state.around === null ? null : node;
       const chosen = finding >= 0 ? { finding } : {};
-      this.set({ stage, node, around, reveal: node, base: null, ...chosen, ...patch });
+      const opened = this.live ? this.state.opened : null;
+      this.set({ stage, node, around, opened, reveal: node, base: null, ...chosen, ...patch });
     };
     if (!anchor) return arrive(null);
     const followed = this.ask("node", anchor).then(({ trail }) => trail[stage]);

@@ -50,6 +50,9 @@ class Answers:
     def graph(self, stage: int, base: int | None = None, shown: Shown = "after") -> Graph:
         return self._graph(self._diff(stage, base), shown)
 
+    def tree(self, stage: int) -> Tree:
+        return self._tree(self.graph(stage))
+
     def table(self, stage: int) -> Answer:
         return listing.table(self.graph(stage))
 
@@ -82,14 +85,18 @@ class Answers:
         edit: Sequence[str] | None = None,
         opened: Sequence[str] | None = None,
         reveal: str | None = None,
+        inside: str | None = None,
     ) -> Answer:
-        """What is `around` a node, the nodes of an `edit`, or the whole with groups `opened`."""
+        """What is `around` a node, the nodes of an `edit`, or the whole with groups `opened`.
+
+        `reveal` also opens the way to a node, and `inside` the way into a group.
+        """
         try:
             if around is not None:
                 return self._around(stage, around, reach)
             graph = self.graph(stage, base, side)
             if edit is None:
-                return self._folded(stage, graph, opened, reveal)
+                return self._folded(stage, graph, opened, reveal, inside)
             names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
             names = [name for name in names if name in graph.vertices]
             return self._painter(stage, graph).local(names, edit[-1])
@@ -117,12 +124,17 @@ class Answers:
         return self._painter(stage, graph).local(names, name)
 
     def _folded(
-        self, stage: int, graph: Graph, opened: Sequence[str] | None, reveal: str | None
+        self,
+        stage: int,
+        graph: Graph,
+        opened: Sequence[str] | None,
+        reveal: str | None,
+        inside: str | None,
     ) -> Answer:
         tree = self._tree(graph)
         weights = [reveal] if reveal and reveal in graph.inlined else []
         anchor = next(iter(graph.users[weights[0]]), None) if weights else reveal
-        needed = [group.id for group in tree.path_to(anchor or "")]
+        needed = [group.id for group in tree.path_to(inside or anchor or "")]
         wanted = tree.overview() if opened is None else [g for g in opened if g in tree.groups]
         kept = tree.within_budget(wanted, needed)
         scene = self._painter(stage, graph).folded(tree, set(kept), weights)

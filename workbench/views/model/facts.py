@@ -19,7 +19,8 @@ def short_dtype(dtype: object) -> str:
 
 
 def _sizes(sizes: Iterable[int | None]) -> str:
-    return "(" + ",".join("*" if size is None else str(size) for size in sizes) + ")"
+    parts = ["*" if size is None else str(size) for size in sizes]
+    return f"({','.join(parts)}{',' * (len(parts) == 1)})"
 
 
 def type_text(value: Any) -> str:

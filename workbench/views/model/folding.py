@@ -3,11 +3,13 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
+from workbench.core.program import CALLS
 from workbench.views.model.graph import Graph
 
 MOST_BOXES = 300
-_MOST_CHILDREN, _RANGES, _SHOWN_WHOLE = 48, 20, 32
+_MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 4
 
 
 @dataclass(eq=False)
@@ -24,6 +26,8 @@ class Tree:
         self.root = _by_module(graph)
         self.groups: dict[str, Group] = {}
         self.home: dict[str, Group] = {}
+        if len(graph.vertices) - len(graph.inlined) > _SHOWN_WHOLE:
+            _gather_loose_nodes(self.root, graph)
         self._settle(self.root)
 
     def _settle(self, group: Group) -> None:
@@ -39,8 +43,8 @@ class Tree:
                 group.members.append(child)
 
     def path_to(self, name: str) -> list[Group]:
-        """The groups that hold a node, outermost first and without the root."""
-        path, group = [], self.home.get(name)
+        """The groups to open to see a node or a group's children, outermost first."""
+        path, group = [], self.home.get(name) or self.groups.get(name)
         while group and group.parent:
             path.append(group)
             group = group.parent
@@ -87,6 +91,22 @@ def _by_module(graph: Graph) -> Group:
             path = vertex.prefix.rstrip(".") or ("" if at_edge else vertex.module)
             group_at(path).children.append(name)
     return groups[""]
+
+
+def _gather_loose_nodes(root: Group, graph: Graph) -> None:
+    """Fold the top level's own stretches of nodes, as for a mask, which would bury its modules."""
+
+    def is_loose(child: Group | str) -> bool:
+        return isinstance(child, str) and graph.vertices[child].node.op in CALLS
+
+    if any(isinstance(child, Group) for child in root.children):
+        stretches = [(loose, list(part)) for loose, part in groupby(root.children, is_loose)]
+        root.children, count = [], 0
+        for loose, part in stretches:
+            if loose and len(part) > _MOST_LOOSE:
+                count += 1
+                part = [Group(f"/({count})", f"{part[0]} … {part[-1]}", part)]
+            root.children += part
 
 
 def _unwrapped(child: Group | str) -> Group | str:

@@ -1,7 +1,7 @@
 """One stage, or two laid over each other, as a flat graph that includes the nodes of bodies."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -100,12 +100,20 @@ class Graph:
     @cached_property
     def from_weights(self) -> set[str]:
         """Nodes that no input of the model reaches, so that their values tell of the weights."""
+        reached = self._downstream(lambda v: v.node.op == "placeholder" and not v.prefix)
+        return self.vertices.keys() - reached
+
+    @cached_property
+    def from_stand_ins(self) -> set[str]:
+        """Nodes that gave nothing and took the earlier stage's value, and all that read it."""
+        return self._downstream(lambda vertex: bool(vertex.step and vertex.step.borrowed))
+
+    def _downstream(self, is_start: Callable[[Vertex], bool]) -> set[str]:
         reached: set[str] = set()
         for name, vertex in self.vertices.items():
-            is_input = vertex.node.op == "placeholder" and not vertex.prefix
-            if is_input or not reached.isdisjoint(vertex.inputs):
+            if is_start(vertex) or not reached.isdisjoint(vertex.inputs):
                 reached.add(name)
-        return self.vertices.keys() - reached
+        return reached
 
 
 def _vertices(changes: Changes, shown: Shown, prefix: str, old_prefix: str) -> Iterator[Vertex]:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.compare.changes import show_argument
-from workbench.compare.tensors import equal
+from workbench.compare.tensors import equal, has_data
 from workbench.core.errors import summarize
 from workbench.core.program import named_arguments, op_name
 from workbench.core.values import identity, tensors_in
@@ -33,7 +33,9 @@ class Inspector:
         place = vertex.side.program.place(vertex.local)
         why = memory.failed_view(vertex.side, vertex.local)
         withheld = self._hides_weights and name in graph.from_weights
-        same = None if old is None or value is None else equal(value, old)
+        same = (
+            equal(value, old) if all(v is not None and has_data(v) for v in (old, value)) else None
+        )
         tensors = tensors_in(value)
         return {
             "name": name,
@@ -46,6 +48,7 @@ class Inspector:
             "users": graph.users[name][:_MOST_LINKS],
             "raises": summarize(step.error) if step and step.error else None,
             "ran": node.op == "output" or bool(step and step.has_value and not step.borrowed),
+            "afterCrash": value is not None and name in graph.from_stand_ins,
             "after": facts(value),
             "before": facts(old),
             "device": str(tensors[0].device) if tensors else None,

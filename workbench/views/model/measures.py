@@ -1,11 +1,15 @@
 """A number for each node: its error, its time or its memory."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from workbench.compare.tensors import relative_gap
+import torch
+from torch import Tensor
+
+from workbench.compare.tensors import has_data, relative_gap
 from workbench.core.program import CALLS
-from workbench.core.values import is_plain, storage_id, tensors_in
+from workbench.core.values import identity, is_plain, storage_id, tensors_in
 from workbench.views.model.facts import number
 from workbench.views.model.folding import Tree
 from workbench.views.model.graph import Graph, Vertex
@@ -14,7 +18,24 @@ from workbench.views.model.graph import Graph, Vertex
 def error_of(vertex: Vertex) -> float | None:
     """None where nothing was compared, which is not the same as no error."""
     new, old = vertex.value, vertex.old_value
-    return None if new is None or old is None else relative_gap(new, old)
+    if new is None or old is None:
+        return None
+    if identity(new) == identity(old) and has_data(new):
+        return 0.0
+    if _are_alike(new, old):  # The usual case, in a tenth of the time of the general one.
+        gap, scale = (new - old).abs_().max().item(), old.abs().max().item()
+        if math.isfinite(gap) and scale:
+            return gap / scale
+    return relative_gap(new, old)
+
+
+def _are_alike(new: Any, old: Any) -> bool:
+    return (
+        all(isinstance(t, Tensor) and is_plain(t) and t.dtype == torch.float32 for t in (new, old))
+        and (new.shape, new.device) == (old.shape, old.device)
+        and new.numel() > 0
+        and not new.is_meta
+    )
 
 
 def seconds_of(vertex: Vertex) -> float | None:

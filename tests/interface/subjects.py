@@ -1,0 +1,59 @@
+"""Small lowerings, built the same way in tests and in the kernels that they start."""
+
+import torch
+from torch import nn
+
+import workbench as wb
+from workbench import examples
+
+aten = torch.ops.aten
+HOSTILE = '<img src=x onerror="throw 1"></script><script>throw 2</script>\\N\\l\'&amp;'
+
+
+def clone_bug():
+    return wb.debug(*examples.tiny_transformer(2), examples.PIPELINE)
+
+
+def loaded():
+    return wb.trace(*examples.tiny_transformer(2)).load(examples.PIPELINE)
+
+
+def idle(gm):
+    pass
+
+
+def approximate_gelu(gm):
+    gm.graph.find_nodes(op="call_function", target=aten.gelu.default)[-1].kwargs = {
+        "approximate": "tanh"
+    }
+
+
+def wrong_numbers():
+    return wb.debug(*examples.tiny_transformer(2), [idle, approximate_gelu])
+
+
+def hostile():
+    """Markup in a module's path, a source line, a pass's name and an exception."""
+    module = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid()))
+    for node in module.graph.nodes:
+        node.meta["nn_module_stack"] = {"key": (HOSTILE, "Module")}
+        node.meta["stack_trace"] = f'File "model.py", line 1, in forward\n    {HOSTILE}'
+
+    def raises(gm):
+        raise ValueError(HOSTILE)
+
+    raises.__name__ = HOSTILE
+    return wb.debug(module, torch.ones(2), [raises])
+
+
+def chain(nodes, with_modules):
+    """A long graph, made directly because tracing it would take minutes."""
+    graph = torch.fx.Graph()
+    last = graph.placeholder("x")
+    for index in range(nodes):
+        last = graph.call_function((aten.sin.default, aten.cos.default)[index % 2], (last,))
+        if with_modules:
+            path = f"layers.{index // 100}.part_{index // 10 % 10}"
+            last.meta["nn_module_stack"] = {path: (path, "Module")}
+    graph.output(last)
+    return wb.trace(torch.fx.GraphModule(nn.Module(), graph), torch.ones(2))

@@ -1,0 +1,318 @@
+"""One JupyterLab and one kernel serve all of these tests, and each displays a fresh lowering."""
+
+import json
+import re
+
+import nbformat
+import pytest
+from nbconvert import HTMLExporter
+from playwright.sync_api import expect
+
+from tests.interface import subjects
+from tests.interface.browser import jupyterlab, settled, watched_page
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    with jupyterlab(tmp_path_factory.mktemp("jupyter")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def session(browser, lab):
+    page, problems = watched_page(browser)
+    notebook = lab.open(page)
+    notebook.python("import torch; from tests.interface import subjects; torch.set_num_threads(1)")
+    yield notebook, problems
+    page.close()
+
+
+@pytest.fixture
+def notebook(session):
+    notebook, problems = session
+    yield notebook
+    found, problems[:] = list(problems), []
+    assert found == []
+
+
+@pytest.fixture
+def page(browser):
+    page, problems = watched_page(browser)
+    yield page
+    page.close()
+    assert problems == []
+
+
+def show(notebook, subject):
+    return notebook.show(f"low = subjects.{subject}(); low")
+
+
+def press(workbench, name, role="button"):
+    workbench.get_by_role(role, name=name, exact=True).click()
+    settled(workbench)
+
+
+def box(within, name):
+    return within.locator(f'.box[data-id="{name}"]')
+
+
+def row(workbench, name):
+    return workbench.locator(f'[data-pass="{name}"]')
+
+
+def middle(locator):
+    found = locator.bounding_box()
+    return found["x"] + found["width"] / 2, found["y"] + found["height"] / 2
+
+
+def expect_the_clone_bug(workbench):
+    expect(workbench).to_have_attribute("data-stage", "remove_clones")
+    expect(workbench.locator(".banner")).to_contain_text("dims 2 and 3 cannot merge")
+    failing = workbench.locator(".box.selected[data-fault=error]")
+    expect(failing).to_contain_text("✗ view_9")
+    expect(failing.locator(".body")).to_have_css("fill", "rgb(201, 32, 44)")
+    assert middle(failing) == pytest.approx(middle(workbench.locator(".canvas")), abs=60)
+    expect(box(workbench, "-clone")).to_have_attribute("data-change", "removed")
+    expect(workbench.locator('.edge.scattered[data-to="view_9"]')).to_contain_text("(192,8,48,1)")
+    expect(workbench.locator(".memory-picture")).to_contain_text("step by 1 and also by 41")
+
+
+def test_it_opens_on_the_failure_and_hides_the_static_view(notebook):
+    workbench = show(notebook, "clone_bug")
+    expect_the_clone_bug(workbench)
+    expect(notebook.page.locator(".aten-workbench")).to_have_count(1)
+    expect(notebook.page.locator(".aten-workbench")).to_be_hidden()
+    press(workbench, "Next site")
+    expect(workbench).to_have_attribute("data-node", notebook.python("print(low.verdict.sites[1])"))
+
+
+def test_stepping_undoing_and_running_all(notebook):
+    workbench = show(notebook, "loaded")
+    expect(workbench).to_have_attribute("data-outcome", "incomplete")
+    expect(row(workbench, "split_addmm")).to_have_attribute("data-status", "pending")
+    press(workbench, "Step")
+    expect(workbench).to_have_attribute("data-stage", "split_addmm")
+    press(workbench, "Step")
+    expect_the_clone_bug(workbench)
+    press(workbench, "Undo")
+    assert notebook.python("print(*low.pending)") == "remove_clones fold_views"
+    press(workbench, "Run all")
+    expect(row(workbench, "fold_views")).to_have_attribute("data-status", "inherits")
+
+
+def test_switching_off_and_reordering_reach_python_and_back(notebook):
+    workbench = show(notebook, "clone_bug")
+    press(workbench, "Run remove_clones", "checkbox")
+    expect(workbench).to_have_attribute("data-outcome", "ok")
+    expect(workbench.locator(".banner")).to_contain_text("switched off")
+    assert notebook.python("print(low.verdict, *low.disabled)") == "None remove_clones"
+    notebook.python("low.enable('remove_clones')")
+    expect_the_clone_bug(workbench)
+
+    order = workbench.locator(".pass-list .name")
+    row(workbench, "fold_views").drag_to(row(workbench, "split_addmm"))
+    expect(order).to_have_text(["trace", "decompose", "fold_views", "split_addmm", "remove_clones"])
+    row(settled(workbench), "fold_views").click()
+    settled(workbench).locator(".pass-list").press("Alt+ArrowDown")
+    expect(order.nth(3)).to_have_text("fold_views")
+    assert notebook.python("print(low[3].name)") == "fold_views"
+
+
+def test_the_selection_is_shared_with_python_and_stays_in_place_across_stages(notebook):
+    workbench = show(notebook, "clone_bug")
+    box(workbench, "permute_3").click()
+    expect(workbench.locator(".inspector h3")).to_have_text("permute_3")
+    expect(workbench.locator(".inspector .histogram")).to_be_visible()
+    expect(workbench.locator("[data-section=Source]")).to_contain_text(
+        "context.permute(0, 2, 1, 3)"
+    )
+    assert notebook.python("print(*low.selection)") == "remove_clones permute_3"
+
+    before = middle(box(workbench, "permute_3"))
+    notebook.page.keyboard.press("[")
+    expect(workbench).to_have_attribute("data-stage", "split_addmm")
+    assert middle(box(settled(workbench), "permute_3")) == pytest.approx(before, abs=1)
+    notebook.page.keyboard.press("ArrowDown")
+    expect(workbench).to_have_attribute("data-node", "clone")
+    expect(workbench.locator(".history")).to_contain_text("remove_clones removed")
+
+    notebook.python("low.select('trace', 'gelu')")
+    expect(workbench).to_have_attribute("data-stage", "trace")
+    expect(workbench.locator(".box.selected")).to_contain_text("aten.gelu")
+
+
+def test_the_diff_in_each_form(notebook):
+    workbench = show(notebook, "clone_bug")
+    press(workbench, "Diff", "tab")
+    expect(workbench.locator(".edit[aria-current]")).to_contain_text("same edit ×2")
+    box(workbench, "-clone").click()
+    expect(workbench.locator(".inspector .badge")).to_have_text("removed")
+    assert notebook.python("print(*low.selection)") == "split_addmm clone"
+
+    press(workbench, "Side by side")
+    before, after = (workbench.locator(f"[data-side={side}]") for side in ("before", "after"))
+    expect(box(after, "-clone")).to_have_count(0)
+    box(before, "permute_3").click()
+    expect(after.locator(".box.selected")).to_have_attribute("data-id", "permute_3")
+    press(workbench, "Whole graph")
+    box(after, "/layers.0").click()
+    expect(box(before, "/layers.0.attention")).to_contain_text("−1")
+
+    press(workbench, "Code")
+    expect(workbench.locator(".line[data-change=removed]").first).to_contain_text("aten.clone")
+    workbench.get_by_label("From stage").select_option(label="decompose")
+    expect(workbench.locator(".source")).to_contain_text("aten.mm.default")
+    press(workbench, "Pass source")
+    expect(workbench.locator(".source")).to_contain_text("def remove_clones")
+
+
+def test_unfolding_searching_overlays_and_the_camera(notebook):
+    workbench = show(notebook, "clone_bug")
+    press(workbench, "model")
+    expect(box(workbench, "/layers.1")).to_have_attribute("data-fault", "error")
+    box(workbench, "/layers.0").click()
+    expect(box(workbench, "/layers.0.attention")).to_have_count(1)
+    workbench.locator('[data-frame="/layers.0"]').click()
+    expect(box(workbench, "/layers.0.attention")).to_have_count(0)
+
+    notebook.page.keyboard.press("/")
+    notebook.page.keyboard.type("gelu layers.1")
+    notebook.page.keyboard.press("Enter")
+    expect(workbench.locator(".box.selected")).to_have_attribute("data-id", "gelu_1")
+    expect(workbench.locator(".crumbs")).to_have_text("model›layers›1›feed_forward›1")
+    workbench.get_by_label("Overlay").select_option("memory")
+    gelu = box(workbench, "gelu_1")
+    expect(gelu.locator(".measure")).to_have_text("3 KiB")  # 6 tokens of 128 floats.
+
+    (x, y), width = middle(gelu), gelu.bounding_box()["width"]
+    notebook.page.mouse.move(x, y)
+    notebook.page.mouse.down()
+    notebook.page.mouse.move(x + 50, y + 30)
+    notebook.page.mouse.up()
+    assert middle(gelu) == pytest.approx((x + 50, y + 30), abs=1)
+    press(workbench, "Zoom in")
+    assert gelu.bounding_box()["width"] > width
+    press(workbench, "Fit")
+    assert gelu.bounding_box()["width"] < width
+
+
+def test_the_table_the_plot_and_the_pass_filter(notebook):
+    workbench = show(notebook, "wrong_numbers")
+    expect(box(workbench, "gelu_1")).to_contain_text("approximate: 'none' → 'tanh'")
+    expect(workbench.locator(".error-map")).to_be_visible()
+    press(workbench, "Nodes", "tab")
+    expect(workbench.locator(".plot")).to_have_attribute("data-enters", "gelu_1")
+    press(workbench, "Error")
+    worst = notebook.python("print(low[-1].nodes.error.max())")
+    shown = workbench.locator(".rows-body .cell-error").first.inner_text()
+    assert float(shown) == pytest.approx(float(worst), rel=0.06)
+    workbench.get_by_label("Filter nodes").fill("aten.gelu")
+    expect(workbench.locator(".rows-body .cell-name")).to_have_text(["~ gelu_1", "gelu"])
+    press(workbench, "Code", "tab")
+    expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("approximate='tanh'")
+
+    workbench.get_by_label("Hide idle").check()
+    names = workbench.locator(".pass-list .name")
+    expect(names).to_have_text(["trace", "decompose", "approximate_gelu"])
+    workbench.get_by_label("Filter passes").fill("gelu")
+    expect(names).to_have_text(["approximate_gelu"])
+
+
+def test_both_themes_and_a_narrow_window(notebook):
+    def brightness(style):
+        colour = frame.evaluate(f"frame => getComputedStyle(frame).{style}")
+        return int(re.search(r"\d+", colour)[0])
+
+    workbench = show(notebook, "clone_bug")
+    frame = workbench.locator(".frame")
+    for theme, sign in (("Dark", -1), ("Light", 1)):
+        notebook.set_theme(theme)
+        expect(workbench).to_have_attribute("data-theme", theme.lower())
+        assert sign * (brightness("backgroundColor") - brightness("color")) > 180
+    notebook.page.set_viewport_size({"width": 900, "height": 1000})
+    expect(workbench.locator(".inspector")).to_have_css("border-left-width", "0px")
+    assert workbench.locator(".canvas").bounding_box()["width"] > 450
+    assert frame.evaluate("frame => frame.scrollWidth <= frame.clientWidth")
+    notebook.page.set_viewport_size({"width": 1440, "height": 1000})
+
+
+def test_a_layout_that_runs_long_falls_back_to_the_listing(notebook):
+    workbench = show(notebook, "clone_bug")
+    notebook.python(
+        "from workbench.views.model import geometry\n"
+        "usual, geometry.SECONDS = geometry.SECONDS, 1e-6; geometry._laid_out.cache_clear()"
+    )
+    try:
+        press(workbench, "Modules")
+    finally:
+        notebook.python("geometry.SECONDS = usual")
+    expect(workbench.locator(".message")).to_contain_text("Graphviz took over")
+    expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("view_9 = ")
+
+
+def expect_markup_as_text(workbench):
+    expect(workbench.locator(".banner")).to_contain_text(subjects.HOSTILE)
+    expect(workbench.locator(".pass-list .name").last).to_have_text(subjects.HOSTILE)
+    expect(workbench.locator(".module text")).to_contain_text(subjects.HOSTILE[:30])
+    workbench.locator(".box.node").first.click()
+    expect(workbench.locator(".quote")).to_have_text(subjects.HOSTILE)
+    press(workbench, "Nodes", "tab")
+    expect(workbench.locator(".rows-body .cell-module").nth(1)).to_have_text(subjects.HOSTILE)
+    expect(workbench.locator("img, script")).to_have_count(0)
+
+
+def test_markup_in_names_is_text(notebook):
+    expect_markup_as_text(show(notebook, "hostile"))
+
+
+def test_the_verdict_and_picture_outlive_the_kernel(notebook, lab, page, tmp_path):
+    def expect_static_view():
+        expect(page.locator(".aten-workbench")).to_contain_text("dims 2 and 3 cannot merge")
+        picture = page.get_by_alt_text("The graph around view_9")
+        expect(picture).to_be_visible()
+        assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
+
+    show(notebook, "clone_bug")
+    saved = notebook.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON()")
+    content = nbformat.reads(json.dumps(saved), 4)
+    converted, _ = HTMLExporter(template_name="basic").from_notebook_node(content)
+    (tmp_path / "converted.html").write_text(converted, encoding="utf-8")
+    page.goto((tmp_path / "converted.html").as_uri())
+    expect_static_view()
+    lab.open(page, content)
+    expect_static_view()
+
+
+def open_file(page, lowering, folder):
+    page.goto(lowering.to_html(folder / "report.html").as_uri())
+    return settled(page.locator(".aten-workbench-live"))
+
+
+def test_the_html_file_works_alone(page, broken, tmp_path):
+    workbench = open_file(page, broken, tmp_path)
+    expect_the_clone_bug(workbench)
+    expect(workbench.get_by_role("button", name="Step")).to_have_count(0)
+    for stage in broken:
+        row(workbench, stage.name).click()
+        expect(workbench).to_have_attribute("data-stage", stage.name)
+        expect(settled(workbench).locator(".box.selected")).to_be_visible()
+    press(workbench, "Diff", "tab")
+    press(workbench, "Side by side")
+    expect(workbench.locator("[data-side=before] [data-change=removed]")).to_contain_text("view")
+    press(workbench, "Graph", "tab")
+    press(workbench, "Modules")
+    box(workbench, "/layers.1").click()
+    expect(box(workbench, "/layers.1.attention")).to_have_count(1)
+    workbench.get_by_label("Search nodes").fill("gelu_1")
+    workbench.get_by_label("Search nodes").press("Enter")
+    expect(workbench.locator(".message")).to_contain_text("does not hold that view")
+    expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("gelu_1 = ")
+    expect(workbench.locator(".inspector .histogram")).to_be_visible()
+    page.emulate_media(color_scheme="dark")
+    expect(workbench).to_have_attribute("data-theme", "dark")
+
+
+def test_markup_in_the_html_file_is_text(page, tmp_path):
+    expect_markup_as_text(open_file(page, subjects.hostile(), tmp_path))
