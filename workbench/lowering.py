@@ -4,9 +4,8 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +44,7 @@ class Lowering:
         self._stages = [Stage(first, self._records)]
         self._plan = Plan(waiting=items_of(pending))
         self._selection: Selection | None = None
-        self._watchers: list[Callable[[], None]] = []
+        self._widget: Workbench | None = None
         # JupyterLab delivers a widget's messages on a thread of their own, even while a cell runs.
         self._lock = threading.RLock()
 
@@ -136,16 +135,21 @@ class Lowering:
     def _ipython_display_(self) -> None:
         display.show(repr(self), self._repr_html_, lambda: self.widget)
 
-    @cached_property
+    @property
     def widget(self) -> "Workbench":
-        """The interactive view as an ipywidget, to place in a layout or to observe."""
+        """The interactive view as an ipywidget, to place in a layout or to observe.
+
+        Jupyter keeps a widget, and so this lowering and its tensors, until the widget's `close`.
+        """
         try:
             from workbench.views.widget import Workbench
         except ImportError as error:
             raise WorkbenchError(
                 f"the interactive view needs {error.name}", "pip install anywidget"
             ) from error
-        return Workbench(self)
+        if self._widget is None or self._widget.comm is None:
+            self._widget = Workbench(self)
+        return self._widget
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the workbench as one file that needs no kernel or network, and holds no weights."""
@@ -177,8 +181,10 @@ class Lowering:
         return Snapshot(tuple(self._records), diffs, tuple(rows), str(self.device))
 
     def _notify(self) -> None:
-        for watcher in self._watchers:
-            watcher()
+        if self._selection and not self._snapshot().holds(self._selection):
+            self._selection = None
+        if self._widget is not None:
+            self._widget.follow_lowering()
 
     # Stepping
 

@@ -90,10 +90,12 @@ class Notebook:
         """Run code in the notebook's kernel, and return what it printed."""
         return self.page.evaluate(_EXECUTE, code)
 
-    def run(self, code: str) -> None:
-        """Put code in the first cell and run it."""
+    def set_cell(self, code: str) -> None:
         script = "c => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(c)"
         self.page.evaluate(script, code)
+
+    def run(self, code: str) -> None:
+        self.set_cell(code)
         self.command("notebook:run-all-cells")
         expect(self.page.locator("[data-mime-type='application/vnd.jupyter.error']")).to_have_count(
             0

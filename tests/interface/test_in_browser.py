@@ -294,10 +294,12 @@ def test_the_html_file_works_alone(page, broken, tmp_path):
     workbench = open_file(page, broken, tmp_path)
     expect_the_clone_bug(workbench)
     expect(workbench.get_by_role("button", name="Step")).to_have_count(0)
-    for stage in broken:
+    for stage in broken.stages[:-1]:
         row(workbench, stage.name).click()
         expect(workbench).to_have_attribute("data-stage", stage.name)
         expect(settled(workbench).locator(".box.selected")).to_be_visible()
+    row(workbench, "fold_views").click()  # It removes the selected node.
+    expect(box(workbench, "/layers.1")).to_have_attribute("data-fault", "error")
     press(workbench, "Diff", "tab")
     press(workbench, "Side by side")
     expect(workbench.locator("[data-side=before] [data-change=removed]")).to_contain_text("view")

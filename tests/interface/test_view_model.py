@@ -1,4 +1,5 @@
 import base64
+import gc
 import gzip
 import importlib
 import json
@@ -7,6 +8,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -157,6 +159,18 @@ def test_the_source_of_a_pass_is_its_own_text(broken):
     code = "".join(words for _, words in answers_of(broken).source(3)["tokens"])
     assert code.startswith("def remove_clones(")
     assert examples.remove_clones.__doc__ in code
+
+
+def test_closing_the_widget_frees_the_lowering():
+    lowering = subjects.clone_bug()
+    first = lowering.widget
+    first.close()
+    assert lowering.widget is not first
+    lowering.widget.close()
+    held = weakref.ref(lowering)
+    del lowering, first
+    gc.collect()
+    assert held() is None
 
 
 def test_importing_loads_no_notebook_library():

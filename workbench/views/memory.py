@@ -102,7 +102,7 @@ class ViewExplanation:
         at = element // unit % size
         walks = []
         for start in dict.fromkeys((0, element - at * unit)):
-            kept = range(size) if size <= 6 else sorted({0, 1, at, min(at + 2, size - 1), at + 1})
+            kept = range(size) if size <= 8 else sorted({0, 1, at, at + 1})
             steps = [
                 self._step(dim, start + a * unit) if b == a + 1 else None for a, b in pairwise(kept)
             ]

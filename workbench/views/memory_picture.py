@@ -54,7 +54,7 @@ class Picture:
         if self.count <= _DRAWN_WHOLE:
             return list(range(self.count))
         starts = [*range(0, self.count, self.run_length)[:_FIRST_RUNS], self.intruder or 0]
-        ends = {start + offset for start in starts for offset in (0, 1, self.run_length - 1)}
+        ends = {start + offset for start in starts for offset in (0, self.run_length - 1)}
         return sorted(ends | {element for walk in self.walks for element in walk.elements})
 
     def _cell(self, elements: Sequence[int]) -> str:
@@ -111,6 +111,6 @@ def framed(possible: bool, headline: str, figure: str, reasons: Sequence[str]) -
     mark = f'<b style="color:{_GREEN if possible else _RED}">{"✓" if possible else "✗"}</b>'
     words = "".join(f'<div style="margin-top:6px">{escape(line)}</div>' for line in reasons)
     return (
-        '<div class="memory-picture" style="max-width:620px;font-size:12px;line-height:1.4">'
+        '<div class="memory-picture" style="max-width:800px;margin-bottom:10px;font-size:12px;line-height:1.4">'
         f"<div>{mark} {escape(headline)}</div>{figure}{words}</div>"
     )

@@ -19,7 +19,6 @@ _ACTIONS = ("step", "resume", "undo", "enable", "disable", "move")
 class Subject(Protocol):
     """What the widget needs of a lowering, besides the methods that `_ACTIONS` names."""
 
-    _watchers: list[Any]
     _progress: bool | None
 
     @property
@@ -45,11 +44,10 @@ class Workbench(anywidget.AnyWidget):
             selection=lowering.selection._asdict(),
             static_class=f"aten-workbench-{uuid.uuid4().hex}",
         )
-        lowering._watchers.append(self._follow_lowering)
         self.observe(self._follow_browser, "selection")
         self.on_msg(self._reply)
 
-    def _follow_lowering(self) -> None:
+    def follow_lowering(self) -> None:
         with self._lowering._lock, self.hold_sync():
             snapshot = self._lowering._snapshot()
             if not snapshot.same_as(self._answers.snapshot):

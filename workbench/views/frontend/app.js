@@ -39,7 +39,8 @@ export function mount(parent, source, overview, selection) {
     "/": () => search.focus(),
     ...Object.fromEntries(Object.keys(tabs).map((tab, i) => [i + 1, () => store.set({ tab })])),
   });
-  const onkeydown = (event) => event.target.matches("input[type=search], select") || shortcuts(event);
+  const onkeydown = (event) =>
+    event.target.matches("input[type=search], select") || shortcuts(event);
   const centre = h("main", {}, h("div.bar.top", {}, tabList, search.element), page);
   const frame = h(
     source.live ? "div.frame" : "div.frame.whole-page",
@@ -47,7 +48,11 @@ export function mount(parent, source, overview, selection) {
     banner.element,
     h("div.panels", {}, passes.element, centre, inspector.element),
   );
-  fill(host.attachShadow({ mode: "open" }), h("style", {}, frameStyle, graphStyle, panelStyle), frame);
+  fill(
+    host.attachShadow({ mode: "open" }),
+    h("style", {}, frameStyle, graphStyle, panelStyle),
+    frame,
+  );
   parent.append(host);
 
   store.subscribe(() => {
@@ -55,7 +60,10 @@ export function mount(parent, source, overview, selection) {
     Object.assign(host.dataset, { stage: store.stage.name, node: node ?? "", tab });
     host.dataset.outcome = store.overview.outcome;
     const tabButton = ([name, title]) =>
-      button(title, () => store.set({ tab: name }), { role: "tab", "aria-selected": String(name === tab) });
+      button(title, () => store.set({ tab: name }), {
+        role: "tab",
+        "aria-selected": String(name === tab),
+      });
     refill(tabList, Object.entries(TITLES).map(tabButton));
     if (page.firstChild !== tabs[tab].element) {
       const hadFocus = page.contains(host.shadowRoot.activeElement);

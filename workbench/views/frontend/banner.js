@@ -40,11 +40,15 @@ export function createBanner(store) {
 
   function chip(finding, index) {
     const stage = store.overview.stages[finding.stage].name;
-    return button(`${MARKS[finding.severity]} ${stage}: ${finding.kind}`, () => store.showFinding(index), {
-      class: `chip ${finding.severity}`,
-      "data-key": `finding ${index}`,
-      "aria-pressed": String(index === store.state.finding),
-    });
+    return button(
+      `${MARKS[finding.severity]} ${stage}: ${finding.kind}`,
+      () => store.showFinding(index),
+      {
+        class: `chip ${finding.severity}`,
+        "data-key": `finding ${index}`,
+        "aria-pressed": String(index === store.state.finding),
+      },
+    );
   }
 
   function update() {

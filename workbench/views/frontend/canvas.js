@@ -26,7 +26,12 @@ export function createCanvas(label, actions) {
   });
   const element = h(
     "div.canvas",
-    { tabindex: 0, role: "application", "aria-label": label, onkeydown: (e) => e.target === element && keys(e) },
+    {
+      tabindex: 0,
+      role: "application",
+      "aria-label": label,
+      onkeydown: (e) => e.target === element && keys(e),
+    },
     surface,
     h(
       "div.zoom.toggles",
@@ -69,7 +74,11 @@ export function createCanvas(label, actions) {
     const start = scene.boxes.filter((box) => box.y < height / scale).map((box) => box.x);
     const fits = scene.w * scale <= width || !start.length;
     const middle = fits ? scene.w / 2 : start.toSorted((a, b) => a - b)[start.length >> 1];
-    look({ scale, x: width / 2 - middle * scale, y: Math.max(MARGIN, (height - scene.h * scale) / 2) });
+    look({
+      scale,
+      x: width / 2 - middle * scale,
+      y: Math.max(MARGIN, (height - scene.h * scale) / 2),
+    });
   }
 
   /** As near the middle as it can be without giving up part of the scene for empty space. */
@@ -79,7 +88,11 @@ export function createCanvas(label, actions) {
       const ends = [MARGIN, room - size * scale - MARGIN];
       return Math.min(Math.max(room / 2 - at * scale, Math.min(...ends)), Math.max(...ends));
     };
-    look({ scale, x: place(element.clientWidth, box.x, scene.w), y: place(element.clientHeight, box.y, scene.h) });
+    look({
+      scale,
+      x: place(element.clientWidth, box.x, scene.w),
+      y: place(element.clientHeight, box.y, scene.h),
+    });
   }
 
   function zoom(factor, x = element.clientWidth / 2, y = element.clientHeight / 2) {
@@ -103,7 +116,8 @@ export function createCanvas(label, actions) {
     if (down.button !== 0) return;
     const start = camera;
     const drag = new AbortController();
-    const listen = (type, listener) => window.addEventListener(type, listener, { signal: drag.signal });
+    const listen = (type, listener) =>
+      window.addEventListener(type, listener, { signal: drag.signal });
     let moved = false;
     listen("pointermove", (event) => {
       const [x, y] = [event.clientX - down.clientX, event.clientY - down.clientY];
@@ -128,8 +142,13 @@ export function createCanvas(label, actions) {
   }
 
   function linked(box, here, there) {
-    const others = scene.edges.filter((edge) => edge[here] === box.id).map((edge) => boxOf(edge[there]));
-    return nearest(box, others.map((other) => boxOf(other.stands) ?? other));
+    const others = scene.edges
+      .filter((edge) => edge[here] === box.id)
+      .map((edge) => boxOf(edge[there]));
+    return nearest(
+      box,
+      others.map((other) => boxOf(other.stands) ?? other),
+    );
   }
 
   function beside(box, direction) {
@@ -167,7 +186,8 @@ export function createCanvas(label, actions) {
 
   function select(id) {
     selected = id;
-    for (const box of world.querySelectorAll(".box")) box.classList.toggle("selected", box.dataset.id === id);
+    for (const box of world.querySelectorAll(".box"))
+      box.classList.toggle("selected", box.dataset.id === id);
     for (const edge of world.querySelectorAll(".edge")) {
       edge.classList.toggle("selected", edge.dataset.from === id || edge.dataset.to === id);
     }

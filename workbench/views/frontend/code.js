@@ -2,7 +2,8 @@
 import { h, message } from "./dom.js";
 import { SIGNS } from "./format.js";
 
-const PARTS = /(#.*$)|('[^']*')|([\w.]+(?=\())|((?<![\w.])-?\d[\d.e+-]*|\b(?:True|False|None)\b)|(^return\b)/g;
+const PARTS =
+  /(#.*$)|('[^']*')|([\w.]+(?=\())|((?<![\w.])-?\d[\d.e+-]*|\b(?:True|False|None)\b)|(^return\b)/g;
 const KINDS = ["comment", "string", "call", "number", "keyword"];
 const CHANGES = { "+": "added", "-": "removed", "~": "changed" };
 
@@ -12,7 +13,10 @@ function coloured(line) {
   const pieces = [];
   let end = 0;
   for (const found of line.matchAll(PARTS)) {
-    pieces.push(line.slice(end, found.index), token(KINDS[found.slice(1).findIndex(Boolean)], found[0]));
+    pieces.push(
+      line.slice(end, found.index),
+      token(KINDS[found.slice(1).findIndex(Boolean)], found[0]),
+    );
     end = found.index + found[0].length;
   }
   return [...pieces, line.slice(end)];
@@ -28,11 +32,25 @@ export function codeCells({ code, change, raises, type }) {
 export function editLines(lines) {
   return lines.map((line) => {
     const change = CHANGES[line[0]];
-    return h("div.line", { "data-change": change }, h("span.sign", {}, SIGNS[change]), h("span", {}, coloured(line.slice(2))));
+    return h(
+      "div.line",
+      { "data-change": change },
+      h("span.sign", {}, SIGNS[change]),
+      h("span", {}, coloured(line.slice(2))),
+    );
   });
 }
 
 export function passSource({ missing, place, tokens }) {
   if (missing) return message(missing);
-  return h("div.source", { tabindex: 0 }, h("p.muted", {}, place), h("pre", {}, tokens.map(([kind, text]) => token(kind, text))));
+  return h(
+    "div.source",
+    { tabindex: 0 },
+    h("p.muted", {}, place),
+    h(
+      "pre",
+      {},
+      tokens.map(([kind, text]) => token(kind, text)),
+    ),
+  );
 }

@@ -14,7 +14,11 @@ export function createDiffTab(store) {
   const actions = {
     pick: (box) => box.kind !== "group" && store.select(box.id),
     open: (box) => box.kind === "group" && regroup(box.id, [...opened, box.id]),
-    fold: (id) => regroup(id, opened.filter((other) => other !== id)),
+    fold: (id) =>
+      regroup(
+        id,
+        opened.filter((other) => other !== id),
+      ),
   };
   const canvases = {
     both: createCanvas("Both stages", actions),
@@ -48,9 +52,17 @@ export function createDiffTab(store) {
       h(
         "div.tools.pair",
         {},
-        menu("From stage", stages, from, (value) => store.set({ base: baseFor(Number(value), stage) }), !store.live),
+        menu(
+          "From stage",
+          stages,
+          from,
+          (value) => store.set({ base: baseFor(Number(value), stage) }),
+          !store.live,
+        ),
         "→",
-        menu("To stage", stages, stage, (value) => store.goTo(Number(value), { base: base === null ? null : baseFor(base, Number(value)) })),
+        menu("To stage", stages, stage, (value) =>
+          store.goTo(Number(value), { base: base === null ? null : baseFor(base, Number(value)) }),
+        ),
       ),
       toggles("Show the diff as", MODES, mode, setMode),
     );
@@ -66,11 +78,23 @@ export function createDiffTab(store) {
     return h(
       "div.edit",
       { "aria-current": chosen && "true" },
-      h("button", { "data-key": `edit ${index}`, title: edit.text, onclick: choose }, label, !edit.direct && h("span.muted", {}, "follows"), times),
+      h(
+        "button",
+        { "data-key": `edit ${index}`, title: edit.text, onclick: choose },
+        label,
+        !edit.direct && h("span.muted", {}, "follows"),
+        times,
+      ),
       chosen &&
         length > 1 &&
         store.live &&
-        h("span.stepper", {}, button("‹", go(-1), { "aria-label": "Previous place" }), `${view.site + 1}`, button("›", go(1), { "aria-label": "Next place" })),
+        h(
+          "span.stepper",
+          {},
+          button("‹", go(-1), { "aria-label": "Previous place" }),
+          `${view.site + 1}`,
+          button("›", go(1), { "aria-label": "Next place" }),
+        ),
     );
   }
 
@@ -81,7 +105,8 @@ export function createDiffTab(store) {
       list,
       h("div.edit", { "aria-current": view.edit === WHOLE && "true" }, whole),
       edits.slice(0, MOST_EDITS).map(editRow),
-      hidden > 0 && message(`… and ${hidden} more edits, which \`lowering.diff(a, b).edits\` lists.`),
+      hidden > 0 &&
+        message(`… and ${hidden} more edits, which \`lowering.diff(a, b).edits\` lists.`),
     );
     scrollWithin(list, list.querySelector("[aria-current]"));
   }
@@ -90,16 +115,30 @@ export function createDiffTab(store) {
     const block = (edit) => {
       const shown = edit === edits[view.edit] ? site : edit.sites[0];
       const head = `${shown.name}${edit.count > 1 ? `, same edit ×${edit.count}` : ""}`;
-      return h("section", { "aria-current": shown === site && "true" }, h("h4", {}, head), editLines(shown.code));
+      return h(
+        "section",
+        { "aria-current": shown === site && "true" },
+        h("h4", {}, head),
+        editLines(shown.code),
+      );
     };
     return h("div.source", { tabindex: 0 }, edits.slice(0, MOST_EDITS).map(block));
   }
 
   function drawScenes(scenes, site) {
     const { stage, base } = store.state;
-    const names = { before: store.overview.stages[base ?? stage - 1]?.name, after: store.stage.name };
+    const names = {
+      before: store.overview.stages[base ?? stage - 1]?.name,
+      after: store.stage.name,
+    };
     const sides = Object.keys(scenes);
-    const pane = (side) => h("div.pane", { "data-side": side }, names[side] && h("h4", {}, `${side}: ${names[side]}`), canvases[side].element);
+    const pane = (side) =>
+      h(
+        "div.pane",
+        { "data-side": side },
+        names[side] && h("h4", {}, `${side}: ${names[side]}`),
+        canvases[side].element,
+      );
     if (!toggled || !canvases[sides[0]].element.isConnected) fill(body, sides.map(pane));
     for (const side of sides) {
       const focus = site?.nodes.findLast((id) => scenes[side].boxes.some((box) => box.id === id));
@@ -112,7 +151,15 @@ export function createDiffTab(store) {
   function draw({ edits, site, source, scenes }) {
     list.hidden = Boolean(source) || !edits.length;
     if (source) return fill(body, passSource(source));
-    if (!edits.length) return fill(body, message(store.state.stage || store.state.base ? "These stages have the same graph." : "This is the first stage. Choose a later one to see what its pass did."));
+    if (!edits.length)
+      return fill(
+        body,
+        message(
+          store.state.stage || store.state.base
+            ? "These stages have the same graph."
+            : "This is the first stage. Choose a later one to see what its pass did.",
+        ),
+      );
     drawList(edits);
     const failed = Object.values(scenes ?? {}).find((scene) => scene.failed)?.failed;
     if (scenes && !failed) return drawScenes(scenes, site);
@@ -126,7 +173,9 @@ export function createDiffTab(store) {
   function startingPoint(edits) {
     const holds = (site) => site.nodes.includes(store.state.node);
     const edit = edits.findIndex(({ sites }) => sites.some(holds));
-    return edit < 0 ? { edit: 0, site: 0 } : { edit, site: store.live ? edits[edit].sites.findIndex(holds) : 0 };
+    return edit < 0
+      ? { edit: 0, site: 0 }
+      : { edit, site: store.live ? edits[edit].sites.findIndex(holds) : 0 };
   }
 
   async function fetchDiff(stage, base) {
@@ -137,7 +186,10 @@ export function createDiffTab(store) {
     const site = edits[mine.edit]?.sites[mine.site];
     if (!sides || !edits.length) return { edits, site };
     const part = site ? { edit: site.nodes } : { opened: mine.opened };
-    const sceneOf = (side) => store.ask("scene", { stage, base, side, ...part }).catch((error) => ({ failed: error.message }));
+    const sceneOf = (side) =>
+      store
+        .ask("scene", { stage, base, side, ...part })
+        .catch((error) => ({ failed: error.message }));
     const scenes = await Promise.all(sides.map(async (side) => [side, await sceneOf(side)]));
     return { edits, site, scenes: Object.fromEntries(scenes) };
   }

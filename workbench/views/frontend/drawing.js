@@ -5,7 +5,11 @@ import { MEASURES } from "./format.js";
 const LINE = 13;
 
 export function drawScene({ frames, edges, boxes }) {
-  return [frames.toSorted((a, b) => b.w * b.h - a.w * a.h).map(drawFrame), edges.map(drawEdge), boxes.map(drawBox)];
+  return [
+    frames.toSorted((a, b) => b.w * b.h - a.w * a.h).map(drawFrame),
+    edges.map(drawEdge),
+    boxes.map(drawBox),
+  ];
 }
 
 function drawFrame({ id, title, x, y, w, h }) {
@@ -25,7 +29,9 @@ function drawFrame({ id, title, x, y, w, h }) {
 
 function arrowhead([x, y], [tipX, tipY]) {
   const [across, along] = [(tipY - y) * 0.5, (x - tipX) * 0.5];
-  return svg("polygon", { points: `${tipX},${tipY} ${x + across},${y + along} ${x - across},${y - along}` });
+  return svg("polygon", {
+    points: `${tipX},${tipY} ${x + across},${y + along} ${x - across},${y - along}`,
+  });
 }
 
 function drawEdge({ from, to, points, tip, lines, at, w, h, gone, scattered }) {
@@ -35,7 +41,11 @@ function drawEdge({ from, to, points, tip, lines, at, w, h, gone, scattered }) {
   );
   return svg(
     "g",
-    { class: `edge${gone ? " gone" : ""}${scattered ? " scattered" : ""}`, "data-from": from, "data-to": to },
+    {
+      class: `edge${gone ? " gone" : ""}${scattered ? " scattered" : ""}`,
+      "data-from": from,
+      "data-to": to,
+    },
     svg("path", { d: `M${points[0]}C${points.slice(1).join(" ")}` }),
     tip && arrowhead(points.at(-1), tip),
     label,
@@ -46,7 +56,8 @@ function drawBox({ id, kind, lines, x, y, w, h, fault, change, hidden = [0, 0] }
   const radius = kind === "port" || kind === "stub" ? Math.min(h / 2, 14) : 5;
   const top = (h - lines.length * LINE) / 2 + 10;
   const more = (count, noun, at) =>
-    count > 0 && svg("text", { class: "more", x: w / 2 + 8, y: at }, `+${count} ${noun}${count > 1 ? "s" : ""}`);
+    count > 0 &&
+    svg("text", { class: "more", x: w / 2 + 8, y: at }, `+${count} ${noun}${count > 1 ? "s" : ""}`);
   return svg(
     "g",
     {
@@ -59,7 +70,9 @@ function drawBox({ id, kind, lines, x, y, w, h, fault, change, hidden = [0, 0] }
     svg("rect", { class: "halo", x: -4, y: -4, width: w + 8, height: h + 8, rx: radius + 3 }),
     kind === "group" && svg("rect", { class: "body", x: 3, y: 3, width: w, height: h, rx: radius }),
     svg("rect", { class: "body", width: w, height: h, rx: radius }),
-    lines.map((line, row) => svg("text", { class: row ? "detail" : "title", x: w / 2, y: top + row * LINE }, line)),
+    lines.map((line, row) =>
+      svg("text", { class: row ? "detail" : "title", x: w / 2, y: top + row * LINE }, line),
+    ),
     more(hidden[0], "input", -6),
     more(hidden[1], "user", h + 13),
   );
@@ -67,7 +80,8 @@ function drawBox({ id, kind, lines, x, y, w, h, fault, change, hidden = [0, 0] }
 
 /** Shade each box by its value, and write the value beside it. Errors span decades, so use logs. */
 export function drawOverlay(root, boxes, kind, values) {
-  const level = (value) => (kind === "error" ? Math.max(0.1, 9 + Math.log10(Math.min(value, 10))) : value);
+  const level = (value) =>
+    kind === "error" ? Math.max(0.1, 9 + Math.log10(Math.min(value, 10))) : value;
   const shown = boxes.filter(({ id }) => Object.hasOwn(values, id));
   const top = Math.max(...shown.map(({ id }) => level(values[id])));
   const elements = new Map([...root.querySelectorAll(".box")].map((box) => [box.dataset.id, box]));
@@ -75,7 +89,9 @@ export function drawOverlay(root, boxes, kind, values) {
     const value = values[id];
     const opacity = value ? 0.08 + (0.5 * level(value)) / top : 0;
     const box = elements.get(id);
-    box.querySelector("text").before(svg("rect", { class: "heat", width: w, height: h, rx: 5, opacity }));
-    box.append(svg("text", { class: "measure", x: w / 2 - 8, y: -5 }, MEASURES[kind](value)));
+    box
+      .querySelector("text")
+      .before(svg("rect", { class: "heat", width: w, height: h, rx: 5, opacity }));
+    box.append(svg("text", { class: "measure", x: -6, y: 3 }, MEASURES[kind](value)));
   }
 }

@@ -6,9 +6,15 @@ import { createRows, nodesOf } from "./rows.js";
 import { GONE } from "./store.js";
 
 const [USUAL_REACH, MOST_REACH] = [2, 8];
-const OVERLAYS = [["", "No overlay"], ["error", "Error"], ["time", "Time"], ["memory", "Memory"]];
+const OVERLAYS = [
+  ["", "No overlay"],
+  ["error", "Error"],
+  ["time", "Time"],
+  ["memory", "Memory"],
+];
 const LEGENDS = {
-  error: "Largest difference from the stage before, over the largest value. No figure: not compared.",
+  error:
+    "Largest difference from the stage before, over the largest value. No figure: not compared.",
   time: "Time of one run. On a GPU, only the time to launch.",
   memory: "Storage that each node allocates.",
 };
@@ -22,11 +28,17 @@ export function createGraphTab(store) {
   let module = "";
   const canvas = createCanvas("Graph", {
     pick: (box) => box.kind !== "group" && store.select(box.id),
-    open: (box) => (box.kind === "group" ? unfold(box) : !box.id.startsWith(GONE) && centreOn(box.id)),
+    open: (box) =>
+      box.kind === "group" ? unfold(box) : !box.id.startsWith(GONE) && centreOn(box.id),
     fold,
   });
   const listing = createRows(store, "Listing", codeCells);
-  const [tools, crumbs, note, body] = [h("div.tools"), h("nav.crumbs", { "aria-label": "Module" }), h("div"), h("div.body")];
+  const [tools, crumbs, note, body] = [
+    h("div.tools"),
+    h("nav.crumbs", { "aria-label": "Module" }),
+    h("div"),
+    h("div.body"),
+  ];
   const element = h("div.tab", {}, h("div.bar", {}, crumbs, tools), body, note);
 
   function unfold(box) {
@@ -55,14 +67,20 @@ export function createGraphTab(store) {
   function showModule(path) {
     const parts = path.split(".");
     toggled = `/${path}`;
-    showModules({ opened: parts.map((_, end) => `/${parts.slice(0, end + 1).join(".")}`), reveal: null });
+    showModules({
+      opened: parts.map((_, end) => `/${parts.slice(0, end + 1).join(".")}`),
+      reveal: null,
+    });
   }
 
   function drawCrumbs() {
     const parts = module ? module.split(".") : [];
     const crumb = (part, end) => {
       const path = parts.slice(0, end + 1).join(".");
-      return ["›", button(part, () => showModule(path), { "data-key": `/${path}`, disabled: !store.live })];
+      return [
+        "›",
+        button(part, () => showModule(path), { "data-key": `/${path}`, disabled: !store.live }),
+      ];
     };
     const overview = () => showModules({ opened: null, reveal: null });
     refill(crumbs, button("model", overview, { title: "Show the overview" }), parts.map(crumb));
@@ -72,13 +90,21 @@ export function createGraphTab(store) {
   function drawTools() {
     const { around, reach, overlay, node } = store.state;
     const own = node?.startsWith(GONE) ? null : node;
-    const choose = (view) => (view === "around" ? centreOn(own ?? around) : showModules({ reveal: own }));
-    const views = toggles("View", { modules: "Modules", around: "Neighbours" }, around ? "around" : "modules", choose);
+    const choose = (view) =>
+      view === "around" ? centreOn(own ?? around) : showModules({ reveal: own });
+    const views = toggles(
+      "View",
+      { modules: "Modules", around: "Neighbours" },
+      around ? "around" : "modules",
+      choose,
+    );
     views.lastChild.disabled = !(own ?? around);
     const reaches = Array.from({ length: MOST_REACH }, (_, i) => [i + 1, `${i + 1} deep`]);
     refill(
       tools,
-      around && store.live && menu("Depth", reaches, reach, (value) => store.set({ reach: Number(value) })),
+      around &&
+        store.live &&
+        menu("Depth", reaches, reach, (value) => store.set({ reach: Number(value) })),
       views,
       menu("Overlay", OVERLAYS, overlay, (value) => store.set({ overlay: value })),
     );
@@ -99,8 +125,16 @@ export function createGraphTab(store) {
     place(canvas.element, scene.note ?? LEGENDS[state.overlay]);
     const stays = drawn?.centred === state.centred;
     const onlyShaded = stays && drawn.scene === scene;
-    const keep = onlyShaded ? [scene.boxes[0].id, scene.boxes[0].id] : toggled ? [toggled, toggled] : [drawn?.node, state.node];
-    canvas.show(scene, { keep: stays ? keep : [], focus: state.around ?? state.reveal ?? toggled ?? troubled(scene), overlay });
+    const keep = onlyShaded
+      ? [scene.boxes[0].id, scene.boxes[0].id]
+      : toggled
+        ? [toggled, toggled]
+        : [drawn?.node, state.node];
+    canvas.show(scene, {
+      keep: stays ? keep : [],
+      focus: state.around ?? state.reveal ?? toggled ?? troubled(scene),
+      overlay,
+    });
     canvas.select(toggled ?? store.state.node);
     drawn = { ...state, scene, opened: scene.opened };
     [toggled, listedFrom] = [null, null];
@@ -115,24 +149,28 @@ export function createGraphTab(store) {
       store.ask("scene", { stage, ...view }).catch((error) => ({ failed: error.message })),
       kind && store.ask("measure", { stage, kind }),
     ]);
-    return { scene, state, overlay: kind && { kind, values }, nodes: scene.failed && (await nodesOf(store, stage)) };
+    return {
+      scene,
+      state,
+      overlay: kind && { kind, values },
+      nodes: scene.failed && (await nodesOf(store, stage)),
+    };
   }
 
   const loadPicture = store.loader(draw, (error) => place(message(error.message)));
-  const loadModule = store.loader(
-    (found) => {
-      module = found?.module ?? "";
-      drawCrumbs();
-    },
-    drawCrumbs,
-  );
+  const loadModule = store.loader((found) => {
+    module = found?.module ?? "";
+    drawCrumbs();
+  }, drawCrumbs);
 
   function update() {
     const { stage, node, around, reach, opened, reveal, overlay, centred } = store.state;
     const { selected } = store;
     drawTools();
     loadModule(selected, async () => selected && store.ask("node", selected));
-    loadPicture([stage, around, reach, opened, reveal, overlay, centred], () => fetchPicture({ ...store.state }));
+    loadPicture([stage, around, reach, opened, reveal, overlay, centred], () =>
+      fetchPicture({ ...store.state }),
+    );
     if (drawn?.stage === stage) {
       drawn.node = node ?? drawn.node;
       canvas.select(node);

@@ -21,7 +21,11 @@ function section(title, ...content) {
 function tensor(facts) {
   if (!facts) return null;
   const { type, strides, scattered } = facts;
-  return [h("div", {}, type), strides && h("div.muted", {}, `strides ${strides}`), scattered && h("div.scattered", {}, "not contiguous")];
+  return [
+    h("div", {}, type),
+    strides && h("div.muted", {}, `strides ${strides}`),
+    scattered && h("div.scattered", {}, "not contiguous"),
+  ];
 }
 
 function memoryPicture(html) {
@@ -41,20 +45,35 @@ export function createInspector(store) {
     const go = () => (name ? store.show(name, { stage, base: null }) : store.goTo(stage));
     const sign = change === "raises" ? "✗" : (format.SIGNS[change] ?? "·");
     const where = button(store.overview.stages[stage].name, go, { class: "link" });
-    return h("li", { "data-change": change }, h("span.sign", {}, sign), h("div", {}, where, " ", prose(text)));
+    return h(
+      "li",
+      { "data-change": change },
+      h("span.sign", {}, sign),
+      h("div", {}, where, " ", prose(text)),
+    );
   }
 
   function result(node, against) {
     const alike = JSON.stringify(node.before) === JSON.stringify(node.after);
     return [
-      !node.ran && !node.raises && h("p.scattered", {}, "This node did not run, so nothing about it was checked."),
-      node.afterCrash && h("p.scattered", {}, "An earlier node raises. This one ran on that node's value from the stage before."),
+      !node.ran &&
+        !node.raises &&
+        h("p.scattered", {}, "This node did not run, so nothing about it was checked."),
+      node.afterCrash &&
+        h(
+          "p.scattered",
+          {},
+          "An earlier node raises. This one ran on that node's value from the stage before.",
+        ),
       pairs([
         node.before && !alike && ["before", tensor(node.before)],
         node.after && [node.before && !alike ? "after" : "type", tensor(node.after)],
         node.same !== null && ["values", `${node.same ? "same as in" : "differ from"} ${against}`],
         node.device && ["device", node.device],
-        node.seconds !== null && ["cost", `${format.seconds(node.seconds)}, ${format.bytes(node.bytes)} new`],
+        node.seconds !== null && [
+          "cost",
+          `${format.seconds(node.seconds)}, ${format.bytes(node.bytes)} new`,
+        ],
       ]),
     ];
   }
@@ -67,19 +86,60 @@ export function createInspector(store) {
       source ? link(source, stage) : [text, unset && h("span.muted", {}, " (default)")],
       tensor(facts),
     ];
-    const title = h("h3", {}, node.name, change && h("span.badge", { "data-change": change }, change));
+    const title = h(
+      "h3",
+      {},
+      node.name,
+      change && h("span.badge", { "data-change": change }, change),
+    );
     return [
-      h("header", {}, title, h("div.code.muted", {}, node.op), removed && h("p.muted", {}, `As it was in ${store.overview.stages[stage].name}.`)),
+      h(
+        "header",
+        {},
+        title,
+        h("div.code.muted", {}, node.op),
+        removed && h("p.muted", {}, `As it was in ${store.overview.stages[stage].name}.`),
+      ),
       node.memory ? section("Why this view is impossible", memoryPicture(node.memory)) : null,
       section("Raises", node.raises && h("p.bad", {}, node.raises)),
-      !removed && node.fields.length > 0 && section("Changed", pairs(node.fields.map(([name, before, after]) => [name, h("del", {}, before), " → ", h("ins", {}, after)]))),
+      !removed &&
+        node.fields.length > 0 &&
+        section(
+          "Changed",
+          pairs(
+            node.fields.map(([name, before, after]) => [
+              name,
+              h("del", {}, before),
+              " → ",
+              h("ins", {}, after),
+            ]),
+          ),
+        ),
       section("Where it differs", node.errorMap && errorMap(node.errorMap)),
       node.arguments.length > 0 && section("Arguments", pairs(node.arguments.map(argument))),
       (node.after || node.before || !node.ran) && section("Result", result(node, against)),
-      section("Values", node.statistics && statistics(node.statistics), node.withheld && h("p.muted", {}, "Left out of this file: they come from weights or constants alone.")),
-      section("Source", node.source && h("div.code", {}, node.source), node.code && h("pre.quote", {}, node.code), node.module && h("div.code.muted", {}, node.module)),
+      section(
+        "Values",
+        node.statistics && statistics(node.statistics),
+        node.withheld &&
+          h("p.muted", {}, "Left out of this file: they come from weights or constants alone."),
+      ),
+      section(
+        "Source",
+        node.source && h("div.code", {}, node.source),
+        node.code && h("pre.quote", {}, node.code),
+        node.module && h("div.code.muted", {}, node.module),
+      ),
       section("History", h("ol.history", {}, node.history.map(event))),
-      node.users.length > 0 && section("Users", h("div.links", {}, node.users.map((name) => link(name, stage)))),
+      node.users.length > 0 &&
+        section(
+          "Users",
+          h(
+            "div.links",
+            {},
+            node.users.map((name) => link(name, stage)),
+          ),
+        ),
       section("Schema", node.schema && h("div.code.muted", {}, node.schema)),
     ];
   }
@@ -93,7 +153,10 @@ export function createInspector(store) {
         pairs([
           ["status", status],
           ["nodes", format.count(nodes)],
-          ["drift", drift === null ? "not compared with eager" : `${format.error(drift)} from eager`],
+          [
+            "drift",
+            drift === null ? "not compared with eager" : `${format.error(drift)} from eager`,
+          ],
           store.state.stage > 0 && ["pass", format.seconds(passSeconds)],
           ["check", format.seconds(checkSeconds)],
         ]),
@@ -116,7 +179,9 @@ export function createInspector(store) {
     const removed = store.state.node?.startsWith(GONE);
     const base = removed ? null : store.base;
     load([store.state.stage, store.state.node, store.base], async () =>
-      selected ? drawNode(await store.ask("node", { ...selected, base }), selected.stage, removed) : drawStage(),
+      selected
+        ? drawNode(await store.ask("node", { ...selected, base }), selected.stage, removed)
+        : drawStage(),
     );
   }
 

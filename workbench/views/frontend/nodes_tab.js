@@ -22,20 +22,42 @@ export function createNodesTab(store) {
   let nodes = [];
   let order = { column: "position", sign: 1 };
   const head = h("div.row.head", { role: "row" });
-  const rows = createRows(store, "Nodes", (node) => Object.keys(COLUMNS).map((column) => cell(node, column)), head);
+  const rows = createRows(
+    store,
+    "Nodes",
+    (node) => Object.keys(COLUMNS).map((column) => cell(node, column)),
+    head,
+  );
   const plot = createPlot(store);
-  const filter = h("input", { type: "search", placeholder: "Filter nodes", "aria-label": "Filter nodes", oninput: () => draw(null) });
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter nodes",
+    "aria-label": "Filter nodes",
+    oninput: () => draw(null),
+  });
   const [tally, against] = [h("span.muted"), h("div.tools")];
-  const element = h("div.tab.nodes", {}, h("div.bar", {}, filter, tally, against), plot.element, rows.element);
+  const element = h(
+    "div.tab.nodes",
+    {},
+    h("div.bar", {}, filter, tally, against),
+    plot.element,
+    rows.element,
+  );
 
   function cell(node, column) {
     const value = node[column];
     const measure = format.MEASURES[column];
     let text = value === undefined ? "" : measure ? measure(value) : String(value);
-    if (column === "name") text = `${node.raises ? "✗" : (format.SIGNS[node.change] ?? " ")} ${text}`;
+    if (column === "name")
+      text = `${node.raises ? "✗" : (format.SIGNS[node.change] ?? " ")} ${text}`;
     const scattered = column === "strides" && node.scattered;
     const title = scattered ? `${text}, not contiguous` : text;
-    return h(`span.${scattered ? "scattered" : `cell-${column}`}`, { role: "gridcell", title }, scattered && "↯ ", text);
+    return h(
+      `span.${scattered ? "scattered" : `cell-${column}`}`,
+      { role: "gridcell", title },
+      scattered && "↯ ",
+      text,
+    );
   }
 
   function sortBy(column) {
@@ -72,7 +94,12 @@ export function createNodesTab(store) {
       store.ask("measure", { stage, kind: "memory" }),
     ]);
     const of = (values, { name }) => (Object.hasOwn(values, name) ? values[name] : undefined);
-    return plain.map((node) => ({ ...node, error: of(error, node), time: of(time, node), memory: of(memory, node) }));
+    return plain.map((node) => ({
+      ...node,
+      error: of(error, node),
+      time: of(time, node),
+      memory: of(memory, node),
+    }));
   }
 
   const load = store.loader(
@@ -88,8 +115,15 @@ export function createNodesTab(store) {
   function update() {
     const { stage, base } = store.state;
     const earlier = store.overview.stages.slice(0, stage).map(({ name }, index) => [index, name]);
-    const choose = (value) => store.set({ base: Number(value) === stage - 1 ? null : Number(value) });
-    refill(against, stage > 0 && ["Error against", menu("Error against", earlier, base ?? stage - 1, choose, !store.live)]);
+    const choose = (value) =>
+      store.set({ base: Number(value) === stage - 1 ? null : Number(value) });
+    refill(
+      against,
+      stage > 0 && [
+        "Error against",
+        menu("Error against", earlier, base ?? stage - 1, choose, !store.live),
+      ],
+    );
     load([stage, base], () => fetchNodes(stage, base));
     rows.update();
     plot.update();

@@ -13,10 +13,18 @@ const MEANINGS = {
   close: "same results, up to rounding",
 };
 
+// A stage that was not fully checked is never passed off as idle.
+const isQuiet = (stage) => stage?.idle && ["unchanged", "inherits"].includes(stage.status);
+
 export function createPasses(store) {
   let dragged = null;
   let drawn = null;
-  const filter = h("input", { type: "search", placeholder: "Filter passes", "aria-label": "Filter passes", oninput: draw });
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter passes",
+    "aria-label": "Filter passes",
+    oninput: draw,
+  });
   const hidesIdle = h("input", { type: "checkbox", onchange: draw });
   const list = h("ol.pass-list", {
     tabindex: 0,
@@ -31,13 +39,19 @@ export function createPasses(store) {
     }),
   });
   const controls = h("div.bar.controls");
-  const idleLabel = h("label", { title: "Hide passes that changed nothing" }, hidesIdle, "Hide idle");
+  const idleLabel = h(
+    "label",
+    { title: "Hide passes that changed nothing" },
+    hidesIdle,
+    "Hide idle",
+  );
   const element = h("nav.passes", {}, h("div.bar.top", {}, filter, idleLabel), list, controls);
 
   function visibleRows() {
     const { passes, stages, findings } = store.overview;
     const rows = passes.map((pass, position) => ({ ...pass, position }));
-    const isIdle = ({ stage }) => stages[stage]?.idle && !findings.some((f) => f.stage === stage);
+    const isIdle = ({ stage }) =>
+      isQuiet(stages[stage]) && !findings.some((f) => f.stage === stage);
     return [{ name: stages[0].name, enabled: true, stage: 0, position: null }, ...rows]
       .filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()))
       .filter((row) => !(hidesIdle.checked && isIdle(row)));
@@ -46,7 +60,8 @@ export function createPasses(store) {
   function moveBy(steps) {
     const now = store.state.stage;
     const stages = visibleRows().flatMap(({ stage }) => stage ?? []);
-    const ahead = steps > 0 ? stages.filter((s) => s > now) : stages.filter((s) => s < now).reverse();
+    const ahead =
+      steps > 0 ? stages.filter((s) => s > now) : stages.filter((s) => s < now).reverse();
     if (ahead.length) store.goTo(Number.isFinite(steps) ? ahead[0] : ahead.at(-1));
   }
 
@@ -55,7 +70,8 @@ export function createPasses(store) {
     const { passes } = store.overview;
     const name = event.target.closest("[data-pass]")?.dataset.pass ?? store.stage.name;
     const from = passes.findIndex((pass) => pass.name === name);
-    if (store.live && from >= 0 && passes[from + steps]) store.act("move", { name, position: from + steps });
+    if (store.live && from >= 0 && passes[from + steps])
+      store.act("move", { name, position: from + steps });
   }
 
   function dragging({ name, position }) {
@@ -85,9 +101,14 @@ export function createPasses(store) {
     const counts = Object.entries(format.SIGNS).map(
       ([change, sign], i) => stage.counts[i] > 0 && h(`span.${change}`, {}, sign + stage.counts[i]),
     );
-    const size = index ? (stage.counts.some(Boolean) ? counts : "no change") : `${format.count(stage.nodes)} nodes`;
+    const size = index
+      ? stage.counts.some(Boolean)
+        ? counts
+        : "no change"
+      : `${format.count(stage.nodes)} nodes`;
     const drift = stage.drift === null ? "Δ ?" : `Δ ${format.error(stage.drift)}`;
-    const driftMeaning = stage.drift === null ? "could not be compared with eager" : "drift from eager";
+    const driftMeaning =
+      stage.drift === null ? "could not be compared with eager" : "drift from eager";
     return h(
       "span.figures",
       {},
@@ -99,13 +120,17 @@ export function createPasses(store) {
 
   function tooltip(stage) {
     const times = `pass ${format.seconds(stage.passSeconds)}, check ${format.seconds(stage.checkSeconds)}`;
-    return [`${stage.name}: ${MEANINGS[stage.status]}`, `${stage.nodes} nodes; ${times}`, ...stage.notes].join("\n");
+    return [
+      `${stage.name}: ${MEANINGS[stage.status]}`,
+      `${stage.nodes} nodes; ${times}`,
+      ...stage.notes,
+    ].join("\n");
   }
 
   function rowOf(row) {
     const stage = store.overview.stages[row.stage];
     const status = stage?.status ?? (row.enabled ? "pending" : "off");
-    const word = stage?.idle && status !== "failed" ? (status === "unchanged" ? "idle" : `idle, ${status}`) : status;
+    const word = isQuiet(stage) ? "idle" : status;
     const toggle = h("input", {
       type: "checkbox",
       checked: row.enabled,
@@ -131,8 +156,8 @@ export function createPasses(store) {
       h("span.mark", { "aria-hidden": "true" }, stage?.mark ?? (row.enabled ? "○" : "–")),
       h("span.name", {}, row.name),
       h("span.status", {}, word),
-      store.live && row.position !== null ? toggle : h("span"),
-      stage && !stage.idle && figures(stage, row.stage),
+      store.live && row.position !== null ? toggle : h("span.no-switch"),
+      stage && !isQuiet(stage) && figures(stage, row.stage),
     );
   }
 

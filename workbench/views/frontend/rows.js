@@ -25,7 +25,12 @@ export function createRows(store, label, cellsOf, head = null) {
   let marked = null;
   const body = h("div.rows-body");
   const keys = onKeys({ ArrowUp: () => step(-1), ArrowDown: () => step(1) });
-  const element = h("div.rows", { tabindex: 0, role: "grid", "aria-label": label, onscroll: draw, onkeydown: keys }, head, body);
+  const element = h(
+    "div.rows",
+    { tabindex: 0, role: "grid", "aria-label": label, onscroll: draw, onkeydown: keys },
+    head,
+    body,
+  );
   new ResizeObserver(draw).observe(element);
 
   const indexOf = (name) => nodes.findIndex((node) => node.name === name);
@@ -59,7 +64,8 @@ export function createRows(store, label, cellsOf, head = null) {
   function scrollTo(name) {
     const top = indexOf(name) * HEIGHT;
     const room = element.clientHeight - HEIGHT - (head?.offsetHeight ?? 0);
-    if (top >= 0 && (top < element.scrollTop || top > element.scrollTop + room)) element.scrollTop = top - room / 2;
+    if (top >= 0 && (top < element.scrollTop || top > element.scrollTop + room))
+      element.scrollTop = top - room / 2;
     draw();
   }
 

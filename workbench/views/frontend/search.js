@@ -47,10 +47,21 @@ export function createSearch(store) {
         choose(node);
       };
       const properties = { role: "option", "aria-selected": String(position === at), onmousedown };
-      return h("div", properties, h("b", {}, node.name), h("span", {}, node.op), h("span.muted", {}, node.module));
+      return h(
+        "div",
+        properties,
+        h("b", {}, node.name),
+        h("span", {}, node.op),
+        h("span.muted", {}, node.module),
+      );
     };
     const rest = found.length - shown.length;
-    fill(results, shown.map(option), rest > 0 && h("p.muted", {}, `and ${rest} more`), !found.length && h("p.muted", {}, "No node matches."));
+    fill(
+      results,
+      shown.map(option),
+      rest > 0 && h("p.muted", {}, `and ${rest} more`),
+      !found.length && h("p.muted", {}, "No node matches."),
+    );
   }
 
   function choose(node) {

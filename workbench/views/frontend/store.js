@@ -24,6 +24,8 @@ export class Store {
   #work = 0;
   #published = "";
   #moves = 0;
+  #arrival = null;
+  #lostCentre = false; // The neighbourhood view gave way because this stage lacks its node.
 
   constructor(source, overview, onBusy) {
     Object.assign(this, { source, overview, onBusy, live: source.live });
@@ -98,6 +100,7 @@ export class Store {
 
   select(node, patch = {}) {
     this.#moves++;
+    this.#lostCentre = false;
     Object.assign(this.state, patch, { node });
     this.set({ anchor: this.selected });
   }
@@ -140,14 +143,16 @@ export class Store {
       if (move !== this.#moves) return;
       const finding = this.overview.findings.findIndex((found) => found.stage === stage);
       if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
-      const around = this.state.around === null ? null : node;
+      const isLocal = this.state.around !== null || this.#lostCentre;
+      const around = isLocal ? node : null;
+      this.#lostCentre = isLocal && !node;
       const chosen = finding >= 0 ? { finding } : {};
       const opened = this.live ? this.state.opened : null;
       this.set({ stage, node, around, opened, reveal: node, base: null, ...chosen, ...patch });
     };
     if (!anchor) return arrive(null);
     const followed = this.ask("node", anchor).then(({ trail }) => trail[stage]);
-    this.track(followed.catch(() => null).then(arrive));
+    this.#arrival = this.track(followed.catch(() => null).then(arrive));
   }
 
   /** The pipeline has changed. Show a new verdict, or else the stage that is new. */
@@ -181,6 +186,10 @@ export class Store {
       () => null,
       (error) => error.message,
     );
-    await this.track(outcome.then((problem) => this.set({ running: false, problem })));
+    const finish = async (problem) => {
+      await this.#arrival;
+      this.set({ running: false, problem });
+    };
+    await this.track(outcome.then(finish));
   }
 }

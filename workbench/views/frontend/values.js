@@ -3,29 +3,56 @@ import { h, svg } from "./dom.js";
 import * as format from "./format.js";
 
 export function pairs(entries) {
-  return h("dl", {}, entries.filter(Boolean).map(([term, ...value]) => [h("dt", {}, term), h("dd", {}, value)]));
+  return h(
+    "dl",
+    {},
+    entries.filter(Boolean).map(([term, ...value]) => [h("dt", {}, term), h("dd", {}, value)]),
+  );
 }
 
 export function statistics({ count, nan, inf, min, max, mean, std, histogram = [] }) {
   const tallest = Math.max(...histogram);
   const bar = (value, index) => {
     const height = value ? Math.max(1, (40 * value) / tallest) : 0;
-    return svg("rect", { x: index + 0.06, y: 40 - height, width: 0.88, height }, svg("title", {}, format.count(value)));
+    return svg(
+      "rect",
+      { x: index + 0.06, y: 40 - height, width: 0.88, height },
+      svg("title", {}, format.count(value)),
+    );
   };
-  const box = { class: "histogram", viewBox: `0 0 ${histogram.length} 40`, preserveAspectRatio: "none" };
+  const box = {
+    class: "histogram",
+    viewBox: `0 0 ${histogram.length} 40`,
+    preserveAspectRatio: "none",
+  };
   const ends = [min, max].map((end) => h("span", {}, end !== undefined && format.number(end)));
   return [
-    histogram.length > 0 && [svg("svg", { ...box, role: "img", "aria-label": "Histogram" }, histogram.map(bar)), h("div.ends", {}, ends)],
+    histogram.length > 0 && [
+      svg("svg", { ...box, role: "img", "aria-label": "Histogram" }, histogram.map(bar)),
+      h("div.ends", {}, ends),
+    ],
     pairs([
-      min !== undefined && (histogram.length ? ["mean", `${format.number(mean)}, std ${format.number(std)}`] : ["all", format.number(min)]),
-      ["count", format.count(count), nan > 0 && h("b.bad", {}, `, ${format.count(nan)} NaN`), inf > 0 && h("b", {}, `, ${format.count(inf)} infinite`)],
+      min !== undefined &&
+        (histogram.length
+          ? ["mean", `${format.number(mean)}, std ${format.number(std)}`]
+          : ["all", format.number(min)]),
+      [
+        "count",
+        format.count(count),
+        nan > 0 && h("b.bad", {}, `, ${format.count(nan)} NaN`),
+        inf > 0 && h("b", {}, `, ${format.count(inf)} infinite`),
+      ],
     ]),
   ];
 }
 
 export function errorMap({ largest, where, old, new: now, count, total, shape, grid, dims }) {
   const cells = grid.flatMap((row, y) =>
-    [...row].map((digit, x) => digit > 0 && svg("rect", { x, y, width: 1, height: 1, opacity: 0.1 + digit / 10 })),
+    [...row].map(
+      (digit, x) =>
+        digit > 0 &&
+        svg("rect", { x, y, width: 1, height: 1, opacity: 0.15 + 0.75 * (digit / 9) ** 2 }),
+    ),
   );
   const box = {
     class: "error-map",
@@ -36,10 +63,19 @@ export function errorMap({ largest, where, old, new: now, count, total, shape, g
     "aria-label": "Where the values differ",
   };
   const extent = ([first, last, many], dim) =>
-    many < shape[dim] && [`dim ${dim}`, first === last ? `only index ${first}` : `${many} of ${shape[dim]} indices, from ${first} to ${last}`];
+    many < shape[dim] && [
+      `dim ${dim}`,
+      first === last
+        ? `only index ${first}`
+        : `${many} of ${shape[dim]} indices, from ${first} to ${last}`,
+    ];
   return [
     svg("svg", box, cells),
-    h("p.muted.small", {}, "Across: the last dim. Down: all others. Stronger colour is larger error."),
+    h(
+      "p.muted.small",
+      {},
+      "Across: the last dim. Down: all others. Stronger colour is larger error.",
+    ),
     pairs([
       ["differ", `${format.count(count)} of ${format.count(total)}`],
       ["worst", `${format.error(largest)} at [${where.join(", ")}]`],

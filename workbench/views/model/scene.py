@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.compare.changes import Change
 from workbench.core.program import op_name
 from workbench.views.model import geometry
 from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
@@ -103,11 +104,7 @@ class Painter:
             short = (str(weight.node.target).rpartition(".")[2] for weight in weights)
             lines.append(f"with {', '.join(short)}")
         if change == "changed" and (edit := vertex.change):
-            lines += [
-                f"{f.name}: {f.before} → {f.after}" if f.kind == "argument" else f"was {f.before}"
-                for f in edit.fields
-                if f.kind == "argument" or (f.kind == "op" and not vertex.is_old)
-            ][:2]
+            lines += _edit_lines(edit, vertex.is_old)
         kind = "port" if node.op in ("placeholder", "output") else "node"
         return _box(vertex.id, kind, lines) | {"fault": fault, "change": change}
 
@@ -167,6 +164,14 @@ def _box(name: str, kind: str, lines: list[str]) -> Item:
     widths = [len(lines[0]) * _TITLE_CHARACTER, *(len(s) * _SMALL_CHARACTER for s in lines[1:])]
     size = {"w": round(max(widths)) + 24, "h": len(lines) * _LINE + 14}
     return {"id": name, "kind": kind, "lines": lines} | size
+
+
+def _edit_lines(change: Change, is_old: bool) -> list[str]:
+    """Another op has other arguments, which would only be noise."""
+    for field in change.fields:
+        if field.kind == "op":
+            return [f"becomes {field.after}" if is_old else f"was {field.before}"]
+    return [f"{f.name}: {f.before} → {f.after}" for f in change.fields if f.kind == "argument"][:2]
 
 
 def _edge_lines(value: Any, others: int) -> list[str]:
