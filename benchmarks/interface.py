@@ -12,13 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from playwright.sync_api import Locator
+from playwright.sync_api import Locator, expect
 from torch.fx import GraphModule
 
 from tests.interface.browser import Notebook, chromium, jupyterlab, settled, watched_page
 from workbench.core.program import op_name
 
-PEER_SECONDS = 60
+PEER_SECONDS = 20
 SETUP = """
 import pathlib, time, workbench as wb
 from benchmarks import bert_workload as bert
@@ -94,9 +94,11 @@ def measure_bert(notebook: Notebook) -> None:
     workbench.get_by_role("button", name="Show", exact=True).click()
     stages = settled(workbench).locator("[data-pass]").all()
     report("Stage switch, neighbourhood", [timed(notebook, row) for row in stages], 0.3, peer)
+    workbench.get_by_role("button", name="Show", exact=True).click()
     workbench.get_by_role("button", name="Modules").click()
-    settled(workbench)
+    expect(settled(workbench).locator("[data-view=modules]")).to_be_visible()
     report("Stage switch, one layer open", [timed(notebook, row) for row in stages], 0.3, peer)
+    expect(workbench.locator("[data-view=modules]")).to_be_visible()
     layers = [workbench.locator(f'.box[data-id="/encoder.layer.{i}"]') for i in range(1, 5)]
     report("Unfold a layer", [timed(notebook, layer) for layer in layers], 0.3, peer)
     tabs = [workbench.get_by_role("tab", name=name) for name in ("Diff", "Code", "Nodes")]
@@ -118,7 +120,7 @@ def main() -> None:
         measure_bert(notebook)
         writing = notebook.python(
             "start = time.perf_counter(); size = low.to_html('report.html').stat().st_size\n"
-            "print(f'{size / 1e6:.1f} MB (limit 5), written in {time.perf_counter() - start:.0f} s')"
+            "print(f'{size / 1e6:.1f} MB (limit 5), in {time.perf_counter() - start:.0f} s')"
         )
         for with_modules in (True, False):
             seconds, peer = opening(notebook, f"chain(20_000, {with_modules})")

@@ -133,7 +133,8 @@ class Lowering:
         return notebook.lowering_html(self._records, diffs, self.pending, self.disabled)
 
     def _ipython_display_(self) -> None:
-        display.show(repr(self), self._repr_html_, lambda: self.widget)
+        with working_conditions():
+            display.show(repr(self), self._repr_html_, lambda: self.widget)
 
     @property
     def widget(self) -> "Workbench":

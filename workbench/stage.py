@@ -26,8 +26,8 @@ class Stage:
         self._record, self._history = record, history
         previous = history[record.index - 1] if record.index else record
         lineage = record.lineage if record.index else Lineage.unchanged(record.program)
-        sides = (Side(each.program, each.run) for each in (previous, record))
-        self._changes, self._previous_name = Changes(*sides, lineage), previous.name
+        before, after = (Side(each.program, each.run) for each in (previous, record))
+        self._changes, self._previous_name = Changes(before, after, lineage), previous.name
         self._shown_findings: dict[Finding, Finding] = {}
 
     @property

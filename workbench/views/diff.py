@@ -16,9 +16,9 @@ _MOST_EDITS = 30
 
 
 def changes_between(records: Sequence[StageRecord], start: int, end: int) -> Changes:
-    sides = (Side(records[index].program, records[index].run) for index in (start, end))
+    before, after = (Side(records[index].program, records[index].run) for index in (start, end))
     lineage = records[end].lineage if end == start + 1 else lineage_between(records, start, end)
-    return Changes(*sides, lineage)
+    return Changes(before, after, lineage)
 
 
 @dataclass(frozen=True)

@@ -109,8 +109,9 @@ def _section(title: str, hint: str, content: str) -> str:
 
 def framed(possible: bool, headline: str, figure: str, reasons: Sequence[str]) -> str:
     mark = f'<b style="color:{_GREEN if possible else _RED}">{"✓" if possible else "✗"}</b>'
+    style = "max-width:800px;margin-bottom:10px;font-size:12px;line-height:1.4"
     words = "".join(f'<div style="margin-top:6px">{escape(line)}</div>' for line in reasons)
     return (
-        '<div class="memory-picture" style="max-width:800px;margin-bottom:10px;font-size:12px;line-height:1.4">'
+        f'<div class="memory-picture" style="{style}">'
         f"<div>{mark} {escape(headline)}</div>{figure}{words}</div>"
     )

@@ -84,7 +84,8 @@ def _stage_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> str:
     for record, diff in zip(records, diffs, strict=True):
         status = status_of(record, records[-1].faults)
         mark, colour = MARKS[status]
-        nodes = diff.counts if record.index else str(len(record.program.nodes))
+        counts = diff.counts if record.changed else "no change"
+        nodes = counts if record.index else str(len(record.program.nodes))
         drift = "" if record.drift is None else f"{record.drift:.1e}" if record.drift else "0"
         cells = [
             f'<td {_CELL}">{escape(cell)}</td>'

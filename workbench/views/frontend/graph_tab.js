@@ -53,7 +53,7 @@ export function createGraphTab(store) {
 
   function regroup(id, opened) {
     toggled = id;
-    store.set({ opened, reveal: null });
+    store.set({ opened, reveal: null, lostCentre: false });
   }
 
   function centreOn(name) {
@@ -61,7 +61,7 @@ export function createGraphTab(store) {
   }
 
   function showModules(patch) {
-    store.set({ around: null, centred: store.state.centred + 1, ...patch });
+    store.set({ around: null, lostCentre: false, centred: store.state.centred + 1, ...patch });
   }
 
   function showModule(path) {

@@ -9,6 +9,7 @@ export class Store {
     anchor: null, // The node last chosen, which the selection follows from stage to stage.
     tab: "graph",
     around: null, // The centre of the neighbourhood view, or null for the module view.
+    lostCentre: false, // The neighbourhood view gave way because this stage lacks its node.
     reach: 2,
     opened: null, // Ids of the unfolded groups, or null for the overview.
     reveal: null,
@@ -25,7 +26,6 @@ export class Store {
   #published = "";
   #moves = 0;
   #arrival = null;
-  #lostCentre = false; // The neighbourhood view gave way because this stage lacks its node.
 
   constructor(source, overview, onBusy) {
     Object.assign(this, { source, overview, onBusy, live: source.live });
@@ -100,7 +100,7 @@ export class Store {
 
   select(node, patch = {}) {
     this.#moves++;
-    this.#lostCentre = false;
+    this.state.lostCentre = false;
     Object.assign(this.state, patch, { node });
     this.set({ anchor: this.selected });
   }
@@ -143,9 +143,9 @@ export class Store {
       if (move !== this.#moves) return;
       const finding = this.overview.findings.findIndex((found) => found.stage === stage);
       if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
-      const isLocal = this.state.around !== null || this.#lostCentre;
+      const isLocal = this.state.around !== null || this.state.lostCentre;
       const around = isLocal ? node : null;
-      this.#lostCentre = isLocal && !node;
+      this.state.lostCentre = isLocal && !node;
       const chosen = finding >= 0 ? { finding } : {};
       const opened = this.live ? this.state.opened : null;
       this.set({ stage, node, around, opened, reveal: node, base: null, ...chosen, ...patch });

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError
 from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
@@ -29,7 +30,7 @@ class Answers:
         """Answers that are `shareable` tell nothing of the values of weights."""
         self.snapshot = snapshot
         self._inspector = Inspector(hides_weights=shareable)
-        self._histories = Histories(len(snapshot.records), self.graph)
+        self._histories = Histories([record.changed for record in snapshot.records], self.graph)
         self._diff = lru_cache(None)(self._make_diff)
         self._graph = lru_cache(None)(lambda diff, shown: Graph(diff.changes, shown))
         self._tree = lru_cache(None)(Tree)
@@ -38,7 +39,7 @@ class Answers:
     def ask(self, kind: str, parameters: dict[str, Any]) -> Answer:
         if kind not in _QUESTIONS:
             raise WorkbenchError(f"the view asked for `{kind}`", "reload the page")
-        with torch.no_grad():
+        with working_conditions(), torch.no_grad():
             return getattr(self, kind)(**parameters)
 
     def _make_diff(self, stage: int, base: int | None) -> Diff:

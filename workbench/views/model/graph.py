@@ -74,6 +74,7 @@ class Vertex:
 
 class Graph:
     def __init__(self, changes: Changes, shown: Shown = "after") -> None:
+        self.changes = changes
         self.vertices = {vertex.id: vertex for vertex in _vertices(changes, shown, "", "")}
         for vertex in self.vertices.values():  # A malformed graph may read nodes that it lacks.
             vertex.inputs = [name for name in vertex.inputs if name in self.vertices]

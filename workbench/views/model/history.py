@@ -1,31 +1,35 @@
 """One node, followed through every stage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from workbench.core.program import op_name
-from workbench.views.model.graph import GONE, Graph, Vertex
+from workbench.views.model.graph import Graph, Vertex
+
+_BACK, _FORWARD = 0, 1
 
 
 class Histories:
-    def __init__(self, count: int, graph_at: Callable[[int], Graph]) -> None:
+    def __init__(self, changed: Sequence[bool], graph_at: Callable[[int], Graph]) -> None:
         """`graph_at` gives a stage's graph against the stage before."""
-        self._count, self._graph_at = count, graph_at
+        self._changed, self._graph_at = changed, graph_at
         self._links: dict[int, tuple[dict[str, str], dict[str, str]]] = {}
 
     def trail(self, stage: int, name: str) -> list[str | None]:
         """Its name in each stage: that of its origin before it was made, and of its heir after."""
-        names: list[str | None] = [None] * self._count
+        names: list[str | None] = [None] * len(self._changed)
         names[stage] = name
         for index in range(stage, 0, -1):
-            names[index - 1] = self._into(index)[0].get(names[index] or GONE)
-        for index in range(stage + 1, self._count):
-            names[index] = self._into(index)[1].get(names[index - 1] or GONE)
+            names[index - 1] = self._across(index, _BACK, names[index])
+        for index in range(stage + 1, len(self._changed)):
+            names[index] = self._across(index, _FORWARD, names[index - 1])
         return names
 
     def events(self, trail: list[str | None]) -> list[dict[str, Any]]:
         events = []
         for index, name in enumerate(trail):
+            if index and not self._changed[index]:
+                continue
             earlier = trail[index - 1] if index else None
             if name is None:
                 change, words = "removed", "removed" if earlier else ""
@@ -35,20 +39,24 @@ class Histories:
                 events.append({"stage": index, "name": name, "change": change, "text": words})
         return events
 
+    def _across(self, index: int, way: int, name: str | None) -> str | None:
+        return self._into(index)[way].get(name) if name and self._changed[index] else name
+
     def _into(self, index: int) -> tuple[dict[str, str], dict[str, str]]:
         """Full names from a stage back to the one before, and from that one forward."""
         if index not in self._links:
             back: dict[str, str] = {}
             ranked: list[tuple[int, str, str]] = []
-            earlier = self._graph_at(index - 1).vertices
-            prefixes = {id(vertex.side.program): vertex.prefix for vertex in earlier.values()}
-            for name, vertex in self._graph_at(index).vertices.items():
+            graph = self._graph_at(index)
+            prefixes = {id(body): prefix for prefix, body in graph.changes.before.program.walk()}
+            for name, vertex in graph.vertices.items():
                 lineage, local = vertex.changes.lineage, vertex.local
-                prefix = prefixes.get(id(vertex.changes.before.program), vertex.prefix)
+                prefix = prefixes.get(id(vertex.changes.before.program))
+                if prefix is None:  # It lies in a body that is new.
+                    continue
                 links = [(2, lineage.same.get(local)), (0, lineage.origins.get(local))]
                 links += [(1, old) for old in lineage.counterparts.get(local, ())]
                 known = [(rank, prefix + old) for rank, old in links if old]
-                known = [(rank, old) for rank, old in known if old in earlier]
                 if known:
                     back[name] = known[0][1]
                 # A node that merely took over a removed node's users is not that node.

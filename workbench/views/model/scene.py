@@ -141,14 +141,14 @@ class Painter:
         for (start, end, gone), sources in carried.items():
             if gone and (start, end, False) in carried:
                 continue
-            source = self.graph.vertices[next(iter(sources))]
-            was_read = gone and not source.is_old
-            value = source.old_value if was_read else source.value
+            giver = self.graph.vertices[next(iter(sources))]
+            was_read = gone and not giver.is_old
+            value = giver.old_value if was_read else giver.value
             edge: Item = {"from": start, "to": end, "gone": gone, "scattered": is_scattered(value)}
-            edge["value"] = source.name
+            edge["value"] = giver.name
             lines = _edge_lines(value, len(sources) - 1)
-            if lines and not was_read and source.id not in labelled:
-                labelled.add(source.id)
+            if lines and not was_read and giver.id not in labelled:
+                labelled.add(giver.id)
                 width = max(map(len, lines)) * _SMALL_CHARACTER + 12
                 edge.update(lines=lines, w=round(width), h=len(lines) * 12)
             edges.append(edge)
