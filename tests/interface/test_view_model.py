@@ -69,6 +69,14 @@ def test_the_file_tells_nothing_of_weights_or_of_what_is_made_from_them_alone(br
     assert ask("node", stage=1, name="bmm")["statistics"]["histogram"]
 
 
+def test_a_node_that_feeds_itself_is_drawn_with_its_loop():
+    case = importlib.import_module("tests.cases.fusion_feeds_node_to_itself")
+    lowering = wb.debug(*case.build(), case.PASSES)
+    node, stage = lowering.verdict.node, lowering.verdict.stage_index
+    edges = answers_of(lowering).scene(stage, around=node)["edges"]
+    assert any(edge["from"] == edge["to"] == node and edge["points"] for edge in edges)
+
+
 def test_a_file_that_cannot_be_written(broken, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="cannot write"):
         broken.to_html(tmp_path / "absent" / "report.html")

@@ -53,9 +53,10 @@ class Picture:
     def _shown(self) -> list[int]:
         if self.count <= _DRAWN_WHOLE:
             return list(range(self.count))
-        starts = [*range(0, self.count, self.run_length)[:_FIRST_RUNS], self.intruder or 0]
+        starts = range(0, self.count, self.run_length)[:_FIRST_RUNS]
         ends = {start + offset for start in starts for offset in (0, self.run_length - 1)}
-        return sorted(ends | {element for walk in self.walks for element in walk.elements})
+        walked = {element for walk in self.walks for element in walk.elements}
+        return sorted(ends | walked | {self.intruder or 0})
 
     def _cell(self, elements: Sequence[int]) -> str:
         runs = sorted({element // self.run_length for element in self._shown})

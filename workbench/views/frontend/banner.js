@@ -1,7 +1,12 @@
 // The verdict in words, the other findings, and whatever limits the check.
+import { editLines } from "./code.js";
 import { button, h, prose, refill } from "./dom.js";
 
 const MARKS = { error: "✗", warning: "!", incomplete: "?", ok: "✓" };
+
+function causeLine(line) {
+  return /^\s*[-+] /.test(line) ? editLines([line.trimStart()]) : h("p", {}, prose(line));
+}
 
 export function createBanner(store) {
   const element = h("header.banner", { "aria-live": "polite" });
@@ -27,7 +32,7 @@ export function createBanner(store) {
       "div.cause",
       {},
       !isHeadline && h("p", {}, title),
-      finding.cause.map((line) => h("p", {}, prose(line))),
+      finding.cause.map(causeLine),
       h(
         "div.remedy",
         {},

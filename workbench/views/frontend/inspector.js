@@ -122,7 +122,7 @@ export function createInspector(store) {
         "Values",
         node.statistics && statistics(node.statistics),
         node.withheld &&
-          h("p.muted", {}, "Left out of this file: they come from weights or constants alone."),
+          h("p.muted", {}, "Left out of this file, since they may tell of the weights."),
       ),
       section(
         "Source",

@@ -73,17 +73,17 @@ def pass_source(function: Any) -> dict[str, Any]:
 
 def _tokens(code: str) -> list[tuple[str, str]]:
     try:
-        from pygments.lexers.python import PythonLexer
-        from pygments.token import Comment, Keyword, Name, Number, String
+        from pygments.lexers.python import PythonLexer  # type: ignore[import-untyped]
+        from pygments.token import Token  # type: ignore[import-untyped]
     except ImportError:
         return [("", code)]
     kinds = {
-        Comment: "comment",
-        Keyword: "keyword",
-        String: "string",
-        Number: "number",
-        Name.Function: "call",
-        Name.Class: "call",
+        Token.Comment: "comment",
+        Token.Keyword: "keyword",
+        Token.Literal.String: "string",
+        Token.Literal.Number: "number",
+        Token.Name.Function: "call",
+        Token.Name.Class: "call",
     }
     return [
         (next((kind for family, kind in kinds.items() if token in family), ""), words)

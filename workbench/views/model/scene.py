@@ -134,7 +134,7 @@ class Painter:
         for name in sorted(box_of, key=lambda name: name != focus):
             vertex = self.graph.vertices[name]
             for source in (*vertex.inputs, *vertex.old_inputs):
-                if source in box_of and box_of[source] != box_of[name]:
+                if source in box_of and (source == name or box_of[source] != box_of[name]):
                     gone = GONE in (source[0], name[0]) or source in vertex.old_inputs
                     carried[box_of[source], box_of[name], gone][source] = None
         edges, labelled = [], set()
