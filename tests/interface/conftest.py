@@ -12,7 +12,7 @@ def broken():
     return wb.debug(*examples.tiny_transformer(2), examples.PIPELINE)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
     from tests.interface.browser import chromium, find_chromium
 

@@ -11,8 +11,6 @@ from playwright.sync_api import expect
 from tests.interface import subjects
 from tests.interface.browser import jupyterlab, settled, watched_page
 
-pytestmark = pytest.mark.xdist_group("browser")
-
 
 @pytest.fixture(scope="module")
 def lab(browser, tmp_path_factory):
