@@ -85,7 +85,9 @@ class Picture:
             for element in run:
                 cells.append(_GAP * (element > last + 1) + self._cell([element]))
                 last = element
-            pieces.append(f'<span style="display:inline-block;margin-right:10px">{"".join(cells)}')
+            space = 10 if self.count <= _DRAWN_WHOLE else 1
+            pieces.append(f'<span style="display:inline-block;margin-right:{space}px">')
+            pieces += cells
             pieces.append(_GAP * (last == shown[-1] < self.count - 1) + "</span>")
         return "".join(pieces)
 

@@ -132,7 +132,7 @@ export function createGraphTab(store) {
         : [drawn?.node, state.node];
     canvas.show(scene, {
       keep: stays ? keep : [],
-      focus: state.around ?? state.reveal ?? toggled ?? troubled(scene),
+      focus: state.around ?? (store.live ? state.reveal : null) ?? toggled ?? troubled(scene),
       overlay,
     });
     canvas.select(toggled ?? store.state.node);
