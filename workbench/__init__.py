@@ -1,5 +1,8 @@
 """Find the pass and the node that break a PyTorch model, and why."""
 
+import importlib
+from types import ModuleType
+
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.entry import debug, trace, unfinished
@@ -19,3 +22,10 @@ __all__ = [
     "trace",
     "unfinished",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The engine needs none of these, and `ops` registers operators, so they load on first use."""
+    if name in ("examples", "ops", "passes", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
