@@ -1,0 +1,1 @@
+"""Correct, ordinary FX passes. They use nothing of the workbench's engine."""
