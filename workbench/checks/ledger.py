@@ -16,7 +16,8 @@ class Ledger:
 
     def __init__(self, earlier: Sequence[StageRecord], record: StageRecord) -> None:
         self._record = record
-        self._before = list(earlier[-1].faults) if earlier else []
+        # What only probes or gradients show is followed in runs of their own.
+        self._before = [f for f in earlier[-1].faults if not f.finding.is_hidden] if earlier else []
         self.faults = [
             replace(fault, nodes=record.lineage.descendants(fault.nodes))
             if record.changed and fault.nodes

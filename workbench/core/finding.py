@@ -5,6 +5,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
+from workbench.core.probe import Probe
 from workbench.core.run import Slot
 
 Kind = Literal[
@@ -18,11 +19,16 @@ Kind = Literal[
     "layout",
     "aliasing",
     "mutation",
+    "gradient",
     "stale_meta",
 ]
 Severity = Literal["error", "warning"]
 
-_VERBS = {"pass_raised": "raises at", "stale_meta": "leaves stale metadata on"}
+_VERBS = {
+    "pass_raised": "raises at",
+    "gradient": "breaks the gradient at",
+    "stale_meta": "leaves stale metadata on",
+}
 _MOST_SITES = 48
 
 
@@ -46,6 +52,13 @@ class Finding:
     removed: tuple[str, ...] = ()  # Nodes of the stage before that the cause names.
     repaired_by: str | None = None
     slots: frozenset[Slot] = frozenset()  # Where it shows.
+    by_rounding: bool = False  # The pass only rounds differently, and a later step magnifies that.
+    probe: Probe | None = None  # The input that shows it, where the example does not.
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether a forward run on the example shows nothing of it."""
+        return self.probe is not None or self.kind == "gradient"
 
     @property
     def headline(self) -> str:

@@ -1,0 +1,22 @@
+"""Another legal input than the example."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Family = Literal["size", "layout", "values", "state", "given"]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`model(*probe.args, **probe.kwargs)` is the call. Treat the tensors as read-only."""
+
+    description: str  # How it differs from the example.
+    family: Family
+    args: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    values: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # By placeholder.
+
+    @property
+    def calls(self) -> int:
+        """How often the model is called. The last call is the one that is judged."""
+        return 2 if self.family == "state" else 1
