@@ -1,0 +1,1 @@
+"""What the passes share: facts about operators, memory and strides, and edits that keep `meta`."""

@@ -1,0 +1,31 @@
+"""view(x, shape), _unsafe_view(x, shape), _reshape_alias(x, shape, _)  ->  reshape(x, shape)"""
+
+from torch.fx import GraphModule, Node
+
+from workbench.passes.support.editing import finish, rewrite
+from workbench.passes.support.meta import CannotInfer, infer, require_meta, tensor_of
+from workbench.passes.support.operators import arguments, aten, calls, first_input, graphs
+from workbench.passes.support.strides import same_strides
+
+_VIEWS = aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default
+
+
+def view_to_reshape(gm: GraphModule) -> GraphModule:
+    """Where a view is possible, `reshape` gives the same one. Where it is not, `reshape` copies."""
+    require_meta(gm)
+    for graph in graphs(gm):
+        for node in calls(graph, *_VIEWS):
+            if tensor_of(node) is not None and _takes_natural_strides(node):
+                rewrite(node, aten.reshape.default, first_input(node), arguments(node)["size"])
+    return finish(gm)
+
+
+def _takes_natural_strides(node: Node) -> bool:
+    """`_reshape_alias` is told its strides, and they need not be those of a view."""
+    if node.target is not aten._reshape_alias.default:
+        return True
+    try:
+        view = infer(aten.view.default, (first_input(node), arguments(node)["size"]), {})
+    except CannotInfer:
+        return False
+    return same_strides(view, node.meta["val"])
