@@ -5,10 +5,12 @@ from types import ModuleType
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
+from workbench.core.meaning import run_as
 from workbench.entry import debug, trace, unfinished
 from workbench.lowering import Lowering
 from workbench.stage import Stage
 from workbench.views.diff import Diff
+from workbench.views.dispatch import dispatch_table
 from workbench.views.memory import explain_view
 
 __all__ = [
@@ -18,7 +20,9 @@ __all__ = [
     "Stage",
     "WorkbenchError",
     "debug",
+    "dispatch_table",
     "explain_view",
+    "run_as",
     "trace",
     "unfinished",
 ]

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +16,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import PythonCode, _PyTreeCodeGen, _PyTreeInfo
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nested._internal import nested_tensor
+from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
     "FakeTensor",
@@ -26,15 +30,24 @@ __all__ = [
     "pytree",
 ]
 
+modes_off = _disable_current_modes
 Schema = torch.FunctionSchema
 ReplaceHook = Callable[..., None]
 
 # Storage
 
 
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return (tensor._values if isinstance(tensor, NestedTensor) else tensor).untyped_storage()
+
+
 def storage_address(tensor: torch.Tensor) -> int:
     """Identify a storage. `data_ptr()` would end copy-on-write sharing."""
-    return tensor.untyped_storage()._cdata
+    return storage_of(tensor)._cdata
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -66,7 +79,92 @@ def version_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextM
     return torch.autograd._unsafe_preserve_version_counter(tracked)
 
 
+# Nested tensors
+
+
+def jagged_parts(tensor: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
+    """Values, offsets, lengths and the ragged dim."""
+    return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx
+
+
+def jagged_like(tensor: Any, values: torch.Tensor) -> torch.Tensor:
+    """The offsets stay the same object, because ragged sizes are equal only if that is."""
+    kept = {"_ragged_idx": tensor._ragged_idx, "_metadata_cache": dict(tensor._metadata_cache)}
+    return NestedTensor(values, tensor._offsets, lengths=tensor._lengths, **kept)
+
+
+def strided_nested_like(tensor: Any, buffer: torch.Tensor) -> torch.Tensor:
+    sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+    offsets = tensor._nested_tensor_storage_offsets()
+    return torch._nested_view_from_buffer(buffer, sizes, strides, offsets).detach()
+
+
+def share_ragged_size(twin: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Let a stand-in for what may be offsets give jagged tensors the same ragged size."""
+    if tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64):
+        nested_tensor._tensor_symint_registry[twin] = nested_tensor.get_tensor_symint(tensor)
+
+
+def is_ragged_size(value: object) -> bool:
+    return isinstance(value, torch.SymInt) and value.node.is_nested_int()
+
+
 # Operators
+
+
+def operator_of(target: object) -> OpOverload | None:
+    """The dispatcher's operator behind a target, which a dialect or `custom_op` may wrap."""
+    found = (target, getattr(target, "_op", None), getattr(target, "_opoverload", None))
+    return next((item for item in found if isinstance(item, OpOverload)), None)
+
+
+def is_dispatched(operator: OpOverload) -> bool:
+    """False for one that only TorchScript knows, such as `aten.add.int`."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def operator_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def dispatch_dump(operator: OpOverload, computed: bool = False) -> str:
+    """The registered kernels, or else the one that serves each runtime key."""
+    dump = torch._C._dispatch_dump_table if computed else torch._C._dispatch_dump
+    return dump(operator.name())
+
+
+def python_kernel_places(operator: OpOverload) -> dict[str, str]:
+    """Where Python kernels are written. The dispatcher knows only torch's line that wraps them."""
+    name, places = operator.name(), {}
+    if definition := torch._library.custom_ops.OPDEFS.get(name):
+        functions = {"Autograd": definition._backward_fn, "Meta": definition._abstract_fn}
+        for device, wrapper in definition._backend_fns.items():
+            key = torch._C._dispatch_key_for_device(device) if device else None
+            written = inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals.get("fn")
+            functions[key or "CompositeExplicitAutograd"] = written
+        for key, function in functions.items():
+            if code := getattr(function, "__code__", None):
+                places[key] = f"{code.co_filename}:{code.co_firstlineno}"
+    elif fake := torch._library.simple_registry.singleton.find(name).fake_impl.kernel:
+        places["Meta"] = fake.source
+    return places
+
+
+def is_dispatched_plainly(tensor: torch.Tensor) -> bool:
+    """False for a subclass that implements operators itself."""
+    return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def dispatch_keys(tensors: Sequence[torch.Tensor]) -> tuple[list[str], str]:
+    """The autocast and autograd keys that a call on these tensors meets, and its backend key."""
+    keys = torch._C._dispatch_keys(tensors[0])
+    for tensor in tensors[1:]:
+        keys = keys | torch._C._dispatch_keys(tensor)
+    keys = keys - torch._C._dispatch_tls_local_exclude_set()
+    names = re.findall(r"\w+", str(keys))[:0:-1]  # It prints from the lowest priority up.
+    wrappers = [next((n for n in names if n.startswith(p)), "") for p in ("Autocast", "Autograd")]
+    below = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return list(filter(None, wrappers)), str(below.highestPriorityTypeId()).rpartition(".")[2]
 
 
 def schema_of(target: object) -> Schema | None:

@@ -14,6 +14,7 @@ from workbench.capture.objects import copy_arguments, open_objects, tensors_insi
 from workbench.capture.recorder import record
 from workbench.core.errors import WorkbenchError, summarize
 from workbench.core.inputs import Inputs, placeholder_values
+from workbench.core.meaning import meaning_of
 from workbench.core.modules import named_tensors
 from workbench.core.program import Program
 from workbench.core.randomness import seeded
@@ -59,7 +60,9 @@ class Capturer:
 
     @property
     def is_exported(self) -> bool:
-        return self._exported is not None
+        """Whether the graph is its own reference. A plain call of one ignores its meanings."""
+        nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
+        return self._exported is not None or any(map(meaning_of, nodes))
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -129,14 +132,21 @@ class Capturer:
         values = placeholder_values(program.module, *arguments)
         return Inputs(tuple(values), tuple(program.placeholders))
 
-    def run_eager(self, program: Program) -> Run:
-        arguments = self._fresh_arguments()
+    def run_eager(
+        self, program: Program, arguments: tuple[Any, Any] | None = None, calls: int = 1
+    ) -> Run:
+        """On the example, or on other `(args, kwargs)`. Of several calls, the last is kept."""
+        initial = arguments or self._arguments
         with self._guard.everything_restored(), seeded(self._devices):
             self._open_results()
-            given = self._inputs(program, arguments)
-            return self._keep_results(program, self._call(arguments), given)
+            for _ in range(calls):
+                fresh = copy_arguments(initial, Copier(Tensor.clone))
+                given = self._inputs(program, fresh)
+                with seeded(self._devices):
+                    output = self._call(fresh)
+            return self._keep_results(program, output, given, self._inputs(program, initial))
 
-    def _keep_results(self, program: Program, output: Any, given: Inputs) -> Run:
+    def _keep_results(self, program: Program, output: Any, given: Inputs, initial: Inputs) -> Run:
         """Copy the results before the model's state is put back, keeping who aliases whom."""
         detach = Copier(Tensor.clone)
         state = named_tensors(self._model)
@@ -147,12 +157,11 @@ class Capturer:
 
         final = {path: kept(tensor) for path, tensor in state.items()}
         # Tensors of a closure are known only under the names that tracing gave them.
-        for path, initial in program.tensors.items():
-            if path not in final and (live := self._guard.original_of(initial)) is not None:
+        for path, traced in program.tensors.items():
+            if path not in final and (live := self._guard.original_of(traced)) is not None:
                 final[path] = kept(live)
         output, values = _torch.pytree.tree_map_only(Tensor, kept, (output, given.values))
-        initial_inputs = self._inputs(program, self._arguments)
-        return plain_run(output, initial_inputs, values, program.tensors, final)
+        return plain_run(output, initial, values, program.tensors, final)
 
 
 def _rejected(error: Exception) -> WorkbenchError:

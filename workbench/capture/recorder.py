@@ -15,9 +15,17 @@ from workbench import _torch
 from workbench._torch import pytree
 from workbench.capture.export import model_frame_filter
 from workbench.core.modules import named_tensors
-from workbench.core.values import is_plain, map_tensors, tensors_in
+from workbench.core.nested import is_jagged
+from workbench.core.storage import rebase, whole_storage
+from workbench.core.values import has_storage, map_tensors, tensors_in
 
 aten = torch.ops.aten
+_BOOKKEEPING = (
+    aten._nested_tensor_size.default,
+    aten._nested_tensor_strides.default,
+    aten._nested_tensor_storage_offsets.default,
+    aten.empty.memory_format,
+)
 
 
 class _Recorder(_torch.TorchDispatchMode):
@@ -38,7 +46,7 @@ class _Recorder(_torch.TorchDispatchMode):
         self._is_model_frame = model_frame_filter()
 
     def bind(self, node: Node, value: Any) -> None:
-        if all(map(is_plain, tensors_in(value))):
+        if all(map(has_storage, tensors_in(value))):
             node.meta["val"] = map_tensors(self._fake, value)
         if isinstance(value, Tensor):
             self._nodes[id(value)] = value, node
@@ -50,6 +58,9 @@ class _Recorder(_torch.TorchDispatchMode):
                     self.bind(part, item)
 
     def _fake(self, tensor: Tensor) -> Tensor:
+        if tensor.is_nested:  # None can be fake, so this is a real one over untouched memory.
+            with _torch.modes_off(), torch.no_grad():
+                return rebase(tensor, torch.empty_like(whole_storage(tensor)))
         with self._fake_mode:
             shape, strides = tensor.shape, tensor.stride()
             return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
@@ -69,7 +80,17 @@ class _Recorder(_torch.TorchDispatchMode):
                 self.attributes[name] = self._keep(value)
                 self._generators[address] = self.graph.get_attr(name)
             return self._generators[address]
+        if _torch.is_ragged_size(value):
+            return self._ragged_size(value)
         return self.node_of(value) if isinstance(value, Tensor) else value
+
+    def _ragged_size(self, size: torch.SymInt) -> Node:
+        """It has no literal, so it is read from the latest tensor that has it."""
+        for tensor, node in reversed(self._nodes.values()):
+            for dim, other in enumerate(tensor.shape if is_jagged(tensor) else ()):
+                if _torch.is_ragged_size(other) and other == size:
+                    return self.graph.call_function(aten.sym_size.int, (node, dim))
+        raise NotImplementedError(f"it uses the ragged size {size} of an outside tensor")
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -82,7 +103,8 @@ class _Recorder(_torch.TorchDispatchMode):
                 return branch(*operands)
         if isinstance(func, _torch.HigherOrderOperator):
             raise NotImplementedError(f"it calls the higher-order operator `{func.name()}`")
-        if func in self._table:
+        # Decompositions are written for dense tensors.
+        if func in self._table and not any(t.is_nested for t in tensors_in([args, kwargs])):
             with self:
                 result = self._table[func](*args, **kwargs)
             if result is not NotImplemented:
@@ -123,6 +145,13 @@ def _argument_names(model: nn.Module, count: int) -> list[str]:
     return [names[i] if i < len(names) else f"arg_{i}" for i in range(count)]
 
 
+def _drop_nested_bookkeeping(graph: Graph) -> None:
+    """Autograd and views read and build tables of a nested tensor's sizes outside the graph."""
+    for node in reversed(graph.nodes):
+        if node.target in _BOOKKEEPING and not node.users:
+            graph.erase_node(node)
+
+
 def record(
     model: nn.Module,
     args: tuple[Any, ...],
@@ -150,5 +179,6 @@ def record(
             graph.call_function(aten.copy_.default, write)
     outputs, out_spec = pytree.tree_flatten(result)
     graph.output(tuple(map_tensors(recorder.node_of, outputs)))
+    _drop_nested_bookkeeping(graph)
     _torch.set_call_specs(graph, names, pytree.tree_structure((args, kwargs)), out_spec)
     return GraphModule(recorder.attributes, graph)

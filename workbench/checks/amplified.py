@@ -119,7 +119,7 @@ def _rounding_finding(pair: Pair, replay: Replay, symptom: Symptom, source: str)
     why = explain(pair, source)
     why.related.append(source)
     why.help = f"keep the order of operations ahead of `{name}`, or allow for it with `tolerance`"
-    finding = finding_at(symptom.kind, pair.after, name, lines, why)
+    finding = replace(finding_at(symptom.kind, pair.after, name, lines, why), by_rounding=True)
     rounded = [t for t in tensors_in(replay.own_values[source]) if rounding.can_round(t)]
     coarse = any(rounding.is_half_precision(rounding.epsilon_of(t)) for t in rounded)
     by_chance = coarse or _share_moved(new, old) < _BEYOND_CHANCE

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.checks.edits import Explanation, explain, explain_edit, finding_at, inside_body
+from workbench.checks.operators import missing_kernel
 from workbench.checks.pair import Pair
 from workbench.checks.strides import resolve_shape, view_obstacles
 from workbench.compare.tensors import equal
@@ -84,6 +85,8 @@ def _crash(pair: Pair, name: str) -> Crash:
         if "cannot merge" in lines[-1]:
             keep = why.help if why.help.startswith("keep") else "make the input contiguous"
             why.help = f"{keep}, or use aten.reshape at `{name}`"
+    elif name not in pair.after.meanings and (missing := missing_kernel(node, step)).lines:
+        lines, why.help = missing.lines, missing.help
     else:
         lines = [
             f"`{name}` raises {summarize(step.error)}",

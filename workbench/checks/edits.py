@@ -1,82 +1,22 @@
 """Saying in words what a pass did at a node."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
+from workbench.checks.explanation import Explanation, finding_at, inside_body, listed
+from workbench.checks.operators import undeclared_write
 from workbench.checks.pair import Pair
 from workbench.compare.changes import ABSENT, Change, pattern_of, show_argument, show_call
 from workbench.compare.tensors import equal, gap
-from workbench.core.finding import Finding, Kind
-from workbench.core.program import Program, named_arguments, op_name
+from workbench.core.program import named_arguments, op_name
 from workbench.core.values import facts_of, identity, is_plain, leaves, show_aspect, show_value
 
+__all__ = ["Explanation", "finding_at", "inside_body", "listed"]
+
 _MOST_LINES = 4
-
-
-@dataclass
-class Explanation:
-    lines: list[str] = field(default_factory=list)
-    pattern: tuple[Hashable, ...] = ()  # Equal at all sites of one fault.
-    related: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    help: str = ""
-
-    def extend(self, other: "Explanation") -> "Explanation":
-        self.lines += [line for line in other.lines if line not in self.lines]
-        self.pattern += other.pattern
-        self.related += other.related
-        self.removed += other.removed
-        self.help = self.help or other.help
-        return self
-
-
-def finding_at(
-    kind: Kind,
-    program: Program,
-    name: str | None,
-    lines: Iterable[str],
-    why: Explanation | None = None,
-    sites: Iterable[str] = (),
-) -> Finding:
-    why = why or Explanation()
-    finding = Finding(
-        kind,
-        "\n".join([*lines, *why.lines]),
-        help=why.help,
-        related=tuple(dict.fromkeys(why.related)),
-        removed=tuple(dict.fromkeys(why.removed)),
-    )
-    if name is None:
-        return finding
-    every = tuple(dict.fromkeys([name, *sites]))
-    return replace(finding, node=name, op=str(program.nodes[name].target), sites=every)
-
-
-def inside_body(finding: Finding, path: str, old_path: str) -> Finding:
-    """A finding of a body, under the full names of its nodes."""
-
-    def named(names: tuple[str, ...], prefix: str) -> tuple[str, ...]:
-        return tuple(f"{prefix}.{name}" for name in names)
-
-    return replace(
-        finding,
-        node=finding.node and f"{path}.{finding.node}",
-        sites=named(finding.sites, path),
-        related=named(finding.related, path),
-        removed=named(finding.removed, old_path),
-    )
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    quoted = [f"`{name}`" for name in names]
-    if len(quoted) > most:
-        return f"{', '.join(quoted[:most])} and {len(quoted) - most} more"
-    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
 
 
 def explain(pair: Pair, name: str) -> Explanation:
@@ -169,6 +109,9 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
             why.help = why.help or f"restore {item.name}={item.before} at `{name}`"
         elif item.kind == "input":
             why.lines.append(f"{subject} was `{item.before}` and is now `{item.after}`")
+        elif item.kind == "meaning":
+            why.lines.append(f"`{name}` ran as {item.before} and now runs as {item.after}")
+            why.help = why.help or f"check the metadata that the pass leaves on `{name}`"
         elif item.kind == "attribute":
             why.lines.append(f"the pass changed the contents of {item.after}")
     old_inputs = pair.before.calls[change.origin or ""].inputs
@@ -246,7 +189,9 @@ def _overwritten_inputs(pair: Pair, name: str) -> Explanation:
             target = listed(pair.after_run.steps[writer].wrote)
             line = f"`{writer}` now overwrites {target} before `{name}` reads that memory"
             remedy = f"let `{writer}` write to a copy, or run it after `{name}`"
-            why.extend(Explanation([line], ("overwritten",), [writer], [], remedy))
+            secret = undeclared_write(pair.after.nodes[writer], pair.after_run.steps[writer])
+            why.extend(Explanation([line], ("overwritten",), [writer], [], secret.help or remedy))
+            why.lines += secret.lines
             why.extend(explain_edit(pair, writer))
     still_seen = {old for writer in writers for old in pair.lineage.ancestors(writer)}
     for old in sorted(
@@ -254,7 +199,9 @@ def _overwritten_inputs(pair: Pair, name: str) -> Explanation:
     ):
         line = f"`{name}` used to see the write of `{old}`, and no longer does"
         gone = [old] if old in pair.changes.removed else []
-        why.extend(Explanation([line], ("unwritten",), [], gone, f"keep `{old}` ahead of `{name}`"))
+        secret = undeclared_write(pair.before.nodes[old], pair.before_run.steps[old])
+        remedy = secret.help or f"keep `{old}` ahead of `{name}`"
+        why.extend(Explanation([line, *secret.lines], ("unwritten",), [], gone, remedy))
     return why
 
 

@@ -34,6 +34,8 @@ def layout_symptoms(pairs: Mapping[Slot, tuple[Result, Result]]) -> list[Symptom
 def _show(value: object, name: str) -> str:
     if name != "layout":
         return f"{name} {show_aspect(value, name)}"
+    if any(aspect(value, "kind")):
+        return f"layout {show_aspect(value, 'strides')}"
     text = f"strides {show_aspect(value, 'strides')}"
     if isinstance(value, Tensor) and is_plain(value):
         formats = (word for word, f in _FORMATS.items() if value.is_contiguous(memory_format=f))

@@ -6,7 +6,9 @@ from dataclasses import replace
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import compare_behaviour, unchecked_results
 from workbench.checks.crash import crashes_in
+from workbench.checks.explanation import listed
 from workbench.checks.ledger import BEHAVIOUR, Ledger
+from workbench.checks.operators import registration_findings, unrun_notes, unrunnable_nodes
 from workbench.checks.pair import Pair
 from workbench.compare.changes import Changes, Side
 from workbench.compare.matching import match_by_values
@@ -45,6 +47,9 @@ class Judge:
     def run_and_compare(self, trusts_metadata: bool) -> None:
         record, last = self._record, self._last
         assert last.run is not None
+        if reasons := unrunnable_nodes(record.program, self._runner.device.type != "meta"):
+            record.unchecked = unrun_notes(record.program, reasons)
+            return
         adjacent = last.index == record.index - 1
         if adjacent and not record.changed and self._runner.reuse:
             record.run, record.drift = last.run, last.drift
@@ -61,7 +66,8 @@ class Judge:
             record.lineage = match_by_values(record.lineage, last.run, record.run)
         pair = self._pair(last)
         blocked = {name for name, s in last.run.steps.items() if s.borrowed or not s.has_value}
-        self._ledger.settle_crashes(crashes_in(pair), blocked - {last.program.output})
+        crashes = [replace(c, finding=self._with_doubt(c.finding, last)) for c in crashes_in(pair)]
+        self._ledger.settle_crashes(crashes, blocked - {last.program.output})
         self._check_behaviour(pair)
         self._check_metadata(pair, trusts_metadata)
 
@@ -79,7 +85,8 @@ class Judge:
 
         # While faults are open, a difference from the last stage may be their repair. And what a
         # crash hid, such as strides and aliasing, has not been compared since that crash began.
-        known = [i for i in ledger.open(*BEHAVIOUR) if ledger.faults[i].finding.stage_index]
+        faults = {i: ledger.faults[i].finding for i in ledger.open(*BEHAVIOUR)}
+        known = [i for i, finding in faults.items() if finding.stage_index and finding.slots]
         recovers = pair.before_run.crashes and not pair.after_run.crashes
         starts = [ledger.faults[i].finding.stage_index for i in known] if found or recovers else []
         if recovers:
@@ -115,7 +122,16 @@ class Judge:
                 self._ledger.add([earlier], record, nodes_now=finding.sites)
                 return
         is_adjacent = base.index == self._record.index - 1
-        self._ledger.add([finding if is_adjacent else replace(finding, removed=())])
+        finding = finding if is_adjacent else replace(finding, removed=())
+        self._ledger.add([self._with_doubt(finding, base)])
+
+    def _with_doubt(self, finding: Finding, base: StageRecord) -> Finding:
+        between = self._records[base.index + 1 : -1]
+        unrun = [record.name for record in between if record.changed and record.run is None]
+        if not unrun:
+            return finding
+        doubt = f"{listed(unrun)} could not be run, and may be at fault instead"
+        return replace(finding, cause=f"{finding.cause}\n{doubt}")
 
     def _without_trace_repairs(self, found: list[Finding]) -> list[Finding]:
         """A pass that brings back what tracing lost differs from the stage before, and is right."""
@@ -134,6 +150,11 @@ class Judge:
     def _check_metadata(self, pair: Pair, trusted: bool) -> None:
         record, first, ledger = self._record, self._records[0], self._ledger
         record.stale = metadata.stale_nodes(record.program, pair.after_run)
+        known = {name for f in ledger.faults for name in (*f.nodes, *f.finding.related)}
+        suspects = [n for n in record.program.nodes if n in known or _has_new_operator(pair, n)]
+        ledger.add(
+            registration_findings(record.program, pair.after_run, record.stale, suspects, known)
+        )
         ledger.settle_metadata(record.stale)
         if trusted or not metadata.describes_inputs(first.program, first.stale):
             return
@@ -143,3 +164,8 @@ class Judge:
             at_fault.update(filter(pair.changes.is_edited, record.program.attributes))
         excused = at_fault | record.program.downstream({n.partition(".")[0] for n in at_fault})
         ledger.add(metadata.stale_findings(pair, record.stale, self._last.stale, excused))
+
+
+def _has_new_operator(pair: Pair, name: str) -> bool:
+    old = pair.lineage.same.get(name)
+    return old is None or pair.before.nodes[old].target != pair.after.nodes[name].target

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from workbench.checks.edits import Explanation, explain_edit, finding_at
+from workbench.checks.operators import undeclared_write
 from workbench.checks.pair import Pair
 from workbench.checks.symptoms import Symptom, describe_gap, paired_results, symptoms_in
 from workbench.compare.changes import show_call
@@ -43,13 +44,16 @@ def _new_write(pair: Pair, symptom: Symptom) -> Finding:
     why.help = (
         why.help if why.removed else f"keep `{name}` out of place, or give it a copy to write to"
     )
-    return finding_at("mutation", pair.after, name, lines, why)
+    secret = undeclared_write(pair.after.nodes[name], pair.after_run.steps[name])
+    why.help = secret.help or why.help
+    return finding_at("mutation", pair.after, name, [*lines, *secret.lines], why)
 
 
 def _lost_write(pair: Pair, symptom: Symptom) -> Finding:
     writer, old = symptom.old.node or "", symptom.old
     difference = describe_gap(symptom.new.value, old.value)
     lines = [f"{old.label} is no longer updated; after a call it {difference}"]
+    lines += undeclared_write(pair.before.nodes[writer], pair.before_run.steps[writer]).lines
     for name, olds in pair.lineage.counterparts.items():
         if writer in olds and pair.changes.is_edited(name):
             return finding_at("mutation", pair.after, name, lines, explain_edit(pair, name))

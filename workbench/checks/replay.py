@@ -60,7 +60,7 @@ def all_rounding(judgements: Iterable[rounding.Judgement | None]) -> bool:
 
 def take_numbers(execution: Execution, name: str, old_value: Any) -> None:
     pairs = list(zip(leaves(execution.steps[name].value), leaves(old_value), strict=True))
-    if all(isinstance(a, Tensor) and not a.is_nested for a, _ in pairs if a is not None):
+    if all(isinstance(a, Tensor) for a, _ in pairs if a is not None):
         execution.overwrite(name, [(a, b) for a, b in pairs if a is not None and not equal(a, b)])
     else:
         execution.substitute(name, old_value)

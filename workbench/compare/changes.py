@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from workbench.core.lineage import Lineage
+from workbench.core.meaning import meaning_of
 from workbench.core.program import Program, named_arguments, op_name
 from workbench.core.run import Run
 from workbench.core.values import aspect, identity, show_aspect
@@ -19,7 +20,7 @@ ABSENT = "(absent)"
 
 @dataclass(frozen=True)
 class Field:
-    kind: Literal["op", "argument", "input", "attribute", "shape", "dtype", "strides"]
+    kind: Literal["op", "argument", "input", "attribute", "meaning", "shape", "dtype", "strides"]
     name: str
     before: str
     after: str
@@ -27,7 +28,7 @@ class Field:
     @property
     def is_edit(self) -> bool:
         """Whether the pass made this change itself, rather than causing it upstream."""
-        return self.kind in ("op", "argument", "input", "attribute")
+        return self.kind in ("op", "argument", "input", "attribute", "meaning")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ def show_call(node: Node, rename: Callable[[str], str] = str) -> str:
     if node.op == "output":
         return f"return {show_argument(args[0] if args else None)}"
     parts = [*map(show_argument, args), *(f"{k}={show_argument(v)}" for k, v in kwargs.items())]
-    return f"{rename(node.name)} = {op_name(node)}({', '.join(parts)})"
+    meaning = meaning_of(node)
+    remark = f"  # runs as {meaning.text}" if meaning and meaning.function else ""
+    return f"{rename(node.name)} = {op_name(node)}({', '.join(parts)}){remark}"
 
 
 class _Bare(str):
@@ -142,6 +145,9 @@ class Changes:
         elif new.op != "placeholder" and (new.op != old.op or new.target != old.target):
             fields.append(Field("op", "op", op_name(old), op_name(new)))
         call, old_call = after.calls[name], before.calls[old_name]
+        if call.meaning != old_call.meaning:
+            texts = [c.meaning.text if c.meaning else "its operator" for c in (old_call, call)]
+            fields.append(Field("meaning", "runs as", *texts))
         same_inputs = len(call.inputs) == len(old_call.inputs) and all(
             map(self._is_same_input, call.inputs, old_call.inputs)
         )

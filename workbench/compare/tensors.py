@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import WorkbenchError
+from workbench.core.nested import components
 from workbench.core.values import aspect, identity, leaves
 
 
@@ -19,7 +20,8 @@ def numbers_of(value: Any) -> Tensor:
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     tensor = value.detach()
     if tensor.is_nested:
-        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+        parts = [part.flatten() for part in components(tensor)]
+        tensor = torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype)
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from workbench import _torch
+from workbench.core.meaning import Meaning, meaning_of
 from workbench.core.modules import attribute, named_tensors
 from workbench.core.places import Place
 from workbench.core.values import identity
@@ -24,6 +25,7 @@ class Call:
 
     literals: Hashable
     inputs: tuple[str, ...]
+    meaning: Meaning | None = None
 
 
 def _split(argument: Any, inputs: list[str]) -> Hashable:
@@ -42,7 +44,7 @@ def _split(argument: Any, inputs: list[str]) -> Hashable:
 def call_of(node: Node) -> Call:
     inputs: list[str] = []
     literals = _split(node.args, inputs), _split(node.kwargs, inputs) if node.kwargs else ()
-    return Call(literals, tuple(inputs))
+    return Call(literals, tuple(inputs), meaning_of(node))
 
 
 class Program:
@@ -58,6 +60,10 @@ class Program:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return named_tensors(self.module)
+
+    @cached_property
+    def meanings(self) -> dict[str, Meaning]:
+        return {name: call.meaning for name, call in self.calls.items() if call.meaning}
 
     @cached_property
     def order(self) -> dict[str, int]:
@@ -177,6 +183,9 @@ def op_name(node: Node) -> str:
         return node.op
     if node.target is operator.getitem:
         return "getitem"
+    if (wrapped := _torch.operator_of(node.target)) not in (None, node.target):
+        package = [part for part in type(node.target).__module__.split(".") if part[0] != "_"]
+        return f"{package[-1]}.{wrapped}"  # A dialect's operator, such as edge.aten.add.Tensor.
     if isinstance(node.target, str) or _torch.schema_of(node.target):
         return str(node.target)
     return getattr(node.target, "__name__", None) or str(node.target)

@@ -9,7 +9,9 @@ import torch
 
 from workbench._torch import pytree
 from workbench.core.inputs import Inputs
+from workbench.core.nested import is_jagged
 from workbench.core.storage import Block
+from workbench.core.values import tensors_in
 
 _CONTAINERS = (tuple, list, dict)
 
@@ -75,6 +77,10 @@ class Run:
     @cached_property
     def outputs(self) -> dict[Slot, Result]:
         return {slot: result for slot, result in self.results.items() if slot.kind == "output"}
+
+    @cached_property
+    def has_jagged(self) -> bool:
+        return any(is_jagged(t) for step in self.steps.values() for t in tensors_in(step.value))
 
     def with_outputs_flattened(self) -> "Run":
         """Give each leaf a slot of its own where one node returns several, as a plain call does."""

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
-from workbench.core.values import is_plain, storage_id
+from workbench.core.nested import is_jagged
+from workbench.core.values import has_storage, storage_id
 
 _SAMPLED_BYTES = 48
 # Sparse or constant tensors share fingerprints, and each candidate costs a full comparison.
@@ -18,15 +19,20 @@ _MOST_CANDIDATES = 4
 
 def whole_storage(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
     """A flat tensor over all of a tensor's storage."""
-    storage = tensor.untyped_storage()
+    storage = _torch.storage_of(tensor)
     flat = torch.empty(0, dtype=dtype, device=tensor.device)
     return flat.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
 
 
 def rebase(tensor: Tensor, onto: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The same shape, strides and offset over another tensor's storage."""
+    if tensor.is_nested:
+        if not is_jagged(tensor):
+            return _torch.strided_nested_like(tensor, whole_storage(onto, dtype or tensor.dtype))
+        return _torch.jagged_like(tensor, rebase(_torch.jagged_parts(tensor)[0], onto, dtype))
     result = torch.empty(0, dtype=dtype or tensor.dtype, device=onto.device)
-    result.set_(onto.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    result.set_(_torch.storage_of(onto), tensor.storage_offset(), tensor.shape, tensor.stride())
+    _torch.share_ragged_size(result, tensor)
     return _torch.with_flags_of(result, tensor)
 
 
@@ -58,7 +64,7 @@ class Copier:
         return self._copies[id(tensor)][1] if id(tensor) in self._copies else None
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if not is_plain(tensor):
+        if not has_storage(tensor):
             if isinstance(tensor, torch.nn.Parameter):
                 return copy.deepcopy(tensor)
             return tensor.detach().clone()
@@ -78,7 +84,7 @@ class Block:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.id = storage_id(tensor)
-        self.size = tensor.untyped_storage().nbytes() if is_plain(tensor) else 0
+        self.size = _torch.storage_of(tensor).nbytes() if has_storage(tensor) else 0
 
     @cached_property
     def data(self) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
+from workbench.core.nested import Ragged, is_jagged, offsets_of, ragged_shape
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -17,6 +18,11 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
     )
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether one storage holds all its elements, as for a plain or a nested tensor."""
+    return is_plain(tensor) or tensor.is_nested
 
 
 def is_inexact(value: Any) -> bool:
@@ -29,7 +35,7 @@ def epsilon(dtype: torch.dtype) -> float:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return _torch.storage_address(tensor) if is_plain(tensor) else id(tensor)
+    return _torch.storage_address(tensor) if has_storage(tensor) else id(tensor)
 
 
 def leaves(value: Any) -> list[Any]:
@@ -82,29 +88,48 @@ _HASHED_BY_VALUE = (int, str, torch.dtype, torch.device, torch.layout, torch.mem
 
 @dataclass(frozen=True, slots=True)
 class Facts:
-    """A tensor without its data. A ragged size is None, as are the strides of other layouts."""
+    """A tensor without its data. Only a dense one has strides, and only a nested one offsets."""
 
-    shape: tuple[int | None, ...]
+    shape: tuple[int | Ragged, ...]
     dtype: torch.dtype
     strides: tuple[int, ...] | None
     device: torch.device
+    kind: str = ""  # Its layout, unless it is dense.
+    offsets: Ragged | None = None
 
     @property
-    def layout(self) -> tuple[int | None, ...] | None:
+    def dim_order(self) -> tuple[int, ...] | None:
+        """The dims from the outermost in memory. Dims that place nothing follow a usual order."""
+        if self.strides is None:
+            return None
+        dims = tuple(range(len(self.shape)))
+        strides = self.strides
+        placing = [dim for dim in dims if self.shape[dim] != 1 and strides[dim]]
+        wanted = sorted(placing, key=lambda dim: -strides[dim])
+        for order in (dims, (*dims[:1], *dims[2:], *dims[1:2]) if len(dims) in (4, 5) else dims):
+            if [dim for dim in order if dim in placing] == wanted:
+                return order
+        moving = iter(wanted)
+        return tuple(next(moving) if dim in placing else dim for dim in dims)
+
+    @property
+    def layout(self) -> tuple[int | None, ...] | str | None:
         """The strides that place elements. Those of size-1 dims and empty tensors place none."""
         if self.strides is None or 0 in self.shape:
-            return None
+            return self.kind or None
         pairs = zip(self.shape, self.strides, strict=True)
         return tuple(None if size == 1 else stride for size, stride in pairs)
 
 
 def facts_of(tensor: Tensor) -> Facts:
     if tensor.is_nested:
-        shapes = [part.shape for part in tensor.unbind()]
-        sizes = [dim[0] if len(set(dim)) == 1 else None for dim in zip(*shapes, strict=True)]
-        return Facts((len(shapes), *sizes), tensor.dtype, None, tensor.device)
-    strides = tensor.stride() if tensor.layout == torch.strided else None
-    return Facts(tuple(tensor.shape), tensor.dtype, strides, tensor.device)
+        kind = "jagged" if is_jagged(tensor) else "strided nested"
+        shape, offsets = ragged_shape(tensor), offsets_of(tensor)
+        return Facts(shape, tensor.dtype, None, tensor.device, kind, offsets)
+    if tensor.layout != torch.strided:
+        kind = dtype_name(tensor.layout).lstrip("_")
+        return Facts(tuple(tensor.shape), tensor.dtype, None, tensor.device, kind)
+    return Facts(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.device)
 
 
 def aspect(value: Any, name: str) -> tuple[Any, ...]:
@@ -124,13 +149,16 @@ def dtype_name(dtype: object) -> str:
 
 
 def show_aspect(value: Any, name: str) -> str:
-    shown = [dtype_name(item) for item in aspect(value, name) if item is not None]
+    kinds = aspect(value, "kind" if name == "strides" else name)
+    items = (kind or item for kind, item in zip(kinds, aspect(value, name), strict=True))
+    shown = [dtype_name(item) for item in items if item is not None]
     return ", ".join(shown) or "none"
 
 
 def show_value(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"{dtype_name(value.dtype)} {facts_of(value).shape}"
+        facts = facts_of(value)
+        return f"{facts.kind} {dtype_name(value.dtype)} {facts.shape}".lstrip()
     if isinstance(value, (tuple, list)):
         return "[" + ", ".join(map(show_value, value)) + "]"
     return type(value).__name__ if isinstance(value, torch.nn.Module) else repr(value)

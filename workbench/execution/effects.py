@@ -39,8 +39,8 @@ _OPAQUE = Effects(opaque=True, may_draw=True)
 def effects_of(node: Node) -> Effects:
     if node.op != "call_function":
         return _OPAQUE
-    if isinstance(node.target, _torch.OpOverload):
-        return _operator_effects(node.target)
+    if (overload := _torch.operator_of(node.target)) is not None:
+        return _operator_effects(overload)
     return Effects() if node.target is operator.getitem else _OPAQUE
 
 

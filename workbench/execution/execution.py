@@ -15,6 +15,7 @@ from workbench import _torch
 from workbench.core import randomness
 from workbench.core.inputs import Inputs
 from workbench.core.modules import copy_module, named_tensors
+from workbench.core.nested import components
 from workbench.core.program import CALLS, Program
 from workbench.core.run import Result, Run, Setting, Slot, Step, output_labels
 from workbench.core.storage import Block, Copier, Pool, rebase
@@ -46,7 +47,8 @@ class Execution:
         self._generators = randomness.generators([device])
         self._memory = Memory()
         self._known: dict[Hashable, list[Step]] = defaultdict(list)
-        earlier = list(previous.steps.values()) if previous else []
+        # Jagged tensors of different runs cannot be combined, though their offsets be equal.
+        earlier = list(previous.steps.values()) if previous and not previous.has_jagged else []
         for step in reversed(earlier):
             if step.reusable:
                 self._known[step.call].append(step)
@@ -55,7 +57,7 @@ class Execution:
         for path, tensor in (program.tensors | dict(state or {})).items():
             self._initial[Slot("attribute", path)] = tensor
         for slot, value in self._initial.items():
-            self._memory.store(slot, map_tensors(Tensor.detach, value) if _plain(value) else value)
+            self._memory.store(slot, _detached(value))
             self._pool.claimed.update(self._memory.storages[slot])
         self._last_use = {i: name for name, call in program.calls.items() for i in call.inputs}
         self._finished: list[str] = []
@@ -94,7 +96,10 @@ class Execution:
             for dim, stride in enumerate(target.stride() if is_plain(target) else ()):
                 if stride == 0 and target.shape[dim] > 1:  # Expanded: one write serves them all.
                     covered, numbers = covered.narrow(dim, 0, 1), numbers.narrow(dim, 0, 1)
-            covered.copy_(numbers)
+            nested = covered.is_nested or numbers.is_nested
+            parts = [components(t) if nested else [t] for t in (covered, numbers)]
+            for part, source in zip(*parts, strict=True):
+                part.copy_(source)
         shadow.commit(name, self._memory, self._pool)
         for storage, block in shadow.written.items():
             self._memory.writers[block.id] = writers[storage]
@@ -259,5 +264,9 @@ class Execution:
         return list(zip(output_labels(returned), flat, strict=True))
 
 
-def _plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_plain(value)
+def _detached(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and is_plain(value)):
+        return value
+    detached = value.detach()
+    _torch.share_ragged_size(detached, value)
+    return detached

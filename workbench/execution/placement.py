@@ -1,4 +1,4 @@
-"""Moving a program to the device that it runs on. Snapshots stay on the model's own device."""
+"""Making a program ready to run on a device. Snapshots stay on the model's own device."""
 
 import weakref
 from typing import Any
@@ -60,13 +60,19 @@ class Placement:
         return self._copier(tensor) if is_plain(tensor) else tensor.to(self.device)
 
     def program(self, program: Program) -> Program:
-        if not self.moves:
+        """The program as it runs: on the device, and with each node's meaning as its target."""
+        if not (self.moves or any(body.meanings for _, body in program.walk())):
             return program
         if program not in self._programs:
-            module = copy_module(program.module, self._tensor)
-            for _, graph_module in graph_modules(module):
+            module = copy_module(program.module, self.value)
+            meanings = {prefix[:-1]: body.meanings for prefix, body in program.walk()}
+            for path, graph_module in graph_modules(module):
                 for node in graph_module.graph.nodes:
-                    self._move_arguments(node)
+                    if self.moves:
+                        self._move_arguments(node)
+                    if meaning := meanings.get(path, {}).get(node.name):
+                        node.target = meaning.target
+                        node.meta.pop(meaning.meta_key, None)
                 graph_module.recompile()
             self._programs[program] = Program(module)
         return self._programs[program]

@@ -11,15 +11,16 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.core.modules import copy_module, graph_modules
+from workbench.core.nested import dense_parts
 from workbench.core.program import CALLS, Program
 from workbench.core.randomness import seeded
 from workbench.core.run import Step
 from workbench.core.storage import Copier, rebase, whole_storage
 from workbench.core.values import (
     epsilon,
+    has_storage,
     identity,
     is_inexact,
-    is_plain,
     leaves,
     map_tensors,
     tensors_in,
@@ -38,10 +39,10 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype.is_floating_point else dtype
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen_tensor(tensor: Tensor) -> Tensor:
     if not is_inexact(tensor):
         return tensor
-    if not is_plain(tensor):
+    if not has_storage(tensor):
         return tensor.to(_wide(tensor.dtype))
     data = whole_storage(tensor, tensor.dtype).to(_wide(tensor.dtype))
     return rebase(tensor, data, data.dtype)
@@ -54,9 +55,9 @@ def _widen_arguments(arguments: Any) -> Any:
     return torch.fx.node.map_aggregate(arguments, widen)
 
 
-def _widen_module(module: nn.Module) -> nn.Module:
+def widen_module(module: nn.Module) -> nn.Module:
     copier = Copier()
-    wide = copy_module(module, lambda tensor: copier(_widen(tensor.detach())))
+    wide = copy_module(module, lambda tensor: copier(widen_tensor(tensor.detach())))
     for _, graph_module in graph_modules(wide):
         for node in list(graph_module.graph.nodes):
             if node.target is aten._assert_tensor_metadata.default:
@@ -69,7 +70,8 @@ def _widen_module(module: nn.Module) -> nn.Module:
 
 def _repeats(first: Any, second: Any) -> bool:
     pairs = zip(tensors_in(first), tensors_in(second), strict=True)
-    return all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in pairs)
+    parts = (pair for a, b in pairs for pair in zip(dense_parts(a), dense_parts(b), strict=True))
+    return all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in parts)
 
 
 @functools.cache
@@ -162,9 +164,9 @@ class Precise:
         effects = effects_of(node)
         if effects.opaque or effects.writes or effects.may_write:
             inputs = map_tensors(Copier(), inputs)
-        inputs = {k: _widen_module(v) if isinstance(v, nn.Module) else v for k, v in inputs.items()}
+        inputs = {k: widen_module(v) if isinstance(v, nn.Module) else v for k, v in inputs.items()}
         module = self._program.attributes.get(node.name)
-        module = _widen_module(module) if module is not None else None
+        module = widen_module(module) if module is not None else None
         is_wrapper = isinstance(
             node.target, _torch.HigherOrderOperator
         )  # Autocast keeps its dtype.
@@ -191,7 +193,7 @@ class Precise:
         return value if is_inexact(value) else unshaken
 
     def _given(self, value: Any, name: str, shake: int) -> Any:
-        wide = map_tensors(_widen, value)
+        wide = map_tensors(widen_tensor, value)
         return self._shaken(wide, value, name, shake) if shake else wide
 
     def _shaken(self, value: Any, real: Any, name: str, shake: int) -> Any:
@@ -200,7 +202,7 @@ class Precise:
 
         def shake_one(tensor: Tensor) -> Tensor:
             like = next(real_tensors, tensor)
-            if not (is_inexact(tensor) and is_inexact(like) and is_plain(tensor)):
+            if not (is_inexact(tensor) and is_inexact(like) and has_storage(tensor)):
                 return tensor
             data = whole_storage(tensor, tensor.dtype)
             size = epsilon(like.dtype) * (1 if shake > 0 else -1)

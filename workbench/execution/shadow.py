@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from workbench.core.storage import Block, Copier, Pool, rebase, same_bytes
-from workbench.core.values import is_plain, storage_id
+from workbench.core.values import has_storage, storage_id
 from workbench.execution.memory import Memory
 
 
@@ -29,7 +29,7 @@ class Shadow:
             home = self.written[storage].tensor if storage in self.written else original
             self._homes[storage_id(stand_in)] = home
         for storage, tensor in self._certain.items():
-            if not is_plain(tensor):
+            if not has_storage(tensor):
                 self.written[storage] = Block(self._copier(tensor))
         for storage, block in self.written.items():
             memory.move(storage, lambda tensor: self.settle(self._copier(tensor)))

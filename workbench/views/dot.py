@@ -10,7 +10,7 @@ from workbench.compare.changes import Changes, Side
 from workbench.core.finding import Finding
 from workbench.core.lineage import Lineage
 from workbench.core.program import op_name
-from workbench.core.values import dtype_name, facts_of, is_plain, show_value
+from workbench.core.values import facts_of, is_plain, show_value
 
 _ABOVE, _BELOW, _MOST_NODES, _MOST_USERS = 3, 1, 18, 4
 _INK, _GREY, _RED, _AMBER = "#1f2328", "#6e7781", "#cf222e", "#9a6700"
@@ -83,7 +83,8 @@ def _edge_style(value: Any) -> dict[str, str]:
         return {"label": _label([] if value is None else [show_value(value)])}
     facts = facts_of(value)
     lines = [
-        f"{dtype_name(facts.dtype)} {facts.shape}",
+        show_value(value),
+        f"offsets {facts.offsets}" if facts.offsets else "",
         f"strides {facts.strides}" if facts.strides else "",
     ]
     if is_plain(value) and not value.is_contiguous():

@@ -18,7 +18,7 @@ from workbench.views.diff import Diff
 
 _NODE_COLUMNS = [
     "name", "op", "shape", "dtype", "strides", "device", "module", "source", "change", "origin",
-    "error", "exception",
+    "error", "exception", "dim_order", "offsets",
 ]  # fmt: skip
 
 
@@ -58,16 +58,18 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
         place, change = program.place(name), changes.of(name)
         olds = map(changes.before.value, changes.lineage.counterparts.get(name, ()))
         gaps = [relative_gap(value, old) for old in olds if old is not None and value is not None]
+        facts = _facts(value)
         yield (
             prefix + name,
             op_name(node),
-            *_facts(value),
+            *facts[:4],
             place.module,
             os.path.basename(place.source) if place.source else None,
             change.change if change else "",
             changes.lineage.origins.get(name),
             min((gap for gap in gaps if gap is not None), default=None),
             summarize(step.error) if step and step.error else "",
+            *facts[4:],
         )
     for path in program.bodies:
         side = changes.after.body(path)
@@ -77,10 +79,11 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
 
 
 def _facts(value: Any) -> tuple[Any, ...]:
-    """Shape, dtype, strides and device: of a tensor, or a list with those of each in a tuple."""
+    """Those of a tensor, or for a tuple a list of each."""
     if isinstance(value, Tensor):
         facts = facts_of(value)
-        return facts.shape, dtype_name(facts.dtype), facts.strides, str(facts.device)
+        usual = facts.shape, dtype_name(facts.dtype), facts.strides, str(facts.device)
+        return *usual, facts.dim_order, facts.offsets
     if isinstance(value, (tuple, list)) and value:
         return tuple(map(list, zip(*map(_facts, value), strict=True)))
-    return None, None, None, None
+    return (None,) * 6

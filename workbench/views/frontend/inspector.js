@@ -20,12 +20,22 @@ function section(title, ...content) {
 
 function tensor(facts) {
   if (!facts) return null;
-  const { type, strides, scattered } = facts;
+  const { type, strides, dimOrder, offsets, scattered } = facts;
   return [
     h("div", {}, type),
     strides && h("div.muted", {}, `strides ${strides}`),
+    dimOrder && h("div.muted", {}, `dim order ${dimOrder}`),
+    offsets && h("div.muted", {}, `offsets ${offsets}`),
     scattered && h("div.scattered", {}, "not contiguous"),
   ];
+}
+
+function kernels({ rows, outcome }) {
+  const row = ([key, text, selected]) => [
+    key,
+    selected ? h("b", {}, `${text} ← selected`) : h("span.muted", {}, text),
+  ];
+  return [pairs(rows.map(row)), outcome && h("p.muted.small", {}, outcome)];
 }
 
 function memoryPicture(html) {
@@ -141,6 +151,8 @@ export function createInspector(store) {
           ),
         ),
       section("Schema", node.schema && h("div.code.muted", {}, node.schema)),
+      section("Runs as", node.meaning && h("div.code", {}, node.meaning)),
+      section("Kernels", node.kernels && kernels(node.kernels)),
     ];
   }
 

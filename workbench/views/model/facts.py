@@ -18,14 +18,15 @@ def short_dtype(dtype: object) -> str:
     return name.replace(word, _SHORTER[word], 1) if word else name
 
 
-def _sizes(sizes: Iterable[int | None]) -> str:
-    parts = ["*" if size is None else str(size) for size in sizes]
+def _sizes(sizes: Iterable[object]) -> str:
+    parts = [str(size).replace(" ", "") for size in sizes]
     return f"({','.join(parts)}{',' * (len(parts) == 1)})"
 
 
 def type_text(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"{short_dtype(value.dtype)} {_sizes(facts_of(value).shape)}"
+        found = facts_of(value)
+        return f"{found.kind} {short_dtype(value.dtype)} {_sizes(found.shape)}".lstrip()
     if isinstance(value, (tuple, list)):
         return "[" + ", ".join(map(type_text, value)) + "]"
     return "" if value is None else show_value(value)
@@ -33,6 +34,15 @@ def type_text(value: Any) -> str:
 
 def strides_text(value: Any) -> str:
     return _sizes(value.stride()) if isinstance(value, Tensor) and is_plain(value) else ""
+
+
+def dim_order_text(value: Any) -> str:
+    order = facts_of(value).dim_order if isinstance(value, Tensor) else None
+    return _sizes(order) if order else ""
+
+
+def offsets_text(value: Any) -> str:
+    return repr(facts_of(value).offsets) if isinstance(value, Tensor) and value.is_nested else ""
 
 
 def is_scattered(value: Any) -> bool:
@@ -45,6 +55,8 @@ def facts(value: Any) -> dict[str, Any] | None:
     return {
         "type": type_text(value),
         "strides": strides_text(value),
+        "dimOrder": dim_order_text(value),
+        "offsets": offsets_text(value),
         "scattered": is_scattered(value),
     }
 

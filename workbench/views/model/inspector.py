@@ -13,6 +13,7 @@ from workbench.core.errors import summarize
 from workbench.core.program import named_arguments, op_name
 from workbench.core.values import identity, tensors_in
 from workbench.views import memory
+from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts, number
 from workbench.views.model.graph import Graph, Vertex
 from workbench.views.model.measures import bytes_of, seconds_of
@@ -25,6 +26,7 @@ class Inspector:
     def __init__(self, hides_weights: bool) -> None:
         self._hides_weights = hides_weights
         self._statistics: dict[Hashable, Any] = {}  # Stages share most of their tensors.
+        self._kernels: dict[Hashable, dict[str, Any]] = {}
 
     def describe(self, graph: Graph, name: str, compares: bool) -> dict[str, Any]:
         vertex = graph.vertices[name]
@@ -36,11 +38,13 @@ class Inspector:
         same = (
             equal(value, old) if all(v is not None and has_data(v) for v in (old, value)) else None
         )
-        tensors = tensors_in(value)
+        tensors, meaning = tensors_in(value), vertex.side.program.meanings.get(vertex.local)
         return {
             "name": name,
             "op": op_name(node),
             "schema": str(_torch.schema_of(node.target) or ""),
+            "kernels": self._kernels_of(vertex),
+            "meaning": meaning and meaning.text,
             "change": change and change.change,
             "fields": [[f.name, f.before, f.after] for f in change.fields] if change else [],
             "arguments": _arguments(vertex),
@@ -63,6 +67,19 @@ class Inspector:
             "source": os.path.basename(place.source or ""),
             "code": place.code,
         }
+
+    def _kernels_of(self, vertex: Vertex) -> dict[str, Any] | None:
+        operator = _torch.operator_of(vertex.node.target)
+        if operator is None or not _torch.is_dispatched(operator):
+            return None
+        tensors = tensors_in(vertex.step.inputs) if vertex.step else []
+        key = operator, *{(t.device, t.layout, t.is_nested, t.is_quantized) for t in tensors}
+        if key not in self._kernels:
+            table = dispatch_table(operator, *tensors)
+            shown = [row for row in table.rows if row.is_usual or row.selected]
+            rows = [[row.key, row.text, row.selected] for row in shown]
+            self._kernels[key] = {"rows": rows, "outcome": table.outcome}
+        return self._kernels[key]
 
     def _statistics_of(self, value: Any) -> Any:
         key = identity(value)

@@ -1,0 +1,155 @@
+"""Faults that lie in an operator's registration: its kernels, its fake kernel and its schema."""
+
+import operator as python_operator
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from workbench import _torch
+from workbench.checks.explanation import Explanation, finding_at, listed
+from workbench.core.dispatch import kernels_of, route_of
+from workbench.core.finding import Finding
+from workbench.core.program import Program, named_arguments, op_name
+from workbench.core.run import Run, Step
+from workbench.core.values import aspect, is_plain, map_tensors, show_aspect, tensors_in
+from workbench.execution.effects import effects_of, inputs_named
+
+
+def _custom(node: Node) -> Any:
+    operator = _torch.operator_of(node.target) if node.op == "call_function" else None
+    return operator if operator is not None and effects_of(node).opaque else None
+
+
+def missing_kernel(node: Node, step: Step) -> Explanation:
+    operator = _torch.operator_of(node.target)
+    tensors = tensors_in(list(step.inputs.values()))
+    if operator is None or not tensors or not all(map(_torch.is_dispatched_plainly, tensors)):
+        return Explanation()
+    route = route_of(operator, tensors)
+    if route.arrives or not _torch.is_dispatched(operator):
+        return Explanation()
+    keys = ", ".join(kernel.key for kernel in kernels_of(operator)) or "no key"
+    line = f"missing kernel: {op_name(node)} has none for {route.backend}, only for {keys}"
+    remedy = f"register a {route.backend} kernel, or say how it runs with wb.run_as"
+    return Explanation([line], ("missing kernel", op_name(node)), help=remedy)
+
+
+def unrunnable_nodes(program: Program, with_data: bool) -> dict[str, str]:
+    """Why each node that exists only for a backend cannot be run, by full name."""
+    found, computes = {}, dict[Any, bool]()
+    for prefix, body in program.walk():
+        for name, node in body.nodes.items():
+            if meaning := body.meanings.get(name):
+                if meaning.function is None:
+                    found[prefix + name] = meaning.text
+            elif with_data and (operator := _custom(node)):
+                if operator not in computes:
+                    computes[operator] = not _torch.is_dispatched(operator) or any(
+                        kernel.computes for kernel in kernels_of(operator)
+                    )
+                if not computes[operator]:
+                    found[prefix + name] = "missing kernel: it has none for any device"
+    return found
+
+
+def unrun_notes(program: Program, reasons: dict[str, str]) -> tuple[str, ...]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, reason in reasons.items():
+        body, local = program.find(name)
+        groups.setdefault((op_name(body.nodes[local]), reason), []).append(name)
+    return tuple(
+        f"{listed(names, 2)} ({op}) cannot be run ({reason}); wb.run_as can say how"
+        for (op, reason), names in groups.items()
+    )
+
+
+def undeclared_write(node: Node, step: Step) -> Explanation:
+    if _custom(node) is None:
+        return Explanation()
+    declared = tensors_in([step.inputs[i] for i in inputs_named(node, effects_of(node).writes)])
+    secret = [
+        key
+        for key in named_arguments(node)
+        if not set(inputs_named(node, (key,))).isdisjoint(step.wrote)
+        and not any(
+            _torch.share_storage(tensor, other)
+            for tensor in tensors_in([step.inputs[i] for i in inputs_named(node, (key,))])
+            for other in declared
+        )
+    ]
+    if not secret:
+        return Explanation()
+    line = (
+        f"undeclared mutation: {op_name(node)} writes to its argument {listed(secret)}, "
+        f"and its schema does not say so: {_torch.schema_of(node.target)}"
+    )
+    remedy = f"declare the write (mutates_args, or Tensor(a!) {secret[0]}), or write to a copy"
+    return Explanation([line], ("undeclared", op_name(node)), help=remedy)
+
+
+def wrong_fake(node: Node, step: Step) -> tuple[str, Explanation] | None:
+    """The aspect in which the fake kernel, given the real inputs, differs from the real one."""
+    operator = _custom(node)
+    if operator is None or not step.has_value or step.borrowed:
+        return None
+    if not all(map(is_plain, tensors_in([step.value, *step.inputs.values()]))):
+        return None
+    try:
+        with _torch.FakeTensorMode(allow_fallback_kernels=False) as mode:
+            inputs = map_tensors(lambda t: mode.from_tensor(t, static_shapes=True), step.inputs)
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: inputs[n.name])
+            fake = operator(*args, **kwargs)
+    except Exception:  # There is none, or its sizes depend on data.
+        return None
+    pairs = [(fake, step.value)]
+    if isinstance(step.value, (tuple, list)):  # Fake kernels are loose about what nothing reads.
+        read = [u.args[1] for u in node.users if u.target is python_operator.getitem and u.users]
+        pairs = [pair for i, pair in enumerate(zip(fake, step.value, strict=False)) if i in read]
+    pairs = [pair for pair in pairs if all(isinstance(part, Tensor) for part in pair)]
+    for name, word in (("shape", "shape"), ("dtype", "dtype"), ("layout", "strides")):
+        for claimed, real in pairs:
+            if aspect(claimed, name) != aspect(real, name):
+                line = (
+                    f"the fake kernel of {op_name(node)} disagrees with the real one: it gives "
+                    f"{word} {show_aspect(claimed, word)}, not {show_aspect(real, word)}"
+                )
+                places = (kernel.place for kernel in kernels_of(operator) if kernel.key == "Meta")
+                where = "".join(f" at {os.path.basename(place)}" for place in places)
+                remedy = f"correct the fake kernel{where}; torch.library.opcheck tests it"
+                return word, Explanation([line], ("fake", op_name(node)), help=remedy)
+    return None
+
+
+def registration_findings(
+    program: Program,
+    run: Run,
+    stale: dict[str, str],
+    names: Iterable[str],
+    known: Collection[str] = (),
+) -> list[Finding]:
+    """Check the custom operators among these nodes, and note in `stale` which have a wrong fake.
+
+    A defect is a warning until it does harm. `known` has the nodes that are blamed already.
+    """
+    groups: dict[object, Finding] = {}
+    for name in names:
+        node, step = program.nodes[name], run.steps[name]
+        if _custom(node) is None or name in program.meanings:
+            continue
+        found = []
+        if wrong := wrong_fake(node, step):
+            harmful = stale.setdefault(name, "fake") == wrong[0] != "strides"
+            finding = finding_at("stale_meta", program, name, [], wrong[1])
+            found.append((wrong[1], finding if harmful else replace(finding, severity="warning")))
+        if (why := undeclared_write(node, step)).lines:
+            finding = finding_at("mutation", program, name, [], why)
+            found.append((why, replace(finding, severity="warning")))
+        for why, finding in () if name in known else found:
+            first = groups.get(why.pattern)
+            groups[why.pattern] = replace(first, sites=(*first.sites, name)) if first else finding
+    return list(groups.values())
