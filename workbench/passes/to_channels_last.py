@@ -51,6 +51,9 @@ class _Conversion:
             try:
                 if aten_name(node) in CONVOLUTIONS and is_pure(node):
                     self._convert_convolution(node)
+                elif aten_name(node) == "clone" and sets_layout(node):
+                    for source in self._restored_inputs(node):  # One change of order will do.
+                        node.replace_input_with(source, self.converted[source])
                 elif self._can_follow(node):
                     self._convert(node, {n: self.converted[n] for n in self._restored_inputs(node)})
             except CannotInfer:
