@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -133,6 +133,7 @@ STEPS = [
     st.lists(st.sampled_from(STEPS), min_size=1, max_size=4),
     st.lists(st.integers(1, 5), min_size=1, max_size=4),
 )
+@example([STEPS[5], STEPS[7], STEPS[9]], [1, 1])  # `chunk` needs the strides of size-1 dims.
 def test_random_graphs(steps, lengths):
     def model(first):
         x = first

@@ -154,8 +154,12 @@ def _lies_alike(old: Tensor, new: Any, first: Tensor, offsets: Tensor) -> bool:
         return False
     expected: Any = _view_like(old, new, first)
     a, b = expected.values(), new.values()
-    return (a.shape, a.dtype, expected._ragged_idx) == (b.shape, b.dtype, new._ragged_idx) and all(
-        size == 1 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True)
+    # Strided nested kernels look at the strides of size-1 dims too, so those must survive.
+    strides = [list(b.stride())] * old.size(0)
+    return (
+        (a.shape, a.dtype, expected._ragged_idx) == (b.shape, b.dtype, new._ragged_idx)
+        and a.stride() == b.stride()
+        and old._nested_tensor_strides().tolist() == strides
     )
 
 
