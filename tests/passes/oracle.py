@@ -130,6 +130,10 @@ class Behaviour:
         assert torch.equal(self.generator, before.generator)
 
 
+def _text(gm):
+    return [str(graph) for graph in graphs(gm)]
+
+
 def _guards(gm):
     values = tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
     environments = {getattr(getattr(v, "fake_mode", None), "shape_env", None) for v in values}
@@ -140,11 +144,11 @@ def checked(passes, gm, *inputs):
     """Apply passes, and assert after each that nothing visible changed and that `meta` is true."""
     before, guards = [Behaviour(gm, args) for args in inputs], _guards(gm)
     for step in passes if isinstance(passes, (list, tuple)) else [passes]:
-        graph = str(gm.graph)
+        graph = _text(gm)
         assert step(gm) is gm
         gm.graph.lint()
         assert _guards(gm) <= guards, f"{step} added a guard"
-        if str(gm.graph) == graph and not any(gm.children()):
+        if _text(gm) == graph:
             continue
         for old, args in zip(before, inputs, strict=True):
             new = Behaviour(gm, args)

@@ -27,8 +27,8 @@ ATEN_LOWERING = (
     merge_slices,
     view_to_reshape,
     remove_clones,  # After view_to_reshape: a reshape does not need the clone that a view did.
-    fold_batch_norm,
     fold_constants,
+    fold_batch_norm,  # After fold_constants, which makes an attribute of a computed weight.
     eliminate_common_subexpressions,
     eliminate_dead_code,
 )

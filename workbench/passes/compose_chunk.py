@@ -1,6 +1,7 @@
 """split_with_sizes(x, [4, 4, 2], dim)  ->  chunk(x, 3, dim)"""
 
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from workbench.passes.support.editing import finish, rewrite
 from workbench.passes.support.meta import equal, require_meta, tensor_of
@@ -25,6 +26,10 @@ def _chunks(split: Node) -> int | None:
         return None
     dim, count = arguments(split)["dim"], len(parts)
     *full, rest = [part.shape[dim] for part in parts]
-    length = (whole.shape[dim] + count - 1) // count
+    size = whole.shape[dim]
+    length = (size + count - 1) // count
+    if not all(equal(part, length) for part in full) or equal(length, 0):
+        return None
     # `chunk` returns fewer parts rather than an empty one.
-    return count if all(equal(size, length) for size in full) and not equal(rest, 0) else None
+    fills_all = statically_known_true(rest > 0) or equal((size + length - 1) // length, count)
+    return count if fills_all else None

@@ -10,6 +10,7 @@ from workbench.passes.support.editing import finish
 from workbench.passes.support.effects import Memory, is_pure, is_uninitialised
 from workbench.passes.support.operators import arguments, bodies, graphs, operator_of
 
+_MODE_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _LITERALS = (
     *(bool, int, float, complex, str, type(None)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -22,6 +23,8 @@ def eliminate_common_subexpressions(gm: GraphModule) -> GraphModule:
         memory = Memory(graph)
         latest: dict[Hashable, Node] = {}
         for node in list(graph.nodes):
+            if getattr(node.target, "__name__", None) in _MODE_SWITCHES:
+                latest.clear()
             if not _is_repeatable(node):
                 continue
             key = _key_of(node)

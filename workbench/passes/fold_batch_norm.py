@@ -15,7 +15,7 @@ from workbench.passes.support.editing import (
     replace,
     set_values,
 )
-from workbench.passes.support.effects import Memory
+from workbench.passes.support.effects import Memory, is_pure
 from workbench.passes.support.meta import fake_beside, is_plain, require_meta, tensor_of
 from workbench.passes.support.operators import arguments, aten, aten_name, attribute, calls
 from workbench.passes.support.relayout import CONVOLUTIONS, Relayout
@@ -45,7 +45,12 @@ def _fold(norm: Node, memory: Memory) -> None:
     layer, result = arguments(norm)["input"], _result_of(norm)
     if arguments(norm).get("training") or aten_name(layer) not in _LAYERS or len(layer.users) > 1:
         return
-    if result is None or tensor_of(result) is None or tensor_of(layer) is None:
+    if (
+        result is None
+        or tensor_of(result) is None
+        or tensor_of(layer) is None
+        or not is_pure(layer)
+    ):
         return
     own = _weights(layer, ("weight", "bias"), memory)
     statistics = _weights(norm, ("running_mean", "running_var", "weight", "bias"), memory)

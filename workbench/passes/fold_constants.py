@@ -44,7 +44,7 @@ def fold_constants(gm: GraphModule, *, max_growth: int = 2**20) -> GraphModule:
     with dropping_unread_attributes(gm):
         _evaluate(sizes, folded, values)
         for node in folded:
-            if is_plain(values.get(node)):
+            if is_plain(values.get(node)) and values[node].dtype == node.meta["val"].dtype:
                 value = values[node].detach()
                 replace(
                     node, insert_attribute(node, f"folded_{node.name}", value, node.meta["val"])
@@ -53,6 +53,7 @@ def fold_constants(gm: GraphModule, *, max_growth: int = 2**20) -> GraphModule:
             sources = check.all_input_nodes
             gm.graph.erase_node(check)
             erase_unused(*sources)
+        erase_unused(*(node for node in sizes if node.target is operator.getitem))
     return finish(gm)
 
 

@@ -10,7 +10,6 @@ from workbench.passes.support.meta import require_meta, tensor_of
 from workbench.passes.support.operators import arguments, aten, calls, graphs
 
 _FORMS: dict[Any, Any] = {
-    aten.max_pool1d_with_indices.default: aten.max_pool1d.default,
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
     aten.native_layer_norm.default: aten.layer_norm.default,

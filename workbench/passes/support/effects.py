@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from workbench.passes.support.meta import is_number
 from workbench.passes.support.operators import (
     arguments,
     aten_name,
@@ -23,7 +24,6 @@ from workbench.passes.support.operators import (
     operator_of,
 )
 
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ARITHMETIC = ("_operator", "math", "builtins")
 
 _UNDECLARED_VIEWS = frozenset(
@@ -53,7 +53,7 @@ def _is_arithmetic(node: Node) -> bool:
             getattr(node.target, "__module__", None) in _ARITHMETIC
             or getattr(node.target, "__name__", "").startswith("sym_")
         )
-        and all(isinstance(n.meta.get("val"), _NUMBERS) for n in (node, *node.all_input_nodes))
+        and all(map(is_number, (node, *node.all_input_nodes)))
     )
 
 
@@ -90,7 +90,7 @@ def _has_statistics(op: OpOverload) -> bool:
 
 
 def _tensor_inputs(node: Node) -> list[Node]:
-    return [n for n in node.all_input_nodes if not isinstance(n.meta.get("val"), _NUMBERS)]
+    return [n for n in node.all_input_nodes if not is_number(n)]
 
 
 def written_inputs(node: Node) -> list[Node]:

@@ -42,9 +42,10 @@ def tensor_of(node: Any) -> Tensor | None:
     return value if is_plain(value) else None
 
 
-def number_of(argument: Any) -> Any:
-    """A literal as it is, and the symbolic value of a node that computes a size."""
-    return argument.meta.get("val") if isinstance(argument, Node) else argument
+def is_number(node: Node) -> bool:
+    """Whether a node gives a size or another scalar."""
+    kinds = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return isinstance(node.meta.get("val"), kinds)
 
 
 def equal(a: Any, b: Any) -> bool:

@@ -70,6 +70,16 @@ def is_elementwise(node: Node) -> bool:
     return listed and bool(aten_name(node)) and not is_random(node)
 
 
+def _is_view(node: Node) -> bool:
+    names = VIEWS | STRICT_VIEWS | _VIEWS_OR_COPIES | _IDENTITIES
+    return node.target is operator.getitem or (aten_name(node) in names and not is_random(node))
+
+
+def follows_strides(node: Node) -> bool:
+    """Whether a node's strides follow from those of its inputs, alike on every device."""
+    return _is_view(node) or is_elementwise(node)
+
+
 def sets_layout(node: Node) -> bool:
     """Whether a node's strides are the same whatever those of its inputs."""
     given = arguments(node)
@@ -165,13 +175,13 @@ class Relayout:
             return self._visit_write(node, changed)
         if name in _IDENTITIES and not is_random(node):
             return self._pass_on(node, first_input(node))
-        is_view = node.target is operator.getitem or name in VIEWS | STRICT_VIEWS | _VIEWS_OR_COPIES
+        is_view = _is_view(node)
         if not changed and not is_view:
             return False
         if changed and name in STRICT_VIEWS | _VIEWS_OR_COPIES:
             unknown = self._check_reshape(node, unknown)
         is_spatial = name in FORMAT_KEEPING | CONVOLUTIONS or name == "cat"
-        if not (is_view or is_spatial or is_elementwise(node)):
+        if not (is_spatial or follows_strides(node)):
             raise _Depends
         value = infer(node.target, node.args, node.kwargs, self.values)
         self._note(node, value, bool(changed), unknown)
