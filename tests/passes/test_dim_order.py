@@ -34,7 +34,7 @@ class TestToChannelsLast:
     @pytest.mark.parametrize("decompose", [False, True])
     def test_the_order_flows_between_convolutions(self, decompose):
         model, args = examples.tiny_convnet()
-        free = {dim: torch.export.Dim.AUTO for dim in (0, 2, 3)}
+        free = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
         gm = exported(model, *args, decompose=decompose, dynamic_shapes=(free,))
         checked([to_channels_last, remove_noops], gm, args, (R(3, 3, 10, 6),))
         assert [node.meta["val"].stride(1) for node in convolution_inputs(gm)] == [1, 1]

@@ -77,8 +77,9 @@ def test_gradients_flow_through_a_copy():
         lambda x: x.sin().normal_(),
         lambda x: x[0].sin().expand(2, 6).fill_(1),
         writing(lambda y, x: y.as_strided((2,), (5,)).zero_()),
+        lambda x: x.t().sin().index_fill_(0, torch.arange(2), 1),
     ],
-    ids=["input", "view of input", "random", "overlapping", "as_strided"],
+    ids=["input", "view of input", "random", "overlapping", "as_strided", "wrong fake strides"],
 )
 def test_a_write_stays(function):
     assert leaves_alone(functionalize_inplace, function, R(4, 6))

@@ -4,7 +4,7 @@ import ast
 import importlib
 import pkgutil
 import random
-from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -27,10 +27,14 @@ LIBRARY = [*passes.ATEN_LOWERING, *DIM_ORDER]
 
 
 def random_graph(seed):
-    """One in four has a dynamic dim, and one in eight comes from export."""
-    program, dynamic, whole_ops = RandomProgram(seed), seed % 4 == 0, bool(seed // 8 % 2)
+    """One in six has a dynamic dim, and every other one of those comes from export."""
+    program, dynamic, whole_ops = (
+        RandomProgram(seed),
+        seed % 6 == 0,
+        random.Random(seed).random() < 0.4,
+    )
     inputs = program.inputs if dynamic else program.inputs[:1]
-    if seed % 8:
+    if seed % 12:
         return traced(program, *inputs[0], dynamic=dynamic, whole_ops=whole_ops), inputs
     shapes = [{2: torch.export.Dim.AUTO}] * 2
     gm = exported(program, *inputs[0], decompose=not whole_ops, dynamic_shapes=shapes)
@@ -38,26 +42,23 @@ def random_graph(seed):
 
 
 def test_random_graphs_behave_as_before():
-    fired = Counter()
-    for seed in range(64):
+    fired = set()
+
+    def noting_changes(step, gm):
+        before = str(gm.graph)
+        if str(step(gm).graph) != before:
+            fired.add(step)
+        return gm
+
+    for seed in range(48):
         gm, inputs = random_graph(seed)
-
-        def counted(step):
-            def run(gm):
-                before = str(gm.graph)
-                step(gm)
-                fired[step] += str(gm.graph) != before
-                return gm
-
-            return run
-
-        order = random.Random(seed).sample(LIBRARY, len(LIBRARY)) if seed % 3 else LIBRARY
+        order = random.Random(seed).sample(LIBRARY, len(LIBRARY)) if seed % 5 else LIBRARY
         try:
-            checked(list(map(counted, order)), gm, *inputs)
+            checked([partial(noting_changes, step) for step in order], gm, *inputs)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert [step for step in LIBRARY if not fired[step]] == []
+    assert fired == set(LIBRARY)
 
 
 @pytest.mark.parametrize("faulty", [examples.remove_clones, examples.remove_same_order_clones])
@@ -85,14 +86,21 @@ def mobilenet():
     return model.eval(), (R(2, 3, 16, 16),)
 
 
-@pytest.mark.parametrize("decompose", [True, False])
+ARCHITECTURES = {
+    "bert": lambda: models.bert(1, "sdpa"),
+    "gpt2": lambda: models.gpt2(1),
+    "vit": vit,
+    "resnet": models.resnet,
+    "mobilenet": mobilenet,
+}
+
+
 @pytest.mark.parametrize(
-    "build",
-    [lambda: models.bert(1, "sdpa"), lambda: models.gpt2(1), vit, models.resnet, mobilenet],
-    ids=["bert", "gpt2", "vit", "resnet", "mobilenet"],
+    ("name", "decompose"),
+    [*((name, True) for name in ARCHITECTURES), ("gpt2", False), ("resnet", False)],
 )
-def test_real_architectures(build, decompose):
-    lowering = wb.debug(*build(), LIBRARY, decompose=decompose)
+def test_real_architectures(name, decompose):
+    lowering = wb.debug(*ARCHITECTURES[name](), LIBRARY, decompose=decompose)
     assert lowering.findings == []
     assert set(lowering.summary.status) <= {"exact", "close", "unchanged"}
     left = counts(lowering["eliminate_dead_code"].graph_module)

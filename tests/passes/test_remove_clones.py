@@ -32,6 +32,9 @@ NEEDED = {
     "by as_strided, for the offset": lambda x: x.sin()[1:].clone().as_strided((2,), (1,), 0) + 1,
     "by a view as another dtype": lambda x: turned(x).contiguous().view(torch.float64).sum(),
     "by the output's strides": lambda x: turned(x).contiguous().relu(),
+    "whatever a fake kernel says": lambda x: (
+        turned(x).contiguous().copysign(x[:, :1].t() + x.t().flip(0))
+    ),
     "by the order of random draws": lambda x: torch.rand_like(turned(x).contiguous()).sum(0),
     "to keep an output off an input": lambda x: x.clone()[0],
     "to keep two outputs apart": lambda x: (y := x.sin(), y.clone().t()),

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from workbench.examples.seeding import seeded
+
 
 def _block(inputs: int, outputs: int) -> nn.Sequential:
     norm = nn.BatchNorm2d(outputs)
@@ -26,6 +28,5 @@ class TinyConvNet(nn.Module):
 
 def tiny_convnet() -> tuple[TinyConvNet, tuple[Tensor]]:
     """A model and its inputs, the same on every call."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded():
         return TinyConvNet().eval(), (torch.randn(2, 3, 8, 12),)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from workbench.examples.seeding import seeded
+
 aten = torch.ops.aten
 
 
@@ -59,7 +61,6 @@ def shielded_program() -> tuple[ExportedProgram, tuple[Tensor]]:
     It is exported already, so that `debug` does not decompose it. Decomposing wraps the custom
     operator in a call that makes a copy of its own, and that hides the bug.
     """
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded():
         model, args = Shielded().eval(), (torch.randn(2, 3, 6, 6),)
     return torch.export.export(model, args), args

@@ -19,8 +19,8 @@ from workbench.passes.support.operators import (
     graphs,
     has_tag,
 )
-from workbench.passes.support.relayout import STRICT_VIEWS, VIEWS, Relayout
-from workbench.passes.support.strides import may_overlap, same_strides
+from workbench.passes.support.relayout import STRICT_VIEWS, VIEWS, Relayout, misreports_strides
+from workbench.passes.support.strides import is_contiguous, may_overlap, same_strides
 
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,
@@ -42,6 +42,9 @@ def functionalize_inplace(gm: GraphModule) -> GraphModule:
         for node in [node for node in graph.nodes if _has_functional_form(node)]:
             target = tensor_of(first_input(node))
             if target is None or may_overlap(target) or memory.is_outside(node):
+                continue
+            operands = [t for t in map(tensor_of, node.all_input_nodes) if t is not None]
+            if misreports_strides(node) and not all(map(is_contiguous, operands)):
                 continue
             previous = node.prev
             try:

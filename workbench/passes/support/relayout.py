@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from workbench.passes.support.effects import Memory, is_pure, is_random, written_inputs
-from workbench.passes.support.meta import CannotInfer, equal, infer, is_static
+from workbench.passes.support.meta import CannotInfer, equal, infer, is_plain, is_static
 from workbench.passes.support.operators import (
     arguments,
     aten,
@@ -25,7 +25,13 @@ from workbench.passes.support.operators import (
     has_tag,
     operator_of,
 )
-from workbench.passes.support.strides import is_ambiguous, is_contiguous, same_layout, same_strides
+from workbench.passes.support.strides import (
+    is_ambiguous,
+    is_contiguous,
+    may_overlap,
+    same_layout,
+    same_strides,
+)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -58,6 +64,13 @@ STRICT_VIEWS = _names("view _unsafe_view view_as")
 # They make a view or a copy.
 _VIEWS_OR_COPIES = _names("reshape reshape_as flatten contiguous to")
 _ELEMENTWISE = _names("_to_copy hardswish hardsigmoid where")
+# Their fake kernels give other strides than the real ones, unless all inputs are contiguous.
+_MISREPORTED = _names(
+    """
+    copysign float_power floor_divide index_fill xlogy special_xlog1py logit_backward
+    native_dropout_backward
+    """
+)
 _IDENTITIES = _names("dropout positive")
 _SHAPE_READERS = _names("sym_size sym_numel")
 _OFFSET_READERS = _names(
@@ -65,9 +78,13 @@ _OFFSET_READERS = _names(
 )
 
 
+def misreports_strides(node: Node) -> bool:
+    return aten_name(node).removesuffix("_") in _MISREPORTED or node.target is aten.pow.Scalar
+
+
 def is_elementwise(node: Node) -> bool:
     listed = has_tag(node, torch.Tag.pointwise) or aten_name(node) in _ELEMENTWISE
-    return listed and bool(aten_name(node)) and not is_random(node)
+    return listed and bool(aten_name(node)) and not is_random(node) and not misreports_strides(node)
 
 
 def _is_view(node: Node) -> bool:
@@ -183,6 +200,11 @@ class Relayout:
         is_spatial = name in FORMAT_KEEPING | CONVOLUTIONS or name == "cat"
         if not (is_spatial or follows_strides(node)):
             raise _Depends
+        if not is_view and len(node.all_input_nodes) > 1:  # Real kernels break ties their own way.
+            given = tree_leaves(
+                [self.values.get(n, n.meta.get("val")) for n in node.all_input_nodes]
+            )
+            unknown = unknown or any(is_plain(tensor) and may_overlap(tensor) for tensor in given)
         value = infer(node.target, node.args, node.kwargs, self.values)
         self._note(node, value, bool(changed), unknown)
         if is_spatial:
