@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
+from workbench.backends.stage import BackendJudge, BackendRecord
+from workbench.backends.step import Backend
 from workbench.capture.capture import Capturer
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
@@ -11,12 +14,13 @@ from workbench.checks.crash import crashes_in
 from workbench.checks.judge import Judge
 from workbench.checks.ledger import Ledger
 from workbench.checks.malformed import malformed_findings
+from workbench.checks.operators import registration_findings
 from workbench.checks.pair import Pair
 from workbench.checks.raised import raised_finding
 from workbench.compare.matching import match
 from workbench.compare.tensors import Tolerance
-from workbench.core.errors import summarize
-from workbench.core.finding import Finding
+from workbench.core.errors import WorkbenchError, summarize
+from workbench.core.finding import Finding, Kind
 from workbench.core.lineage import Lineage, inherit_places
 from workbench.core.program import Program
 from workbench.core.record import StageRecord, lineage_between
@@ -26,6 +30,34 @@ from workbench.pipeline.apply import Application, apply_pass
 from workbench.pipeline.conventions import Pass
 
 Records = Sequence[StageRecord]
+
+
+@dataclass(frozen=True)
+class RecordedPass(Pass):
+    """A pass that ran inside someone else's compiler. It cannot be applied to another graph."""
+
+    given: Program | None = field(default=None, compare=False, repr=False)
+    application: Application = field(default_factory=Application, compare=False, repr=False)
+    unchecked: tuple[str, ...] = ()
+    excused: tuple[Kind, ...] = ()  # Differences that the compiler makes good outside the graph.
+
+    @property
+    def as_given(self) -> "RecordedPass":
+        return self
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise self._not_repeatable()
+
+    def applied_to(self, program: Program) -> Application:
+        if program is not self.given:
+            raise self._not_repeatable()
+        return self.application
+
+    def _not_repeatable(self) -> WorkbenchError:
+        return WorkbenchError(
+            f"`{self.name}` was recorded inside a compiler, and cannot run on another graph",
+            "change the compiler's passes or options, and compile again",
+        )
 
 
 def trace_stage(
@@ -50,12 +82,28 @@ def trace_stage(
         else:
             ledger.add(found)
     record.stale = metadata.stale_nodes(program, run)
+    at_fault = {name for fault in ledger.faults for name in fault.nodes}
+    ledger.add(registration_findings(program, run, record.stale, program.nodes, at_fault))
     if not metadata.describes_inputs(program, record.stale):
         record.notes += ("the graph has no metadata for these inputs, so metadata is not checked",)
     record.drift = plain.drift(eager, run)
     record.exact = record.drift == 0
     record.faults, record.check_seconds = tuple(ledger.faults), time.perf_counter() - started
     return Evaluator(eager, runner, tolerance), record
+
+
+def given_stage(
+    program: Program, runner: Runner, tolerance: Tolerance | None
+) -> tuple["Evaluator", StageRecord]:
+    """Start from a graph that has no eager model, and so stands for one."""
+    run = runner.run(program)
+    record = StageRecord(0, "trace", program, run=run, drift=plain.drift(run, run))
+    record.unchecked = tuple(unchecked_results(run))
+    ledger = Ledger([], record)
+    pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
+    ledger.settle_crashes(crashes_in(pair), ())
+    record.faults, record.stale = tuple(ledger.faults), metadata.stale_nodes(program, run)
+    return Evaluator(run, runner, tolerance), record
 
 
 @dataclass(frozen=True)
@@ -65,8 +113,19 @@ class Evaluator:
     tolerance: Tolerance | None
 
     def next_stage(self, records: Records, step: Pass, name: str) -> StageRecord:
+        if isinstance(records[-1], BackendRecord):
+            raise WorkbenchError(
+                f"`{name}` comes after the backend `{records[-1].name}`, which gives no graph",
+                "put one backend last; lowering.undo() takes it off, and replace() swaps it",
+            )
+        if isinstance(step, Backend):
+            self.confirm(records)
+            return BackendJudge(records, step, self.runner, self.eager, self.tolerance).stage(name)
         parent = next(record for record in reversed(records) if record.usable)
-        application = apply_pass(step, parent.program, self.runner.inputs)
+        if isinstance(step, RecordedPass):
+            application = step.applied_to(parent.program)
+        else:
+            application = apply_pass(step, parent.program, self.runner.inputs)
         started = time.perf_counter()
         if application.program is None:
             record = self._without_graph(records, step, name, application)
@@ -77,6 +136,9 @@ class Evaluator:
                 judge = Judge([*records, record], ledger, self.runner, self.eager, self.tolerance)
                 judge.run_and_compare(trusts_metadata=step.is_builtin)
             record.faults = tuple(ledger.faults)
+        if isinstance(step, RecordedPass):
+            record.unchecked += step.unchecked
+            record.faults = tuple(f for f in record.faults if f.finding.kind not in step.excused)
         record.modified = record.changed if application.modified is None else application.modified
         record.pass_seconds = application.seconds
         record.check_seconds = time.perf_counter() - started
@@ -96,9 +158,17 @@ class Evaluator:
         healthy = records[broken[0].stage_index - 1] if broken and broken[0].stage_index else None
         if not application.called:
             record.unchecked = (f"the graph cannot be made into an ExportedProgram: {problem}",)
-        elif healthy and apply_pass(step, healthy.program, self.runner.inputs).program:
+        elif healthy and (
+            isinstance(step, RecordedPass)
+            or apply_pass(step, healthy.program, self.runner.inputs).program
+        ):
             reason = f"the pass fails on the graph that `{broken[0].stage}` broke: {problem}"
             record.unchecked = (reason,)
+        elif isinstance(step, RecordedPass):
+            finding = raised_finding(application.error, previous.program, False)
+            what_happened = finding.cause.rpartition("\n")[0]  # Without what later passes get.
+            cause = f"{what_happened}\nthe compiler stopped here"
+            ledger.add([replace(finding, cause=cause, help="mend the pass, and compile again")])
         else:
             ledger.add([raised_finding(application.error, previous.program, step.is_builtin)])
         record.faults = tuple(ledger.faults)
