@@ -1,0 +1,5 @@
+"""Watching a real `torch.compile`. Inductor is slow to import, so it loads on first use."""
+
+from workbench.integrations.inductor.entry import CompiledGraphs, debug_compile
+
+__all__ = ["CompiledGraphs", "debug_compile"]
