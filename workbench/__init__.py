@@ -7,7 +7,9 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.core.meaning import run_as
 from workbench.entry import debug, trace, unfinished
+from workbench.integrations import executorch as _executorch
 from workbench.lowering import Lowering
+from workbench.pipeline.conventions import lossy
 from workbench.stage import Stage
 from workbench.views.diff import Diff
 from workbench.views.dispatch import dispatch_table
@@ -22,10 +24,13 @@ __all__ = [
     "debug",
     "dispatch_table",
     "explain_view",
+    "lossy",
     "run_as",
     "trace",
     "unfinished",
 ]
+
+_executorch.register()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -311,6 +311,11 @@ def copy_exported(
     return result
 
 
+def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
+    program._graph_module = module
+    return program
+
+
 def lenient_verifier() -> type:
     """The verifier of export's own dialect, which allows in-place operators."""
     from torch._export.verifier import TrainingIRVerifier

@@ -51,6 +51,8 @@ def _modules_used_by(function: Any) -> dict[str, nn.Module]:
 def resolve_model(model: object) -> nn.Module | ExportedProgram:
     if isinstance(model, (str, os.PathLike)):
         return _load(Path(model))
+    if inspect.ismethod(getattr(model, "exported_program", None)):  # A manager of programs.
+        model = model.exported_program()  # type: ignore[attr-defined]
     if isinstance(model, ExportedProgram):
         return model
     if isinstance(model, type):

@@ -12,7 +12,16 @@ from workbench.checks.pair import Pair
 from workbench.compare.changes import ABSENT, Change, pattern_of, show_argument, show_call
 from workbench.compare.tensors import equal, gap
 from workbench.core.program import named_arguments, op_name
-from workbench.core.values import facts_of, identity, is_plain, leaves, show_aspect, show_value
+from workbench.core.values import (
+    facts_of,
+    identity,
+    is_plain,
+    leaves,
+    show_aspect,
+    show_value,
+    storage_id,
+    tensors_in,
+)
 
 __all__ = ["Explanation", "finding_at", "inside_body", "listed"]
 
@@ -111,6 +120,10 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
             why.lines.append(f"{subject} was `{item.before}` and is now `{item.after}`")
         elif item.kind == "meaning":
             why.lines.append(f"`{name}` ran as {item.before} and now runs as {item.after}")
+            fused = [old for old, home in pair.changes.fused.items() if home == change.origin]
+            if fused:
+                why.lines += ["in place of", *_code("-", [pair.before.nodes[o] for o in fused])]
+                why.removed += fused
             why.help = why.help or f"check the metadata that the pass leaves on `{name}`"
         elif item.kind == "attribute":
             why.lines.append(f"the pass changed the contents of {item.after}")
@@ -142,7 +155,21 @@ def _removal(pair: Pair, old: str) -> Explanation:
         if source.dtype == made.dtype and facts_of(source).layout != facts_of(made).layout:
             result = "contiguous" if made.is_contiguous() else f"take strides {made.stride()}"
             line = f"before this pass, `{old}` made the tensor {result}; the pass removed it"
-    return Explanation([line], removed=[old], help=f"keep `{old}`")
+    return Explanation([line], removed=[old], help=f"keep `{old}`").extend(_lost_shield(pair, old))
+
+
+def _lost_shield(pair: Pair, old: str) -> Explanation:
+    """A copy that was made to be written to."""
+    made = {block.id for block in pair.before_run.steps[old].blocks}
+    for name, step in pair.before_run.steps.items():
+        writer = pair.lineage.survivors.get(name)
+        written = tensors_in([step.inputs[source] for source in step.wrote])
+        if writer and any(storage_id(tensor) in made for tensor in written):
+            now = listed(pair.after_run.steps[writer].wrote) or "other memory"
+            op = op_name(pair.after.nodes[writer])
+            line = f"`{old}` took the write of `{writer}` ({op}), which now lands in {now}"
+            return Explanation([line], related=[writer])
+    return Explanation()
 
 
 def _changed_attributes(pair: Pair, name: str) -> Explanation:

@@ -203,6 +203,21 @@ class Changes:
         order = self.before.program.order
         return [groups[key] for key in sorted(groups, key=lambda k: order.get(k, len(order)))]  # type: ignore[call-overload]
 
+    @cached_property
+    def fused(self) -> dict[str, str]:
+        """Removed nodes that follow one whose meaning changed, each with that one's old name."""
+        before, after = self.before.program, self.after.program
+        homes = {
+            old: old
+            for new in after.meanings
+            if (old := self.lineage.same.get(new)) and before.meanings.get(old) != after.meanings[new]
+        }
+        for name in self.removed if homes else ():
+            for source in before.calls[name].inputs:
+                if source in homes:
+                    homes[name] = homes[source]
+        return {name: home for name, home in homes.items() if name != home}
+
     def _homes(self) -> dict[str, str]:
         """For each removed node, the old node whose rewrite took it away."""
         replaced = {
@@ -210,6 +225,9 @@ class Changes:
         }
         homes: dict[str, str] = {}
         for name in reversed(self.removed):
+            if name in self.fused:
+                homes[name] = self.fused[name]
+                continue
             users = [user.name for user in self.before.program.nodes[name].users]
             homes[name] = name if name in replaced or not users else homes.get(users[0], users[0])
         return homes

@@ -108,12 +108,17 @@ class _Matcher:
         for new in self.after.nodes:
             if new in self._stamped and new not in self.same and not self.stands_for.get(new):
                 groups[self._stamped[new]].append(new)
+        replaced = {old for olds in self.stands_for.values() for old in olds}
         for old, members in groups.items():
             self.origins.update(dict.fromkeys(members, old))
             calls = [name for name in members if self.after.nodes[name].op in CALLS]
             if old in self.taken or not calls or self.before.nodes[old].op not in CALLS:
                 continue
             alike = [name for name in calls if self._same_op(name, old)]
+            if old in replaced:  # Another node gives its value, and these are steps on the way.
+                for name in alike[-1:]:
+                    self.pair(name, old)
+                continue
             if alike or len(calls) == 1:
                 self.pair((alike or calls)[-1], old)
             last = calls[-1]

@@ -1,5 +1,6 @@
 """Applying one pass to a copy of a program."""
 
+import inspect
 import time
 import warnings
 from dataclasses import dataclass, field
@@ -18,10 +19,11 @@ from workbench.core.randomness import seeded
 from workbench.core.snapshot import Loan, copy_exported, snapshot
 from workbench.core.values import map_tensors
 from workbench.pipeline.conventions import Form, Pass
-from workbench.pipeline.lift import to_exported
+from workbench.pipeline.lift import follow_renaming, to_exported
 from workbench.pipeline.watcher import Watcher, remove_stamps
 
 _TYPES: dict[Form, type] = {"program": ExportedProgram, "graph": Graph}
+_ATEN_DIALECTS = ("ATEN", "TRAINING")
 
 
 @dataclass
@@ -48,17 +50,20 @@ def apply_pass(step: Pass, program: Program, inputs: Inputs) -> Application:
     return first
 
 
-def _lend(form: Form, program: Program, loan: Loan) -> Any:
-    if form == "program" and program.exported is not None:
+def _lend(as_program: bool, program: Program, loan: Loan) -> Any:
+    if as_program and program.exported is not None:
         return copy_exported(program.exported, loan.lend)
     return copy_module(program.module, loan.lend)
 
 
 def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Application:
     loan = Loan(program)
-    held = _lend(form, program, loan)
+    # A dialect's passes all work on the program's own graph, and only that keeps the dialect.
+    in_dialect = program.exported is not None and program.exported.dialect not in _ATEN_DIALECTS
+    as_program = form == "program" or in_dialect or step.needs_program
+    held = _lend(as_program, program, loan)
     with seeded():
-        if form == "program" and isinstance(held, GraphModule):
+        if as_program and isinstance(held, GraphModule):
             try:
                 held = _lifted(held, map_tensors(loan.lend, inputs.values))
             except Exception as error:
@@ -68,11 +73,16 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Applicat
             watcher = Watcher(_graph_module(held))
         started = time.perf_counter()
         try:
-            returned = step(held.graph if form == "graph" else held)
+            given = held if form == "program" else _graph_module(held)
+            subject = held.graph if form == "graph" else given
+            returned = step(subject, held) if as_program else step(subject)
         except (Exception, SystemExit) as error:
             return Application(error=error, seconds=time.perf_counter() - started)
         seconds = time.perf_counter() - started
-    result, modified = _unwrap(returned, held, step, form)
+    result, modified = _unwrap(returned, given, step, form)
+    if given is not held and isinstance(result, GraphModule):
+        # A graph that the pass reports as not modified is dropped, as the program's manager would.
+        result = _torch.with_graph_module(held, given if modified is False else result)
     application = Application(modified=modified, seconds=seconds)
     application.evidence = watcher.finish(_graph_module(result))
     remove_stamps(_graph_module(result))
@@ -83,6 +93,8 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Applicat
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            if given is not held:
+                follow_renaming(result)
             module = _torch.unlift(result)
         application.program = snapshot(module, loan.take_back, result)
     except Exception as error:
@@ -109,6 +121,7 @@ def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool
         for name in ("exported_program", "graph_module"):
             if hasattr(returned, name):
                 returned = getattr(returned, name)
+                returned = returned() if inspect.ismethod(returned) else returned
                 break
     if returned is _graph_module(held) or returned is held.graph:
         return held, modified

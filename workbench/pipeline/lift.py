@@ -147,3 +147,23 @@ def _lift_writes(
         writes.insert(0, (value, specs.OutputSpec(kind, _argument_spec(value), name)))
         output.graph.erase_node(node)
     return writes
+
+
+def follow_renaming(program: ExportedProgram) -> None:
+    """Bring the signature's names up to date with a retraced graph, whose order is the same."""
+    signature, graph = program.graph_signature, program.graph
+    sides = {
+        "inputs": (signature.input_specs, graph.find_nodes(op="placeholder")),
+        "outputs": (signature.output_specs, leaves(graph.output_node().args[0])),
+    }
+    renamed = {}
+    for word, (declared, nodes) in sides.items():
+        if len(declared) != len(nodes):
+            raise ValueError(f"the graph has {len(nodes)} {word}, the signature {len(declared)}")
+        for spec, node in zip(declared, nodes, strict=True):
+            if isinstance(node, Node) and not isinstance(spec.arg, specs.ConstantArgument):
+                if word == "inputs":
+                    renamed[spec.arg.name] = node.name
+                elif spec.kind is specs.OutputKind.USER_INPUT_MUTATION:
+                    spec.target = renamed.get(spec.target, spec.target)
+                spec.arg = type(spec.arg)(**{**vars(spec.arg), "name": node.name})

@@ -1,0 +1,78 @@
+"""Passes that are built from an ExportedProgram, or hold one, and edit it as they go.
+
+Such a pass is given the working copy in place of the user's own, which must stay as it is, and
+which earlier passes have left behind.
+"""
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.export import ExportedProgram
+
+
+def holds_program(function: Any) -> bool:
+    found: list[Any] = []
+    _mapped(function, found.append)
+    return any(isinstance(item, ExportedProgram) for item in found)
+
+
+def rebound(function: Any, program: ExportedProgram) -> Any:
+    """A program with other inputs, such as a pattern to match, is left in place."""
+
+    def swap(item: Any) -> Any:
+        return (
+            program if isinstance(item, ExportedProgram) and _same_inputs(item, program) else item
+        )
+
+    return _mapped(function, swap) if holds_program(function) else function
+
+
+def _same_inputs(a: ExportedProgram, b: ExportedProgram) -> bool:
+    return a.graph_signature.user_inputs == b.graph_signature.user_inputs
+
+
+def _mapped(function: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a callable, with `change` applied to all that it refers to directly."""
+    if isinstance(function, type):
+        return function
+    if isinstance(function, functools.partial):
+        keywords = {name: change(value) for name, value in function.keywords.items()}
+        inner = _mapped(function.func, change)
+        return functools.partial(inner, *map(change, function.args), **keywords)
+    if inspect.ismethod(function):
+        return types.MethodType(function.__func__, _mapped(function.__self__, change))
+    if inspect.isfunction(function):
+        return _mapped_function(function, change)
+    attributes = getattr(function, "__dict__", {})
+    changed = {name: change(value) for name, value in attributes.items()}
+    if not any(isinstance(value, ExportedProgram) for value in changed.values()):
+        return function
+    twin = copy.copy(function)
+    vars(twin).update(changed)
+    return twin
+
+
+def _mapped_function(function: Any, change: Callable[[Any], Any]) -> Any:
+    def cell_of(cell: types.CellType) -> types.CellType:
+        try:
+            content = cell.cell_contents
+        except ValueError:
+            return cell
+        # A manager wraps each of its passes in a closure.
+        is_wrapped = content is getattr(function, "__wrapped__", None)
+        new = _mapped(content, change) if is_wrapped else change(content)
+        return cell if new is content else types.CellType(new)
+
+    scope = function.__globals__
+    used = {name: change(scope[name]) for name in function.__code__.co_names if name in scope}
+    if any(value is not scope[name] for name, value in used.items()):
+        scope = scope | used
+    closure = function.__closure__ and tuple(map(cell_of, function.__closure__))
+    defaults = function.__defaults__ and tuple(map(change, function.__defaults__))
+    twin = types.FunctionType(function.__code__, scope, function.__name__, defaults, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
