@@ -610,3 +610,10 @@ class TestMetadata:
         lie = editing(aten.sin.default, lambda n: n.meta.update(val=n.meta["val"].repeat(2, 1)))
         finding = only_finding(chain, X, lie, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         check(finding, "stale_meta", "sin", "2*s")
+
+
+def test_rounding_inside_one_operator_is_no_fault_of_its_decomposition():
+    def shrink(x):
+        return torch.nn.functional.interpolate(x, (333, 217), mode="bicubic")
+
+    assert not wb.debug(shrink, torch.randn(1, 1, 500, 375)).findings

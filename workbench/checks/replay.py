@@ -44,13 +44,16 @@ def judge_nodes(
         def old_leaf(shake: int, index: int = index) -> Any:
             return leaves(old_region.value(old_name, shake))[index]
 
-        exact, precise_new = old_leaf(0), leaves(new_region.value(new_name))[index]
+        def new_leaf(shake: int, index: int = index) -> Any:
+            return leaves(new_region.value(new_name, shake))[index]
+
+        exact, precise_new = old_leaf(0), new_leaf(0)
         if not (same_shape(exact, b) and same_shape(precise_new, a)):
             judgements.append(None)
             continue
         reference = rounding.Reference(exact, old_leaf, old_region.coarsest_epsilon(old_name))
         fair = not (new_region.is_approximate(new_name) or old_region.is_approximate(old_name))
-        judgements.append(rounding.judge(a, b, reference, precise_new if fair else None))
+        judgements.append(rounding.judge(a, b, reference, precise_new if fair else None, new_leaf))
     return judgements
 
 

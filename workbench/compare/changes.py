@@ -210,7 +210,8 @@ class Changes:
         homes = {
             old: old
             for new in after.meanings
-            if (old := self.lineage.same.get(new)) and before.meanings.get(old) != after.meanings[new]
+            if (old := self.lineage.same.get(new))
+            and before.meanings.get(old) != after.meanings[new]
         }
         for name in self.removed if homes else ():
             for source in before.calls[name].inputs:

@@ -180,7 +180,7 @@ class _Matcher:
         return tuple(dict.fromkeys(olds))
 
     def _origins(self, counterparts: dict[str, tuple[str, ...]]) -> dict[str, str]:
-        origins = self.origins | {new: olds[0] for new, olds in counterparts.items()} | self.same
+        origins = {new: olds[0] for new, olds in counterparts.items()} | self.origins | self.same
         for name, node in reversed(self.after.nodes.items()):
             if name not in origins:
                 users = [user.name for user in node.users if user.name in origins]

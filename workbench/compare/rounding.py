@@ -108,7 +108,13 @@ class Judgement:
         return not self.changes_meaning and self.accuracy <= self.limits.accuracy
 
 
-def judge(new: Any, old: Any, reference: Reference, precise_new: Any = None) -> Judgement:
+def judge(
+    new: Any,
+    old: Any,
+    reference: Reference,
+    precise_new: Any = None,
+    shaken_new: Callable[[int], Any] | None = None,
+) -> Judgement:
     ruler, floor = Ruler(old), epsilon_of(old) / 4
     limits = limits_for(max(epsilon_of(old), reference.coarsest_epsilon))
     differs = ruler.between(new, old) > 0
@@ -123,8 +129,16 @@ def judge(new: Any, old: Any, reference: Reference, precise_new: Any = None) -> 
         overall = rms(errors) / max(rms(noise), floor)
         return max(overall, _peak(errors) / max(_peak(noise), 3 * floor))
 
+    def is_explained_by_new_steps() -> bool:
+        """One operator hides its inner rounding, which the steps that replace it lay open."""
+        if precise_new is None or shaken_new is None:
+            return False
+        sides = [ruler.between(shaken_new(s), precise_new) for s in (1, -1)]
+        same_formula = excess(ruler.between(precise_new, reference.value)) <= limits.meaning
+        return same_formula and rms(old_error) <= limits.meaning * rms(torch.minimum(*sides))
+
     error = ruler.between(new, reference.value) * differs
-    if excess(old_error) > limits.accuracy:
+    if excess(old_error) > limits.accuracy and not is_explained_by_new_steps():
         # Float64 computes something else here, as when a default depends on the dtype. Counting
         # that as noise would excuse any fault.
         return Judgement(None, min(excess(error), excess(ruler.between(new, old))), limits)
