@@ -3,11 +3,13 @@
 import importlib
 from types import ModuleType
 
+from workbench.backends.step import backend
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.core.meaning import run_as
 from workbench.entry import debug, trace, unfinished
 from workbench.integrations import executorch as _executorch
+from workbench.integrations.inductor import CompiledGraphs, debug_compile
 from workbench.lowering import Lowering
 from workbench.pipeline.conventions import lossy
 from workbench.stage import Stage
@@ -16,12 +18,15 @@ from workbench.views.dispatch import dispatch_table
 from workbench.views.memory import explain_view
 
 __all__ = [
+    "CompiledGraphs",
     "Diff",
     "Finding",
     "Lowering",
     "Stage",
     "WorkbenchError",
+    "backend",
     "debug",
+    "debug_compile",
     "dispatch_table",
     "explain_view",
     "lossy",

@@ -38,7 +38,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensor
             "values",
             "add_11",  # The last node of the replacement, and the only one with a counterpart.
             "torchvision.deform_conv2d",
-            marks=pytest.mark.xfail(strict=True, reason="the bias's view is blamed too"),
         ),
         (
             custom_ops.gated_block,

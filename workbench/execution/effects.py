@@ -53,7 +53,8 @@ def _operator_effects(target: Any) -> Effects:
         opaque=foreign,
         writes=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         may_write=tuple(a.name for a in arguments if a.name in _UNDECLARED_WRITES),
-        may_draw=foreign or torch.Tag.nondeterministic_seeded in target.tags,
+        # Some prims draw without the tag.
+        may_draw=target.namespace != "aten" or torch.Tag.nondeterministic_seeded in target.tags,
         uninitialised=target.overloadpacket in _UNINITIALISED,
     )
 
