@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import workbench as wb
+from tests.ops.graphs import targets
 from workbench import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -195,3 +197,14 @@ def test_on_cuda():
     there = ops.to_layout(source, torch.jagged)
     assert there.offsets().is_cuda
     assert_same_memory(ops.to_layout(there, torch.strided), source)
+
+
+@pytest.mark.parametrize(("layout", "other"), [LAYOUTS, LAYOUTS[::-1]], ids=str)
+def test_a_model_that_converts_shows_one_node_for_each_call(layout, other):
+    def model(x):
+        return ops.to_layout(ops.to_layout(x, other).relu(), layout)
+
+    lowering = wb.debug(model, nested(layout=layout), [])
+    assert not lowering.findings
+    conversion = "workbench.to_layout.default"
+    assert targets(lowering[-1].graph_module) == [conversion, "aten.relu.default", conversion]
