@@ -36,7 +36,9 @@ def assert_refused(call, cause, remedy):
         (MODEL, ARGS, {"tolerance": "tight"}, "not a tolerance", "rtol"),
         (MODEL, ARGS, {"decompose": "core"}, "`decompose`", "table"),
         (MODEL, ARGS, {"dynamic_shapes": ({1: torch.export.Dim("n")},)}, "dynamic_shapes", "AUTO"),
-        (MODEL, ARGS, {"probe": True}, "other inputs", "leave"),
+        (MODEL, ARGS, {"probe": "all"}, "`probe`", "True"),
+        (MODEL, ARGS, {"probe": -1}, "`probe`", "True"),
+        (MODEL, ARGS, {"probe": [ARGS * 2]}, "`probe[0]`", "tuple"),
     ],
 )
 def test_tracing(model, args, options, cause, remedy):
@@ -58,8 +60,8 @@ def test_a_cut_off_file(tmp_path, share):
 
 
 class NeedsArguments:
-    def __init__(self, program):
-        self.program = program
+    def __init__(self, threshold):
+        self.threshold = threshold
 
     def __call__(self, gm):
         return gm

@@ -17,6 +17,11 @@ from workbench.decompose import decompose_pass, wants_decomposition
 from workbench.evaluate import trace_stage
 from workbench.execution.placement import Placement, resolve_device
 from workbench.execution.runner import Runner
+from workbench.investigate.depth import Depth
+from workbench.investigate.gradients.search import GradientSearch
+from workbench.investigate.pipeline import Pipeline
+from workbench.investigate.probes.admission import Admission, parse_request
+from workbench.investigate.probes.search import ProbeSearch
 from workbench.lowering import Lowering
 from workbench.pipeline.conventions import expand
 from workbench.views.progress import Progress
@@ -39,7 +44,7 @@ def debug(
     device: Any = None,
     decompose: bool | Mapping[Any, Any] | None = None,
     tolerance: float | tuple[float, float] | None = None,
-    probe: bool = False,
+    probe: bool | int | list[Any] = False,
     gradients: bool = False,
     reuse: bool = True,
     progress: bool | None = None,
@@ -56,18 +61,13 @@ def debug(
         decompose: Whether to add a stage that lowers to core ATen, or the table for it. By default
             on, except for a model that is a graph already.
         tolerance: A bound, or `(rtol, atol)`, in place of the default judgement of rounding.
-        probe: Reserved. True raises WorkbenchError.
-        gradients: Reserved. True raises WorkbenchError.
+        probe: Also try other legal inputs: True, the most to try, or a list of your own `args`.
+        gradients: Also compare the gradients of inputs and weights between stages.
         reuse: False computes every node of every stage afresh. The findings are the same.
         progress: Whether to show a progress bar. By default, on long work that someone watches.
     """
     _unfinished.clear()
-    if probe or gradients:
-        raise WorkbenchError(
-            "this version checks neither other inputs nor gradients",
-            "leave `probe` and `gradients` out, and call `debug` once for each input that matters",
-        )
-    steps, bound = expand(passes), Tolerance.parse(tolerance)
+    steps, bound, request = expand(passes), Tolerance.parse(tolerance), parse_request(probe)
     source = resolve_model(model)
     arguments = resolve_arguments(source, args, kwargs)
     decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
@@ -79,10 +79,16 @@ def debug(
         program, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
         bar.end()
         evaluator, first = trace_stage(program, capturer, Runner(placement, inputs, reuse), bound)
+        table, probes = decompose if isinstance(decompose, Mapping) else None, None
+        if request is not None:
+            bar.begin("choosing probes")
+            admission = Admission(capturer, evaluator, first)
+            admitted = admission.choose(request, arguments[1], dynamic_shapes, bar.tick)
+            probes = ProbeSearch.of(admitted, trusts_table=table is None)
     if decomposes:
-        table = decompose if isinstance(decompose, Mapping) else None
         steps.insert(0, decompose_pass(table, inputs, capturer.recorded))
-    lowering = Lowering(evaluator, first, progress, steps)
+    depth = Depth(probes, GradientSearch() if gradients else None)
+    lowering = Lowering(Pipeline(evaluator, (first,)), depth, progress, steps)
     try:
         return lowering.resume()
     except (KeyboardInterrupt, WorkbenchError) as error:

@@ -15,13 +15,20 @@ import torch
 from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError, unknown_name
 from workbench.core.finding import Finding
-from workbench.core.record import StageRecord, verdict_of
+from workbench.core.probe import Probe
+from workbench.core.record import verdict_of
 from workbench.evaluate import Evaluator
+from workbench.investigate.depth import Depth
+from workbench.investigate.fixes.search import find_fixes
+from workbench.investigate.pipeline import Pipeline
+from workbench.investigate.reduce.search import reduce_finding
+from workbench.investigate.repro.repro import Repro
 from workbench.pipeline.conventions import Pass, Repeat, expand
 from workbench.plan import Entry, Item, Plan, items_of
 from workbench.stage import Stage
-from workbench.views import display, html_file, notebook, tables, text
+from workbench.views import data, display, html_file, notebook, tables, text
 from workbench.views.diff import Diff, changes_between
+from workbench.views.fixes import Fix, Fixes, steps_of
 from workbench.views.model.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
 
@@ -34,15 +41,17 @@ class Lowering:
 
     def __init__(
         self,
-        evaluator: Evaluator,
-        first: StageRecord,
+        start: Pipeline,
+        depth: Depth,
         progress: bool | None,
         pending: list[Pass | Repeat],
     ) -> None:
-        self._evaluator, self._progress = evaluator, progress
-        self._records = [first]
-        self._stages = [Stage(first, self._records)]
-        self._plan = Plan(waiting=items_of(pending))
+        self._evaluator, self._depth, self._progress = start.evaluator, depth, progress
+        self._records = list(start.records)
+        self._stages = [Stage(record, self._records) for record in self._records]
+        self._plan = Plan([Entry(step) for step in start.steps], items_of(pending))
+        self._viewed: tuple[Probe, Lowering] | None = None  # Shown in place of the example's run.
+        depth.expect(self._records[-1])
         self._selection: Selection | None = None
         self._widget: Workbench | None = None
         # JupyterLab delivers a widget's messages on a thread of their own, even while a cell runs.
@@ -123,6 +132,53 @@ class Lowering:
         start, end = self[a], self[b]
         return Diff(changes_between(self._records, start.index, end.index), start.name, end.name)
 
+    # Investigating
+
+    @property
+    def probes(self) -> pd.DataFrame:
+        """A row for each other input that `probe` tried, and what came of it."""
+        return data.probe_table(self._depth.searched(self._pipeline).rows())
+
+    def on(self, probe: Probe) -> "Lowering":
+        """These stages as they run on another input: a `finding.probe`, or one of `probes`."""
+        with self._lock, working_conditions():
+            lane = self._depth.searched(self._pipeline).lane(probe)
+            return Lowering(lane.whole(self._pipeline), Depth(), self._progress, [])
+
+    def fixes(self, finding: Finding | None = None) -> Fixes:
+        """The fixes that a rerun proves, the smallest first. By default, for the verdict."""
+        with self._lock, working_conditions(), Progress(self._progress, 0) as progress:
+            chosen, pipeline = self._pipeline.choose(finding), self._pipeline
+            progress.begin("trying fixes")
+            outcome = find_fixes(pipeline, self._depth, chosen, progress.end)
+            return Fixes(outcome, chosen, [entry.step.function for entry in self._plan.pending])
+
+    def use(self, fix: Fix) -> "Lowering":
+        """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
+        with self._editing():
+            waiting = len(self._plan.waiting)
+            self._plan.adopt(steps_of(fix, self._pipeline))
+            self._run_again(len(self._plan.done) + len(self._plan.waiting) - waiting)
+        return self
+
+    def reduce(self, finding: Finding | None = None) -> Repro:
+        """The smallest graph, passes and sizes that fail as the verdict does, or this finding."""
+        with self._lock, torch.inference_mode(False):
+            chosen = self._pipeline.choose(finding)
+            if chosen is None:
+                raise WorkbenchError("there is no finding to reduce", "try probe=True in `debug`")
+            return Repro(reduce_finding(self._pipeline, self._depth, chosen), chosen)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The results as plain data for `json.dump`. docs/ci.md gives the format."""
+        with self._lock:
+            return data.to_dict(self._snapshot(), self._depth)
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        steps = tuple(entry.step for entry in self._plan.done if entry.enabled)
+        return Pipeline(self._evaluator, tuple(self._records), steps)
+
     # Showing
 
     def __repr__(self) -> str:
@@ -160,7 +216,7 @@ class Lowering:
     @property
     def selection(self) -> Selection:
         """The stage and node selected in the workbench. At first, those of the verdict."""
-        snapshot = self._snapshot()
+        snapshot = self._shown_snapshot()
         chosen = self._selection
         return chosen if chosen and snapshot.holds(chosen) else snapshot.opening
 
@@ -171,6 +227,17 @@ class Lowering:
             found._require_node(node)
         self._selection = Selection(found.name, node)
         self._notify()
+
+    def _view(self, probe: Probe | None) -> None:
+        """Have the workbench show the run on another input, or with None that on the example."""
+        self._viewed = (probe, self.on(probe)) if probe else None
+        self._notify()
+
+    def _shown_snapshot(self) -> Snapshot:
+        if self._viewed is None:
+            return self._snapshot()
+        probe, other = self._viewed
+        return replace(other._snapshot(), passes=self._snapshot().passes, probe=probe)
 
     def _snapshot(self) -> Snapshot:
         stages = {stage.name: stage.index for stage in self._stages}
@@ -233,6 +300,7 @@ class Lowering:
                 del self._plan.waiting[0]
             with working_conditions():
                 self._evaluator.confirm(self._records)
+                self._depth = self._depth.following(self._pipeline)
         return self
 
     def replace(self, name: "str | int | Stage", pass_: Any) -> "Lowering":
@@ -310,12 +378,14 @@ class Lowering:
                     self._advance(item, evaluator, progress)
             progress.begin("plain run")
             evaluator.confirm(self._records)
+            self._depth = self._depth.following(self._pipeline, progress.begin)
 
     def _advance(self, entry: Entry, evaluator: Evaluator, progress: Progress) -> None:
         if entry.enabled:
             name = self._plan.name_of(entry)
             progress.begin(name)
             record = evaluator.next_stage(self._records, entry.step, name)
+            self._depth.expect(record)
             stage = Stage(record, self._records)
             self._records.append(record)
             self._stages.append(stage)
@@ -335,6 +405,7 @@ class Lowering:
                     self._records[:], self._stages, self._plan = saved
                 raise
             finally:
+                self._viewed = None
                 self._notify()
 
 

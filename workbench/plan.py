@@ -1,6 +1,6 @@
 """The order of a lowering's passes: which have run, which wait, and which are switched off."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from workbench.core.errors import WorkbenchError, unknown_name
@@ -78,6 +78,14 @@ class Plan:
         self.rewind(min(current, position))
         self.waiting.remove(entry)
         self.waiting.insert(self.waiting.index(displaced) + (position > current), entry)
+
+    def adopt(self, steps: Sequence[Pass]) -> None:
+        """Put these in place of the passes that have run. Those that are off stay put."""
+        coming = iter(steps)
+        places = [(next(coming, None) if old.enabled else old.step, old) for old in self.done]
+        same = [*(step is old.step for step, old in places), False].index(False)
+        del self.done[same:]
+        self.waiting[:0] = [Entry(step, old.enabled) for step, old in places[same:] if step]
 
     def unroll(self, repeat: Repeat, modified: list[bool]) -> None:
         """Replace the waiting `repeat` by another round, if its last one changed anything."""

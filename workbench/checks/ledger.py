@@ -36,16 +36,9 @@ class Ledger:
         nodes_now: Sequence[str] = (),
     ) -> None:
         """`stage` is the guilty one, if that is not the stage in which the findings were made."""
-        stage = stage or self._record
         for finding in findings:
-            finding = replace(finding, stage=stage.name, stage_index=stage.index)
-            if finding.node is not None:
-                program, name = stage.program.find(finding.node)
-                place = program.place(name)
-                finding = replace(
-                    finding, source=place.source, source_code=place.code, module=place.module
-                )
-            self.faults.append(Fault(finding, frozenset(nodes_now or finding.sites)))
+            placed = placed_in(stage or self._record, finding)
+            self.faults.append(Fault(placed, frozenset(nodes_now or finding.sites)))
 
     def repair(self, positions: Iterable[int]) -> None:
         for position in positions:
@@ -113,6 +106,16 @@ class Ledger:
                 (stale[n] in ("shape", "dtype")) >= is_error for n in fault.nodes if n in stale
             ):
                 self.repair([position])
+
+
+def placed_in(stage: StageRecord, finding: Finding) -> Finding:
+    """The finding with its guilty stage, and with its node's place in the model."""
+    finding = replace(finding, stage=stage.name, stage_index=stage.index)
+    if finding.node is None:
+        return finding
+    program, name = stage.program.find(finding.node)
+    place = program.place(name)
+    return replace(finding, source=place.source, source_code=place.code, module=place.module)
 
 
 def _same_fault(a: Finding, b: Finding) -> bool:

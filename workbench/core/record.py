@@ -44,6 +44,7 @@ class StageRecord:
     stale: dict[str, str] = field(default_factory=dict)  # Node -> what its metadata gets wrong.
     notes: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()  # Why part of the stage could not be run or compared.
+    coverage: tuple[str, ...] = ()  # How far probes and gradients went, up to this stage.
     changed: bool = True
     modified: bool = True  # As the pass reports it, for a manager that repeats its passes.
     exact: bool = True  # Its results equal the previous stage's bit for bit.

@@ -31,6 +31,7 @@ def closing_lines(
         for reason in (*record.notes, *record.unchecked):
             reasons.setdefault(reason, []).append(record.name)
     lines = [f"note: in {_stages(names)}, {reason}" for reason, names in reasons.items()]
+    lines += [f"note: {line}" for line in last.coverage]
     if pending:
         lines.append(f"note: {_stages(pending)} did not run; lowering.resume() goes on")
     if disabled:

@@ -11,12 +11,13 @@ from workbench.core.errors import WorkbenchError, summarize
 from workbench.views import assets
 from workbench.views.model.answers import Answers
 from workbench.views.model.overview import overview
+from workbench.views.model.remedies import REMEDIES, Investigated, Remedies
 from workbench.views.model.snapshot import Selection, Snapshot
 
 _ACTIONS = ("step", "resume", "undo", "enable", "disable", "move")
 
 
-class Subject(Protocol):
+class Subject(Investigated, Protocol):
     """What the widget needs of a lowering, besides the methods that `_ACTIONS` names."""
 
     _progress: bool | None
@@ -26,7 +27,7 @@ class Subject(Protocol):
     @property
     def selection(self) -> Selection: ...
     def select(self, stage: str, node: str | None = None) -> None: ...
-    def _snapshot(self) -> Snapshot: ...
+    def _shown_snapshot(self) -> Snapshot: ...
 
 
 class Workbench(anywidget.AnyWidget):
@@ -38,7 +39,8 @@ class Workbench(anywidget.AnyWidget):
 
     def __init__(self, lowering: Subject) -> None:
         self._lowering, self._revision = lowering, 0
-        self._answers = Answers(lowering._snapshot())
+        self._answers = Answers(lowering._shown_snapshot())
+        self._remedies = Remedies(lowering, self._answers.snapshot)
         super().__init__(
             overview=overview(self._answers.snapshot) | {"revision": 0},
             selection=lowering.selection._asdict(),
@@ -49,9 +51,10 @@ class Workbench(anywidget.AnyWidget):
 
     def follow_lowering(self) -> None:
         with self._lowering._lock, self.hold_sync():
-            snapshot = self._lowering._snapshot()
+            snapshot = self._lowering._shown_snapshot()
             if not snapshot.same_as(self._answers.snapshot):
                 self._answers, self._revision = Answers(snapshot), self._revision + 1
+                self._remedies = Remedies(self._lowering, snapshot)
                 self.overview = overview(snapshot) | {"revision": self._revision}
             self.selection = self._lowering.selection._asdict()
 
@@ -77,11 +80,13 @@ class Workbench(anywidget.AnyWidget):
         kind, parameters = message["kind"], message["parameters"]
         if message["revision"] != self._revision:
             raise WorkbenchError("the pipeline has changed since", "try again")
-        if kind not in _ACTIONS:
+        if kind not in (*_ACTIONS, *REMEDIES):
             return self._answers.ask(kind, parameters)
         # A progress bar would have no cell to appear in.
         progress, self._lowering._progress = self._lowering._progress, False
         try:
+            if kind in REMEDIES:
+                return getattr(self._remedies, kind)(**parameters)
             getattr(self._lowering, kind)(**parameters)
         finally:
             self._lowering._progress = progress

@@ -3,17 +3,19 @@ import { createBanner } from "./banner.js";
 import { createCodeTab } from "./code_tab.js";
 import { createDiffTab } from "./diff_tab.js";
 import { button, fill, h, onKeys, refill } from "./dom.js";
+import { createFixTab } from "./fix_tab.js";
 import { createGraphTab } from "./graph_tab.js";
 import { createInspector } from "./inspector.js";
 import { createNodesTab } from "./nodes_tab.js";
 import { createPasses } from "./passes.js";
 import { createSearch } from "./search.js";
 import { Store } from "./store.js";
+import fixStyle from "./fix.css";
 import frameStyle from "./frame.css";
 import graphStyle from "./graph.css";
 import panelStyle from "./panels.css";
 
-const TITLES = { graph: "Graph", diff: "Diff", code: "Code", nodes: "Nodes" };
+const TITLES = { graph: "Graph", diff: "Diff", code: "Code", nodes: "Nodes", fix: "Fix" };
 
 export function mount(parent, source, overview, selection) {
   // JupyterLab would take our keys for its own commands.
@@ -24,6 +26,7 @@ export function mount(parent, source, overview, selection) {
     diff: createDiffTab(store),
     code: createCodeTab(store),
     nodes: createNodesTab(store),
+    ...(source.live && { fix: createFixTab(store) }),
   };
   const [banner, passes, search, inspector] = [
     createBanner(store),
@@ -50,7 +53,7 @@ export function mount(parent, source, overview, selection) {
   );
   fill(
     host.attachShadow({ mode: "open" }),
-    h("style", {}, frameStyle, graphStyle, panelStyle),
+    h("style", {}, frameStyle, graphStyle, panelStyle, fixStyle),
     frame,
   );
   parent.append(host);
@@ -59,12 +62,12 @@ export function mount(parent, source, overview, selection) {
     const { tab, node } = store.state;
     Object.assign(host.dataset, { stage: store.stage.name, node: node ?? "", tab });
     host.dataset.outcome = store.overview.outcome;
-    const tabButton = ([name, title]) =>
-      button(title, () => store.set({ tab: name }), {
+    const tabButton = (name) =>
+      button(TITLES[name], () => store.set({ tab: name }), {
         role: "tab",
         "aria-selected": String(name === tab),
       });
-    refill(tabList, Object.entries(TITLES).map(tabButton));
+    refill(tabList, Object.keys(tabs).map(tabButton));
     if (page.firstChild !== tabs[tab].element) {
       const hadFocus = page.contains(host.shadowRoot.activeElement);
       fill(page, tabs[tab].element);

@@ -39,7 +39,29 @@ export function createBanner(store) {
         h("p", {}, finding.help && [h("b", {}, "Help: "), prose(finding.help)]),
         siteStepper(finding, index),
         button("Show", () => store.showFinding(index), { title: "Go to this finding" }),
+        store.live && !store.overview.input && remedies(finding, index),
       ),
+    );
+  }
+
+  function remedies(finding, index) {
+    const open = (job) => () => store.request(job, index);
+    return [
+      finding.hasProbe &&
+        button("Run on this input", () => store.act("view", { finding: index }), {
+          title: "Show every stage as it runs on the input that brings this out",
+        }),
+      button("Find fixes", open("fixes"), { title: "Try repairs, and keep those that hold" }),
+      button("Reduce", open("reduce"), { title: "Cut down to the smallest graph that fails" }),
+    ];
+  }
+
+  function otherInput(description) {
+    return h(
+      "div.other-input",
+      {},
+      h("p", {}, h("b", {}, "On another input: "), prose(description)),
+      button("Back to the example", () => store.act("view")),
     );
   }
 
@@ -57,7 +79,7 @@ export function createBanner(store) {
   }
 
   function update() {
-    const { outcome, headline, findings, notes, setting, revision } = store.overview;
+    const { outcome, headline, findings, notes, setting, revision, input } = store.overview;
     const { finding: index, problem, stage, node } = store.state;
     const key = JSON.stringify([revision, index, problem, stage, node]);
     if (key === drawn) return;
@@ -74,6 +96,7 @@ export function createBanner(store) {
         h("h2", {}, prose(headline)),
         h("span.setting", {}, setting),
       ),
+      input && otherInput(input),
       findings.length > 1 && h("div.chips", {}, findings.map(chip)),
       finding && explanation(finding, index, outcome === "error" && index === 0),
       notes.map((note) => h("p.note", {}, "Note: ", prose(note))),

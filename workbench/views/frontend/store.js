@@ -17,6 +17,7 @@ export class Store {
     overlay: "",
     base: null, // The stage to compare with, or null for the one before.
     finding: 0,
+    requested: [], // The slow jobs asked for on this pipeline, such as "fixes 0".
     running: false,
     problem: null,
   };
@@ -117,6 +118,12 @@ export class Store {
     this.show(name, { stage, finding: index, around: name, reach: 2, tab: "graph", base: null });
   }
 
+  /** Start a slow job for a finding, and show the tab where its result will appear. */
+  request(job, finding) {
+    const requested = [...new Set([...this.state.requested, `${job} ${finding}`])];
+    this.set({ requested, finding, tab: "fix" });
+  }
+
   /** Open on the finding that a selection names, if it names one. */
   open(selection) {
     const stage = this.overview.stages.findIndex(({ name }) => name === selection.stage);
@@ -172,9 +179,11 @@ export class Store {
       node: null,
       base: null,
       finding: 0,
+      requested: [],
       anchor: anchored < 0 ? null : { stage: anchored, name: anchor.name },
     });
-    if (overview.outcome === "error" && overview.headline !== old.headline) this.showFinding(0);
+    const isOtherRun = overview.headline !== old.headline || overview.input !== old.input;
+    if (overview.outcome === "error" && isOtherRun) this.showFinding(0);
     else this.goTo(stage);
   }
 

@@ -22,6 +22,7 @@ def overview(snapshot: Snapshot) -> dict[str, Any]:
         "headline": verdict.headline if verdict else headline,
         "notes": [note.removeprefix("note: ") for note in notes],
         "setting": " · ".join(filter(None, (snapshot.device, _main_dtype(snapshot)))),
+        "input": snapshot.probe and snapshot.probe.description,
         "findings": [_finding(finding) for finding in snapshot.findings],
         "stages": [_stage(snapshot, index) for index in range(len(snapshot.records))],
         "passes": [
@@ -50,6 +51,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "sites": list(finding.sites),
         "source": os.path.basename(finding.source or ""),
         "module": finding.module,
+        "hasProbe": finding.probe is not None,
     }
 
 

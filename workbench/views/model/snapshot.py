@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workbench.core.finding import Finding
+from workbench.core.probe import Probe
 from workbench.core.record import StageRecord, verdict_of
 from workbench.views import text
 from workbench.views.diff import Diff
@@ -28,6 +29,7 @@ class Snapshot:
     diffs: tuple[Diff, ...]
     passes: tuple[PassRow, ...]
     device: str
+    probe: Probe | None = None  # The input that the stages ran on, if not the example.
 
     def __post_init__(self) -> None:
         # A plain run of the last stage may amend its record, which `same_as` must notice.

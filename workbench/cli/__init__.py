@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench import examples
+from workbench.cli import check
 from workbench.core.errors import WorkbenchError
 from workbench.entry import debug
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 
 
 def demo() -> int:
@@ -58,6 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="diagnose a lowering bug in a small built-in transformer")
+    check.add_arguments(
+        commands.add_parser("check", help="check a lowering, and exit with 1 if it has an error")
+    )
     lab_parser = commands.add_parser(
         "lab",
         help="copy the notebooks to a folder and open them in JupyterLab",
@@ -82,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if parsed.command == "demo":
             return demo()
+        if parsed.command == "check":
+            return check.run(parsed)
         return lab(parsed.folder, [word for word in arguments[split:] if word != "--"])
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,0 +1,81 @@
+"""`workbench check`: a lowering as a step of CI."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from workbench.cli.loading import load_model, load_object
+from workbench.core.errors import WorkbenchError
+from workbench.entry import debug
+from workbench.investigate.repro.folder import require_room
+from workbench.lowering import Lowering
+from workbench.testing import objection_to
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Exits with 0 when clean, 1 on a finding and 2 on misuse."
+    parser.epilog = "Loading a .pt2 file or a module runs its code: name only those that you trust."
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a .pt2 file, or module:factory, where factory() returns (model, args), "
+        "(model, args, options) or an ExportedProgram; a module may also be a path to a .py file",
+    )
+    add("--passes", metavar="module:PASSES", help="a pass, a list of passes or a manager")
+    add("--device", help="where stages run (default: CUDA when present)")
+    add("--probe", action="store_true", help="also try other legal inputs")
+    add("--gradients", action="store_true", help="also compare gradients")
+    add("--strict", action="store_true", help="also fail on warnings and on unchecked stages")
+    add("--html", type=Path, metavar="FILE", help="write the workbench as one file")
+    add("--json", type=Path, metavar="FILE", help="write lowering.to_dict()")
+    add("--repro", type=Path, metavar="DIR", help="on an error, save a reduced repro there")
+
+
+def run(parsed: argparse.Namespace) -> int:
+    _require_places(parsed)
+    # Passes come first: their module may register operators that a .pt2 file needs.
+    passes = load_object(parsed.passes) if parsed.passes else ()
+    model, args, options = load_model(parsed.model)
+    flags = {name: getattr(parsed, name) for name in ("device", "probe", "gradients")}
+    lowering = debug(model, args, passes, **options | {k: v for k, v in flags.items() if v})
+    print(lowering, flush=True)
+    objection = objection_to(lowering, parsed.strict)
+    if objection and not lowering.verdict:
+        print(f"failed: {objection}")
+    if parsed.html:
+        print(f"wrote {lowering.to_html(parsed.html)}")
+    if parsed.json:
+        _write_json(parsed.json, lowering.to_dict())
+    if parsed.repro and lowering.verdict:
+        _save_repro(lowering, parsed.repro)
+    return 1 if objection else 0
+
+
+def _require_places(parsed: argparse.Namespace) -> None:
+    """Refuse now, not after minutes of work."""
+    if parsed.repro:
+        require_room(parsed.repro)
+    for path in filter(None, (parsed.html, parsed.json)):
+        if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
+            raise WorkbenchError(f"cannot write {path}", "name a file in a folder that exists")
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    try:
+        path.expanduser().write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise WorkbenchError(
+            f"cannot write {path}: {error.strerror}", "name a file in a folder you can write to"
+        ) from error
+    print(f"wrote {path}")
+
+
+def _save_repro(lowering: Lowering, folder: Path) -> None:
+    """The finding stands, and decides the exit status, whether or not it can be reduced."""
+    try:
+        print(f"wrote {lowering.reduce().save(folder) / 'repro.py'}")
+    except WorkbenchError as error:
+        print(f"no repro: {error}", file=sys.stderr)

@@ -1,0 +1,81 @@
+"""The checks beyond the example's forward run, and how their results join a stage's record."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.finding import Finding
+from workbench.core.record import StageRecord
+from workbench.investigate.gradients.search import GradientSearch
+from workbench.investigate.pipeline import Pipeline
+from workbench.investigate.probes.lane import NOT_ENTERED
+from workbench.investigate.probes.search import ProbeSearch
+
+_WAITING = "probes and gradients were cut short; lowering.resume() goes on"
+_NO_PROBE = "no other input could be tried"
+
+
+@dataclass(frozen=True)
+class Depth:
+    """What it knows of a stage depends on the stages before alone, so it outlasts an `undo`."""
+
+    probes: ProbeSearch | None = None
+    gradients: GradientSearch | None = None
+
+    def expect(self, record: StageRecord) -> None:
+        """Keep a new stage from counting as checked until `following` has seen it."""
+        record.coverage = ()
+        if self.probes or self.gradients:
+            record.unchecked += (_WAITING,)
+
+    def following(
+        self, pipeline: Pipeline, begin: Callable[[str], None] = lambda _: None
+    ) -> "Depth":
+        """Check the stages that are new, and enter the results in their records."""
+        if not (self.probes or self.gradients):
+            return self
+        depth = Depth(
+            self.probes and self.probes.following(pipeline, begin),
+            self.gradients and self.gradients.following(pipeline, begin),
+        )
+        for record in pipeline.records:
+            depth._enter(pipeline, record)
+        return depth
+
+    def _enter(self, pipeline: Pipeline, record: StageRecord) -> None:
+        index, probes, gradients = record.index, self.probes, self.gradients
+        faults = [fault for fault in record.faults if not fault.finding.is_hidden]
+        unchecked = [reason for reason in record.unchecked if reason != _WAITING]
+        coverage = []
+        if probes:
+            faults += probes.faults(index, faults)
+            coverage.append(probes.account(index))
+            unchecked += [] if probes.ran(index) else [_NO_PROBE]
+            idle = [reason for reason in unchecked if reason.endswith(NOT_ENTERED)]
+            if idle and probes.entered(pipeline, index):
+                unchecked.remove(idle[0])
+        if gradients:
+            faults += gradients.outcomes[index].faults
+            unchecked += gradients.outcomes[index].unchecked
+            coverage.append(gradients.account(index))
+        record.faults, record.coverage = tuple(faults), tuple(coverage)
+        record.unchecked = tuple(dict.fromkeys(unchecked))
+
+    def showing(self, finding: Finding, pipeline: Pipeline) -> Pipeline:
+        """The stages up to a finding's own, as they run on the input that shows it."""
+        pipeline = pipeline.up_to(finding.stage_index)
+        if finding.probe is None or self.probes is None:
+            return pipeline
+        return self.probes.lane(finding.probe).whole(pipeline)
+
+    def searched(self, pipeline: Pipeline) -> ProbeSearch:
+        if self.probes is None:
+            raise WorkbenchError(
+                "no other input was tried", "pass probe=True to `debug` or `trace`"
+            )
+        if not self.is_through(pipeline.records):
+            raise WorkbenchError("the probes were cut short", "call lowering.resume()")
+        return self.probes
+
+    def is_through(self, records: Sequence[StageRecord]) -> bool:
+        return not any(_WAITING in record.unchecked for record in records)

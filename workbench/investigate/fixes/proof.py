@@ -1,0 +1,104 @@
+"""Rerunning a changed pipeline, to learn whether it is a fix."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.finding import Finding
+from workbench.investigate.depth import Depth
+from workbench.investigate.fixes.mended import Mended
+from workbench.investigate.fixes.surgery import Repair, refresh_metadata
+from workbench.investigate.pipeline import Named, Pipeline
+from workbench.pipeline.conventions import Pass
+
+
+def mended(step: Pass, repairs: Sequence[Repair] = (), hidden: Sequence[str] = ()) -> Pass:
+    if isinstance(earlier := step.function, Mended):
+        function = Mended(earlier.step, (*earlier.repairs, *repairs), (*earlier.hidden, *hidden))
+    else:
+        function = Mended(step, repairs, hidden)
+    return replace(step, function=function)
+
+
+@dataclass(frozen=True)
+class Trial:
+    pipeline: Pipeline
+    new: tuple[Finding, ...] = ()  # Findings that the fix should not leave or bring.
+    objection: str = ""
+    refreshed: frozenset[str] = frozenset()  # Passes that also need their metadata refreshed.
+
+
+class Prover:
+    def __init__(
+        self, pipeline: Pipeline, depth: Depth, targets: Sequence[Finding], tick: Callable[[], None]
+    ) -> None:
+        self._pipeline, self._depth, self._tick = pipeline, depth, tick
+        self._targets = {_sort(finding) for finding in targets}
+        others = [finding for finding in pipeline.findings if finding not in targets]
+        self._known = {_sort(finding) for finding in others} - self._targets
+        self._known_errors = {_sort(f) for f in others if f.severity == "error"}
+        self._stages = {record.name: record for record in pipeline.records}
+
+    def attempt(self, passes: Sequence[Named]) -> Trial:
+        """Metadata that is stale only because of the repair is refreshed as part of it."""
+        refreshed: set[str] = set()
+        while True:
+            trial = self._run(passes)
+            stale = {finding.stage for finding in trial.new if finding.kind == "stale_meta"}
+            if (
+                not stale
+                or len(stale & refreshed)
+                or any(f.kind != "stale_meta" for f in trial.new)
+            ):
+                return replace(trial, refreshed=frozenset(refreshed))
+            refreshed |= stale
+            passes = [(n, mended(s, [refresh_metadata]) if n in stale else s) for n, s in passes]
+
+    def _run(self, passes: Sequence[Named]) -> Trial:
+        self._tick()
+        same = [a[1] is b[1] for a, b in zip(self._pipeline.named, passes, strict=False)]
+        shared = [*same, False].index(False)
+        pipeline = self._pipeline.up_to(shared)
+        for name, step in passes[shared:]:
+            try:
+                pipeline = pipeline.then(step, name)
+            except WorkbenchError as error:
+                return Trial(pipeline, objection=error.cause)
+            if (trial := self._judged(pipeline)).objection:
+                return trial
+        pipeline.evaluator.confirm(pipeline.records)
+        if (trial := self._judged(pipeline, is_whole=True)).objection:
+            return trial
+        self._depth.following(pipeline)
+        trial = self._judged(pipeline, is_whole=True)
+        return trial if trial.objection else Trial(pipeline, objection=self._doubt(pipeline))
+
+    def _judged(self, pipeline: Pipeline, is_whole: bool = False) -> Trial:
+        """Until the pipeline is whole, an old error may still be waiting for its repair."""
+        new = tuple(
+            finding
+            for finding in pipeline.findings
+            if _sort(finding) not in self._known
+            or (
+                is_whole
+                and finding.severity == "error"
+                and _sort(finding) not in self._known_errors
+            )
+        )
+        if not new:
+            return Trial(pipeline)
+        if _sort(new[0]) in self._targets:
+            return Trial(pipeline, new, "the finding stays")
+        return Trial(pipeline, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
+
+    def _doubt(self, pipeline: Pipeline) -> str:
+        """A fault that merely can no longer be seen is not gone."""
+        for record in pipeline.records:
+            old = self._stages[record.name]
+            if record.unchecked and not old.unchecked and (record.changed or not record.applied):
+                return f"`{record.name}` could then not be checked: {record.unchecked[0]}"
+        return ""
+
+
+def _sort(finding: Finding) -> tuple[str, str, bool]:
+    return finding.stage, finding.kind, finding.severity == "error" or bool(finding.repaired_by)

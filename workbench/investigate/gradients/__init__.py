@@ -1,0 +1,1 @@
+"""Comparing the gradients of stages whose outputs agree."""

@@ -1,0 +1,172 @@
+"""One forward and backward run of a graph, with the gradient that reaches every node."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from workbench.core.errors import summarize
+from workbench.core.modules import copy_module, named_tensors
+from workbench.core.program import CALLS, Program
+from workbench.core.run import Slot
+from workbench.core.storage import Copier
+from workbench.core.values import is_inexact, is_plain, leaves, map_tensors, tensors_in
+from workbench.execution.calls import call_node, surroundings
+from workbench.execution.precise import widen_module, widen_tensor
+from workbench.execution.runner import Runner
+
+aten = torch.ops.aten
+
+
+class CannotDifferentiate(Exception):
+    """Its text completes a sentence that starts with "backward cannot run:"."""
+
+
+@dataclass
+class Backward:
+    outputs: list[Any] = field(default_factory=list)
+    values: dict[str, Tensor] = field(default_factory=dict)  # Of nodes that give one tensor.
+    arrived: dict[str, Tensor] = field(default_factory=dict)  # The gradient of each such value.
+    tracked: set[str] = field(default_factory=set)  # Those that autograd follows.
+    gradients: dict[Slot, Tensor] = field(default_factory=dict)  # Of inputs and weights.
+
+
+# Given a node's name and its value or gradient, these may answer with other numbers to go on with.
+Steer = Callable[[str, Tensor], Tensor | None]
+
+
+def cotangent(position: int, like: Tensor) -> Tensor:
+    """Random weights for an output. A plain sum has no gradient through softmax or a norm."""
+    drawn = torch.randn(like.shape, generator=torch.Generator().manual_seed(position))
+    return drawn.to(like.device, like.dtype)
+
+
+class _Writable(torch.autograd.Function):
+    """A copy with the same strides, which a graph may write to as it may not to a leaf."""
+
+    @staticmethod
+    def forward(_: Any, leaf: Tensor) -> Tensor:
+        return Copier()(leaf.detach())
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def run_backward(
+    program: Program,
+    runner: Runner,
+    wide: bool = False,
+    steer_value: Steer | None = None,
+    steer_gradient: Steer | None = None,
+) -> Backward:
+    """`wide` computes in float64. Raises CannotDifferentiate."""
+    placed, copier = runner.placement.program(program), Copier()
+    values = runner.placement.value(runner.inputs.values)
+    if not all(map(is_plain, tensors_in(values))):
+        raise CannotDifferentiate("an input is not an ordinary dense tensor")
+    weights = [
+        p for p, t in placed.tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad
+    ]
+    module: Any = widen_module(placed.module) if wide else copy_module(placed.module, copier)
+    values = map_tensors(lambda t: copier(widen_tensor(t.detach()) if wide else t).detach(), values)
+    tensors = named_tensors(module)
+    sources = {Slot("input", i): value for i, value in enumerate(values) if is_inexact(value)}
+    sources |= {Slot("attribute", path): tensors[path] for path in weights}
+    for source in sources.values():
+        source.requires_grad_()
+    tape = _Tape(steer_value, steer_gradient)
+    with surroundings(runner.device, runner.seed, None), torch.enable_grad():
+        given = [_Writable.apply(v) if is_inexact(v) else v for v in values]
+        outputs = leaves(tape.run(Program(module), given))
+        return tape.differentiate(outputs, sources)
+
+
+class _Tape:
+    def __init__(self, steer_value: Steer | None, steer_gradient: Steer | None) -> None:
+        self._steer_value, self._steer_gradient = steer_value, steer_gradient
+        self._result = Backward()
+        self._tracked: list[Tensor] = []
+        self._failing = ""
+
+    def run(self, program: Program, inputs: list[Any], prefix: str = "") -> Any:
+        values = dict(zip(program.placeholders, inputs, strict=True))
+        skipped = _write_backs(program)
+        for name, node in program.nodes.items():
+            if node.op == "output":
+                return torch.fx.map_arg(node.args[0], lambda source: values[source.name])
+            if node.op == "get_attr":
+                values[name] = program.attributes[name]
+            elif node.op in CALLS and name not in skipped:
+                values[name] = self._call(program, node, values, prefix)
+            if is_inexact(values.get(name)) and is_plain(values[name]):
+                values[name] = self._watch(prefix + name, values[name])
+        return None
+
+    def _call(self, program: Program, node: Node, values: dict[str, Any], prefix: str) -> Any:
+        if node.target is torch.ops.higher_order.cond:  # Inlined, so that its nodes are seen.
+            given: Any = torch.fx.map_arg(node.args, lambda n: values[n.name])
+            branch: Any = node.args[1 if given[0] else 2]
+            body = program.bodies[branch.target]
+            return self.run(body, list(given[3]), f"{prefix}{branch.target}.")
+        try:
+            return call_node(node, values.__getitem__, program.attributes.get(node.name))
+        except Exception as error:
+            raise CannotDifferentiate(
+                f"`{prefix}{node.name}` raises {summarize(error, 160)}"
+            ) from None
+
+    def _watch(self, name: str, value: Tensor) -> Tensor:
+        if self._steer_value and (numbers := self._steer_value(name, value.detach())) is not None:
+            value.data.copy_(numbers)
+        self._result.values[name] = Copier()(value.detach())
+        if not value.requires_grad:
+            return value
+
+        def note(gradient: Tensor | None) -> Tensor | None:
+            self._failing = name
+            if gradient is None:
+                return None
+            self._result.arrived[name] = gradient
+            return self._steer_gradient(name, gradient) if self._steer_gradient else None
+
+        value.register_hook(note)
+        self._tracked.append(value)
+        self._result.tracked.add(name)
+        return value
+
+    def differentiate(self, outputs: list[Any], sources: Mapping[Slot, Tensor]) -> Backward:
+        result = self._result
+        result.outputs = map_tensors(Tensor.detach, outputs)
+        ends = [(out, i) for i, out in enumerate(outputs) if is_inexact(out) and out.requires_grad]
+        if not all(is_plain(out) for out, _ in ends):
+            raise CannotDifferentiate("an output is not an ordinary dense tensor")
+        seeds = [(out, cotangent(position, out)) for out, position in ends]
+        if self._steer_gradient:  # Every node is asked, also behind one that cuts the gradient.
+            seeds += [(value, torch.zeros_like(value)) for value in self._tracked]
+        found: Any = [None] * len(sources)
+        try:
+            if seeds and sources:
+                roots, weights = zip(*seeds, strict=True)
+                found = torch.autograd.grad(
+                    roots, list(sources.values()), weights, allow_unused=True
+                )
+        except Exception as error:
+            where = f"at `{self._failing}`, " if self._failing else ""
+            raise CannotDifferentiate(where + summarize(error, 160)) from None
+        for (slot, source), gradient in zip(sources.items(), found, strict=True):
+            dense = torch.zeros_like(source) if gradient is None else gradient.to_dense()
+            result.gradients[slot] = dense.detach()
+        return result
+
+
+def _write_backs(program: Program) -> set[str]:
+    """The last nodes store new state. No output depends on them, and autograd would refuse them."""
+    found, node = set(), program.nodes[program.output or ""].prev
+    while node.target is aten.copy_.default and not node.users:
+        found.add(node.name)
+        node = node.prev
+    return found

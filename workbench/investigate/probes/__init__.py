@@ -1,0 +1,1 @@
+"""Searching other legal inputs for faults that the example hides."""

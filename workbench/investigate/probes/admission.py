@@ -1,0 +1,146 @@
+"""Choosing the probes. One counts only if the eager model and the traced graph agree on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.capture.capture import Capturer
+from workbench.checks import plain
+from workbench.compare.tensors import computable, has_data, is_numeric, numbers_of
+from workbench.core.errors import WorkbenchError, summarize
+from workbench.core.inputs import call_arguments, placeholder_values
+from workbench.core.probe import Probe
+from workbench.core.record import StageRecord
+from workbench.core.run import Run
+from workbench.core.storage import Copier
+from workbench.core.values import leaves, map_tensors
+from workbench.evaluate import Evaluator
+from workbench.investigate.probes.candidates import Candidates
+from workbench.investigate.probes.rerun import bodies_run, runner_for
+
+DEFAULT_BUDGET = 48
+Request = int | Sequence[tuple[Any, ...]]  # A budget, or the user's own inputs.
+
+
+def parse_request(probe: object) -> Request | None:
+    if probe is None or isinstance(probe, bool):
+        return DEFAULT_BUDGET if probe else None
+    if isinstance(probe, int) and probe >= 0:
+        return probe or None
+    if isinstance(probe, list) and probe and all(isinstance(a, (tuple, Tensor)) for a in probe):
+        return [args if isinstance(args, tuple) else (args,) for args in probe]
+    raise WorkbenchError(
+        f"`probe` is {probe!r:.60}",
+        "pass True, the most inputs to try, or a list of your own, each a tuple like `args`",
+    )
+
+
+@dataclass
+class Admitted:
+    eager: dict[Probe, Run] = field(default_factory=dict)
+    refused: dict[Probe, str] = field(default_factory=dict)
+    untried: int = 0  # Beyond the budget.
+    unreached: list[str] = field(default_factory=list)  # Bodies that no input enters.
+
+
+class Admission:
+    """Runs the user's model, and so must be done with before `debug` returns."""
+
+    def __init__(self, capturer: Capturer, evaluator: Evaluator, first: StageRecord) -> None:
+        self._capturer, self._evaluator, self._first = capturer, evaluator, first
+        self._admitted = Admitted()
+        self._reached = bodies_run(first.run)
+
+    def choose(
+        self,
+        request: Request,
+        kwargs: dict[str, Any],
+        dynamic_shapes: Any,
+        tick: Callable[[], None],
+    ) -> Admitted:
+        first, admitted = self._first, self._admitted
+        if first.run is None or first.run.crashes:
+            return admitted
+        candidates = Candidates(
+            first.program, first.run, self._evaluator.runner.inputs, dynamic_shapes
+        )
+        if isinstance(request, int):
+            remaining = iter(candidates)
+            for probe in islice(remaining, request):
+                self._consider(probe)
+                tick()
+            admitted.untried = sum(1 for _ in remaining)
+            self._seek_branches(candidates, request)
+        else:
+            for number, args in enumerate(request):
+                values = self._given_values(number, args, kwargs)
+                self._consider(
+                    candidates.probe(f"the inputs are `probe[{number}]`", "given", values)
+                )
+        admitted.unreached = self._unreached()
+        return admitted
+
+    def _given_values(
+        self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        module = self._first.program.module
+        try:
+            values = placeholder_values(module, args, kwargs)
+            if len(args) > len(call_arguments(module, tuple(values))[0]):
+                raise TypeError("too many arguments")
+        except Exception as error:
+            raise WorkbenchError(
+                f"`probe[{number}]` is not structured like `args` ({summarize(error, 120)})",
+                "give each probe as a tuple like `args`",
+            ) from error
+        return tuple(map_tensors(Copier(Tensor.clone), values))
+
+    def _unreached(self) -> list[str]:
+        paths = [prefix.rstrip(".") for prefix, _ in self._first.program.walk() if prefix]
+        return [path for path in paths if path not in self._reached]
+
+    def _seek_branches(self, candidates: Candidates, budget: int) -> None:
+        """Only the traced graph runs, until an input enters a body that none has yet."""
+        for probe in islice(candidates.far_values(), budget) if self._unreached() else ():
+            run = runner_for(probe, self._evaluator.runner).run(self._first.program)
+            if bodies_run(run) - self._reached:
+                self._consider(probe)
+            if not self._unreached():
+                break
+
+    def _consider(self, probe: Probe) -> None:
+        program, runner = self._first.program, runner_for(probe, self._evaluator.runner)
+        try:
+            eager = self._capturer.run_eager(program, (probe.args, probe.kwargs), probe.calls)
+        except WorkbenchError as error:
+            self._admitted.refused[probe] = (
+                f"the model raises {summarize(error.__cause__ or error)}"
+            )
+            return
+        run = runner.run(program)
+        if reason := self._objection(probe, eager, run):
+            self._admitted.refused[probe] = reason
+            return
+        self._admitted.eager[probe] = eager
+        self._reached |= bodies_run(run)
+
+    def _objection(self, probe: Probe, eager: Run, run: Run) -> str | None:
+        evaluator = self._evaluator
+        for name in run.crashes:
+            return f"the traced graph raises at `{name}`"
+        if probe.family != "given" and _non_finite(eager) - _non_finite(evaluator.eager):
+            return "the model itself gives NaN or infinity"
+        runner = runner_for(probe, evaluator.runner)
+        found = plain.against_eager(eager, self._first.program, run, runner, evaluator.tolerance)
+        return f"the traced graph differs from the model ({found[0].kind})" if found else None
+
+
+def _non_finite(run: Run) -> set[str]:
+    values = leaves([result.value for result in run.outputs.values()])
+    numbers = [computable(numbers_of(v)) for v in values if is_numeric(v) and has_data(v)]
+    tests = {"nan": torch.isnan, "inf": torch.isinf}
+    return {name for name, test in tests.items() if any(test(x).any() for x in numbers)}

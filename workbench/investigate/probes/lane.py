@@ -1,0 +1,114 @@
+"""One probe, followed through the stages."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from workbench.core.errors import summarize
+from workbench.core.finding import Finding
+from workbench.core.probe import Probe
+from workbench.core.record import Fault, StageRecord
+from workbench.core.run import Run
+from workbench.investigate.pipeline import Pipeline
+from workbench.investigate.probes.rerun import bodies_run, rejudged, runner_for
+
+NOT_ENTERED = "which these inputs do not run"  # Ends the reason that an idle branch gives.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a probe showed of one stage. Activations are not kept, as there are many probes."""
+
+    source: StageRecord
+    faults: tuple[Fault, ...] = ()  # Of this stage and all before it.
+    bodies: frozenset[str] = frozenset()
+    remarks: tuple[str, ...] = ()  # Differences that are no faults, and what was not compared.
+    refusal: str | None = None  # Why the probe stops counting here.
+    is_clean: bool = False  # No stage so far has differed, so the next needs this one alone.
+
+
+@dataclass(frozen=True)
+class Lane:
+    probe: Probe
+    eager: Run
+    outcomes: tuple[Outcome, ...] = ()
+
+    def whole(self, pipeline: Pipeline) -> Pipeline:
+        """The pipeline as it runs on this probe, with every value kept."""
+        on = self._empty(pipeline)
+        for source in pipeline.records:
+            record = rejudged(source, on.records, on.evaluator)
+            on = replace(on, records=(*on.records, record))
+        return on
+
+    def _empty(self, pipeline: Pipeline) -> Pipeline:
+        runner = runner_for(self.probe, pipeline.evaluator.runner)
+        evaluator = replace(pipeline.evaluator, eager=self.eager, runner=runner)
+        return replace(pipeline, evaluator=evaluator, records=())
+
+    def following(self, pipeline: Pipeline, trusts_table: bool) -> "Lane":
+        """Bring the outcomes up to date, from the last stage that they share with the pipeline."""
+        pairs = zip(self.outcomes, pipeline.records, strict=False)
+        outcomes = [outcome for outcome, record in pairs if outcome.source is record]
+        if len(outcomes) < len(pipeline.records) and not (outcomes and outcomes[-1].refusal):
+            try:
+                self._extend(outcomes, pipeline, trusts_table)
+            except Exception as error:
+                refusal = f"it could not be judged: {summarize(error)}"
+                outcomes.append(Outcome(pipeline.records[len(outcomes)], refusal=refusal))
+        rest = pipeline.records[len(outcomes) :]
+        outcomes += [Outcome(record, refusal=outcomes[-1].refusal) for record in rest]
+        return replace(self, outcomes=tuple(outcomes))
+
+    def _extend(self, outcomes: list[Outcome], pipeline: Pipeline, trusts_table: bool) -> None:
+        on, records = self._empty(pipeline).evaluator, list[StageRecord]()
+        if outcomes and outcomes[-1].is_clean and outcomes[-1].source.run:
+            *skipped, last = pipeline.records[: len(outcomes)]
+            records = [*(replace(r, run=None, faults=()) for r in skipped), rejudged(last, (), on)]
+        else:
+            outcomes.clear()
+        for source in pipeline.records[len(records) :]:
+            record = rejudged(source, records, on)
+            records.append(record)
+            own = [f.finding for f in record.faults if f.finding.stage_index == record.index]
+            # Torch's decompositions assume the traced strides and sizes, as export itself does.
+            excused = trusts_table or self.probe.family in ("layout", "size")
+            if own and excused and pipeline.is_builtin(record.index):
+                refusal = f"`{record.name}` differs from the traced graph ({own[0].kind})"
+                outcomes.append(Outcome(source, refusal=refusal))
+                return
+            outcomes.append(self._outcome(source, records))
+
+    def _outcome(self, source: StageRecord, records: list[StageRecord]) -> Outcome:
+        record = records[-1]
+        faults, remarks = [], [r for r in record.unchecked if r not in source.unchecked]
+        for fault in record.faults:
+            finding = fault.finding
+            if (excuse := self._excuse(finding, records)) is None:
+                faults.append(fault)
+            elif finding.stage_index == record.index:
+                remarks.append(excuse)
+        remarks = [remark for remark in remarks if not remark.endswith(NOT_ENTERED)]
+        bodies = frozenset(bodies_run(record.run))
+        return Outcome(source, tuple(faults), bodies, tuple(remarks), None, not record.faults)
+
+    def _excuse(self, finding: Finding, records: list[StageRecord]) -> str | None:
+        """Contrived inputs also bring out differences that a correct pass may make."""
+        family = self.probe.family
+        if finding.by_rounding and (family == "values" or finding.severity == "warning"):
+            return f"`{finding.node}` magnifies a difference in rounding"
+        stages = records[finding.stage_index - 1], records[finding.stage_index]
+        if finding.kind == family == "layout" and not _dropped_a_format(finding, *stages):
+            return "an output follows the input's strides in another way"
+        return None
+
+
+def _dropped_a_format(finding: Finding, before: StageRecord, after: StageRecord) -> bool:
+    """Whether the old graph asked for a layout there, rather than happening to give one."""
+    olds = {*finding.removed, *after.lineage.ancestors(finding.node or "")}
+    nodes = [before.program.nodes[old] for old in olds if old in before.program.nodes]
+    return any(
+        node.target is torch.ops.aten.contiguous.default
+        or node.kwargs.get("memory_format") not in (None, torch.preserve_format)
+        for node in nodes
+    )

@@ -1,0 +1,1 @@
+"""Cutting a failure down to the smallest graph, the fewest passes and the smallest sizes."""

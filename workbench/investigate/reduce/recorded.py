@@ -1,0 +1,71 @@
+"""The part of a pass's result that a cut became, for a pass that does not repeat itself on a cut.
+
+A pass may pick its nodes by position, or be built for one program.
+"""
+
+from dataclasses import replace
+
+from torch.fx import Graph, GraphModule, Node
+
+from workbench.compare.changes import Changes
+from workbench.core.modules import copy_module
+from workbench.core.program import CALLS
+from workbench.core.storage import Copier
+from workbench.investigate.reduce.cut import Cut, as_module, copy_node
+from workbench.pipeline.conventions import Pass
+
+_ORIGIN = "cut_origin"
+
+
+def with_recorded_result(cut: Cut, changes: Changes) -> Cut | None:
+    """None if the pass's work on the cut reaches outside it."""
+    after, lineage = changes.after.program, changes.lineage
+    graph, copies = Graph(), dict[str, Node]()
+    given = {
+        name: copy_node(graph, cut.program.nodes[name], {}) for name in cut.program.placeholders
+    }
+    inside = {name for name, node in cut.program.nodes.items() if node.op in CALLS}
+    results = [
+        _successor(old, changes) for old in cut.program.calls[cut.program.output or ""].inputs
+    ]
+    if None in results:
+        return None
+    pending = [*results, *(n for n in after.nodes if lineage.origins.get(n) in inside)]
+    members = set()
+    while pending:
+        name = str(pending.pop())
+        if name in members or name in copies:
+            continue
+        own = lineage.same.get(name) or next(iter(lineage.counterparts.get(name, ())), None)
+        if own in given:
+            copies[name] = given[own]
+        elif own is None or own in inside or after.nodes[name].op == "get_attr":
+            members.add(name)
+            pending += after.calls[name].inputs
+        else:
+            return None
+    for name in sorted(members, key=after.order.__getitem__):
+        copy_node(graph, after.nodes[name], copies).meta[_ORIGIN] = lineage.origins.get(name)
+    if any(copies[name].name != name for name in members):
+        return None
+    graph.output(tuple(copies[str(name)] for name in results))
+    return replace(cut, recorded=as_module(graph, after))
+
+
+def _successor(old: str, changes: Changes) -> str | None:
+    """The node that gives an old node's value to those who read it."""
+    program = changes.after.program
+    found = [new for new, olds in changes.lineage.counterparts.items() if old in olds]
+    return max(found, key=lambda n: (bool(program.nodes[n].users), program.order[n]), default=None)
+
+
+def replaying(step: Pass, recorded: GraphModule) -> Pass:
+    def replay(module: GraphModule) -> GraphModule:
+        result = copy_module(recorded, Copier())
+        stamps = {node.name: node.meta.get("custom") for node in module.graph.nodes}
+        for node in result.graph.nodes:
+            if stamp := stamps.get(node.meta.pop(_ORIGIN, None)):
+                node.meta["custom"] = stamp  # By which lineage knows where it came from.
+        return result
+
+    return replace(step, function=replay, form="module")

@@ -1,0 +1,86 @@
+"""Whether a cut, put through some passes, fails in the way that the whole graph did."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from workbench.checks import metadata
+from workbench.core.errors import WorkbenchError
+from workbench.core.finding import Finding
+from workbench.core.inputs import Inputs
+from workbench.core.program import CALLS
+from workbench.core.record import StageRecord
+from workbench.execution.placement import Placement
+from workbench.investigate.depth import Depth
+from workbench.investigate.gradients.search import GradientSearch
+from workbench.investigate.pipeline import Named, Pipeline
+from workbench.investigate.reduce.cut import Cut
+from workbench.investigate.reduce.recorded import replaying
+
+
+@dataclass(frozen=True)
+class Failure:
+    cut: Cut
+    passes: tuple[Named, ...]  # The user's, also where `cut.recorded` stands in for the last.
+    pipeline: Pipeline
+    finding: Finding
+
+
+class Trials:
+    """`pipeline` ends with the guilty stage, as it runs on the input that shows the finding."""
+
+    def __init__(self, pipeline: Pipeline, finding: Finding) -> None:
+        self._evaluator, self._finding = pipeline.evaluator, finding
+        self._symptom = _symptom(finding, pipeline)
+        self.count = 0
+
+    def failure(self, cut: Cut, passes: Sequence[Named]) -> Failure | None:
+        self.count += 1
+        pipeline = self._start(cut)
+        if pipeline is None:
+            return None
+        *earlier, (guilty, step) = passes
+        last = step if cut.recorded is None else replaying(step, cut.recorded)
+        try:
+            for name, step in (*earlier, (guilty, last)):
+                pipeline = pipeline.then(step, name)
+        except WorkbenchError:
+            return None
+        if self._finding.kind == "gradient":
+            Depth(gradients=GradientSearch()).following(pipeline)
+        elif self._finding.kind == "crash" and self._finding.node is None:
+            pipeline.evaluator.confirm(pipeline.records)
+        for finding in pipeline.findings:
+            if finding.stage == guilty and _symptom(finding, pipeline) == self._symptom:
+                return Failure(cut, tuple(passes), pipeline, finding)
+        return None
+
+    def _start(self, cut: Cut) -> Pipeline | None:
+        whole = self._evaluator.runner
+        placement = Placement(whole.placement.home, whole.device)
+        inputs = Inputs(cut.values, tuple(cut.program.placeholders))
+        runner = replace(whole, placement=placement, inputs=inputs)
+        run = runner.run(cut.program)
+        if run.crashes:
+            return None
+        first = StageRecord(0, "trace", cut.program, run=run)
+        first.stale = metadata.stale_nodes(cut.program, run)
+        return Pipeline(replace(self._evaluator, eager=run, runner=runner), (first,))
+
+
+def _symptom(finding: Finding, pipeline: Pipeline) -> Hashable:
+    """What two findings share if they are the same failure, wherever in a graph they lie."""
+    record = pipeline.records[finding.stage_index]
+    program, name = record.program.find(finding.node) if finding.node else (None, "")
+    op = finding.op if program and program.nodes[name].op in CALLS else None
+    step = record.run.find(finding.node) if record.run and finding.node else None
+    detail: Hashable = None
+    if finding.kind == "crash":
+        detail = type(step.error).__name__ if step else None
+    elif finding.kind == "malformed":
+        detail = finding.help
+    elif finding.kind == "pass_raised":
+        raised, *lines = finding.cause.splitlines()
+        detail = raised.partition(":")[0], *(line for line in lines if line.startswith("in "))
+    elif finding.kind == "stale_meta":
+        detail = record.stale.get(finding.node or "")
+    return finding.kind, op, detail

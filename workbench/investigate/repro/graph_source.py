@@ -1,0 +1,116 @@
+"""A graph as the source of a plain `nn.Module`."""
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from workbench.core.program import Program
+from workbench.core.run import Run
+from workbench.core.values import is_plain, show_value
+from workbench.investigate.repro.python_source import NoSource, PythonSource, Verbatim
+
+_TAKEN = ("aten", "torch", "self", "operator")
+
+
+def _variable(name: str) -> str:
+    return f"{name}_" if name in _TAKEN else name
+
+
+def _attribute_name(path: str) -> str:
+    name = re.sub(r"\W", "_", path)
+    return name if name[0].isalpha() and not hasattr(nn.Module(), name) else f"at_{name}"
+
+
+class GraphSource:
+    """`weights` is what the class is built from. `watched` names a node whose value it keeps."""
+
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        run: Run | None,
+        source: PythonSource,
+        watched: str | None = None,
+        marked: str | None = None,
+    ) -> None:
+        self.weights: dict[str, Any] = {}
+        self._source, self._watched, self._marked = source, watched, marked
+        self._run, self._classes = run, list[str]()
+        self._write(name, program, "")
+        self.text = "\n\n\n".join(self._classes)
+
+    def _write(self, name: str, program: Program, prefix: str) -> None:
+        paths = {str(program.nodes[n].target): value for n, value in program.attributes.items()}
+        setup = [self._setup(name, program, prefix, *item) for item in paths.items()]
+        body = [
+            line for node in program.nodes.values() for line in self._lines(program, node, prefix)
+        ]
+        parameters = ", ".join(["self", *map(_variable, program.placeholders)])
+        lines = [
+            f"class {name}(torch.nn.Module):",
+            "    def __init__(self, weights):",
+            *(f"        {line}" for line in ["super().__init__()", *"\n".join(setup).splitlines()]),
+            "",
+            f"    def forward({parameters}):",
+            *(f"        {line}" for line in body or ["pass"]),
+        ]
+        self._classes.append("\n".join(lines))
+
+    def _setup(self, owner: str, program: Program, prefix: str, path: str, value: Any) -> str:
+        name, key = _attribute_name(path), _attribute_name(prefix + path)
+        if path in program.bodies:
+            self._write(f"{owner}_{name}", program.bodies[path], f"{prefix}{path}.")
+            return f"self.{name} = {owner}_{name}(weights)"
+        if isinstance(value, nn.Module):
+            if getattr(nn, type(value).__name__, None) is not type(value) or any(value.children()):
+                raise NoSource(f"the {type(value).__name__} at `{path}`")
+            self.weights[key] = dict(value.state_dict())
+            built = f"self.{name} = torch.nn.{value!r}.train({value.training})"
+            return f'{built}\nself.{name}.load_state_dict(weights["{key}"], assign=True)'
+        if not isinstance(value, Tensor):
+            return f"self.{name} = {self._source.expression(value)}"
+        self.weights[key] = value.detach()
+        if isinstance(value, nn.Parameter) and value.requires_grad:
+            return f'self.{name} = torch.nn.Parameter(weights["{key}"])'
+        return f'self.register_buffer("{name}", weights["{key}"])'
+
+    def _lines(self, program: Program, node: Node, prefix: str) -> list[str]:
+        name, full_name = _variable(node.name), prefix + node.name
+        comment = self._comment(full_name)
+        if node.op == "output":
+            lines = [f"return {self._literal(node.args[0] if node.args else None)}"]
+        elif node.op == "placeholder":
+            lines = [f"# {name}: {comment}"] if comment else []
+        else:
+            lines = [f"{name} = {self._call(node)}" + f"  # {comment}" * bool(comment)]
+        return lines + [f"self.watched = [{name}]"] * (full_name == self._watched)
+
+    def _comment(self, full_name: str) -> str:
+        step = self._run.find(full_name) if self._run else None
+        value = step.value if step and not step.borrowed else None
+        words = [show_value(value)] if isinstance(value, Tensor) else []
+        if isinstance(value, Tensor) and is_plain(value):
+            words += [f"strides {value.stride()}"] * (not value.is_contiguous())
+            words += [f"offset {value.storage_offset()}"] * bool(value.storage_offset())
+        return ", ".join(words + ["<- the fault"] * (full_name == self._marked))
+
+    def _literal(self, argument: Any) -> str:
+        named = torch.fx.map_arg(argument, lambda node: Verbatim(_variable(node.name)))  # type: ignore[arg-type,return-value]
+        return self._source.expression(named)
+
+    def _call(self, node: Node) -> str:
+        if node.op == "get_attr":
+            return f"self.{_attribute_name(str(node.target))}"
+        given = [self._literal(argument) for argument in node.args]
+        given += [f"{key}={self._literal(argument)}" for key, argument in node.kwargs.items()]
+        if node.target is operator.getitem:
+            return f"{given[0]}[{given[1]}]"
+        if node.op == "call_method":
+            return f"{given[0]}.{node.target}({', '.join(given[1:])})"
+        if node.op == "call_module":
+            return f"self.{_attribute_name(str(node.target))}({', '.join(given)})"
+        return f"{self._source.expression(node.target)}({', '.join(given)})"

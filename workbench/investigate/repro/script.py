@@ -1,0 +1,190 @@
+"""`repro.py` and its tensors."""
+
+import ast
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.checks.symptoms import paired_results
+from workbench.compare.tensors import gap
+from workbench.core.program import Program
+from workbench.core.record import StageRecord
+from workbench.core.values import leaves, map_tensors, tensors_in
+from workbench.execution.effects import effects_of
+from workbench.investigate.reduce.trial import Failure
+from workbench.investigate.repro import harness
+from workbench.investigate.repro.graph_source import GraphSource
+from workbench.investigate.repro.python_source import PythonSource
+
+REPRODUCED = "reproduced: "
+_MARGIN = 4  # The script fails on a difference this many times smaller than the one that was seen.
+_GRADIENT_TOLERANCE = 1e-4
+_HARNESS = dict(inspect.getmembers(harness, inspect.isfunction))
+_SUBJECTS = {"program": "program", "graph": "program.module(check_guards=False).graph"}
+_TEMPLATE = '''\
+"""A failure of one pass, reduced. Run it with Python: it exits with 1 while the failure shows."""
+
+{diagnostic}
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+{definitions}
+
+
+def symptom():
+    return {call}
+
+
+if __name__ == "__main__":
+    found = symptom()
+    print(f"{reproduced}{{found}}" if found else "not reproduced")
+    sys.exit(1 if found else 0)
+'''
+
+
+@dataclass(frozen=True)
+class Script:
+    text: str
+    tensors: dict[str, Any]
+    first_graph: str  # The class of the graph that the first pass is given.
+
+
+def as_comment(text: str) -> str:
+    return "\n".join(f"# {line}".rstrip() for line in text.replace("\0", " ").splitlines())
+
+
+def dynamic_shapes_code(program: Program) -> str:
+    """The dims that the metadata holds as symbols, as an argument of `torch.export.export`."""
+
+    def of(claimed: Any) -> str:
+        if isinstance(claimed, Tensor) and not claimed.is_nested:
+            dims = [dim for dim, size in enumerate(claimed.shape) if not isinstance(size, int)]
+            return "{" + ", ".join(f"{dim}: torch.export.Dim.AUTO" for dim in dims) + "}"
+        return "torch.export.Dim.AUTO" if isinstance(claimed, torch.SymInt) else "None"
+
+    shapes = [of(program.nodes[name].meta.get("val")) for name in program.placeholders]
+    return f"({', '.join(shapes)},)" if any("AUTO" in shape for shape in shapes) else "None"
+
+
+def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
+    """Raises NoSource."""
+    records, finding = failure.pipeline.records, failure.finding
+    runner = failure.pipeline.evaluator.runner
+    source = PythonSource({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
+    shown = {"Traced": records[0]} if len(records) > 2 else {}
+    shown |= {"Before": records[-2]} | ({"After": records[-1]} if records[-1].applied else {})
+    classes, tensors = [], dict[str, Any]()
+    for name, record in shown.items():
+        fault = finding.node if record is list(shown.values())[-1] else None
+        watched = fault if finding.kind == "stale_meta" else None
+        # A malformed graph cannot be copied to another device, nor does it need to be.
+        placed = runner.placement.program(record.program) if record.run else record.program
+        graph = GraphSource(name, placed, record.run, source, watched, fault)
+        classes.append(f"{as_comment(_caption(name, failure))}\n{graph.text}")
+        tensors[name] = graph.weights
+    for key, values in (("args", failure.cut.values), ("example", failure.cut.example)):
+        tensors[key] = list(map_tensors(_detached(), runner.placement.value(values)))
+    call = _check_call(failure, calls, source)
+    settings = ["torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN."]
+    settings *= any(effects_of(node).uninitialised for node in records[-1].program.nodes.values())
+    text = _TEMPLATE.format(
+        diagnostic=as_comment(str(finding)),
+        definitions="\n\n\n".join(
+            filter(None, [*settings, source.statements, *classes, *_helpers(call)])
+        ),
+        call=call,
+        reproduced=REPRODUCED,
+    )
+    return Script(text, tensors, next(iter(shown)))
+
+
+def _detached() -> Any:
+    """A tensor that is passed twice stays one tensor."""
+    known: dict[int, Tensor] = {}
+    return lambda tensor: known.setdefault(id(tensor), tensor.detach())
+
+
+def _caption(name: str, failure: Failure) -> str:
+    if name == "Traced":
+        return "Before " + " and ".join(f"`{stage}`" for stage, _ in failure.passes[:-1])
+    return f"{name} `{failure.finding.stage}`"
+
+
+def _helpers(code: str) -> list[str]:
+    """The source of the harness functions that some code needs, in their order."""
+    needed, pending = set[str](), [code]
+    while pending:
+        names = {n.id for n in ast.walk(ast.parse(pending.pop())) if isinstance(n, ast.Name)}
+        fresh = (names & _HARNESS.keys()) - needed
+        needed |= fresh
+        pending += [inspect.getsource(_HARNESS[name]) for name in fresh]
+    functions = sorted((_HARNESS[n] for n in needed), key=lambda f: f.__code__.co_firstlineno)
+    return [inspect.getsource(function).rstrip() for function in functions]
+
+
+def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
+    finding, (before, after) = failure.finding, failure.pipeline.records[-2:]
+    kind, given = finding.kind, ["Before", "After"]
+    if kind == "pass_raised":
+        step = failure.passes[-1][1]
+        function = source.expression(step.function) + "()" * isinstance(step.function, type)
+        subject = _SUBJECTS.get(step.form or "", "program.module(check_guards=False)")
+        error = finding.cause.splitlines()[0].removeprefix("the pass raised ").partition(":")[0]
+        shapes = dynamic_shapes_code(before.program)
+        given = ["Before", f"lambda program: {function}({subject})", repr(error), shapes]
+    elif kind == "stale_meta":
+        given = ["After", *map(source.expression, _claim(after, finding.node or ""))]
+    elif kind == "crash":
+        given.append(f"error={_error_name(failure)!r}")
+    elif kind == "gradient":
+        given.append(f"tolerance={_GRADIENT_TOLERANCE}")
+    elif kind in ("values", "mutation"):
+        given.append(f"tolerance={_least_gap(failure) / _MARGIN:.2g}")
+    return f"check_{kind}({', '.join(given + [f'calls={calls}'] * (calls > 1))})"
+
+
+def _claim(record: StageRecord, full_name: str) -> tuple[str, Any]:
+    program, name = record.program.find(full_name)
+    claimed = next(iter(tensors_in(program.nodes[name].meta.get("val"))), None)
+    aspect = record.stale[full_name]
+    if claimed is None or aspect == "dtype":
+        return aspect, None if claimed is None else claimed.dtype
+    sizes = claimed.shape if aspect == "shape" else claimed.stride()
+    return aspect, tuple(size if isinstance(size, int) else str(size) for size in sizes)
+
+
+def _error_name(failure: Failure) -> str:
+    record, node = failure.pipeline.records[-1], failure.finding.node
+    step = record.run.find(node) if record.run and node else None
+    if step and step.error:
+        return type(step.error).__name__
+    try:
+        failure.pipeline.evaluator.runner.run_plainly(record.program)
+    except Exception as error:  # It takes other inputs now, or its generated code is at fault.
+        return type(error).__name__ if record.run else "TypeError"
+    return "TypeError"
+
+
+def _least_gap(failure: Failure) -> float:
+    before, after = (record.run for record in failure.pipeline.records[-2:])
+    results = paired_results(before, after) if before and after else {}
+    pairs = [results[slot] for slot in failure.finding.slots if slot in results]
+    gaps = [
+        gap(a, b)
+        for new, old in pairs
+        for a, b in zip(leaves(new.value), leaves(old.value), strict=False)
+    ]
+    return min(
+        (found.largest for found in gaps if found and 0 < found.largest < torch.inf), default=0.0
+    )

@@ -1,0 +1,41 @@
+"""A lowering as an assertion, for pytest or unittest."""
+
+import warnings
+from typing import Any
+
+from workbench.entry import debug
+from workbench.lowering import Lowering
+
+__all__ = ["IncompleteCheckWarning", "assert_lowering"]
+
+
+class IncompleteCheckWarning(UserWarning):
+    """No error was found, and part of a stage could not be compared."""
+
+
+def assert_lowering(
+    model: Any, args: Any = None, passes: Any = (), *, strict: bool = False, **options: Any
+) -> Lowering:
+    """Raise AssertionError with the diagnostic if a pass breaks the model or a stage did not run.
+
+    Takes the keywords of `debug`. With `strict`, warnings and unchecked stages fail too.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    lowering = debug(model, args, passes, **options)
+    if objection := objection_to(lowering, strict):
+        raise AssertionError(repr(lowering) if lowering.verdict else f"{objection}\n{lowering}")
+    if any(stage.status == "unchecked" for stage in lowering):
+        warnings.warn(repr(lowering), IncompleteCheckWarning, stacklevel=2)
+    return lowering
+
+
+def objection_to(lowering: Lowering, strict: bool) -> str | None:
+    """Why a lowering should stop a build, if it should."""
+    if lowering.verdict:
+        return lowering.verdict.headline
+    for stage in lowering:
+        if stage.status == "not run":
+            return f"`{stage.name}` could not be run"
+        if strict and stage.status == "unchecked":
+            return f"`{stage.name}` was not fully checked"
+    return f"warning: {lowering.findings[0].headline}" if strict and lowering.findings else None

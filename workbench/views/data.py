@@ -1,0 +1,78 @@
+"""A lowering as plain data, and its probes as a table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.core.finding import Finding
+from workbench.core.record import status_of
+from workbench.investigate.depth import Depth
+from workbench.investigate.probes.search import Row
+from workbench.investigate.repro.report import versions
+from workbench.views import text
+from workbench.views.model.snapshot import Snapshot
+
+VERSION = 1  # Goes up when a field changes its meaning or goes away.
+_FINDING_FIELDS = (
+    *("kind", "severity", "stage", "stage_index", "node", "op"),
+    *("headline", "cause", "help", "source", "module", "repaired_by"),
+)
+
+
+def probe_table(rows: Sequence[Row]) -> pd.DataFrame:
+    columns = ["input", "family", "outcome", "detail", "probe"]
+    return pd.DataFrame([_probe(row) | {"probe": row.probe} for row in rows], columns=columns)
+
+
+def to_dict(snapshot: Snapshot, depth: Depth) -> dict[str, Any]:
+    records, verdict = snapshot.records, snapshot.verdict
+    closing = text.closing_lines(records, snapshot.pending, snapshot.disabled)[-1]
+    probes, gradients = (
+        (depth.probes, depth.gradients) if depth.is_through(records) else (None, None)
+    )
+    findings = sorted(snapshot.findings, key=lambda finding: finding.stage_index)
+    return {
+        "version": VERSION,
+        "outcome": "error" if verdict else closing.partition(":")[0],
+        "verdict": verdict and _finding(verdict),
+        "findings": [_finding(finding) for finding in findings],
+        "stages": [_stage(snapshot, index) for index in range(len(records))],
+        "pending": snapshot.pending,
+        "disabled": snapshot.disabled,
+        "probes": probes and [_probe(row) for row in probes.rows()],
+        "gradients": gradients and [o.source.name for o in gradients.outcomes[1:] if o.compared],
+        "report": text.report(records, snapshot.pending, snapshot.disabled),
+        "environment": versions(torch.device(snapshot.device)),
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    own = {name: getattr(finding, name) for name in _FINDING_FIELDS}
+    return own | {
+        "sites": list(finding.sites),
+        "input": finding.probe and finding.probe.description,
+    }
+
+
+def _probe(row: Row) -> dict[str, Any]:
+    known = {"input": row.probe.description, "family": row.probe.family}
+    return known | {"outcome": row.outcome, "detail": row.detail}
+
+
+def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
+    record, diff = snapshot.records[index], snapshot.diffs[index]
+    return {
+        "name": record.name,
+        "status": status_of(record, snapshot.records[-1].faults),
+        "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
+        "added": len(diff.added),
+        "removed": len(diff.removed),
+        "changed": len(diff.changed),
+        "drift": record.drift if record.drift is not None and math.isfinite(record.drift) else None,
+        "notes": [*record.notes, *record.unchecked],
+        "pass_seconds": record.pass_seconds,
+        "check_seconds": record.check_seconds,
+    }

@@ -1,0 +1,61 @@
+"""What the buttons for fixes, reduction and other inputs ask of a lowering."""
+
+from functools import cache
+from typing import Any, Protocol
+
+from workbench.core.finding import Finding
+from workbench.core.probe import Probe
+from workbench.investigate.repro.folder import FILES
+from workbench.investigate.repro.repro import Repro
+from workbench.views.fixes import Fix, Fixes
+from workbench.views.model.snapshot import Snapshot
+
+REMEDIES = ("fixes", "use", "reduce", "save", "view")
+_MOST_EDITS, _MOST_LINES = 3, 8
+
+
+class Investigated(Protocol):
+    def fixes(self, finding: Finding | None = None) -> Fixes: ...
+    def use(self, fix: Fix) -> Any: ...
+    def reduce(self, finding: Finding | None = None) -> Repro: ...
+    def _view(self, probe: Probe | None) -> None: ...
+
+
+class Remedies:
+    """Findings are given by their position in the banner."""
+
+    def __init__(self, lowering: Investigated, snapshot: Snapshot) -> None:
+        self._lowering, self._findings = lowering, snapshot.findings
+        self._fixes = cache(lambda finding: lowering.fixes(self._findings[finding]))
+        self._repro = cache(lambda finding: lowering.reduce(self._findings[finding]))
+
+    def fixes(self, finding: int) -> dict[str, Any]:
+        found = self._fixes(finding)
+        return {"fixes": [_fix(fix) for fix in found], "rejected": found.rejected}
+
+    def use(self, finding: int, fix: int) -> None:
+        self._lowering.use(self._fixes(finding)[fix])
+
+    def reduce(self, finding: int) -> dict[str, Any]:
+        repro = self._repro(finding)
+        symptom = repro.finding.cause.splitlines()[0]
+        return {"headline": repro.headline, "code": repro.code.splitlines(), "symptom": symptom}
+
+    def save(self, finding: int, folder: str) -> dict[str, Any]:
+        return {"folder": str(self._repro(finding).save(folder).resolve()), "files": FILES}
+
+    def view(self, finding: int | None = None) -> None:
+        self._lowering._view(None if finding is None else self._findings[finding].probe)
+
+
+def _fix(fix: Fix) -> dict[str, Any]:
+    groups = fix.diff.folded
+    return {
+        "description": fix.description,
+        "counts": fix.diff.counts,
+        "proof": fix.proof,
+        "edits": [
+            {"code": g[0].code()[:_MOST_LINES], "count": len(g)} for g in groups[:_MOST_EDITS]
+        ],
+        "moreEdits": max(len(groups) - _MOST_EDITS, 0),
+    }
