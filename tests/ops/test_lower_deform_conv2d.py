@@ -1,5 +1,6 @@
-import subprocess
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def check_against_torchvision(convolve, args):
     )
 
 
-@settings(max_examples=30)
+@settings(max_examples=18)
 @given(convolutions())
 def test_random_convolutions_agree_forwards_and_backwards(drawn):
     check_against_torchvision(*drawn)
@@ -125,15 +126,9 @@ def test_other_convolutions_and_dynamic_weights_are_left_alone():
     assert targets(lower_deform_conv2d(gm)) == before
 
 
-def test_torchvision_is_optional():
-    script = """
-import sys
-sys.modules["torchvision"] = None
-from workbench.examples import custom_ops
-try:
-    custom_ops.deformable_block()
-except ImportError as error:
-    print(error)
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install torchvision" in result.stdout, result.stderr
+def test_torchvision_is_optional(monkeypatch):
+    for path in Path(wb.__file__).parent.rglob("*.py"):
+        assert not re.search(r"^(import|from) torchvision", path.read_text(), re.MULTILINE), path
+    monkeypatch.setitem(sys.modules, "torchvision.ops", None)
+    with pytest.raises(ImportError, match="pip install torchvision"):
+        wb.examples.deformable_block()

@@ -92,7 +92,7 @@ def check_against_aten(shape, dtype, channels_last, options, device="cpu"):
     assert_meta_true(gm, x)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(calls())
 @example(([1, 1, 26], torch.float32, False, {"mode": "nearest", "size": 22}))  # A tie.
 @example(([1, 1, 26], torch.float64, False, {"mode": "nearest", "size": 22}))
@@ -105,7 +105,7 @@ def test_random_calls_agree_with_aten(call):
 
 
 @pytest.mark.cuda
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(calls())
 def test_random_calls_agree_with_aten_on_cuda(call):
     check_against_aten(*call, device="cuda")

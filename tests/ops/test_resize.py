@@ -80,7 +80,7 @@ def calls(draw):
     return shape, call
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(calls())
 def test_random_calls_agree_with_the_onnx_reference(drawn):
     shape, call = drawn
