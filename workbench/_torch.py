@@ -226,12 +226,18 @@ def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any
     return result
 
 
-def adopt_graph(module: GraphModule, graph: Graph, code_of: GraphModule) -> None:
-    """Install a graph without the cost of generating its code again."""
+def adopt_graph(module: GraphModule, graph: Graph) -> None:
+    """Install a graph without the cost of generating its code."""
     module._graph = graph
     graph.owning_module = module
-    type(module).forward = type(code_of).forward
-    type(module).__name__ = type(code_of).__name__
+
+
+def take_code(module: GraphModule, source: GraphModule) -> None:
+    type(module).forward = type(source).forward
+    generated = (GENERATED_ATTRIBUTES - {"_graph"} | {"_in_spec", "_out_spec"}) & vars(
+        source
+    ).keys()
+    vars(module).update({name: vars(source)[name] for name in generated})
 
 
 def is_erased(node: Node) -> bool:

@@ -26,7 +26,7 @@ from workbench.core.program import Program
 from workbench.core.record import StageRecord, lineage_between
 from workbench.core.run import Run
 from workbench.execution.runner import Runner
-from workbench.pipeline.apply import Application, apply_pass
+from workbench.pipeline.apply import Application, Spare, apply_pass
 from workbench.pipeline.conventions import Pass
 
 Records = Sequence[StageRecord]
@@ -111,6 +111,8 @@ class Evaluator:
     eager: Run
     runner: Runner
     tolerance: Tolerance | None
+    # `replace` makes a new one, so it lasts for one run of a pipeline, with no user code between.
+    _spare: Spare = field(default_factory=Spare, init=False, compare=False, repr=False)
 
     def next_stage(self, records: Records, step: Pass, name: str) -> StageRecord:
         if isinstance(records[-1], BackendRecord):
@@ -125,7 +127,7 @@ class Evaluator:
         if isinstance(step, RecordedPass):
             application = step.applied_to(parent.program)
         else:
-            application = apply_pass(step, parent.program, self.runner.inputs)
+            application = apply_pass(step, parent.program, self.runner.inputs, self._spare)
         started = time.perf_counter()
         if application.program is None:
             record = self._without_graph(records, step, name, application)

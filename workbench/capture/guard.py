@@ -53,8 +53,7 @@ class Guard:
                 setattr(self._model.get_submodule(owner), name, kept)
 
     def original_of(self, kept: Tensor) -> Tensor | None:
-        tensors = (tensor for tensor, _ in self._watched.values())
-        return next((tensor for tensor in tensors if self._copier.copy_of(tensor) is kept), None)
+        return self._copier.original_of(kept)
 
     def is_intact(self, tensor: Tensor) -> bool:
         pair = self._copier.storages.get(storage_id(tensor))

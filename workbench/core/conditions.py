@@ -16,7 +16,7 @@ class _Collector:
     because a discarded lowering among them holds a copy of the weights.
     """
 
-    _SHARE = 0.1
+    _SHARE = 0.04
 
     def __init__(self) -> None:
         self._budget = 0.0

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from workbench import _torch
+from workbench.core.codegen import copy_code
 
 M = TypeVar("M", bound=nn.Module)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple)
@@ -56,7 +57,9 @@ def copy_module(root: M, copy_tensor: Callable[[Tensor], Tensor]) -> M:
         new = copies[id(item)] = type(item).__new__(type(item))
         vars(new).update(copy_containers(vars(item), copy_item))
         if isinstance(item, GraphModule) and isinstance(new, GraphModule):
-            _torch.adopt_graph(new, _torch.copy_graph(item.graph, _copy_meta), code_of=item)
+            _torch.adopt_graph(new, _torch.copy_graph(item.graph, _copy_meta))
+            type(new).__name__ = type(item).__name__
+            copy_code(new, item)
         return new
 
     return copy_item(root)

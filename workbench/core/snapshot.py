@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
+from workbench.core import codegen
 from workbench.core.modules import copy_module, graph_modules
-from workbench.core.program import Program, call_of
+from workbench.core.program import Program
 from workbench.core.storage import Block, Copier, Pool, same_bytes, whole_storage
-from workbench.core.values import facts_of, is_plain, map_tensors, storage_id
+from workbench.core.values import identity, is_plain, map_tensors, storage_id
 
 
 def copy_exported(
@@ -28,16 +29,17 @@ def snapshot(
     module: GraphModule,
     keep: Callable[[Tensor], Tensor],
     exported: ExportedProgram | None = None,
-    like: Program | None = None,
 ) -> Program:
-    """Copy a graph. `like` is a program whose generated code will do if the graphs are equal."""
+    """Copy a graph, passing each tensor through `keep`."""
     program = Program(copy_module(module, keep), exported and copy_exported(exported, keep))
     _torch.drop_input_checks(program.module)
     if len(program.nodes) != len(program.module.graph.nodes):
         program = Program(program.module, program.exported)
-    for path, graph_module in graph_modules(program.module):
-        if not path and like and not like.codegen_error and _same_code(program, like):
-            _torch.adopt_graph(graph_module, graph_module.graph, code_of=like.module)
+    for _, graph_module in graph_modules(program.exported.graph_module) if program.exported else ():
+        codegen.defer(graph_module)
+    for _, graph_module in graph_modules(program.module):
+        if codegen.surely_generates(graph_module):
+            codegen.defer(graph_module)
             continue
         try:
             graph_module.recompile()
@@ -46,33 +48,77 @@ def snapshot(
     return program
 
 
-def _same_code(a: Program, b: Program) -> bool:
-    specs = [_torch.call_specs(program.module.graph) for program in (a, b)]
-    return specs[0] == specs[1] and a.module.code == b.module.code and a.same_graph(b)
+def _is_twin(lent: Tensor, original: Tensor) -> bool:
+    def form(t: Tensor) -> tuple[Any, ...]:
+        return t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad
+
+    return is_plain(original) and is_plain(lent) and form(lent) == form(original)
 
 
 def _same_tensor(lent: Tensor, original: Tensor) -> bool:
-    return (
-        is_plain(original)
-        and facts_of(lent) == facts_of(original)
-        and (lent.storage_offset(), lent.requires_grad)
-        == (original.storage_offset(), original.requires_grad)
-        and (
-            _torch.same_memory(lent, original)
-            or same_bytes(whole_storage(lent), whole_storage(original))
-        )
+    return _is_twin(lent, original) and (
+        _torch.same_memory(lent, original)
+        or same_bytes(whole_storage(lent), whole_storage(original))
     )
+
+
+def _same_arguments(lent: Any, original: Any) -> bool:
+    if lent is original:
+        return True
+    if isinstance(original, Node):
+        return isinstance(lent, Node) and lent.name == original.name
+    if isinstance(original, (tuple, list)):
+        alike = isinstance(lent, (tuple, list)) and len(lent) == len(original)
+        return alike and all(map(_same_arguments, lent, original))
+    if isinstance(original, dict):
+        alike = isinstance(lent, dict) and list(lent) == list(original)
+        return alike and all(map(_same_arguments, lent.values(), original.values()))
+    return not isinstance(lent, Node) and identity(lent) == identity(original)
 
 
 class Loan:
     """Copy-on-write weights for a pass, and the way back to the originals afterwards."""
 
-    def __init__(self, program: Program) -> None:
-        self.lend = Copier()
+    def __init__(self, program: Program, lend: Copier | None = None) -> None:
+        """`lend` has made a copy of this program already, if it is given."""
+        self.lend = lend or Copier()
+        self._kept: dict[int, Tensor | None] = {}
         weights = {storage_id(t): t for t in program.tensors.values() if is_plain(t)}
         self._pool = Pool(map(Block, weights.values()))
         self._lent: dict[int, tuple[Tensor, Tensor]] | None = None
-        self.take_back = Copier(self._storage_to_keep)
+        self._copy_back = Copier(self._storage_to_keep)
+        self._is_stale = False
+
+    def take_back(self, tensor: Tensor) -> Tensor:
+        """What a snapshot keeps for a tensor of the pass's graph."""
+        original = self.lend.original_of(tensor)
+        if original is not None and _is_twin(tensor, original):
+            flat = self.lend.storages[storage_id(original)][1]
+            if storage_id(tensor) == storage_id(flat) and self._keeps_original(flat):
+                return original
+        self._is_stale = True
+        return self._copy_back(tensor)
+
+    def can_go_on(self) -> bool:
+        """Whether the lent tensors stand for the ones taken back, and cost no memory."""
+        shared = all(_torch.same_memory(*pair) for pair in self.lend.storages.values())
+        return shared and not self._is_stale
+
+    def _keeps_original(self, lent: Tensor) -> bool:
+        """Decided once for each storage, so that aliases stay together."""
+        if storage_id(lent) not in self._kept:
+            self._kept[storage_id(lent)] = self._find_original(lent)
+        return self._kept[storage_id(lent)] is not None
+
+    def _find_original(self, data: Tensor) -> Tensor | None:
+        if self._lent is None:
+            self._lent = {storage_id(pair[1]): pair for pair in self.lend.storages.values()}
+        if pair := self._lent.get(storage_id(data)):
+            original = pair[0]
+            if storage_id(original) not in self._pool.claimed and same_bytes(original, data):
+                self._pool.claimed.add(storage_id(original))
+                return original
+        return None
 
     def is_untouched(self, lent: Any, original: Any) -> bool:
         """Whether a lent module, or any part of one, is just as it was. If in doubt, it is not."""
@@ -107,7 +153,7 @@ class Loan:
             return False
         return all(
             (a.name, a.op, a.target) == (b.name, b.op, b.target)
-            and call_of(a) == call_of(b)
+            and (_same_arguments(a.args, b.args) and _same_arguments(a.kwargs, b.kwargs))
             and all(
                 source.graph is lent and not _torch.is_erased(source)
                 for source in a.all_input_nodes
@@ -117,13 +163,8 @@ class Loan:
         )
 
     def _storage_to_keep(self, data: Tensor) -> Tensor:
-        if self._lent is None:
-            self._lent = {storage_id(pair[1]): pair for pair in self.lend.storages.values()}
-        if pair := self._lent.get(storage_id(data)):
-            original = pair[0]
-            if storage_id(original) not in self._pool.claimed and same_bytes(original, data):
-                self._pool.claimed.add(storage_id(original))
-                return original
+        if self._keeps_original(data):
+            return self._kept[storage_id(data)]  # type: ignore[return-value]
         block = Block(data)  # A pass that deep-copies its input still leaves most weights alone.
         known = self._pool.claim(block)
         return data.clone() if known is block else known.data

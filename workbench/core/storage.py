@@ -53,15 +53,20 @@ class Copier:
     def __init__(self, copy_storage: Callable[[Tensor], Tensor] = _torch.copy_on_write) -> None:
         self._copy_storage = copy_storage
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._originals: dict[int, Tensor] = {}
         self.storages: dict[int, tuple[Tensor, Tensor]] = {}  # id -> (original, copy)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = tensor, self._copy(tensor)
+            made = self._copy(tensor)
+            self._copies[id(tensor)], self._originals[id(made)] = (tensor, made), tensor
         return self._copies[id(tensor)][1]
 
     def copy_of(self, tensor: Tensor) -> Tensor | None:
         return self._copies[id(tensor)][1] if id(tensor) in self._copies else None
+
+    def original_of(self, made: Tensor) -> Tensor | None:
+        return self._originals.get(id(made))
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if not has_storage(tensor):

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from workbench import _torch
+from workbench.core import codegen
 from workbench.core.errors import WorkbenchError
 from workbench.core.inputs import Inputs
 from workbench.core.lineage import Evidence
@@ -17,6 +18,7 @@ from workbench.core.modules import copy_module
 from workbench.core.program import Program
 from workbench.core.randomness import seeded
 from workbench.core.snapshot import Loan, copy_exported, snapshot
+from workbench.core.storage import Copier
 from workbench.core.values import map_tensors
 from workbench.pipeline.conventions import Form, Pass
 from workbench.pipeline.lift import follow_renaming, to_exported
@@ -39,29 +41,46 @@ class Application:
     seconds: float = 0.0
 
 
-def apply_pass(step: Pass, program: Program, inputs: Inputs) -> Application:
+@dataclass
+class Spare:
+    """The copy that the last pass worked on, which saves making one for the next."""
+
+    program: Program | None = None
+    module: GraphModule | None = None
+    lend: Copier | None = None
+
+
+def apply_pass(
+    step: Pass, program: Program, inputs: Inputs, spare: Spare | None = None
+) -> Application:
     """A pass whose signature is silent gets a module, unless it then asks for what that lacks."""
-    first = _apply(step, step.form or "module", program, inputs)
+    first = _apply(step, step.form or "module", program, inputs, spare or Spare())
     error = first.error
     if step.form is None and isinstance(error, AttributeError) and error.name:
         for form, kind in _TYPES.items():
             if isinstance(error.obj, GraphModule) and hasattr(kind, error.name):
-                return _apply(step, form, program, inputs)
+                return _apply(step, form, program, inputs, Spare())
     return first
 
 
-def _lend(as_program: bool, program: Program, loan: Loan) -> Any:
+def _lend(as_program: bool, program: Program, spare: Spare) -> tuple[Any, Loan]:
+    is_ready = spare.program is program and not as_program
+    loan, module = Loan(program, spare.lend if is_ready else None), spare.module
+    spare.program = spare.module = spare.lend = None
     if as_program and program.exported is not None:
-        return copy_exported(program.exported, loan.lend)
-    return copy_module(program.module, loan.lend)
+        return copy_exported(program.exported, loan.lend), loan
+    if not is_ready or module is None:
+        module = copy_module(program.module, loan.lend)
+    codegen.copy_code(module, program.module)
+    codegen.defer_recompiles(module)
+    return module, loan
 
 
-def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Application:
-    loan = Loan(program)
+def _apply(step: Pass, form: Form, program: Program, inputs: Inputs, spare: Spare) -> Application:
     # A dialect's passes all work on the program's own graph, and only that keeps the dialect.
     in_dialect = program.exported is not None and program.exported.dialect not in _ATEN_DIALECTS
     as_program = form == "program" or in_dialect or step.needs_program
-    held = _lend(as_program, program, loan)
+    held, loan = _lend(as_program, program, spare)
     with seeded():
         if as_program and isinstance(held, GraphModule):
             try:
@@ -88,7 +107,13 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs) -> Applicat
     remove_stamps(_graph_module(result))
     if isinstance(result, GraphModule):
         idle = loan.is_untouched(result, program.module)
-        application.program = program if idle else snapshot(result, loan.take_back, like=program)
+        application.program = program if idle else snapshot(result, loan.take_back)
+        if (
+            result is held
+            and loan.can_go_on()
+            and len(result.graph.nodes) == len(application.program.nodes)
+        ):
+            spare.program, spare.module, spare.lend = application.program, held, loan.lend
         return application
     try:
         with warnings.catch_warnings():
@@ -128,11 +153,11 @@ def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool
     if isinstance(returned, (GraphModule, ExportedProgram)):
         return returned, modified
     if isinstance(returned, Graph) and isinstance(held, GraphModule):
-        _torch.adopt_graph(held, returned, code_of=held)
+        _torch.adopt_graph(held, returned)
         return held, modified
     if isinstance(returned, bool) or (form == "graph" and isinstance(returned, int)):
         return held, bool(returned)
-    if returned is None or isinstance(returned, _torch.PythonCode):
+    if returned is None or codegen.is_code(returned):
         return held, modified
     raise WorkbenchError(
         f"`{step.name}` returned a {type(returned).__name__}, which is not a graph",
