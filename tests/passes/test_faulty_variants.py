@@ -57,3 +57,4 @@ def test_dropping_the_clone_that_shields():
     faulty, correct = examples.remove_same_order_clones, passes.remove_noop_dim_order_clones
     finding = only_finding(program, [], faulty, correct)
     assert (finding.kind, finding.node, finding.removed) == ("values", "mul", ("clone",))
+    assert "`clone` took the write of `centre_`" in finding.cause

@@ -107,7 +107,17 @@ class TestConstants:
             assert len(ops(gm)) == 3 and "assert" not in gm.code
             assert not list(gm.parameters())
 
-    def test_a_folded_view_keeps_its_strides_and_offset(self):
+    def test_a_folded_view_is_stored_without_its_base(self):
+        w = R(4, 6)
+        gm = checked(fold_constants, traced(lambda x: x @ w[1:].t(), R(2, 6)), (R(2, 6),))
+        [stored] = gm.buffers()
+        assert stored.is_contiguous() and stored.untyped_storage().nbytes() == stored.nbytes
+
+    def test_a_folded_view_keeps_strides_that_show_in_an_output(self):
+        w = R(4, 6)
+        assert rewritten(fold_constants, lambda x: w[1:].t() * x, R(6, 3)) == ["mul"]
+
+    def test_as_strided_reads_the_real_storage(self):
         w = R(4, 6)
         found = rewritten(fold_constants, lambda x: w[1:].t().as_strided((2,), (1,)) * x, R(2))
         assert found == ["mul"]

@@ -13,10 +13,12 @@ from workbench.passes.support.editing import (
     finish,
     insert_attribute,
     replace,
+    set_values,
 )
 from workbench.passes.support.effects import Memory, is_pure, is_uninitialised
-from workbench.passes.support.meta import is_plain, is_static, require_meta, tensor_of
+from workbench.passes.support.meta import fake_beside, is_plain, is_static, require_meta, tensor_of
 from workbench.passes.support.operators import aten_name, attribute, operator_of
+from workbench.passes.support.relayout import Relayout
 from workbench.passes.support.strides import may_overlap
 
 
@@ -40,21 +42,29 @@ def fold_constants(gm: GraphModule, *, max_growth: int = 2**20) -> GraphModule:
             break
         frozen = {node for node in frozen if id(attribute(node)) not in trained}
 
-    values: dict[Node, Any] = {}
+    values = _evaluate(sizes, folded)
     with dropping_unread_attributes(gm):
-        _evaluate(sizes, folded, values)
         for node in folded:
             if is_plain(values.get(node)) and values[node].dtype == node.meta["val"].dtype:
-                value = values[node].detach()
-                replace(
-                    node, insert_attribute(node, f"folded_{node.name}", value, node.meta["val"])
-                )
+                _store(node, values[node].detach(), memory)
         for check in [node for node in values if _is_check(node) and not node._erased]:
             sources = check.all_input_nodes
             gm.graph.erase_node(check)
             erase_unused(*sources)
         erase_unused(*(node for node in sizes if node.target is operator.getitem))
     return finish(gm)
+
+
+def _store(node: Node, value: Tensor, memory: Memory) -> None:
+    """A view is copied out if its readers allow, so that it can be saved without its base."""
+    fake = node.meta["val"]
+    if not value.is_contiguous() or value.nbytes != value.untyped_storage().nbytes():
+        compact = value.clone(memory_format=torch.contiguous_format)
+        relayout = Relayout(memory)
+        if relayout.follow({node: fake_beside(compact, node)}):
+            set_values(relayout.values, but=[node])
+            value, fake = compact, relayout.values[node]
+    replace(node, insert_attribute(node, f"folded_{node.name}", value, fake))
 
 
 def _is_frozen(node: Node, memory: Memory) -> bool:
@@ -112,8 +122,9 @@ def _can_store(node: Node, limit: int, memory: Memory) -> bool:
     return value.numel() * value.element_size() <= limit and not memory.is_returned(node)
 
 
-def _evaluate(constants: dict[Node, int], wanted: list[Node], values: dict[Node, Any]) -> None:
+def _evaluate(constants: dict[Node, int], wanted: list[Node]) -> dict[Node, Any]:
     """A node that raises gets no value, and stays to raise when the graph runs."""
+    values: dict[Node, Any] = {}
     needed = set(wanted)
     for node in reversed(constants):
         if node in needed:
@@ -131,3 +142,4 @@ def _evaluate(constants: dict[Node, int], wanted: list[Node], values: dict[Node,
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         except (RuntimeError, IndexError, ValueError):
             continue
+    return values
