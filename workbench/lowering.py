@@ -143,7 +143,7 @@ class Lowering:
         """These stages as they run on another input: a `finding.probe`, or one of `probes`."""
         with self._lock, working_conditions():
             lane = self._depth.searched(self._pipeline).lane(probe)
-            return Lowering(lane.whole(self._pipeline), Depth(), self._progress, [])
+            return Lowering(lane.whole(self._pipeline.graphs), Depth(), self._progress, [])
 
     def fixes(self, finding: Finding | None = None) -> Fixes:
         """The fixes that a rerun proves, the smallest first. By default, for the verdict."""
@@ -151,7 +151,7 @@ class Lowering:
             chosen, pipeline = self._pipeline.choose(finding), self._pipeline
             progress.begin("trying fixes")
             outcome = find_fixes(pipeline, self._depth, chosen, progress.end)
-            return Fixes(outcome, chosen, [entry.step.function for entry in self._plan.pending])
+            return Fixes(outcome, chosen, [entry.step.as_given for entry in self._plan.pending])
 
     def use(self, fix: Fix) -> "Lowering":
         """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
@@ -237,7 +237,8 @@ class Lowering:
         if self._viewed is None:
             return self._snapshot()
         probe, other = self._viewed
-        return replace(other._snapshot(), passes=self._snapshot().passes, probe=probe)
+        rows = [row for row in self._snapshot().passes if (row.stage or 0) < len(other)]
+        return replace(other._snapshot(), passes=tuple(rows), probe=probe)
 
     def _snapshot(self) -> Snapshot:
         stages = {stage.name: stage.index for stage in self._stages}

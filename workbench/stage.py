@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from torch.fx import GraphModule
 
+from workbench.backends.stage import BackendRecord
 from workbench.compare.changes import Changes, Side
 from workbench.core.errors import WorkbenchError, summarize, unknown_name
 from workbench.core.finding import Finding
@@ -88,6 +89,10 @@ class Stage:
             raise WorkbenchError(
                 f"`{node_name}` has no value: it raises {summarize(step.error)}",
                 "look at the values of its inputs, or at this node in the stage before",
+            )
+        if isinstance(self._record, BackendRecord) and not (step and step.has_value):
+            raise WorkbenchError(
+                "the values inside compiled code cannot be seen", "look at the stage before"
             )
         if step is None or not step.has_value or step.borrowed:
             raise WorkbenchError(

@@ -12,6 +12,7 @@ from workbench.investigate.probes.lane import NOT_ENTERED
 from workbench.investigate.probes.search import ProbeSearch
 
 _WAITING = "probes and gradients were cut short; lowering.resume() goes on"
+_COMPILED = "probes and gradients stop at the last graph, and do not run compiled code"
 _NO_PROBE = "no other input could be tried"
 
 
@@ -34,12 +35,15 @@ class Depth:
         """Check the stages that are new, and enter the results in their records."""
         if not (self.probes or self.gradients):
             return self
+        graphs = pipeline.graphs
         depth = Depth(
-            self.probes and self.probes.following(pipeline, begin),
-            self.gradients and self.gradients.following(pipeline, begin),
+            self.probes and self.probes.following(graphs, begin),
+            self.gradients and self.gradients.following(graphs, begin),
         )
-        for record in pipeline.records:
-            depth._enter(pipeline, record)
+        for record in graphs.records:
+            depth._enter(graphs, record)
+        for record in pipeline.records[len(graphs.records) :]:
+            _enter_compiled(record, graphs.records[-1])
         return depth
 
     def _enter(self, pipeline: Pipeline, record: StageRecord) -> None:
@@ -79,3 +83,10 @@ class Depth:
 
     def is_through(self, records: Sequence[StageRecord]) -> bool:
         return not any(_WAITING in record.unchecked for record in records)
+
+
+def _enter_compiled(record: StageRecord, given: StageRecord) -> None:
+    own = [fault for fault in record.faults if not fault.finding.is_hidden]
+    record.faults = (*own, *(fault for fault in given.faults if fault.finding.is_hidden))
+    unchecked = [reason for reason in record.unchecked if reason not in (_WAITING, _COMPILED)]
+    record.unchecked, record.coverage = (*unchecked, _COMPILED), given.coverage

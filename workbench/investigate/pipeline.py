@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workbench.backends.step import Backend
 from workbench.checks.pair import Pair
 from workbench.compare.changes import Changes, Side
 from workbench.core.errors import WorkbenchError
@@ -37,6 +38,12 @@ class Pipeline:
                 "take one of lowering.findings",
             )
         return self.findings[self.findings.index(finding)]
+
+    @property
+    def graphs(self) -> "Pipeline":
+        """Without a backend at its end, which gives no graph."""
+        ends_compiled = self.steps and isinstance(self.steps[-1], Backend)
+        return self.up_to(len(self.steps) - 1) if ends_compiled else self
 
     def is_builtin(self, index: int) -> bool:
         """Whether a stage is torch's work rather than that of one of the user's passes."""

@@ -17,7 +17,7 @@ class Fix:
     def __init__(self, proven: Proven, finding: Finding, pending: list[Any]) -> None:
         self._proven, self.finding = proven, finding
         self.description, self.scope = proven.description, proven.scope
-        self.passes = [step.function for step in proven.steps if not step.is_builtin] + pending
+        self.passes = [step.as_given for step in proven.steps if not step.is_builtin] + pending
         self.remaining = list(proven.remaining)
         self.diff = Diff(proven.changes, finding.stage, "fixed")
 

@@ -32,9 +32,15 @@ class Mended:
     """
 
     def __init__(
-        self, step: Pass, repairs: Sequence[Repair] = (), hidden: Sequence[str] = ()
+        self,
+        step: Pass,
+        repairs: Sequence[Repair],
+        hidden: Sequence[str],
+        program: ExportedProgram | None,
     ) -> None:
         self.step, self.repairs, self.hidden = step, tuple(repairs), tuple(hidden)
+        # A pass that holds a program is given the working copy in its place.
+        self.program = program if step.needs_program else None
         self.__name__ = step.name
         kind = inspect.Parameter.POSITIONAL_ONLY
         self.__signature__ = inspect.Signature([inspect.Parameter(_PARAMETERS[step.form], kind)])
@@ -45,7 +51,7 @@ class Mended:
     def __call__(self, subject: Any) -> Any:
         for node in nodes_named(_module_of(subject), self.hidden):
             node.target = _Hidden(node.target)
-        result = _result_of(self.step(subject), subject)
+        result = _result_of(self.step(subject, self.program), subject)
         for _, graph_module in graph_modules(_module_of(result)):
             for node in graph_module.graph.nodes:
                 if isinstance(node.target, _Hidden):

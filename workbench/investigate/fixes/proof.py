@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from torch.export import ExportedProgram
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
@@ -12,12 +15,18 @@ from workbench.investigate.pipeline import Named, Pipeline
 from workbench.pipeline.conventions import Pass
 
 
-def mended(step: Pass, repairs: Sequence[Repair] = (), hidden: Sequence[str] = ()) -> Pass:
+def mended(
+    step: Pass,
+    given: ExportedProgram | None,
+    repairs: Sequence[Repair] = (),
+    hidden: Sequence[str] = (),
+) -> Pass:
+    """`given` is the program that the pass got, for one that is built from it or holds it."""
+    inner = step
     if isinstance(earlier := step.function, Mended):
-        function = Mended(earlier.step, (*earlier.repairs, *repairs), (*earlier.hidden, *hidden))
-    else:
-        function = Mended(step, repairs, hidden)
-    return replace(step, function=function)
+        inner = earlier.step
+        repairs, hidden = (*earlier.repairs, *repairs), (*earlier.hidden, *hidden)
+    return replace(step, function=Mended(inner, repairs, hidden, given))
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,11 @@ class Prover:
             ):
                 return replace(trial, refreshed=frozenset(refreshed))
             refreshed |= stale
-            passes = [(n, mended(s, [refresh_metadata]) if n in stale else s) for n, s in passes]
+            given = {b.name: a.program.exported for a, b in pairwise(trial.pipeline.records)}
+            passes = [
+                (name, mended(step, given[name], [refresh_metadata]) if name in stale else step)
+                for name, step in passes
+            ]
 
     def _run(self, passes: Sequence[Named]) -> Trial:
         self._tick()

@@ -11,6 +11,7 @@ from workbench.core.finding import Finding
 from workbench.core.lineage import Evidence
 from workbench.core.program import Program
 from workbench.core.record import StageRecord, lineage_between
+from workbench.evaluate import RecordedPass
 from workbench.investigate.depth import Depth
 from workbench.investigate.fixes.candidates import candidate_ladders
 from workbench.investigate.fixes.proof import Prover, Trial, mended
@@ -47,10 +48,19 @@ def find_fixes(
 ) -> Outcome:
     if finding is None:
         return Outcome()
-    if pipeline.is_builtin(finding.stage_index):
-        reason = f"`{finding.stage}` is not one of your passes: {finding.help}"
-        return Outcome(rejected=[("change the pipeline", reason)])
+    if obstacle := _obstacle(pipeline, finding):
+        return Outcome(rejected=[("change the pipeline", obstacle)])
     return _Search(pipeline, depth, finding, tick).run()
+
+
+def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
+    if any(isinstance(step, RecordedPass) for step in pipeline.steps):
+        return "these passes were recorded inside a compiler, and cannot be run again"
+    if finding.stage_index >= len(pipeline.graphs.records):
+        return f"`{finding.stage}` is a backend, and no edit of a pass reaches into it"
+    if pipeline.is_builtin(finding.stage_index):
+        return f"`{finding.stage}` is torch's work, not one of your passes"
+    return None
 
 
 class _Search:
@@ -65,6 +75,7 @@ class _Search:
             for other in pipeline.findings
             if other == finding or (other.stage == finding.stage and other.severity == "error")
         ]
+        self._given = pipeline.records[self._index - 1].program.exported
         self._prover = Prover(pipeline, depth, self._targets, tick)
         self._outcome = Outcome()
 
@@ -72,7 +83,9 @@ class _Search:
         if self._finding.kind != "pass_raised":
             changes = self._depth.showing(self._finding, self._pipeline).changes(self._index)
             for ladder in candidate_ladders(self._targets, changes):
-                steps = ((c.description, mended(self._step, c.repairs)) for c in ladder)
+                steps = (
+                    (c.description, mended(self._step, self._given, c.repairs)) for c in ladder
+                )
                 self._first_proven("sites", (v for step in steps for v in self._in_place(*step)))
         if self._finding.kind in ("pass_raised", "malformed"):
             self._hide_nodes()
@@ -92,7 +105,7 @@ class _Search:
             yield words + more * (len(positions) > 1), [(n, step) for n, step in steps if step]
 
     def _moves(self) -> Iterator[tuple[str, list[Named]]]:
-        records, index = self._pipeline.records, self._index
+        records, index = self._pipeline.graphs.records, self._index
         others = [r for r in records if r.changed and not self._pipeline.is_builtin(r.index)]
         others = sorted((r for r in others if r.index != index), key=lambda r: abs(r.index - index))
         ends = (
@@ -116,7 +129,7 @@ class _Search:
             if not fresh:
                 break
             hidden += fresh
-            step = mended(self._step, hidden=hidden)
+            step = mended(self._step, self._given, hidden=hidden)
             record = before.then(step, self._finding.stage).records[-1]
         if hidden:
             words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"

@@ -55,9 +55,18 @@ def operator_count(program: Program) -> int:
     return sum(node.op in CALLS and not is_part(node) for node in nodes)
 
 
+def _seen(run: Run, name: str, reader: str | None) -> Any:
+    return run.steps[reader].inputs.get(name) if reader else run.steps[name].value
+
+
 class Cutter:
-    def __init__(self, program: Program, run: Run, example: Run, home: torch.device) -> None:
+    """With `keeps_inputs`, a cut also takes those inputs of the graph that it does not read."""
+
+    def __init__(
+        self, program: Program, run: Run, example: Run, home: torch.device, keeps_inputs: bool
+    ) -> None:
         self.program, self._run, self._example, self._home = program, run, example, home
+        self._kept_inputs = [program.nodes[name] for name in program.placeholders if keeps_inputs]
         self._to_home = Copier(lambda data: data.to(home))
 
     def units(self, names: Iterable[str]) -> list[str]:
@@ -105,7 +114,9 @@ class Cutter:
             for source in node.all_input_nodes:
                 if source not in kept:
                     outside.setdefault(source, node.name)
-        fed = sorted((n for n in outside if n.op != "get_attr"), key=self._position)
+        fed = sorted(
+            {*self._kept_inputs, *(n for n in outside if n.op != "get_attr")}, key=self._position
+        )
         for source in fed:
             copies[source.name] = graph.create_node("placeholder", source.name, name=source.name)
             copies[source.name].meta["val"] = source.meta.get("val")
@@ -115,7 +126,7 @@ class Cutter:
         program = Program(as_module(graph, self.program))
         program.places = {name: self.program.place(name) for name in copies}
         values, example = (
-            tuple(self._at_home(run.steps[outside[n]].inputs.get(n.name)) for n in fed)
+            tuple(self._at_home(_seen(run, n.name, outside.get(n))) for n in fed)
             for run in (self._run, self._example)
         )
         return Cut(program, values, example)

@@ -68,4 +68,4 @@ def replaying(step: Pass, recorded: GraphModule) -> Pass:
                 node.meta["custom"] = stamp  # By which lineage knows where it came from.
         return result
 
-    return replace(step, function=replay, form="module")
+    return Pass(step.name, replay, "module", step.is_builtin, step.min_snr)

@@ -9,6 +9,7 @@ from workbench.compare.changes import Changes, Side
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.core.program import CALLS
+from workbench.evaluate import RecordedPass
 from workbench.investigate.depth import Depth
 from workbench.investigate.pipeline import Named, Pipeline
 from workbench.investigate.reduce.cut import Cutter
@@ -45,6 +46,11 @@ def reduce_finding(pipeline: Pipeline, depth: Depth, finding: Finding) -> Reduct
             "this finding lies between the model and its trace, so there is no graph to cut",
             "report it to PyTorch with the model, or choose another of lowering.findings",
         )
+    if finding.stage_index >= len(pipeline.graphs.records):
+        raise WorkbenchError(
+            f"`{finding.stage}` is a backend, and its finding is narrowed to a subgraph already",
+            "see finding.sites and finding.related",
+        )
     placement = pipeline.evaluator.runner.placement
     if placement.moves and placement.device.type == "meta":
         raise WorkbenchError(
@@ -68,7 +74,7 @@ class _Search:
                         return Reduction(failure, ground.stage, self._trials.count)
         raise WorkbenchError(
             f"`{self._finding.stage}` does not fail in the same way when it is run again",
-            "a pass that keeps state or draws random numbers cannot be reduced: "
+            "a pass that keeps state, or that raised inside a compiler, cannot be reduced: "
             "attach lowering.to_html(path) to the report instead",
         )
 
@@ -98,7 +104,9 @@ class _Search:
         traced = self._traced_ground(places[-1][2])
         if traced is not None:
             called.insert(len(places) - 1, traced)
-        return called + replayed
+        if finding.kind == "crash" and (cutter := self._cutter(changes.before, example, True)):
+            called.append(_Ground(records[index - 1].name, cutter, places[-1][2], guilty))
+        return replayed if isinstance(guilty[0][1], RecordedPass) else called + replayed
 
     def _traced_ground(self, seeds: frozenset[str]) -> _Ground | None:
         """The graph that the user's passes start from, on which a failure may need several."""
@@ -115,13 +123,15 @@ class _Search:
         sides = [
             Side(p.records[start].program, p.records[start].run) for p in (shown, self._example)
         ]
-        cutter = self._cutter(*sides) if busy else None
+        cutter = self._cutter(sides[0], sides[1]) if busy else None
         passes = tuple(shown.named[i - 1] for i in (*busy, index))
         return _Ground(records[start].name, cutter, seeds, passes) if cutter else None
 
-    def _cutter(self, side: Side, example: Side) -> Cutter | None:
+    def _cutter(self, side: Side, example: Side, keeps_inputs: bool = False) -> Cutter | None:
+        if side.run is None:
+            return None
         home = self._shown.evaluator.runner.placement.home
-        return Cutter(side.program, side.run, example.run or side.run, home) if side.run else None
+        return Cutter(side.program, side.run, example.run or side.run, home, keeps_inputs)
 
     def _try(
         self, ground: _Ground, units: Sequence[str], passes: Sequence[Named]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError, summarize
 from workbench.core.finding import Finding
 from workbench.core.randomness import seeded
 from workbench.investigate.reduce.search import Reduction
@@ -76,7 +76,11 @@ def _failing_script(failure: Failure, original: Finding, folder: Path) -> tuple[
             continue
         tried.add(script.text)
         _write(folder / "repro.py", script.text)
-        torch.save(script.tensors, folder / "tensors.pt")
+        try:
+            torch.save(script.tensors, folder / "tensors.pt")
+        except Exception as error:
+            problem = f"its tensors cannot be saved ({summarize(error, 160)})"
+            break
         fails, output = _run_afresh(folder)
         if fails:
             return script, output

@@ -1,5 +1,6 @@
 """A graph as the source of a plain `nn.Module`."""
 
+import keyword
 import operator
 import re
 from typing import Any
@@ -20,9 +21,23 @@ def _variable(name: str) -> str:
     return f"{name}_" if name in _TAKEN else name
 
 
-def _attribute_name(path: str) -> str:
-    name = re.sub(r"\W", "_", path)
-    return name if name[0].isalpha() and not hasattr(nn.Module(), name) else f"at_{name}"
+def _reference(path: str) -> str:
+    """Attributes keep their paths, since a pass may look a weight up by its name."""
+    code = "self"
+    for name in filter(None, path.split(".")):
+        code = f"{code}.{name}" if _is_name(name) else f"getattr({code}, {name!r})"
+    return code
+
+
+def _is_name(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
+
+
+def _assignment(path: str, value: str) -> str:
+    owner, _, name = path.rpartition(".")
+    if _is_name(name):
+        return f"{_reference(path)} = {value}"
+    return f"setattr({_reference(owner)}, {name!r}, {value})"
 
 
 class GraphSource:
@@ -45,7 +60,11 @@ class GraphSource:
 
     def _write(self, name: str, program: Program, prefix: str) -> None:
         paths = {str(program.nodes[n].target): value for n, value in program.attributes.items()}
-        setup = [self._setup(name, program, prefix, *item) for item in paths.items()]
+        owners = (p.rsplit(".", depth)[0] for p in paths for depth in range(p.count("."), 0, -1))
+        setup = [
+            _assignment(o, "torch.nn.Module()") for o in dict.fromkeys(owners) if o not in paths
+        ]
+        setup += [self._setup(name, program, prefix, *item) for item in paths.items()]
         body = [
             line for node in program.nodes.values() for line in self._lines(program, node, prefix)
         ]
@@ -61,22 +80,24 @@ class GraphSource:
         self._classes.append("\n".join(lines))
 
     def _setup(self, owner: str, program: Program, prefix: str, path: str, value: Any) -> str:
-        name, key = _attribute_name(path), _attribute_name(prefix + path)
+        key = prefix + path
         if path in program.bodies:
-            self._write(f"{owner}_{name}", program.bodies[path], f"{prefix}{path}.")
-            return f"self.{name} = {owner}_{name}(weights)"
+            kind = f"{owner}_" + re.sub(r"\W", "_", path)
+            self._write(kind, program.bodies[path], f"{key}.")
+            return _assignment(path, f"{kind}(weights)")
         if isinstance(value, nn.Module):
             if getattr(nn, type(value).__name__, None) is not type(value) or any(value.children()):
                 raise NoSource(f"the {type(value).__name__} at `{path}`")
             self.weights[key] = dict(value.state_dict())
-            built = f"self.{name} = torch.nn.{value!r}.train({value.training})"
-            return f'{built}\nself.{name}.load_state_dict(weights["{key}"], assign=True)'
+            built = _assignment(path, f"torch.nn.{value!r}.train({value.training})")
+            return f"{built}\n{_reference(path)}.load_state_dict(weights[{key!r}], assign=True)"
         if not isinstance(value, Tensor):
-            return f"self.{name} = {self._source.expression(value)}"
-        self.weights[key] = value.detach()
-        if isinstance(value, nn.Parameter) and value.requires_grad:
-            return f'self.{name} = torch.nn.Parameter(weights["{key}"])'
-        return f'self.register_buffer("{name}", weights["{key}"])'
+            return _assignment(path, self._source.expression(value))
+        self.weights[key] = value
+        if isinstance(value, nn.Parameter):
+            frozen = ", requires_grad=False" * (not value.requires_grad)
+            return _assignment(path, f"torch.nn.Parameter(weights[{key!r}]{frozen})")
+        return _assignment(path, f"torch.nn.Buffer(weights[{key!r}])")
 
     def _lines(self, program: Program, node: Node, prefix: str) -> list[str]:
         name, full_name = _variable(node.name), prefix + node.name
@@ -104,7 +125,7 @@ class GraphSource:
 
     def _call(self, node: Node) -> str:
         if node.op == "get_attr":
-            return f"self.{_attribute_name(str(node.target))}"
+            return _reference(str(node.target))
         given = [self._literal(argument) for argument in node.args]
         given += [f"{key}={self._literal(argument)}" for key, argument in node.kwargs.items()]
         if node.target is operator.getitem:
@@ -112,5 +133,5 @@ class GraphSource:
         if node.op == "call_method":
             return f"{given[0]}.{node.target}({', '.join(given[1:])})"
         if node.op == "call_module":
-            return f"self.{_attribute_name(str(node.target))}({', '.join(given)})"
+            return f"{_reference(str(node.target))}({', '.join(given)})"
         return f"{self._source.expression(node.target)}({', '.join(given)})"

@@ -131,7 +131,8 @@ def check_mutation(before: Any, after: Any, tolerance: float, calls: int = 1) ->
         state = {
             f"input {i}": pair for i, pair in enumerate(zip(fresh["args"], run.args, strict=True))
         }
-        state |= {name: (x, getattr(run.module, name)) for name, x in fresh[graph.__name__].items()}
+        weights = fresh[graph.__name__]
+        state |= {k: (weights[k], x) for k, x in run.module.state_dict().items() if k in weights}
         return {k: v for k, v in state.items() if torch.is_tensor(v[0]) and gap_between(*v, 0)}
 
     old, new = written(before), written(after)

@@ -43,7 +43,7 @@ def test_regression():
 def live_test(failure: Failure, original: Finding, script: Script, source: PythonSource) -> str:
     """Runs the user's passes on the reduced graph. Raises NoSource."""
     steps = [step for _, step in failure.passes]
-    passes = ", ".join(source.expression(step.function) for step in steps if not step.is_builtin)
+    passes = ", ".join(source.expression(step.as_given) for step in steps if not step.is_builtin)
     options = {"decompose": repr(any(step.is_builtin for step in steps))}
     options["device"] = repr(str(failure.pipeline.evaluator.runner.device))
     if (shapes := dynamic_shapes_code(failure.cut.program)) != "None":

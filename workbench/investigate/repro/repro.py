@@ -26,7 +26,7 @@ class Repro:
         failure = reduction.failure
         self._before, self._after = failure.pipeline.records[-2:]
         self.finding = failure.finding
-        self.passes = [step.function for _, step in failure.passes if not step.is_builtin]
+        self.passes = [s.as_given for _, s in failure.passes if s.function and not s.is_builtin]
         self.op_count = operator_count(self._after.program)
 
     @cached_property

@@ -12,7 +12,8 @@ from workbench.checks.symptoms import paired_results
 from workbench.compare.tensors import gap
 from workbench.core.program import Program
 from workbench.core.record import StageRecord
-from workbench.core.values import leaves, map_tensors, tensors_in
+from workbench.core.storage import Copier
+from workbench.core.values import leaves, map_tensors, storage_id, tensors_in
 from workbench.execution.effects import effects_of
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import harness
@@ -94,7 +95,7 @@ def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
         classes.append(f"{as_comment(_caption(name, failure))}\n{graph.text}")
         tensors[name] = graph.weights
     for key, values in (("args", failure.cut.values), ("example", failure.cut.example)):
-        tensors[key] = list(map_tensors(_detached(), runner.placement.value(values)))
+        tensors[key] = list(runner.placement.value(values))
     call = _check_call(failure, calls, source)
     settings = ["torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN."]
     settings *= any(effects_of(node).uninitialised for node in records[-1].program.nodes.values())
@@ -106,13 +107,23 @@ def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
         call=call,
         reproduced=REPRODUCED,
     )
-    return Script(text, tensors, next(iter(shown)))
+    return Script(text, map_tensors(_Saveable(), tensors), next(iter(shown)))
 
 
-def _detached() -> Any:
-    """A tensor that is passed twice stays one tensor."""
-    known: dict[int, Tensor] = {}
-    return lambda tensor: known.setdefault(id(tensor), tensor.detach())
+class _Saveable:
+    """Plain tensors that share as before, but never one storage as two dtypes: torch refuses."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Tensor] = {}
+        self._dtypes: dict[int, torch.dtype] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._known:
+            is_first = self._dtypes.setdefault(storage_id(tensor), tensor.dtype) == tensor.dtype
+            self._known[id(tensor)] = (
+                tensor if is_first else Copier(Tensor.clone)(tensor)
+            ).detach()
+        return self._known[id(tensor)]
 
 
 def _caption(name: str, failure: Failure) -> str:
