@@ -11,7 +11,6 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 import workbench as wb
 from tests import models
-from workbench.integrations.inductor import debug_compile
 
 aten = torch.ops.aten
 compile_fx = importlib.import_module("torch._inductor.compile_fx")
@@ -19,7 +18,8 @@ compile_fx = importlib.import_module("torch._inductor.compile_fx")
 
 @pytest.fixture(autouse=True)
 def _inference():
-    with torch.no_grad():
+    # Without the trial compiles that find the vector instructions.
+    with torch.no_grad(), config.patch({"cpp.vec_isa_ok": True}):
         yield
 
 
@@ -58,7 +58,7 @@ def resnet18():
     "build", [lambda: models.bert(layers=1), resnet18], ids=["bert", "resnet18"]
 )
 def test_a_clean_compile_has_no_verdict(build):
-    (lowering,) = debug_compile(*build())
+    (lowering,) = wb.debug_compile(*build())
     assert_clean(lowering)
     assert (lowering[0].name, lowering[-1].name) == ("trace", "inductor")
     assert lowering[-1].status == "close"
@@ -75,7 +75,7 @@ def test_a_fault_planted_in_bert_is_traced_to_its_pass_and_node():
         graph.erase_node(erf)
 
     with config.patch(post_grad_custom_post_pass=wrong_gelu):
-        (lowering,) = debug_compile(*models.bert(layers=1))
+        (lowering,) = wb.debug_compile(*models.bert(layers=1))
     (finding,) = lowering.findings
     assert (finding.kind, finding.stage) == ("values", "post_grad_custom_post_pass.wrong_gelu")
     assert (finding.node, finding.op) == ("tanh_default", "aten.tanh.default")
@@ -98,7 +98,7 @@ def test_a_fault_planted_in_bert_is_traced_to_its_pass_and_node():
 def test_every_custom_hook_is_a_stage(x, hook, training):
     swap = retarget("tanh", "sigmoid") if hook.startswith("pre") else wrong_tanh
     with torch.set_grad_enabled(training):
-        (lowering,) = debug_compile(wave, x.requires_grad_(), options={hook: swap})
+        (lowering,) = wb.debug_compile(wave, x.requires_grad_(), options={hook: swap})
     assert [(f.stage, f.node) for f in lowering.findings] == [(f"{hook}.swap", "tanh")]
     assert [s.name for s in lowering if "custom" in s.name] == [f"{hook}.swap"]
     assert ("partition" in lowering) == training
@@ -106,7 +106,7 @@ def test_every_custom_hook_is_a_stage(x, hook, training):
 
 def test_a_change_between_hooks_is_a_stage_of_its_own(x, monkeypatch):
     monkeypatch.setattr(compile_fx, "view_to_reshape", lambda gm: wrong_tanh(gm.graph))
-    verdict = debug_compile(wave, x).verdict
+    verdict = wb.debug_compile(wave, x).verdict
     assert (verdict.stage, verdict.node) == ("before_post_grad", "tanh")
 
 
@@ -114,7 +114,9 @@ def test_a_pass_on_the_body_of_a_cond_is_a_stage(x):
     def branches(x):
         return torch.cond(x[0, 0] > -100, torch.tanh, torch.cos, (x,))
 
-    verdict = debug_compile(branches, x, options={"post_grad_custom_post_pass": wrong_tanh}).verdict
+    verdict = wb.debug_compile(
+        branches, x, options={"post_grad_custom_post_pass": wrong_tanh}
+    ).verdict
     assert verdict.stage == "post_grad_custom_post_pass.swap@true_graph_0"
     assert verdict.node == "true_graph_0.tanh"
 
@@ -125,7 +127,7 @@ def test_each_graph_between_breaks_runs_on_its_real_inputs(x):
         torch._dynamo.graph_break()
         return wave(y.t())
 
-    graphs = debug_compile(broken, x, options={"post_grad_custom_post_pass": wrong_tanh})
+    graphs = wb.debug_compile(broken, x, options={"post_grad_custom_post_pass": wrong_tanh})
     assert [lowering.verdict and lowering.verdict.node for lowering in graphs] == [None, "tanh"]
     assert torch.equal(graphs[1]["trace"].value("output")[0], wave(x))
     assert graphs.verdict is graphs[1].verdict
@@ -140,7 +142,7 @@ def test_a_warm_cache_hides_no_pass_and_the_users_compile_is_kept(x):
     compiled(x)
     with torch._dynamo.config.patch(recompile_limit=1):
         for model in (function, compiled):
-            (lowering,) = debug_compile(model, x, options={"fallback_random": False})
+            (lowering,) = wb.debug_compile(model, x, options={"fallback_random": False})
             assert "post_grad.reinplace_inplaceable_ops" in lowering
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.allclose(compiled(x), wave(x))
@@ -152,7 +154,7 @@ def test_repeated_calls_neither_use_up_recompiles_nor_make_shapes_dynamic():
 
     with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=2):
         for rows in (2, 3, 4):
-            (lowering,) = debug_compile(function, torch.randn(rows, 8))
+            (lowering,) = wb.debug_compile(function, torch.randn(rows, 8))
             assert list(lowering[0].nodes.op).count("placeholder") == 1
     assert not torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
 
@@ -162,18 +164,23 @@ def noisy(x):
 
 
 def test_random_operators_are_checked_with_eagers_numbers(x):
-    assert_clean(debug_compile(noisy, x)[0])
+    assert_clean(wb.debug_compile(noisy, x)[0])
 
 
 def test_inductors_own_generator_is_neither_blamed_nor_passed(x):
-    (lowering,) = debug_compile(noisy, x, options={"fallback_random": False})
+    (lowering,) = wb.debug_compile(noisy, x, options={"fallback_random": False})
     assert lowering.findings == []
     assert [stage.status for stage in lowering][-2:] == ["not run", "unchecked"]
 
 
+def test_inductor_is_a_backend_for_any_pipeline(x):
+    lowering = wb.debug(wave, x, [wb.backend(torch._inductor.compile)], device="cpu")
+    assert_clean(lowering)
+
+
 def test_a_wrong_kernel_is_narrowed_to_its_node(x):
     options = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
-    (finding,) = debug_compile(lambda x: x.t().relu().t(), x, options=options)[0].findings
+    (finding,) = wb.debug_compile(lambda x: x.t().relu().t(), x, options=options)[0].findings
     assert (finding.kind, finding.stage, finding.node) == ("values", "inductor", "relu")
 
 
@@ -188,7 +195,7 @@ def test_passes_after_a_lowering_pattern_are_still_checked(x):
         return lowerings[aten.sin.default](lowerings[aten.cos.default](x))
 
     options = {"post_grad_custom_pre_pass": fusions.apply, "post_grad_custom_post_pass": wrong_tanh}
-    (lowering,) = debug_compile(wave, x, options=options)
+    (lowering,) = wb.debug_compile(wave, x, options=options)
     assert lowering["post_grad_custom_pre_pass.fusions"].status == "unchecked"
     assert [(f.stage, f.node) for f in lowering.findings] == [
         ("post_grad_custom_post_pass.swap", "tanh")
@@ -199,7 +206,7 @@ def test_gradients_add_the_joint_and_backward_graphs(x):
     wrong_derivative = retarget(aten.sub.Tensor, aten.add.Tensor)
     for hook, guilty in (("joint_custom_post_pass", 1), ("post_grad_custom_post_pass", 2)):
         with torch.enable_grad():
-            graphs = debug_compile(
+            graphs = wb.debug_compile(
                 torch.tanh, x.requires_grad_(), options={hook: wrong_derivative}, gradients=True
             )
         assert graphs.titles == ["graph 1", "graph 1, joint", "graph 1, backward"]
@@ -209,18 +216,18 @@ def test_gradients_add_the_joint_and_backward_graphs(x):
 
 
 def test_an_output_that_aliases_a_written_input_is_no_alarm(x):
-    assert_clean(debug_compile(lambda x: (x.add_(1), x[1:]), x)[0])
+    assert_clean(wb.debug_compile(lambda x: (x.add_(1), x[1:]), x)[0])
 
 
 def test_inputs_that_autograd_merges_split_the_lowering(x):
-    before, after = debug_compile(lambda a, b: a.add_(1) * b, (x[:2], x[1:3]))
+    before, after = wb.debug_compile(lambda a, b: a.add_(1) * b, (x[:2], x[1:3]))
     assert before[0].status == "unchecked"
     assert_clean(after)
 
 
 def test_the_callers_autocast_is_followed(x):
     with torch.autocast("cpu", torch.bfloat16):
-        (lowering,) = debug_compile(lambda x: x @ x.t(), x)
+        (lowering,) = wb.debug_compile(lambda x: x @ x.t(), x)
     assert_clean(lowering)
     assert lowering[0].value("output")[0].dtype == torch.bfloat16
 
@@ -229,7 +236,7 @@ def test_frozen_weights_are_no_alarm_and_stay_in_the_model(x):
     model = nn.Linear(8, 8).eval()
     expected = model(x)
     with config.patch(freezing=True, freezing_discard_parameters=True):
-        (lowering,) = debug_compile(model, x)
+        (lowering,) = wb.debug_compile(model, x)
     assert_clean(lowering)
     assert torch.equal(model(x), expected)
 
@@ -253,7 +260,7 @@ def test_the_model_and_inputs_are_left_as_they_were():
     model, args = models.stateful()
     saved_model, saved_args, state = copy.deepcopy(model), copy.deepcopy(args), patched_state()
     with torch.enable_grad():
-        (lowering,) = debug_compile(model, args)
+        (lowering,) = wb.debug_compile(model, args)
     assert_clean(lowering)
     torch.testing.assert_close(model.state_dict(), saved_model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(args, saved_args, rtol=0, atol=0)
@@ -271,16 +278,16 @@ def test_a_pass_that_raises_is_a_result_and_an_interrupt_restores_everything(x):
         return {"post_grad_custom_post_pass": unfinished}
 
     state = patched_state()
-    (lowering,) = debug_compile(wave, x, options=raising(KeyError("val")))
+    (lowering,) = wb.debug_compile(wave, x, options=raising(KeyError("val")))
     assert (lowering.verdict.kind, lowering.verdict.node) == ("pass_raised", "sin")
     assert lowering[-1].name == lowering.verdict.stage == "post_grad_custom_post_pass.unfinished"
     with pytest.raises(KeyboardInterrupt):
-        debug_compile(wave, x, options=raising(KeyboardInterrupt()))
+        wb.debug_compile(wave, x, options=raising(KeyboardInterrupt()))
     assert patched_state() == state
 
 
 def test_recorded_passes_cannot_be_redone_but_the_last_graph_takes_new_ones(x):
-    (lowering,) = debug_compile(wave, x, options={"post_grad_custom_post_pass": wrong_tanh})
+    (lowering,) = wb.debug_compile(wave, x, options={"post_grad_custom_post_pass": wrong_tanh})
     names = lowering.pipeline
     with pytest.raises(wb.WorkbenchError, match="recorded inside a compiler"):
         lowering.skip("post_grad_custom_post_pass.swap")
@@ -294,13 +301,13 @@ def test_a_torch_without_the_hooks_is_named(x, monkeypatch):
     with pytest.raises(
         wb.WorkbenchError, match=r"cannot be watched.*_recursive_joint_graph_passes"
     ):
-        debug_compile(wave, x)
+        wb.debug_compile(wave, x)
 
 
 def test_hooks_that_are_never_called_are_no_clean_result(x, monkeypatch):
     monkeypatch.setattr(compile_fx, "compile_fx", lambda gm, inputs, inner_compile: gm.forward)
     with pytest.raises(wb.WorkbenchError, match="cannot be watched"):
-        debug_compile(wave, x)
+        wb.debug_compile(wave, x)
 
 
 @pytest.mark.parametrize(
@@ -321,10 +328,10 @@ def test_hooks_that_are_never_called_are_no_clean_result(x, monkeypatch):
 )
 def test_misuse_is_named(x, model, options, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
-        debug_compile(model, x, **options)
+        wb.debug_compile(model, x, **options)
 
 
 @pytest.mark.cuda
 def test_a_clean_compile_on_a_gpu():
     model, args = models.bert(layers=1)
-    assert debug_compile(model.cuda(), tuple(arg.cuda() for arg in args)).verdict is None
+    assert wb.debug_compile(model.cuda(), tuple(arg.cuda() for arg in args)).verdict is None

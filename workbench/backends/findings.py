@@ -102,7 +102,7 @@ class Search:
                 compared = narrower.trial(units).symptoms is not None
                 return "" if compared else f"{_NOT_LOCATED} the backend fails on a subgraph"
             group = narrower.smallest(units)
-            if len(group) > MOST_UNITS:
+            if len(group) > MOST_UNITS and not narrower.magnifies_rounding(group):
                 report.findings.append(_with_line(differing(symptoms), _too_large(group)))
                 return ""
             sites = narrower.sites_like(group, units)
@@ -151,7 +151,8 @@ class Search:
     def _at(self, finding: Finding, group: Group, verb: str, sites: list[str]) -> Finding:
         program, piece = self._cutter.program, self._narrower.trial(group).piece
         lines = [finding.cause, f"the smallest subgraph that {verb} when compiled by itself is"]
-        lines += [f"  {show_call(program.nodes[unit])}" for unit in group]
+        lines += [f"  … {len(group) - MOST_UNITS} more"] * (len(group) > MOST_UNITS)
+        lines += [f"  {show_call(program.nodes[unit])}" for unit in group[-MOST_UNITS:]]
         given = zip(piece.sources, piece.inputs.values, strict=True)
         if shown := [f"`{name}`: {show_value(value)}" for name, value in given]:
             lines.append(f"it is given {', '.join(shown[:4])}")

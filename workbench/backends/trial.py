@@ -52,8 +52,7 @@ def compile_and_call(compile_function: Callable[..., Any], piece: Piece, runner:
         with surroundings(runner.device, runner.seed, None):
             compiled = _callable(compile_function(module, examples))
         with surroundings(runner.device, runner.seed, None):
-            boxed = getattr(compiled, "_boxed_call", False)  # AOTAutograd's convention.
-            returned = compiled(list(given)) if boxed else compiled(*given)
+            returned = compiled(*given)
             outputs = tuple(_own(leaf, runner.device) for leaf in pytree.tree_leaves(returned))
     except (Exception, SystemExit) as error:
         return Outcome(error=error, compiled=compiled is not None)

@@ -178,8 +178,9 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
             api.config.patch({**config, "use_post_grad_passes": False}),
         ):
             try:
-                return api.compile_fx_inner(module, inputs, is_inference=True)
+                compiled = api.compile_fx_inner(module, inputs, is_inference=True)
             except Exception as error:
                 raise innermost(error) from None
+        return lambda *values: compiled(list(values))
 
     return inductor
