@@ -29,6 +29,8 @@ from workbench.integrations.inductor.interface import (
 )
 from workbench.integrations.inductor.session import Autocast, Compile
 from workbench.integrations.inductor.track import Frame
+from workbench.investigate.depth import Depth
+from workbench.investigate.pipeline import Pipeline
 from workbench.lowering import Lowering
 from workbench.pipeline.apply import Application
 from workbench.pipeline.conventions import Pass, Repeat
@@ -138,7 +140,8 @@ class Builder:
         autocast: Autocast | None,
         outcome: Outcome | None,
     ) -> Lowering:
-        program = start[1].program
+        evaluator, first = start
+        program = first.program
         steps: list[Pass | Repeat] = []
         for before, frame in pairwise(frames):
             given = program
@@ -149,7 +152,7 @@ class Builder:
             steps.append(_step(frame, given, program))
         if outcome is not None and frames[-1].error is None:
             steps.append(Backend("inductor", self.kernels, "module", known={program: outcome}))
-        return Lowering(*start, self.progress, steps).resume()
+        return Lowering(Pipeline(evaluator, (first,)), Depth(), self.progress, steps).resume()
 
 
 def _outcome(record: Compile, key: str) -> Outcome:
