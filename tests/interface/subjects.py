@@ -32,6 +32,16 @@ def wrong_numbers():
     return wb.debug(*examples.tiny_transformer(2), [idle, approximate_gelu])
 
 
+def hidden_by_the_example():
+    def abs_to_relu(gm):
+        gm.graph.find_nodes(op="call_function", target=aten.abs.default)[
+            0
+        ].target = aten.relu.default
+
+    x = torch.linspace(1, 2, 12).view(3, 4)
+    return wb.debug(lambda x: x.abs().sqrt(), x, [abs_to_relu], probe=4, decompose=False)
+
+
 def hostile():
     """Markup in a module's path, a source line, a pass's name and an exception."""
     module = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid()))

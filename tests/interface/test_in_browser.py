@@ -86,6 +86,42 @@ def test_it_opens_on_the_failure_and_hides_the_static_view(notebook):
     expect(workbench).to_have_attribute("data-node", notebook.python("print(low.verdict.sites[1])"))
 
 
+def test_reducing_saving_and_applying_a_fix(notebook, lab):
+    workbench = show(notebook, "clone_bug")
+    press(workbench, "Reduce")
+    repro = workbench.locator("[data-job=reduce]")
+    expect(repro).to_contain_text("crash in 1 op after remove_clones")
+    (lab.folder / "taken").touch()
+    workbench.get_by_label("Folder").fill("taken")
+    press(workbench, "Save")
+    expect(repro.get_by_role("alert")).to_contain_text("is not a folder")
+    workbench.get_by_label("Folder").fill("bug 1")
+    press(workbench, "Save")
+    expect(repro).to_contain_text("It fails in a fresh process")
+    assert "aten.view.default" in (lab.folder / "bug 1" / "repro.py").read_text()
+
+    press(workbench, "Find fixes")
+    expect(workbench.locator("[data-job=fixes] .card").first).to_contain_text("use reshape")
+    press(workbench, "Apply fix 1")
+    expect(workbench).to_have_attribute("data-outcome", "ok")
+    assert (
+        notebook.python("print(low['remove_clones'].nodes.op['view_9'])") == "aten.reshape.default"
+    )
+
+
+def test_showing_the_run_on_the_input_that_brings_a_fault_out(notebook):
+    workbench = show(notebook, "hidden_by_the_example")
+    expect(workbench.locator(".banner")).to_contain_text("4 other inputs ran")
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
+    press(workbench, "Run on this input")
+    expect(workbench.locator(".other-input")).to_contain_text("x is negative everywhere")
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 1")
+    expect(workbench).to_have_attribute("data-node", "abs_1")
+    press(workbench, "Back to the example")
+    expect(workbench.locator(".other-input")).to_have_count(0)
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
+
+
 def test_stepping_undoing_and_running_all(notebook):
     workbench = show(notebook, "loaded")
     expect(workbench).to_have_attribute("data-outcome", "incomplete")

@@ -10,7 +10,6 @@ from workbench.checks.edits import explain, finding_at, inside_body
 from workbench.checks.pair import Pair
 from workbench.checks.symptoms import describe_gap
 from workbench.core.finding import Finding
-from workbench.core.program import CALLS
 from workbench.core.run import Slot
 from workbench.investigate.gradients.backward import Backward, CannotDifferentiate
 from workbench.investigate.gradients.contrast import Contrast
@@ -83,7 +82,7 @@ class _Locator:
 
     def _differs(self, name: str, run: Backward) -> bool | None:
         arrived, expected = self._arrived(run, name), self._expected(self._prefix + name)
-        if arrived is None or not expected:
+        if arrived is None or not expected or self._prefix + name not in run.tracked:
             return None
         return all(self._contrast.differ(arrived, old) for old in expected)
 
@@ -110,6 +109,7 @@ class _Locator:
         users = [user.name for user in self._program.nodes[last].users]
         region = sorted(self._reach(users, run), key=order.__getitem__)
         suspects = [name for name in region if self._is_suspect(name)]
+        suspects.sort(key=lambda name: self._prefix + name not in run.tracked)
         telling = [name for name in suspects if self._cuts(name, run) or self._poisons(name, run)]
         ahead = [n for n in reached if order[n] <= order[last] and self._is_suspect(n)]
         nearest = sorted(ahead, key=order.__getitem__)[-1:]
@@ -133,7 +133,9 @@ class _Locator:
     def _cuts(self, name: str, run: Backward) -> bool:
         full, node = self._prefix + name, self._program.nodes[name]
         tracked = any(self._prefix + source.name in run.tracked for source in node.all_input_nodes)
-        return node.op in CALLS and tracked and full in run.values and full not in run.tracked
+        flowed = not self._contrast.old.tracked.isdisjoint(self._contrast.matched.get(full, ()))
+        stops = flowed or node.target is torch.ops.aten.detach.default
+        return tracked and stops and full not in run.tracked
 
     def _lines(self, name: str, last: str | None, run: Backward) -> list[str]:
         if self._cuts(name, run):

@@ -52,7 +52,8 @@ class _Checker:
     def check(self, record: StageRecord) -> Outcome:
         previous = self._outcomes[-1] if self._outcomes else Outcome(record)
         if record.index and not record.changed:
-            return replace(previous, source=record, compared=previous.runs)
+            reasons = () if previous.runs else previous.unchecked
+            return Outcome(record, previous.faults, reasons, previous.runs, previous.runs)
         skipped = Outcome(record, previous.faults)
         if record.run is None or record.run.crashes:
             return skipped  # Its status says so already.

@@ -10,7 +10,7 @@ from torch.fx import Node
 from workbench import _torch
 from workbench.core.program import Program
 from workbench.core.run import Run
-from workbench.core.values import is_inexact, is_plain, tensors_in
+from workbench.core.values import is_inexact, is_plain, leaves, tensors_in
 
 aten = torch.ops.aten
 Role = Literal["real", "mask", "integer", "index", "wrapping index"]
@@ -23,6 +23,7 @@ _ARITHMETIC = {
     *(aten.floor_divide, aten.where, aten.argmax, aten.argmin, aten.matmul, aten.mm),
     *(aten._assert_tensor_metadata, aten.sym_size),
 }
+_LOOKUPS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 _WRAPPING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 
@@ -57,11 +58,13 @@ def _is_only_computed_with(start: Node, run: Run) -> bool:
     """Whether no integer that depends on this input can become an index or a size."""
     pending, seen = [start], set[Node]()
     while pending:
-        for user in pending.pop().users:
-            if user.op == "output" or user in seen:
-                continue
-            if not _takes_any_integer(user.target):
+        source = pending.pop()
+        for user in source.users:
+            is_table = user.target in _LOOKUPS and source not in leaves(user.args[1:])
+            if not (user.op == "output" or is_table or _takes_any_integer(user.target)):
                 return False
+            if user in seen:
+                continue
             seen.add(user)
             results = tensors_in(run.steps[user.name].value)
             if any(not is_inexact(t) and t.dtype != torch.bool for t in results):

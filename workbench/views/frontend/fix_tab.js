@@ -2,6 +2,7 @@
 import { codeCells, editLines } from "./code.js";
 import { button, fill, h, message, prose } from "./dom.js";
 
+const small = (text) => h("p.muted.small", {}, text);
 const problem = (error) => h("p.problem", { role: "alert" }, "✗ ", prose(error.message));
 
 export function createFixTab(store) {
@@ -12,10 +13,15 @@ export function createFixTab(store) {
   function section(job, { title, label, about, waiting }, draw) {
     const body = h("div", { "data-job": job });
     const load = store.loader(
-      (answer) => fill(body, answer && draw(answer)),
+      (answer) => {
+        fill(body, answer && draw(answer));
+        const below = part.getBoundingClientRect().top - page.getBoundingClientRect().top;
+        if (answer) page.scrollTop += below;
+      },
       (error) => fill(body, problem(error)),
     );
     const offer = h("div.offer");
+    const part = h("section", {}, h("h3", {}, title), offer, body);
     function update() {
       const { finding, requested } = store.state;
       const isAsked = requested.includes(`${job} ${finding}`);
@@ -26,13 +32,13 @@ export function createFixTab(store) {
         return isAsked ? store.ask(job, { finding }) : null;
       });
     }
-    return { element: h("section", {}, h("h3", {}, title), offer, body), update };
+    return { element: part, update };
   }
 
   function card(fix, position) {
     const use = () => store.act("use", { finding: store.state.finding, fix: position });
     const edit = ({ code, count }) =>
-      h("div.lines", {}, editLines(code), count > 1 && h("p.muted.small", {}, `same edit ×${count}`));
+      h("div.lines", {}, editLines(code), count > 1 && small(`same edit ×${count}`));
     return h(
       "li.card",
       {},
@@ -44,7 +50,7 @@ export function createFixTab(store) {
         button("Apply", use, { "aria-label": `Apply fix ${position + 1}` }),
       ),
       fix.edits.map(edit),
-      fix.moreEdits > 0 && h("p.muted.small", {}, `and ${fix.moreEdits} more edits`),
+      fix.moreEdits > 0 && small(`and ${fix.moreEdits} more edits`),
       h("p.proof", {}, "✓ On a rerun, ", prose(fix.proof), "."),
     );
   }
@@ -62,12 +68,18 @@ export function createFixTab(store) {
     const folder = h("input", { type: "search", value: "repro", "aria-label": "Folder" });
     const outcome = h("div", { role: "status" });
     const saved = ({ folder, files }) =>
-      h("p.proof", {}, "✓ It fails in a fresh process. ", prose(`Wrote ${files.join(", ")} to \`${folder}\``));
+      h(
+        "p.proof",
+        {},
+        `✓ It fails in a fresh process. Wrote ${files.join(", ")} to `,
+        h("code", {}, folder),
+      );
     async function onsubmit(event) {
       event.preventDefault();
       submit.disabled = true;
       fill(outcome, h("p.muted", {}, "Running it in a fresh process…"));
-      const asked = store.source.ask("save", { finding: store.state.finding, folder: folder.value });
+      const { finding } = store.state;
+      const asked = store.source.ask("save", { finding, folder: folder.value });
       fill(outcome, await store.track(asked.then(saved, problem)));
       submit.disabled = false;
     }
