@@ -71,6 +71,13 @@ class TestToChannelsLast:
     def test_other_convolutions(self, layer, shape):
         assert rewritten([to_channels_last, remove_noops], layer, R(shape))[0] == "clone"
 
+    def test_an_input_whose_order_only_the_real_kernel_knows(self):
+        def function(x):
+            y = x.clone(**LAST)
+            return F.conv2d(y * y.mean(2, keepdim=True), W[:, :1], padding=1)
+
+        assert "convolution" in rewritten(to_channels_last, function, R(1, 1, 1, 2))
+
     def test_one_dimensional_and_unbatched_convolutions_stay(self):
         assert leaves_alone(to_channels_last, nn.Conv1d(3, 3, 1), R(2, 3, 4))
         assert ops(to_channels_last(exported(conv, R(3, 4, 5), decompose=False))) == ["conv2d"]

@@ -27,6 +27,10 @@ REMOVABLE = {
 
 NEEDED = {
     "by a view": lambda x: turned(x).contiguous().view(-1).sum(),
+    "by an unsafe view": lambda x: torch.ops.aten._unsafe_view(turned(x).contiguous(), [24]).sum(),
+    "by a view that a fake kernel allows": lambda x: (
+        x.softmax(0).view(1, 1, 2, 3, 4).transpose(0, 3).contiguous().view(24).sum()
+    ),
     "by a view further on": lambda x: turned(x).contiguous().sin().view(-1).sum(),
     "by as_strided": lambda x: turned(x).contiguous().as_strided((2, 2), (1, 2)).sum(),
     "by as_strided, for the offset": lambda x: x.sin()[1:].clone().as_strided((2,), (1,), 0) + 1,

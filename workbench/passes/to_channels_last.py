@@ -24,7 +24,12 @@ from workbench.passes.support.relayout import (
     is_elementwise,
     sets_layout,
 )
-from workbench.passes.support.strides import CHANNELS_LAST, is_channels_last, same_strides
+from workbench.passes.support.strides import (
+    CHANNELS_LAST,
+    is_ambiguous,
+    is_channels_last,
+    same_strides,
+)
 
 
 def to_channels_last(gm: GraphModule) -> GraphModule:
@@ -72,6 +77,9 @@ class _Conversion:
         if wanted is None or (
             sets_layout(source) and arguments(source).get("memory_format") == wanted
         ):
+            return
+        # Fake kernels make up such strides, and the real result may then be in the other order.
+        if is_ambiguous(image) and equal(image.stride(1), 1) and source not in self.converted:
             return
         entry = insert(
             conv, aten.clone.default, self.converted.get(source, source), memory_format=wanted

@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 from workbench.passes.support.editing import finish, rewrite
 from workbench.passes.support.meta import CannotInfer, infer, require_meta, tensor_of
 from workbench.passes.support.operators import arguments, aten, calls, first_input, graphs
-from workbench.passes.support.strides import same_strides
+from workbench.passes.support.strides import can_view, same_strides
 
 _VIEWS = aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default
 
@@ -24,6 +24,9 @@ def _takes_natural_strides(node: Node) -> bool:
     """`_reshape_alias` is told its strides, and they need not be those of a view."""
     if node.target is not aten._reshape_alias.default:
         return True
+    source = tensor_of(first_input(node))
+    if source is None or not can_view(source, node.meta["val"].shape):
+        return False
     try:
         view = infer(aten.view.default, (first_input(node), arguments(node)["size"]), {})
     except CannotInfer:

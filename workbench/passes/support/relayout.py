@@ -26,6 +26,7 @@ from workbench.passes.support.operators import (
     operator_of,
 )
 from workbench.passes.support.strides import (
+    can_view,
     is_ambiguous,
     is_contiguous,
     may_overlap,
@@ -260,7 +261,7 @@ class Relayout:
         # With dynamic sizes, whether dims can merge may be true of the example alone.
         unknown = unknown or not (is_static(source) or is_contiguous(source))
         if aten_name(node) in STRICT_VIEWS:
-            if unknown:
+            if unknown or not can_view(source, node.meta["val"].shape):
                 raise _Depends
             return False
         # It may turn from a view into a copy, or back.

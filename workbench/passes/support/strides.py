@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from workbench.passes.support.meta import all_equal, equal
+from workbench.passes.support.meta import all_equal, equal, is_static
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -50,6 +50,19 @@ def is_ambiguous(tensor: Tensor) -> bool:
     return tensor.dim() in CHANNELS_LAST and (
         equal(tensor.shape[1], 1) or all(equal(size, 1) for size in tensor.shape[2:])
     )
+
+
+def can_view(tensor: Tensor, shape: Sequence[Any]) -> bool:
+    """Ask the real kernel. The fake one merges dims that it cannot, across a dim of size 1."""
+    if is_contiguous(tensor):
+        return True
+    if not is_static(tensor) or not all(isinstance(size, int) for size in shape):
+        return False
+    try:
+        torch.empty_strided(tensor.shape, tensor.stride(), device="meta").view(shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 def may_overlap(tensor: Tensor) -> bool:
