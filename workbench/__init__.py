@@ -7,21 +7,28 @@ from workbench.backends.step import backend
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.core.meaning import run_as
+from workbench.core.probe import Probe
 from workbench.entry import debug, trace, unfinished
 from workbench.integrations import executorch as _executorch
 from workbench.integrations.inductor import CompiledGraphs, debug_compile
+from workbench.integrations.quantization import quantization_passes
+from workbench.investigate.repro.repro import Repro
 from workbench.lowering import Lowering
 from workbench.pipeline.conventions import lossy
 from workbench.stage import Stage
 from workbench.views.diff import Diff
 from workbench.views.dispatch import dispatch_table
+from workbench.views.fixes import Fix
 from workbench.views.memory import explain_view
 
 __all__ = [
     "CompiledGraphs",
     "Diff",
     "Finding",
+    "Fix",
     "Lowering",
+    "Probe",
+    "Repro",
     "Stage",
     "WorkbenchError",
     "backend",
@@ -30,6 +37,7 @@ __all__ = [
     "dispatch_table",
     "explain_view",
     "lossy",
+    "quantization_passes",
     "run_as",
     "trace",
     "unfinished",

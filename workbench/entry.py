@@ -15,6 +15,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.program import Program
 from workbench.decompose import decompose_pass, wants_decomposition
 from workbench.evaluate import trace_stage
+from workbench.execution.keeper import parse_budget
 from workbench.execution.placement import Placement, resolve_device
 from workbench.execution.runner import Runner
 from workbench.investigate.depth import Depth
@@ -46,6 +47,8 @@ def debug(
     tolerance: float | tuple[float, float] | None = None,
     probe: bool | int | list[Any] = False,
     gradients: bool = False,
+    settings: Any = None,
+    memory_budget: int | str | None = None,
     reuse: bool = True,
     progress: bool | None = None,
 ) -> Lowering:
@@ -63,11 +66,16 @@ def debug(
         tolerance: A bound, or `(rtol, atol)`, in place of the default judgement of rounding.
         probe: Also try other legal inputs: True, the most to try, or a list of your own `args`.
         gradients: Also compare the gradients of inputs and weights between stages.
+        settings: The second argument of every `(gm, settings)` pass, also of those applied later.
+        memory_budget: Bytes of activations to keep, or text such as "2GB". By default, half of
+            what is free. What does not fit is computed again when it is needed.
         reuse: False computes every node of every stage afresh. The findings are the same.
         progress: Whether to show a progress bar. By default, on long work that someone watches.
     """
     _unfinished.clear()
-    steps, bound, request = expand(passes), Tolerance.parse(tolerance), parse_request(probe)
+    steps = expand(passes, settings)
+    budget = parse_budget(memory_budget)
+    bound, request = Tolerance.parse(tolerance), parse_request(probe)
     source = resolve_model(model)
     arguments = resolve_arguments(source, args, kwargs)
     decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
@@ -78,7 +86,9 @@ def debug(
         placement = Placement(capturer.device, resolve_device(device, capturer.device))
         program, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
         bar.end()
-        evaluator, first = trace_stage(program, capturer, Runner(placement, inputs, reuse), bound)
+        evaluator, first = trace_stage(
+            program, capturer, Runner(placement, inputs, reuse), bound, budget
+        )
         table, probes = decompose if isinstance(decompose, Mapping) else None, None
         if request is not None:
             bar.begin("choosing probes")
@@ -88,7 +98,7 @@ def debug(
     if decomposes:
         steps.insert(0, decompose_pass(table, inputs, capturer.recorded))
     depth = Depth(probes, GradientSearch() if gradients else None)
-    lowering = Lowering(Pipeline(evaluator, (first,)), depth, progress, steps)
+    lowering = Lowering(Pipeline(evaluator, (first,)), depth, progress, steps, settings)
     try:
         return lowering.resume()
     except (KeyboardInterrupt, WorkbenchError) as error:

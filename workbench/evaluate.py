@@ -18,13 +18,16 @@ from workbench.checks.operators import registration_findings
 from workbench.checks.pair import Pair
 from workbench.checks.raised import raised_finding
 from workbench.compare.matching import match
+from workbench.compare.noise import NoiseBound
 from workbench.compare.tensors import Tolerance
 from workbench.core.errors import WorkbenchError, summarize
 from workbench.core.finding import Finding, Kind
+from workbench.core.hazards import OUT_OF_MEMORY_HELP, OutOfMemory, is_out_of_memory
 from workbench.core.lineage import Lineage, inherit_places
 from workbench.core.program import Program
 from workbench.core.record import StageRecord, lineage_between
 from workbench.core.run import Run
+from workbench.execution.keeper import Keeper
 from workbench.execution.runner import Runner
 from workbench.pipeline.apply import Application, Spare, apply_pass
 from workbench.pipeline.conventions import Pass
@@ -61,7 +64,11 @@ class RecordedPass(Pass):
 
 
 def trace_stage(
-    program: Program, capturer: Capturer, runner: Runner, tolerance: Tolerance | None
+    program: Program,
+    capturer: Capturer,
+    runner: Runner,
+    tolerance: Tolerance | None,
+    budget: int | None = None,
 ) -> tuple["Evaluator", StageRecord]:
     """Judge the traced graph against the eager model."""
     started = time.perf_counter()
@@ -69,13 +76,13 @@ def trace_stage(
     eager = None if capturer.is_exported else capturer.run_eager(program)
     run = runner.run(program)
     if eager is None:
-        eager = capturer.run_eager(program) if run.crashes else run
+        eager = capturer.run_eager(program) if run.crashes else Run({}, run.results)
     record = StageRecord(0, "trace", program, run=run, notes=capturer.notes)
     record.unchecked = tuple(unchecked_results(run))
     ledger = Ledger([], record)
     pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
     ledger.settle_crashes(crashes_in(pair), ())
-    if eager is not run and not run.crashes:
+    if not (capturer.is_exported or run.crashes):
         found = plain.against_eager(eager, program, run, runner, tolerance)
         if found and not plain.same_results(eager, capturer.run_eager(program)):
             record.unchecked += ("the model gives other results on every call, even when seeded",)
@@ -89,7 +96,9 @@ def trace_stage(
     record.drift = plain.drift(eager, run)
     record.exact = record.drift == 0
     record.faults, record.check_seconds = tuple(ledger.faults), time.perf_counter() - started
-    return Evaluator(eager, runner, tolerance), record
+    keeper = Keeper(runner.device, budget)
+    keeper.admit(run, program, runner)
+    return Evaluator(eager, runner, tolerance, keeper), record
 
 
 def given_stage(
@@ -103,7 +112,7 @@ def given_stage(
     pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
     ledger.settle_crashes(crashes_in(pair), ())
     record.faults, record.stale = tuple(ledger.faults), metadata.stale_nodes(program, run)
-    return Evaluator(run, runner, tolerance), record
+    return Evaluator(run, runner, tolerance, Keeper(runner.device)), record
 
 
 @dataclass(frozen=True)
@@ -111,10 +120,22 @@ class Evaluator:
     eager: Run
     runner: Runner
     tolerance: Tolerance | None
+    keeper: Keeper
     # `replace` makes a new one, so it lasts for one run of a pipeline, with no user code between.
     _spare: Spare = field(default_factory=Spare, init=False, compare=False, repr=False)
 
     def next_stage(self, records: Records, step: Pass, name: str) -> StageRecord:
+        with self.keeper.in_use():
+            try:
+                record = self._judged(records, step, name)
+            except (OutOfMemory, MemoryError, RuntimeError) as error:
+                record = _idle_after(records[-1], name)
+                record.unchecked = (_out_of_memory(error),)
+            if record.run is not None and not isinstance(record, BackendRecord):
+                self.keeper.admit(record.run, record.program, replace(self.runner, on_node=_idle))
+        return record
+
+    def _judged(self, records: Records, step: Pass, name: str) -> StageRecord:
         if isinstance(records[-1], BackendRecord):
             raise WorkbenchError(
                 f"`{name}` comes after the backend `{records[-1].name}`, which gives no graph",
@@ -122,7 +143,10 @@ class Evaluator:
             )
         if isinstance(step, Backend):
             self.confirm(records)
-            return BackendJudge(records, step, self.runner, self.eager, self.tolerance).stage(name)
+            bound = NoiseBound.across([step.min_snr]) or self.tolerance
+            judged = BackendJudge(records, step, self.runner, self.eager, bound).stage(name)
+            judged.min_snr = step.min_snr
+            return judged
         parent = next(record for record in reversed(records) if record.usable)
         if isinstance(step, RecordedPass):
             application = step.applied_to(parent.program)
@@ -133,10 +157,14 @@ class Evaluator:
             record = self._without_graph(records, step, name, application)
         else:
             record = _follow(records, parent, name, application)
-            ledger = Ledger(records, record)
+            record.min_snr, ledger = step.min_snr, Ledger(records, record)
             if self._is_runnable(record, records[-1], ledger, application):
                 judge = Judge([*records, record], ledger, self.runner, self.eager, self.tolerance)
-                judge.run_and_compare(trusts_metadata=step.is_builtin)
+                try:
+                    judge.run_and_compare(trusts_metadata=step.is_builtin)
+                except (OutOfMemory, MemoryError, RuntimeError) as error:
+                    record.unchecked = (_out_of_memory(error),)
+                    record.run, ledger = None, Ledger(records, record)
             record.faults = tuple(ledger.faults)
         if isinstance(step, RecordedPass):
             record.unchecked += step.unchecked
@@ -152,9 +180,7 @@ class Evaluator:
         """The stage keeps the graph that it was given, and the pipeline goes on from that."""
         assert application.error is not None
         previous = records[-1]
-        record = replace(previous, index=len(records), name=name, notes=(), unchecked=())
-        record.lineage = Lineage.unchanged(previous.program)
-        record.changed = record.applied = False
+        record = _idle_after(previous, name)
         ledger, problem = Ledger(records, record), summarize(application.error)
         broken = [ledger.faults[i].finding for i in ledger.open("crash", "malformed")]
         healthy = records[broken[0].stage_index - 1] if broken and broken[0].stage_index else None
@@ -203,6 +229,8 @@ class Evaluator:
             return
         try:
             run = self.runner.run_plainly(record.program)
+        except OutOfMemory as error:
+            record.unchecked += (_out_of_memory(error),)
         except Exception as error:
             self._blame_generated_code(records, error)
         else:
@@ -229,6 +257,27 @@ class Evaluator:
         ledger = Ledger(records, replace(record, changed=False))
         ledger.add([Finding("crash", cause, help=remedy)], guilty)
         record.faults = tuple(ledger.faults)
+
+
+def _idle() -> None:
+    pass
+
+
+def _idle_after(previous: StageRecord, name: str) -> StageRecord:
+    """The stage of a pass that gave no graph."""
+    record = replace(previous, index=previous.index + 1, name=name, notes=(), unchecked=())
+    record.lineage = Lineage.unchanged(previous.program)
+    record.changed = record.applied = False
+    record.min_snr = record.loss = None
+    return record
+
+
+def _out_of_memory(error: BaseException) -> str:
+    """Raises any other error again."""
+    if not is_out_of_memory(error):
+        raise error
+    where = str(error) if isinstance(error, OutOfMemory) else "memory ran out"
+    return f"{where}; no pass is blamed for being out of memory: {OUT_OF_MEMORY_HELP}"
 
 
 def _follow(

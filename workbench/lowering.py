@@ -15,10 +15,13 @@ import torch
 from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError, unknown_name
 from workbench.core.finding import Finding
+from workbench.core.limits import require_few_passes
 from workbench.core.probe import Probe
 from workbench.core.record import verdict_of
 from workbench.evaluate import Evaluator
+from workbench.execution.placement import resolve_device
 from workbench.investigate.depth import Depth
+from workbench.investigate.devices import parting_finding
 from workbench.investigate.fixes.search import find_fixes
 from workbench.investigate.pipeline import Pipeline
 from workbench.investigate.reduce.search import reduce_finding
@@ -45,7 +48,9 @@ class Lowering:
         depth: Depth,
         progress: bool | None,
         pending: list[Pass | Repeat],
+        settings: Any = None,
     ) -> None:
+        self._settings = settings
         self._evaluator, self._depth, self._progress = start.evaluator, depth, progress
         self._records = list(start.records)
         self._stages = [Stage(record, self._records) for record in self._records]
@@ -169,6 +174,17 @@ class Lowering:
                 raise WorkbenchError("there is no finding to reduce", "try probe=True in `debug`")
             return Repro(reduce_finding(self._pipeline, self._depth, chosen), chosen)
 
+    def compare_devices(
+        self, first: Any = "cpu", second: Any = "cuda", stage: "str | int | Stage" = -1
+    ) -> Finding | None:
+        """The first node of a stage whose values or strides part between two devices, if any."""
+        with self._lock, working_conditions():
+            shown, evaluator = self[stage], self._evaluator
+            home = evaluator.runner.placement.home
+            devices = resolve_device(first, home), resolve_device(second, home)
+            found = parting_finding(shown._record, evaluator.runner, devices, evaluator.tolerance)
+            return found and shown._shown(found)
+
     def to_dict(self) -> dict[str, Any]:
         """The results as plain data for `json.dump`. docs/ci.md gives the format."""
         with self._lock:
@@ -259,7 +275,7 @@ class Lowering:
 
     def apply(self, pass_: Any) -> Stage:
         """Apply a pass, or each pass of a manager or list. Returns the last new stage."""
-        items = _at_least_one(pass_, "apply")
+        items = _at_least_one(expand(pass_, self._settings), "apply")
         with self._editing():
             plan = self._plan
             waiting, plan.waiting = plan.waiting, list(items)
@@ -272,7 +288,7 @@ class Lowering:
 
     def load(self, passes: Any) -> "Lowering":
         """Add passes to the end of the pipeline without running them. See `step` and `resume`."""
-        items = _at_least_one(passes, "load")
+        items = _at_least_one(expand(passes, self._settings), "load")
         with self._editing():
             self._plan.waiting += items
         return self
@@ -306,7 +322,7 @@ class Lowering:
 
     def replace(self, name: "str | int | Stage", pass_: Any) -> "Lowering":
         """Put another pass in a stage's place, and redo the stages from there."""
-        return self._redo(self[name], items_of(expand(pass_)))
+        return self._redo(self[name], items_of(expand(pass_, self._settings)))
 
     def skip(self, name: "str | int | Stage") -> "Lowering":
         """Take a pass out of the pipeline, and redo the stages after it."""
@@ -383,7 +399,8 @@ class Lowering:
 
     def _advance(self, entry: Entry, evaluator: Evaluator, progress: Progress) -> None:
         if entry.enabled:
-            name = self._plan.name_of(entry)
+            require_few_passes(len(self._records))
+            name = self._plan.next_name()
             progress.begin(name)
             record = evaluator.next_stage(self._records, entry.step, name)
             self._depth.expect(record)
@@ -410,7 +427,7 @@ class Lowering:
                 self._notify()
 
 
-def _at_least_one(passes: Any, verb: str) -> list[Item]:
-    if items := items_of(expand(passes)):
+def _at_least_one(steps: list[Pass | Repeat], verb: str) -> list[Item]:
+    if items := items_of(steps):
         return items
     raise WorkbenchError(f"there is no pass to {verb}", "give at least one pass")

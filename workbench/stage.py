@@ -15,7 +15,7 @@ from workbench.core.modules import copy_module
 from workbench.core.record import Fault, StageRecord, Status, status_of
 from workbench.core.storage import Copier
 from workbench.core.values import map_tensors
-from workbench.views import notebook, tables, text
+from workbench.views import loss, notebook, tables, text
 from workbench.views.diff import Diff
 from workbench.views.finding import ShownFinding
 
@@ -72,6 +72,16 @@ class Stage:
     def nodes(self) -> pd.DataFrame:
         """A row for each node, under its name."""
         return tables.node_table(self._changes)
+
+    @property
+    def snr(self) -> float | None:
+        """Of a lossy stage, the decibels that its worst output keeps against the stage before."""
+        return self._record.loss and self._record.loss.snr
+
+    @property
+    def worst_nodes(self) -> pd.DataFrame:
+        """Of a lossy stage, the nodes that bring in noise, the worst first."""
+        return loss.worst_nodes(self._record.loss, self._record.program)
 
     @cached_property
     def diff(self) -> Diff:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from workbench.checks.replay import all_rounding, judge_nodes
 from workbench.checks.symptoms import Symptom, symptoms_in
 from workbench.compare import rounding
 from workbench.compare.tensors import Tolerance, equal, is_numeric
+from workbench.core.hazards import Site, guarded
 from workbench.core.modules import copy_module, named_tensors
 from workbench.core.program import Program
 from workbench.core.run import Result, Run, Slot
@@ -50,9 +52,11 @@ def compile_and_call(compile_function: Callable[..., Any], piece: Piece, runner:
     compiled = None
     try:
         with surroundings(runner.device, runner.seed, None):
-            compiled = _callable(compile_function(module, examples))
+            call = partial(compile_function, module, examples)
+            compiled = _callable(guarded(Site("whole", "compiling"), (), call))
         with surroundings(runner.device, runner.seed, None):
-            returned = compiled(*given)
+            site = Site("whole", "the compiled graph")
+            returned = guarded(site, (), partial(compiled, *given))
             outputs = tuple(_own(leaf, runner.device) for leaf in pytree.tree_leaves(returned))
     except (Exception, SystemExit) as error:
         return Outcome(error=error, compiled=compiled is not None)

@@ -1,5 +1,6 @@
 """Choosing how to get a graph, and running the eager model once."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from workbench.capture.guard import Guard
 from workbench.capture.objects import copy_arguments, open_objects, tensors_inside
 from workbench.capture.recorder import record
 from workbench.core.errors import WorkbenchError, summarize
+from workbench.core.hazards import Site, guarded
 from workbench.core.inputs import Inputs, placeholder_values
+from workbench.core.limits import require_few_nodes
 from workbench.core.meaning import meaning_of
 from workbench.core.modules import named_tensors
 from workbench.core.program import Program
@@ -27,6 +30,8 @@ class Capturer:
     def __init__(
         self, source: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        if isinstance(source, (ExportedProgram, GraphModule)):
+            require_few_nodes(len(source.graph.nodes), "the graph")
         self._exported = source if isinstance(source, ExportedProgram) else None
         with quiet():
             self._model = _torch.unlift(source) if isinstance(source, ExportedProgram) else source
@@ -51,6 +56,7 @@ class Capturer:
             program = snapshot(self._model, self._guard.keep, self._exported)
         else:
             program = self._trace(dynamic_shapes)
+            require_few_nodes(len(program.nodes), "the traced graph")
         try:
             if self._exported is not None:
                 _torch.check_inputs(self._model, *self._arguments)
@@ -84,7 +90,8 @@ class Capturer:
             self._guard.replace_inference_tensors()
             self._open_results()
             try:
-                return export(self._model, *self._fresh_arguments(), dynamic_shapes)
+                call = partial(export, self._model, *self._fresh_arguments(), dynamic_shapes)
+                return guarded(Site("whole", "torch.export"), self._arguments, call)
             except Exception as error:
                 return error
 
@@ -102,8 +109,10 @@ class Capturer:
             ) from exported
         module = self._record(exported)
         self.recorded = True
+        nested = any(tensor.is_nested for tensor in tensors_inside(self._arguments).values())
+        reason = "it takes no nested tensors" if nested else summarize(exported, 140)
         self._notes.append(
-            f"torch.export refused the model ({summarize(exported, 140)}), so the graph is a "
+            f"torch.export refused the model ({reason}), so the graph is a "
             "recording of one real run and holds for these inputs only"
         )
         return snapshot(module, lambda tensor: tensor)
@@ -112,7 +121,8 @@ class Capturer:
         try:
             with self._guard.everything_restored(), seeded(self._devices):
                 self._open_results()
-                return record(self._model, *self._fresh_arguments(), self._guard.keep_any)
+                call = partial(record, self._model, *self._fresh_arguments(), self._guard.keep_any)
+                return guarded(Site("whole", "the recording"), self._arguments, call)
         except Exception as error:
             with self._guard.everything_restored(), seeded(self._devices):
                 self._call(self._fresh_arguments())
@@ -124,7 +134,8 @@ class Capturer:
 
     def _call(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         try:
-            return self._model(*arguments[0], **arguments[1])
+            call = partial(self._model, *arguments[0], **arguments[1])
+            return guarded(Site("whole", "the model"), arguments, call)
         except Exception as error:
             raise _rejected(error) from error
 

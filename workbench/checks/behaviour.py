@@ -6,14 +6,22 @@ from typing import get_args
 
 from workbench.checks.aliasing import aliasing_findings
 from workbench.checks.edits import explain_edit, finding_at, listed
-from workbench.checks.form import form_findings, layout_symptoms, output_count_line
+from workbench.checks.form import (
+    form_findings,
+    layout_symptoms,
+    meta_layout_doubt,
+    output_count_line,
+)
+from workbench.checks.lossy import loss_report
 from workbench.checks.mutation import carried_state_findings, is_write_change, write_finding
 from workbench.checks.pair import Pair, Report
 from workbench.checks.symptoms import paired_results, symptoms_in
 from workbench.checks.values import value_findings
 from workbench.compare.changes import Changes
+from workbench.compare.noise import NoiseBound
 from workbench.compare.tensors import equal, has_data
 from workbench.core.finding import Finding, Kind
+from workbench.core.hazards import NotTried
 from workbench.core.run import Run, Slot
 
 
@@ -33,17 +41,25 @@ def compare_behaviour(pair: Pair) -> Report:
             findings += found
         else:
             numeric.append(symptom)
-    report = value_findings(pair, numeric)
+    if isinstance(pair.tolerance, NoiseBound):
+        report = loss_report(pair, results, numeric, pair.tolerance.min_snr)
+    else:
+        report = value_findings(pair, numeric)
     findings += report.findings
     if not (before.crashes or after.crashes):  # A borrowed value has borrowed strides and storage.
         explained = {slot for finding in findings for slot in finding.slots}
         for symptom in layout_symptoms(results):
-            findings += [] if symptom.slot in explained else form_findings(pair, symptom)
+            if symptom.slot not in explained:
+                if doubt := meta_layout_doubt(pair):
+                    report.unchecked.append(doubt)
+                else:
+                    findings += form_findings(pair, symptom)
         findings += aliasing_findings(pair)
         known = {*before.results, *(Slot("attribute", path) for path in renamed.values())}
         findings += carried_state_findings(pair, known)
     exact = all(equal(new.value, old.value) for new, old in results.values())
-    return Report(one_per_cause(findings), [*report.unchecked, *_not_compared(pair)], exact)
+    unchecked = [*report.unchecked, *_not_compared(pair)]
+    return Report(one_per_cause(findings), unchecked, exact, report.loss)
 
 
 def _output_count_finding(pair: Pair, before: int, after: int) -> Finding:
@@ -97,6 +113,8 @@ def _not_compared(pair: Pair) -> list[str]:
 
 def unchecked_results(run: Run) -> list[str]:
     values = [result.value for result in run.outputs.values()]
+    if untried := [name for name in run.crashes if isinstance(run.steps[name].error, NotTried)]:
+        return [f"{listed(untried)} went untried, as calls of that operator keep being fatal"]
     if run.blocked:
         return ["a crash kept some outputs from being computed"]
     if not has_data(values):

@@ -15,8 +15,8 @@ from workbench.checks.operators import missing_kernel
 from workbench.checks.pair import Pair
 from workbench.checks.strides import resolve_shape, view_obstacles
 from workbench.compare.tensors import equal
-from workbench.core.errors import summarize
 from workbench.core.finding import Finding
+from workbench.core.hazards import NotTried, outcome_of
 from workbench.core.lineage import Lineage
 from workbench.core.program import op_name
 from workbench.core.run import Step
@@ -32,6 +32,7 @@ class Crash:
     finding: Finding
     pattern: Hashable
     behind: frozenset[str]  # Old nodes that the site and its cause take the place of.
+    was_tried: bool = True
 
 
 def crashes_in(pair: Pair) -> list[Crash]:
@@ -89,7 +90,7 @@ def _crash(pair: Pair, name: str) -> Crash:
         lines, why.help = missing.lines, missing.help
     else:
         lines = [
-            f"`{name}` raises {summarize(step.error)}",
+            f"`{name}` {outcome_of(step.error)}",
             *_argument_lines(node, step, args, kwargs),
         ]
     pattern = why.pattern or (op_name(node), type(step.error).__name__)
@@ -97,6 +98,7 @@ def _crash(pair: Pair, name: str) -> Crash:
         finding_at("crash", pair.after, name, lines, why),
         pattern,
         _behind(pair, [name, *why.related]),
+        not isinstance(step.error, NotTried),
     )
 
 

@@ -31,6 +31,20 @@ def layout_symptoms(pairs: Mapping[Slot, tuple[Result, Result]]) -> list[Symptom
     ]
 
 
+def meta_layout_doubt(pair: Pair) -> str:
+    """Some meta kernels give a contiguous result where the real ones keep channels_last."""
+    if pair.runner.device.type != "meta":
+        return ""
+    for program, run in ((pair.after, pair.after_run), (pair.before, pair.before_run)):
+        for name, step in run.steps.items():
+            if not step.blocks or "memory_format" in program.nodes[name].kwargs:
+                continue
+            orders = aspect([*step.inputs.values()], "dim_order"), aspect(step.value, "dim_order")
+            if (0, 2, 3, 1) in orders[0] and (0, 1, 2, 3) in orders[1]:
+                return f"output strides differ, but a real `{name}` may keep channels_last"
+    return ""
+
+
 def _show(value: object, name: str) -> str:
     if name != "layout":
         return f"{name} {show_aspect(value, name)}"

@@ -12,6 +12,7 @@ from workbench.checks.operators import registration_findings, unrun_notes, unrun
 from workbench.checks.pair import Pair
 from workbench.compare.changes import Changes, Side
 from workbench.compare.matching import match_by_values
+from workbench.compare.noise import NoiseBound
 from workbench.compare.tensors import Tolerance
 from workbench.core.finding import Finding
 from workbench.core.record import StageRecord, lineage_between
@@ -42,7 +43,9 @@ class Judge:
         assert before.run is not None and after.run is not None
         lineage = lineage_between(self._records, before.index, after.index)
         sides = before.program, before.run, after.program, after.run
-        return Pair(*sides, lineage, self._runner, self._tolerance)
+        between = self._records[before.index + 1 :]
+        bound = NoiseBound.across(record.min_snr for record in between if record.changed)
+        return Pair(*sides, lineage, self._runner, bound or self._tolerance)
 
     def run_and_compare(self, trusts_metadata: bool) -> None:
         record, last = self._record, self._last
@@ -74,6 +77,7 @@ class Judge:
     def _check_behaviour(self, pair: Pair) -> None:
         record, ledger, report = self._record, self._ledger, compare_behaviour(pair)
         record.exact, record.unchecked = report.exact, tuple(report.unchecked)
+        record.loss = report.loss
         crashes = [fault.finding for fault in ledger.faults if fault.finding.kind == "crash"]
         own = [finding for finding in crashes if finding.stage_index == record.index]
         at_crashes = {name for finding in own for name in (*finding.sites, *finding.related)}

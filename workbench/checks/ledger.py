@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
+from workbench import _torch
 from workbench.checks.crash import Crash, fold_crashes
 from workbench.core.finding import Finding
+from workbench.core.places import Place
+from workbench.core.program import Program, op_name
 from workbench.core.record import Fault, StageRecord
 
 _NUMERIC = ("shape", "dtype", "nonfinite", "values")
@@ -15,7 +18,7 @@ class Ledger:
     """The faults of all earlier stages, brought up to date for a new one."""
 
     def __init__(self, earlier: Sequence[StageRecord], record: StageRecord) -> None:
-        self._record = record
+        self._earlier, self._record = earlier, record
         # What only probes or gradients show is followed in runs of their own.
         self._before = [f for f in earlier[-1].faults if not f.finding.is_hidden] if earlier else []
         self.faults = [
@@ -37,7 +40,9 @@ class Ledger:
     ) -> None:
         """`stage` is the guilty one, if that is not the stage in which the findings were made."""
         for finding in findings:
-            placed = placed_in(stage or self._record, finding)
+            guilty = stage or self._record
+            before = self._earlier[guilty.index - 1].program if guilty.index else None
+            placed = placed_in(guilty, finding, before)
             self.faults.append(Fault(placed, frozenset(nodes_now or finding.sites)))
 
     def repair(self, positions: Iterable[int]) -> None:
@@ -57,7 +62,7 @@ class Ledger:
                 owners = known
             if owners:
                 still.setdefault(owners[0], set()).update(crash.finding.sites)
-            else:
+            elif crash.was_tried:
                 new.append(crash)
         for position, sites in still.items():
             self.faults[position] = replace(self.faults[position], nodes=frozenset(sites))
@@ -108,13 +113,17 @@ class Ledger:
                 self.repair([position])
 
 
-def placed_in(stage: StageRecord, finding: Finding) -> Finding:
+def placed_in(stage: StageRecord, finding: Finding, before: Program | None = None) -> Finding:
     """The finding with its guilty stage, and with its node's place in the model."""
     finding = replace(finding, stage=stage.name, stage_index=stage.index)
     if finding.node is None:
         return finding
     program, name = stage.program.find(finding.node)
-    place = program.place(name)
+    # The output node has no line in the model, but what it used to return has.
+    gone = (before.place(old) for old in finding.removed if before and old in before.nodes)
+    place = program.place(name) or next(gone, Place())
+    if _torch.operator_of(program.nodes[name].target):
+        finding = replace(finding, op_name=op_name(program.nodes[name]))
     return replace(finding, source=place.source, source_code=place.code, module=place.module)
 
 

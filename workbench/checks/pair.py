@@ -9,6 +9,7 @@ from workbench.compare.changes import Changes, Side
 from workbench.compare.tensors import Tolerance
 from workbench.core.finding import Finding
 from workbench.core.lineage import Lineage
+from workbench.core.loss import Loss
 from workbench.core.program import CALLS, Program
 from workbench.core.run import Run
 from workbench.core.values import aspect, leaves
@@ -20,6 +21,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     exact: bool = True
+    loss: Loss | None = None
 
 
 @dataclass

@@ -53,6 +53,10 @@ class Side:
         step = self.run.steps.get(name) if self.run else None
         return step.value if step and step.has_value else None
 
+    def form(self, name: str) -> Any:
+        """A value with the right shape, dtype and strides, at no cost if the run was evicted."""
+        return self.run.outline.get(name) if self.run and self.run.is_evicted else self.value(name)
+
     def body(self, path: str) -> "Side":
         runs = self.run.body_runs(path) if self.run else []
         return Side(self.program.bodies[path], runs[0] if runs else None)
@@ -177,7 +181,7 @@ class Changes:
         return identity(new) == identity(old)
 
     def _effects(self, name: str, old_name: str) -> list[Field]:
-        new, old = self.after.value(name), self.before.value(old_name)
+        new, old = self.after.form(name), self.before.form(old_name)
         if new is None or old is None or new is old:
             return []
         fields = [

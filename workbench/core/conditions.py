@@ -7,6 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
+from workbench import _torch
+from workbench.core.errors import WorkbenchError
+from workbench.core.hazards import OUT_OF_MEMORY_HELP, DeviceLost, OutOfMemory, is_out_of_memory
+
 
 class _Collector:
     """Keeps full garbage collections to a small share of the time.
@@ -43,6 +47,27 @@ _COLLECTOR = _Collector()
 
 
 @contextlib.contextmanager
+def _full_precision() -> Iterator[None]:
+    """TF32 and cuDNN's search for a kernel make equal calls differ by more than rounding."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    wanted = [
+        (cudnn, "benchmark", False),
+        (cudnn, "deterministic", True),
+        (matmul, "allow_fp16_reduced_precision_reduction", False),
+        (matmul, "allow_bf16_reduced_precision_reduction", False),
+    ]
+    saved = [(holder, name, getattr(holder, name)) for holder, name, _ in wanted]
+    try:
+        for holder, name, value in wanted:
+            setattr(holder, name, value)
+        with _torch.without_tf32():
+            yield
+    finally:
+        for holder, name, value in saved:
+            setattr(holder, name, value)
+
+
+@contextlib.contextmanager
 def working_conditions() -> Iterator[None]:
     """Leave inference mode, whose tensors cannot be traced or shared. The grad mode stays."""
     grad = torch.is_grad_enabled()
@@ -50,5 +75,14 @@ def working_conditions() -> Iterator[None]:
         _COLLECTOR.older_objects_set_aside(),
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
+        _full_precision(),
     ):
-        yield
+        try:
+            yield
+        except DeviceLost as lost:
+            raise lost.as_error() from lost
+        except (OutOfMemory, MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error) if isinstance(error, OutOfMemory) else "memory ran out"
+            raise WorkbenchError(cause, OUT_OF_MEMORY_HELP) from error

@@ -2,7 +2,7 @@
 
 import os
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from workbench.core.probe import Probe
@@ -54,6 +54,8 @@ class Finding:
     slots: frozenset[Slot] = frozenset()  # Where it shows.
     by_rounding: bool = False  # The pass only rounds differently, and a later step magnifies that.
     probe: Probe | None = None  # The input that shows it, where the example does not.
+    op_name: str | None = field(default=None, compare=False)  # `op` as people write it.
+    title: str = ""  # The headline, where no pass is to blame.
 
     @property
     def is_hidden(self) -> bool:
@@ -62,10 +64,12 @@ class Finding:
 
     @property
     def headline(self) -> str:
+        if self.title:
+            return self.title
         who = f"pass {self.stage_index} `{self.stage}`" if self.stage_index else "`trace`"
         if self.node is None:
             return f"{who} {'raises' if self.kind == 'pass_raised' else 'breaks the graph'}"
-        op = "" if self.op == self.node else f" ({self.op})"
+        op = "" if self.op == self.node else f" ({self.op_name or self.op})"
         more = f", and {len(self.sites) - 1} more like it" if len(self.sites) > 1 else ""
         return f"{who} {_VERBS.get(self.kind, 'breaks')} `{self.node}`{op}{more}"
 

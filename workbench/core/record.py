@@ -7,11 +7,12 @@ from typing import Literal
 
 from workbench.core.finding import Finding
 from workbench.core.lineage import Lineage
+from workbench.core.loss import Loss
 from workbench.core.program import Program
 from workbench.core.run import Run
 
 Status = Literal[
-    "failed", "repaired", "inherits", "not run", "unchecked", "unchanged", "exact", "close"
+    "failed", "repaired", "inherits", "not run", "unchecked", "unchanged", "exact", "close", "lossy"
 ]
 
 
@@ -51,6 +52,8 @@ class StageRecord:
     applied: bool = True  # False if the pass gave no graph.
     usable: bool = True  # False if the next pass cannot be given this graph.
     confirmed: bool = False  # By a plain, whole run.
+    min_snr: float | None = None  # If the pass is declared lossy.
+    loss: Loss | None = None
     drift: float | None = None
     pass_seconds: float = 0.0
     check_seconds: float = 0.0
@@ -77,7 +80,9 @@ def status_of(record: StageRecord, faults: Sequence[Fault]) -> Status:
         return "inherits"
     if record.unchecked:
         return "unchecked"
-    return "unchanged" if not record.changed else "exact" if record.exact else "close"
+    if not record.changed:
+        return "unchanged"
+    return "exact" if record.exact else "close" if record.min_snr is None else "lossy"
 
 
 def verdict_of(faults: Sequence[Fault]) -> Finding | None:

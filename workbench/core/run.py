@@ -1,9 +1,9 @@
 """What happened when a graph ran on one device with one set of inputs."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from workbench._torch import pytree
 from workbench.core.inputs import Inputs
 from workbench.core.nested import is_jagged
 from workbench.core.storage import Block
-from workbench.core.values import tensors_in
+from workbench.core.values import is_plain, map_tensors, tensors_in
 
 _CONTAINERS = (tuple, list, dict)
 
@@ -69,6 +69,29 @@ class Run:
     results: dict[Slot, Result]
     blocked: frozenset[Slot] = frozenset()  # Results that a crash kept from being computed.
     setting: Setting | None = None
+    restore: Callable[["Run"], None] | None = field(default=None, repr=False, compare=False)
+    outline: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def evict(self) -> None:
+        """Drop the values until they are read again. `outline` keeps their forms, without data."""
+        self.outline = {
+            name: map_tensors(_without_data, step.value) for name, step in self.steps.items()
+        }
+        _ = self.crashes, self.has_jagged  # Cached, since answering them needs the steps.
+        for name in ("steps", "results", "outputs"):
+            vars(self).pop(name, None)
+
+    @property
+    def is_evicted(self) -> bool:
+        return "steps" not in vars(self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in ("steps", "results") or self.restore is None:
+                raise AttributeError(name)
+            self.restore(self)
+            return vars(self)[name]
 
     @cached_property
     def crashes(self) -> list[str]:
@@ -110,6 +133,12 @@ class Run:
         ]
         steps = [step for step in found if step is not None]
         return next((step for step in steps if step.error), steps[0] if steps else None)
+
+
+def _without_data(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_plain(tensor):
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def output_labels(output: Any) -> list[str]:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
+from workbench.core.hazards import Site, guarded
 from workbench.core.inputs import Inputs
+from workbench.core.program import op_name
 from workbench.core.randomness import generators, seeded
 from workbench.core.run import Setting
 from workbench.core.storage import Copier
@@ -28,10 +30,11 @@ def call_node(
     """`rewrite` may change the node's literal arguments for this call."""
     written = rewrite((node.args, node.kwargs)) if rewrite else (node.args, node.kwargs)
     args, kwargs = torch.fx.map_arg(written, lambda source: value_of(source.name))
-    if node.op == "call_method":
-        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     target: Any = module if node.op == "call_module" else node.target
-    return target(*args, **kwargs)
+    site, given = Site("node", op_name(node), node.name), (args, kwargs)
+    if node.op == "call_method":
+        return guarded(site, given, lambda: getattr(args[0], target)(*args[1:], **kwargs))
+    return guarded(site, given, lambda: target(*args, **kwargs))
 
 
 def overhear(body: nn.Module, names: list[str], device: torch.device, calls: list[Setting]) -> None:
@@ -59,6 +62,8 @@ def surroundings(device: torch.device, seed: int, setting: Setting | None) -> It
     """Those of a fresh run, or else those in which a body was called."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
         stack.enter_context(seeded([device], seed))
         if setting:
             for generator, state in zip(generators([device]), setting.random_states, strict=True):

@@ -1,7 +1,6 @@
 """One run of one program, a node at a time."""
 
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -24,6 +23,7 @@ from workbench.execution.calls import call_node, overhear, surroundings
 from workbench.execution.effects import Effects, effects_of, inputs_named, poison
 from workbench.execution.memory import Memory
 from workbench.execution.shadow import Shadow
+from workbench.execution.stopwatch import Stopwatch
 
 
 class Execution:
@@ -45,7 +45,7 @@ class Execution:
         self.program, self.steps = program, dict[str, Step]()
         self._inputs, self._device = inputs, device
         self._generators = randomness.generators([device])
-        self._memory = Memory()
+        self._memory, self._stopwatch = Memory(), Stopwatch(device)
         self._known: dict[Hashable, list[Step]] = defaultdict(list)
         # Jagged tensors of different runs cannot be combined, though their offsets be equal.
         earlier = list(previous.steps.values()) if previous and not previous.has_jagged else []
@@ -154,12 +154,12 @@ class Execution:
                 values[name] = self._private_copy(*modules, shadow, heard)
             module = values.get(node.name)
         before = randomness.state_of(self._generators) if effects.may_draw else None
-        started = time.perf_counter()
+        self._stopwatch.start()
         try:
             value = call_node(node, values.__getitem__, module)
         except Exception as error:
             step.error = error.with_traceback(None)
-        step.seconds = time.perf_counter() - started
+        step.seconds = self._stopwatch.stop()
         if effects.may_draw and randomness.state_of(self._generators) != before:
             step.drew_from = before
         for path, settings in heard.items():

@@ -57,6 +57,11 @@ class Placement:
     def _tensor(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.home:
             return tensor
+        if tensor.is_nested and self.device.type == "meta":
+            raise WorkbenchError(
+                "a nested tensor's sizes are data, which the meta device does not hold",
+                "leave `device` out",
+            )
         return self._copier(tensor) if is_plain(tensor) else tensor.to(self.device)
 
     def program(self, program: Program) -> Program:

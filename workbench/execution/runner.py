@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from workbench.core.hazards import Site, guarded
 from workbench.core.inputs import Inputs, call_arguments
 from workbench.core.lineage import Lineage
 from workbench.core.modules import copy_module, named_tensors
@@ -76,7 +77,8 @@ class Runner:
         values = map_tensors(copier, inputs.values)
         args, kwargs = call_arguments(module, values)
         with surroundings(self.device, self.seed, self.setting):
-            output = module.forward(*args, **kwargs)
+            site, given = Site("whole", "the generated code"), (module, values)
+            output = guarded(site, given, lambda: module.forward(*args, **kwargs))
         return plain_run(output, inputs, values, placed.tensors, named_tensors(module))
 
 

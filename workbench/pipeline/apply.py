@@ -4,6 +4,7 @@ import inspect
 import time
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -12,7 +13,9 @@ from torch.fx import Graph, GraphModule
 from workbench import _torch
 from workbench.core import codegen
 from workbench.core.errors import WorkbenchError
+from workbench.core.hazards import Site, guarded
 from workbench.core.inputs import Inputs
+from workbench.core.limits import require_few_nodes
 from workbench.core.lineage import Evidence
 from workbench.core.modules import copy_module
 from workbench.core.program import Program
@@ -94,7 +97,8 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs, spare: Spar
         try:
             given = held if form == "program" else _graph_module(held)
             subject = held.graph if form == "graph" else given
-            returned = step(subject, held) if as_program else step(subject)
+            call = partial(step, subject, held) if as_program else partial(step, subject)
+            returned = guarded(Site("pass", step.name), program.module, call)
         except (Exception, SystemExit) as error:
             return Application(error=error, seconds=time.perf_counter() - started)
         seconds = time.perf_counter() - started
@@ -102,6 +106,7 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs, spare: Spar
     if given is not held and isinstance(result, GraphModule):
         # A graph that the pass reports as not modified is dropped, as the program's manager would.
         result = _torch.with_graph_module(held, given if modified is False else result)
+    require_few_nodes(len(_graph_module(result).graph.nodes), f"the graph from `{step.name}`")
     application = Application(modified=modified, seconds=seconds)
     application.evidence = watcher.finish(_graph_module(result))
     remove_stamps(_graph_module(result))

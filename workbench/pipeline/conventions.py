@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from workbench.core.errors import WorkbenchError, summarize
+from workbench.core.limits import require_few_passes
 from workbench.pipeline.binding import holds_program, rebound
 
 Form = Literal["module", "graph", "program"]
@@ -56,11 +57,14 @@ class Pass:
         """Whether it works on the graph inside an ExportedProgram, whose weights are inputs."""
         return self.form != "program" and (
             _program_parameter(self.function) is not None
+            or _passes_program_on(self.function)
             or holds_program(self.function)
             or any(rule(_innermost(self.function)) for rule in LIFTED_RULES)
         )
 
     def __call__(self, subject: Any, program: ExportedProgram | None = None) -> Any:
+        if _passes_program_on(self.function):
+            return self.function(subject, program)
         function = self.function if program is None else rebound(self.function, program)
         if parameter := _program_parameter(function):
             function = function(**{parameter: program})
@@ -113,7 +117,11 @@ def expand(passes: object, settings: Any = None) -> list[Pass | Repeat]:
     if callable(passes) or isinstance(passes, (str, bytes, dict, set, Tensor)):
         return [_recognise(passes, settings)]
     if isinstance(passes, Iterable):
-        return [item for entry in passes for item in expand(entry, settings)]
+        found: list[Pass | Repeat] = []
+        for entry in passes:
+            found += expand(entry, settings)
+            require_few_passes(len(found))
+        return found
     return [_recognise(passes, settings)]
 
 
@@ -133,7 +141,7 @@ def _expand_manager(manager: Any, settings: Any) -> list[Pass | Repeat]:
                 f"the manager's constraints cannot be met: {summarize(error)}",
                 "remove the circular constraint, or pass the passes as a list",
             ) from error
-    inner = expand(list(manager.passes), settings)
+    inner = expand(iter(manager.passes), settings)
     rounds = getattr(manager, "steps", 1)
     if inner and isinstance(rounds, int) and rounds > 1:
         stages = sum(isinstance(item, Pass) for item in inner)
@@ -158,6 +166,11 @@ def _recognise(function: Any, settings: Any) -> Pass:
     built = functools.partial(function, **{parameter: None}) if parameter else function
     _require_call(built, (), name)
     return Pass(name, function, _form_of(kind, 1))
+
+
+def _passes_program_on(function: Any) -> bool:
+    """Whether it wraps a pass that needs the program, and takes that as a second argument."""
+    return getattr(function, "needs_program", False) is True
 
 
 def _innermost(function: Any) -> Any:

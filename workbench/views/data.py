@@ -67,6 +67,9 @@ def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
     return {
         "name": record.name,
         "status": status_of(record, snapshot.records[-1].faults),
+        "snr": record.loss.snr
+        if record.loss and math.isfinite(record.loss.snr or math.nan)
+        else None,
         "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
         "added": len(diff.added),
         "removed": len(diff.removed),

@@ -7,7 +7,7 @@ from html import escape
 from workbench.compare.changes import Changes, show_call
 from workbench.core.finding import Finding
 from workbench.core.record import StageRecord, Status, status_of, verdict_of
-from workbench.views import dot, memory, text
+from workbench.views import dot, loss, memory, text
 from workbench.views.diff import Diff
 from workbench.views.layout import LayoutError, to_svg
 
@@ -21,6 +21,7 @@ MARKS: dict[Status, tuple[str, str]] = {
     "unchanged": ("·", _GREY),
     "exact": ("✓", _GREEN),
     "close": ("≈", _GREEN),
+    "lossy": ("~", _GREEN),
 }
 _CELL = 'style="text-align:left;padding:2px 10px;white-space:nowrap'
 
@@ -42,6 +43,7 @@ def stage_html(record: StageRecord, status: Status, findings: Sequence[Finding],
     mark, colour = MARKS[status]
     head = _block(f"{mark} {text.stage_text(record, status, (), diff)}", colour)
     found = [finding_html(finding, diff.changes) for finding in findings]
+    found += [loss.loss_html(record.loss, record.program)] if record.loss else []
     return _frame(head, *found, diff._repr_html_() if len(diff) else "")
 
 

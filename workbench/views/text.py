@@ -32,6 +32,7 @@ def closing_lines(
             reasons.setdefault(reason, []).append(record.name)
     lines = [f"note: in {_stages(names)}, {reason}" for reason, names in reasons.items()]
     lines += [f"note: {line}" for line in last.coverage]
+    lines += [f"note: `{r.name}` is lossy: {r.loss}" for r in records if r.loss and not r.exact]
     if pending:
         lines.append(f"note: {_stages(pending)} did not run; lowering.resume() goes on")
     if disabled:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from workbench.checks.edits import listed
 from workbench.checks.ledger import placed_in
@@ -59,6 +60,9 @@ class _Checker:
             return skipped  # Its status says so already.
         if not has_data([result.value for result in record.run.outputs.values()]):
             return replace(skipped, unchecked=("gradients were not compared: there is no data",))
+        if record.min_snr is not None:
+            reason = "gradients are not compared across a lossy pass"
+            return replace(skipped, unchecked=(reason,))
         try:
             return self._compare(record, skipped)
         except CannotDifferentiate as error:
@@ -73,7 +77,8 @@ class _Checker:
 
     def _reference(self, record: StageRecord) -> int | None:
         """The last stage that runs backward and has the same faults going forward."""
-        earlier = (o.source for o in reversed(self._outcomes) if o.runs)
+        since = takewhile(lambda o: o.source.min_snr is None, reversed(self._outcomes))
+        earlier = (o.source for o in since if o.runs)
         return next((r.index for r in earlier if _open_faults(r) == _open_faults(record)), None)
 
     def _compare(self, record: StageRecord, outcome: Outcome) -> Outcome:

@@ -98,6 +98,8 @@ class Lane:
         if finding.by_rounding and (family == "values" or finding.severity == "warning"):
             return f"`{finding.node}` magnifies a difference in rounding"
         stages = records[finding.stage_index - 1], records[finding.stage_index]
+        if finding.kind == "values" and stages[1].min_snr is not None and family != "given":
+            return "a lossy pass is not held to its bound on inputs unlike the example"
         if finding.kind == family == "layout" and not _dropped_a_format(finding, *stages):
             return "an output follows the input's strides in another way"
         return None

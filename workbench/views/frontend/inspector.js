@@ -63,6 +63,19 @@ export function createInspector(store) {
     );
   }
 
+  function noise() {
+    const { loss } = store.stage;
+    const bar = ({ node, module, share, text, over }) =>
+      h(
+        "div.noise",
+        { title: module },
+        link(node, store.state.stage),
+        h("span", {}, over && "✗ ", text),
+        h("div.level", { style: `width: ${100 * share}%`, "data-over": over }),
+      );
+    return loss && section("Noisiest nodes", h("p.muted", {}, loss.text), loss.bars.map(bar));
+  }
+
   function result(node, against) {
     const alike = JSON.stringify(node.before) === JSON.stringify(node.after);
     return [
@@ -125,6 +138,7 @@ export function createInspector(store) {
             ]),
           ),
         ),
+      !removed && noise(),
       section("Where it differs", node.errorMap && errorMap(node.errorMap)),
       node.arguments.length > 0 && section("Arguments", pairs(node.arguments.map(argument))),
       (node.after || node.before || !node.ran) && section("Result", result(node, against)),
@@ -174,6 +188,7 @@ export function createInspector(store) {
         ]),
         notes.map((note) => h("p.scattered", {}, prose(note))),
       ),
+      noise(),
       section("Keys", h("div.keys", {}, pairs(KEYS))),
     ];
   }

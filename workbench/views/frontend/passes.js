@@ -11,6 +11,7 @@ const MEANINGS = {
   unchanged: "changed nothing",
   exact: "same results, bit for bit",
   close: "same results, up to rounding",
+  lossy: "other results, within its bound on noise",
 };
 
 // A stage that was not fully checked is never passed off as idle.

@@ -76,7 +76,8 @@ class Inspector:
         key = operator, *{(t.device, t.layout, t.is_nested, t.is_quantized) for t in tensors}
         if key not in self._kernels:
             table = dispatch_table(operator, *tensors)
-            shown = [row for row in table.rows if row.is_usual or row.selected]
+            is_custom = operator.namespace not in ("aten", "prims")
+            shown = [row for row in table.rows if row.is_usual or row.selected or is_custom]
             rows = [[row.key, row.text, row.selected] for row in shown]
             self._kernels[key] = {"rows": rows, "outcome": table.outcome}
         return self._kernels[key]

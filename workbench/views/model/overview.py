@@ -7,7 +7,7 @@ from typing import Any
 from workbench.core.finding import Finding
 from workbench.core.record import status_of
 from workbench.core.values import dtype_name, is_inexact, tensors_in
-from workbench.views import text
+from workbench.views import loss, text
 from workbench.views.model.facts import number
 from workbench.views.model.snapshot import Snapshot
 from workbench.views.notebook import MARKS
@@ -67,6 +67,8 @@ def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
         "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
         "counts": [len(diff.added), len(diff.removed), len(diff.changed)] if changed else [0, 0, 0],
         "drift": number(record.drift),
+        "loss": record.loss
+        and {"text": str(record.loss), "bars": loss.bars(record.loss, record.program)},
         "passSeconds": number(record.pass_seconds),
         "checkSeconds": number(record.check_seconds),
         "notes": list(record.notes + record.unchecked),

@@ -1,0 +1,53 @@
+"""torchao's pt2e flow as passes. Importing this does not import torchao."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.modules import named_tensors
+from workbench.core.values import map_tensors
+from workbench.pipeline.conventions import lossy
+
+
+def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float = 20.0) -> list[Any]:
+    """The stages `prepare`, `calibrate` and `convert`, of which the last is lossy.
+
+    Args:
+        quantizer: A pt2e quantizer, such as an `XNNPACKQuantizer`.
+        batches: The calibration inputs, each a tuple of arguments or one tensor.
+        min_snr: The signal-to-noise ratio, in decibels, that the outputs must keep.
+    """
+    try:
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    except ImportError as error:
+        raise WorkbenchError("quantization needs torchao", "pip install torchao") from error
+    if not hasattr(quantizer, "annotate"):
+        raise WorkbenchError(
+            f"a {type(quantizer).__name__} is not a pt2e quantizer",
+            "pass an instance of torchao.quantization.pt2e.quantizer.Quantizer",
+        )
+    is_list = isinstance(batches, Iterable) and not isinstance(batches, Tensor)
+    # Held as a list, because `replace` and `fixes` calibrate again.
+    calls = [(b,) if isinstance(b, Tensor) else b for b in batches] if is_list else []
+    if not calls or not all(isinstance(call, (tuple, list)) for call in calls):
+        raise WorkbenchError(
+            "there are no calibration batches", "pass a list of argument tuples, such as [(x,)]"
+        )
+
+    def prepare(gm: GraphModule) -> GraphModule:
+        return prepare_pt2e(gm, quantizer)
+
+    def calibrate(gm: GraphModule) -> None:
+        devices = [t.device for t in named_tensors(gm).values() if t.device.type != "cpu"]
+        with torch.no_grad():
+            for call in calls:
+                gm(*map_tensors(lambda t: t.to(*devices[:1], copy=True), call))
+
+    def convert(gm: GraphModule) -> GraphModule:
+        return convert_pt2e(gm)
+
+    return [prepare, calibrate, lossy(convert, min_snr)]
