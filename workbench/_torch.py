@@ -55,7 +55,14 @@ def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._data_address(a) == torch._C._data_address(b)  # type: ignore[attr-defined]
 
 
+def is_small(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes <= 2**14
+
+
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    # Torch corrupts a shared storage that `resize_` grows, as observers do with their empty ones.
+    if is_small(tensor):
+        return tensor.clone()
     try:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # Memory from mmap, numpy or another allocator.
@@ -121,6 +128,27 @@ def operator_of(target: object) -> OpOverload | None:
 def is_dispatched(operator: OpOverload) -> bool:
     """False for one that only TorchScript knows, such as `aten.add.int`."""
     return torch._C._dispatch_has_kernel(operator.name())
+
+
+def operator_path(value: object) -> tuple[str, ...] | None:
+    """The way from `torch.ops` to a namespace, a packet or an operator."""
+    if value is torch.ops:
+        return ()
+    if isinstance(value, OpOverload):
+        return value.namespace, *value.__name__.split(".")
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        return tuple(value._qualified_op_name.split("::"))
+    if isinstance(value, HigherOrderOperator):
+        return "higher_order", value.name()
+    return (value.name,) if isinstance(value, torch._ops._OpNamespace) else None
+
+
+def registering_files(name: str) -> set[str]:
+    """The Python files that define an operator or its kernels."""
+    places = re.findall(r"registered at (.*\.py):", torch._C._dispatch_dump(name))
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
+    return {*places, *([code.co_filename] if code else ())}
 
 
 def operator_names() -> list[str]:
@@ -238,6 +266,10 @@ def take_code(module: GraphModule, source: GraphModule) -> None:
         source
     ).keys()
     vars(module).update({name: vars(source)[name] for name in generated})
+
+
+def codegen_of(graph: Graph) -> Any:
+    return graph._codegen
 
 
 def is_erased(node: Node) -> bool:

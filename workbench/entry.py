@@ -1,7 +1,9 @@
 """`trace` and `debug`: from a model to a `Lowering`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -12,6 +14,7 @@ from workbench.checks.malformed import malformed_findings
 from workbench.compare.tensors import Tolerance
 from workbench.core.conditions import working_conditions
 from workbench.core.errors import WorkbenchError
+from workbench.core.limits import MOST_PASSES
 from workbench.core.program import Program
 from workbench.decompose import decompose_pass, wants_decomposition
 from workbench.evaluate import trace_stage
@@ -49,6 +52,8 @@ def debug(
     gradients: bool = False,
     settings: Any = None,
     memory_budget: int | str | None = None,
+    isolate: bool | Literal["spawn"] = False,
+    timeout: float | None = None,
     reuse: bool = True,
     progress: bool | None = None,
 ) -> Lowering:
@@ -69,10 +74,15 @@ def debug(
         settings: The second argument of every `(gm, settings)` pass, also of those applied later.
         memory_budget: Bytes of activations to keep, or text such as "2GB". By default, half of
             what is free. What does not fit is computed again when it is needed.
+        isolate: Work in a child process, so that a death or a hang becomes a finding.
+        timeout: With `isolate`, the seconds after which one pass or node counts as hanging.
         reuse: False computes every node of every stage afresh. The findings are the same.
         progress: Whether to show a progress bar. By default, on long work that someone watches.
     """
+    options = dict(locals())
     _unfinished.clear()
+    if isolate or timeout is not None:
+        return _isolated(options)
     steps = expand(passes, settings)
     budget = parse_budget(memory_budget)
     bound, request = Tolerance.parse(tolerance), parse_request(probe)
@@ -105,6 +115,19 @@ def debug(
         _unfinished.append(lowering)
         error.add_note("workbench.unfinished() returns the stages that were finished.")
         raise
+
+
+def _isolated(options: dict[str, Any]) -> Lowering:
+    from workbench.isolation import proxy  # Only here is cloudpickle needed.
+
+    isolate, timeout = options.pop("isolate"), options.pop("timeout")
+    proxy.require_isolation_options(isolate, timeout)
+    # Each child goes through the passes again, and a generator would be spent.
+    passes = options["passes"]
+    passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
+    progress, options["passes"], options["progress"] = options["progress"], passes, False
+    spawn = isolate == "spawn" or proxy.must_spawn(options["device"])
+    return proxy.in_child(partial(debug, **options), spawn, timeout, progress)
 
 
 def unfinished() -> Lowering:

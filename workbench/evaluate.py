@@ -22,7 +22,7 @@ from workbench.compare.noise import NoiseBound
 from workbench.compare.tensors import Tolerance
 from workbench.core.errors import WorkbenchError, summarize
 from workbench.core.finding import Finding, Kind
-from workbench.core.hazards import OUT_OF_MEMORY_HELP, OutOfMemory, is_out_of_memory
+from workbench.core.hazards import OUT_OF_MEMORY_HELP, Fatal, OutOfMemory, is_out_of_memory
 from workbench.core.lineage import Lineage, inherit_places
 from workbench.core.program import Program
 from workbench.core.record import StageRecord, lineage_between
@@ -72,17 +72,25 @@ def trace_stage(
 ) -> tuple["Evaluator", StageRecord]:
     """Judge the traced graph against the eager model."""
     started = time.perf_counter()
-    # An exported program has no eager model but its own graph, which is about to run anyway.
-    eager = None if capturer.is_exported else capturer.run_eager(program)
     run = runner.run(program)
-    if eager is None:
-        eager = capturer.run_eager(program) if run.crashes else Run({}, run.results)
-    record = StageRecord(0, "trace", program, run=run, notes=capturer.notes)
+    # An exported program has no eager model but its own graph. One that kills its process at a
+    # node would kill it again, and tell less.
+    is_fatal = any(isinstance(run.steps[name].error, Fatal) for name in run.crashes)
+    is_own_reference = is_fatal or (capturer.is_exported and not run.crashes)
+    eager, notes = Run({}, run.results), capturer.notes
+    try:
+        eager = eager if is_own_reference else capturer.run_eager(program)
+    except WorkbenchError:
+        if capturer.device.type != "meta":
+            raise
+        is_own_reference = True
+        notes += ("the eager model cannot run without data, so the graph is not held against it",)
+    record = StageRecord(0, "trace", program, run=run, notes=notes)
     record.unchecked = tuple(unchecked_results(run))
     ledger = Ledger([], record)
     pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
     ledger.settle_crashes(crashes_in(pair), ())
-    if not (capturer.is_exported or run.crashes):
+    if not (is_own_reference or run.crashes):
         found = plain.against_eager(eager, program, run, runner, tolerance)
         if found and not plain.same_results(eager, capturer.run_eager(program)):
             record.unchecked += ("the model gives other results on every call, even when seeded",)

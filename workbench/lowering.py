@@ -32,6 +32,7 @@ from workbench.stage import Stage
 from workbench.views import data, display, html_file, notebook, tables, text
 from workbench.views.diff import Diff, changes_between
 from workbench.views.fixes import Fix, Fixes, steps_of
+from workbench.views.model.desk import Desk
 from workbench.views.model.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
 
@@ -214,15 +215,12 @@ class Lowering:
 
         Jupyter keeps a widget, and so this lowering and its tensors, until the widget's `close`.
         """
-        try:
-            from workbench.views.widget import Workbench
-        except ImportError as error:
-            raise WorkbenchError(
-                f"the interactive view needs {error.name}", "pip install anywidget"
-            ) from error
         if self._widget is None or self._widget.comm is None:
-            self._widget = Workbench(self)
+            self._widget = display.widget_of(self)
         return self._widget
+
+    def _desk(self) -> Desk:
+        return Desk(self)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the workbench as one file that needs no kernel or network, and holds no weights."""
@@ -400,7 +398,7 @@ class Lowering:
     def _advance(self, entry: Entry, evaluator: Evaluator, progress: Progress) -> None:
         if entry.enabled:
             require_few_passes(len(self._records))
-            name = self._plan.next_name()
+            name = self._plan.name_of(entry)
             progress.begin(name)
             record = evaluator.next_stage(self._records, entry.step, name)
             self._depth.expect(record)

@@ -44,12 +44,12 @@ class Plan:
 
     def named(self) -> Iterator[tuple[str, Entry]]:
         """A pass that is off keeps its name, so that switching it renames no other."""
-        taken = {"trace"}
+        taken, counts = {"trace"}, dict[str, int]()
         for entry in self.entries:
-            name, count = entry.step.name, 1
+            name = base = entry.step.name
             while name in taken:
-                count += 1
-                name = f"{entry.step.name}#{count}"
+                counts[base] = counts.get(base, 1) + 1
+                name = f"{base}#{counts[base]}"
             taken.add(name)
             yield name, entry
 

@@ -76,7 +76,7 @@ class Stage:
     @property
     def snr(self) -> float | None:
         """Of a lossy stage, the decibels that its worst output keeps against the stage before."""
-        return self._record.loss and self._record.loss.snr
+        return self._record.loss.snr if self._record.loss else None
 
     @property
     def worst_nodes(self) -> pd.DataFrame:

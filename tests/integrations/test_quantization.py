@@ -58,7 +58,7 @@ def test_the_node_with_an_outlier_is_ranked_first():
     verdict, worst = lowering.verdict, lowering["convert"].worst_nodes
     assert (verdict.kind, verdict.stage, verdict.node) == ("values", "convert", worst.index[0])
     assert "dB of signal over noise, not 20" in verdict.cause
-    assert worst.own_snr.is_monotonic_increasing
+    assert worst.output_snr.dropna().is_monotonic_increasing
     assert verdict.module == "3"
     assert worst.index[0] in lowering["convert"]._repr_html_()
 

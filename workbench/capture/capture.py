@@ -14,7 +14,7 @@ from workbench.capture.guard import Guard
 from workbench.capture.objects import copy_arguments, open_objects, tensors_inside
 from workbench.capture.recorder import record
 from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.hazards import Site, guarded
+from workbench.core.hazards import Fatal, Site, guarded
 from workbench.core.inputs import Inputs, placeholder_values
 from workbench.core.limits import require_few_nodes
 from workbench.core.meaning import meaning_of
@@ -91,7 +91,11 @@ class Capturer:
             self._open_results()
             try:
                 call = partial(export, self._model, *self._fresh_arguments(), dynamic_shapes)
-                return guarded(Site("whole", "torch.export"), self._arguments, call)
+                return guarded(Site("whole", "torch.export"), (), call)
+            except Fatal as error:
+                raise WorkbenchError(
+                    f"while it is traced, the model {error}", "make model(*args) work first"
+                ) from error
             except Exception as error:
                 return error
 
@@ -122,7 +126,7 @@ class Capturer:
             with self._guard.everything_restored(), seeded(self._devices):
                 self._open_results()
                 call = partial(record, self._model, *self._fresh_arguments(), self._guard.keep_any)
-                return guarded(Site("whole", "the recording"), self._arguments, call)
+                return guarded(Site("whole", "the recording"), (), call)
         except Exception as error:
             with self._guard.everything_restored(), seeded(self._devices):
                 self._call(self._fresh_arguments())
@@ -135,7 +139,7 @@ class Capturer:
     def _call(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         try:
             call = partial(self._model, *arguments[0], **arguments[1])
-            return guarded(Site("whole", "the model"), arguments, call)
+            return guarded(Site("whole", "the model"), (), call)
         except Exception as error:
             raise _rejected(error) from error
 

@@ -32,6 +32,7 @@ def compare_behaviour(pair: Pair) -> Report:
         return Report([_output_count_finding(pair, *counts)], exact=False)
     renamed = _renamed_attributes(pair)
     results = paired_results(before, after, renamed)
+    results = {slot: both for slot, both in results.items() if not _is_scratch(pair, slot)}
     findings, numeric = [], []
     for symptom in symptoms_in(results, pair.tolerance):
         if is_write_change(symptom):
@@ -60,6 +61,14 @@ def compare_behaviour(pair: Pair) -> Report:
     exact = all(equal(new.value, old.value) for new, old in results.values())
     unchecked = [*report.unchecked, *_not_compared(pair)]
     return Report(one_per_cause(findings), unchecked, exact, report.loss)
+
+
+def _is_scratch(pair: Pair, slot: Slot) -> bool:
+    """Whether it is the state of a module that some pass put in, such as an observer."""
+    if slot.kind != "attribute" or pair.traced is None or slot.key in pair.traced.tensors:
+        return False
+    called = pair.before.module.graph.find_nodes(op="call_module")
+    return any(str(slot.key).startswith(f"{node.target}.") for node in called)
 
 
 def _output_count_finding(pair: Pair, before: int, after: int) -> Finding:
@@ -114,7 +123,7 @@ def _not_compared(pair: Pair) -> list[str]:
 def unchecked_results(run: Run) -> list[str]:
     values = [result.value for result in run.outputs.values()]
     if untried := [name for name in run.crashes if isinstance(run.steps[name].error, NotTried)]:
-        return [f"{listed(untried)} went untried, as calls of that operator keep being fatal"]
+        return [f"{listed(untried)} went untried: such a call {run.steps[untried[0]].error}"]
     if run.blocked:
         return ["a crash kept some outputs from being computed"]
     if not has_data(values):

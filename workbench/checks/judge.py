@@ -45,7 +45,9 @@ class Judge:
         sides = before.program, before.run, after.program, after.run
         between = self._records[before.index + 1 :]
         bound = NoiseBound.across(record.min_snr for record in between if record.changed)
-        return Pair(*sides, lineage, self._runner, bound or self._tolerance)
+        return Pair(
+            *sides, lineage, self._runner, bound or self._tolerance, self._records[0].program
+        )
 
     def run_and_compare(self, trusts_metadata: bool) -> None:
         record, last = self._record, self._last

@@ -1,8 +1,11 @@
 """Judging a pass that changes numbers on purpose, and ranking the nodes that bring the noise."""
 
+import heapq
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from workbench.checks.edits import explain
 from workbench.checks.explanation import finding_at
@@ -10,13 +13,14 @@ from workbench.checks.pair import Pair, Report
 from workbench.checks.replay import take_numbers
 from workbench.checks.symptoms import Symptom
 from workbench.compare.noise import snr
-from workbench.compare.tensors import equal, gap
+from workbench.compare.tensors import equal, gap, same_shape
 from workbench.core.loss import Loss, NodeLoss
 from workbench.core.program import CALLS
 from workbench.core.run import Result, Slot
+from workbench.core.values import is_plain
 from workbench.execution.runner import borrow
 
-_NAMED = 3
+_NAMED, _MOST_RUNS = 3, 40
 _HELP = "calibrate on inputs like these, keep the worst nodes in full precision, or lower `min_snr`"
 
 
@@ -25,23 +29,23 @@ def loss_report(
 ) -> Report:
     ratios = {slot: snr(new.value, old.value) for slot, (new, old) in results.items()}
     known = [ratio for slot, ratio in ratios.items() if ratio is not None and slot.kind == "output"]
-    report = Report(loss=Loss(min(known, default=None), bound, _ranked(pair)))
+    ranked = _ranked(pair, symptoms[0].slot if symptoms else None)
+    report = Report(loss=Loss(min(known, default=None), bound, ranked))
     for slot, (new, old) in results.items():
         if ratios[slot] is None and (found := gap(new.value, old.value)) and found.count:
             report.unchecked.append(
                 f"{new.label} differs in {found.count} of {found.total} elements, "
                 "and holds no real numbers for a signal-to-noise ratio"
             )
-    assert report.loss is not None
     if symptoms:
-        first, worst = symptoms[0], report.loss.nodes[:_NAMED]
+        first, worst = symptoms[0], [n for n in ranked[:_NAMED] if n.output_snr is not None]
         lines = [first.describe()]
         if first.difference == "values":
             ratio = ratios[first.slot]
             lines = [f"{first.new.label} keeps {ratio:.1f} dB of signal over noise, not {bound:g}"]
         if worst:
-            listing = ", ".join(f"`{each.node}` ({each.own_snr:.1f} dB)" for each in worst)
-            lines.append(f"on the old inputs, the noisiest nodes are {listing}")
+            listing = ", ".join(f"`{each.node}` ({each.output_snr:.1f} dB)" for each in worst)
+            lines.append(f"with only one node's noise, it is worst for {listing}")
         name = worst[0].node if worst else first.new.node or pair.after.output
         why = explain(pair, name or "")
         why.help = _HELP
@@ -50,7 +54,16 @@ def loss_report(
     return report
 
 
-def _ranked(pair: Pair) -> tuple[NodeLoss, ...]:
+@dataclass(frozen=True)
+class _Source:
+    """The noise that one node brings in."""
+
+    loss: NodeLoss
+    old: str
+    noise: Tensor | None
+
+
+def _sources(pair: Pair) -> list[_Source]:
     """Run again with each node taking its counterpart's numbers, so that none inherits noise."""
     found = []
     with pair.runner.execution(pair.after, pair.before_run) as execution:
@@ -59,13 +72,54 @@ def _ranked(pair: Pair) -> tuple[NodeLoss, ...]:
             if not step.has_value:
                 borrow(execution, name, pair.before_run, pair.lineage)
                 continue
-            olds = [pair.before_run.steps[old].value for old in pair.counterparts(name)]
-            if node.op not in CALLS or any(equal(step.value, old) for old in olds):
+            olds = {old: pair.before_run.steps[old].value for old in pair.counterparts(name)}
+            if node.op not in CALLS or any(equal(step.value, value) for value in olds.values()):
                 continue
-            rated = [(ratio, old) for old in olds if (ratio := snr(step.value, old)) is not None]
+            rated = {old: r for old, v in olds.items() if (r := snr(step.value, v)) is not None}
             if rated:
-                own, old = max(rated, key=lambda entry: entry[0])
-                total = snr(pair.after_run.steps[name].value, old)
-                found.append(NodeLoss(name, own, -math.inf if total is None else total))
-                take_numbers(execution, name, old)
-    return tuple(sorted(found, key=lambda each: each.own_snr))
+                old = max(rated, key=rated.__getitem__)
+                total = snr(pair.after_run.steps[name].value, olds[old])
+                loss = NodeLoss(name, rated[old], -math.inf if total is None else total)
+                is_dense = isinstance(step.value, Tensor) and is_plain(step.value)
+                found.append(_Source(loss, old, step.value - olds[old] if is_dense else None))
+                take_numbers(execution, name, olds[old])
+    return found
+
+
+def _by_effect(pair: Pair, sources: list[_Source], slot: Slot) -> list[NodeLoss]:
+    """Rank by what a node's noise alone does to the old graph's result.
+
+    A node can look clean and do all the harm, as when an outlier hides what its neighbours lose.
+    Groups are tried together, and the most harmful one is split until the runs are used up.
+    """
+
+    def tried(start: int, end: int) -> tuple[float, int, int]:
+        noises = {s.old: s.noise for s in sources[start:end] if s.noise is not None}
+        with pair.runner.execution(pair.before, pair.before_run) as execution:
+            for name in pair.before.nodes:
+                step = execution.step(name)
+                if name in noises and step.has_value and same_shape(step.value, noises[name]):
+                    execution.overwrite(name, [(step.value, step.value + noises[name])])
+            result = execution.finish().results.get(slot)
+        ratio = snr(result.value, pair.before_run.results[slot].value) if result else None
+        return math.inf if ratio is None else ratio, start, end
+
+    groups, runs, alone = [tried(0, len(sources))] if sources else [], 0, list[NodeLoss]()
+    while groups and (runs < _MOST_RUNS or not alone):
+        ratio, start, end = heapq.heappop(groups)
+        if end - start == 1:
+            alone.append(replace(sources[start].loss, output_snr=ratio))
+            continue
+        middle, runs = (start + end) // 2, runs + 2
+        heapq.heappush(groups, tried(start, middle))
+        heapq.heappush(groups, tried(middle, end))
+    return sorted(alone, key=lambda each: (each.output_snr, pair.after.order[each.node]))
+
+
+def _ranked(pair: Pair, failing: Slot | None) -> tuple[NodeLoss, ...]:
+    sources = _sources(pair)
+    is_known = failing is not None and failing in pair.before_run.results
+    first = _by_effect(pair, sources, failing) if failing and is_known else []
+    named = {each.node for each in first}
+    rest = (source.loss for source in sources if source.loss.node not in named)
+    return (*first, *sorted(rest, key=lambda each: each.own_snr))

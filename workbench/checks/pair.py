@@ -33,6 +33,7 @@ class Pair:
     lineage: Lineage
     runner: Runner
     tolerance: Tolerance | None = None
+    traced: Program | None = None  # The first stage, which has the state that callers know of.
 
     @cached_property
     def changes(self) -> Changes:

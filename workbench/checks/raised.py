@@ -12,6 +12,7 @@ from workbench.checks.edits import Explanation, finding_at
 from workbench.compare.changes import show_call
 from workbench.core.errors import summarize
 from workbench.core.finding import Finding
+from workbench.core.hazards import Fatal
 from workbench.core.places import is_user_file
 from workbench.core.program import Program
 
@@ -24,6 +25,9 @@ _TORCH_REMEDY = (
 
 def raised_finding(error: BaseException, program: Program, is_builtin: bool) -> Finding:
     """`program` is the graph that the pass was given."""
+    if isinstance(error, Fatal):
+        lines = [f"the pass {error}", "later passes get the graph from before this one"]
+        return finding_at("pass_raised", program, None, lines, Explanation(help=_REMEDY))
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in frames if is_user_file(frame.f_code.co_filename)]
     lines = [f"the pass raised {summarize(error)}"]

@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where stages run (default: CUDA when present)")
     add("--probe", action="store_true", help="also try other legal inputs")
     add("--gradients", action="store_true", help="also compare gradients")
+    add("--isolate", action="store_true", help="survive a pass or kernel that kills its process")
+    add("--timeout", type=float, metavar="SECONDS", help="with --isolate, when a call is a hang")
     add("--strict", action="store_true", help="also fail on warnings and on unchecked stages")
     add("--html", type=Path, metavar="FILE", help="write the workbench as one file")
     add("--json", type=Path, metavar="FILE", help="write lowering.to_dict()")
@@ -39,7 +41,8 @@ def run(parsed: argparse.Namespace) -> int:
     # Passes come first: their module may register operators that a .pt2 file needs.
     passes = load_object(parsed.passes) if parsed.passes else ()
     model, args, options = load_model(parsed.model)
-    flags = {name: getattr(parsed, name) for name in ("device", "probe", "gradients")}
+    names = ("device", "probe", "gradients", "isolate", "timeout")
+    flags = {name: getattr(parsed, name) for name in names}
     lowering = debug(model, args, passes, **options | {k: v for k, v in flags.items() if v})
     print(lowering, flush=True)
     objection = objection_to(lowering, parsed.strict)

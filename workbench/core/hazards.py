@@ -31,7 +31,7 @@ class Fatal(Exception):
 
 
 class NotTried(Exception):
-    """Raised in place of a call like several that were fatal. Nothing is known of this one."""
+    """Stands for the result of a call that could not be made. It is nobody's fault."""
 
 
 class Watchdog(Protocol):
@@ -54,7 +54,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
-    """`given` is all that decides how the call goes."""
+    """`given` has a node's arguments, by which the same call is known in a later stage."""
     for watchdog in WATCHDOGS:
         watchdog.enter(site, given)
     try:

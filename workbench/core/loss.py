@@ -8,6 +8,7 @@ class NodeLoss:
     node: str
     own_snr: float  # With its inputs held to their old values: the noise that it brings in.
     snr: float  # As the stage runs, with the noise that it inherits.
+    output_snr: float | None = None  # Of a failing result, with this node's noise alone.
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,8 @@ class Loan:
 
     def can_go_on(self) -> bool:
         """Whether the lent tensors stand for the ones taken back, and cost no memory."""
-        shared = all(_torch.same_memory(*pair) for pair in self.lend.storages.values())
+        pairs = self.lend.storages.values()
+        shared = all(_torch.is_small(pair[0]) or _torch.same_memory(*pair) for pair in pairs)
         return shared and not self._is_stale
 
     def _keeps_original(self, lent: Tensor) -> bool:

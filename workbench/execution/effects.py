@@ -68,6 +68,14 @@ def inputs_named(node: Node, arguments: tuple[str, ...]) -> list[str]:
     return found
 
 
+def needs_data(node: Node, error: Exception) -> bool:
+    """Whether a failure on the meta device says nothing of how the node does on a real one."""
+    tags = getattr(_torch.operator_of(node.target), "tags", ())
+    by_data = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(tags)
+    is_indexing = getattr(node.target, "overloadpacket", None) is aten.index  # Only by a mask.
+    return isinstance(error, NotImplementedError) or (bool(by_data) and not is_indexing)
+
+
 def poison(tensor: torch.Tensor) -> None:
     """Make uninitialised memory the same in every run, and a read of it easy to see."""
     if tensor.is_floating_point() or tensor.is_complex():

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.core import randomness
+from workbench.core.hazards import NotTried
 from workbench.core.inputs import Inputs
 from workbench.core.modules import copy_module, named_tensors
 from workbench.core.nested import components
@@ -20,7 +21,7 @@ from workbench.core.run import Result, Run, Setting, Slot, Step, output_labels
 from workbench.core.storage import Block, Copier, Pool, rebase
 from workbench.core.values import is_plain, map_tensors, storage_id, tensors_in
 from workbench.execution.calls import call_node, overhear, surroundings
-from workbench.execution.effects import Effects, effects_of, inputs_named, poison
+from workbench.execution.effects import Effects, effects_of, inputs_named, needs_data, poison
 from workbench.execution.memory import Memory
 from workbench.execution.shadow import Shadow
 from workbench.execution.stopwatch import Stopwatch
@@ -159,6 +160,8 @@ class Execution:
             value = call_node(node, values.__getitem__, module)
         except Exception as error:
             step.error = error.with_traceback(None)
+            if self._device.type == "meta" and needs_data(node, error):
+                step.error = NotTried("cannot run without data")
         step.seconds = self._stopwatch.stop()
         if effects.may_draw and randomness.state_of(self._generators) != before:
             step.drew_from = before

@@ -5,7 +5,7 @@ import os
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -96,7 +96,11 @@ class Keeper:
             self._runs[key] = self._runs.pop(key)
             return
         sizes, keeper = _sizes(run), weakref.ref(self)
-        forget: Callable[[Any], Any] = lambda _: (alive := keeper()) and alive._forget(key)  # noqa: E731
+
+        def forget(_: object) -> None:
+            if alive := keeper():
+                alive._forget(key)
+
         self._runs[key] = weakref.ref(run, forget), sizes
         self.held_bytes += sum(size for block, size in sizes.items() if not self._holders[block])
         self._holders.update(sizes.keys())

@@ -76,8 +76,10 @@ def _repeats(first: Any, second: Any) -> bool:
 
 @functools.cache
 def _noise(device: torch.device) -> Tensor:
+    """Two periods, so that one can be cut out from any start."""
     generator = torch.Generator().manual_seed(0)
-    return (torch.rand(_NOISE_PERIOD, generator=generator, dtype=torch.float64) - 0.5).to(device)
+    period = torch.rand(_NOISE_PERIOD, generator=generator, dtype=torch.float64) - 0.5
+    return period.repeat(2).to(device)
 
 
 class Precise:
@@ -206,7 +208,8 @@ class Precise:
                 return tensor
             data = whole_storage(tensor, tensor.dtype)
             size = epsilon(like.dtype) * (1 if shake > 0 else -1)
-            period = _noise(data.device).roll(start)[: max(len(data), 1)] * size + 1
+            length = min(max(len(data), 1), _NOISE_PERIOD)
+            period = _noise(data.device).narrow(0, _NOISE_PERIOD - start, length) * size + 1
             factors = period.repeat(-(-len(data) // len(period)))[: len(data)]
             return rebase(tensor, data * factors)
 

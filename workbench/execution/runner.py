@@ -77,8 +77,9 @@ class Runner:
         values = map_tensors(copier, inputs.values)
         args, kwargs = call_arguments(module, values)
         with surroundings(self.device, self.seed, self.setting):
-            site, given = Site("whole", "the generated code"), (module, values)
-            output = guarded(site, given, lambda: module.forward(*args, **kwargs))
+            output = guarded(
+                Site("whole", "the generated code"), (), lambda: module.forward(*args, **kwargs)
+            )
         return plain_run(output, inputs, values, placed.tensors, named_tensors(module))
 
 

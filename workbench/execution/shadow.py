@@ -1,19 +1,26 @@
 """Letting an operator write to copy-on-write stand-ins, and finding out whether it did."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 
 from torch import Tensor
 
+from workbench import _torch
 from workbench.core.storage import Block, Copier, Pool, rebase, same_bytes
 from workbench.core.values import has_storage, storage_id
 from workbench.execution.memory import Memory
+
+
+def _stand_in(certain: Collection[int], data: Tensor) -> Tensor:
+    """What is sure to be written may also be resized, which a shared storage does not survive."""
+    return data.clone() if storage_id(data) in certain else _torch.copy_on_write(data)
 
 
 class Shadow:
     def __init__(self, certain: Iterable[Tensor], possible: Iterable[Tensor]) -> None:
         self._certain = {storage_id(tensor): tensor for tensor in certain}
         self._covered = self._certain.keys() | {storage_id(tensor) for tensor in possible}
-        self._copier = Copier()
+        self._copier = Copier(partial(_stand_in, self._certain.keys()))
         self._homes: dict[int, Tensor] = {}  # Stand-in storage -> where its tensors end up.
         self._settled: dict[int, tuple[Tensor, Tensor]] = {}
         self.written: dict[int, Block] = {}

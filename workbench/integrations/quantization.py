@@ -43,9 +43,10 @@ def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float =
 
     def calibrate(gm: GraphModule) -> None:
         devices = [t.device for t in named_tensors(gm).values() if t.device.type != "cpu"]
+        device = devices[0] if devices else None
         with torch.no_grad():
             for call in calls:
-                gm(*map_tensors(lambda t: t.to(*devices[:1], copy=True), call))
+                gm(*map_tensors(lambda t: t.to(device, copy=True), call))
 
     def convert(gm: GraphModule) -> GraphModule:
         return convert_pt2e(gm)

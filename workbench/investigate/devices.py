@@ -14,6 +14,7 @@ from workbench.checks.symptoms import describe_gap, difference_between
 from workbench.compare.tensors import Tolerance, has_data
 from workbench.core.errors import WorkbenchError, summarize
 from workbench.core.finding import Finding, Kind
+from workbench.core.hazards import NotTried
 from workbench.core.program import CALLS, op_name
 from workbench.core.record import StageRecord
 from workbench.core.run import Step
@@ -71,7 +72,7 @@ def parting_finding(
 def _by_failure(name: str, step: Step, expected: Step, devices: Devices) -> Parting:
     errors = expected.error, step.error
     for error, other, device in zip(errors, errors[::-1], devices, strict=True):
-        if error is not None and other is None:
+        if error is not None and other is None and not isinstance(error, NotTried):
             return "crash", f"only on {device}, `{name}` raises {summarize(error)}"
     return None
 

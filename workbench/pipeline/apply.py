@@ -98,7 +98,8 @@ def _apply(step: Pass, form: Form, program: Program, inputs: Inputs, spare: Spar
             given = held if form == "program" else _graph_module(held)
             subject = held.graph if form == "graph" else given
             call = partial(step, subject, held) if as_program else partial(step, subject)
-            returned = guarded(Site("pass", step.name), program.module, call)
+            site = Site("whole" if step.is_builtin else "pass", step.name)
+            returned = guarded(site, (), call)
         except (Exception, SystemExit) as error:
             return Application(error=error, seconds=time.perf_counter() - started)
         seconds = time.perf_counter() - started

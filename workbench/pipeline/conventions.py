@@ -57,14 +57,11 @@ class Pass:
         """Whether it works on the graph inside an ExportedProgram, whose weights are inputs."""
         return self.form != "program" and (
             _program_parameter(self.function) is not None
-            or _passes_program_on(self.function)
             or holds_program(self.function)
             or any(rule(_innermost(self.function)) for rule in LIFTED_RULES)
         )
 
     def __call__(self, subject: Any, program: ExportedProgram | None = None) -> Any:
-        if _passes_program_on(self.function):
-            return self.function(subject, program)
         function = self.function if program is None else rebound(self.function, program)
         if parameter := _program_parameter(function):
             function = function(**{parameter: program})
@@ -166,11 +163,6 @@ def _recognise(function: Any, settings: Any) -> Pass:
     built = functools.partial(function, **{parameter: None}) if parameter else function
     _require_call(built, (), name)
     return Pass(name, function, _form_of(kind, 1))
-
-
-def _passes_program_on(function: Any) -> bool:
-    """Whether it wraps a pass that needs the program, and takes that as a second argument."""
-    return getattr(function, "needs_program", False) is True
 
 
 def _innermost(function: Any) -> Any:

@@ -1,11 +1,24 @@
 """What IPython is given when a lowering is displayed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.core.errors import WorkbenchError
 
+if TYPE_CHECKING:
+    from workbench.views.widget import Shown, Workbench
+
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+def widget_of(lowering: "Shown") -> "Workbench":
+    try:
+        from workbench.views.widget import Workbench
+    except ImportError as error:
+        raise WorkbenchError(
+            f"the interactive view needs {error.name}", "pip install anywidget"
+        ) from error
+    return Workbench(lowering)
 
 
 def show(plain: str, static_html: Callable[[], str], live_widget: Callable[[], Any]) -> None:

@@ -1,6 +1,5 @@
 """The nodes of a lossy stage, ranked and drawn."""
 
-import math
 from html import escape
 from typing import Any
 
@@ -15,24 +14,43 @@ _FAINTEST = 60.0  # Decibels at which a bar vanishes.
 
 def worst_nodes(loss: Loss | None, program: Program) -> pd.DataFrame:
     rows = [
-        (n.node, op_name(program.nodes[n.node]), program.place(n.node).module, n.own_snr, n.snr)
+        (
+            n.node,
+            op_name(program.nodes[n.node]),
+            program.place(n.node).module,
+            n.output_snr,
+            n.own_snr,
+            n.snr,
+        )
         for n in (loss.nodes if loss else ())
     ]
-    return pd.DataFrame(rows, columns=["name", "op", "module", "own_snr", "snr"]).set_index("name")
+    return pd.DataFrame(
+        rows, columns=["name", "op", "module", "output_snr", "own_snr", "snr"]
+    ).set_index("name")
 
 
 def bars(loss: Loss, program: Program) -> list[dict[str, Any]]:
     """The longer a bar, the more noise the node brings in."""
+    traced = {n.node: n.output_snr for n in loss.nodes if n.output_snr is not None}
+    ratios = traced or {n.node: n.own_snr for n in loss.nodes}
     return [
         {
-            "node": each.node,
-            "module": program.place(each.node).module,
-            "share": round(min(max(1 - each.own_snr / _FAINTEST, 0.01), 1), 3),
-            "text": f"{each.own_snr:.1f} dB" if math.isfinite(each.own_snr) else "no signal",
-            "over": each.own_snr < loss.min_snr,
+            "node": name,
+            "module": program.place(name).module,
+            "share": round(min(max(1 - ratio / _FAINTEST, 0.01), 1), 3),
+            "text": f"{ratio:.1f} dB",
+            "over": ratio < loss.min_snr,
         }
-        for each in loss.nodes[:_DRAWN]
+        for name, ratio in list(ratios.items())[:_DRAWN]
     ]
+
+
+def caption(loss: Loss) -> str:
+    traced = any(each.output_snr is not None for each in loss.nodes)
+    each = (
+        "what the output keeps with that node's noise alone" if traced else "a node on old inputs"
+    )
+    return f"Here {loss}. Each bar is {each}."
 
 
 def loss_html(loss: Loss, program: Program) -> str:
@@ -44,5 +62,4 @@ def loss_html(loss: Loss, program: Program) -> str:
         drawn = f'<span style="{style};background:{colour}"></span> {bar["text"]}{mark}'
         parts = escape(bar["node"]), escape(bar["module"]), drawn
         rows.append(f"<tr>{''.join(map(cell.format, parts))}</tr>")
-    caption = f"The noisiest of {len(loss.nodes)} nodes, each on the old inputs; {loss}."
-    return f'<p>{escape(caption)}</p><table style="margin:0">{"".join(rows)}</table>'
+    return f'<p>{escape(caption(loss))}</p><table style="margin:0">{"".join(rows)}</table>'

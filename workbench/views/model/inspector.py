@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch.fx import Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
 from workbench.compare.changes import show_argument
 from workbench.compare.tensors import equal, has_data
 from workbench.core.errors import summarize
 from workbench.core.program import named_arguments, op_name
-from workbench.core.values import identity, tensors_in
+from workbench.core.values import tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts, number
@@ -25,7 +26,7 @@ _LONGEST_ARGUMENT, _MOST_LINKS = 200, 40
 class Inspector:
     def __init__(self, hides_weights: bool) -> None:
         self._hides_weights = hides_weights
-        self._statistics: dict[Hashable, Any] = {}  # Stages share most of their tensors.
+        self._statistics = WeakIdKeyDictionary()  # Stages share most of their tensors.
         self._kernels: dict[Hashable, dict[str, Any]] = {}
 
     def describe(self, graph: Graph, name: str, compares: bool) -> dict[str, Any]:
@@ -83,10 +84,11 @@ class Inspector:
         return self._kernels[key]
 
     def _statistics_of(self, value: Any) -> Any:
-        key = identity(value)
-        if key not in self._statistics:
-            self._statistics[key] = statistics(value)
-        return self._statistics[key]
+        for tensor in tensors_in(value)[:1]:
+            if tensor not in self._statistics:
+                self._statistics[tensor] = statistics(tensor)
+            return self._statistics[tensor]
+        return None
 
 
 def _arguments(vertex: Vertex) -> list[dict[str, Any]]:

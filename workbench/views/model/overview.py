@@ -68,7 +68,7 @@ def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
         "counts": [len(diff.added), len(diff.removed), len(diff.changed)] if changed else [0, 0, 0],
         "drift": number(record.drift),
         "loss": record.loss
-        and {"text": str(record.loss), "bars": loss.bars(record.loss, record.program)},
+        and {"text": loss.caption(record.loss), "bars": loss.bars(record.loss, record.program)},
         "passSeconds": number(record.pass_seconds),
         "checkSeconds": number(record.check_seconds),
         "notes": list(record.notes + record.unchecked),

@@ -1,0 +1,93 @@
+"""Pickling what plain pickle cannot: operators, graphs, and passes from a notebook's cells."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from workbench import _torch
+
+_KEPT_META = ("stack_trace", "nn_module_stack")
+
+
+class _Name(str):
+    """A node among the arguments of another."""
+
+
+def _operator(*path: str) -> Any:
+    return functools.reduce(getattr, path, torch.ops)
+
+
+def _program(data: bytes) -> ExportedProgram:
+    return torch.export.load(io.BytesIO(data))
+
+
+def _graph_module(state: dict[str, Any], rows: list[Any], codegen: Any) -> GraphModule:
+    graph, nodes = Graph(), dict[str, Node]()
+
+    def linked(item: Any) -> Any:
+        return nodes[item] if isinstance(item, _Name) else item
+
+    for name, op, target, arguments, meta in rows:
+        args, kwargs = torch.fx.node.map_aggregate(arguments, linked)
+        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+        nodes[name].meta.update(meta)
+    graph.set_codegen(codegen)
+    module = GraphModule(torch.nn.Module(), Graph())
+    vars(module).update(state)
+    module.graph = graph
+    return module
+
+
+def _graph_module_parts(module: GraphModule) -> tuple[Any, ...]:
+    """Torch's own way traces the generated code again, which changes the graph."""
+    rows = [
+        (
+            node.name,
+            node.op,
+            node.target,
+            torch.fx.map_arg((node.args, node.kwargs), lambda source: _Name(source.name)),
+            {key: node.meta[key] for key in _KEPT_META if key in node.meta},
+        )
+        for node in module.graph.nodes
+    ]
+    state = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor) or name in ("_parameters", "_buffers", "_modules")
+    }
+    return state, rows, _torch.codegen_of(module.graph)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if (path := _torch.operator_path(value)) is not None:
+            return _operator, path
+        if isinstance(value, GraphModule):
+            return _graph_module, _graph_module_parts(value)
+        if isinstance(value, ExportedProgram):
+            data = io.BytesIO()
+            torch.export.save(value, data)
+            return _program, (data.getvalue(),)
+        if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+            return value.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any, handle_of: Callable[[Any], Any] = lambda _: None) -> bytes:
+    """An object for which `handle_of` gives a handle stays behind, and the handle travels."""
+    data = io.BytesIO()
+    pickler = type("Pickler", (_Pickler,), {"persistent_id": staticmethod(handle_of)})
+    pickler(data).dump(value)
+    return data.getvalue()
+
+
+def loads(data: bytes, object_of: Callable[[Any], Any] = lambda _: None) -> Any:
+    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(object_of)})
+    return unpickler(io.BytesIO(data)).load()
