@@ -9,7 +9,16 @@ from torch import nn
 import workbench as wb
 from tests import models
 from tests.investigate.subjects import X, debug, merge, rewrite
-from tests.rewrites import aten, calls, div_to_mul, editing, remove_clones, retarget, square_to_mul
+from tests.rewrites import (
+    aten,
+    bypass,
+    calls,
+    div_to_mul,
+    editing,
+    remove_clones,
+    retarget,
+    square_to_mul,
+)
 from workbench import examples
 
 pytestmark = pytest.mark.usefixtures("quick_save")
@@ -96,6 +105,22 @@ def test_a_pass_that_picks_its_node_by_position_is_replayed(tmp_path):
     assert "It runs the graphs in" in (tmp_path / "README.md").read_text()
     with pytest.raises(AssertionError, match="differs"):
         run_test(tmp_path)
+
+
+def test_a_replayed_fusion_is_not_cut_apart():
+    def fuse(gm):
+        if len(calls(gm, aten.tanh.default)) == 45:
+            [relu], [neg] = calls(gm, aten.relu.default), calls(gm, aten.neg.default)
+            neg.target = aten.abs.default
+            bypass(relu)
+
+    def deep(x):
+        for _ in range(45):
+            x = x.tanh()
+        return x.neg().relu()
+
+    before = debug(deep, X, fuse).reduce().before
+    assert [n.name for n in before.graph.nodes if n.op == "call_function"] == ["neg", "relu"]
 
 
 def test_the_regression_test_calls_the_users_pass_and_passes_once_that_is_mended(
@@ -198,3 +223,15 @@ def test_what_cannot_be_reduced_says_so():
     assert "is a backend" in repr(lowering.fixes())
     with pytest.raises(wb.WorkbenchError, match="is a backend"):
         lowering.reduce()
+
+
+@torch.library.custom_op("investigate_tests::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+def test_a_custom_operator_is_defined_in_the_script(tmp_path):
+    to_custom = retarget(aten.sin.default, torch.ops.investigate_tests.halve.default)
+    script = (debug(torch.sin, X, to_custom).reduce().save(tmp_path) / "repro.py").read_text()
+    assert '@torch.library.custom_op("investigate_tests::halve"' in script
+    assert "sys.path" not in script

@@ -71,8 +71,8 @@ class _Splice:
 
     def _resolve(self, old: str) -> Node:
         present = self._lineage.survivors.get(old) or self._stand_ins.get(old)
-        if present in self._nodes:
-            return self._nodes[present]
+        if node := self._nodes.get(present or "") or self._lifted_weight(present):
+            return node
         if old not in self._rebuilt:
             source = self._before.nodes[old]
             place = bisect.bisect_left(self._reached, self._before.order[old])
@@ -82,12 +82,22 @@ class _Splice:
             self._restore(node, old)
         return self._rebuilt[old]
 
+    def _lifted_weight(self, name: str | None) -> Node | None:
+        """A pass may get a program's own graph, in which weights are inputs under other names."""
+        after = self._undo.after
+        if name not in after.attributes or after.exported is None:
+            return None
+        specs = after.exported.graph_signature.input_specs
+        inputs = (spec.arg.name for spec in specs if spec.target == after.nodes[name].target)
+        return self._nodes.get(next(inputs, ""))
+
     def _restore(self, node: Node, old: str) -> None:
         source = self._before.nodes[old]
         node.op, node.target = source.op, self._target(old)
         arguments = source.args, source.kwargs
         node.args, node.kwargs = torch.fx.map_arg(arguments, lambda n: self._resolve(n.name))
-        node.meta.update({key: item for key, item in source.meta.items() if key != "custom"})
+        stamp = {key: item for key, item in node.meta.items() if key == "custom"}
+        node.meta = source.meta | stamp
 
     def _target(self, old: str) -> Any:
         """An attribute that the pass dropped or changed is put back."""

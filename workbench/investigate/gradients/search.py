@@ -42,7 +42,7 @@ class GradientSearch:
 
     def account(self, index: int) -> str:
         done = sum(outcome.compared for outcome in self.outcomes[1 : index + 1])
-        return f"gradients were compared in {done} of the {index} stages after `trace`"
+        return f"gradients were compared for {done} of {index} pass{'es' * (index != 1)}"
 
 
 class _Checker:

@@ -28,7 +28,7 @@ def with_recorded_result(cut: Cut, changes: Changes) -> Cut | None:
     results = [
         _successor(old, changes) for old in cut.program.calls[cut.program.output or ""].inputs
     ]
-    if None in results:
+    if None in results or _splits_a_rewrite(inside, changes):
         return None
     pending = [*results, *(n for n in after.nodes if lineage.origins.get(n) in inside)]
     members = set()
@@ -50,6 +50,19 @@ def with_recorded_result(cut: Cut, changes: Changes) -> Cut | None:
         return None
     graph.output(tuple(copies[str(name)] for name in results))
     return replace(cut, recorded=as_module(graph, after))
+
+
+def _splits_a_rewrite(inside: set[str], changes: Changes) -> bool:
+    """A node that absorbed others differs from its old self alone, even if the pass is right."""
+    before, lineage = changes.before.program, changes.lineage
+    for new, olds in lineage.counterparts.items():
+        if changes.is_edited(new) and not inside.isdisjoint(olds):
+            absorbed = [old for old in olds if before.nodes[old].op in CALLS]
+            users = (user.name for old in olds for user in before.nodes[old].users)
+            absorbed += filter(changes.removed.__contains__, users) if new in lineage.same else ()
+            if not inside.issuperset(absorbed):
+                return True
+    return False
 
 
 def _successor(old: str, changes: Changes) -> str | None:

@@ -30,7 +30,7 @@ class Trials:
 
     def __init__(self, pipeline: Pipeline, finding: Finding) -> None:
         self._evaluator, self._finding = pipeline.evaluator, finding
-        self._symptom = _symptom(finding, pipeline)
+        self._signs = _signs(finding, pipeline)
         self.count = 0
 
     def failure(self, cut: Cut, passes: Sequence[Named]) -> Failure | None:
@@ -50,7 +50,7 @@ class Trials:
         elif self._finding.kind == "crash" and self._finding.node is None:
             pipeline.evaluator.confirm(pipeline.records)
         for finding in pipeline.findings:
-            if finding.stage == guilty and _symptom(finding, pipeline) == self._symptom:
+            if finding.stage == guilty and _signs(finding, pipeline) & self._signs:
                 return Failure(cut, tuple(passes), pipeline, finding)
         return None
 
@@ -67,20 +67,23 @@ class Trials:
         return Pipeline(replace(self._evaluator, eager=run, runner=runner), (first,))
 
 
-def _symptom(finding: Finding, pipeline: Pipeline) -> Hashable:
-    """What two findings share if they are the same failure, wherever in a graph they lie."""
+def _signs(finding: Finding, pipeline: Pipeline) -> set[Hashable]:
+    """Two findings that share one of these are the same failure, wherever they lie."""
     record = pipeline.records[finding.stage_index]
     program, name = record.program.find(finding.node) if finding.node else (None, "")
     op = finding.op if program and program.nodes[name].op in CALLS else None
     step = record.run.find(finding.node) if record.run and finding.node else None
-    detail: Hashable = None
+    details: list[Hashable] = [None]
     if finding.kind == "crash":
-        detail = type(step.error).__name__ if step else None
+        details = [type(step.error).__name__ if step else None]
     elif finding.kind == "malformed":
-        detail = finding.help
+        details = [finding.help]
     elif finding.kind == "pass_raised":
+        # A message may name other nodes now, and Python may report another line once it is warm.
         raised, *lines = finding.cause.splitlines()
-        detail = raised.partition(":")[0], *(line for line in lines if line.startswith("in "))
+        frames = tuple(line for line in lines if line.startswith("in "))
+        functions = tuple(frame.partition(",")[0] for frame in frames)
+        details = [(raised.partition(":")[0], frames), (raised, functions)]
     elif finding.kind == "stale_meta":
-        detail = record.stale.get(finding.node or "")
-    return finding.kind, op, detail
+        details = [record.stale.get(finding.node or "")]
+    return {(finding.kind, op, detail) for detail in details}

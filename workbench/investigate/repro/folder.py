@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -69,7 +70,7 @@ def _failing_script(failure: Failure, original: Finding, folder: Path) -> tuple[
             script = write_script(
                 failure, original.probe.calls if original.probe else 1, imports_first
             )
-        except NoSource as error:
+        except (NoSource, RecursionError) as error:
             problem = f"no code can be written for {error}"
             continue
         if script.text in tried:
@@ -130,7 +131,7 @@ def _failing_test(failure: Failure, original: Finding, script: Script, folder: P
 def _fails_with(path: Path, words: str) -> bool:
     search_path = list(sys.path)
     try:
-        with seeded():
+        with seeded(), warnings.catch_warnings(action="ignore"):
             runpy.run_path(str(path))[regression.TEST_FUNCTION]()
     except Exception as error:
         return isinstance(error, AssertionError) and words in str(error)

@@ -3,12 +3,14 @@
 import keyword
 import operator
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from workbench.core.meaning import Meaning
 from workbench.core.program import Program
 from workbench.core.run import Run
 from workbench.core.values import is_plain, show_value
@@ -51,7 +53,9 @@ class GraphSource:
         source: PythonSource,
         watched: str | None = None,
         marked: str | None = None,
+        meanings: Mapping[str, Meaning] | None = None,
     ) -> None:
+        self._meanings = meanings or {}
         self.weights: dict[str, Any] = {}
         self._source, self._watched, self._marked = source, watched, marked
         self._run, self._classes = run, list[str]()
@@ -107,7 +111,10 @@ class GraphSource:
         elif node.op == "placeholder":
             lines = [f"# {name}: {comment}"] if comment else []
         else:
-            lines = [f"{name} = {self._call(node)}" + f"  # {comment}" * bool(comment)]
+            lines = [
+                f"{name} = {self._call(node, self._meanings.get(full_name))}"
+                + f"  # {comment}" * bool(comment)
+            ]
         return lines + [f"self.watched = [{name}]"] * (full_name == self._watched)
 
     def _comment(self, full_name: str) -> str:
@@ -123,11 +130,14 @@ class GraphSource:
         named = torch.fx.map_arg(argument, lambda node: Verbatim(_variable(node.name)))  # type: ignore[arg-type,return-value]
         return self._source.expression(named)
 
-    def _call(self, node: Node) -> str:
+    def _call(self, node: Node, meaning: Meaning | None) -> str:
         if node.op == "get_attr":
             return _reference(str(node.target))
         given = [self._literal(argument) for argument in node.args]
         given += [f"{key}={self._literal(argument)}" for key, argument in node.kwargs.items()]
+        if meaning and meaning.function:
+            function, *leading = map(self._source.expression, (meaning.function, *meaning.leading))
+            return f"{function}({', '.join([*leading, *given])})"
         if node.target is operator.getitem:
             return f"{given[0]}[{given[1]}]"
         if node.op == "call_method":

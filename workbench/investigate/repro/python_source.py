@@ -7,6 +7,7 @@ import math
 import sys
 import sysconfig
 import textwrap
+from itertools import groupby
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,9 +15,9 @@ from typing import Any
 import torch
 
 from workbench import _torch
+from workbench.core.dispatch import kernels_of
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_BUILT_IN_OPERATORS = ("aten", "prims", "quantized", "mkldnn", "mkl", "onednn")
 _BY_REPR = (
     type(None),
     bool,
@@ -48,13 +49,16 @@ class PythonSource:
         self._names: dict[int, tuple[Any, str]] = {}
         self._folders: dict[str, None] = {}
         self._imports: dict[str, None] = {}
+        self._registered: set[Any] = set()
         self._definitions: list[str] = []
         self.copies_code = False
 
     @property
     def statements(self) -> str:
         paths = [f"sys.path.insert(0, {folder!r})" for folder in self._folders]
-        blocks = ["\n".join([*paths, *self._imports]), *self._definitions]
+        blocks = ["\n".join([*paths, *self._imports])]
+        for is_line, group in groupby(self._definitions, lambda text: "\n" not in text):
+            blocks.append(("\n" if is_line else "\n\n\n").join(group))
         return "\n\n\n".join(filter(None, blocks))
 
     def expression(self, value: Any) -> str:
@@ -91,29 +95,33 @@ class PythonSource:
             return f"torch.ops.higher_order.{value.name()}"
         if isinstance(value, ModuleType) and value.__name__.startswith("torch.ops"):
             return value.__name__
-        schema = _torch.schema_of(value)  # An edge operator has that of the one that it wraps.
-        if schema is None and not isinstance(value, type(torch.ops.aten.add)):
+        if isinstance(value, type(torch.ops.aten.add)):
+            overload = getattr(value, value.overloads()[0])
+            return self.expression(overload).rpartition(".")[0]
+        if (overload := _torch.operator_of(value)) is None:
             return None
-        path = f"{schema.name}.{schema.overload_name or 'default'}" if schema else str(value)
-        namespace, _, rest = path.replace("::", ".").partition(".")
-        if namespace not in _BUILT_IN_OPERATORS:
-            self._register(namespace, rest.partition(".")[0])
-        return f"aten.{rest}" if namespace == "aten" else f"torch.ops.{namespace}.{rest}"
+        if overload.namespace == "aten":
+            return str(overload)
+        if overload not in self._registered:
+            self._registered.add(overload)
+            self._register(overload)
+        return f"torch.ops.{overload}"
 
-    def _register(self, namespace: str, name: str) -> None:
-        """Import the module that defines a custom operator, or else copy its definition."""
-        if namespace in sys.modules:
-            self._imports[f"import {namespace}"] = None
-            return
-        for module in list(sys.modules.values()):
-            for value in list(getattr(module, "__dict__", {}).values()):
-                kind = type(value)
-                is_function = kind is torch.library.CustomOpDef
-                if is_function and vars(value)["_qualname"] == f"{namespace}::{name}":
-                    self.expression(vars(value)["_init_fn"])
-                    return
-                if kind is torch.library.Library and value.ns == namespace:
-                    self.expression(module)
+    def _register(self, operator: Any) -> None:
+        """Copy the definition of a `custom_op`, or import the modules that register an operator."""
+        modules = list(sys.modules.values())
+        values = (v for module in modules for v in list(getattr(module, "__dict__", {}).values()))
+        for value in values if not self._imports_first else ():
+            if type(value) is torch.library.CustomOpDef and _torch.operator_of(value) is operator:
+                self._copied(vars(value)["_init_fn"])
+                return
+        kernels = kernels_of(operator) if _torch.is_dispatched(operator) else []
+        files = {kernel.place.rpartition(":")[0] for kernel in kernels}
+        for module in modules:
+            file = getattr(module, "__dict__", {}).get("__file__")
+            is_named_so = getattr(module, "__dict__", {}).get("__name__") == operator.namespace
+            if is_named_so or (file in files and not module.__name__.startswith("torch.")):
+                self._module(module.__name__)
 
     def _object(self, value: Any) -> str:
         if isinstance(value, ModuleType):
@@ -144,7 +152,8 @@ class PythonSource:
     def _imported(self, value: Any) -> str | None:
         name = getattr(value, "__name__", "")
         home = getattr(value, "__module__", None) or "torch"
-        for module in ("torch", "torch.fx", "torch.nn.functional", home.lstrip("_"), home):
+        public = ("torch", "torch.fx", "torch.nn.functional") if home.startswith("torch") else ()
+        for module in (*public, home.lstrip("_"), home):
             found = sys.modules.get(module)
             if module != "__main__" and getattr(found, name, None) is value:
                 is_library = (getattr(found, "__file__", None) or _LIBRARIES[0]).startswith(

@@ -91,7 +91,11 @@ def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
         watched = fault if finding.kind == "stale_meta" else None
         # A malformed graph cannot be copied to another device, nor does it need to be.
         placed = runner.placement.program(record.program) if record.run else record.program
-        graph = GraphSource(name, placed, record.run, source, watched, fault)
+        bodies = record.program.walk()
+        meanings = {
+            prefix + n: found for prefix, body in bodies for n, found in body.meanings.items()
+        }
+        graph = GraphSource(name, placed, record.run, source, watched, fault, meanings)
         classes.append(f"{as_comment(_caption(name, failure))}\n{graph.text}")
         tensors[name] = graph.weights
     for key, values in (("args", failure.cut.values), ("example", failure.cut.example)):
