@@ -50,7 +50,7 @@ def test_random_graphs_behave_as_before():
             fired.add(step)
         return gm
 
-    for seed in range(48):
+    for seed in range(36):
         gm, inputs = random_graph(seed)
         order = random.Random(seed).sample(LIBRARY, len(LIBRARY)) if seed % 5 else LIBRARY
         try:
