@@ -1,4 +1,4 @@
-"""Real architectures with random weights. Those from transformers are narrow and two layers deep."""
+"""Real architectures with random weights. Those from transformers are narrow and shallow."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,8 @@
 """Trace, decompose and ATEN_LOWERING on many architectures, in float32 and bfloat16.
 
 python -m benchmarks.sweep [NAME ...]
-Prints a row for each run, and the diagnostic of each that is not clean. Exits with 1 on an error.
+Prints a row for each run, and the diagnostic of each that is not clean. Exits with 1 on an error,
+unless it is an exception that `run_decompositions` also raises without the workbench.
 """
 
 import argparse
@@ -10,15 +11,22 @@ import time
 import torch
 
 import workbench as wb
-from benchmarks.architectures import ARCHITECTURES
+from benchmarks.architectures import ARCHITECTURES, Case
 
 
-def run(name: str, dtype: torch.dtype) -> wb.Lowering:
+def built(name: str, dtype: torch.dtype) -> Case:
     torch.manual_seed(0)
     model, inputs = ARCHITECTURES[name]()
     inputs = {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs.items()}
-    passes = wb.passes.ATEN_LOWERING
-    return wb.debug(model.eval().to(dtype), (), passes, kwargs=inputs, progress=False)
+    return model.eval().to(dtype), inputs
+
+
+def torch_alone_raises(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> bool:
+    try:
+        torch.export.export(model, (), inputs).run_decompositions()
+    except Exception:
+        return True
+    return False
 
 
 def main() -> int:
@@ -28,8 +36,12 @@ def main() -> int:
     for name in parser.parse_args().names or ARCHITECTURES:
         for dtype in (torch.float32, torch.bfloat16):
             started = time.perf_counter()
-            lowering = run(name, dtype)
+            model, inputs = built(name, dtype)
+            lowering = wb.debug(model, (), wb.passes.ATEN_LOWERING, kwargs=inputs, progress=False)
             outcome, nodes = lowering.to_dict()["outcome"], list(lowering.summary.nodes)
+            found = [(finding.stage, finding.kind) for finding in lowering.findings]
+            if found == [("decompose", "pass_raised")] and torch_alone_raises(model, inputs):
+                outcome = "confirmed"
             sizes, seconds = f"{nodes[1]} → {nodes[-1]} nodes", time.perf_counter() - started
             print(f"{name:20}{dtype!s:16}{outcome:12}{sizes:20}{seconds:5.1f} s", flush=True)
             if outcome != "ok" or lowering.findings:
