@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: lab test lint bench
+.PHONY: lab test test-gpu lint bench
 
 lab: $(READY)
 	$(BIN)/workbench lab notebooks $(LAB_OPTIONS)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Builds nothing, so that it works on a GPU box with torch, pandas, transformers and pytest alone.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU here: use make test")'
+	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m benchmarks.engine --device cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,9 +1,13 @@
+import contextlib
+
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/gpu runs without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests run in parallel, on small tensors.
 
 

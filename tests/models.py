@@ -1,7 +1,6 @@
 """Real architectures, built small from their configuration."""
 
 import torch
-import torchvision
 import transformers
 from torch import nn
 
@@ -43,6 +42,8 @@ def gpt2(layers=2, attention="eager"):
 
 
 def resnet():
+    import torchvision  # A GPU box may lack it.
+
     torch.manual_seed(0)
     model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], 10)
     model.layer3 = model.layer4 = nn.Identity()

@@ -1,8 +1,6 @@
 """The GPU path, and as much of it as a machine without one can test."""
 
 import itertools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -137,50 +135,3 @@ def test_everything_moves_to_a_fake_gpu(decompose):
     args, _ = call_arguments(module, placement.value((torch.randn(3, 4),)))
     with mode, torch.no_grad():
         assert module(*args).device == placement.device
-
-
-@pytest.mark.cuda
-def test_tf32_and_a_cudnn_search_cause_no_alarm():
-    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.Linear(30, 256)).eval()
-    with wb._torch.without_tf32(), torch.backends.cudnn.flags(True, benchmark=True):
-        torch.set_float32_matmul_precision("high")
-        lowering = wb.debug(model, torch.randn(4, 32, 32, 32), wb.passes.ATEN_LOWERING)
-        assert torch.get_float32_matmul_precision() == "high"
-    assert lowering.device.type == "cuda"
-    assert str(lowering).splitlines()[-1].startswith("ok")
-    assert lowering.compare_devices("cpu", "cuda") is None
-
-
-@pytest.mark.cuda
-def test_a_nondeterministic_kernel_causes_no_alarm():
-    def scatter(x, index):
-        return torch.zeros(4).index_add(0, index, x * 2)
-
-    arguments = torch.randn(100_000), torch.randint(4, (100_000,))
-    assert wb.debug(scatter, arguments, wb.passes.ATEN_LOWERING, reuse=False).verdict is None
-
-
-@pytest.mark.cuda
-def test_a_node_is_timed_until_its_kernel_ends():
-    lowering = wb.trace(lambda x: (x @ x).t(), torch.randn(4096, 4096), device="cuda")
-    seconds = {name: step.seconds for name, step in lowering[0]._record.run.steps.items()}
-    assert 0 < seconds["t"] < seconds["matmul"]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("isolate", "words"), [(True, "breaks `index`"), (False, "`index`")])
-def test_a_device_side_assert_is_pinned_on_its_node(isolate, words):
-    pytest.importorskip("cloudpickle") if isolate else None
-    script = f"""
-import torch, workbench as wb
-def overshoot(gm):
-    gm.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)[0].update_arg(1, 99)
-inputs = torch.ones(4), torch.tensor([0])
-try:
-    print(wb.debug(lambda x, i: x[i + 1].sin(), inputs, [overshoot], isolate={isolate}))
-except wb.WorkbenchError as error:
-    print(error)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert words in done.stdout, done.stderr
-    assert "GPU" in done.stdout

@@ -105,12 +105,6 @@ def test_a_deep_chain():
     assert wb.debug(GraphModule({}, graph), torch.randn(4), [wrong]).verdict.node == "neg_default"
 
 
-def with_device_arguments(x):
-    made = torch.arange(4, device="cpu") + torch.ones(4) + torch.tensor([1.0, 2, 3, 4])
-    shifted = x.to("cpu", torch.float64) + made
-    return torch.cond(x.sum() > 0, lambda t: t + torch.ones(4), lambda t: t * 2, (shifted,))
-
-
 def test_weights_inputs_and_device_arguments_move():
     def model(x):
         return layer(x.to("cpu", torch.float32) + torch.arange(4, device="cpu") + torch.ones(4))
@@ -127,26 +121,3 @@ def test_weights_inputs_and_device_arguments_move():
 def test_stride_faults_need_no_data():
     verdict = wb.debug(*tiny_transformer(2), PIPELINE, device="meta").verdict
     assert (verdict.stage, len(verdict.sites)) == ("remove_clones", 2)
-
-
-@pytest.mark.cuda
-def test_cuda_is_the_default_and_everything_moves():
-    for model, args in [
-        (with_device_arguments, (torch.randn(4),)),
-        models.stateful(),
-        models.bert(),
-    ]:
-        lowering = wb.debug(model, args, [div_to_mul, permute_to_t])
-        assert lowering.device.type == "cuda"
-        assert lowering.verdict is None
-        assert lowering[-1].value("output")[0].is_cuda
-
-
-@pytest.mark.cuda
-def test_faults_are_found_on_cuda():
-    model, (x,) = models.mlp()
-    wrong = retarget(aten.tanh.default, aten.sin.default)
-    state = torch.cuda.get_rng_state()
-    assert wb.debug(model.cuda(), x.cuda(), [wrong]).verdict.node == "tanh"
-    assert wb.debug(*tiny_transformer(2), PIPELINE).verdict.stage == "remove_clones"
-    assert torch.equal(torch.cuda.get_rng_state(), state)

@@ -329,9 +329,3 @@ def test_hooks_that_are_never_called_are_no_clean_result(x, monkeypatch):
 def test_misuse_is_named(x, model, options, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.debug_compile(model, x, **options)
-
-
-@pytest.mark.cuda
-def test_a_clean_compile_on_a_gpu():
-    model, args = models.bert(layers=1)
-    assert wb.debug_compile(model.cuda(), tuple(arg.cuda() for arg in args)).verdict is None

@@ -16,7 +16,7 @@ pairs = st.tuples(st.integers(1, 3), st.integers(1, 2))
 
 
 @st.composite
-def convolutions(draw, device="cpu"):
+def convolutions(draw):
     """A function of (x, offset, weight, bias, mask), and those."""
     kernel, stride, dilation = draw(pairs), draw(pairs), draw(pairs)
     padding = draw(st.tuples(st.integers(0, 2), st.integers(0, 2)))
@@ -33,7 +33,7 @@ def convolutions(draw, device="cpu"):
         (filters,),
         (batch, taps, *output),
     ]
-    args = [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
+    args = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
     args[1] *= draw(st.sampled_from([1, 0, 4]))
     if draw(st.booleans()):
         args[1].round_()  # On a pixel, the gradient depends on which neighbour is taken.
@@ -65,13 +65,6 @@ def check_against_torchvision(convolve, args):
 @settings(max_examples=18)
 @given(convolutions())
 def test_random_convolutions_agree_forwards_and_backwards(drawn):
-    check_against_torchvision(*drawn)
-
-
-@pytest.mark.cuda
-@settings(max_examples=20)
-@given(convolutions("cuda"))
-def test_on_cuda(drawn):
     check_against_torchvision(*drawn)
 
 

@@ -79,8 +79,8 @@ def calls(draw):
     return [1, draw(st.sampled_from([1, 4])), *lengths], dtype, draw(st.booleans()), options
 
 
-def check_against_aten(shape, dtype, channels_last, options, device="cpu"):
-    x = torch.randn(shape, dtype=dtype, device=device)
+def check_against_aten(shape, dtype, channels_last, options):
+    x = torch.randn(shape, dtype=dtype)
     if channels_last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     resize = functools.partial(interpolate, **options)
@@ -102,13 +102,6 @@ def check_against_aten(shape, dtype, channels_last, options, device="cpu"):
 @example(([1, 1, 5, 5], torch.float32, False, {"mode": "bicubic", "size": 1}))
 def test_random_calls_agree_with_aten(call):
     check_against_aten(*call)
-
-
-@pytest.mark.cuda
-@settings(max_examples=100)
-@given(calls())
-def test_random_calls_agree_with_aten_on_cuda(call):
-    check_against_aten(*call, device="cuda")
 
 
 @pytest.mark.parametrize(("rank", "mode", "antialias"), KINDS)

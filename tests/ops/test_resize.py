@@ -212,11 +212,3 @@ def test_opcheck_of_the_backward_operator():
     torch.library.opcheck(
         torch.ops.workbench.resize_backward.default, arguments, {"mode": "linear"}
     )
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-def test_cuda_agrees_with_the_cpu(mode):
-    x = torch.randn(2, 3, 9, 7)
-    on_cuda = ops.resize(x.cuda(), [4, 15], axes=[2, 3], mode=mode)
-    torch.testing.assert_close(on_cuda.cpu(), ops.resize(x, [4, 15], axes=[2, 3], mode=mode))

@@ -142,9 +142,3 @@ def test_random_graphs(steps, lengths):
         return x
 
     lowered(Function(model), nested(lengths), decompose=False)
-
-
-@pytest.mark.cuda
-def test_on_cuda():
-    model, args = sentence_encoder()
-    assert not wb.debug(model, args, [to_jagged], device="cuda").findings

@@ -191,14 +191,6 @@ def test_opcheck():
     torch.library.opcheck(op, (jagged.requires_grad_(), torch.jagged))
 
 
-@pytest.mark.cuda
-def test_on_cuda():
-    source = nested(device="cuda")
-    there = ops.to_layout(source, torch.jagged)
-    assert there.offsets().is_cuda
-    assert_same_memory(ops.to_layout(there, torch.strided), source)
-
-
 @pytest.mark.parametrize(("layout", "other"), [LAYOUTS, LAYOUTS[::-1]], ids=str)
 def test_a_model_that_converts_shows_one_node_for_each_call(layout, other):
     def model(x):

@@ -219,11 +219,3 @@ def test_passes_import_nothing_of_the_engine():
         ]
         own = [name for name in imported if name.startswith("workbench.")]
         assert all(name.split(".")[1] in ("passes", "ops") for name in own), path
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("build", [examples.tiny_convnet, lambda: examples.tiny_transformer(2)])
-def test_on_cuda(build):
-    model, args = build()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert wb.debug(model.cuda(), args[0].cuda(), LIBRARY).verdict is None
