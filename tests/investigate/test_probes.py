@@ -22,6 +22,7 @@ def test_the_finding_carries_an_input_on_which_the_lowered_graph_is_wrong():
     lowering = debug(torch.abs, X.abs(), abs_to_relu, probe=True)
     probe = hidden(lowering, "values", "negative").probe
     assert not torch.equal(lowering[-1].graph_module(*probe.args), torch.abs(*probe.args))
+    probe.args[0].zero_()
     assert lowering[-1].status == "failed"
     assert lowering[-1].value("abs_1").min() > 0
     assert lowering.on(probe)[-1].value("abs_1").max() == 0
@@ -107,6 +108,17 @@ def test_rounding_that_a_contrived_input_magnifies_is_a_remark():
     assert lowering.findings == []
     assert "magnifies" in " ".join(lowering.probes.detail)
     assert "with a remark" in repr(lowering)
+
+
+def test_accuracy_that_is_lost_near_zero_alone_is_a_warning():
+    def by_exp(node):
+        swap(node, emit(node, aten.sub.Tensor, emit(node, aten.exp.default, node.args[0]), 1))
+
+    [finding] = debug(torch.expm1, X, editing(aten.expm1.default, by_exp), probe=True).findings
+    assert (finding.severity, finding.probe.description) == (
+        "warning",
+        "`args_0` is 10,000 times as small",
+    )
 
 
 def test_the_other_branch_of_a_cond():

@@ -162,6 +162,18 @@ def test_a_pass_that_raises_is_copied_into_the_script(step, tmp_path):
     assert "the pass raises" in runpy.run_path(str(folder / "repro.py"))["symptom"]()
 
 
+def test_a_fault_in_torchs_own_decompositions_gets_a_script_too(tmp_path):
+    def model(q):
+        return torch.nn.functional.scaled_dot_product_attention(q.sin(), q, q).view(2, -1).tanh()
+
+    lowering = wb.debug(model, torch.randn(2, 2, 3, 8))
+    if lowering.verdict is None:
+        pytest.skip("this torch decomposes attention without raising")
+    repro = lowering.reduce()
+    assert repro.op_count == 2
+    assert "run_decompositions(program)" in (repro.save(tmp_path) / "repro.py").read_text()
+
+
 def test_modules_and_branches_are_written_out(tmp_path):
     traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
     debug(traced, X, lambda gm: setattr(gm, "1", nn.Tanh())).reduce().save(tmp_path / "modules")

@@ -8,13 +8,13 @@ Family = Literal["size", "layout", "values", "state", "given"]
 
 @dataclass(frozen=True)
 class Probe:
-    """`model(*probe.args, **probe.kwargs)` is the call. Treat the tensors as read-only."""
+    """`model(*probe.args, **probe.kwargs)` is the call."""
 
     description: str  # How it differs from the example.
     family: Family
     args: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     kwargs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    values: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # By placeholder.
+    values: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # Never written to.
 
     @property
     def calls(self) -> int:

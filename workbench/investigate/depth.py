@@ -65,6 +65,16 @@ class Depth:
         record.faults, record.coverage = tuple(faults), tuple(coverage)
         record.unchecked = tuple(dict.fromkeys(unchecked))
 
+    def still_shows(self, finding: Finding, pipeline: Pipeline) -> bool:
+        """Whether its pass fails on its probe in another pipeline. No record is written to."""
+        if finding.probe is None or self.probes is None:
+            return False
+        lane = self.probes.lane(finding.probe).following(pipeline.graphs, self.probes.trusts_table)
+        found = (fault.finding for fault in lane.outcomes[-1].faults)
+        return any(
+            (f.stage, f.kind, f.severity) == (finding.stage, finding.kind, "error") for f in found
+        )
+
     def showing(self, finding: Finding, pipeline: Pipeline) -> Pipeline:
         """The stages up to a finding's own, as they run on the input that shows it."""
         pipeline = pipeline.up_to(finding.stage_index)

@@ -14,6 +14,8 @@ from workbench.investigate.fixes.surgery import Repair, refresh_metadata
 from workbench.investigate.pipeline import Named, Pipeline
 from workbench.pipeline.conventions import Pass
 
+_STAYS = "the finding stays"
+
 
 def mended(
     step: Pass,
@@ -42,6 +44,7 @@ class Prover:
         self, pipeline: Pipeline, depth: Depth, targets: Sequence[Finding], tick: Callable[[], None]
     ) -> None:
         self._pipeline, self._depth, self._tick = pipeline, depth, tick
+        self._first = targets[0]
         self._targets = {_sort(finding) for finding in targets}
         others = [finding for finding in pipeline.findings if finding not in targets]
         self._known = {_sort(finding) for finding in others} - self._targets
@@ -82,6 +85,8 @@ class Prover:
         pipeline.evaluator.confirm(pipeline.records)
         if (trial := self._judged(pipeline, is_whole=True)).objection:
             return trial
+        if self._depth.still_shows(self._first, pipeline):  # One probe is quicker than all.
+            return Trial(pipeline, objection=_STAYS)
         self._depth.following(pipeline)
         trial = self._judged(pipeline, is_whole=True)
         return trial if trial.objection else Trial(pipeline, objection=self._doubt(pipeline))
@@ -101,7 +106,7 @@ class Prover:
         if not new:
             return Trial(pipeline)
         if _sort(new[0]) in self._targets:
-            return Trial(pipeline, new, "the finding stays")
+            return Trial(pipeline, new, _STAYS)
         return Trial(pipeline, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
 
     def _doubt(self, pipeline: Pipeline) -> str:

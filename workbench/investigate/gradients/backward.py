@@ -1,12 +1,14 @@
 """One forward and backward run of a graph, with the gradient that reaches every node."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
+from torch.utils.hooks import RemovableHandle
 
 from workbench.core.errors import summarize
 from workbench.core.modules import copy_module, named_tensors
@@ -79,10 +81,12 @@ def run_backward(
     for source in sources.values():
         source.requires_grad_()
     tape = _Tape(steer_value, steer_gradient)
-    with surroundings(runner.device, runner.seed, None), torch.enable_grad():
+    with surroundings(runner.device, runner.seed, None), torch.enable_grad(), closing(tape):
         given = [_Writable.apply(v) if is_inexact(v) else v for v in values]
-        outputs = leaves(tape.run(Program(module), given))
-        return tape.differentiate(outputs, sources)
+        result = tape.differentiate(leaves(tape.run(Program(module), given)), sources)
+    for source in sources.values():  # The module is cyclic garbage, and would hold them for long.
+        source.data = source.new_empty(0)
+    return result
 
 
 class _Tape:
@@ -90,7 +94,14 @@ class _Tape:
         self._steer_value, self._steer_gradient = steer_value, steer_gradient
         self._result = Backward()
         self._tracked: list[Tensor] = []
+        self._hooks: list[RemovableHandle] = []
         self._failing = ""
+
+    def close(self) -> None:
+        """Hooks tie the results to autograd's graph, in a cycle that Python cannot collect."""
+        for hook in self._hooks:
+            hook.remove()
+        self._tracked.clear()
 
     def run(self, program: Program, inputs: list[Any], prefix: str = "") -> Any:
         values = dict(zip(program.placeholders, inputs, strict=True))
@@ -133,7 +144,7 @@ class _Tape:
             self._result.arrived[name] = gradient
             return self._steer_gradient(name, gradient) if self._steer_gradient else None
 
-        value.register_hook(note)
+        self._hooks.append(value.register_hook(note))
         self._tracked.append(value)
         self._result.tracked.add(name)
         return value

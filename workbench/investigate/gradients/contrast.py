@@ -18,6 +18,7 @@ from workbench.investigate.gradients.backward import Backward, Steer, run_backwa
 
 _LEAST_FAULT = 1e-4  # Relative. Rounded constants move float32 gradients far less than this.
 _HALF_EPSILONS = 8
+_GROSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -69,20 +70,37 @@ class Contrast:
         return equal(new, old) or rounding.distance(new, old) <= self.limit * slack
 
     @cached_property
+    def _largest(self) -> float:
+        sizes = (_size(gradient.nan_to_num(0, 0, 0)) for gradient in self.old.gradients.values())
+        return max(sizes, default=0.0)
+
+    @property
     def _floor(self) -> float:
         """A gradient that is zero on paper, as that of a bias ahead of softmax, is all rounding."""
-        sizes = [_size(gradient.nan_to_num(0, 0, 0)) for gradient in self.old.gradients.values()]
-        return max(sizes, default=0.0) * epsilon(torch.float32)
+        return self._largest * epsilon(torch.float32)
 
     def differ(self, new: Tensor, old: Tensor) -> bool:
         """Where the old gradient is NaN or infinite, any new one is as good."""
         if equal(new, old):
             return False
         x, y = computable(numbers_of(new)), computable(numbers_of(old))
-        x, y = x.where(y.isfinite(), 0), y.nan_to_num(0, 0, 0)
+        if not y.sum().isfinite():
+            x, y = x.where(y.isfinite(), 0), y.nan_to_num(0, 0, 0)
         if nonfinite_mismatch(x, y) is not None:
             return True
         return _size(x - y) > self._floor and rounding.distance(x, y) > self.limit
+
+    @property
+    def is_beyond_doubt(self) -> bool:
+        """Whether some gradient is not finite, or is off by more than float32 could make it."""
+        for slot in self.differing:
+            new, old = self.new.gradients[slot], self.old.gradients[self.slots[slot]]
+            gross = _GROSS * max(_size(old), _GROSS * self._largest)
+            if not new.isfinite().all() or (
+                self.limit == _LEAST_FAULT and _size(new - old) > gross
+            ):
+                return True
+        return False
 
     @cached_property
     def slots(self) -> dict[Slot, Slot]:

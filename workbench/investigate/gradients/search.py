@@ -102,12 +102,11 @@ class _Checker:
         return replace(outcome, compared=True)
 
     def _contrast(self, start: int, end: int) -> Contrast:
-        """A difference in finite numbers must also show in float64, where that can run."""
+        """A small difference must also show in float64, where that can run."""
         pair = self._pipeline.pair(start, end)
         contrast = Contrast(pair, self._backward(start))
         self._require_recorded_outputs(end, contrast)
-        gradients = [contrast.new.gradients[slot] for slot in contrast.differing]
-        if gradients and all(gradient.isfinite().all() for gradient in gradients):
+        if contrast.differing and not contrast.is_beyond_doubt:
             with contextlib.suppress(CannotDifferentiate):
                 wide = Contrast(pair, run_backward(pair.before, pair.runner, wide=True), wide=True)
                 if wide.outputs_agree and not wide.differing:

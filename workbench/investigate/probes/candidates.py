@@ -11,6 +11,8 @@ from workbench.core.inputs import Inputs, call_arguments
 from workbench.core.probe import Family, Probe
 from workbench.core.program import Program
 from workbench.core.run import Run
+from workbench.core.storage import Copier
+from workbench.core.values import map_tensors
 from workbench.investigate.probes.layouts import layout_variants, show_layout
 from workbench.investigate.probes.roles import Role, role_of
 from workbench.investigate.probes.sizes import DynamicSizes
@@ -48,7 +50,8 @@ class Candidates:
         return self._of_each("values", self._named("real"), far_variants)
 
     def probe(self, description: str, family: Family, values: tuple[Any, ...]) -> Probe:
-        return Probe(description, family, *call_arguments(self._program.module, values), values)
+        lent = map_tensors(Copier(), values)  # A user may call a model that writes to them.
+        return Probe(description, family, *call_arguments(self._program.module, lent), values)
 
     def _named(self, role: Role) -> list[str]:
         return [name for name, other in self._roles.items() if other == role]

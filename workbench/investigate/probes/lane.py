@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from workbench.compare.tensors import gap
 from workbench.core.errors import summarize
 from workbench.core.finding import Finding
 from workbench.core.probe import Probe
 from workbench.core.record import Fault, StageRecord
 from workbench.core.run import Run
+from workbench.core.values import epsilon, is_inexact, is_plain
 from workbench.investigate.pipeline import Pipeline
 from workbench.investigate.probes.rerun import bodies_run, rejudged, runner_for
 
@@ -77,15 +79,16 @@ class Lane:
                 refusal = f"`{record.name}` differs from the traced graph ({own[0].kind})"
                 outcomes.append(Outcome(source, refusal=refusal))
                 return
-            outcomes.append(self._outcome(source, records))
+            outcomes.append(self._outcome(pipeline, records))
 
-    def _outcome(self, source: StageRecord, records: list[StageRecord]) -> Outcome:
-        record = records[-1]
+    def _outcome(self, pipeline: Pipeline, records: list[StageRecord]) -> Outcome:
+        record, source = records[-1], pipeline.records[len(records) - 1]
         faults, remarks = [], [r for r in record.unchecked if r not in source.unchecked]
         for fault in record.faults:
             finding = fault.finding
             if (excuse := self._excuse(finding, records)) is None:
-                faults.append(fault)
+                is_faint = self.probe.family == "values" and _is_faint(finding, records, pipeline)
+                faults.append(_as_warning(fault) if is_faint else fault)
             elif finding.stage_index == record.index:
                 remarks.append(excuse)
         remarks = [remark for remark in remarks if not remark.endswith(NOT_ENTERED)]
@@ -103,6 +106,30 @@ class Lane:
         if finding.kind == family == "layout" and not _dropped_a_format(finding, *stages):
             return "an output follows the input's strides in another way"
         return None
+
+
+def _is_faint(finding: Finding, records: list[StageRecord], example: Pipeline) -> bool:
+    """Whether an error would be rounding in the example's outputs, and shows only in tiny ones."""
+    index = finding.stage_index
+    runs = [record.run for record in (records[index], records[index - 1], example.records[index])]
+    if finding.kind != "values" or example.evaluator.tolerance or not finding.slots:
+        return False
+    for slot in finding.slots:
+        new, old, usual = (
+            run.results[slot].value if run and slot in run.results else None for run in runs
+        )
+        if not (
+            is_inexact(usual) and is_plain(usual) and usual.numel() and (apart := gap(new, old))
+        ):
+            return False
+        if apart.largest > epsilon(usual.dtype) * 4 * usual.abs().float().median().item():
+            return False
+    return True
+
+
+def _as_warning(fault: Fault) -> Fault:
+    cause = f"{fault.finding.cause}\nbeside outputs as large as the example's, this is rounding"
+    return replace(fault, finding=replace(fault.finding, severity="warning", cause=cause))
 
 
 def _dropped_a_format(finding: Finding, before: StageRecord, after: StageRecord) -> bool:

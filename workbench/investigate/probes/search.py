@@ -82,7 +82,7 @@ class ProbeSearch:
         for lane in self.lanes:
             outcomes = lane.outcomes[: index + 1 or None]
             remarks = [f"in `{o.source.name}`, {text}" for o in outcomes for text in o.remarks]
-            errors = [f.finding for f in outcomes[-1].faults if f.finding.severity == "error"]
+            errors = [fault.finding for fault in outcomes[-1].faults if fault.is_open]
             if refusal := outcomes[-1].refusal:
                 rows.append(Row(lane.probe, "refused", refusal))
             elif errors:

@@ -153,8 +153,12 @@ def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
     kind, given = finding.kind, ["Before", "After"]
     if kind == "pass_raised":
         step = failure.passes[-1][1]
-        function = source.expression(step.function) + "()" * isinstance(step.function, type)
-        subject = _SUBJECTS.get(step.form or "", "program.module(check_guards=False)")
+        function = "torch.export.ExportedProgram.run_decompositions"
+        if not step.is_builtin:
+            function = source.expression(step.function) + "()" * isinstance(step.function, type)
+        subject = _SUBJECTS.get(
+            "program" if step.is_builtin else step.form or "", "program.module(check_guards=False)"
+        )
         error = finding.cause.splitlines()[0].removeprefix("the pass raised ").partition(":")[0]
         shapes = dynamic_shapes_code(before.program)
         given = ["Before", f"lambda program: {function}({subject})", repr(error), shapes]
