@@ -115,11 +115,12 @@ def _is_faint(finding: Finding, records: list[StageRecord], example: Pipeline) -
     if finding.kind != "values" or example.evaluator.tolerance or not finding.slots:
         return False
     for slot in finding.slots:
-        new, old, usual = (
-            run.results[slot].value if run and slot in run.results else None for run in runs
+        results = [run.results[slot].value for run in runs if run and slot in run.results]
+        apart, usual = (
+            (gap(results[0], results[1]), results[2]) if len(results) == 3 else (None, None)
         )
-        if not (
-            is_inexact(usual) and is_plain(usual) and usual.numel() and (apart := gap(new, old))
+        if apart is None or not (
+            isinstance(usual, torch.Tensor) and is_inexact(usual) and is_plain(usual)
         ):
             return False
         if apart.largest > epsilon(usual.dtype) * 4 * usual.abs().float().median().item():
