@@ -110,6 +110,12 @@ def test_an_error_of_another_pass_is_said_to_remain():
     assert repr(lowering.fixes()) == "there is nothing to fix"
 
 
+def test_a_limit_of_the_check_that_a_crash_hid_is_named_and_rejects_no_fix():
+    in_place = retarget(aten.mul.Tensor, aten.mul_.Tensor, "in_place")
+    lowering = debug(lambda x: merge(x) * 2.0, X, remove_clones, in_place, gradients=True)
+    assert lowering.fixes()[0].proof.endswith("`in_place` could not be fully checked")
+
+
 def test_using_a_fix_keeps_passes_that_are_off_or_pending():
     def off(gm):
         raise AssertionError

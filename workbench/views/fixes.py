@@ -3,6 +3,7 @@
 from html import escape
 from typing import Any
 
+from workbench.checks.explanation import listed
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.investigate.fixes.search import Outcome, Proven
@@ -23,8 +24,13 @@ class Fix:
 
     @property
     def proof(self) -> str:
+        names = self._proven.unchecked
+        return self._result + f"; {listed(names)} could not be fully checked" * bool(names)
+
+    @property
+    def _result(self) -> str:
         if self.remaining:
-            stages = ", ".join(dict.fromkeys(f"`{finding.stage}`" for finding in self.remaining))
+            stages = listed(dict.fromkeys(finding.stage for finding in self.remaining))
             return f"this finding is gone and none is new; the errors of {stages} remain"
         drift = self._proven.drift
         if drift is None:

@@ -87,9 +87,11 @@ class Prover:
             return trial
         if self._depth.still_shows(self._first, pipeline):  # One probe is quicker than all.
             return Trial(pipeline, objection=_STAYS)
+        doubt = self._doubt(pipeline)
         self._depth.following(pipeline)
         trial = self._judged(pipeline, is_whole=True)
-        return trial if trial.objection else Trial(pipeline, objection=self._doubt(pipeline))
+        doubt = self._doubt(pipeline) if self._first.is_hidden else doubt
+        return trial if trial.objection else Trial(pipeline, objection=doubt)
 
     def _judged(self, pipeline: Pipeline, is_whole: bool = False) -> Trial:
         """Until the pipeline is whole, an old error may still be waiting for its repair."""
@@ -111,10 +113,14 @@ class Prover:
 
     def _doubt(self, pipeline: Pipeline) -> str:
         """A fault that merely can no longer be seen is not gone."""
+        known = {reason for record in self._stages.values() for reason in record.unchecked}
         for record in pipeline.records:
             old = self._stages[record.name]
-            if record.unchecked and not old.unchecked and (record.changed or not record.applied):
-                return f"`{record.name}` could then not be checked: {record.unchecked[0]}"
+            stops = (old.run and not record.run) or (old.applied and not record.applied)
+            is_mended = record.name == self._first.stage and record.changed
+            for reason in record.unchecked if stops or is_mended else ():
+                if stops or reason not in known:
+                    return f"`{record.name}` could then not be checked: {reason}"
         return ""
 
 

@@ -31,6 +31,7 @@ class Proven:
     changes: Changes  # From the faulty graph to the one that takes its place.
     remaining: tuple[Finding, ...]  # Errors of other passes, which were there before.
     drift: float | None
+    unchecked: tuple[str, ...]  # Stages that the rerun could not check in full.
 
     @property
     def size(self) -> int:
@@ -172,6 +173,7 @@ class _Search:
             Changes(Side(faulty.program), Side(fixed.program), lineage),
             tuple(f for f in trial.pipeline.findings if f.severity == "error"),
             new[-1].drift,
+            tuple(record.name for record in new if record.unchecked),
         )
 
 
