@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
 
 from workbench.backends.stage import BackendJudge, BackendRecord
 from workbench.backends.step import Backend
@@ -21,7 +20,7 @@ from workbench.compare.matching import match
 from workbench.compare.noise import NoiseBound
 from workbench.compare.tensors import Tolerance
 from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.finding import Finding, Kind
+from workbench.core.finding import Finding
 from workbench.core.hazards import OUT_OF_MEMORY_HELP, Fatal, OutOfMemory, is_out_of_memory
 from workbench.core.lineage import Lineage, inherit_places
 from workbench.core.program import Program
@@ -31,36 +30,9 @@ from workbench.execution.keeper import Keeper
 from workbench.execution.runner import Runner
 from workbench.pipeline.apply import Application, Spare, apply_pass
 from workbench.pipeline.conventions import Pass
+from workbench.pipeline.recorded import RecordedPass
 
 Records = Sequence[StageRecord]
-
-
-@dataclass(frozen=True)
-class RecordedPass(Pass):
-    """A pass that ran inside someone else's compiler. It cannot be applied to another graph."""
-
-    given: Program | None = field(default=None, compare=False, repr=False)
-    application: Application = field(default_factory=Application, compare=False, repr=False)
-    unchecked: tuple[str, ...] = ()
-    excused: tuple[Kind, ...] = ()  # Differences that the compiler makes good outside the graph.
-
-    @property
-    def as_given(self) -> "RecordedPass":
-        return self
-
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        raise self._not_repeatable()
-
-    def applied_to(self, program: Program) -> Application:
-        if program is not self.given:
-            raise self._not_repeatable()
-        return self.application
-
-    def _not_repeatable(self) -> WorkbenchError:
-        return WorkbenchError(
-            f"`{self.name}` was recorded inside a compiler, and cannot run on another graph",
-            "change the compiler's passes or options, and compile again",
-        )
 
 
 def trace_stage(

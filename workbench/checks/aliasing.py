@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from workbench.checks.edits import Explanation, explain_edit, finding_at
+from workbench.checks.edits import explain_edit
+from workbench.checks.explanation import Explanation, finding_at
 from workbench.checks.pair import Pair
 from workbench.core.finding import Finding
 from workbench.core.program import CALLS

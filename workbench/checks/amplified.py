@@ -4,7 +4,8 @@ import bisect
 import math
 from dataclasses import replace
 
-from workbench.checks.edits import explain, finding_at
+from workbench.checks.edits import explain
+from workbench.checks.explanation import finding_at
 from workbench.checks.pair import Pair
 from workbench.checks.replay import Replay, all_rounding, judge_nodes, take_numbers
 from workbench.checks.symptoms import Symptom, describe_gap, difference_between

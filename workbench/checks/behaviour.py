@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import get_args
 
 from workbench.checks.aliasing import aliasing_findings
-from workbench.checks.edits import explain_edit, finding_at, listed
+from workbench.checks.edits import explain_edit
+from workbench.checks.explanation import finding_at, listed
 from workbench.checks.form import (
     form_findings,
     layout_symptoms,

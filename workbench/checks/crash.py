@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.edits import Explanation, explain, explain_edit, finding_at, inside_body
+from workbench.checks.edits import explain, explain_edit
+from workbench.checks.explanation import Explanation, finding_at, inside_body
 from workbench.checks.operators import missing_kernel
 from workbench.checks.pair import Pair
 from workbench.checks.strides import resolve_shape, view_obstacles

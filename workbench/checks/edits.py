@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.explanation import Explanation, finding_at, inside_body, listed
+from workbench.checks.explanation import Explanation, listed
 from workbench.checks.operators import undeclared_write
 from workbench.checks.pair import Pair
 from workbench.compare.changes import ABSENT, Change, pattern_of, show_argument, show_call
@@ -22,8 +22,6 @@ from workbench.core.values import (
     storage_id,
     tensors_in,
 )
-
-__all__ = ["Explanation", "finding_at", "inside_body", "listed"]
 
 _MOST_LINES = 4
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.checks.edits import explain, finding_at, inside_body
+from workbench.checks.edits import explain
+from workbench.checks.explanation import finding_at, inside_body
 from workbench.checks.pair import Pair
 from workbench.checks.symptoms import Symptom, paired_results, symptoms_in
 from workbench.core.finding import Finding

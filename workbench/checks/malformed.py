@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from workbench.checks.edits import Explanation, finding_at, inside_body
+from workbench.checks.explanation import Explanation, finding_at, inside_body
 from workbench.compare.changes import show_call
 from workbench.core.errors import summarize
 from workbench.core.finding import Finding

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.edits import Explanation, explain, finding_at
+from workbench.checks.edits import explain
+from workbench.checks.explanation import Explanation, finding_at
 from workbench.checks.pair import Pair
 from workbench.core.finding import Finding
 from workbench.core.program import Program
@@ -100,7 +101,7 @@ def stale_nodes(program: Program, run: Run, prefix: str = "") -> dict[str, str]:
 
 def same_claims(a: Program, b: Program) -> bool:
     """Whether two equal graphs also hold the same metadata."""
-    return all(
+    return a is b or all(
         _claimed_objects(node) == _claimed_objects(other.nodes[name])
         for (_, program), (_, other) in zip(a.walk(), b.walk(), strict=True)
         for name, node in program.nodes.items()

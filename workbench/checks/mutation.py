@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from workbench.checks.edits import Explanation, explain_edit, finding_at
+from workbench.checks.edits import explain_edit
+from workbench.checks.explanation import Explanation, finding_at
 from workbench.checks.operators import undeclared_write
 from workbench.checks.pair import Pair
 from workbench.checks.symptoms import Symptom, describe_gap, paired_results, symptoms_in

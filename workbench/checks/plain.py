@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench.checks.aliasing import sharing_changes
-from workbench.checks.edits import finding_at
+from workbench.checks.explanation import finding_at
 from workbench.checks.form import describe_form, layout_symptoms, output_count_line
 from workbench.checks.replay import all_rounding, judge_nodes
 from workbench.checks.symptoms import Symptom, paired_results, symptoms_in

@@ -8,7 +8,7 @@ from types import FrameType
 
 from torch.fx import Node
 
-from workbench.checks.edits import Explanation, finding_at
+from workbench.checks.explanation import Explanation, finding_at
 from workbench.compare.changes import show_call
 from workbench.core.errors import summarize
 from workbench.core.finding import Finding

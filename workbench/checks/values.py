@@ -5,13 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from workbench.checks import chance
 from workbench.checks.amplified import amplified_finding
-from workbench.checks.edits import (
-    Explanation,
-    explain,
-    explain_or_look_back,
-    finding_at,
-    inside_body,
-)
+from workbench.checks.edits import explain, explain_or_look_back
+from workbench.checks.explanation import Explanation, finding_at, inside_body
 from workbench.checks.pair import Pair, Report
 from workbench.checks.replay import Replay
 from workbench.checks.symptoms import (

@@ -75,7 +75,7 @@ def _proxy_class(kind: type) -> type:
     base = LoweringProxy if kind is Lowering else Proxy
     methods = {
         name: _forwarded(name, member)
-        for name, member in vars(kind).items()
+        for name, member in inspect.getmembers_static(kind)
         if inspect.isfunction(member) and (name in _SPECIAL or not hasattr(base, name))
     }
     return type(f"Isolated{kind.__name__}", (base,), methods)

@@ -17,7 +17,7 @@ from workbench.core.program import Program
 from workbench.core.record import StageRecord
 from workbench.core.run import Run
 from workbench.core.values import is_plain, storage_id, tensors_in
-from workbench.evaluate import Evaluator, RecordedPass, given_stage
+from workbench.evaluate import Evaluator, given_stage
 from workbench.execution.placement import Placement
 from workbench.execution.runner import Runner
 from workbench.integrations.inductor import meanings
@@ -34,6 +34,7 @@ from workbench.investigate.pipeline import Pipeline
 from workbench.lowering import Lowering
 from workbench.pipeline.apply import Application
 from workbench.pipeline.conventions import Pass, Repeat
+from workbench.pipeline.recorded import RecordedPass
 
 Start = tuple[Evaluator, StageRecord]
 _NO_BACKWARD = "only the forward graph is checked; pass gradients=True for the backward one"

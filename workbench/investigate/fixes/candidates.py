@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.checks.edits import listed
+from workbench.checks.explanation import listed
 from workbench.compare.changes import ABSENT, Change, Changes, pattern_of
 from workbench.core.finding import Finding
 from workbench.core.program import CALLS

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from workbench.checks.edits import listed
+from workbench.checks.explanation import listed
 from workbench.compare.changes import Changes, Side
 from workbench.compare.matching import match
 from workbench.core.finding import Finding
 from workbench.core.lineage import Evidence
 from workbench.core.program import Program
 from workbench.core.record import StageRecord, lineage_between
-from workbench.evaluate import RecordedPass
 from workbench.investigate.depth import Depth
 from workbench.investigate.fixes.candidates import candidate_ladders
 from workbench.investigate.fixes.proof import Prover, Trial, mended
 from workbench.investigate.pipeline import Named, Pipeline
 from workbench.pipeline.conventions import Pass
+from workbench.pipeline.recorded import RecordedPass
 
 Scope = Literal["sites", "move", "skip"]
 _MOST_MOVES, _MOST_HIDDEN = 6, 64

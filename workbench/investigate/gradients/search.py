@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from workbench.checks.edits import listed
+from workbench.checks.explanation import listed
 from workbench.checks.ledger import placed_in
 from workbench.compare.tensors import equal, has_data
 from workbench.core.record import Fault, StageRecord

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
-from workbench.checks.edits import listed
+from workbench.checks.explanation import listed
 from workbench.compare.changes import Changes
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding, Kind

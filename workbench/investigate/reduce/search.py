@@ -9,13 +9,13 @@ from workbench.compare.changes import Changes, Side
 from workbench.core.errors import WorkbenchError
 from workbench.core.finding import Finding
 from workbench.core.program import CALLS
-from workbench.evaluate import RecordedPass
 from workbench.investigate.depth import Depth
 from workbench.investigate.pipeline import Named, Pipeline
 from workbench.investigate.reduce.cut import Cutter
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
 from workbench.investigate.reduce.trial import Failure, Trials
+from workbench.pipeline.recorded import RecordedPass
 
 T = TypeVar("T")
 _NEARBY = 40  # Operators. A pass that needs more of the graph is replayed rather than called.

@@ -1,0 +1,98 @@
+"""The insides of exported programs, and of export itself."""
+
+import contextlib
+import copy
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+
+def unlift(program: ExportedProgram) -> GraphModule:
+    """`program.module()` without a guards node. Calling it still checks the inputs."""
+    module = program.module(check_guards=False)
+    for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
+        vars(module).pop(method, None)
+    return module
+
+
+def check_inputs(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise if the result of `unlift` would refuse these inputs."""
+    from torch.export._unlift import _check_input_constraints_pre_hook
+
+    _check_input_constraints_pre_hook(module, args, kwargs)
+
+
+def drop_input_checks(module: GraphModule) -> None:
+    """Remove what `ExportedProgram.module()` adds to check inputs."""
+    for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
+        module.graph.erase_node(node)
+        delattr(module, "_guards_fn")
+    for method in ("train", "eval"):
+        vars(module).pop(method, None)
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__module__", "").startswith("torch.export"):
+                del hooks[key]
+
+
+def copy_exported(
+    program: ExportedProgram, module: GraphModule, copy_tensors: Callable[[Any], Any]
+) -> ExportedProgram:
+    result = copy.copy(program)
+    result._graph_module = module
+    result._graph_signature = copy.deepcopy(program.graph_signature)
+    result._state_dict = copy_tensors(dict(program.state_dict))
+    result._constants = copy_tensors(dict(program.constants))
+    result._range_constraints = dict(program.range_constraints)
+    result._module_call_graph = copy.deepcopy(program.module_call_graph)
+    result._example_inputs = pytree.tree_map(copy_tensors, program.example_inputs)
+    return result
+
+
+def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
+    program._graph_module = module
+    return program
+
+
+def lenient_verifier() -> type:
+    """The verifier of export's own dialect, which allows in-place operators."""
+    from torch._export.verifier import TrainingIRVerifier
+
+    return TrainingIRVerifier
+
+
+@contextlib.contextmanager
+def global_hooks_restored() -> Iterator[None]:
+    """A failed export in torch 2.11 leaves a hook that breaks every later buffer assignment."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in set(hooks) - before:
+            del hooks[key]
+
+
+@contextlib.contextmanager
+def stack_frames_kept(keep: Callable[[traceback.FrameSummary], bool]) -> Iterator[None]:
+    """Make tracing record more frames. It keeps only functions named `forward`."""
+    tracer: Any = torch.fx.proxy.TracerBase
+    original = getattr(tracer, "_filter_traceback_frames", None)
+    if original is None:
+        yield
+        return
+
+    def select(self: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        kept = [frame for frame in frames if keep(frame)]
+        return traceback.StackSummary.from_list(kept) if kept else original(self, frames)
+
+    tracer._filter_traceback_frames = select
+    try:
+        yield
+    finally:
+        tracer._filter_traceback_frames = original
