@@ -144,13 +144,15 @@ from tests import fatal_ops
 def from_a_cell(gm):
     for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
         node.target = torch.ops.fatal_ops.aborts.default
-x = torch.ones(2) * 1e4
-print(wb.debug(torch.nn.ReLU(), x, [from_a_cell], isolate="spawn", decompose=False))
+x = torch.ones(2, requires_grad=True) * 1e4
+x.sum().backward()  # From now on a fork cannot run backward.
+print(wb.debug(torch.nn.ReLU(), x, [from_a_cell], isolate=True, gradients=True, decompose=False))
 """
     root = Path(__file__).parent.parent
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert "`from_a_cell` breaks `relu`" in done.stdout, done.stderr
     assert "SIGABRT" in done.stdout
+    assert "backward cannot run" not in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def wants_decomposition(option: object, is_graph: bool) -> bool:
 
 def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
     def run(program: ExportedProgram) -> ExportedProgram:
-        return program.run_decompositions(copy.copy(table))
+        with _torch.operators_listed_once():
+            return program.run_decompositions(copy.copy(table))
 
     @quiet()
     def of_export(program: ExportedProgram) -> ExportedProgram:

@@ -126,7 +126,7 @@ def _isolated(options: dict[str, Any]) -> Lowering:
     passes = options["passes"]
     passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
     progress, options["passes"], options["progress"] = options["progress"], passes, False
-    spawn = isolate == "spawn" or proxy.must_spawn(options["device"])
+    spawn = isolate == "spawn" or proxy.must_spawn(options["device"], options["gradients"])
     return proxy.in_child(partial(debug, **options), spawn, timeout, progress)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -96,3 +97,19 @@ def stack_frames_kept(keep: Callable[[traceback.FrameSummary], bool]) -> Iterato
         yield
     finally:
         tracer._filter_traceback_frames = original
+
+
+@contextlib.contextmanager
+def operators_listed_once() -> Iterator[None]:
+    """Decomposing lists every composite operator anew for each namespace, in half of its time."""
+    from torch._export import utils
+
+    utilities: Any = utils
+    original = getattr(utilities, "_materialize_cpp_cia_ops", None)
+    if original is not None:
+        utilities._materialize_cpp_cia_ops = functools.cache(original)
+    try:
+        yield
+    finally:
+        if original is not None:
+            utilities._materialize_cpp_cia_ops = original

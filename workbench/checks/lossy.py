@@ -20,7 +20,7 @@ from workbench.core.run import Result, Slot
 from workbench.core.values import is_plain
 from workbench.execution.runner import borrow
 
-_NAMED, _MOST_RUNS = 3, 40
+_NAMED, _RANKED, _MOST_RUNS = 3, 8, 120
 _HELP = "calibrate on inputs like these, keep the worst nodes in full precision, or lower `min_snr`"
 
 
@@ -46,6 +46,8 @@ def loss_report(
         if worst:
             listing = ", ".join(f"`{each.node}` ({each.output_snr:.1f} dB)" for each in worst)
             lines.append(f"with only one node's noise, it is worst for {listing}")
+            if (worst[0].output_snr or 0) >= bound:
+                lines.append("no one node breaks the bound: the noise of many adds up")
         name = worst[0].node if worst else first.new.node or pair.after.output
         why = explain(pair, name or "")
         why.help = _HELP
@@ -90,7 +92,7 @@ def _by_effect(pair: Pair, sources: list[_Source], slot: Slot) -> list[NodeLoss]
     """Rank by what a node's noise alone does to the old graph's result.
 
     A node can look clean and do all the harm, as when an outlier hides what its neighbours lose.
-    Groups are tried together, and the most harmful one is split until the runs are used up.
+    Groups are tried together, and the most harmful one is split until enough nodes stand alone.
     """
 
     def tried(start: int, end: int) -> tuple[float, int, int]:
@@ -105,7 +107,7 @@ def _by_effect(pair: Pair, sources: list[_Source], slot: Slot) -> list[NodeLoss]
         return math.inf if ratio is None else ratio, start, end
 
     groups, runs, alone = [tried(0, len(sources))] if sources else [], 0, list[NodeLoss]()
-    while groups and (runs < _MOST_RUNS or not alone):
+    while groups and len(alone) < _RANKED and (runs < _MOST_RUNS or not alone):
         ratio, start, end = heapq.heappop(groups)
         if end - start == 1:
             alone.append(replace(sources[start].loss, output_snr=ratio))

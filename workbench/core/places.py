@@ -10,6 +10,7 @@ import torch
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = os.path.dirname(os.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -17,6 +18,8 @@ def is_user_file(path: str) -> bool:
     """Whether a file may hold a model or a pass, as opposed to the machinery that calls them."""
     if path.startswith(_PACKAGE):
         return path.startswith(_PACKAGE + "examples")
+    if path.startswith(_PYTHON) and "-packages" not in path:
+        return False
     return not path.startswith((_TORCH, "<eval_with_key>", "<frozen"))
 
 

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from workbench import _torch
 from workbench.core.errors import WorkbenchError, summarize
 from workbench.core.places import is_user_file
@@ -108,10 +110,9 @@ class Process:
         self._log.seek(0)
         stack = self._log.read().decode(errors="replace").partition("threading.py")[0]
         for path, line in re.findall(r'File "(.*)", line (\d+)', stack):
-            is_python = path.startswith(os.path.dirname(os.__file__)) and "-packages" not in path
             if (
                 is_user_file(path)
-                and not is_python
+               
                 and (code := linecache.getline(path, int(line)).strip())
             ):
                 return f", at {os.path.basename(path)}:{line}: {code[:120]}"
@@ -128,6 +129,21 @@ def _fork(files: tuple[int, int, int], requests: list[Request], lessons: Lessons
     if not pid:
         child.serve(files, lambda _: (requests, lessons))
     return pid
+
+
+def fork_can_run_backward() -> bool:
+    """Autograd refuses in a fork of a process in which it has worked, and does not say ahead."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if not pid:
+        try:
+            with torch.inference_mode(False):
+                torch.ones((), requires_grad=True).backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def _spawn(files: tuple[int, int, int]) -> int:

@@ -12,6 +12,7 @@ import torch
 
 from workbench.core.errors import WorkbenchError
 from workbench.isolation.child import Handle
+from workbench.isolation.process import fork_can_run_backward
 from workbench.isolation.session import Session
 from workbench.lowering import Lowering
 from workbench.views import display
@@ -107,7 +108,9 @@ def in_child(
         raise
 
 
-def must_spawn(device: object) -> bool:
+def must_spawn(device: object, gradients: bool) -> bool:
     """A fork sees all that a notebook has defined, but cannot use CUDA, and is unsafe on macOS."""
     may_use_gpu = torch.cuda.device_count() > 0 and str(device) not in ("cpu", "meta")
-    return sys.platform != "linux" or may_use_gpu or torch.cuda.is_initialized()
+    if sys.platform != "linux" or may_use_gpu or torch.cuda.is_initialized():
+        return True
+    return gradients and not fork_can_run_backward()
