@@ -90,7 +90,7 @@ def debug(
     arguments = resolve_arguments(source, args, kwargs)
     decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
     _require_well_formed(source)
-    with working_conditions(), Progress(progress, 2) as bar:
+    with working_conditions(new_lowering=True), Progress(progress, 2) as bar:
         bar.begin("trace")
         capturer = Capturer(source, *arguments)
         placement = Placement(capturer.device, resolve_device(device, capturer.device))

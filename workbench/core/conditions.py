@@ -16,21 +16,21 @@ class _Collector:
     """Keeps full garbage collections to a small share of the time.
 
     Copying graphs sets off many, and each would walk every object of torch and transformers. So
-    older objects are frozen during the work. They are collected between pieces of work instead,
-    because a discarded lowering among them holds a copy of the weights.
+    older objects are frozen during the work. They are collected before a new lowering instead,
+    because a discarded one among them holds a copy of the weights.
     """
 
-    _SHARE = 0.04
+    _SHARE = 0.1
 
     def __init__(self) -> None:
         self._budget = 0.0
 
     @contextlib.contextmanager
-    def older_objects_set_aside(self) -> Iterator[None]:
+    def older_objects_set_aside(self, collects: bool) -> Iterator[None]:
         if gc.get_freeze_count() or not gc.isenabled():  # The user has taken charge.
             yield
             return
-        if self._budget > 0:
+        if collects and self._budget > 0:
             started = time.perf_counter()
             gc.collect()
             self._budget = started - time.perf_counter()
@@ -68,11 +68,11 @@ def _full_precision() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def working_conditions() -> Iterator[None]:
+def working_conditions(new_lowering: bool = False) -> Iterator[None]:
     """Leave inference mode, whose tensors cannot be traced or shared. The grad mode stays."""
     grad = torch.is_grad_enabled()
     with (
-        _COLLECTOR.older_objects_set_aside(),
+        _COLLECTOR.older_objects_set_aside(new_lowering),
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
         _full_precision(),
