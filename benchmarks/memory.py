@@ -56,6 +56,7 @@ def nudge(gm: torch.fx.GraphModule) -> None:
 
 
 def bert(passes: int) -> None:
+    transformers.logging.set_verbosity_error()
     name = "google-bert/bert-base-uncased"
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager").eval()
     tokens = torch.randint(1000, 9000, (1, 128))
