@@ -8,7 +8,7 @@ lab: $(READY)
 	$(BIN)/workbench lab notebooks $(LAB_OPTIONS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # Builds nothing, so that it works on a GPU box with torch, pandas, transformers and pytest alone.
 test-gpu:

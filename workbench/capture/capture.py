@@ -86,6 +86,9 @@ class Capturer:
         self._model.register_forward_hook(lambda _, __, out: open_objects(out, self._opened))
 
     def _export(self, dynamic_shapes: Any) -> ExportedProgram | Exception:
+        if any(tensor.is_nested for tensor in tensors_inside(self._arguments).values()):
+            # Older versions accept some, and give a graph that nothing can decompose.
+            return NotImplementedError("it takes no nested tensors")
         with self._guard.attributes_restored(), seeded(self._devices):
             self._guard.replace_inference_tensors()
             self._open_results()
@@ -113,8 +116,7 @@ class Capturer:
             ) from exported
         module = self._record(exported)
         self.recorded = True
-        nested = any(tensor.is_nested for tensor in tensors_inside(self._arguments).values())
-        reason = "it takes no nested tensors" if nested else summarize(exported, 140)
+        reason = summarize(exported, 140).removeprefix("NotImplementedError: ")
         self._notes.append(
             f"torch.export refused the model ({reason}), so the graph is a "
             "recording of one real run and holds for these inputs only"

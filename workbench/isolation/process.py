@@ -110,11 +110,7 @@ class Process:
         self._log.seek(0)
         stack = self._log.read().decode(errors="replace").partition("threading.py")[0]
         for path, line in re.findall(r'File "(.*)", line (\d+)', stack):
-            if (
-                is_user_file(path)
-               
-                and (code := linecache.getline(path, int(line)).strip())
-            ):
+            if is_user_file(path) and (code := linecache.getline(path, int(line)).strip()):
                 return f", at {os.path.basename(path)}:{line}: {code[:120]}"
         return ""
 

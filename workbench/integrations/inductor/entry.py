@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from workbench.core.finding import Finding
 from workbench.core.modules import named_tensors
 from workbench.core.randomness import seeded
 from workbench.core.storage import Copier
+from workbench.core.values import is_plain
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import Builder
@@ -145,7 +147,7 @@ class _Caller:
         self, function: Callable[..., Any], leaves: Mapping[int, Tensor] | None
     ) -> Exception | None:
         """With `leaves`, also takes their gradients."""
-        args, kwargs = copy_arguments(self._arguments, Copier(Tensor.clone))
+        args, kwargs = copy_arguments(self._arguments, partial(_copied, Copier(Tensor.clone)))
         with self._guard.everything_restored(), seeded(self._devices):
             try:
                 output = function(*args, **kwargs)
@@ -189,3 +191,11 @@ def _require_results(graphs: CompiledGraphs, error: Exception | None) -> None:
             "torch.compile captured no graph, so there is nothing to check",
             "give a model that calls torch operators, and see that Dynamo is not switched off",
         )
+
+
+def _copied(copy: Copier, tensor: Tensor) -> Tensor:
+    """A view stays one, since AOTAutograd compiles overlapping inputs by way of their base."""
+    base = tensor._base
+    if base is None or tensor.requires_grad or not is_plain(tensor) or base.dtype != tensor.dtype:
+        return copy(tensor)
+    return copy(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
