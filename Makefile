@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: lab test test-gpu lint bench
+.PHONY: lab test pytest test-gpu lint bench
 
 lab: $(READY)
 	$(BIN)/workbench lab notebooks $(LAB_OPTIONS)
 
-test: lint
+test: lint pytest
+
+pytest: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # Builds nothing, so that it works on a GPU box with torch, pandas, transformers and pytest alone.

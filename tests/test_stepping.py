@@ -1,5 +1,6 @@
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -273,3 +274,46 @@ def test_an_interrupt_leaves_the_finished_stages_usable():
     with pytest.raises(KeyboardInterrupt):
         lowering.apply(slow)
     assert lowering.apply(slow).name == "slow#2"
+
+
+def test_a_function_that_mentions_a_program_still_gets_the_module():
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+
+    def compare_weights(gm):
+        assert torch.equal(gm.weight, program.state_dict["weight"])
+
+    assert wb.debug(program, passes=[compare_weights])[-1].status == "unchanged"
+
+
+def test_code_that_is_generated_late_is_the_code_that_a_pass_expects():
+    x, seen = torch.linspace(-1, 1, 5), []
+
+    def to_cos(gm):
+        gm.graph.find_nodes(op="call_function", target=aten.sin.default)[
+            0
+        ].target = aten.cos.default
+        seen.append(torch.equal(gm(x), x.sin()))  # Not recompiled yet.
+        seen.append("aten.cos" in gm.recompile().src)
+
+    def use_in_every_way(gm):
+        gm.recompile()
+        seen.extend("aten.cos" in text for text in (gm.code, str(gm)))
+        for make in (copy.deepcopy, lambda gm: torch.export.export(gm, (x,)).module()):
+            gm.recompile()
+            seen.append(torch.equal(make(gm)(x), x.cos()))
+
+    lowering = wb.debug(lambda x: x.sin(), x, [to_cos, use_in_every_way], decompose=False)
+    assert seen == [True] * 6
+    assert [stage.status for stage in lowering] == ["exact", "failed", "inherits"]
+    assert "aten.sin" in lowering[0].graph_module.code
+
+
+def test_a_pass_may_pickle_its_module():
+    def through_a_file(gm):
+        next(n for n in gm.graph.nodes if n.op == "call_function").target = torch.cos
+        gm.recompile()
+        return pickle.loads(pickle.dumps(gm))
+
+    module = torch.fx.symbolic_trace(lambda x: torch.sin(x))
+    lowering = wb.debug(module, torch.ones(2), [through_a_file])
+    assert (lowering.verdict.kind, lowering.verdict.node) == ("values", "cos")

@@ -27,7 +27,6 @@ class Step:
     borrowed: bool = False  # The node gave nothing, and the value is the previous stage's.
     call: Hashable = None  # Equal only for the same operator on the same inputs.
     reusable: bool = False
-    reused: bool = False
     blocks: tuple[Block, ...] = ()  # Storages that the node made or wrote.
     wrote: tuple[str, ...] = ()  # Inputs that it wrote to.
     writers: tuple[str, ...] = ()  # In-place nodes whose writes it saw in its inputs.

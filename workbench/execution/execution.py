@@ -140,7 +140,7 @@ class Execution:
             if not any(block.id in self._pool.claimed for block in old.blocks):
                 self._pool.claimed.update(block.id for block in old.blocks)
                 step.value, step.blocks, step.seconds = old.value, old.blocks, old.seconds
-                step.has_value = step.reusable = step.reused = True
+                step.has_value = step.reusable = True
                 return step
         self._compute(node, step, effects_of(node))
         return step

@@ -15,6 +15,16 @@ from torch.export import ExportedProgram
 
 
 def holds_program(function: Any) -> bool:
+    """Whether it was built around one. A function that merely mentions one was not."""
+    inner = inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        if any(isinstance(a, ExportedProgram) for a in (*inner.args, *inner.keywords.values())):
+            return True
+        inner = inspect.unwrap(inner.func)
+    return not inspect.isfunction(inner) and _refers_to_program(inner)
+
+
+def _refers_to_program(function: Any) -> bool:
     found: list[Any] = []
     _mapped(function, found.append)
     return any(isinstance(item, ExportedProgram) for item in found)
@@ -28,7 +38,7 @@ def rebound(function: Any, program: ExportedProgram) -> Any:
             program if isinstance(item, ExportedProgram) and _same_inputs(item, program) else item
         )
 
-    return _mapped(function, swap) if holds_program(function) else function
+    return _mapped(function, swap) if _refers_to_program(function) else function
 
 
 def _same_inputs(a: ExportedProgram, b: ExportedProgram) -> bool:

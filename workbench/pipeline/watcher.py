@@ -1,6 +1,9 @@
 """Watching a pass for evidence of which node became which."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -34,6 +37,22 @@ def remove_stamps(root: GraphModule) -> None:
                     del holder.meta["custom"]
 
 
+class _Hook:
+    """Goes on watching a deep copy of the module, and does not keep a pass from pickling it."""
+
+    def __init__(self, note: Callable[[Node, str, Node], None]) -> None:
+        self._note = note
+
+    def __call__(self, old: Node, new: str, user: Node) -> None:
+        self._note(old, new, user)
+
+    def __deepcopy__(self, _: object) -> "_Hook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (dict,)  # Takes the hook's keywords, and does nothing.
+
+
 class Watcher:
     def __init__(self, root: GraphModule, restamp: bool = True) -> None:
         """Without `restamp`, nodes stand for those whose stamps they already carry."""
@@ -41,13 +60,9 @@ class Watcher:
         self._replaced: dict[tuple[Graph, str], dict[Origin, None]] = defaultdict(dict)
         self._modules = [module for _, module in graph_modules(root)]
 
-        # A closure, because a pass that deep-copies its module would copy a bound method's owner.
-        def on_replace(old: Node, new: str, user: Node) -> None:
-            self._note_replacement(old, new, user)
-
-        self._hook = on_replace
+        self._hook = _Hook(self._note_replacement)
         for path, module in graph_modules(root):
-            _torch.replace_hooks(module).append(on_replace)
+            _torch.replace_hooks(module).append(self._hook)
             for node in module.graph.nodes:
                 # Export copies the `custom` of placeholders by name, and asserts where names moved.
                 if restamp and node.op in CALLS:
