@@ -1,5 +1,4 @@
 import contextlib
-import gc
 
 import pytest
 import torch
@@ -15,10 +14,6 @@ torch.set_num_threads(1)  # The tests run in parallel, on small tensors.
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or every full collection would walk all that the test modules import.
 
 
 def pytest_runtest_setup(item):
