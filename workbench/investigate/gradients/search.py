@@ -42,7 +42,8 @@ class GradientSearch:
 
     def account(self, index: int) -> str:
         done = sum(outcome.compared for outcome in self.outcomes[1 : index + 1])
-        return f"gradients were compared for {done} of {index} pass{'es' * (index != 1)}"
+        passes = "pass" if index == 1 else "passes"
+        return f"gradients were compared for {done} of {index} {passes}, on the example only"
 
 
 class _Checker:
