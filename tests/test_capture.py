@@ -281,6 +281,17 @@ def test_a_failing_decomposition_is_a_result():
     assert found == [("decompose", "pass_raised"), ("wrong_tanh", "values")]
 
 
+@pytest.mark.parametrize("pair", [lambda x: (x, x), lambda x: (x[:3], x[1:])])
+def test_a_write_to_inputs_that_share_memory_is_named_as_what_stops_decomposition(pair):
+    def model(a, b):
+        return (a.add_(1) * b).tanh()
+
+    verdict = wb.trace(model, pair(torch.arange(4.0))).verdict
+    assert verdict.stage == "decompose"
+    assert "inputs `a`, `b` share memory" in verdict.cause
+    assert_sound(wb.trace(model, pair(torch.arange(4.0)), decompose=False))
+
+
 def test_a_model_that_never_repeats_is_unchecked():
     source = random.SystemRandom()
     lowering = wb.trace(lambda x: x * source.random(), torch.ones(3))

@@ -1,6 +1,7 @@
 """The built-in pass that lowers a graph to core ATen."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from workbench.capture.recorder import record
 from workbench.core.errors import WorkbenchError
 from workbench.core.inputs import Inputs, call_arguments
 from workbench.core.storage import Copier
-from workbench.core.values import map_tensors
+from workbench.core.values import has_storage, map_tensors, storage_id
 from workbench.pipeline.conventions import Pass
 from workbench.pipeline.lift import to_exported
 
@@ -39,11 +40,27 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
         with _torch.operators_listed_once():
             return program.run_decompositions(copy.copy(table))
 
+    def works_on_separate_inputs(program: ExportedProgram) -> bool:
+        """Exports again, because the metadata of `program` still ties the inputs together."""
+        module = _torch.unlift(program)
+        try:
+            args, kwargs = call_arguments(module, map_tensors(Tensor.clone, inputs.values))
+            with _torch.global_hooks_restored():
+                run(torch.export.export(module, args, kwargs, strict=False))
+        except Exception:
+            return False
+        return True
+
     @quiet()
     def of_export(program: ExportedProgram) -> ExportedProgram:
         try:
             return run(program)
-        except Exception:
+        except Exception as error:
+            if (shared := _sharing_memory(inputs)) and works_on_separate_inputs(program):
+                raise ValueError(
+                    f"inputs {shared} share memory, and torch decomposes this model only when they "
+                    "do not, as happens if it writes to one: pass separate tensors"
+                ) from error
             if not program.constants:
                 raise
         return run(_with_buffers(program, inputs))
@@ -58,6 +75,16 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
     if recorded:
         return Pass("decompose", of_recording, "module", is_builtin=True)
     return Pass("decompose", of_export, "program", is_builtin=True)
+
+
+def _sharing_memory(inputs: Inputs) -> str:
+    storages = {
+        name: storage_id(value)
+        for name, value in zip(inputs.names, inputs.values, strict=True)
+        if isinstance(value, Tensor) and has_storage(value)
+    }
+    counts = Counter(storages.values())
+    return ", ".join(f"`{name}`" for name, storage in storages.items() if counts[storage] > 1)
 
 
 def _with_buffers(program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
