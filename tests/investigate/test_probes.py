@@ -77,7 +77,49 @@ def test_negative_integers_are_tried_where_they_are_no_indices():
 
     lowering = debug(model, (torch.arange(2, 8), torch.tensor([4, 2, 3])), truncate, probe=True)
     hidden(lowering, "values", "`counts` is negative")
-    assert all(0 <= row <= 4 for probe in lowering.probes.probe for row in probe.args[1])
+    assert all(0 <= row <= 5 for probe in lowering.probes.probe for row in probe.args[1])
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, ids: nn.functional.embedding(ids.int().view(2, 2), table),
+        lambda table, ids: table.index_select(0, ids),
+        lambda table, ids: table.t().gather(1, ids[None]),
+        lambda table, ids: table.t()[:, ids] + table[ids, ids].sum(),
+    ],
+)
+def test_placeholder_ids_are_spread_over_their_smallest_table(look_up, fill):
+    drop = editing(aten.clamp.default, lambda node: swap(node, node.args[0]))
+    args = torch.arange(12.0).view(3, 4), torch.full((4,), fill)
+    lowering = debug(lambda table, ids: look_up(table, ids), args, probe=True)
+    assert {int(i) for probe in lowering.probes.probe for i in probe.args[1]} >= {0, 1, 2}
+    assert set(lowering.probes.outcome) == {"agrees"}
+
+    def model(ids):
+        return look_up(torch.eye(3)[2:].t().expand(3, 4), ids).clamp(max=0.5)
+
+    probe = hidden(debug(model, args[1], drop, probe=True), "values").probe
+    assert 2 in probe.args[0] % 3  # The only row above the bound; indexing may reach it as -1.
+
+
+def test_an_index_with_a_use_of_unknown_range_is_not_spread():
+    ids = torch.tensor([0, 0])
+    for model, args in [
+        (lambda i: X[i] + X[i + 2], ids),
+        (lambda i, same: X[i] + X[same + 2], (ids, ids)),
+    ]:
+        assert not any(probe.args[0].any() for probe in debug(model, args, probe=True).probes.probe)
+
+
+def test_integers_are_tried_at_the_constants_that_they_are_compared_with():
+    strict, ids = retarget(aten.ge.Scalar, aten.gt.Scalar), torch.tensor([0, 2, 3])
+    hidden(debug(lambda i: i >= 50, ids, strict, probe=True), "values", "compares with (50)")
+    table = torch.arange(9.0)
+    lowering = debug(lambda i: table[i] * (i >= 7) * (i != 9), ids, strict, probe=True)
+    hidden(lowering, "values", "compares with (7)")
+    assert "refused" not in set(lowering.probes.outcome)
 
 
 def test_an_index_that_may_wrap_is_tried_negative():

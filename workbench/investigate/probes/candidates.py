@@ -13,6 +13,7 @@ from workbench.core.program import Program
 from workbench.core.run import Run
 from workbench.core.storage import Copier
 from workbench.core.values import map_tensors
+from workbench.investigate.probes.index_range import index_limit
 from workbench.investigate.probes.layouts import layout_variants, show_layout
 from workbench.investigate.probes.roles import Role, role_of
 from workbench.investigate.probes.sizes import DynamicSizes
@@ -24,6 +25,7 @@ _COMPARISONS = {
     *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh),
 }
 _MOST_THRESHOLDS = 6
+_Variants = Callable[[str, Tensor], Iterable[Variant]]  # Of an input, given with its name.
 
 
 class Candidates:
@@ -42,12 +44,12 @@ class Candidates:
         """Families take turns, so that a small budget still tries some of each."""
         sizes = (self.probe(words, "size", values) for words, values in self._sizes.variants())
         by_role = [self._values(role) for role in dict.fromkeys(self._roles.values()) if role]
-        layouts = self._of_each("layout", list(self._tensors), layout_variants)
+        layouts = self._of_each("layout", list(self._tensors), lambda _, x: layout_variants(x))
         turns = zip_longest(self._second_call(), sizes, *by_role, layouts)
         return filter(None, chain.from_iterable(turns))
 
     def far_values(self) -> Iterator[Probe]:
-        return self._of_each("values", self._named("real"), far_variants)
+        return self._of_each("values", self._named("real"), lambda _, x: far_variants(x))
 
     def probe(self, description: str, family: Family, values: tuple[Any, ...]) -> Probe:
         lent = map_tensors(Copier(), values)  # A user may call a model that writes to them.
@@ -63,22 +65,25 @@ class Candidates:
     def _values(self, role: Role) -> Iterator[Probe]:
         thresholds = _thresholds(self._program)
 
-        def variants(value: Tensor) -> Iterator[Variant]:
+        def variants(name: str, value: Tensor) -> Iterator[Variant]:
             made = [value]
-            for words, variant in value_variants(value, role, thresholds):
+            for words, variant in value_variants(value, role, thresholds, self._index_limit(name)):
                 if not any(torch.equal(variant, earlier) for earlier in made):
                     made.append(variant)
                     yield words, variant
 
         return self._of_each("values", self._named(role), variants)
 
-    def _of_each(
-        self, family: Family, names: list[str], variants: Callable[[Tensor], Iterable[Variant]]
-    ) -> Iterator[Probe]:
+    def _index_limit(self, name: str) -> int | None:
+        given = zip(self._inputs.names, self._inputs.values, strict=True)
+        nodes = [self._program.nodes[n] for n, value in given if value is self._tensors[name]]
+        return index_limit(nodes, self._run)
+
+    def _of_each(self, family: Family, names: list[str], variants: _Variants) -> Iterator[Probe]:
         """A variant of all tensors at once, and then of each alone, in case that was refused."""
         by_words: dict[str, dict[str, Tensor]] = {}
         for name in names:
-            for words, variant in variants(self._tensors[name].detach()):
+            for words, variant in variants(name, self._tensors[name].detach()):
                 by_words.setdefault(words, {})[name] = variant
         for words, changed in by_words.items():
             yield self._changed(family, words, changed)

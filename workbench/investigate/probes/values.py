@@ -1,6 +1,7 @@
 """Other numbers for one tensor. Each variant completes the sentence "`x` ..."."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,14 +11,18 @@ from workbench.investigate.probes.roles import MASKED_OUT, Role
 Variant = tuple[str, Tensor]
 
 
-def value_variants(value: Tensor, role: Role, thresholds: Sequence[float]) -> Iterator[Variant]:
-    """`thresholds` are the constants that the graph compares with."""
+def value_variants(
+    value: Tensor, role: Role, thresholds: Sequence[float], limit: int | None
+) -> Iterator[Variant]:
+    """`thresholds` are the constants that the graph compares with. `limit` bounds an index."""
     if role == "real":
         variants = _reals(value, thresholds)
     elif role == "mask":
         variants = _masks(value)
     else:
-        variants = _integers(value, role)
+        variants = chain(_integers(value, role), _at_thresholds(value, role, thresholds, limit))
+    if limit is not None and value.dtype in (torch.int32, torch.int64):
+        variants = chain(variants, [_spread(value, limit)])
     for words, numbers in variants:
         yield words, torch.empty_like(value).copy_(numbers)
 
@@ -30,6 +35,13 @@ def _first_row(value: Tensor) -> Tensor:
 
 def _positions(value: Tensor) -> Tensor:
     return torch.arange(value.numel(), device=value.device).view(value.shape)
+
+
+def _holding(x: Tensor, constants: Sequence[float]) -> Variant:
+    listing = ", ".join(f"{number:g}" for number in constants)
+    cycled = x.new_tensor(constants)[_positions(x) // 2 % len(constants)]
+    exact = torch.where(_positions(x) % 2 == 0, cycled, x)
+    return f"holds the constants that the graph compares with ({listing})", exact
 
 
 def _reals(value: Tensor, thresholds: Sequence[float]) -> Iterator[Variant]:
@@ -48,10 +60,7 @@ def _reals(value: Tensor, thresholds: Sequence[float]) -> Iterator[Variant]:
     yield "is 1 everywhere", torch.ones_like(x)
     yield "is 10 times as large", x * 10
     if thresholds:
-        listing = ", ".join(f"{number:g}" for number in thresholds)
-        cycled = x.new_tensor(thresholds)[_positions(x) // 2 % len(thresholds)]
-        exact = torch.where(_positions(x) % 2 == 0, cycled, x)
-        yield f"holds the constants that the graph compares with ({listing})", exact
+        yield _holding(x, thresholds)
     if value.dtype.itemsize > 2:
         yield "is 10,000 times as large", x * 1e4
         yield "is shifted by 1,000", x + 1000
@@ -85,6 +94,23 @@ def _integers(value: Tensor, role: Role) -> Iterator[Variant]:
         yield f"is shifted by {large:,}", x + large
         if signed:
             yield "has every other sign changed", torch.where(_positions(x) % 2 == 0, -x, x)
+
+
+def _at_thresholds(
+    value: Tensor, role: Role, thresholds: Sequence[float], limit: int | None
+) -> Iterator[Variant]:
+    x, held = value.long(), torch.iinfo(value.dtype)
+    least, most = held.min, held.max
+    if role != "integer":
+        least, most = 0, min(most, limit - 1 if limit else int(x.max()))
+    if constants := [int(c) for c in thresholds if c.is_integer() and least <= c <= most]:
+        yield _holding(x, constants)
+
+
+def _spread(value: Tensor, limit: int) -> Variant:
+    """From the last row down, so that a single index also leaves the usual example of zero."""
+    rows = (limit - 1) - _positions(value) * (limit - 1) // max(value.numel() - 1, 1)
+    return f"is spread over the {limit:,} rows that it may select", rows
 
 
 def far_variants(value: Tensor) -> Iterator[Variant]:
