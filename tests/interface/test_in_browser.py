@@ -244,6 +244,7 @@ def test_the_table_the_plot_and_the_pass_filter(notebook):
     assert float(shown) == pytest.approx(float(worst), rel=0.06)
     workbench.get_by_label("Filter nodes").fill("aten.gelu")
     expect(workbench.locator(".rows-body .cell-name")).to_have_text(["~ gelu_1", "gelu"])
+    expect(workbench.locator(".rows-body .cell-order")).to_have_text(["(0,1,2)"] * 2)
     press(workbench, "Code", "tab")
     expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("approximate='tanh'")
 

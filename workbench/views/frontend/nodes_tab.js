@@ -13,6 +13,7 @@ const COLUMNS = {
   time: "Time",
   memory: "Memory",
   strides: "Strides",
+  order: "Dim order",
   module: "Module",
   source: "Source",
 };

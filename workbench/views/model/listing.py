@@ -8,10 +8,10 @@ from typing import Any
 from workbench.compare.changes import show_call
 from workbench.core.program import op_name
 from workbench.views.diff import Diff, Rewrite
-from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
+from workbench.views.model.facts import clip, dim_order_text, is_scattered, strides_text, type_text
 from workbench.views.model.graph import GONE, Graph, Vertex
 
-_COLUMNS = "name op type strides scattered module source change raises code".split()  # noqa: SIM905
+_COLUMNS = "name op type strides order scattered module source change raises code".split()  # noqa: SIM905
 _MOST_SITES, _LONGEST_LINE = 200, 400
 
 
@@ -27,6 +27,7 @@ def _row(vertex: Vertex) -> list[Any]:
         op_name(vertex.node),
         type_text(value),
         strides_text(value),
+        dim_order_text(value),
         is_scattered(value),
         place.module,
         os.path.basename(place.source or ""),
