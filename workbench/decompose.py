@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.capture.export import quiet
+from workbench.capture.export import export, quiet
 from workbench.capture.guard import Guard
 from workbench.capture.recorder import record
 from workbench.core.errors import WorkbenchError
@@ -45,8 +45,7 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
         module = _torch.unlift(program)
         try:
             args, kwargs = call_arguments(module, map_tensors(Tensor.clone, inputs.values))
-            with _torch.global_hooks_restored():
-                run(torch.export.export(module, args, kwargs, strict=False))
+            run(export(module, args, kwargs, dynamic_shapes=None))
         except Exception:
             return False
         return True
