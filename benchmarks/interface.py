@@ -16,7 +16,7 @@ from playwright.sync_api import Locator, expect
 from torch.fx import GraphModule
 
 from tests.interface.browser import Notebook, chromium, jupyterlab, settled, watched_page
-from workbench.core.program import op_name
+from workbench.graph.program import op_name
 
 PEER_SECONDS = 20
 SETUP = """

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import workbench as wb
 from tests import models
 from tests.rewrites import aten, div_to_mul, retarget
-from workbench.capture.source import FunctionModule
+from workbench.recording.capture.source import FunctionModule
 
 wrong_tanh = retarget(aten.tanh.default, aten.sin.default, "wrong_tanh")
 

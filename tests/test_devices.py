@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import workbench as wb
 from workbench import examples
-from workbench.core.inputs import call_arguments
 from workbench.execution.placement import Placement
+from workbench.graph.inputs import call_arguments
 
 aten = torch.ops.aten
 CALLS = itertools.count()

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench as wb
 from tests import models
 from tests.rewrites import aten, div_to_mul, editing, permute_to_t, retarget
-from workbench.core.randomness import SEED
 from workbench.examples import PIPELINE, tiny_transformer
+from workbench.execution.randomness import SEED
 
 
 class CountsProducts(TorchDispatchMode):

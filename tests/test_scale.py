@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaModel
 
 import workbench as wb
 from workbench import examples
-from workbench.core import limits
+from workbench.graph import limits
 
 aten = torch.ops.aten
 

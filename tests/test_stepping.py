@@ -12,7 +12,7 @@ from torch.fx.passes.infra.pass_manager import PassManager, this_before_that_pas
 import workbench as wb
 from tests import models
 from tests.rewrites import aten, bypass, calls, editing, permute_to_t, retarget
-from workbench.core.values import storage_id
+from workbench.tensors.values import storage_id
 
 
 def break_graph(graph):

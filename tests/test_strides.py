@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.checks.strides import Obstacle, resolve_shape, view_obstacles
+from workbench.tensors.strides import Obstacle, resolve_shape, view_obstacles
 
 
 @st.composite

@@ -3,22 +3,22 @@
 import importlib
 from types import ModuleType
 
-from workbench.backends.step import backend
-from workbench.core.errors import WorkbenchError
-from workbench.core.finding import Finding
-from workbench.core.meaning import run_as
-from workbench.core.probe import Probe
-from workbench.entry import debug, trace, unfinished
+from workbench.api.entry import debug, trace, unfinished
+from workbench.api.fix import Fix
+from workbench.api.lowering import Lowering
+from workbench.api.stage import Stage
+from workbench.errors import WorkbenchError
+from workbench.graph.overrides import run_as
 from workbench.integrations import executorch as _executorch
 from workbench.integrations.inductor import CompiledGraphs, debug_compile
 from workbench.integrations.quantization import quantization_passes
 from workbench.investigate.repro.repro import Repro
-from workbench.lowering import Lowering
-from workbench.pipeline.conventions import lossy
-from workbench.stage import Stage
+from workbench.recording.backend import backend
+from workbench.recording.passes.conventions import lossy
+from workbench.results.finding import Finding
+from workbench.results.probe import Probe
 from workbench.views.diff import Diff
 from workbench.views.dispatch import dispatch_table
-from workbench.views.fixes import Fix
 from workbench.views.memory import explain_view
 
 __all__ = [

@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
-from workbench.entry import debug
-from workbench.lowering import Lowering
+from workbench.api.entry import debug
+from workbench.api.lowering import Lowering
 
 __all__ = ["IncompleteCheckWarning", "assert_lowering"]
 

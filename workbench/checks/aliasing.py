@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from workbench.checks.edits import explain_edit
-from workbench.checks.explanation import Explanation, finding_at
-from workbench.checks.pair import Pair
-from workbench.core.finding import Finding
-from workbench.core.program import CALLS
-from workbench.core.run import Run, Slot
-from workbench.core.values import storage_id, tensors_in
+from workbench.checks.explain.edits import explain_edit
+from workbench.checks.explain.explanation import Explanation, finding_at
+from workbench.checks.locate.pair import Pair
+from workbench.graph.program import CALLS
+from workbench.graph.run import Run, Slot
+from workbench.results.finding import Finding
+from workbench.tensors.values import storage_id, tensors_in
 
 # Passes rename and merge weights freely, so it matters only whether an output shares with any.
 _ANY_ATTRIBUTE = Slot("attribute", "")

@@ -5,25 +5,25 @@ from dataclasses import replace
 from typing import get_args
 
 from workbench.checks.aliasing import aliasing_findings
-from workbench.checks.edits import explain_edit
-from workbench.checks.explanation import finding_at, listed
+from workbench.checks.explain.edits import explain_edit
+from workbench.checks.explain.explanation import finding_at, listed
 from workbench.checks.form import (
     form_findings,
     layout_symptoms,
     meta_layout_doubt,
     output_count_line,
 )
+from workbench.checks.locate.pair import Pair, Report
+from workbench.checks.locate.symptoms import paired_results, symptoms_in
 from workbench.checks.lossy import loss_report
 from workbench.checks.mutation import carried_state_findings, is_write_change, write_finding
-from workbench.checks.pair import Pair, Report
-from workbench.checks.symptoms import paired_results, symptoms_in
 from workbench.checks.values import value_findings
-from workbench.compare.changes import Changes
-from workbench.compare.noise import NoiseBound
-from workbench.compare.tensors import equal, has_data
-from workbench.core.finding import Finding, Kind
-from workbench.core.hazards import NotTried
-from workbench.core.run import Run, Slot
+from workbench.execution.hazards import NotTried
+from workbench.graph.changes import Changes
+from workbench.graph.run import Run, Slot
+from workbench.results.finding import Finding, Kind
+from workbench.tensors.comparison import equal, has_data
+from workbench.tensors.snr import NoiseBound
 
 
 def compare_behaviour(pair: Pair) -> Report:

@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.edits import explain, explain_edit
-from workbench.checks.explanation import Explanation, finding_at, inside_body
+from workbench.checks.explain.edits import explain, explain_edit
+from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
+from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import missing_kernel
-from workbench.checks.pair import Pair
-from workbench.checks.strides import resolve_shape, view_obstacles
-from workbench.compare.tensors import equal
-from workbench.core.finding import Finding
-from workbench.core.hazards import NotTried, outcome_of
-from workbench.core.lineage import Lineage
-from workbench.core.program import op_name
-from workbench.core.run import Step
-from workbench.core.values import is_plain, leaves, show_value, tensors_in
+from workbench.execution.hazards import NotTried, outcome_of
+from workbench.graph.lineage import Lineage
+from workbench.graph.program import op_name
+from workbench.graph.run import Step
+from workbench.results.finding import Finding
+from workbench.tensors.comparison import equal
+from workbench.tensors.strides import resolve_shape, view_obstacles
+from workbench.tensors.values import is_plain, leaves, show_value, tensors_in
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.view_as.default, "view", "view_as")

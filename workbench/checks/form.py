@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.checks.edits import explain
-from workbench.checks.explanation import finding_at, inside_body
-from workbench.checks.pair import Pair
-from workbench.checks.symptoms import Symptom, paired_results, symptoms_in
-from workbench.core.finding import Finding
-from workbench.core.run import Result, Slot
-from workbench.core.values import aspect, is_plain, show_aspect
+from workbench.checks.explain.edits import explain
+from workbench.checks.explain.explanation import finding_at, inside_body
+from workbench.checks.locate.pair import Pair
+from workbench.checks.locate.symptoms import Symptom, paired_results, symptoms_in
+from workbench.graph.run import Result, Slot
+from workbench.results.finding import Finding
+from workbench.tensors.values import aspect, is_plain, show_aspect
 
 _FORMATS = {
     "contiguous": torch.contiguous_format,

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from workbench.checks.edits import explain
-from workbench.checks.explanation import finding_at
-from workbench.checks.pair import Pair, Report
-from workbench.checks.replay import take_numbers
-from workbench.checks.symptoms import Symptom
-from workbench.compare.noise import snr
-from workbench.compare.tensors import equal, gap, same_shape
-from workbench.core.loss import Loss, NodeLoss
-from workbench.core.program import CALLS
-from workbench.core.run import Result, Slot
-from workbench.core.values import is_plain
+from workbench.checks.explain.edits import explain
+from workbench.checks.explain.explanation import finding_at
+from workbench.checks.locate.pair import Pair, Report
+from workbench.checks.locate.replay import take_numbers
+from workbench.checks.locate.symptoms import Symptom
 from workbench.execution.runner import borrow
+from workbench.graph.program import CALLS
+from workbench.graph.run import Result, Slot
+from workbench.results.loss import Loss, NodeLoss
+from workbench.tensors.comparison import equal, gap, same_shape
+from workbench.tensors.snr import snr
+from workbench.tensors.values import is_plain
 
 _NAMED, _RANKED, _MOST_RUNS = 3, 8, 120
 _HELP = "calibrate on inputs like these, keep the worst nodes in full precision, or lower `min_snr`"

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from workbench.checks.explanation import Explanation, finding_at, inside_body
-from workbench.compare.changes import show_call
-from workbench.core.errors import summarize
-from workbench.core.finding import Finding
-from workbench.core.lineage import Lineage
-from workbench.core.program import Program
+from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
+from workbench.errors import summarize
+from workbench.graph.changes import show_call
+from workbench.graph.lineage import Lineage
+from workbench.graph.program import Program
+from workbench.results.finding import Finding
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.edits import explain
-from workbench.checks.explanation import Explanation, finding_at
-from workbench.checks.pair import Pair
-from workbench.core.finding import Finding
-from workbench.core.program import Program
-from workbench.core.run import Run
-from workbench.core.values import dtype_name, is_plain, leaves, show_aspect
+from workbench.checks.explain.edits import explain
+from workbench.checks.explain.explanation import Explanation, finding_at
+from workbench.checks.locate.pair import Pair
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.results.finding import Finding
+from workbench.tensors.values import dtype_name, is_plain, leaves, show_aspect
 
 ERRORS = ("shape", "dtype")
 _HELP = 'update meta["val"] of every node whose result the pass changes, or run FakeTensorProp'

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from workbench.checks.edits import explain_edit
-from workbench.checks.explanation import Explanation, finding_at
+from workbench.checks.explain.edits import explain_edit
+from workbench.checks.explain.explanation import Explanation, finding_at
+from workbench.checks.locate.pair import Pair
+from workbench.checks.locate.symptoms import Symptom, describe_gap, paired_results, symptoms_in
 from workbench.checks.operators import undeclared_write
-from workbench.checks.pair import Pair
-from workbench.checks.symptoms import Symptom, describe_gap, paired_results, symptoms_in
-from workbench.compare.changes import show_call
-from workbench.compare.tensors import equal
-from workbench.core.finding import Finding
-from workbench.core.run import Result, Slot
-from workbench.core.values import storage_id, tensors_in
+from workbench.graph.changes import show_call
+from workbench.graph.run import Result, Slot
+from workbench.results.finding import Finding
+from workbench.tensors.comparison import equal
+from workbench.tensors.values import storage_id, tensors_in
 
 
 def is_write_change(symptom: Symptom) -> bool:

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.explanation import Explanation, finding_at, listed
-from workbench.core.dispatch import kernels_of, route_of
-from workbench.core.finding import Finding
-from workbench.core.program import Program, named_arguments, op_name
-from workbench.core.run import Run, Step
-from workbench.core.values import aspect, is_plain, map_tensors, show_aspect, tensors_in
-from workbench.execution.effects import effects_of, inputs_named
+from workbench.checks.explain.explanation import Explanation, finding_at, listed
+from workbench.graph.dispatch import kernels_of, route_of
+from workbench.graph.effects import effects_of, inputs_named
+from workbench.graph.program import Program, named_arguments, op_name
+from workbench.graph.run import Run, Step
+from workbench.results.finding import Finding
+from workbench.tensors.values import aspect, is_plain, map_tensors, show_aspect, tensors_in
 
 
 def _custom(node: Node) -> Any:

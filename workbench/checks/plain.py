@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 from workbench.checks.aliasing import sharing_changes
-from workbench.checks.explanation import finding_at
+from workbench.checks.explain.explanation import finding_at
 from workbench.checks.form import describe_form, layout_symptoms, output_count_line
-from workbench.checks.replay import all_rounding, judge_nodes
-from workbench.checks.symptoms import Symptom, paired_results, symptoms_in
-from workbench.compare.tensors import Tolerance, equal, relative_gap
-from workbench.core.finding import Finding, Kind
-from workbench.core.program import Program
-from workbench.core.run import Run, Slot
-from workbench.core.values import identity
+from workbench.checks.locate.replay import all_rounding, judge_nodes
+from workbench.checks.locate.symptoms import Symptom, paired_results, symptoms_in
+from workbench.execution.float64 import Precise
 from workbench.execution.placement import Placement
-from workbench.execution.precise import Precise
 from workbench.execution.runner import Runner
+from workbench.graph.program import Program
+from workbench.graph.run import Run, Slot
+from workbench.results.finding import Finding, Kind
+from workbench.tensors.comparison import Tolerance, equal, relative_gap
+from workbench.tensors.values import identity
 
 
 def differences_from(

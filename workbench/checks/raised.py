@@ -8,13 +8,13 @@ from types import FrameType
 
 from torch.fx import Node
 
-from workbench.checks.explanation import Explanation, finding_at
-from workbench.compare.changes import show_call
-from workbench.core.errors import summarize
-from workbench.core.finding import Finding
-from workbench.core.hazards import Fatal
-from workbench.core.places import is_user_file
-from workbench.core.program import Program
+from workbench.checks.explain.explanation import Explanation, finding_at
+from workbench.errors import summarize
+from workbench.execution.hazards import Fatal
+from workbench.graph.changes import show_call
+from workbench.graph.places import is_user_file
+from workbench.graph.program import Program
+from workbench.results.finding import Finding
 
 _REMEDY = "mend the pass, and try it with lowering.replace(...)"
 _TORCH_REMEDY = (

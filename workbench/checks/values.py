@@ -3,23 +3,23 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from workbench.checks import chance
-from workbench.checks.amplified import amplified_finding
-from workbench.checks.edits import explain, explain_or_look_back
-from workbench.checks.explanation import Explanation, finding_at, inside_body
-from workbench.checks.pair import Pair, Report
-from workbench.checks.replay import Replay
-from workbench.checks.symptoms import (
+from workbench.checks.explain.edits import explain, explain_or_look_back
+from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
+from workbench.checks.locate import chance
+from workbench.checks.locate.amplified import amplified_finding
+from workbench.checks.locate.pair import Pair, Report
+from workbench.checks.locate.replay import Replay
+from workbench.checks.locate.symptoms import (
     Symptom,
     describe_gap,
     difference_between,
     paired_results,
     symptoms_in,
 )
-from workbench.compare.tensors import equal
-from workbench.core.finding import Finding
-from workbench.core.program import CALLS
-from workbench.core.values import show_aspect
+from workbench.graph.program import CALLS
+from workbench.results.finding import Finding
+from workbench.tensors.comparison import equal
+from workbench.tensors.values import show_aspect
 
 _MOST_REPLAYS = 32
 

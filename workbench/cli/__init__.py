@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench import examples
+from workbench.api.entry import debug
 from workbench.cli import check
-from workbench.core.errors import WorkbenchError
-from workbench.entry import debug
+from workbench.errors import WorkbenchError
 
 _PACKAGE = Path(__file__).parent.parent
 

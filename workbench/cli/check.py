@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from workbench.api.entry import debug
+from workbench.api.lowering import Lowering
 from workbench.cli.loading import load_model, load_object
-from workbench.core.errors import WorkbenchError
-from workbench.entry import debug
+from workbench.errors import WorkbenchError
 from workbench.investigate.repro.folder import require_room
-from workbench.lowering import Lowering
 from workbench.testing import objection_to
 
 

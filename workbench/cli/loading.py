@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from workbench.core.errors import WorkbenchError, summarize, unknown_name
-from workbench.entry import debug
+from workbench.api.entry import debug
+from workbench.errors import WorkbenchError, summarize, unknown_name
 
 _FACTORY = (
     "a factory takes no arguments, and returns (model, args), (model, args, options) "

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.core.hazards import Site, guarded
-from workbench.core.inputs import Inputs
-from workbench.core.program import op_name
-from workbench.core.randomness import generators, seeded
-from workbench.core.run import Setting
-from workbench.core.storage import Copier
-from workbench.core.values import is_plain, map_tensors, tensors_in
+from workbench.execution.hazards import Site, guarded
+from workbench.execution.randomness import generators, seeded
+from workbench.graph.inputs import Inputs
+from workbench.graph.program import op_name
+from workbench.graph.run import Setting
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain, map_tensors, tensors_in
 
 # A fault that first shows in a later round of a loop is laid on the loop's own node.
 MOST_BODY_CALLS = 32

@@ -11,20 +11,20 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.core import randomness
-from workbench.core.hazards import NotTried
-from workbench.core.inputs import Inputs
-from workbench.core.modules import copy_module, named_tensors
-from workbench.core.nested import components
-from workbench.core.program import CALLS, Program
-from workbench.core.run import Result, Run, Setting, Slot, Step, output_labels
-from workbench.core.storage import Block, Copier, Pool, rebase
-from workbench.core.values import is_plain, map_tensors, storage_id, tensors_in
+from workbench.execution import randomness
 from workbench.execution.calls import call_node, overhear, surroundings
-from workbench.execution.effects import Effects, effects_of, inputs_named, needs_data, poison
+from workbench.execution.copy_on_write import Shadow
+from workbench.execution.hazards import NotTried
 from workbench.execution.memory import Memory
-from workbench.execution.shadow import Shadow
 from workbench.execution.stopwatch import Stopwatch
+from workbench.graph.effects import Effects, effects_of, inputs_named, needs_data, poison
+from workbench.graph.inputs import Inputs
+from workbench.graph.modules import copy_module, named_tensors
+from workbench.graph.program import CALLS, Program
+from workbench.graph.run import Result, Run, Setting, Slot, Step, output_labels
+from workbench.tensors.nested import components
+from workbench.tensors.storage import Block, Copier, Pool, rebase
+from workbench.tensors.values import is_plain, map_tensors, storage_id, tensors_in
 
 
 class Execution:

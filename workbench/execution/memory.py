@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.core.values import identity, map_tensors, storage_id, tensors_in
+from workbench.tensors.values import identity, map_tensors, storage_id, tensors_in
 
 
 class Memory:

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.modules import copy_module, graph_modules
-from workbench.core.program import Program, named_arguments
-from workbench.core.storage import Copier
-from workbench.core.values import is_plain, map_tensors
+from workbench.errors import WorkbenchError, summarize
+from workbench.graph.modules import copy_module, graph_modules
+from workbench.graph.program import Program, named_arguments
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain, map_tensors
 
 
 def resolve_device(requested: object, home: torch.device) -> torch.device:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from workbench.core.hazards import Site, guarded
-from workbench.core.inputs import Inputs, call_arguments
-from workbench.core.lineage import Lineage
-from workbench.core.modules import copy_module, named_tensors
-from workbench.core.program import Program
-from workbench.core.randomness import SEED
-from workbench.core.run import Run, Setting, plain_run
-from workbench.core.storage import Copier
-from workbench.core.values import map_tensors
 from workbench.execution.calls import surroundings
 from workbench.execution.execution import Execution
+from workbench.execution.hazards import Site, guarded
 from workbench.execution.placement import Placement
+from workbench.execution.randomness import SEED
+from workbench.graph.inputs import Inputs, call_arguments
+from workbench.graph.lineage import Lineage
+from workbench.graph.modules import copy_module, named_tensors
+from workbench.graph.program import Program
+from workbench.graph.run import Run, Setting, plain_run
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors
 
 
 @dataclass(frozen=True)

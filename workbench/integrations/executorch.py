@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.core.meaning import run_as
-from workbench.pipeline.conventions import LIFTED_RULES
+from workbench.graph.overrides import run_as
+from workbench.recording.passes.conventions import LIFTED_RULES
 
 
 def is_export_pass(function: Any) -> bool:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from workbench.core.errors import WorkbenchError
-from workbench.core.modules import named_tensors
-from workbench.core.values import map_tensors
-from workbench.pipeline.conventions import lossy
+from workbench.errors import WorkbenchError
+from workbench.graph.modules import named_tensors
+from workbench.recording.passes.conventions import lossy
+from workbench.tensors.values import map_tensors
 
 
 def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float = 20.0) -> list[Any]:

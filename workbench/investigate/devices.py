@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from workbench.checks.explanation import finding_at
-from workbench.checks.ledger import placed_in
-from workbench.checks.replay import all_rounding, judge_nodes, take_numbers
-from workbench.checks.symptoms import describe_gap, difference_between
-from workbench.compare.tensors import Tolerance, has_data
-from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.finding import Finding, Kind
-from workbench.core.hazards import NotTried
-from workbench.core.program import CALLS, op_name
-from workbench.core.record import StageRecord
-from workbench.core.run import Step
-from workbench.core.values import aspect, show_aspect, tensors_in
+from workbench.checks.explain.explanation import finding_at
+from workbench.checks.locate.replay import all_rounding, judge_nodes, take_numbers
+from workbench.checks.locate.symptoms import describe_gap, difference_between
+from workbench.engine.faults import placed_in
+from workbench.errors import WorkbenchError, summarize
 from workbench.execution.execution import Execution
+from workbench.execution.float64 import Precise
+from workbench.execution.hazards import NotTried
 from workbench.execution.placement import Placement
-from workbench.execution.precise import Precise
 from workbench.execution.runner import Runner
+from workbench.graph.program import CALLS, op_name
+from workbench.graph.run import Step
+from workbench.results.finding import Finding, Kind
+from workbench.results.stage import StageRecord
+from workbench.tensors.comparison import Tolerance, has_data
+from workbench.tensors.values import aspect, show_aspect, tensors_in
 
 Devices = tuple[torch.device, torch.device]
 Parting = tuple[Kind, str] | None

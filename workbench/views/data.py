@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 import torch
 
-from workbench.core.finding import Finding
-from workbench.core.record import status_of
-from workbench.investigate.depth import Depth
-from workbench.investigate.probes.search import Row
+from workbench.investigate.deep_checks import Depth
+from workbench.investigate.probes.probe_set import Row
 from workbench.investigate.repro.report import versions
+from workbench.results.finding import Finding
+from workbench.results.stage import status_of
 from workbench.views import text
 from workbench.views.model.snapshot import Snapshot
 

@@ -8,8 +8,8 @@ from html import escape
 
 import pandas as pd
 
-from workbench.compare.changes import Change, Changes, Side, pattern_of, show_call
-from workbench.core.record import StageRecord, lineage_between
+from workbench.graph.changes import Change, Changes, Side, pattern_of, show_call
+from workbench.results.stage import StageRecord, lineage_between
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30

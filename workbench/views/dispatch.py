@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 
 from workbench import _torch
-from workbench.core.dispatch import Kernel, Route, kernels_of, route_of, serving_kernels
-from workbench.core.errors import WorkbenchError, unknown_name
-from workbench.core.values import leaves
+from workbench.errors import WorkbenchError, unknown_name
+from workbench.graph.dispatch import Kernel, Route, kernels_of, route_of, serving_kernels
+from workbench.tensors.values import leaves
 
 _USUAL = {
     "CPU": "CPU",

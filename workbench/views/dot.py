@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.compare.changes import Changes, Side
-from workbench.core.finding import Finding
-from workbench.core.lineage import Lineage
-from workbench.core.program import op_name
-from workbench.core.values import facts_of, is_plain, show_value
+from workbench.graph.changes import Changes, Side
+from workbench.graph.lineage import Lineage
+from workbench.graph.program import op_name
+from workbench.results.finding import Finding
+from workbench.tensors.values import facts_of, is_plain, show_value
 
 _ABOVE, _BELOW, _MOST_NODES, _MOST_USERS = 3, 1, 18, 4
 _INK, _GREY, _RED, _AMBER = "#1f2328", "#6e7781", "#cf222e", "#9a6700"

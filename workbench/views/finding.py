@@ -3,8 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
-from workbench.compare.changes import Changes
-from workbench.core.finding import Finding
+from workbench.graph.changes import Changes
+from workbench.results.finding import Finding
 from workbench.views import notebook
 
 

@@ -9,7 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from workbench.core.errors import WorkbenchError
+from workbench.errors import WorkbenchError
 from workbench.views import assets, text
 from workbench.views.model.answers import Answers
 from workbench.views.model.measures import KINDS

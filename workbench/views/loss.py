@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.core.loss import Loss
-from workbench.core.program import Program, op_name
+from workbench.graph.program import Program, op_name
+from workbench.results.loss import Loss
 
 _DRAWN = 12
 _FAINTEST = 60.0  # Decibels at which a bar vanishes.

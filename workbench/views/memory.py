@@ -10,10 +10,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from workbench.checks.strides import Obstacle, resolve_shape, view_obstacles
-from workbench.compare.changes import Side
-from workbench.core.errors import WorkbenchError
-from workbench.core.values import is_plain, leaves
+from workbench.errors import WorkbenchError
+from workbench.graph.changes import Side
+from workbench.tensors.strides import Obstacle, resolve_shape, view_obstacles
+from workbench.tensors.values import is_plain, leaves
 from workbench.views import memory_picture
 
 _aten = torch.ops.aten

@@ -4,9 +4,9 @@ import base64
 from collections.abc import Sequence
 from html import escape
 
-from workbench.compare.changes import Changes, show_call
-from workbench.core.finding import Finding
-from workbench.core.record import StageRecord, Status, status_of, verdict_of
+from workbench.graph.changes import Changes, show_call
+from workbench.results.finding import Finding
+from workbench.results.stage import StageRecord, Status, status_of, verdict_of
 from workbench.views import dot, loss, memory, text
 from workbench.views.diff import Diff
 from workbench.views.layout import LayoutError, to_svg

@@ -7,13 +7,13 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from workbench.compare.changes import Changes
-from workbench.compare.tensors import relative_gap
-from workbench.core.errors import summarize
-from workbench.core.lineage import Lineage
-from workbench.core.program import op_name
-from workbench.core.record import StageRecord, status_of
-from workbench.core.values import dtype_name, facts_of
+from workbench.errors import summarize
+from workbench.graph.changes import Changes
+from workbench.graph.lineage import Lineage
+from workbench.graph.program import op_name
+from workbench.results.stage import StageRecord, status_of
+from workbench.tensors.comparison import relative_gap
+from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.diff import Diff
 
 _NODE_COLUMNS = [

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from workbench.core.finding import Finding
-from workbench.core.record import StageRecord, Status, status_of, verdict_of
+from workbench.results.finding import Finding
+from workbench.results.stage import StageRecord, Status, status_of, verdict_of
 from workbench.views.diff import Diff
 
 

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import anywidget
 import traitlets
 
-from workbench.core.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, summarize
 from workbench.views import assets
-from workbench.views.model.desk import ACTIONS, Desk
+from workbench.views.model.controller import ACTIONS, Desk
 
 
 class Shown(Protocol):

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from workbench.capture.guard import Guard
-from workbench.capture.objects import copy_arguments, tensors_inside
-from workbench.capture.source import resolve_arguments, resolve_model
-from workbench.compare.tensors import Tolerance
-from workbench.core.conditions import working_conditions
-from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.finding import Finding
-from workbench.core.modules import named_tensors
-from workbench.core.randomness import seeded
-from workbench.core.storage import Copier
-from workbench.core.values import is_plain
+from workbench.api.lowering import Lowering
+from workbench.errors import WorkbenchError, summarize
+from workbench.execution.conditions import working_conditions
+from workbench.execution.randomness import seeded
+from workbench.graph.modules import named_tensors
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import Builder
 from workbench.integrations.inductor.session import Session
-from workbench.lowering import Lowering
+from workbench.recording.capture.guard import Guard
+from workbench.recording.capture.objects import copy_arguments, tensors_inside
+from workbench.recording.capture.source import resolve_arguments, resolve_model
+from workbench.results.finding import Finding
+from workbench.tensors.comparison import Tolerance
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain
 
 
 class CompiledGraphs(list[Lowering]):

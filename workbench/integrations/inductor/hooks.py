@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from workbench.integrations.inductor import internals, meanings
-from workbench.integrations.inductor.track import Track
+from workbench.integrations.inductor import internals, overrides
+from workbench.recording.recorder import Track
 
 _Original = Callable[..., Any]
 
@@ -153,9 +153,9 @@ class Hooks:
 
     def _lower_pattern(self, run: _Original, entry: Any, match: Any, graph: Any, node: Any) -> None:
         with self.recording():
-            replaced = meanings.replaced_nodes(match) if self._at else None
+            replaced = overrides.replaced_nodes(match) if self._at else None
         users = list(node.users)
         run(entry, match, graph, node)
         for new in users[0].all_input_nodes if users else ():
             if replaced and any(bound is match for bound in getattr(new.target, "args", ())):
-                self.stand_ins[new.target] = meanings.stand_in(new.target, replaced)
+                self.stand_ins[new.target] = overrides.stand_in(new.target, replaced)

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 
-from workbench.core.modules import copy_module, graph_modules
-from workbench.core.program import Program
-from workbench.core.snapshot import snapshot
-from workbench.integrations.inductor.track import Frame, Level
+from workbench.graph.modules import copy_module, graph_modules
+from workbench.graph.program import Program
+from workbench.graph.snapshot import snapshot
+from workbench.recording.recorder import Frame, Level
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule
 
-from workbench.core.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, summarize
 
 _COMPILE_FX = "torch._inductor.compile_fx"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"

@@ -8,19 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.backends.step import Backend
-from workbench.backends.trial import Outcome
-from workbench.checks.explanation import listed
-from workbench.compare.tensors import Tolerance
-from workbench.core.inputs import Inputs
-from workbench.core.program import Program
-from workbench.core.record import StageRecord
-from workbench.core.run import Run
-from workbench.core.values import is_plain, storage_id, tensors_in
-from workbench.evaluate import Evaluator, given_stage
+from workbench.api.lowering import Lowering
+from workbench.checks.explain.explanation import listed
+from workbench.engine.backends.trial import Outcome
+from workbench.engine.judge import Evaluator, given_stage
+from workbench.engine.pipeline import Pipeline
 from workbench.execution.placement import Placement
 from workbench.execution.runner import Runner
-from workbench.integrations.inductor import meanings
+from workbench.graph.inputs import Inputs
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.integrations.inductor import overrides
 from workbench.integrations.inductor.interface import (
     Adapter,
     Interface,
@@ -28,13 +26,15 @@ from workbench.integrations.inductor.interface import (
     output_descriptions,
 )
 from workbench.integrations.inductor.session import Autocast, Compile
-from workbench.integrations.inductor.track import Frame
-from workbench.investigate.depth import Depth
-from workbench.investigate.pipeline import Pipeline
-from workbench.lowering import Lowering
-from workbench.pipeline.apply import Application
-from workbench.pipeline.conventions import Pass, Repeat
-from workbench.pipeline.recorded import RecordedPass
+from workbench.investigate.deep_checks import Depth
+from workbench.recording.backend import Backend
+from workbench.recording.passes.apply import Application
+from workbench.recording.passes.conventions import Pass, Repeat
+from workbench.recording.recorder import Frame
+from workbench.recording.step import RecordedPass
+from workbench.results.stage import StageRecord
+from workbench.tensors.comparison import Tolerance
+from workbench.tensors.values import is_plain, storage_id, tensors_in
 
 Start = tuple[Evaluator, StageRecord]
 _NO_BACKWARD = "only the forward graph is checked; pass gradients=True for the backward one"
@@ -168,7 +168,7 @@ def _step(frame: Frame, given: Program, program: Program) -> RecordedPass:
     lowered = [
         name
         for name, node in program.nodes.items()
-        if meanings.is_stand_in(node.target) and name not in given.nodes
+        if overrides.is_stand_in(node.target) and name not in given.nodes
     ]
     reason = (
         f"{listed(lowered)} can run only as generated code, which the last stage checks; until "

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from workbench.backends.trial import Outcome
-from workbench.capture.guard import Guard
-from workbench.core.modules import copy_module
-from workbench.core.program import CALLS
-from workbench.core.randomness import seeded
-from workbench.core.run import Slot
-from workbench.core.storage import Copier
-from workbench.core.values import map_tensors, tensors_in
+from workbench.engine.backends.trial import Outcome
+from workbench.execution.randomness import seeded
+from workbench.graph.modules import copy_module
+from workbench.graph.program import CALLS
+from workbench.graph.run import Slot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.hooks import Hooks
-from workbench.integrations.inductor.track import Track
+from workbench.recording.capture.guard import Guard
+from workbench.recording.recorder import Track
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors, tensors_in
 
 Autocast = dict[str, torch.dtype]  # By device type, where it is on.
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.checks.explanation import listed
-from workbench.compare.changes import ABSENT, Change, Changes, pattern_of
-from workbench.core.finding import Finding
-from workbench.core.program import CALLS
-from workbench.core.values import is_plain
+from workbench.checks.explain.explanation import listed
+from workbench.graph.changes import ABSENT, Change, Changes, pattern_of
+from workbench.graph.program import CALLS
 from workbench.investigate.fixes import surgery
 from workbench.investigate.fixes.surgery import Repair
 from workbench.investigate.fixes.undo import Undo
+from workbench.results.finding import Finding
+from workbench.tensors.values import is_plain
 
 
 @dataclass(frozen=True)

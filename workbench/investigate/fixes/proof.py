@@ -6,13 +6,13 @@ from itertools import pairwise
 
 from torch.export import ExportedProgram
 
-from workbench.core.errors import WorkbenchError
-from workbench.core.finding import Finding
-from workbench.investigate.depth import Depth
-from workbench.investigate.fixes.mended import Mended
+from workbench.engine.pipeline import Named, Pipeline
+from workbench.errors import WorkbenchError
+from workbench.investigate.deep_checks import Depth
+from workbench.investigate.fixes.patched import Mended
 from workbench.investigate.fixes.surgery import Repair, refresh_metadata
-from workbench.investigate.pipeline import Named, Pipeline
-from workbench.pipeline.conventions import Pass
+from workbench.recording.passes.conventions import Pass
+from workbench.results.finding import Finding
 
 _STAYS = "the finding stays"
 

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
-from workbench.capture.export import quiet
-from workbench.core.modules import attribute, graph_modules
-from workbench.core.values import map_tensors, tensors_in
+from workbench.graph.modules import attribute, graph_modules
+from workbench.recording.capture.export import quiet
+from workbench.tensors.values import map_tensors, tensors_in
 
 aten = torch.ops.aten
 Repair = Callable[[GraphModule], None]

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
-from workbench.core.lineage import Lineage
-from workbench.core.modules import copy_module
-from workbench.core.program import Program
-from workbench.core.storage import Copier
-from workbench.core.values import map_tensors
+from workbench.graph.lineage import Lineage
+from workbench.graph.modules import copy_module
+from workbench.graph.program import Program
 from workbench.investigate.attributes import set_attribute
 from workbench.investigate.fixes.surgery import arrange, nodes_named
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors
 
 
 @dataclass(frozen=True, eq=False)

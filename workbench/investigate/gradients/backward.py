@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils.hooks import RemovableHandle
 
-from workbench.core.errors import summarize
-from workbench.core.modules import copy_module, named_tensors
-from workbench.core.program import CALLS, Program
-from workbench.core.run import Slot
-from workbench.core.storage import Copier
-from workbench.core.values import is_inexact, is_plain, leaves, map_tensors, tensors_in
+from workbench.errors import summarize
 from workbench.execution.calls import call_node, surroundings
-from workbench.execution.precise import widen_module, widen_tensor
+from workbench.execution.float64 import widen_module, widen_tensor
 from workbench.execution.runner import Runner
+from workbench.graph.modules import copy_module, named_tensors
+from workbench.graph.program import CALLS, Program
+from workbench.graph.run import Slot
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_inexact, is_plain, leaves, map_tensors, tensors_in
 
 aten = torch.ops.aten
 

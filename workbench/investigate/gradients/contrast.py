@@ -7,14 +7,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from workbench.checks.pair import Pair
-from workbench.compare import rounding
-from workbench.compare.changes import Changes
-from workbench.compare.tensors import computable, equal, nonfinite_mismatch, numbers_of
-from workbench.core.program import CALLS
-from workbench.core.run import Slot
-from workbench.core.values import epsilon, is_inexact, storage_id, tensors_in
+from workbench.checks.locate.pair import Pair
+from workbench.graph.changes import Changes
+from workbench.graph.program import CALLS
+from workbench.graph.run import Slot
 from workbench.investigate.gradients.backward import Backward, Steer, run_backward
+from workbench.tensors import rounding
+from workbench.tensors.comparison import computable, equal, nonfinite_mismatch, numbers_of
+from workbench.tensors.values import epsilon, is_inexact, storage_id, tensors_in
 
 _LEAST_FAULT = 1e-4  # Relative. Rounded constants move float32 gradients far less than this.
 _HALF_EPSILONS = 8

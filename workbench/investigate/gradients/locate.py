@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.checks.edits import explain
-from workbench.checks.explanation import finding_at, inside_body
-from workbench.checks.pair import Pair
-from workbench.checks.symptoms import describe_gap
-from workbench.core.finding import Finding
-from workbench.core.run import Slot
+from workbench.checks.explain.edits import explain
+from workbench.checks.explain.explanation import finding_at, inside_body
+from workbench.checks.locate.pair import Pair
+from workbench.checks.locate.symptoms import describe_gap
+from workbench.graph.run import Slot
 from workbench.investigate.gradients.backward import Backward, CannotDifferentiate
 from workbench.investigate.gradients.contrast import Contrast
+from workbench.results.finding import Finding
 
 
 def gradient_finding(contrast: Contrast) -> Finding:

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.capture.capture import Capturer
 from workbench.checks import plain
-from workbench.compare.tensors import computable, has_data, is_numeric, numbers_of
-from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.inputs import call_arguments, placeholder_values
-from workbench.core.probe import Probe
-from workbench.core.record import StageRecord
-from workbench.core.run import Run
-from workbench.core.storage import Copier
-from workbench.core.values import leaves, map_tensors
-from workbench.evaluate import Evaluator
+from workbench.engine.judge import Evaluator
+from workbench.errors import WorkbenchError, summarize
+from workbench.graph.inputs import call_arguments, placeholder_values
+from workbench.graph.run import Run
 from workbench.investigate.probes.candidates import Candidates
 from workbench.investigate.probes.rerun import bodies_run, runner_for
+from workbench.recording.capture.capturer import Capturer
+from workbench.results.probe import Probe
+from workbench.results.stage import StageRecord
+from workbench.tensors.comparison import computable, has_data, is_numeric, numbers_of
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import leaves, map_tensors
 
 DEFAULT_BUDGET = 48
 Request = int | Sequence[tuple[Any, ...]]  # A budget, or the user's own inputs.

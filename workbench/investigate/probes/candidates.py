@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.core.inputs import Inputs, call_arguments
-from workbench.core.probe import Family, Probe
-from workbench.core.program import Program
-from workbench.core.run import Run
-from workbench.core.storage import Copier
-from workbench.core.values import map_tensors
+from workbench.graph.inputs import Inputs, call_arguments
+from workbench.graph.program import Program
+from workbench.graph.run import Run
 from workbench.investigate.probes.index_range import index_limit
 from workbench.investigate.probes.layouts import layout_variants, show_layout
 from workbench.investigate.probes.roles import Role, role_of
 from workbench.investigate.probes.sizes import DynamicSizes
 from workbench.investigate.probes.values import Variant, far_variants, value_variants
+from workbench.results.probe import Family, Probe
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors
 
 aten = torch.ops.aten
 _COMPARISONS = {

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.core.run import Run
-from workbench.core.values import is_plain, leaves, tensors_in
+from workbench.graph.run import Run
+from workbench.tensors.values import is_plain, leaves, tensors_in
 
 aten = torch.ops.aten
 _KEEP_NUMBERS = {aten.clone, aten._to_copy, aten.to, aten.flip, aten.repeat}

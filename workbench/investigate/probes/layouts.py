@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from workbench.core.values import facts_of, is_plain
 from workbench.investigate.probes.values import Variant
+from workbench.tensors.values import facts_of, is_plain
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

@@ -8,16 +8,16 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from workbench.checks import plain
-from workbench.checks.judge import Judge
-from workbench.checks.ledger import Ledger
-from workbench.core.modules import copy_module
-from workbench.core.probe import Probe
-from workbench.core.program import Program
-from workbench.core.record import StageRecord
-from workbench.core.run import Run
-from workbench.evaluate import Evaluator
+from workbench.engine.comparison import Judge
+from workbench.engine.faults import Ledger
+from workbench.engine.judge import Evaluator
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
+from workbench.graph.modules import copy_module
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.results.probe import Probe
+from workbench.results.stage import StageRecord
 
 State = Mapping[str, Tensor]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.core.program import Program
-from workbench.core.run import Run
-from workbench.core.values import is_inexact, is_plain, leaves, tensors_in
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.tensors.values import is_inexact, is_plain, leaves, tensors_in
 
 aten = torch.ops.aten
 Role = Literal["real", "mask", "integer", "index", "wrapping index"]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
-from workbench.core.program import Program
-from workbench.core.values import is_plain, leaves
+from workbench.graph.program import Program
+from workbench.tensors.values import is_plain, leaves
 
 # An upper edge is tried if it is this many times the example, or else if the inputs stay small.
 _MOST_GROWTH, _FEW_ELEMENTS = 4, 2**16

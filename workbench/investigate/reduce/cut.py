@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from workbench.core.modules import copy_containers
-from workbench.core.program import CALLS, Program
-from workbench.core.run import Run
-from workbench.core.storage import Copier
-from workbench.core.values import is_plain, map_tensors
+from workbench.graph.modules import copy_containers
+from workbench.graph.program import CALLS, Program
+from workbench.graph.run import Run
 from workbench.investigate.attributes import set_attribute
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain, map_tensors
 
 _FEW = 8  # Up to this many operators, a region grows by one step at a time.
 

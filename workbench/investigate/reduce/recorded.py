@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from torch.fx import Graph, GraphModule, Node
 
-from workbench.compare.changes import Changes
-from workbench.core.modules import copy_module
-from workbench.core.program import CALLS
-from workbench.core.storage import Copier
+from workbench.graph.changes import Changes
+from workbench.graph.modules import copy_module
+from workbench.graph.program import CALLS
 from workbench.investigate.reduce.cut import Cut, as_module, copy_node
-from workbench.pipeline.conventions import Pass
+from workbench.recording.passes.conventions import Pass
+from workbench.tensors.storage import Copier
 
 _ORIGIN = "cut_origin"
 

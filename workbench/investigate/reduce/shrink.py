@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.checks.symptoms import paired_results
-from workbench.compare.tensors import gap
-from workbench.core.modules import copy_module
-from workbench.core.program import Program, named_arguments
-from workbench.core.values import aspect, is_plain, storage_id, tensors_in
+from workbench.checks.locate.symptoms import paired_results
+from workbench.graph.modules import copy_module
+from workbench.graph.program import Program, named_arguments
 from workbench.investigate.fixes.surgery import refresh_metadata
 from workbench.investigate.reduce.cut import Cut
 from workbench.investigate.reduce.trial import Failure, Trials
+from workbench.tensors.comparison import gap
+from workbench.tensors.values import aspect, is_plain, storage_id, tensors_in
 
 Resize = Callable[[int], int]
 # Arguments that hold sizes, under the names that ATen's schemas give them.

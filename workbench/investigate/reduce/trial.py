@@ -4,17 +4,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from workbench.checks import metadata
-from workbench.core.errors import WorkbenchError
-from workbench.core.finding import Finding
-from workbench.core.inputs import Inputs
-from workbench.core.program import CALLS
-from workbench.core.record import StageRecord
+from workbench.engine.pipeline import Named, Pipeline
+from workbench.errors import WorkbenchError
 from workbench.execution.placement import Placement
-from workbench.investigate.depth import Depth
-from workbench.investigate.gradients.search import GradientSearch
-from workbench.investigate.pipeline import Named, Pipeline
+from workbench.graph.inputs import Inputs
+from workbench.graph.program import CALLS
+from workbench.investigate.deep_checks import Depth
+from workbench.investigate.gradients.tracking import GradientSearch
 from workbench.investigate.reduce.cut import Cut
 from workbench.investigate.reduce.recorded import replaying
+from workbench.results.finding import Finding
+from workbench.results.stage import StageRecord
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from workbench.core.errors import WorkbenchError, summarize
-from workbench.core.finding import Finding
-from workbench.core.randomness import seeded
-from workbench.investigate.reduce.search import Reduction
+from workbench.errors import WorkbenchError, summarize
+from workbench.execution.randomness import seeded
+from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import regression
 from workbench.investigate.repro.python_source import NoSource, PythonSource
 from workbench.investigate.repro.report import write_report
 from workbench.investigate.repro.script import REPRODUCED, Script, write_script
+from workbench.results.finding import Finding
 
 FILES = ("repro.py", "tensors.pt", "test_repro.py", "README.md")
 _PATIENCE = 600  # Seconds.

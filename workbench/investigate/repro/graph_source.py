@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from workbench.core.meaning import Meaning
-from workbench.core.program import Program
-from workbench.core.run import Run
-from workbench.core.values import is_plain, show_value
+from workbench.graph.overrides import Meaning
+from workbench.graph.program import Program
+from workbench.graph.run import Run
 from workbench.investigate.repro.python_source import NoSource, PythonSource, Verbatim
+from workbench.tensors.values import is_plain, show_value
 
 _TAKEN = ("aten", "torch", "self", "operator")
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from workbench import _torch
-from workbench.core.dispatch import kernels_of
+from workbench.graph.dispatch import kernels_of
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _BY_REPR = (

@@ -1,9 +1,9 @@
 """`test_repro.py`: a test that fails until the pass is mended."""
 
-from workbench.core.finding import Finding
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro.python_source import PythonSource
 from workbench.investigate.repro.script import Script, dynamic_shapes_code
+from workbench.results.finding import Finding
 
 TEST_FUNCTION = "test_regression"
 _HEAD = '''\

@@ -6,8 +6,8 @@ import re
 
 import torch
 
-from workbench.core.finding import Finding
-from workbench.investigate.reduce.search import Reduction
+from workbench.investigate.reduce.reduction import Reduction
+from workbench.results.finding import Finding
 
 
 def versions(device: torch.device) -> dict[str, str]:

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from workbench.compare.changes import show_call
-from workbench.core.finding import Finding
-from workbench.core.modules import copy_module
-from workbench.core.record import StageRecord
-from workbench.core.storage import Copier
-from workbench.core.values import is_plain, map_tensors, show_value, tensors_in
+from workbench.graph.changes import show_call
+from workbench.graph.modules import copy_module
 from workbench.investigate.reduce.cut import operator_count
-from workbench.investigate.reduce.search import Reduction
+from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import folder as files
+from workbench.results.finding import Finding
+from workbench.results.stage import StageRecord
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain, map_tensors, show_value, tensors_in
 
 
 class Repro:

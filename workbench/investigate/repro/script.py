@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checks.symptoms import paired_results
-from workbench.compare.tensors import gap
-from workbench.core.program import Program
-from workbench.core.record import StageRecord
-from workbench.core.storage import Copier
-from workbench.core.values import leaves, map_tensors, storage_id, tensors_in
-from workbench.execution.effects import effects_of
+from workbench.checks.locate.symptoms import paired_results
+from workbench.graph.effects import effects_of
+from workbench.graph.program import Program
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import harness
 from workbench.investigate.repro.graph_source import GraphSource
 from workbench.investigate.repro.python_source import PythonSource
+from workbench.results.stage import StageRecord
+from workbench.tensors.comparison import gap
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import leaves, map_tensors, storage_id, tensors_in
 
 REPRODUCED = "reproduced: "
 _MARGIN = 4  # The script fails on a difference this many times smaller than the one that was seen.

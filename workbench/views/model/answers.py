@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from workbench.core.conditions import working_conditions
-from workbench.core.errors import WorkbenchError
+from workbench.errors import WorkbenchError
+from workbench.execution.conditions import working_conditions
 from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
 from workbench.views.model import listing, measures

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.core.values import dtype_name, facts_of, is_plain, show_value
+from workbench.tensors.values import dtype_name, facts_of, is_plain, show_value
 
 _SHORTER = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 _LARGEST = 1e308

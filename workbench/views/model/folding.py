@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from workbench.core.program import CALLS
+from workbench.graph.program import CALLS
 from workbench.views.model.graph import Graph
 
 MOST_BOXES = 300

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.fx import Node
 
-from workbench.compare.changes import Change, Changes, Side
-from workbench.core.lineage import Lineage
-from workbench.core.run import Step
+from workbench.graph.changes import Change, Changes, Side
+from workbench.graph.lineage import Lineage
+from workbench.graph.run import Step
 
 Shown = Literal["after", "before", "both"]
 GONE = "-"  # Starts the id of a removed node. Every other id is a full name in the later stage.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from workbench.core.program import op_name
+from workbench.graph.program import op_name
 from workbench.views.model.graph import Graph, Vertex
 
 _BACK, _FORWARD = 0, 1

@@ -8,11 +8,11 @@ from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
-from workbench.compare.changes import show_argument
-from workbench.compare.tensors import equal, has_data
-from workbench.core.errors import summarize
-from workbench.core.program import named_arguments, op_name
-from workbench.core.values import tensors_in
+from workbench.errors import summarize
+from workbench.graph.changes import show_argument
+from workbench.graph.program import named_arguments, op_name
+from workbench.tensors.comparison import equal, has_data
+from workbench.tensors.values import tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts, number

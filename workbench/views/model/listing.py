@@ -5,8 +5,8 @@ import inspect
 import os
 from typing import Any
 
-from workbench.compare.changes import show_call
-from workbench.core.program import op_name
+from workbench.graph.changes import show_call
+from workbench.graph.program import op_name
 from workbench.views.diff import Diff, Rewrite
 from workbench.views.model.facts import clip, dim_order_text, is_scattered, strides_text, type_text
 from workbench.views.model.graph import GONE, Graph, Vertex

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compare.tensors import has_data, relative_gap
-from workbench.core.program import CALLS
-from workbench.core.values import identity, is_plain, storage_id, tensors_in
+from workbench.graph.program import CALLS
+from workbench.tensors.comparison import has_data, relative_gap
+from workbench.tensors.values import identity, is_plain, storage_id, tensors_in
 from workbench.views.model.facts import number
 from workbench.views.model.folding import Tree
 from workbench.views.model.graph import Graph, Vertex

@@ -4,9 +4,9 @@ import os
 from collections import Counter
 from typing import Any
 
-from workbench.core.finding import Finding
-from workbench.core.record import status_of
-from workbench.core.values import dtype_name, is_inexact, tensors_in
+from workbench.results.finding import Finding
+from workbench.results.stage import status_of
+from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
 from workbench.views.model.facts import number
 from workbench.views.model.snapshot import Snapshot

@@ -3,11 +3,11 @@
 from functools import cache
 from typing import Any, Protocol
 
-from workbench.core.finding import Finding
-from workbench.core.probe import Probe
+from workbench.api.fix import Fix, Fixes
 from workbench.investigate.repro.folder import FILES
 from workbench.investigate.repro.repro import Repro
-from workbench.views.fixes import Fix, Fixes
+from workbench.results.finding import Finding
+from workbench.results.probe import Probe
 from workbench.views.model.snapshot import Snapshot
 
 REMEDIES = ("fixes", "use", "reduce", "save", "view")

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.compare.changes import Change
-from workbench.core.program import op_name
+from workbench.graph.changes import Change
+from workbench.graph.program import op_name
 from workbench.views.model import geometry
 from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
 from workbench.views.model.folding import Group, Tree

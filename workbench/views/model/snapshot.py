@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from workbench.core.finding import Finding
-from workbench.core.probe import Probe
-from workbench.core.record import StageRecord, verdict_of
+from workbench.results.finding import Finding
+from workbench.results.probe import Probe
+from workbench.results.stage import StageRecord, verdict_of
 from workbench.views import text
 from workbench.views.diff import Diff
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workbench.compare.tensors import computable, gap, has_data, numbers_of
-from workbench.core.values import tensors_in
+from workbench.tensors.comparison import computable, gap, has_data, numbers_of
+from workbench.tensors.values import tensors_in
 from workbench.views.model.facts import number
 
 _BINS, _MOST_ROWS, _MOST_COLUMNS = 24, 12, 32

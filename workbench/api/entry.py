@@ -1,0 +1,146 @@
+"""`trace` and `debug`: from a model to a `Lowering`."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench.api.lowering import Lowering
+from workbench.checks.malformed import malformed_findings
+from workbench.engine.judge import trace_stage
+from workbench.engine.pipeline import Pipeline
+from workbench.errors import WorkbenchError
+from workbench.execution.cache import parse_budget
+from workbench.execution.conditions import working_conditions
+from workbench.execution.placement import Placement, resolve_device
+from workbench.execution.runner import Runner
+from workbench.graph.limits import MOST_PASSES
+from workbench.graph.program import Program
+from workbench.investigate.deep_checks import Depth
+from workbench.investigate.gradients.tracking import GradientSearch
+from workbench.investigate.probes.admission import Admission, parse_request
+from workbench.investigate.probes.probe_set import ProbeSearch
+from workbench.recording.capture.capturer import Capturer
+from workbench.recording.capture.source import resolve_arguments, resolve_model
+from workbench.recording.decompose import decompose_pass, wants_decomposition
+from workbench.recording.passes.conventions import expand
+from workbench.tensors.comparison import Tolerance
+from workbench.views.progress import Progress
+
+_unfinished: list[Lowering] = []
+
+
+def trace(model: Any, args: Any = None, **options: Any) -> Lowering:
+    """Trace a model, to apply passes one at a time. Takes the keywords of `debug`."""
+    return debug(model, args, (), **options)
+
+
+def debug(
+    model: Any,
+    args: Any = None,
+    passes: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    device: Any = None,
+    decompose: bool | Mapping[Any, Any] | None = None,
+    tolerance: float | tuple[float, float] | None = None,
+    probe: bool | int | list[Any] = False,
+    gradients: bool = False,
+    settings: Any = None,
+    memory_budget: int | str | None = None,
+    isolate: bool | Literal["spawn"] = False,
+    timeout: float | None = None,
+    reuse: bool = True,
+    progress: bool | None = None,
+) -> Lowering:
+    """Trace a model, apply every pass, and check each stage against the one before.
+
+    Args:
+        model: An nn.Module, a function, an ExportedProgram, a GraphModule or a .pt2 path.
+        args: A tuple of inputs or one tensor. A program with example inputs needs none.
+        passes: A pass, a list of them, or a manager with `.passes`.
+        kwargs: Keyword inputs, as in `torch.export.export`.
+        dynamic_shapes: As in `torch.export.export`.
+        device: Where stages run. By default CUDA when present, else the model's own device.
+        decompose: Whether to add a stage that lowers to core ATen, or the table for it. By default
+            on, except for a model that is a graph already.
+        tolerance: A bound, or `(rtol, atol)`, in place of the default judgement of rounding.
+        probe: Also try other legal inputs: True, the most to try, or a list of your own `args`.
+        gradients: Also compare the gradients of inputs and weights between stages.
+        settings: The second argument of every `(gm, settings)` pass, also of those applied later.
+        memory_budget: Bytes of activations to keep, or text such as "2GB". By default, half of
+            what is free. What does not fit is computed again when it is needed.
+        isolate: Work in a child process, so that a death or a hang becomes a finding.
+        timeout: With `isolate`, the seconds after which one pass or node counts as hanging.
+        reuse: False computes every node of every stage afresh. The findings are the same.
+        progress: Whether to show a progress bar. By default, on long work that someone watches.
+    """
+    options = dict(locals())
+    _unfinished.clear()
+    if isolate or timeout is not None:
+        return _isolated(options)
+    steps = expand(passes, settings)
+    budget = parse_budget(memory_budget)
+    bound, request = Tolerance.parse(tolerance), parse_request(probe)
+    source = resolve_model(model)
+    arguments = resolve_arguments(source, args, kwargs)
+    decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
+    _require_well_formed(source)
+    with working_conditions(new_lowering=True), Progress(progress, 2) as bar:
+        bar.begin("trace")
+        capturer = Capturer(source, *arguments)
+        placement = Placement(capturer.device, resolve_device(device, capturer.device))
+        program, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
+        bar.end()
+        evaluator, first = trace_stage(
+            program, capturer, Runner(placement, inputs, reuse), bound, budget
+        )
+        table, probes = decompose if isinstance(decompose, Mapping) else None, None
+        if request is not None:
+            bar.begin("choosing probes")
+            admission = Admission(capturer, evaluator, first)
+            admitted = admission.choose(request, arguments[1], dynamic_shapes, bar.tick)
+            probes = ProbeSearch.of(admitted, trusts_table=table is None)
+    if decomposes:
+        steps.insert(0, decompose_pass(table, inputs, capturer.recorded))
+    depth = Depth(probes, GradientSearch() if gradients else None)
+    lowering = Lowering(Pipeline(evaluator, (first,)), depth, progress, steps, settings)
+    try:
+        return lowering.resume()
+    except (KeyboardInterrupt, WorkbenchError) as error:
+        _unfinished.append(lowering)
+        error.add_note("workbench.unfinished() returns the stages that were finished.")
+        raise
+
+
+def _isolated(options: dict[str, Any]) -> Lowering:
+    from workbench.api.isolation import proxy
+
+    isolate, timeout = options.pop("isolate"), options.pop("timeout")
+    proxy.require_isolation_options(isolate, timeout)
+    # Each child goes through the passes again, and a generator would be spent.
+    passes = options["passes"]
+    passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
+    progress, options["passes"], options["progress"] = options["progress"], passes, False
+    spawn = isolate == "spawn" or proxy.must_spawn(options["device"], options["gradients"])
+    return proxy.in_child(partial(debug, **options), spawn, timeout, progress)
+
+
+def unfinished() -> Lowering:
+    """The lowering that the last call of `debug` or `trace` was building when it was cut short."""
+    if not _unfinished:
+        raise WorkbenchError(
+            "the last call of `debug` or `trace` left nothing unfinished",
+            "use the Lowering that it returned",
+        )
+    return _unfinished[0]
+
+
+def _require_well_formed(source: object) -> None:
+    if isinstance(source, GraphModule):
+        for finding in malformed_findings(Program(source), None):
+            raise WorkbenchError(f"the given graph is malformed: {finding.cause}", finding.help)

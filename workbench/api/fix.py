@@ -1,0 +1,81 @@
+"""Proven fixes, as users see them."""
+
+from html import escape
+from typing import Any
+
+from workbench.checks.explain.explanation import listed
+from workbench.engine.pipeline import Pipeline
+from workbench.errors import WorkbenchError
+from workbench.investigate.fixes.finder import Outcome, Proven
+from workbench.recording.passes.conventions import Pass
+from workbench.results.finding import Finding
+from workbench.views.diff import Diff
+
+
+class Fix:
+    """A repaired pipeline. On a rerun the finding was gone, none was new, and outputs matched."""
+
+    def __init__(self, proven: Proven, finding: Finding, pending: list[Any]) -> None:
+        self._proven, self.finding = proven, finding
+        self.description, self.scope = proven.description, proven.scope
+        self.passes = [step.as_given for step in proven.steps if not step.is_builtin] + pending
+        self.remaining = list(proven.remaining)
+        self.diff = Diff(proven.changes, finding.stage, "fixed")
+
+    @property
+    def proof(self) -> str:
+        names = self._proven.unchecked
+        return self._result + f"; {listed(names)} could not be fully checked" * bool(names)
+
+    @property
+    def _result(self) -> str:
+        if self.remaining:
+            stages = listed(dict.fromkeys(finding.stage for finding in self.remaining))
+            return f"this finding is gone and none is new; the errors of {stages} remain"
+        drift = self._proven.drift
+        if drift is None:
+            return "no error is left"
+        distance = f"are {drift:.1e} from eager" if drift else "equal eager's"
+        return f"no error is left, and the outputs {distance}"
+
+    def __repr__(self) -> str:
+        edits = repr(self.diff).splitlines()[1:]
+        head = f"{self.description} ({self.diff.counts})"
+        return "\n  ".join([head, *edits, f"rerun: {self.proof}"])
+
+    def _repr_html_(self) -> str:
+        head = f"<b>{escape(self.description)}</b><br>Rerun: {escape(self.proof)}."
+        return f'<div class="tex2jax_ignore mathjax_ignore">{head}{self.diff._repr_html_()}</div>'
+
+
+def steps_of(fix: object, pipeline: Pipeline) -> tuple[Pass, ...]:
+    if not isinstance(fix, Fix):
+        raise WorkbenchError(f"a {type(fix).__name__} is not a fix", "pass one of lowering.fixes()")
+    if list(map(id, fix._proven.in_place_of)) != list(map(id, pipeline.steps)):
+        raise WorkbenchError("that fix was proven for another pipeline", "call fixes() again")
+    return fix._proven.steps
+
+
+class Fixes(list[Fix]):
+    """The smallest first. `rejected` pairs each other candidate with the reason."""
+
+    def __init__(self, outcome: Outcome, finding: Finding | None, pending: list[Any]) -> None:
+        super().__init__(Fix(proven, finding, pending) for proven in outcome.proven if finding)
+        self.rejected = outcome.rejected
+
+    def _closing(self) -> list[str]:
+        if self:
+            return [f"{len(self.rejected)} more did not hold; see .rejected"] * bool(self.rejected)
+        reasons = [f"  {tried}: {reason}" for tried, reason in self.rejected]
+        return ["no fix held", *reasons] if reasons else ["there is nothing to fix"]
+
+    def __repr__(self) -> str:
+        return "\n".join([*(f"[{i}] {fix!r}" for i, fix in enumerate(self)), *self._closing()])
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        items = "".join(f'<li style="margin:8px 0">{fix._repr_html_()}</li>' for fix in self)
+        closing = escape("\n".join(self._closing()))
+        return f'<ol start="0">{items}</ol><pre style="white-space:pre-wrap">{closing}</pre>'

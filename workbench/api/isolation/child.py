@@ -1,0 +1,159 @@
+"""The child process: it repeats the requests so far, and then answers new ones."""
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from workbench import _torch
+from workbench.api.fix import Fix
+from workbench.api.isolation import transport
+from workbench.api.isolation.current_call import Beacon
+from workbench.api.isolation.watchdog import Lessons, Watchdog
+from workbench.api.lowering import Lowering
+from workbench.api.stage import Stage
+from workbench.errors import WorkbenchError, summarize
+from workbench.execution.hazards import WATCHDOGS
+from workbench.investigate.repro.repro import Repro
+from workbench.views.diff import Diff
+from workbench.views.model.controller import Desk
+
+STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Desk)
+
+
+class Handle(NamedTuple):
+    """Names an object of the child by the request that first gave it out, so a replay agrees."""
+
+    request: int
+    position: int
+    kind: type
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    subject: Handle | None  # Without one, `member` is a function.
+    member: Any
+    args: tuple[Any, ...] | None = None  # None reads an attribute.
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    grad: bool = True
+
+
+class Reply(NamedTuple):
+    value: Any
+    error: BaseException | None
+    made_handles: bool
+
+
+class _Server:
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self._objects: dict[Handle, Any] = {}
+        self._handles: dict[int, Handle] = {}
+
+    def answer(self, request: Request) -> bytes:
+        known = len(self._objects)
+
+        def handle_of(value: Any) -> Hashable:
+            kind = next((kind for kind in STAY_BEHIND if isinstance(value, kind)), None)
+            if kind and id(value) not in self._handles:
+                handle = Handle(request.number, len(self._objects) - known, kind)
+                self._handles[id(value)], self._objects[handle] = handle, value
+            return self._handles[id(value)] if kind else None
+
+        self._watchdog.begin(request.number)
+        try:
+            with torch.set_grad_enabled(request.grad):
+                value = transport.dumps(self._perform(request), handle_of)
+            return transport.dumps(Reply(value, None, len(self._objects) > known))
+        except BaseException as error:
+            return transport.dumps(Reply(None, _portable(error), False))
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+
+    def _perform(self, request: Request) -> Any:
+        def own(item: Any) -> Any:
+            return self._objects[item] if isinstance(item, Handle) else item
+
+        subject = request.subject and self._objects[request.subject]
+        member = request.member if request.subject is None else getattr(subject, request.member)
+        if request.args is None:
+            return member
+        return member(*map(own, request.args), **{k: own(v) for k, v in request.kwargs.items()})
+
+
+def _portable(error: BaseException) -> BaseException:
+    if isinstance(error, WorkbenchError):
+        return WorkbenchError(error.cause, error.remedy)
+    if type(error) in (AttributeError, TypeError):
+        return type(error)(str(error))
+    portable = RuntimeError(f"in the child process, {summarize(error)}")
+    portable.add_note("".join(traceback.format_exception(error)))
+    return portable
+
+
+def serve(
+    files: tuple[int, int, int], start: Callable[[Connection], tuple[list[Request], Lessons]]
+) -> NoReturn:
+    """`files` are the socket, the beacon and the file for tracebacks."""
+
+    def work() -> None:
+        connection = Connection(files[0])
+        with contextlib.suppress(EOFError, OSError):
+            try:
+                requests, lessons = start(connection)
+            except Exception as error:
+                connection.send_bytes(transport.dumps(Reply(None, _portable(error), False)))
+                return
+            watchdog = Watchdog(Beacon(files[1]), lessons)
+            WATCHDOGS[:] = [watchdog]
+            server = _Server(watchdog)
+            for request in requests:
+                reply = server.answer(request)
+            while True:
+                connection.send_bytes(reply)
+                reply = server.answer(transport.loads(connection.recv_bytes()))
+
+    try:
+        parent = os.getppid()
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt is.
+            signal.set_wakeup_fd(-1)
+        faulthandler.enable(files[2], all_threads=False)
+        faulthandler.register(signal.SIGUSR1, files[2])
+        # OpenMP's pool belongs to the thread that made it, and did not survive the fork.
+        worker = threading.Thread(target=work, daemon=True)
+        worker.start()
+        while worker.is_alive() and os.getppid() == parent:
+            time.sleep(0.2)
+    finally:
+        os._exit(0)
+
+
+def serve_spawned(*files: int) -> NoReturn:
+    def start(connection: Connection) -> tuple[list[Request], Lessons]:
+        modules, operators = transport.loads(connection.recv_bytes())
+        work = connection.recv_bytes()
+        for module in modules:
+            importlib.import_module(module)
+        if missing := sorted(set(operators) - set(_torch.operator_names())):
+            raise WorkbenchError(
+                f"a new process cannot get the operator {missing[0]}, which no module registers",
+                'move it into a module, or run on device="cpu" before anything uses the GPU',
+            )
+        return transport.loads(work)
+
+    serve((files[0], files[1], files[2]), start)

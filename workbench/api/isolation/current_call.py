@@ -1,0 +1,38 @@
+"""What the child is in the middle of, in memory that outlives it."""
+
+import mmap
+import pickle
+import struct
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from workbench.execution.hazards import Site
+
+SIZE = 16_384
+_HEADER = struct.Struct("QI")
+
+
+class Attempt(NamedTuple):
+    site: Site
+    key: Hashable  # The same when the same call is made again, in this process or another.
+    request: int
+    death: str = ""  # Set by a child that ends itself.
+
+
+class Beacon:
+    def __init__(self, file: int) -> None:
+        self._memory, self._count = mmap.mmap(file, SIZE), 0
+
+    def show(self, attempt: Attempt | None) -> None:
+        data = pickle.dumps(attempt)
+        self._count += 1
+        self._memory[_HEADER.size : _HEADER.size + len(data)] = data
+        _HEADER.pack_into(self._memory, 0, self._count, len(data))
+
+    def read(self) -> tuple[int, Attempt | None]:
+        """A number that changes with every `show`, and what was shown."""
+        count, length = _HEADER.unpack_from(self._memory)
+        try:
+            return count, pickle.loads(self._memory[_HEADER.size : _HEADER.size + length])
+        except Exception:  # Nothing is shown yet, or it is being written.
+            return count, None

@@ -1,0 +1,124 @@
+"""One stage of a lowering, as users see it."""
+
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from torch.fx import GraphModule
+
+from workbench.engine.backends.stage import BackendRecord
+from workbench.errors import WorkbenchError, summarize, unknown_name
+from workbench.graph.changes import Changes, Side
+from workbench.graph.lineage import Lineage
+from workbench.graph.modules import copy_module
+from workbench.results.finding import Finding
+from workbench.results.stage import Fault, StageRecord, Status, status_of
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors
+from workbench.views import loss, notebook, tables, text
+from workbench.views.diff import Diff
+from workbench.views.finding import ShownFinding
+
+
+class Stage:
+    """The graph after one pass, and what running it showed."""
+
+    def __init__(self, record: StageRecord, history: list[StageRecord]) -> None:
+        self._record, self._history = record, history
+        previous = history[record.index - 1] if record.index else record
+        lineage = record.lineage if record.index else Lineage.unchanged(record.program)
+        before, after = (Side(each.program, each.run) for each in (previous, record))
+        self._changes, self._previous_name = Changes(before, after, lineage), previous.name
+        self._shown_findings: dict[Finding, Finding] = {}
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    @property
+    def index(self) -> int:
+        return self._record.index
+
+    @property
+    def _faults(self) -> tuple[Fault, ...]:
+        """A later pass may repair a fault, unless this stage has left the pipeline."""
+        current = any(record is self._record for record in self._history)
+        return (self._history[-1] if current else self._record).faults
+
+    @property
+    def status(self) -> Status:
+        return status_of(self._record, self._faults)
+
+    @property
+    def findings(self) -> list[Finding]:
+        own = (f.finding for f in self._faults if f.finding.stage_index == self.index)
+        return [self._shown(finding) for finding in own]
+
+    def _shown(self, finding: Finding) -> Finding:
+        """The same object each time, which a notebook displays with its pictures."""
+        return self._shown_findings.setdefault(finding, ShownFinding.of(finding, self._changes))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What limits the check of this stage."""
+        return self._record.notes + self._record.unchecked
+
+    @cached_property
+    def graph_module(self) -> GraphModule:
+        """A copy that is yours to run and edit. It shares weights until one is written to."""
+        return copy_module(self._record.program.module, Copier())
+
+    @property
+    def nodes(self) -> pd.DataFrame:
+        """A row for each node, under its name."""
+        return tables.node_table(self._changes)
+
+    @property
+    def snr(self) -> float | None:
+        """Of a lossy stage, the decibels that its worst output keeps against the stage before."""
+        return self._record.loss.snr if self._record.loss else None
+
+    @property
+    def worst_nodes(self) -> pd.DataFrame:
+        """Of a lossy stage, the nodes that bring in noise, the worst first."""
+        return loss.worst_nodes(self._record.loss, self._record.program)
+
+    @cached_property
+    def diff(self) -> Diff:
+        """What changed since the stage before."""
+        return Diff(self._changes, self._previous_name, self.name)
+
+    def value(self, node_name: str) -> Any:
+        """A copy of what a node gave, as it was before any later in-place operator."""
+        program, run = self._record.program, self._record.run
+        self._require_node(node_name)
+        step = run.find(node_name) if run else None
+        if run and node_name == program.output and not run.crashes:
+            return map_tensors(Copier(), tuple(result.value for result in run.outputs.values()))
+        if step and step.error:
+            raise WorkbenchError(
+                f"`{node_name}` has no value: it raises {summarize(step.error)}",
+                "look at the values of its inputs, or at this node in the stage before",
+            )
+        if isinstance(self._record, BackendRecord) and not (step and step.has_value):
+            raise WorkbenchError(
+                "the values inside compiled code cannot be seen", "look at the stage before"
+            )
+        if step is None or not step.has_value or step.borrowed:
+            raise WorkbenchError(
+                f"`{node_name}` did not run in `{self.name}`",
+                "the graph is malformed, an input crashed, or it lies in a branch not taken",
+            )
+        return map_tensors(Copier(), step.value)
+
+    def _require_node(self, node_name: str) -> None:
+        program = self._record.program
+        names = [prefix + name for prefix, body in program.walk() for name in body.nodes]
+        if node_name not in names:
+            raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
+
+    def __repr__(self) -> str:
+        return text.stage_text(self._record, self.status, self.findings, self.diff)
+
+    def _repr_html_(self) -> str:
+        return notebook.stage_html(self._record, self.status, self.findings, self.diff)

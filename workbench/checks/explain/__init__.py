@@ -1,0 +1,1 @@
+"""Putting the cause of a finding into words."""

@@ -1,0 +1,263 @@
+"""Saying in words what a pass did at a node."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from workbench import _torch
+from workbench.checks.explain.explanation import Explanation, listed
+from workbench.checks.locate.pair import Pair
+from workbench.checks.operators import undeclared_write
+from workbench.graph.changes import ABSENT, Change, pattern_of, show_argument, show_call
+from workbench.graph.program import named_arguments, op_name
+from workbench.tensors.comparison import equal, gap
+from workbench.tensors.values import (
+    facts_of,
+    identity,
+    is_plain,
+    leaves,
+    show_aspect,
+    show_value,
+    storage_id,
+    tensors_in,
+)
+
+_MOST_LINES = 4
+
+
+def explain(pair: Pair, name: str) -> Explanation:
+    """Why a node behaves differently: an edit of its own, or of something that it reads."""
+    why = explain_edit(pair, name)
+    for other in (_changed_attributes, _overwritten_inputs, _shifted_draws):
+        why.extend(other(pair, name))
+    return why if why.lines else _reshaped_inputs(pair, name)
+
+
+def explain_or_look_back(pair: Pair, name: str) -> Explanation:
+    """An input can look the same and not be: a zero has a sign, and a view has an offset."""
+    why = explain(pair, name)
+    edited = [i for i in pair.after.calls[name].inputs if pair.changes.is_edited(i)]
+    if why.lines or not edited:
+        return why
+    line = f"its input `{edited[0]}` compares equal to the old one, and was edited"
+    return Explanation([line], related=edited[:1]).extend(explain_edit(pair, edited[0]))
+
+
+def explain_edit(pair: Pair, name: str) -> Explanation:
+    change = pair.changes.of(name)
+    if change is None or not change.is_edit:
+        return Explanation()
+    rewrite = pair.changes.rewrite_of(name)
+    replaced = change.change == "added" or any(item.kind == "op" for item in change.fields)
+    why = _replacement(pair, change, rewrite) if replaced else _edited_arguments(pair, change)
+    # A node that only reads something else is one of many: the fault is what went or came.
+    rewired = not replaced and all(item.kind == "input" for item in change.fields if item.is_edit)
+    if rewired and why.removed:
+        why.pattern = ("removed", *sorted({op_name(pair.before.nodes[n]) for n in why.removed}))
+    else:
+        rewrite = pair.changes.rewrite_of(why.related[0]) if rewired and why.related else rewrite
+        why.pattern = (pattern_of([c for c in rewrite if c.is_edit], pair.after, pair.before),)
+    return why
+
+
+def _replacement(pair: Pair, change: Change, rewrite: list[Change]) -> Explanation:
+    made = [c.node for c in rewrite if c.change == "added" or c is change]
+    gone = [c.node for c in rewrite if c.change == "removed"]
+    if change.change == "changed" and change.origin:
+        gone.append(change.origin)
+    new_nodes = [pair.after.nodes[name] for name in made]
+    old_nodes = [pair.before.nodes[name] for name in gone]
+    why = Explanation(related=[name for name in made if name != change.node])
+    why.removed = [name for name in gone if name in pair.changes.removed]
+    if not gone:
+        why.lines = ["the pass inserted", *_code("+", new_nodes)]
+        why.help = f"check what is inserted at `{change.node}`"
+        return why
+    why.lines = ["the pass rewrote", *_code("-", old_nodes), *_code("+", new_nodes)]
+    why.help = f"make the replacement compute what {op_name(old_nodes[-1])} does, or skip this case"
+    kept = {identity(leaf) for node in new_nodes for leaf in leaves((node.args, node.kwargs))}
+    for old in old_nodes:
+        for key, value in _options(old).items():
+            if not kept.issuperset(map(identity, leaves(value))):
+                option = f"{key}={show_argument(value)}"
+                why.lines.append(
+                    f"`{old.name}` had {option}, which appears in none of the new nodes"
+                )
+                why.help = f"carry {option} over, or leave nodes that set `{key}` alone"
+    return why
+
+
+def _code(sign: str, nodes: list[Node]) -> list[str]:
+    lines = [f"  {sign} {show_call(node)}" for node in nodes[-_MOST_LINES:]]
+    hidden = len(nodes) - len(lines)
+    return [f"  {sign} … {hidden} more", *lines] if hidden else lines
+
+
+def _options(node: Node) -> dict[str, Any]:
+    """Optional literal arguments that a node sets to something other than the default."""
+    schema, given = _torch.schema_of(node.target), named_arguments(node)
+    return {
+        argument.name: given[argument.name]
+        for argument in (schema.arguments if schema else ())
+        if argument.has_default_value()
+        and isinstance(given.get(argument.name), (int, float, str))
+        and given[argument.name] != argument.default_value
+    }
+
+
+def _edited_arguments(pair: Pair, change: Change) -> Explanation:
+    name, why = change.node, Explanation()
+    for item in change.fields:
+        subject = f"`{item.name}` of `{name}`"
+        if item.kind == "argument":
+            now = "is gone" if item.after == ABSENT else f"is now {item.after}"
+            why.lines.append(f"{subject} was {item.before} and {now}")
+            why.help = why.help or f"restore {item.name}={item.before} at `{name}`"
+        elif item.kind == "input":
+            why.lines.append(f"{subject} was `{item.before}` and is now `{item.after}`")
+        elif item.kind == "meaning":
+            why.lines.append(f"`{name}` ran as {item.before} and now runs as {item.after}")
+            fused = [old for old, home in pair.changes.fused.items() if home == change.origin]
+            if fused:
+                why.lines += ["in place of", *_code("-", [pair.before.nodes[o] for o in fused])]
+                why.removed += fused
+            why.help = why.help or f"check the metadata that the pass leaves on `{name}`"
+        elif item.kind == "attribute":
+            why.lines.append(f"the pass changed the contents of {item.after}")
+    old_inputs = pair.before.calls[change.origin or ""].inputs
+    new_inputs = pair.after.calls[name].inputs
+    for old in dict.fromkeys(old_inputs):
+        if old in pair.changes.removed and not _is_rebuilt(pair, old, new_inputs):
+            why.extend(_removal(pair, old))
+    for new in dict.fromkeys(new_inputs):
+        if new not in pair.lineage.same and pair.after.nodes[new].op != "get_attr":
+            why.lines.append(f"the pass added {show_call(pair.after.nodes[new])}")
+            why.related.append(new)
+            why.help = why.help or f"check what is inserted at `{new}`"
+    why.help = why.help or f"check which node `{name}` should read"
+    return why
+
+
+def _is_rebuilt(pair: Pair, old: str, new_inputs: tuple[str, ...]) -> bool:
+    added = (new for new in new_inputs if new not in pair.lineage.same)
+    return any(pair.lineage.counterparts.get(new, (None,))[0] == old for new in added)
+
+
+def _removal(pair: Pair, old: str) -> Explanation:
+    step = pair.before_run.steps[old]
+    source, made = next(iter(step.inputs.values()), None), step.value
+    line = f"the pass removed {show_call(pair.before.nodes[old])}"
+    if all(isinstance(v, Tensor) and is_plain(v) for v in (source, made)) and equal(source, made):
+        assert source is not None
+        if source.dtype == made.dtype and facts_of(source).layout != facts_of(made).layout:
+            result = "contiguous" if made.is_contiguous() else f"take strides {made.stride()}"
+            line = f"before this pass, `{old}` made the tensor {result}; the pass removed it"
+    return Explanation([line], removed=[old], help=f"keep `{old}`").extend(_lost_shield(pair, old))
+
+
+def _lost_shield(pair: Pair, old: str) -> Explanation:
+    """A copy that was made to be written to."""
+    made = {block.id for block in pair.before_run.steps[old].blocks}
+    for name, step in pair.before_run.steps.items():
+        writer = pair.lineage.survivors.get(name)
+        written = tensors_in([step.inputs[source] for source in step.wrote])
+        if writer and any(storage_id(tensor) in made for tensor in written):
+            now = listed(pair.after_run.steps[writer].wrote) or "other memory"
+            op = op_name(pair.after.nodes[writer])
+            line = f"`{old}` took the write of `{writer}` ({op}), which now lands in {now}"
+            return Explanation([line], related=[writer])
+    return Explanation()
+
+
+def _changed_attributes(pair: Pair, name: str) -> Explanation:
+    why, pending, seen = Explanation(), list(pair.after.calls[name].inputs), set[str]()
+    while pending:
+        source = pending.pop(0)
+        node, step = pair.after.nodes[source], pair.after_run.steps[source]
+        if source in seen:
+            continue
+        seen.add(source)
+        if node.op != "get_attr":
+            pending += [] if pair.counterparts(source) else pair.after.calls[source].inputs
+            continue
+        old = pair.old_value(source)
+        if not isinstance(step.value, Tensor) or not isinstance(old, Tensor):
+            continue
+        if step.value.dtype == old.dtype and equal(step.value, old):
+            continue
+        apart = gap(step.value, old)
+        detail = f"{show_value(old)} became {show_value(step.value)}"
+        detail = (
+            f"by up to {apart.largest:.3g}" if apart and step.value.dtype == old.dtype else detail
+        )
+        if source in pair.lineage.same:
+            why.lines.append(f"it reads `{node.target}`, which the pass changed ({detail})")
+        else:
+            was = pair.counterparts(source)[0]
+            why.lines.append(f"it reads `{node.target}`, which differs from `{was}` ({detail})")
+        why.extend(
+            Explanation([], ("attribute",), [source], [], f"check how `{node.target}` is made")
+        )
+    return why
+
+
+def _overwritten_inputs(pair: Pair, name: str) -> Explanation:
+    """In-place nodes that this one now sees, or no longer sees, ahead of it."""
+    olds = pair.counterparts(name) or [pair.lineage.same.get(name, "")]
+    old_step = pair.before_run.steps.get(olds[0])
+    seen_before = set(old_step.writers if old_step else ())
+    writers = pair.after_run.steps[name].writers
+    why = Explanation()
+    for writer in writers:
+        if seen_before.isdisjoint(pair.lineage.ancestors(writer)):
+            target = listed(pair.after_run.steps[writer].wrote)
+            line = f"`{writer}` now overwrites {target} before `{name}` reads that memory"
+            remedy = f"let `{writer}` write to a copy, or run it after `{name}`"
+            secret = undeclared_write(pair.after.nodes[writer], pair.after_run.steps[writer])
+            why.extend(Explanation([line], ("overwritten",), [writer], [], secret.help or remedy))
+            why.lines += secret.lines
+            why.extend(explain_edit(pair, writer))
+    still_seen = {old for writer in writers for old in pair.lineage.ancestors(writer)}
+    for old in sorted(
+        seen_before - still_seen - set(pair.before.calls[olds[0]].inputs if old_step else ())
+    ):
+        line = f"`{name}` used to see the write of `{old}`, and no longer does"
+        gone = [old] if old in pair.changes.removed else []
+        secret = undeclared_write(pair.before.nodes[old], pair.before_run.steps[old])
+        remedy = secret.help or f"keep `{old}` ahead of `{name}`"
+        why.extend(Explanation([line, *secret.lines], ("unwritten",), [], gone, remedy))
+    return why
+
+
+def _shifted_draws(pair: Pair, name: str) -> Explanation:
+    step, olds = pair.after_run.steps[name], pair.counterparts(name)
+    if step.drew_from is None or not olds:
+        return Explanation()
+    if pair.before_run.steps[olds[0]].drew_from in (None, step.drew_from):
+        return Explanation()
+    drew = [old for old, s in pair.before_run.steps.items() if s.drew_from is not None]
+    gone = [old for old in drew if old in pair.changes.removed]
+    reason = f"removed {listed(gone)}" if gone else "added or reordered random operators"
+    line = f"`{name}` draws other numbers from the same seed, because the pass {reason}"
+    return Explanation([line], ("draws",), [], gone, "keep every random operator, in its order")
+
+
+def _reshaped_inputs(pair: Pair, name: str) -> Explanation:
+    aspects = ("shape", "dtype", "layout", "device")
+    inputs = [i for i in pair.after.calls[name].inputs if pair.differs(i, *aspects) is not False]
+    why = Explanation()
+    for source in inputs[:1]:
+        new, old = pair.after_run.steps[source].value, pair.old_value(source)
+        changed = [a for a in aspects if pair.differs(source, a)]
+        for word in ("strides" if a == "layout" else a for a in changed[:1]):
+            was, now = show_aspect(old, word), show_aspect(new, word)
+            why.lines.append(f"its input `{source}` had {word} {was} and now has {now}")
+        why.related.append(source)
+        roots = pair.roots([source], lambda n: pair.differs(n, *aspects))
+        for root in roots[:1] or [source]:
+            why.related.append(root)
+            why.extend(explain_edit(pair, root)).extend(_changed_attributes(pair, root))
+            if root == source and pair.after.nodes[root].op == "get_attr":
+                why.pattern += ("attribute",)
+    return why

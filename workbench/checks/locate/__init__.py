@@ -1,0 +1,1 @@
+"""Finding the node at which a difference begins."""

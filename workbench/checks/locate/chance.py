@@ -1,0 +1,69 @@
+"""Differences that come from chance rather than from a pass."""
+
+import math
+import statistics
+from dataclasses import replace
+
+import torch
+
+from workbench.checks.locate.pair import Pair
+from workbench.graph.program import Program
+from workbench.tensors.comparison import equal, numbers_of
+from workbench.tensors.values import tensors_in
+
+_SEEDS = 40
+_STANDARD_ERRORS = 6
+
+
+def varies_by_itself(pair: Pair, name: str) -> bool:
+    """Whether an untouched node gives another result when the old graph is just run again."""
+    old = pair.lineage.same.get(name)
+    if old is None or pair.changes.is_edited(name) or pair.after_run.steps[name].bodies:
+        return False
+    again = pair.runner.run(pair.before)
+    return not equal(again.steps[old].value, pair.before_run.steps[old].value)
+
+
+def draws_another_way(pair: Pair, name: str) -> bool:
+    """Whether a node's randomness was lowered to other operators, with the same distribution."""
+    olds = pair.counterparts(name)
+    rewrite = [change for change in pair.changes.rewrite_of(name) if change.change != "removed"]
+    redrawn = any(
+        pair.after_run.steps[change.node].drew_from is not None
+        and (change.change == "added" or any(item.kind == "op" for item in change.fields))
+        for change in rewrite
+    )
+    drew = any(
+        pair.before_run.steps[change.origin].drew_from is not None
+        for change in pair.changes.rewrite_of(name)
+        if change.origin
+    )
+    if not (drew and redrawn) or not olds or pair.differs(name, "shape", "dtype"):
+        return False
+    new, old = _moments(pair, pair.after, name), _moments(pair, pair.before, olds[0])
+    return bool(new) and len(new) == len(old) and all(map(_same_mean, new, old))
+
+
+def _moments(pair: Pair, program: Program, name: str) -> list[tuple[float, ...]]:
+    """Each statistic of a node's value, over many seeds."""
+    rows, run = [], None
+    for seed in range(_SEEDS):
+        run = replace(pair.runner, seed=seed, setting=None).run(program, run)
+        row = []
+        for tensor in tensors_in(run.steps[name].value):
+            x = numbers_of(tensor).double()
+            row += (
+                torch.stack([x, x.abs(), x.square(), (x == 0).double()])
+                .reshape(4, -1)
+                .mean(1)
+                .tolist()
+            )
+        rows.append(row)
+    return list(zip(*rows, strict=False))
+
+
+def _same_mean(a: tuple[float, ...], b: tuple[float, ...]) -> bool:
+    if not all(map(math.isfinite, a + b)):
+        return False
+    error = math.sqrt((statistics.variance(a) + statistics.variance(b)) / _SEEDS)
+    return abs(statistics.fmean(a) - statistics.fmean(b)) <= _STANDARD_ERRORS * error

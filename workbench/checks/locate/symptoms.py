@@ -1,0 +1,112 @@
+"""What a caller would see differently after two runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workbench.graph.run import Result, Run, Slot
+from workbench.results.finding import Kind
+from workbench.tensors.comparison import (
+    Tolerance,
+    computable,
+    equal,
+    gap,
+    is_numeric,
+    nonfinite_mismatch,
+    numbers_of,
+)
+from workbench.tensors.rounding import distance, plainly_rounding
+from workbench.tensors.values import aspect, leaves, show_aspect
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """A difference in shape, dtype or numbers. That in numbers may yet prove to be rounding."""
+
+    difference: Kind
+    slot: Slot
+    new: Result
+    old: Result
+
+    @property
+    def kind(self) -> Kind:
+        return self.difference if self.slot.kind == "output" else "mutation"
+
+    def describe(self) -> str:
+        label, new, old = self.new.label, self.new.value, self.old.value
+        label = label if self.slot.kind == "output" else f"after the call, {label}"
+        if self.difference in ("shape", "dtype"):
+            was, now = show_aspect(old, self.difference), show_aspect(new, self.difference)
+            return f"{label} has {self.difference} {now}; it was {was}"
+        return f"{label} {describe_gap(new, old)}"
+
+
+def describe_gap(new: Any, old: Any) -> str:
+    differing = [(a, b) for a, b in zip(leaves(new), leaves(old), strict=False) if not equal(a, b)]
+    new, old = differing[0] if differing else (new, old)
+    found, mismatch = gap(new, old), nonfinite_mismatch(new, old)
+    if found is None:
+        return f"is {new!r:.60}; it was {old!r:.60}"
+    place = f" at {list(found.where)}" if found.where else ""
+    example = f"{found.old:.6g} became {found.new:.6g}{place}"
+    if mismatch is not None:
+        now = computable(numbers_of(new))[mismatch]
+        what = (
+            "NaN"
+            if now.isnan().any()
+            else "infinite"
+            if now.isinf().any()
+            else "no longer infinite or NaN"
+        )
+        return f"is {what} in {int(mismatch.sum())} of {found.total} elements: {example}"
+    share = f"in {found.count} of {found.total} elements"
+    return f"differs by up to {found.largest:.3g}, {share}: {example}"
+
+
+def paired_results(
+    before: Run, after: Run, renamed: Mapping[str, str] | None = None
+) -> dict[Slot, tuple[Result, Result]]:
+    """(new, old) for each output, and for each input and attribute that either run wrote to.
+
+    `renamed` gives the new path of an old attribute.
+    """
+    pairs = {}
+    for slot, old in before.results.items():
+        moved = Slot(slot.kind, (renamed or {}).get(str(slot.key), slot.key))
+        new = after.results.get(moved if slot.kind == "attribute" else slot)
+        if slot.kind == "output":
+            if new is not None:
+                pairs[slot] = new, old
+        elif old.written and (new is None or not new.written):
+            pairs[slot] = Result(old.label, old.initial), old
+        elif new is not None and new.written:
+            pairs[slot] = new, old if old.written else replace(old, value=new.initial)
+    return pairs
+
+
+def difference_between(new: Any, old: Any, tolerance: Tolerance | None = None) -> Kind | None:
+    """The first kind of difference that applies, leaving out what is plainly rounding."""
+    if new is old:
+        return None
+    for name in ("shape", "dtype"):
+        if aspect(new, name) != aspect(old, name):
+            return "shape" if name == "shape" else "dtype"
+    differing = [(a, b) for a, b in zip(leaves(new), leaves(old), strict=True) if not equal(a, b)]
+    if any(nonfinite_mismatch(a, b) is not None for a, b in differing):
+        return "nonfinite"
+    accepts = tolerance.accepts if tolerance else _is_plainly_rounding
+    return None if all(accepts(a, b) for a, b in differing) else "values"
+
+
+def _is_plainly_rounding(new: Any, old: Any) -> bool:
+    return is_numeric(new) and is_numeric(old) and plainly_rounding(distance(new, old), old)
+
+
+def symptoms_in(
+    pairs: Mapping[Slot, tuple[Result, Result]], tolerance: Tolerance | None
+) -> list[Symptom]:
+    found = []
+    for slot, (new, old) in pairs.items():
+        if difference := difference_between(new.value, old.value, tolerance):
+            found.append(Symptom(difference, slot, new, old))
+    return found

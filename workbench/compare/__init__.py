@@ -1,1 +1,0 @@
-"""Comparing tensors and graphs. Nothing here runs a graph."""

@@ -1,1 +1,0 @@
-"""Plain records, and the copying and reading that every layer shares."""

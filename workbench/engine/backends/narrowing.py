@@ -1,0 +1,166 @@
+"""Finding the smallest subgraph that a backend gets wrong, and the others like it."""
+
+import bisect
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from workbench.checks.locate.symptoms import Symptom, difference_between
+from workbench.engine.backends.trial import Outcome, beyond_rounding, compile_and_call, results_of
+from workbench.execution.runner import Runner
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.graph.subgraph import Cutter, Piece, whole
+from workbench.tensors.comparison import Tolerance
+
+MOST_UNITS = 12  # A larger subgraph says too little to name a node for.
+_MOST_SITES_COMPILED = 16
+Group = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    piece: Piece
+    outcome: Outcome
+    symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
+
+    def node_of(self, symptom: Symptom) -> str | None:
+        is_output = symptom.slot.kind == "output"
+        return self.piece.results[int(symptom.slot.key)] if is_output else None
+
+
+class Narrower:
+    """`failure` is how the whole graph raised, or None where it gave wrong results."""
+
+    def __init__(
+        self,
+        compile_function: Callable[..., Any],
+        cutter: Cutter,
+        runner: Runner,
+        tolerance: Tolerance | None,
+        failure: Hashable,
+        watches_state: bool,
+    ) -> None:
+        self._compile, self._cutter, self._tolerance = compile_function, cutter, tolerance
+        self._runner = runner
+        self._failure, self._watches_state = failure, watches_state
+        self._trials: dict[Group, Trial] = {}
+
+    def _reference(self, piece: Piece) -> Run:
+        return replace(self._runner, inputs=piece.inputs).run(piece.program, self._cutter.run)
+
+    def _try(self, piece: Piece) -> Trial:
+        reference = self._reference(piece)
+        if reference.crashes or not piece.results:
+            return Trial(piece, Outcome(), None)
+        outcome = compile_and_call(self._compile, piece, self._runner)
+        results = None if outcome.error else results_of(outcome, reference)
+        if results is None:
+            return Trial(piece, outcome, None)
+        # A write to a value at the cut is seen by no caller of the whole graph.
+        given = self._cutter.program.placeholders
+        results = {
+            slot: result
+            for slot, result in results.items()
+            if slot.kind == "output"
+            or (
+                self._watches_state
+                and (slot.kind == "attribute" or piece.sources[int(slot.key)] in given)
+            )
+        }
+        placed = self._runner.placement.program(piece.program)
+        symptoms = beyond_rounding(results, placed, reference, self._tolerance)
+        return Trial(piece, outcome, tuple(symptoms))
+
+    def trial(self, group: Collection[str]) -> Trial:
+        key = tuple(group)
+        if key not in self._trials:
+            self._trials[key] = self._try(self._cutter.cut(key))
+        return self._trials[key]
+
+    def fails(self, group: Collection[str]) -> bool:
+        trial = self.trial(group)
+        return trial.outcome.failure == self._failure if self._failure else bool(trial.symptoms)
+
+    def handles_any_graph(self) -> bool:
+        """A backend that fails on everything would get the first node blamed for it."""
+        example = torch.tensor([[1.0, -2.0], [0.5, 4.0]], device=self._runner.device)
+        aten = torch.ops.aten
+        for target, count in ((aten.relu.default, 1), (aten.add.Tensor, 2)):
+            graph = Graph()
+            graph.output((graph.call_function(target, (graph.placeholder("x"),) * count),))
+            trial = self._try(whole(Program(GraphModule({}, graph)), [example]))
+            if trial.symptoms == ():
+                return True
+        return False
+
+    def smallest(self, units: Group) -> Group:
+        """A part of these failing units that fails, and in which every unit is needed for that."""
+        group = self._window(units)
+        trial = self.trial(group)
+        for name in filter(None, map(trial.node_of, (trial.symptoms or ())[:1])):
+            needed = self._cutter.upstream([name], group)
+            cone = tuple(unit for unit in group if unit in needed)
+            group = self._window(cone) if cone != group and self.fails(cone) else group
+        for unit in group if 1 < len(group) <= 2 * MOST_UNITS else ():
+            rest = tuple(other for other in group if other != unit)
+            group = rest if rest and self.fails(rest) else group
+        return group
+
+    def _window(self, units: Group) -> Group:
+        """Halve while a half fails, which compiles least. Then move both ends inwards."""
+        while len(units) > 1:
+            middle = len(units) // 2
+            half = next(filter(self.fails, (units[:middle], units[middle:])), None)
+            if half is None:
+                ends = range(middle + 1, len(units))
+                shorter = bisect.bisect_left(ends, True, key=lambda end: self.fails(units[:end]))
+                units = units[: middle + 1 + shorter]
+                starts = range(middle - 1, 0, -1)
+                later = bisect.bisect_left(starts, True, key=lambda at: self.fails(units[at:]))
+                return units[max(middle - 1 - later, 0) :]
+            units = half
+        return units
+
+    def sites_like(self, group: Group, among: Group) -> list[str]:
+        """The last unit of each group that has the same operators and fails too."""
+        found = (self._group_like(group, unit, among) for unit in among if unit != group[-1])
+        groups = [other for other in found if other]
+        if groups and not self._failure:
+            trial = self._try(self._cutter.cut(*groups))
+            if trial.symptoms is not None:
+                wrong = {self._cutter.unit_of.get(trial.node_of(s) or "") for s in trial.symptoms}
+                return [other[-1] for other in groups if other[-1] in wrong]
+        return [other[-1] for other in groups[:_MOST_SITES_COMPILED] if self.fails(other)]
+
+    def _group_like(self, group: Group, last: str, among: Group) -> Group | None:
+        program, unit_of = self._cutter.program, self._cutter.unit_of
+        twins = {group[-1]: last}
+        for unit in reversed(group):
+            twin = twins.get(unit)
+            if twin not in among or program.nodes[twin].target != program.nodes[unit].target:
+                return None
+            for a, b in zip(program.calls[unit].inputs, program.calls[twin].inputs, strict=False):
+                if unit_of.get(a) in group:
+                    twins[unit_of[a]] = unit_of.get(b, b)
+        return tuple(sorted(set(twins.values()), key=program.order.__getitem__))
+
+    def magnifies_rounding(self, group: Group) -> bool:
+        """Whether the last unit, run eagerly on the backend's numbers, gives its result."""
+        if len(group) == 1 or self._failure or self._tolerance:
+            return False
+        ahead, both = self.trial(group[:-1]), self.trial(group)
+        if ahead.symptoms != () or any(s.difference != "values" for s in both.symptoms or ()):
+            return False
+        rounded = dict(zip(ahead.piece.results, ahead.outcome.outputs, strict=True))
+        last = self._cutter.cut(group[-1:], values=rounded)
+        eager = self._reference(last).outputs.values()
+        expected = dict(zip(last.results, (result.value for result in eager), strict=False))
+        return all(
+            (name := both.node_of(symptom)) in expected
+            and difference_between(symptom.new.value, expected[name]) is None
+            for symptom in both.symptoms or ()
+        )

@@ -1,0 +1,133 @@
+"""Following faults from stage to stage: which are new, which inherited, and which repaired."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+
+from workbench import _torch
+from workbench.checks.crash import Crash, fold_crashes
+from workbench.graph.places import Place
+from workbench.graph.program import Program, op_name
+from workbench.results.finding import Finding
+from workbench.results.stage import Fault, StageRecord
+
+_NUMERIC = ("shape", "dtype", "nonfinite", "values")
+BEHAVIOUR = (*_NUMERIC, "layout", "aliasing", "mutation")
+
+
+class Ledger:
+    """The faults of all earlier stages, brought up to date for a new one."""
+
+    def __init__(self, earlier: Sequence[StageRecord], record: StageRecord) -> None:
+        self._earlier, self._record = earlier, record
+        # What only probes or gradients show is followed in runs of their own.
+        self._before = [f for f in earlier[-1].faults if not f.finding.is_hidden] if earlier else []
+        self.faults = [
+            replace(fault, nodes=record.lineage.descendants(fault.nodes))
+            if record.changed and fault.nodes
+            else fault
+            for fault in self._before
+        ]
+
+    def open(self, *kinds: str) -> list[int]:
+        """Positions of the unrepaired faults of these kinds."""
+        return [i for i, f in enumerate(self.faults) if f.is_open and f.finding.kind in kinds]
+
+    def add(
+        self,
+        findings: Iterable[Finding],
+        stage: StageRecord | None = None,
+        nodes_now: Sequence[str] = (),
+    ) -> None:
+        """`stage` is the guilty one, if that is not the stage in which the findings were made."""
+        for finding in findings:
+            guilty = stage or self._record
+            before = self._earlier[guilty.index - 1].program if guilty.index else None
+            placed = placed_in(guilty, finding, before)
+            self.faults.append(Fault(placed, frozenset(nodes_now or finding.sites)))
+
+    def repair(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            self.faults[position] = self.faults[position].repaired(
+                self._record.index, self._record.name
+            )
+
+    def settle_crashes(self, crashes: list[Crash], did_not_run: Collection[str]) -> None:
+        """`did_not_run` has the old nodes that an earlier crash kept from running."""
+        known = [i for i in self.open("crash") if i < len(self._before)]
+        still: dict[int, set[str]] = {}
+        new = []
+        for crash in crashes:
+            owners = [i for i in known if not crash.behind.isdisjoint(self._before[i].nodes)]
+            if not owners and not crash.behind.isdisjoint(did_not_run):
+                owners = known
+            if owners:
+                still.setdefault(owners[0], set()).update(crash.finding.sites)
+            elif crash.was_tried:
+                new.append(crash)
+        for position, sites in still.items():
+            self.faults[position] = replace(self.faults[position], nodes=frozenset(sites))
+        self.repair(position for position in known if position not in still)
+        self.add(fold_crashes(new))
+
+    def settle_behaviour(
+        self, found: list[Finding], lasting: list[Finding], known: list[int]
+    ) -> list[Finding]:
+        """Sort out what differs from the previous stage while `known` faults are open.
+
+        `lasting` is what differs from the stage before the first of them. Returns the lasting
+        findings that no stage has been blamed for.
+        """
+
+        def is_fault(position: int) -> Callable[[Finding], bool]:
+            fault = self.faults[position]
+            return lambda other: _same_fault(
+                replace(fault.finding, sites=tuple(fault.nodes)), other
+            )
+
+        unexplained = [
+            finding
+            for finding in lasting
+            if not any(is_fault(i)(finding) for i in known)
+            and not any(_same_fault(f, finding) for f in found)
+        ]
+        unclear = {slot for finding in unexplained for slot in finding.slots}
+        self.repair(
+            i
+            for i in known
+            if not any(map(is_fault(i), lasting))
+            and unclear.isdisjoint(self.faults[i].finding.slots)
+        )
+        self.add(
+            f for f in found if any(_same_fault(f, other) for other in lasting) or unclear & f.slots
+        )
+        blamed = {slot for i in self.open(*BEHAVIOUR) for slot in self.faults[i].finding.slots}
+        return [finding for finding in unexplained if blamed.isdisjoint(finding.slots)]
+
+    def settle_metadata(self, stale: dict[str, str]) -> None:
+        for position in self.open("stale_meta"):
+            fault = self.faults[position]
+            is_error = fault.finding.severity == "error"
+            if not any(
+                (stale[n] in ("shape", "dtype")) >= is_error for n in fault.nodes if n in stale
+            ):
+                self.repair([position])
+
+
+def placed_in(stage: StageRecord, finding: Finding, before: Program | None = None) -> Finding:
+    """The finding with its guilty stage, and with its node's place in the model."""
+    finding = replace(finding, stage=stage.name, stage_index=stage.index)
+    if finding.node is None:
+        return finding
+    program, name = stage.program.find(finding.node)
+    # The output node has no line in the model, but what it used to return has.
+    gone = (before.place(old) for old in finding.removed if before and old in before.nodes)
+    place = program.place(name) or next(gone, Place())
+    if _torch.operator_of(program.nodes[name].target):
+        finding = replace(finding, op_name=op_name(program.nodes[name]))
+    return replace(finding, source=place.source, source_code=place.code, module=place.module)
+
+
+def _same_fault(a: Finding, b: Finding) -> bool:
+    if not set(a.sites).isdisjoint(b.sites) and (a.kind in _NUMERIC) == (b.kind in _NUMERIC):
+        return True
+    return a.kind == b.kind and a.kind not in _NUMERIC and not a.slots.isdisjoint(b.slots)

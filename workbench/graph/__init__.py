@@ -1,0 +1,1 @@
+"""Graphs as data: snapshots, runs, lineage, diffs and subgraphs. Nothing here runs one."""

@@ -1,0 +1,225 @@
+"""Working out which node became which, from the surest evidence to the weakest."""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+
+from torch import Tensor
+
+from workbench.graph.lineage import Evidence, Lineage
+from workbench.graph.program import CALLS, Program
+from workbench.graph.run import Run
+from workbench.graph.structure import match_by_structure
+from workbench.tensors.storage import Block, same_bytes
+from workbench.tensors.values import identity, is_plain
+
+
+def match(before: Program, after: Program, evidence: Mapping[str, Evidence]) -> Lineage:
+    """`evidence` is by graph path, as a watched pass gives it."""
+    return _match(before, after, evidence, "", "")
+
+
+def _match(
+    before: Program, after: Program, evidence: Mapping[str, Evidence], old_path: str, new_path: str
+) -> Lineage:
+    lineage = _Matcher(before, after, evidence.get(new_path, Evidence()), old_path).lineage()
+    for name, node in after.nodes.items():
+        path = str(node.target)
+        if node.op not in ("get_attr", "call_module") or path not in after.bodies:
+            continue
+        old = str(before.nodes[lineage.same[name]].target) if name in lineage.same else path
+        if old in before.bodies:
+            paths = f"{old_path}.{old}".lstrip("."), f"{new_path}.{path}".lstrip(".")
+            inner = _match(before.bodies[old], after.bodies[path], evidence, *paths)
+            lineage.bodies[path] = old, inner
+    return lineage
+
+
+class _Matcher:
+    def __init__(self, before: Program, after: Program, evidence: Evidence, path: str) -> None:
+        self.before, self.after = before, after
+        self.same: dict[str, str] = {}
+        self.taken: dict[str, str] = {}
+        self.stands_for: dict[str, list[str]] = defaultdict(list)
+        self.origins: dict[str, str] = {}
+
+        def own(found: Mapping[str, tuple[str, str]]) -> dict[str, str]:
+            known = {new: old for new, (where, old) in found.items() if where == path}
+            return {n: o for n, o in known.items() if n in after.nodes and o in before.nodes}
+
+        self._kept, self._stamped = own(evidence.kept), own(evidence.stamped)
+        self._replaced = {
+            new: [old for where, old in olds if where == path and old in before.nodes]
+            for new, olds in evidence.replaced.items()
+            if new in after.nodes
+        }
+
+    def pair(self, new: str, old: str) -> None:
+        if new not in self.same and old not in self.taken:
+            self.same[new], self.taken[old] = old, new
+
+    def _stand_in(self, new: str, old: str) -> None:
+        if self._same_op(new, old):
+            self.pair(new, old)
+        if self.same.get(new) != old and old not in self.stands_for[new]:
+            self.stands_for[new].append(old)
+
+    def _same_op(self, new: str, old: str) -> bool:
+        a, b = self.after.nodes[new], self.before.nodes[old]
+        return a.op == b.op and a.target == b.target
+
+    def lineage(self) -> Lineage:
+        for new, old in self._kept.items():
+            if self.after.nodes[new].op in CALLS or self._same_op(new, old):
+                self.pair(new, old)
+        self._match_interface()
+        self._match_replacements()
+        self._match_stamps()
+        settled = {new for new, olds in self.stands_for.items() if olds} | self.origins.keys()
+        match_by_structure(self.before, self.after, self.same, self.taken, settled, self.pair)
+        self._match_by_users()
+        self._match_insertions()
+        counterparts = {name: self._counterparts(name) for name in self.after.nodes}
+        counterparts = {name: olds for name, olds in counterparts.items() if olds}
+        return Lineage(self.same, counterparts, self._origins(counterparts))
+
+    def _match_interface(self) -> None:
+        before, after = self.before, self.after
+        if len(before.placeholders) == len(after.placeholders):
+            for new, old in zip(after.placeholders, before.placeholders, strict=True):
+                self.pair(new, old)
+        if before.output and after.output:
+            self.pair(after.output, before.output)
+        for key in (_attribute_path, _attribute_value):
+            free = {key(before, n): n for n in before.attributes if n not in self.taken}
+            for new in after.attributes:
+                if new not in self.same and (found := free.get(key(after, new))):
+                    self.pair(new, found)
+
+    def _match_replacements(self) -> None:
+        for new, olds in self._replaced.items():
+            for old in olds:
+                # An old node that is still there may only have been wrapped.
+                if old not in self.taken or not self.after.nodes[self.taken[old]].users:
+                    self._stand_in(new, old)
+
+    def _match_stamps(self) -> None:
+        groups: dict[str, list[str]] = defaultdict(list)
+        for new in self.after.nodes:
+            if new in self._stamped and new not in self.same and not self.stands_for.get(new):
+                groups[self._stamped[new]].append(new)
+        replaced = {old for olds in self.stands_for.values() for old in olds}
+        for old, members in groups.items():
+            self.origins.update(dict.fromkeys(members, old))
+            calls = [name for name in members if self.after.nodes[name].op in CALLS]
+            if old in self.taken or not calls or self.before.nodes[old].op not in CALLS:
+                continue
+            alike = [name for name in calls if self._same_op(name, old)]
+            if old in replaced:  # Another node gives its value, and these are steps on the way.
+                for name in alike[-1:]:
+                    self.pair(name, old)
+                continue
+            if alike or len(calls) == 1:
+                self.pair((alike or calls)[-1], old)
+            last = calls[-1]
+            if not (alike and self.after.nodes[last].target is operator.getitem):
+                self._stand_in(last, old)
+
+    def _argument_pairs(self, name: str) -> list[tuple[str, str]]:
+        """Each input of a node beside the input that its counterpart had in that place."""
+        new_inputs = self.after.calls[name].inputs
+        for old in [*self.stands_for.get(name, ())[:1], self.same.get(name)][::-1]:
+            if old is not None and self._same_op(name, old):
+                old_inputs = self.before.calls[old].inputs
+                if len(old_inputs) == len(new_inputs):
+                    return list(zip(new_inputs, old_inputs, strict=True))
+        return []
+
+    def _match_by_users(self) -> None:
+        for name in reversed(self.after.nodes):
+            for new, old in self._argument_pairs(name):
+                if new not in self.after.nodes or old not in self.before.nodes:
+                    continue
+                if old in self.taken and self.after.nodes[self.taken[old]].users:
+                    continue
+                if new in self.same or not self.stands_for.get(new):
+                    self._stand_in(new, old)
+
+    def _match_insertions(self) -> None:
+        """A node put between two unedited ones stands for the first."""
+        wrapped: dict[str, set[str | None]] = defaultdict(set)
+        for name, call in self.after.calls.items():
+            old = self.same.get(name)
+            moved = {(n, o) for n, o in self._argument_pairs(name) if o not in self._values_of(n)}
+            unedited = old is not None and call.literals == self.before.calls[old].literals
+            alone = unedited and len(moved) == 1 and not self.stands_for.get(name)
+            for new, old_input in moved:
+                wrapped[new].add(old_input if alone else None)
+        for new, olds in wrapped.items():
+            old = next(iter(olds))
+            if len(olds) == 1 and old in self.before.nodes and not self._values_of(new):
+                self.stands_for[new].append(old)
+
+    def _values_of(self, name: str) -> list[str]:
+        return [*self.stands_for.get(name, ()), *([self.same[name]] if name in self.same else [])]
+
+    def _counterparts(self, name: str) -> tuple[str, ...]:
+        """First comes the one whose users the node now has."""
+        olds = self._values_of(name)
+        if name in self.same and not self._same_op(name, self.same[name]):
+            # Reused as one step of a longer replacement: another node now gives the old value.
+            users = (user.name for user in self.after.nodes[name].users)
+            if any(self.same[name] in self.stands_for.get(user, ()) for user in users):
+                olds.remove(self.same[name])
+        if len(olds) > 1:
+            users_now = {self.same.get(user.name) for user in self.after.nodes[name].users}
+            shared = Counter(
+                {o: sum(u.name in users_now for u in self.before.nodes[o].users) for o in olds}
+            )
+            olds.sort(key=lambda old: (not shared[old], old != self.same.get(name)))
+        return tuple(dict.fromkeys(olds))
+
+    def _origins(self, counterparts: dict[str, tuple[str, ...]]) -> dict[str, str]:
+        origins = {new: olds[0] for new, olds in counterparts.items()} | self.origins | self.same
+        for name, node in reversed(self.after.nodes.items()):
+            if name not in origins:
+                users = [user.name for user in node.users if user.name in origins]
+                if users:
+                    origins[name] = origins[users[0]]
+        return origins
+
+
+def _attribute_path(program: Program, name: str) -> Hashable:
+    return program.nodes[name].op, program.nodes[name].target
+
+
+def _attribute_value(program: Program, name: str) -> Hashable:
+    return identity(program.attributes[name])
+
+
+def match_by_values(lineage: Lineage, before: Run, after: Run) -> Lineage:
+    """Pair the nodes that are still without a counterpart if they computed the very same thing."""
+    claimed = {old for olds in lineage.counterparts.values() for old in olds}
+    unpaired = [name for name in after.steps if name not in lineage.counterparts]
+    old_blocks = _made_by(
+        before, [name for name in before.steps if name not in claimed and unpaired]
+    )
+    free = {(block.tensor.shape, block.fingerprint): name for name, block in old_blocks.items()}
+    found = {}
+    for new, block in _made_by(after, unpaired if free else []).items():
+        old = free.get((block.tensor.shape, block.fingerprint))
+        if old is not None and same_bytes(block.data, old_blocks[old].data):
+            found[new] = free.pop((block.tensor.shape, block.fingerprint))
+    if not found:
+        return lineage
+    counterparts = lineage.counterparts | {new: (old,) for new, old in found.items()}
+    return Lineage(lineage.same, counterparts, found | lineage.origins, lineage.bodies)
+
+
+def _made_by(run: Run, names: list[str]) -> dict[str, Block]:
+    values = {name: run.steps[name].value for name in names if run.steps[name].blocks}
+    return {
+        name: Block(value)
+        for name, value in values.items()
+        if isinstance(value, Tensor) and is_plain(value) and not value.is_meta
+    }

@@ -1,0 +1,89 @@
+"""Copying and reading module trees without copying their weights."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.graph.codegen import copy_code
+
+M = TypeVar("M", bound=nn.Module)
+_DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple)
+
+
+def copy_containers(value: Any, leaf: Callable[[Any], Any] = lambda item: item) -> Any:
+    """Copy nested built-in containers, and pass everything else through `leaf`."""
+    kind = type(value)
+    if kind in _DICTS:
+        if not value:
+            return kind()
+        return kind({key: copy_containers(item, leaf) for key, item in value.items()})
+    if kind in _SEQUENCES:
+        return kind([copy_containers(item, leaf) for item in value])
+    return set(value) if kind is set else leaf(value)
+
+
+def _copy_meta(meta: dict[str, Any]) -> dict[str, Any]:
+    result = dict(meta)
+    for key, item in meta.items():
+        if type(item) in (dict, list, OrderedDict):
+            result[key] = copy.copy(item) if key in _FLAT_META else copy_containers(item)
+    return result
+
+
+_FLAT_META = ("nn_module_stack", "from_node")
+
+
+def copy_module(root: M, copy_tensor: Callable[[Tensor], Tensor]) -> M:
+    """Copy a module tree and its graphs, passing each tensor through `copy_tensor`."""
+    copies: dict[int, nn.Module] = {}
+
+    def copy_item(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return copy_tensor(item)
+        if isinstance(item, torch.Generator):
+            return item.clone_state()
+        if not isinstance(item, nn.Module):
+            return item
+        if id(item) in copies:
+            return copies[id(item)]
+        if isinstance(item, torch.jit.ScriptModule):
+            return copies.setdefault(id(item), copy.deepcopy(item))
+        new = copies[id(item)] = type(item).__new__(type(item))
+        vars(new).update(copy_containers(vars(item), copy_item))
+        if isinstance(item, GraphModule) and isinstance(new, GraphModule):
+            _torch.adopt_graph(new, _torch.copy_graph(item.graph, _copy_meta))
+            type(new).__name__ = type(item).__name__
+            copy_code(new, item)
+        return new
+
+    return copy_item(root)
+
+
+def named_tensors(root: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes, under every path that leads to them."""
+    found = {}
+    for path, module in root.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for holder in (module._parameters, module._buffers, vars(module)):
+            for name, item in holder.items():
+                if isinstance(item, Tensor):
+                    found[prefix + name] = item
+    return found
+
+
+def graph_modules(root: nn.Module) -> Iterator[tuple[str, GraphModule]]:
+    for path, module in root.named_modules():
+        if isinstance(module, GraphModule):
+            yield path, module
+
+
+def attribute(root: object, path: str) -> Any:
+    for name in path.split("."):
+        root = getattr(root, name)
+    return root

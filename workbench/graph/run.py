@@ -1,0 +1,165 @@
+"""What happened when a graph ran on one device with one set of inputs."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+
+from workbench._torch import pytree
+from workbench.graph.inputs import Inputs
+from workbench.tensors.nested import is_jagged
+from workbench.tensors.storage import Block
+from workbench.tensors.values import is_plain, map_tensors, tensors_in
+
+_CONTAINERS = (tuple, list, dict)
+
+
+@dataclass(slots=True)
+class Step:
+    """One node's part in a run. Later in-place operators leave its tensors as they were here."""
+
+    value: Any = None
+    has_value: bool = False
+    inputs: dict[str, Any] = field(default_factory=dict)  # As they were at the call.
+    error: Exception | None = None
+    borrowed: bool = False  # The node gave nothing, and the value is the previous stage's.
+    call: Hashable = None  # Equal only for the same operator on the same inputs.
+    reusable: bool = False
+    blocks: tuple[Block, ...] = ()  # Storages that the node made or wrote.
+    wrote: tuple[str, ...] = ()  # Inputs that it wrote to.
+    writers: tuple[str, ...] = ()  # In-place nodes whose writes it saw in its inputs.
+    drew_from: int | None = None  # The generator state, if it drew random numbers.
+    seconds: float = 0.0
+    bodies: dict[str, list["Run"]] = field(default_factory=dict)  # A run for each call.
+
+
+class Slot(NamedTuple):
+    """Something that a caller sees after a call: an output, an input or an attribute."""
+
+    kind: Literal["output", "input", "attribute"]
+    key: int | str
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    label: str
+    value: Any
+    node: str | None = None  # The node that produced it, or last wrote to it.
+    initial: Any = None  # Of an input or attribute, before the call.
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What surrounded one call of a body."""
+
+    inputs: Inputs
+    random_states: list[torch.Tensor]
+    autocast: torch.dtype | None
+
+
+@dataclass
+class Run:
+    """A plain call, such as the eager model's, has results and no steps."""
+
+    steps: dict[str, Step]
+    results: dict[Slot, Result]
+    blocked: frozenset[Slot] = frozenset()  # Results that a crash kept from being computed.
+    setting: Setting | None = None
+    restore: Callable[["Run"], None] | None = field(default=None, repr=False, compare=False)
+    outline: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def evict(self) -> None:
+        """Drop the values until they are read again. `outline` keeps their forms, without data."""
+        self.outline = {
+            name: map_tensors(_without_data, step.value) for name, step in self.steps.items()
+        }
+        _ = self.crashes, self.has_jagged  # Cached, since answering them needs the steps.
+        for name in ("steps", "results", "outputs"):
+            vars(self).pop(name, None)
+
+    @property
+    def is_evicted(self) -> bool:
+        return "steps" not in vars(self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in ("steps", "results") or self.restore is None:
+                raise AttributeError(name)
+            self.restore(self)
+            return vars(self)[name]
+
+    @cached_property
+    def crashes(self) -> list[str]:
+        return [name for name, step in self.steps.items() if step.error is not None]
+
+    @cached_property
+    def outputs(self) -> dict[Slot, Result]:
+        return {slot: result for slot, result in self.results.items() if slot.kind == "output"}
+
+    @cached_property
+    def has_jagged(self) -> bool:
+        return any(is_jagged(t) for step in self.steps.values() for t in tensors_in(step.value))
+
+    def with_outputs_flattened(self) -> "Run":
+        """Give each leaf a slot of its own where one node returns several, as a plain call does."""
+        flat = [
+            replace(result, value=leaf)
+            for result in self.outputs.values()
+            for leaf in pytree.tree_leaves(result.value)
+        ]
+        if self.blocked or all(not isinstance(r.value, _CONTAINERS) for r in self.outputs.values()):
+            return self
+        state = {slot: result for slot, result in self.results.items() if slot.kind != "output"}
+        return Run(self.steps, {Slot("output", i): r for i, r in enumerate(flat)} | state)
+
+    def body_runs(self, path: str) -> list["Run"]:
+        return [run for step in self.steps.values() for run in step.bodies.get(path, ())]
+
+    def find(self, full_name: str) -> Step | None:
+        """A node's step. In a body that ran several times, the first that failed or the first."""
+        if full_name in self.steps:
+            return self.steps[full_name]
+        found = [
+            run.find(full_name[len(path) + 1 :])
+            for step in self.steps.values()
+            for path, runs in step.bodies.items()
+            if full_name.startswith(f"{path}.")
+            for run in runs
+        ]
+        steps = [step for step in found if step is not None]
+        return next((step for step in steps if step.error), steps[0] if steps else None)
+
+
+def _without_data(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_plain(tensor):
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def output_labels(output: Any) -> list[str]:
+    """A name for each leaf of what a graph returns, as its caller would index it."""
+    paths = [pytree.keystr(path) for path, _ in pytree.tree_flatten_with_path(output)[0]]
+    return [f"output{path}" if path else "the output" for path in paths]
+
+
+def plain_run(
+    output: Any,
+    inputs: Inputs,
+    final_inputs: Sequence[Any],
+    state: Mapping[str, Any],
+    final_state: Mapping[str, Any],
+) -> Run:
+    """The record of an ordinary call, in which anything may have been written to."""
+    flat = zip(output_labels(output), pytree.tree_leaves(output), strict=True)
+    results = {Slot("output", i): Result(label, value) for i, (label, value) in enumerate(flat)}
+    for index, name in enumerate(inputs.names):
+        before, after = inputs.values[index], final_inputs[index]
+        results[Slot("input", index)] = Result(f"input `{name}`", after, None, before, True)
+    for path, after in final_state.items():
+        before = state.get(path, after)
+        results[Slot("attribute", path)] = Result(f"`{path}`", after, None, before, path in state)
+    return Run({}, results)

@@ -1,0 +1,199 @@
+"""From a finding to the fixes that a rerun proves, the smallest first."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from workbench.checks.explain.explanation import listed
+from workbench.engine.pipeline import Named, Pipeline
+from workbench.graph.changes import Changes, Side
+from workbench.graph.lineage import Evidence
+from workbench.graph.matching import match
+from workbench.graph.program import Program
+from workbench.investigate.deep_checks import Depth
+from workbench.investigate.fixes.candidates import candidate_ladders
+from workbench.investigate.fixes.proof import Prover, Trial, mended
+from workbench.recording.passes.conventions import Pass
+from workbench.recording.step import RecordedPass
+from workbench.results.finding import Finding
+from workbench.results.stage import StageRecord, lineage_between
+
+Scope = Literal["sites", "move", "skip"]
+_MOST_MOVES, _MOST_HIDDEN = 6, 64
+
+
+@dataclass(frozen=True)
+class Proven:
+    description: str
+    scope: Scope
+    steps: tuple[Pass, ...]
+    in_place_of: tuple[Pass, ...]
+    changes: Changes  # From the faulty graph to the one that takes its place.
+    remaining: tuple[Finding, ...]  # Errors of other passes, which were there before.
+    drift: float | None
+    unchecked: tuple[str, ...]  # Stages that the rerun could not check in full.
+
+    @property
+    def size(self) -> int:
+        return _edit_count(self.changes)
+
+
+@dataclass
+class Outcome:
+    proven: list[Proven] = field(default_factory=list)
+    rejected: list[tuple[str, str]] = field(default_factory=list)  # What was tried, and why not.
+
+
+def find_fixes(
+    pipeline: Pipeline, depth: Depth, finding: Finding | None, tick: Callable[[], None]
+) -> Outcome:
+    if finding is None:
+        return Outcome()
+    if obstacle := _obstacle(pipeline, finding):
+        return Outcome(rejected=[("change the pipeline", obstacle)])
+    return _Search(pipeline, depth, finding, tick).run()
+
+
+def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
+    if any(isinstance(step, RecordedPass) for step in pipeline.steps):
+        return "these passes were recorded inside a compiler, and cannot be run again"
+    if finding.stage_index >= len(pipeline.graphs.records):
+        return f"`{finding.stage}` is a backend, and no edit of a pass reaches into it"
+    if pipeline.is_builtin(finding.stage_index):
+        return f"`{finding.stage}` is torch's work, not one of your passes"
+    return None
+
+
+class _Search:
+    def __init__(
+        self, pipeline: Pipeline, depth: Depth, finding: Finding, tick: Callable[[], None]
+    ) -> None:
+        self._pipeline, self._depth, self._finding = pipeline, depth, finding
+        self._index, self._step = finding.stage_index, pipeline.steps[finding.stage_index - 1]
+        # A fix is for the pass: it would be no use to mend one of its errors and leave another.
+        self._targets = [
+            other
+            for other in pipeline.findings
+            if other == finding or (other.stage == finding.stage and other.severity == "error")
+        ]
+        self._given = pipeline.records[self._index - 1].program.exported
+        self._prover = Prover(pipeline, depth, self._targets, tick)
+        self._outcome = Outcome()
+
+    def run(self) -> Outcome:
+        if self._finding.kind != "pass_raised":
+            changes = self._depth.showing(self._finding, self._pipeline).changes(self._index)
+            for ladder in candidate_ladders(self._targets, changes):
+                steps = (
+                    (c.description, mended(self._step, self._given, c.repairs)) for c in ladder
+                )
+                self._first_proven("sites", (v for step in steps for v in self._in_place(*step)))
+        if self._finding.kind in ("pass_raised", "malformed"):
+            self._hide_nodes()
+        self._first_proven("move", self._moves())
+        self._first_proven("skip", self._in_place(f"skip `{self._finding.stage}`", None))
+        order = ["sites", "move", "skip"]
+        self._outcome.proven.sort(key=lambda fix: (order.index(fix.scope), fix.size))
+        return self._outcome
+
+    def _in_place(self, words: str, instead: Pass | None) -> Iterator[tuple[str, list[Named]]]:
+        """A pass that runs again later would bring its fault back, so those runs may follow."""
+        named = self._pipeline.named
+        again = [i for i, (_, step) in enumerate(named) if step.function is self._step.function]
+        again = [i for i in again if i >= self._index - 1]
+        for positions, more in {(again[0],): "", tuple(again): ", each time it runs"}.items():
+            steps = [(n, instead if i in positions else step) for i, (n, step) in enumerate(named)]
+            yield words + more * (len(positions) > 1), [(n, step) for n, step in steps if step]
+
+    def _moves(self) -> Iterator[tuple[str, list[Named]]]:
+        records, index = self._pipeline.graphs.records, self._index
+        others = [r for r in records if r.changed and not self._pipeline.is_builtin(r.index)]
+        others = sorted((r for r in others if r.index != index), key=lambda r: abs(r.index - index))
+        ends = (
+            [min(others, key=lambda r: r.index), max(others, key=lambda r: r.index)]
+            if others
+            else []
+        )
+        for other in {r.index: r for r in [*others[: _MOST_MOVES - 2], *ends]}.values():
+            named = self._pipeline.named
+            named.insert(other.index - 1, named.pop(index - 1))
+            side = "before" if other.index < index else "after"
+            yield f"move `{self._finding.stage}` {side} `{other.name}`", named
+
+    def _hide_nodes(self) -> None:
+        """Keep from the pass each node that it trips over, until it gets through."""
+        hidden: list[str] = []
+        before = self._pipeline.up_to(self._index - 1)
+        record, step = self._pipeline.records[self._index], self._step
+        while len(hidden) < _MOST_HIDDEN:
+            fresh = [name for name in _tripping_nodes(record, before) if name not in hidden]
+            if not fresh:
+                break
+            hidden += fresh
+            step = mended(self._step, self._given, hidden=hidden)
+            record = before.then(step, self._finding.stage).records[-1]
+        if hidden:
+            words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"
+            self._first_proven("sites", self._in_place(words, step))
+
+    def _first_proven(self, scope: Scope, options: Iterable[tuple[str, list[Named]]]) -> None:
+        for description, passes in options:
+            trial = self._prover.attempt(passes)
+            stage = next((r for r in trial.pipeline.records if r.name == self._finding.stage), None)
+            objection = trial.objection
+            if not objection and scope == "move" and stage and not stage.changed:
+                objection = "there it does nothing, as if it were skipped"
+            if not objection and scope == "move" and self._finding.stage in trial.refreshed:
+                objection = "it leaves stale metadata there"
+            if not objection:
+                self._outcome.proven.append(self._proven(description, scope, trial, stage))
+                return
+            self._outcome.rejected.append((description, objection))
+
+    def _proven(
+        self, description: str, scope: Scope, trial: Trial, stage: StageRecord | None
+    ) -> Proven:
+        old, new, index = self._pipeline.records, trial.pipeline.records, self._index
+        if stage is None:
+            faulty, fixed = old[index], old[index - 1]
+            lineage = old[index].lineage.reversed()
+        elif scope == "sites":
+            faulty, fixed = old[index], stage
+            lineage = match(faulty.program, fixed.program, _by_name(faulty.program))
+        else:
+            faulty, fixed = old[-1], new[-1]
+            fork = min(index, stage.index) - 1
+            back = lineage_between(old, faulty.index, fork)
+            lineage = back.then(lineage_between(new, fork, fixed.index))
+        return Proven(
+            description + ", and refresh the metadata" * bool(trial.refreshed),
+            scope,
+            trial.pipeline.steps,
+            self._pipeline.steps,
+            Changes(Side(faulty.program), Side(fixed.program), lineage),
+            tuple(f for f in trial.pipeline.findings if f.severity == "error"),
+            new[-1].drift,
+            tuple(record.name for record in new if record.unchecked),
+        )
+
+
+def _tripping_nodes(record: StageRecord, before: Pipeline) -> list[str]:
+    own = [f.finding for f in record.faults if f.finding.stage_index == record.index]
+    sites = [site for f in own if f.kind in ("pass_raised", "malformed") for site in f.sites]
+    nodes = before.records[-1].program.nodes
+    olds = [record.lineage.origins.get(site, "") for site in sites]
+    return [old for old in dict.fromkeys(olds) if old in nodes and nodes[old].op == "call_function"]
+
+
+def _by_name(faulty: Program) -> dict[str, Evidence]:
+    """A repair starts from the faulty graph, so a name still means the same node."""
+    paths = {prefix.rstrip("."): body for prefix, body in faulty.walk()}
+    return {
+        path: Evidence(kept={name: (path, name) for name in body.nodes})
+        for path, body in paths.items()
+    }
+
+
+def _edit_count(changes: Changes) -> int:
+    own = sum(change.is_edit for rewrite in changes.rewrites for change in rewrite)
+    return own + sum(map(_edit_count, changes.bodies.values()))

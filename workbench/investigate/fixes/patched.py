@@ -1,0 +1,84 @@
+"""A pass and its repair as one pass."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+
+from workbench import _torch
+from workbench.graph.modules import graph_modules
+from workbench.investigate.fixes.surgery import Repair, nodes_named
+from workbench.recording.passes.conventions import Pass
+
+_PARAMETERS = {"module": "gm", "graph": "graph", "program": "ep", None: "subject"}
+
+
+class _Hidden:
+    """Stands in for an operator, so that no pattern matches its node."""
+
+    def __init__(self, target: Any) -> None:
+        self.target, self.__name__ = target, "hidden"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+
+class Mended:
+    """Keeps the name and the convention of the pass, and needs no workbench call around it.
+
+    The pass does not get to see the `hidden` nodes, and the `repairs` are applied to its result.
+    """
+
+    def __init__(
+        self,
+        step: Pass,
+        repairs: Sequence[Repair],
+        hidden: Sequence[str],
+        program: ExportedProgram | None,
+    ) -> None:
+        self.step, self.repairs, self.hidden = step, tuple(repairs), tuple(hidden)
+        # A pass that holds a program is given the working copy in its place.
+        self.program = program if step.needs_program else None
+        self.__name__ = step.name
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        self.__signature__ = inspect.Signature([inspect.Parameter(_PARAMETERS[step.form], kind)])
+
+    def __repr__(self) -> str:
+        return f"<{self.__name__}, mended>"
+
+    def __call__(self, subject: Any) -> Any:
+        for node in nodes_named(_module_of(subject), self.hidden):
+            node.target = _Hidden(node.target)
+        result = _result_of(self.step(subject, self.program), subject)
+        for _, graph_module in graph_modules(_module_of(result)):
+            for node in graph_module.graph.nodes:
+                if isinstance(node.target, _Hidden):
+                    node.target = node.target.target
+        if isinstance(result, ExportedProgram) and self.repairs:
+            result = _torch.unlift(result)  # Sites are named as in this form.
+        for repair in self.repairs:
+            repair(_module_of(result))
+        for _, graph_module in graph_modules(_module_of(result)):
+            graph_module.recompile()
+        return result
+
+
+def _module_of(subject: Any) -> GraphModule:
+    if isinstance(subject, Graph):
+        assert subject.owning_module is not None
+        return subject.owning_module
+    return subject.graph_module if isinstance(subject, ExportedProgram) else subject
+
+
+def _result_of(returned: Any, subject: Any) -> Any:
+    if not isinstance(returned, (GraphModule, ExportedProgram)):
+        returned = getattr(
+            returned, "exported_program", getattr(returned, "graph_module", returned)
+        )
+    if isinstance(returned, Graph) and returned is not _module_of(subject).graph:
+        _module_of(subject).graph = returned
+        return _module_of(subject)
+    is_new = isinstance(returned, (GraphModule, ExportedProgram))
+    return returned if is_new and returned is not _module_of(subject) else subject

@@ -1,0 +1,1 @@
+"""Making steps: tracing a model, calling passes, and watching compilers."""

@@ -1,0 +1,51 @@
+"""The item that stands for a backend in a list of passes."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from workbench.engine.backends.trial import Outcome
+from workbench.errors import WorkbenchError
+from workbench.graph.program import Program
+from workbench.recording.passes.conventions import Pass
+
+Compiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+_SHAPE = "a backend is a function (graph_module, example_inputs) that returns a callable"
+
+
+@dataclass(frozen=True)
+class Backend(Pass):
+    # What came of graphs that were compiled and called before this stage is judged.
+    known: Mapping[Program, Outcome] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def as_given(self) -> "Backend":
+        return self
+
+
+def backend(compile_function: Compiler, name: str | None = None) -> Backend:
+    """Make a compiler the last stage of a pipeline.
+
+    Args:
+        compile_function: Takes a GraphModule and a list of example inputs, and returns a callable,
+            like a backend of `torch.compile`. To locate a fault, it is also given subgraphs.
+        name: The stage's name. By default the function's.
+    """
+    if not callable(compile_function) or isinstance(compile_function, nn.Module):
+        raise WorkbenchError(f"a {type(compile_function).__name__} is not a backend", _SHAPE)
+    if name is not None and not (isinstance(name, str) and name):
+        raise WorkbenchError(f"{name!r:.60} is not a name", "pass a string, or leave `name` out")
+    named = getattr(compile_function, "func", compile_function)  # Sees through a partial.
+    name = name or str(getattr(named, "__name__", type(named).__name__))
+    try:
+        inspect.signature(compile_function).bind(None, None)
+    except TypeError as error:
+        cause = f"`{name}` cannot be called with a graph and example inputs: {error}"
+        raise WorkbenchError(cause, _SHAPE) from None
+    except ValueError:  # A built-in, which has no signature.
+        pass
+    return Backend(name, compile_function, "module")

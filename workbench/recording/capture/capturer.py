@@ -1,0 +1,188 @@
+"""Choosing how to get a graph, and running the eager model once."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.errors import WorkbenchError, summarize
+from workbench.execution.hazards import Fatal, Site, guarded
+from workbench.execution.randomness import seeded
+from workbench.graph.inputs import Inputs, placeholder_values
+from workbench.graph.limits import require_few_nodes
+from workbench.graph.modules import named_tensors
+from workbench.graph.overrides import meaning_of
+from workbench.graph.program import Program
+from workbench.graph.run import Run, plain_run
+from workbench.graph.snapshot import snapshot
+from workbench.recording.capture.dispatch_trace import record
+from workbench.recording.capture.export import export, quiet
+from workbench.recording.capture.guard import Guard
+from workbench.recording.capture.objects import copy_arguments, open_objects, tensors_inside
+from workbench.tensors.storage import Copier
+
+
+class Capturer:
+    def __init__(
+        self, source: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if isinstance(source, (ExportedProgram, GraphModule)):
+            require_few_nodes(len(source.graph.nodes), "the graph")
+        self._exported = source if isinstance(source, ExportedProgram) else None
+        with quiet():
+            self._model = _torch.unlift(source) if isinstance(source, ExportedProgram) else source
+        self._guard = Guard(self._model)
+        self._arguments = copy_arguments((args, kwargs), Copier(Tensor.clone))
+        tensors = [*named_tensors(self._model).values(), *tensors_inside(self._arguments).values()]
+        self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+        self.device = next((d for d in self._devices if d.type != "cpu"), torch.device("cpu"))
+        self._opened: set[str] = set()
+        self._notes: list[str] = []
+        self.recorded = False  # Whether the graph holds for these inputs only.
+
+    def capture(self, dynamic_shapes: Any, as_is: bool) -> tuple[Program, Inputs]:
+        """`as_is` takes a source that is a graph already without tracing it again."""
+        if self._exported is not None or (as_is and isinstance(self._model, GraphModule)):
+            if dynamic_shapes is not None:
+                raise WorkbenchError(
+                    "`dynamic_shapes` cannot change a model that is a graph already",
+                    "give it to torch.export.export, or pass the original module",
+                )
+            assert isinstance(self._model, GraphModule)
+            program = snapshot(self._model, self._guard.keep, self._exported)
+        else:
+            program = self._trace(dynamic_shapes)
+            require_few_nodes(len(program.nodes), "the traced graph")
+        try:
+            if self._exported is not None:
+                _torch.check_inputs(self._model, *self._arguments)
+            return program, self._inputs(program, self._arguments)
+        except Exception as error:
+            raise _rejected(error) from error
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether the graph is its own reference. A plain call of one ignores its meanings."""
+        nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
+        return self._exported is not None or any(map(meaning_of, nodes))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        opened = (
+            f"the model's {name} is no pytree, so the graph returns a dict of its tensors instead"
+            for name in sorted(self._opened)
+        )
+        return (*self._notes, *opened)
+
+    def _fresh_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return copy_arguments(self._arguments, Copier(Tensor.clone))
+
+    def _open_results(self) -> None:
+        """Restoring the model's attributes removes this hook."""
+        self._model.register_forward_hook(lambda _, __, out: open_objects(out, self._opened))
+
+    def _export(self, dynamic_shapes: Any) -> ExportedProgram | Exception:
+        if any(tensor.is_nested for tensor in tensors_inside(self._arguments).values()):
+            # Older versions accept some, and give a graph that nothing can decompose.
+            return NotImplementedError("it takes no nested tensors")
+        with self._guard.attributes_restored(), seeded(self._devices):
+            self._guard.replace_inference_tensors()
+            self._open_results()
+            try:
+                call = partial(export, self._model, *self._fresh_arguments(), dynamic_shapes)
+                return guarded(Site("whole", "torch.export"), (), call)
+            except Fatal as error:
+                raise WorkbenchError(
+                    f"while it is traced, the model {error}", "make model(*args) work first"
+                ) from error
+            except Exception as error:
+                return error
+
+    def _trace(self, dynamic_shapes: Any) -> Program:
+        exported = self._export(dynamic_shapes)
+        if isinstance(exported, ExportedProgram):
+            for constant in exported.constants.values():
+                self._guard.keep_any(constant)
+            with quiet():
+                return snapshot(_torch.unlift(exported), self._guard.keep, exported)
+        if dynamic_shapes is not None and isinstance(self._export(None), ExportedProgram):
+            raise WorkbenchError(
+                f"torch.export accepts the model, but not with these `dynamic_shapes`:\n{exported}",
+                "correct `dynamic_shapes`, use torch.export.Dim.AUTO, or leave it out",
+            ) from exported
+        module = self._record(exported)
+        self.recorded = True
+        reason = summarize(exported, 140).removeprefix("NotImplementedError: ")
+        self._notes.append(
+            f"torch.export refused the model ({reason}), so the graph is a "
+            "recording of one real run and holds for these inputs only"
+        )
+        return snapshot(module, lambda tensor: tensor)
+
+    def _record(self, refusal: Exception) -> GraphModule:
+        try:
+            with self._guard.everything_restored(), seeded(self._devices):
+                self._open_results()
+                call = partial(record, self._model, *self._fresh_arguments(), self._guard.keep_any)
+                return guarded(Site("whole", "the recording"), (), call)
+        except Exception as error:
+            with self._guard.everything_restored(), seeded(self._devices):
+                self._call(self._fresh_arguments())
+            raise WorkbenchError(
+                f"the model runs, but torch.export refuses it ({summarize(refusal, 140)}) "
+                f"and it cannot be recorded ({summarize(error, 140)})",
+                "make the model exportable, or trace a smaller part of it",
+            ) from error
+
+    def _call(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+        try:
+            call = partial(self._model, *arguments[0], **arguments[1])
+            return guarded(Site("whole", "the model"), (), call)
+        except Exception as error:
+            raise _rejected(error) from error
+
+    def _inputs(self, program: Program, arguments: tuple[Any, Any]) -> Inputs:
+        values = placeholder_values(program.module, *arguments)
+        return Inputs(tuple(values), tuple(program.placeholders))
+
+    def run_eager(
+        self, program: Program, arguments: tuple[Any, Any] | None = None, calls: int = 1
+    ) -> Run:
+        """On the example, or on other `(args, kwargs)`. Of several calls, the last is kept."""
+        initial = arguments or self._arguments
+        with self._guard.everything_restored(), seeded(self._devices):
+            self._open_results()
+            for _ in range(calls):
+                fresh = copy_arguments(initial, Copier(Tensor.clone))
+                given = self._inputs(program, fresh)
+                with seeded(self._devices):
+                    output = self._call(fresh)
+            return self._keep_results(program, output, given, self._inputs(program, initial))
+
+    def _keep_results(self, program: Program, output: Any, given: Inputs, initial: Inputs) -> Run:
+        """Copy the results before the model's state is put back, keeping who aliases whom."""
+        detach = Copier(Tensor.clone)
+        state = named_tensors(self._model)
+
+        def kept(tensor: Tensor) -> Tensor:
+            intact = self._guard.is_intact(tensor)
+            return (self._guard.keep(tensor) if intact else detach(tensor)).detach()
+
+        final = {path: kept(tensor) for path, tensor in state.items()}
+        # Tensors of a closure are known only under the names that tracing gave them.
+        for path, traced in program.tensors.items():
+            if path not in final and (live := self._guard.original_of(traced)) is not None:
+                final[path] = kept(live)
+        output, values = _torch.pytree.tree_map_only(Tensor, kept, (output, given.values))
+        return plain_run(output, initial, values, program.tensors, final)
+
+
+def _rejected(error: Exception) -> WorkbenchError:
+    return WorkbenchError(
+        f"the model itself rejects these inputs: {summarize(error)}",
+        "make model(*args, **kwargs) work first; every stage is judged against it",
+    )

@@ -1,0 +1,184 @@
+"""Recording the ATen calls of a real run, for models that `torch.export` refuses."""
+
+import contextlib
+import inspect
+import operator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
+
+from workbench import _torch
+from workbench._torch import pytree
+from workbench.graph.modules import named_tensors
+from workbench.recording.capture.export import model_frame_filter
+from workbench.tensors.nested import is_jagged
+from workbench.tensors.storage import rebase, whole_storage
+from workbench.tensors.values import has_storage, map_tensors, tensors_in
+
+aten = torch.ops.aten
+_BOOKKEEPING = (
+    aten._nested_tensor_size.default,
+    aten._nested_tensor_strides.default,
+    aten._nested_tensor_storage_offsets.default,
+    aten.empty.memory_format,
+)
+
+
+class _Recorder(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, model: nn.Module, keep: Callable[[Any], Any], table: Mapping[Any, Any]
+    ) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.attributes: dict[str, Any] = {}
+        self._generators: dict[int, Node] = {}
+        self.module_stack: dict[str, tuple[str, str]] = {}
+        self._keep, self._table = keep, table
+        self._paths = {id(t): path for path, t in reversed(named_tensors(model).items())}
+        self._nodes: dict[int, tuple[Tensor, Node]] = {}  # Holding the tensor keeps its id taken.
+        self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+        self._is_model_frame = model_frame_filter()
+
+    def bind(self, node: Node, value: Any) -> None:
+        if all(map(has_storage, tensors_in(value))):
+            node.meta["val"] = map_tensors(self._fake, value)
+        if isinstance(value, Tensor):
+            self._nodes[id(value)] = value, node
+        elif isinstance(value, (tuple, list)) and node.op != "placeholder":
+            for index, item in enumerate(value):
+                if isinstance(item, Tensor):
+                    part = self.graph.call_function(operator.getitem, (node, index))
+                    part.meta.update(node.meta)
+                    self.bind(part, item)
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if tensor.is_nested:  # None can be fake, so this is a real one over untouched memory.
+            with _torch.modes_off(), torch.no_grad():
+                return rebase(tensor, torch.empty_like(whole_storage(tensor)))
+        with self._fake_mode:
+            shape, strides = tensor.shape, tensor.stride()
+            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+    def node_of(self, tensor: Tensor) -> Node:
+        if id(tensor) not in self._nodes:
+            path = self._paths.get(id(tensor), f"_constant_{len(self.attributes)}")
+            self.attributes[path] = self._keep(tensor)
+            self.bind(self.graph.get_attr(path), tensor)
+        return self._nodes[id(tensor)][1]
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            address = _torch.generator_address(value)
+            if address not in self._generators:
+                name = f"_generator_{len(self._generators)}"
+                self.attributes[name] = self._keep(value)
+                self._generators[address] = self.graph.get_attr(name)
+            return self._generators[address]
+        if _torch.is_ragged_size(value):
+            return self._ragged_size(value)
+        return self.node_of(value) if isinstance(value, Tensor) else value
+
+    def _ragged_size(self, size: torch.SymInt) -> Node:
+        """It has no literal, so it is read from the latest tensor that has it."""
+        for tensor, node in reversed(self._nodes.values()):
+            for dim, other in enumerate(tensor.shape if is_jagged(tensor) else ()):
+                if _torch.is_ragged_size(other) and other == size:
+                    return self.graph.call_function(aten.sym_size.int, (node, dim))
+        raise NotImplementedError(f"it uses the ragged size {size} of an outside tensor")
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.higher_order.cond:
+            predicate, if_true, if_false, operands = args
+            branch = if_true if predicate else if_false
+            with self:
+                return branch(*operands)
+        if isinstance(func, _torch.HigherOrderOperator):
+            raise NotImplementedError(f"it calls the higher-order operator `{func.name()}`")
+        # Decompositions are written for dense tensors.
+        if func in self._table and not any(t.is_nested for t in tensors_in([args, kwargs])):
+            with self:
+                result = self._table[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func is aten.lift_fresh.default:  # A literal, which each run must get its own copy of.
+            func = aten.lift_fresh_copy.default
+        node_args, node_kwargs = pytree.tree_map(self._argument, (args, kwargs))
+        result = func(*args, **kwargs)
+        # A result that is no tensor goes to Python, and comes back as a constant if at all.
+        if tensors_in(result) or func._schema.is_mutable:
+            node = self.graph.call_function(func, node_args, node_kwargs)
+            frames = [frame for frame in traceback.extract_stack() if self._is_model_frame(frame)]
+            node.meta["stack_trace"] = "".join(traceback.format_list(frames))
+            node.meta["nn_module_stack"] = dict(self.module_stack)
+            self.bind(node, result)
+        return result
+
+
+@contextlib.contextmanager
+def _modules_followed(model: nn.Module, stack: dict[str, tuple[str, str]]) -> Iterator[None]:
+    paths = {id(module): path for path, module in model.named_modules()}
+
+    def enter(module: nn.Module, _: Any) -> None:
+        if (path := paths.get(id(module))) is not None:
+            stack[path] = path, f"{type(module).__module__}.{type(module).__qualname__}"
+
+    def leave(module: nn.Module, *_: Any) -> None:
+        stack.pop(paths.get(id(module)), None)  # type: ignore[arg-type]
+
+    hooks = nn.modules.module
+    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
+        yield
+
+
+def _argument_names(model: nn.Module, count: int) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[i] if i < len(names) else f"arg_{i}" for i in range(count)]
+
+
+def _drop_nested_bookkeeping(graph: Graph) -> None:
+    """Autograd and views read and build tables of a nested tensor's sizes outside the graph."""
+    for node in reversed(graph.nodes):
+        if node.target in _BOOKKEEPING and not node.users:
+            graph.erase_node(node)
+
+
+def record(
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    keep: Callable[[Any], Any],
+    decompositions: Mapping[Any, Any] | None = None,
+) -> GraphModule:
+    """`keep` sees each outside tensor or generator before its first use, and gives a copy."""
+    recorder = _Recorder(model, keep, decompositions or {})
+    graph = recorder.graph
+    names = [*_argument_names(model, len(args)), *kwargs]
+    for name, argument in zip(names, [*args, *kwargs.values()], strict=True):
+        flat = pytree.tree_leaves(argument)
+        for index, leaf in enumerate(flat):
+            node = graph.placeholder(name if leaf is argument else f"{name}_{index}")
+            node.target = node.name
+            recorder.bind(node, leaf)
+    state = named_tensors(model)
+    with _modules_followed(model, recorder.module_stack), recorder:
+        result = model(*args, **kwargs)
+    for path, tensor in named_tensors(model).items():
+        old = state.get(path, tensor)
+        if old is not tensor and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
+            write = (recorder.node_of(old), recorder.node_of(tensor))  # `self.total = ...`
+            graph.call_function(aten.copy_.default, write)
+    outputs, out_spec = pytree.tree_flatten(result)
+    graph.output(tuple(map_tensors(recorder.node_of, outputs)))
+    _drop_nested_bookkeeping(graph)
+    _torch.set_call_specs(graph, names, pytree.tree_structure((args, kwargs)), out_spec)
+    return GraphModule(recorder.attributes, graph)

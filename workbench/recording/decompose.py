@@ -1,0 +1,105 @@
+"""The built-in pass that lowers a graph to core ATen."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.errors import WorkbenchError
+from workbench.graph.inputs import Inputs, call_arguments
+from workbench.recording.capture.dispatch_trace import record
+from workbench.recording.capture.export import export, quiet
+from workbench.recording.capture.guard import Guard
+from workbench.recording.passes.conventions import Pass
+from workbench.recording.passes.lift import to_exported
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import has_storage, map_tensors, storage_id
+
+Table = Mapping[Any, Any] | None
+
+
+def wants_decomposition(option: object, is_graph: bool) -> bool:
+    if option is None or isinstance(option, bool):
+        return not is_graph if option is None else option
+    if not isinstance(option, Mapping) or not all(callable(key) for key in option.keys()):  # noqa: SIM118
+        raise WorkbenchError(
+            f"`decompose` is a {type(option).__name__} that maps no operators to functions",
+            "pass True, False or a table such as torch.export.default_decompositions()",
+        )
+    return True
+
+
+def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
+    def run(program: ExportedProgram) -> ExportedProgram:
+        with _torch.operators_listed_once():
+            return program.run_decompositions(copy.copy(table))
+
+    def works_on_separate_inputs(program: ExportedProgram) -> bool:
+        """Exports again, because the metadata of `program` still ties the inputs together."""
+        module = _torch.unlift(program)
+        try:
+            args, kwargs = call_arguments(module, map_tensors(Tensor.clone, inputs.values))
+            run(export(module, args, kwargs, dynamic_shapes=None))
+        except Exception:
+            return False
+        return True
+
+    @quiet()
+    def of_export(program: ExportedProgram) -> ExportedProgram:
+        try:
+            return run(program)
+        except Exception as error:
+            if (shared := _sharing_memory(inputs)) and works_on_separate_inputs(program):
+                raise ValueError(
+                    f"inputs {shared} share memory, and torch decomposes this model only when they "
+                    "do not, as happens if it writes to one: pass separate tensors"
+                ) from error
+            if not program.constants:
+                raise
+        return run(_with_buffers(program, inputs))
+
+    @quiet()
+    def of_recording(module: GraphModule) -> ExportedProgram | GraphModule:
+        try:
+            return run(to_exported(module, map_tensors(Copier(), inputs.values)))
+        except Exception:
+            return _record_decomposed(module, table, inputs)
+
+    if recorded:
+        return Pass("decompose", of_recording, "module", is_builtin=True)
+    return Pass("decompose", of_export, "program", is_builtin=True)
+
+
+def _sharing_memory(inputs: Inputs) -> str:
+    storages = {
+        name: storage_id(value)
+        for name, value in zip(inputs.names, inputs.values, strict=True)
+        if isinstance(value, Tensor) and has_storage(value)
+    }
+    counts = Counter(storages.values())
+    return ", ".join(f"`{name}`" for name, storage in storages.items() if counts[storage] > 1)
+
+
+def _with_buffers(program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
+    """Torch refuses to decompose a write to a tensor that is not a registered buffer."""
+    module = _torch.unlift(program)
+    for path, value in program.constants.items():
+        owner, _, name = path.rpartition(".")
+        holder = module.get_submodule(owner)
+        if isinstance(value, Tensor) and name in vars(holder):
+            holder.register_buffer(name, vars(holder).pop(name))
+    return to_exported(module, map_tensors(Copier(), inputs.values))
+
+
+def _record_decomposed(module: GraphModule, table: Table, inputs: Inputs) -> GraphModule:
+    """A recording can hold sizes that depend on data, which only a real run gets through."""
+    table = torch.export.default_decompositions() if table is None else table
+    args, kwargs = call_arguments(module, map_tensors(Copier(Tensor.clone), inputs.values))
+    with torch.no_grad():
+        return record(module, args, kwargs, Guard(module).keep_any, dict(table.items()))

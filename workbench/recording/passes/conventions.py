@@ -1,0 +1,256 @@
+"""Recognising passes, naming them, and telling what each wants to be given."""
+
+import copy
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from workbench.errors import WorkbenchError, summarize
+from workbench.graph.limits import require_few_passes
+from workbench.recording.passes.binding import holds_program, rebound
+
+Form = Literal["module", "graph", "program"]
+
+_BY_ANNOTATION: dict[str, Form] = {
+    "GraphModule": "module",
+    "Module": "module",
+    "Graph": "graph",
+    "ExportedProgram": "program",
+}
+_BY_PARAMETER: dict[str, Form] = {
+    "gm": "module",
+    "graph_module": "module",
+    "graph": "graph",
+    "ep": "program",
+    "exported_program": "program",
+    "program": "program",
+    "edge_program": "program",
+}
+# Each tells whether a pass of some library expects weights as placeholders.
+LIFTED_RULES: list[Callable[[Any], bool]] = []
+_SHAPES = "a pass is a callable that takes a GraphModule, a Graph or an ExportedProgram"
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    function: Any
+    form: Form | None  # None when nothing in its signature says.
+    is_builtin: bool = False  # Torch's own, whose metadata is what later passes start from.
+    min_snr: float | None = None  # In decibels, for a pass that is declared lossy.
+
+    @property
+    def as_given(self) -> Any:
+        """What makes this pass again in a list of passes."""
+        return self.function if self.min_snr is None else Lossy(self.function, self.min_snr)
+
+    @property
+    def needs_program(self) -> bool:
+        """Whether it works on the graph inside an ExportedProgram, whose weights are inputs."""
+        return self.form != "program" and (
+            _program_parameter(self.function) is not None
+            or holds_program(self.function)
+            or any(rule(_innermost(self.function)) for rule in LIFTED_RULES)
+        )
+
+    def __call__(self, subject: Any, program: ExportedProgram | None = None) -> Any:
+        function = self.function if program is None else rebound(self.function, program)
+        if parameter := _program_parameter(function):
+            function = function(**{parameter: program})
+        elif _is_class(function):
+            function = function()
+        return function(subject)
+
+
+@dataclass(frozen=True)
+class Lossy:
+    """What `lossy` gives. Outside the workbench it is the pass itself."""
+
+    passes: Any
+    min_snr: float
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.passes(*args, **kwargs)
+
+
+def lossy(pass_: Any, min_snr: float = 20.0) -> Lossy:
+    """Declare that a pass changes numbers on purpose, as quantization does.
+
+    Its outputs must then keep a signal-to-noise ratio of `min_snr` decibels against the stage
+    before. Of a list or manager, each pass is held to that bound.
+    """
+    if isinstance(min_snr, bool) or not isinstance(min_snr, Real) or not math.isfinite(min_snr):
+        raise WorkbenchError(
+            f"{min_snr!r:.60} is not a signal-to-noise ratio", "pass decibels, such as min_snr=20"
+        )
+    return Lossy(pass_, float(min_snr))
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Stands after a manager's passes: run them again if one of them reported a change."""
+
+    passes: tuple["Pass | Repeat", ...]
+    rounds_left: int
+    stages: int  # How many stages one round makes.
+
+
+def expand(passes: object, settings: Any = None) -> list[Pass | Repeat]:
+    """Flatten a pass, a manager, or any nesting of lists of them."""
+    if isinstance(passes, Pass):
+        return [passes]
+    if isinstance(passes, Lossy):
+        return [_bounded(item, passes.min_snr) for item in expand(passes.passes, settings)]
+    if not isinstance(passes, type) and isinstance(getattr(passes, "passes", None), Iterable):
+        return _expand_manager(passes, settings)
+    if callable(passes) or isinstance(passes, (str, bytes, dict, set, Tensor)):
+        return [_recognise(passes, settings)]
+    if isinstance(passes, Iterable):
+        found: list[Pass | Repeat] = []
+        for entry in passes:
+            found += expand(entry, settings)
+            require_few_passes(len(found))
+        return found
+    return [_recognise(passes, settings)]
+
+
+def _bounded(item: Pass | Repeat, min_snr: float) -> Pass | Repeat:
+    if isinstance(item, Pass):
+        return replace(item, min_snr=min_snr)
+    return replace(item, passes=tuple(_bounded(inner, min_snr) for inner in item.passes))
+
+
+def _expand_manager(manager: Any, settings: Any) -> list[Pass | Repeat]:
+    if getattr(manager, "constraints", None) and hasattr(manager, "solve_constraints"):
+        manager = copy.copy(manager)
+        try:
+            manager.solve_constraints()
+        except RuntimeError as error:
+            raise WorkbenchError(
+                f"the manager's constraints cannot be met: {summarize(error)}",
+                "remove the circular constraint, or pass the passes as a list",
+            ) from error
+    inner = expand(iter(manager.passes), settings)
+    rounds = getattr(manager, "steps", 1)
+    if inner and isinstance(rounds, int) and rounds > 1:
+        stages = sum(isinstance(item, Pass) for item in inner)
+        return [*inner, Repeat(tuple(inner), rounds - 1, stages)]
+    return inner
+
+
+def _recognise(function: Any, settings: Any) -> Pass:
+    if not callable(function) or isinstance(function, (nn.Module, ExportedProgram)):
+        shown = f"{function!r:.60}" if isinstance(function, (str, int, float)) else ""
+        kind = "None" if function is None else f"the {type(function).__name__} {shown}".strip()
+        raise WorkbenchError(f"{kind} is not a pass", _SHAPES)
+    name = _name_of(function)
+    if not _is_class(function):
+        function = _with_settings(function, settings, name)
+        _require_call(function, (None,), name)
+        return Pass(name, function, _form_of(_decorated(function), 0))
+    kind = _innermost(function)
+    if not any("__call__" in vars(base) for base in kind.__mro__):
+        raise WorkbenchError(f"instances of `{name}` are not callable, so it is no pass", _SHAPES)
+    parameter = _program_parameter(function)
+    built = functools.partial(function, **{parameter: None}) if parameter else function
+    _require_call(built, (), name)
+    return Pass(name, function, _form_of(kind, 1))
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _is_class(function: Any) -> bool:
+    return isinstance(_innermost(function), type)
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    signature = _signature(function)
+    return list(signature.parameters.values()) if signature else []
+
+
+def _program_parameter(function: Any) -> str | None:
+    """The argument through which a class takes the program that it is to work on."""
+    parameters = _parameters(function) if _is_class(function) else []
+    return next((p.name for p in parameters[:1] if _form_named([p]) == "program"), None)
+
+
+def _with_settings(function: Any, settings: Any, name: str) -> Any:
+    """Bind the second argument of a `(gm, settings)` pass."""
+    for second in _parameters(function)[1:2] if settings is not None else ():
+        bound = second.name in getattr(function, "keywords", ())
+        named = second.kind in (second.POSITIONAL_OR_KEYWORD, second.KEYWORD_ONLY)
+        required = second.default is second.empty
+        if bound or not named:
+            break
+        if required or second.name == "settings":
+            return functools.partial(function, **{second.name: settings})
+    return function
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return str(getattr(_decorated(function), "__name__", type(function).__name__))
+
+
+def _decorated(function: Any) -> Any:
+    """See through a decorator that does not use `functools.wraps`."""
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return function
+    passes_on = function.__code__.co_flags & inspect.CO_VARARGS
+    inner = list(filter(inspect.isfunction, inspect.getclosurevars(function).nonlocals.values()))
+    return inner[0] if passes_on and len(inner) == 1 else function
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+def _require_call(function: Any, args: tuple[Any, ...], name: str) -> None:
+    try:
+        if inspect.isfunction(function):  # A decorator may supply some arguments itself.
+            inspect.signature(function, follow_wrapped=False).bind(*args)
+        elif signature := _signature(function):
+            signature.bind(*args)
+    except TypeError as error:
+        if _is_class(function):
+            cause, remedy = "be built without arguments", f"pass an instance: {name}(...)"
+        else:
+            cause = "be called with a graph alone"
+            remedy = (
+                f"{_SHAPES}; give `settings=` for a second argument that all passes take, "
+                f"or bind other arguments with functools.partial({name}, ...)"
+            )
+        raise WorkbenchError(f"`{name}` cannot {cause}: {error}", remedy) from None
+
+
+def _form_of(function: Any, position: int) -> Form | None:
+    """Read the parameter that receives the graph: first its annotation, then its name."""
+    main = function.__call__ if isinstance(function, type) else function
+    signatures = [_signature(f) for f in (main, getattr(function, "call", None)) if callable(f)]
+    lists = [list(signature.parameters.values()) for signature in signatures if signature]
+    parameters = [found[position] for found in lists if len(found) > position]
+    return _form_named(parameters)
+
+
+def _form_named(parameters: list[inspect.Parameter]) -> Form | None:
+    for parameter in parameters:
+        for word in re.findall(r"\w+", str(parameter.annotation)):  # Of a union, the first.
+            if form := _BY_ANNOTATION.get(word):
+                return form
+    return next((_BY_PARAMETER[p.name] for p in parameters if p.name in _BY_PARAMETER), None)

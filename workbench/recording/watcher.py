@@ -1,0 +1,96 @@
+"""Watching a pass for evidence of which node became which."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from workbench import _torch
+from workbench.graph.lineage import Evidence
+from workbench.graph.modules import graph_modules
+from workbench.graph.program import CALLS
+
+# Of all metadata, only `custom` survives decomposition, `Transformer` and re-export.
+_STAMP = "workbench_origin"
+Origin = tuple[str, str]
+
+
+def _stamp_of(node: Node) -> Origin | None:
+    custom = node.meta.get("custom")
+    stamp = custom.get(_STAMP) if isinstance(custom, dict) else None
+    if not isinstance(stamp, str):
+        return None
+    path, _, name = stamp.rpartition("/")
+    return path, name
+
+
+def remove_stamps(root: GraphModule) -> None:
+    for _, module in graph_modules(root):
+        for holder in (module, *module.graph.nodes):
+            custom = holder.meta.get("custom")
+            if isinstance(custom, dict) and _STAMP in custom:
+                rest = {key: value for key, value in custom.items() if key != _STAMP}
+                holder.meta["custom"] = rest
+                if not rest:
+                    del holder.meta["custom"]
+
+
+class _Hook:
+    """Goes on watching a deep copy of the module, and does not keep a pass from pickling it."""
+
+    def __init__(self, note: Callable[[Node, str, Node], None]) -> None:
+        self._note = note
+
+    def __call__(self, old: Node, new: str, user: Node) -> None:
+        self._note(old, new, user)
+
+    def __deepcopy__(self, _: object) -> "_Hook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (dict,)  # Takes the hook's keywords, and does nothing.
+
+
+class Watcher:
+    def __init__(self, root: GraphModule, restamp: bool = True) -> None:
+        """Without `restamp`, nodes stand for those whose stamps they already carry."""
+        self._origins: dict[Node, Origin] = {}
+        self._replaced: dict[tuple[Graph, str], dict[Origin, None]] = defaultdict(dict)
+        self._modules = [module for _, module in graph_modules(root)]
+
+        self._hook = _Hook(self._note_replacement)
+        for path, module in graph_modules(root):
+            _torch.replace_hooks(module).append(self._hook)
+            for node in module.graph.nodes:
+                # Export copies the `custom` of placeholders by name, and asserts where names moved.
+                if restamp and node.op in CALLS:
+                    stamp = {_STAMP: f"{path}/{node.name}"}
+                    node.meta["custom"] = {**node.meta.get("custom", {}), **stamp}
+                if restamp or _stamp_of(node) == (path, node.name):
+                    self._origins[node] = path, node.name
+
+    def _note_replacement(self, old: Node, new: str, user: Node) -> None:
+        earlier = list(self._replaced.get((user.graph, old.name), ()))
+        in_place = user.graph.owning_module in self._modules
+        own = self._origins.get(old) if in_place else _stamp_of(old)
+        for origin in [own, *earlier] if own else earlier:
+            self._replaced[user.graph, new][origin] = None
+
+    def finish(self, result: GraphModule) -> dict[str, Evidence]:
+        """Stop watching, and give the evidence for each graph in the result, by path."""
+        found = {}
+        for path, module in graph_modules(result):
+            evidence = found[path] = Evidence()
+            for node in module.graph.nodes:
+                if node in self._origins:
+                    evidence.kept[node.name] = self._origins[node]
+                elif stamp := _stamp_of(node):
+                    evidence.stamped[node.name] = stamp
+                if replaced := self._replaced.get((module.graph, node.name)):
+                    evidence.replaced[node.name] = list(replaced)
+        for module in (*self._modules, *(module for _, module in graph_modules(result))):
+            hooks = _torch.replace_hooks(module)
+            hooks[:] = [hook for hook in hooks if hook is not self._hook]
+        return found

@@ -1,0 +1,1 @@
+"""What judging finds, as immutable data."""

@@ -1,0 +1,89 @@
+"""A diagnostic, as data."""
+
+import os
+import textwrap
+from dataclasses import dataclass, field
+from typing import Literal
+
+from workbench.graph.run import Slot
+from workbench.results.probe import Probe
+
+Kind = Literal[
+    "pass_raised",
+    "malformed",
+    "crash",
+    "shape",
+    "dtype",
+    "nonfinite",
+    "values",
+    "layout",
+    "aliasing",
+    "mutation",
+    "gradient",
+    "stale_meta",
+]
+Severity = Literal["error", "warning"]
+
+_VERBS = {
+    "pass_raised": "raises at",
+    "gradient": "breaks the gradient at",
+    "stale_meta": "leaves stale metadata on",
+}
+_MOST_SITES = 48
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: its symptom, the stage and node that bring it in, and why."""
+
+    kind: Kind
+    cause: str
+    severity: Severity = "error"
+    stage: str = ""
+    stage_index: int = 0
+    node: str | None = None
+    op: str | None = None
+    sites: tuple[str, ...] = ()
+    source: str | None = None
+    source_code: str = ""
+    module: str = ""
+    help: str = ""
+    related: tuple[str, ...] = ()  # Other nodes of this stage that the cause names.
+    removed: tuple[str, ...] = ()  # Nodes of the stage before that the cause names.
+    repaired_by: str | None = None
+    slots: frozenset[Slot] = frozenset()  # Where it shows.
+    by_rounding: bool = False  # The pass only rounds differently, and a later step magnifies that.
+    probe: Probe | None = None  # The input that shows it, where the example does not.
+    op_name: str | None = field(default=None, compare=False)  # `op` as people write it.
+    title: str = ""  # The headline, where no pass is to blame.
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether a forward run on the example shows nothing of it."""
+        return self.probe is not None or self.kind == "gradient"
+
+    @property
+    def headline(self) -> str:
+        if self.title:
+            return self.title
+        who = f"pass {self.stage_index} `{self.stage}`" if self.stage_index else "`trace`"
+        if self.node is None:
+            return f"{who} {'raises' if self.kind == 'pass_raised' else 'breaks the graph'}"
+        op = "" if self.op == self.node else f" ({self.op_name or self.op})"
+        more = f", and {len(self.sites) - 1} more like it" if len(self.sites) > 1 else ""
+        return f"{who} {_VERBS.get(self.kind, 'breaks')} `{self.node}`{op}{more}"
+
+    def __str__(self) -> str:
+        lines = self.cause.splitlines()
+        place = [f"at {os.path.basename(self.source)}"] if self.source else []
+        place += [f"in {self.module}"] if self.module else []
+        lines += [", ".join(place)] if place else []
+        lines += [f"  {self.source_code}"] if self.source_code else []
+        if len(self.sites) > 1:
+            hidden = len(self.sites) - _MOST_SITES
+            listing = ", ".join(self.sites[:_MOST_SITES]) + f" and {hidden} more" * (hidden > 0)
+            lines += textwrap.wrap(f"sites: {listing}", 96, subsequent_indent=" " * 7)
+        lines += [f"help: {self.help}"] if self.help else []
+        return "\n  ".join([f"{self.severity}[{self.kind}]: {self.headline}", *lines])
+
+    __repr__ = __str__

@@ -1,0 +1,1 @@
+"""Tensors: their storages, their comparison, and the judgement of rounding."""

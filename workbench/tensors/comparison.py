@@ -1,0 +1,155 @@
+"""How far apart two values are."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.errors import WorkbenchError
+from workbench.tensors.nested import components
+from workbench.tensors.values import aspect, identity, leaves
+
+
+def numbers_of(value: Any) -> Tensor:
+    """Any tensor or number as an ordinary real tensor."""
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    tensor = value.detach()
+    if tensor.is_nested:
+        parts = [part.flatten() for part in components(tensor)]
+        tensor = torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype)
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    tensor = tensor.resolve_conj().resolve_neg()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def computable(tensor: Tensor) -> Tensor:
+    """Wide enough to subtract without loss and to have every kernel."""
+    if not tensor.is_floating_point():
+        return tensor.double()
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
+
+
+def is_numeric(value: Any) -> bool:
+    return isinstance(value, (Tensor, Number))
+
+
+def has_data(value: Any) -> bool:
+    return not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in leaves(value))
+
+
+def same_shape(a: Any, b: Any) -> bool:
+    return aspect(a, "shape") == aspect(b, "shape")
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Same shapes and numbers. NaN equals NaN, and tensors without data count as equal."""
+    if identity(a) == identity(b):
+        return True
+    return same_shape(a, b) and all(map(_equal_leaves, leaves(a), leaves(b)))
+
+
+def _equal_leaves(a: Any, b: Any) -> bool:
+    if not (is_numeric(a) and is_numeric(b)):
+        comparable = isinstance(a, (str, torch.dtype, torch.device)) or a is None or b is None
+        return a == b if comparable else isinstance(a, torch.nn.Module) or type(a) is type(b)
+    if not (has_data(a) and has_data(b)):
+        return True
+    x, y = numbers_of(a), numbers_of(b)
+    if x.shape != y.shape:
+        return False
+    y = y.to(x.device)
+    if x.dtype != y.dtype or x.dtype.itemsize == 1:
+        x, y = x.double(), y.double()
+    return torch.equal(x, y) or bool(((x == y) | (x.isnan() & y.isnan())).all())
+
+
+def nonfinite_mismatch(a: Any, b: Any) -> Tensor | None:
+    """Where one has a NaN or an infinity and the other does not have the same."""
+    if not (is_numeric(a) and is_numeric(b) and has_data(a) and has_data(b)):
+        return None
+    x, y = computable(numbers_of(a)), computable(numbers_of(b))
+    y = y.to(x.device)
+    if x.shape != y.shape or (x.sum().isfinite() and y.sum().isfinite()):
+        return None
+    mismatch = ~(x.isfinite() & y.isfinite()) & ~((x == y) | (x.isnan() & y.isnan()))
+    return mismatch if mismatch.any() else None
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The difference between two tensors of one shape."""
+
+    largest: float
+    relative: float  # The largest difference over the largest old magnitude.
+    where: tuple[int, ...]
+    old: float
+    new: float
+    count: int
+    total: int
+
+
+def gap(new: Any, old: Any) -> Gap | None:
+    if not (is_numeric(new) and is_numeric(old) and has_data(new) and has_data(old)):
+        return None
+    x, y = computable(numbers_of(new)), computable(numbers_of(old))
+    if x.shape != y.shape or not x.numel():
+        return None
+    y = y.to(x.device)
+    agree = (x == y) | (x.isnan() & y.isnan())
+    difference = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill(agree, 0).flatten()
+    index = difference.argmax()
+    largest, scale = difference[index].item(), y.nan_to_num(0, 0, 0).abs().max().item()
+    where = tuple(int(i) for i in torch.unravel_index(index, x.shape)) if x.dim() else ()
+    relative = largest / scale if scale else largest
+    count = int((~agree).sum())
+    return Gap(largest, relative, where, y[where].item(), x[where].item(), count, x.numel())
+
+
+def relative_gap(new: Any, old: Any) -> float | None:
+    """The worst `Gap.relative` of two values, or None if they cannot be compared."""
+    if not same_shape(new, old) or not has_data(new) or not has_data(old):
+        return None
+    if equal(new, old):
+        return 0.0
+    gaps = [gap(a, b) for a, b in zip(leaves(new), leaves(old), strict=True)]
+    return max((found.relative for found in gaps if found), default=None)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A user's own bound, as in `torch.allclose`."""
+
+    rtol: float
+    atol: float
+
+    @classmethod
+    def parse(cls, given: object) -> "Tolerance | None":
+        if given is None:
+            return None
+        if isinstance(given, Mapping) and given and set(given) <= {"rtol", "atol"}:
+            given = given.get("rtol", 0.0), given.get("atol", 0.0)
+        bounds: Sequence[Any] = given if isinstance(given, (tuple, list)) else (given, given)
+        valid = all(
+            isinstance(b, Real) and not isinstance(b, bool) and float(b) >= 0 for b in bounds
+        )
+        if len(bounds) != 2 or not valid:
+            raise WorkbenchError(
+                f"{given!r} is not a tolerance",
+                "pass a number that is not negative, or a pair (rtol, atol) of them",
+            )
+        return cls(float(bounds[0]), float(bounds[1]))
+
+    def accepts(self, new: Any, old: Any) -> bool:
+        if not (is_numeric(new) and is_numeric(old)):
+            return equal(new, old)
+        x, y = numbers_of(new).double(), numbers_of(old).double()
+        close = x.shape == y.shape and x.allclose(y.to(x.device), self.rtol, self.atol, True)
+        return bool(close)
