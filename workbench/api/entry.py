@@ -19,7 +19,7 @@ from workbench.execution.placement import Placement, resolve_device
 from workbench.execution.runner import Runner
 from workbench.graph.limits import MOST_PASSES
 from workbench.graph.program import Program
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.gradients.tracking import GradientSearch
 from workbench.investigate.probes.admission import Admission, parse_request
 from workbench.investigate.probes.probe_set import ProbeSearch
@@ -107,8 +107,8 @@ def debug(
             probes = ProbeSearch.of(admitted, trusts_table=table is None)
     if decomposes:
         steps.insert(0, decompose_pass(table, inputs, capturer.recorded))
-    depth = Depth(probes, GradientSearch() if gradients else None)
-    lowering = Lowering(Pipeline(evaluator, (first,)), depth, progress, steps, settings)
+    deep = DeepChecks(probes, GradientSearch() if gradients else None)
+    lowering = Lowering(Pipeline(evaluator, (first,)), deep, progress, steps, settings)
     try:
         return lowering.resume()
     except (KeyboardInterrupt, WorkbenchError) as error:

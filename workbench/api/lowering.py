@@ -14,7 +14,7 @@ from workbench.api.stepper import Stepper
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.execution.placement import resolve_device
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.devices import parting_finding
 from workbench.investigate.fixes.finder import find_fixes
 from workbench.investigate.reduce.reduction import reduce_finding
@@ -22,7 +22,7 @@ from workbench.investigate.repro.repro import Repro
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.views import data, display, html_file, notebook, text
-from workbench.views.model.controller import Desk
+from workbench.views.model.controller import Controller
 from workbench.views.model.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
 
@@ -42,20 +42,20 @@ class Lowering(Stepper):
     @property
     def probes(self) -> pd.DataFrame:
         """A row for each other input that `probe` tried, and what came of it."""
-        return data.probe_table(self._depth.searched(self._pipeline).rows())
+        return data.probe_table(self._deep.searched(self._pipeline).rows())
 
     def on(self, probe: Probe) -> "Lowering":
         """These stages as they run on another input: a `finding.probe`, or one of `probes`."""
         with self._lock, working_conditions():
-            lane = self._depth.searched(self._pipeline).lane(probe)
-            return Lowering(lane.whole(self._pipeline.graphs), Depth(), self._progress, [])
+            lane = self._deep.searched(self._pipeline).lane(probe)
+            return Lowering(lane.whole(self._pipeline.graphs), DeepChecks(), self._progress, [])
 
     def fixes(self, finding: Finding | None = None) -> Fixes:
         """The fixes that a rerun proves, the smallest first. By default, for the verdict."""
         with self._lock, working_conditions(), Progress(self._progress, 0) as progress:
             chosen, pipeline = self._pipeline.choose(finding), self._pipeline
             progress.begin("trying fixes")
-            outcome = find_fixes(pipeline, self._depth, chosen, progress.end)
+            outcome = find_fixes(pipeline, self._deep, chosen, progress.end)
             return Fixes(outcome, chosen, [entry.step.as_given for entry in self._plan.pending])
 
     def use(self, fix: Fix) -> "Lowering":
@@ -72,7 +72,7 @@ class Lowering(Stepper):
             chosen = self._pipeline.choose(finding)
             if chosen is None:
                 raise WorkbenchError("there is no finding to reduce", "try probe=True in `debug`")
-            return Repro(reduce_finding(self._pipeline, self._depth, chosen), chosen)
+            return Repro(reduce_finding(self._pipeline, self._deep, chosen), chosen)
 
     def compare_devices(
         self, first: Any = "cpu", second: Any = "cuda", stage: "str | int | Stage" = -1
@@ -88,7 +88,7 @@ class Lowering(Stepper):
     def to_dict(self) -> dict[str, Any]:
         """The results as plain data for `json.dump`. docs/ci.md gives the format."""
         with self._lock:
-            return data.to_dict(self._snapshot(), self._depth)
+            return data.to_dict(self._snapshot(), self._deep)
 
     # Showing
 
@@ -113,8 +113,8 @@ class Lowering(Stepper):
             self._widget = display.widget_of(self)
         return self._widget
 
-    def _desk(self) -> Desk:
-        return Desk(self)
+    def _controller(self) -> Controller:
+        return Controller(self)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the workbench as one file that needs no kernel or network, and holds no weights."""

@@ -17,7 +17,7 @@ from workbench.engine.plan import Entry, Item, Plan, items_of
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.execution.conditions import working_conditions
 from workbench.graph.limits import require_few_passes
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.recording.passes.conventions import Pass, Repeat, expand
 from workbench.results.finding import Finding
 from workbench.results.stage import verdict_of
@@ -30,17 +30,17 @@ class Stepper:
     def __init__(
         self,
         start: Pipeline,
-        depth: Depth,
+        deep: DeepChecks,
         progress: bool | None,
         pending: list[Pass | Repeat],
         settings: Any = None,
     ) -> None:
         self._settings = settings
-        self._evaluator, self._depth, self._progress = start.evaluator, depth, progress
+        self._evaluator, self._deep, self._progress = start.evaluator, deep, progress
         self._records = list(start.records)
         self._stages = [Stage(record, self._records) for record in self._records]
         self._plan = Plan([Entry(step) for step in start.steps], items_of(pending))
-        depth.expect(self._records[-1])
+        deep.expect(self._records[-1])
         # JupyterLab delivers a widget's messages on a thread of their own, even while a cell runs.
         self._lock = threading.RLock()
 
@@ -170,7 +170,7 @@ class Stepper:
                 del self._plan.waiting[0]
             with working_conditions():
                 self._evaluator.confirm(self._records)
-                self._depth = self._depth.following(self._pipeline)
+                self._deep = self._deep.following(self._pipeline)
         return self
 
     def replace(self, name: "str | int | Stage", pass_: Any) -> Self:
@@ -248,7 +248,7 @@ class Stepper:
                     self._advance(item, evaluator, progress)
             progress.begin("plain run")
             evaluator.confirm(self._records)
-            self._depth = self._depth.following(self._pipeline, progress.begin)
+            self._deep = self._deep.following(self._pipeline, progress.begin)
 
     def _advance(self, entry: Entry, evaluator: Evaluator, progress: Progress) -> None:
         if entry.enabled:
@@ -256,7 +256,7 @@ class Stepper:
             name = self._plan.name_of(entry)
             progress.begin(name)
             record = evaluator.next_stage(self._records, entry.step, name)
-            self._depth.expect(record)
+            self._deep.expect(record)
             stage = Stage(record, self._records)
             self._records.append(record)
             self._stages.append(stage)

@@ -17,7 +17,7 @@ from workbench.checks.operators import missing_kernel
 from workbench.execution.hazards import NotTried, outcome_of
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
-from workbench.graph.run import Step
+from workbench.graph.run import NodeRun
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import equal
 from workbench.tensors.strides import resolve_shape, view_obstacles
@@ -87,7 +87,7 @@ def _crash(pair: Pair, name: str) -> Crash:
         if "cannot merge" in lines[-1]:
             keep = why.help if why.help.startswith("keep") else "make the input contiguous"
             why.help = f"{keep}, or use aten.reshape at `{name}`"
-    elif name not in pair.after.meanings and (missing := missing_kernel(node, step)).lines:
+    elif name not in pair.after.overrides and (missing := missing_kernel(node, step)).lines:
         lines, why.help = missing.lines, missing.help
     else:
         lines = [
@@ -126,7 +126,7 @@ def _view_lines(node: Node, args: Any, kwargs: Any) -> list[str]:
     return [asks, *map(str, obstacles)] if obstacles else []
 
 
-def _argument_lines(node: Node, step: Step, args: Any, kwargs: Any) -> list[str]:
+def _argument_lines(node: Node, step: NodeRun, args: Any, kwargs: Any) -> list[str]:
     shown = [f"`{name}`: {show_value(value)}" for name, value in step.inputs.items()]
     lines = [f"it is given {', '.join(shown[:_MOST_INPUTS])}"] if shown else []
     schema = _torch.schema_of(node.target)

@@ -15,7 +15,7 @@ from workbench.checks.explain.explanation import Explanation, finding_at, listed
 from workbench.graph.dispatch import kernels_of, route_of
 from workbench.graph.effects import effects_of, inputs_named
 from workbench.graph.program import Program, named_arguments, op_name
-from workbench.graph.run import Run, Step
+from workbench.graph.run import NodeRun, Run
 from workbench.results.finding import Finding
 from workbench.tensors.values import aspect, is_plain, map_tensors, show_aspect, tensors_in
 
@@ -25,7 +25,7 @@ def _custom(node: Node) -> Any:
     return operator if operator is not None and effects_of(node).opaque else None
 
 
-def missing_kernel(node: Node, step: Step) -> Explanation:
+def missing_kernel(node: Node, step: NodeRun) -> Explanation:
     operator = _torch.operator_of(node.target)
     tensors = tensors_in(list(step.inputs.values()))
     if operator is None or not tensors or not all(map(_torch.is_dispatched_plainly, tensors)):
@@ -44,9 +44,9 @@ def unrunnable_nodes(program: Program, with_data: bool) -> dict[str, str]:
     found, computes = {}, dict[Any, bool]()
     for prefix, body in program.walk():
         for name, node in body.nodes.items():
-            if meaning := body.meanings.get(name):
-                if meaning.function is None:
-                    found[prefix + name] = meaning.text
+            if override := body.overrides.get(name):
+                if override.function is None:
+                    found[prefix + name] = override.text
             elif with_data and (operator := _custom(node)):
                 if operator not in computes:
                     computes[operator] = not _torch.is_dispatched(operator) or any(
@@ -68,7 +68,7 @@ def unrun_notes(program: Program, reasons: dict[str, str]) -> tuple[str, ...]:
     )
 
 
-def undeclared_write(node: Node, step: Step) -> Explanation:
+def undeclared_write(node: Node, step: NodeRun) -> Explanation:
     if _custom(node) is None:
         return Explanation()
     declared = tensors_in([step.inputs[i] for i in inputs_named(node, effects_of(node).writes)])
@@ -92,7 +92,7 @@ def undeclared_write(node: Node, step: Step) -> Explanation:
     return Explanation([line], ("undeclared", op_name(node)), help=remedy)
 
 
-def wrong_fake(node: Node, step: Step) -> tuple[str, Explanation] | None:
+def wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | None:
     """The aspect in which the fake kernel, given the real inputs, differs from the real one."""
     operator = _custom(node)
     if operator is None or not step.has_value or step.borrowed:
@@ -139,7 +139,7 @@ def registration_findings(
     groups: dict[object, Finding] = {}
     for name in names:
         node, step = program.nodes[name], run.steps[name]
-        if _custom(node) is None or name in program.meanings:
+        if _custom(node) is None or name in program.overrides:
             continue
         found = []
         if wrong := wrong_fake(node, step):

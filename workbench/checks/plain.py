@@ -7,7 +7,7 @@ from workbench.checks.explain.explanation import finding_at
 from workbench.checks.form import describe_form, layout_symptoms, output_count_line
 from workbench.checks.locate.replay import all_rounding, judge_nodes
 from workbench.checks.locate.symptoms import Symptom, paired_results, symptoms_in
-from workbench.execution.float64 import Precise
+from workbench.execution.float64 import Float64Region
 from workbench.execution.placement import Placement
 from workbench.execution.runner import Runner
 from workbench.graph.program import Program
@@ -25,7 +25,7 @@ def differences_from(
         line = output_count_line(len(plain.outputs), len(run.outputs))
         return [finding_at("shape", program, program.output, [line])]
     results = paired_results(plain, run)
-    precise = Precise(program, run.steps, lambda _: False)
+    precise = Float64Region(program, run.steps, lambda _: False)
     found: dict[Slot, tuple[Kind, str]] = {}
     for symptom in symptoms_in(results, tolerance):
         if tolerance or not _is_rounding(symptom, run, precise):
@@ -42,7 +42,7 @@ def differences_from(
     return list(findings.values())
 
 
-def _is_rounding(symptom: Symptom, run: Run, precise: Precise) -> bool:
+def _is_rounding(symptom: Symptom, run: Run, precise: Float64Region) -> bool:
     name, value = symptom.new.node, symptom.new.value
     if (
         symptom.difference != "values"

@@ -16,7 +16,7 @@ from workbench.graph.places import is_user_file
 from workbench.graph.program import Program
 from workbench.results.finding import Finding
 
-_REMEDY = "mend the pass, and try it with lowering.replace(...)"
+_REMEDY = "fix the pass, and try it with lowering.replace(...)"
 _TORCH_REMEDY = (
     "this is torch's run_decompositions, not one of your passes: give `decompose` a table without "
     "the operator at fault, or decompose=False"

@@ -9,7 +9,7 @@ from workbench.checks.crash import crashes_in
 from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import registration_findings, unrun_notes, unrunnable_nodes
-from workbench.engine.faults import BEHAVIOUR, Ledger
+from workbench.engine.faults import BEHAVIOUR, FaultTracker
 from workbench.execution.runner import Runner
 from workbench.graph.changes import Changes, Side
 from workbench.graph.matching import match_by_values
@@ -21,17 +21,17 @@ from workbench.tensors.snr import NoiseBound
 
 
 class Judge:
-    """Fills in the last of `records`, and enters what it finds in `ledger`."""
+    """Fills in the last of `records`, and enters what it finds in `tracker`."""
 
     def __init__(
         self,
         records: Sequence[StageRecord],
-        ledger: Ledger,
+        tracker: FaultTracker,
         runner: Runner,
         eager: Run,
         tolerance: Tolerance | None,
     ) -> None:
-        self._records, self._record, self._ledger = records, records[-1], ledger
+        self._records, self._record, self._tracker = records, records[-1], tracker
         self._runner, self._eager, self._tolerance = runner, eager, tolerance
         self._last = self._last_run_before(self._record.index)
 
@@ -72,15 +72,15 @@ class Judge:
         pair = self._pair(last)
         blocked = {name for name, s in last.run.steps.items() if s.borrowed or not s.has_value}
         crashes = [replace(c, finding=self._with_doubt(c.finding, last)) for c in crashes_in(pair)]
-        self._ledger.settle_crashes(crashes, blocked - {last.program.output})
+        self._tracker.settle_crashes(crashes, blocked - {last.program.output})
         self._check_behaviour(pair)
         self._check_metadata(pair, trusts_metadata)
 
     def _check_behaviour(self, pair: Pair) -> None:
-        record, ledger, report = self._record, self._ledger, compare_behaviour(pair)
+        record, tracker, report = self._record, self._tracker, compare_behaviour(pair)
         record.exact, record.unchecked = report.exact, tuple(report.unchecked)
         record.loss = report.loss
-        crashes = [fault.finding for fault in ledger.faults if fault.finding.kind == "crash"]
+        crashes = [fault.finding for fault in tracker.faults if fault.finding.kind == "crash"]
         own = [finding for finding in crashes if finding.stage_index == record.index]
         at_crashes = {name for finding in own for name in (*finding.sites, *finding.related)}
         found = [
@@ -91,10 +91,10 @@ class Judge:
 
         # While faults are open, a difference from the last stage may be their repair. And what a
         # crash hid, such as strides and aliasing, has not been compared since that crash began.
-        faults = {i: ledger.faults[i].finding for i in ledger.open(*BEHAVIOUR)}
+        faults = {i: tracker.faults[i].finding for i in tracker.open(*BEHAVIOUR)}
         known = [i for i, finding in faults.items() if finding.stage_index and finding.slots]
         recovers = pair.before_run.crashes and not pair.after_run.crashes
-        starts = [ledger.faults[i].finding.stage_index for i in known] if found or recovers else []
+        starts = [tracker.faults[i].finding.stage_index for i in known] if found or recovers else []
         if recovers:
             starts += [
                 f.stage_index
@@ -104,7 +104,7 @@ class Judge:
         base = self._last_run_before(min(starts)) if starts else self._last
         if starts:
             lasting = compare_behaviour(self._pair(base)).findings
-            found = ledger.settle_behaviour(found, lasting, known)
+            found = tracker.settle_behaviour(found, lasting, known)
         for finding in found:
             self._blame(finding, base)
 
@@ -125,11 +125,11 @@ class Judge:
                 sites = tuple(back[site] for site in finding.sites if site in back)
                 earlier = replace(finding, node=names[0], sites=sites, related=(), removed=())
                 earlier = replace(earlier, op=str(record.program.nodes[names[0]].target))
-                self._ledger.add([earlier], record, nodes_now=finding.sites)
+                self._tracker.add([earlier], record, nodes_now=finding.sites)
                 return
         is_adjacent = base.index == self._record.index - 1
         finding = finding if is_adjacent else replace(finding, removed=())
-        self._ledger.add([self._with_doubt(finding, base)])
+        self._tracker.add([self._with_doubt(finding, base)])
 
     def _with_doubt(self, finding: Finding, base: StageRecord) -> Finding:
         between = self._records[base.index + 1 : -1]
@@ -141,8 +141,8 @@ class Judge:
 
     def _without_trace_repairs(self, found: list[Finding]) -> list[Finding]:
         """A pass that brings back what tracing lost differs from the stage before, and is right."""
-        record, ledger = self._record, self._ledger
-        faults = {i: ledger.faults[i].finding for i in ledger.open(*BEHAVIOUR)}
+        record, tracker = self._record, self._tracker
+        faults = {i: tracker.faults[i].finding for i in tracker.open(*BEHAVIOUR)}
         of_trace = {i: finding.slots for i, finding in faults.items() if not finding.stage_index}
         if not (of_trace and found and record.run and not record.run.crashes):
             return found
@@ -150,26 +150,26 @@ class Judge:
             self._eager, record.program, record.run, self._runner, self._tolerance
         )
         wrong = {slot for finding in still for slot in finding.slots}
-        ledger.repair(i for i, slots in of_trace.items() if slots and wrong.isdisjoint(slots))
+        tracker.repair(i for i, slots in of_trace.items() if slots and wrong.isdisjoint(slots))
         return [finding for finding in found if wrong & finding.slots or not finding.slots]
 
     def _check_metadata(self, pair: Pair, trusted: bool) -> None:
-        record, first, ledger = self._record, self._records[0], self._ledger
+        record, first, tracker = self._record, self._records[0], self._tracker
         record.stale = metadata.stale_nodes(record.program, pair.after_run)
-        known = {name for f in ledger.faults for name in (*f.nodes, *f.finding.related)}
+        known = {name for f in tracker.faults for name in (*f.nodes, *f.finding.related)}
         suspects = [n for n in record.program.nodes if n in known or _has_new_operator(pair, n)]
-        ledger.add(
+        tracker.add(
             registration_findings(record.program, pair.after_run, record.stale, suspects, known)
         )
-        ledger.settle_metadata(record.stale)
+        tracker.settle_metadata(record.stale)
         if trusted or not metadata.describes_inputs(first.program, first.stale):
             return
-        own = [f for f in ledger.faults if f.finding.stage_index == record.index]
+        own = [f for f in tracker.faults if f.finding.stage_index == record.index]
         at_fault = {name for fault in own for name in (*fault.nodes, *fault.finding.related)}
         if not at_fault.isdisjoint(record.program.attributes):  # Such as weights cast all at once.
             at_fault.update(filter(pair.changes.is_edited, record.program.attributes))
         excused = at_fault | record.program.downstream({n.partition(".")[0] for n in at_fault})
-        ledger.add(metadata.stale_findings(pair, record.stale, self._last.stale, excused))
+        tracker.add(metadata.stale_findings(pair, record.stale, self._last.stale, excused))
 
 
 def _has_new_operator(pair: Pair, name: str) -> bool:

@@ -14,7 +14,7 @@ _NUMERIC = ("shape", "dtype", "nonfinite", "values")
 BEHAVIOUR = (*_NUMERIC, "layout", "aliasing", "mutation")
 
 
-class Ledger:
+class FaultTracker:
     """The faults of all earlier stages, brought up to date for a new one."""
 
     def __init__(self, earlier: Sequence[StageRecord], record: StageRecord) -> None:

@@ -13,9 +13,9 @@ from workbench.checks.operators import registration_findings
 from workbench.checks.raised import raised_finding
 from workbench.engine.backends.stage import BackendJudge, BackendRecord
 from workbench.engine.comparison import Judge
-from workbench.engine.faults import Ledger
+from workbench.engine.faults import FaultTracker
 from workbench.errors import WorkbenchError, summarize
-from workbench.execution.cache import Keeper
+from workbench.execution.cache import RunCache
 from workbench.execution.hazards import OUT_OF_MEMORY_HELP, Fatal, OutOfMemory, is_out_of_memory
 from workbench.execution.runner import Runner
 from workbench.graph.lineage import Lineage, inherit_places
@@ -59,26 +59,26 @@ def trace_stage(
         notes += ("the eager model cannot run without data, so the graph is not held against it",)
     record = StageRecord(0, "trace", program, run=run, notes=notes)
     record.unchecked = tuple(unchecked_results(run))
-    ledger = Ledger([], record)
+    tracker = FaultTracker([], record)
     pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
-    ledger.settle_crashes(crashes_in(pair), ())
+    tracker.settle_crashes(crashes_in(pair), ())
     if not (is_own_reference or run.crashes):
         found = plain.against_eager(eager, program, run, runner, tolerance)
         if found and not plain.same_results(eager, capturer.run_eager(program)):
             record.unchecked += ("the model gives other results on every call, even when seeded",)
         else:
-            ledger.add(found)
+            tracker.add(found)
     record.stale = metadata.stale_nodes(program, run)
-    at_fault = {name for fault in ledger.faults for name in fault.nodes}
-    ledger.add(registration_findings(program, run, record.stale, program.nodes, at_fault))
+    at_fault = {name for fault in tracker.faults for name in fault.nodes}
+    tracker.add(registration_findings(program, run, record.stale, program.nodes, at_fault))
     if not metadata.describes_inputs(program, record.stale):
         record.notes += ("the graph has no metadata for these inputs, so metadata is not checked",)
     record.drift = plain.drift(eager, run)
     record.exact = record.drift == 0
-    record.faults, record.check_seconds = tuple(ledger.faults), time.perf_counter() - started
-    keeper = Keeper(runner.device, budget)
-    keeper.admit(run, program, runner)
-    return Evaluator(eager, runner, tolerance, keeper), record
+    record.faults, record.check_seconds = tuple(tracker.faults), time.perf_counter() - started
+    cache = RunCache(runner.device, budget)
+    cache.admit(run, program, runner)
+    return Evaluator(eager, runner, tolerance, cache), record
 
 
 def given_stage(
@@ -88,11 +88,11 @@ def given_stage(
     run = runner.run(program)
     record = StageRecord(0, "trace", program, run=run, drift=plain.drift(run, run))
     record.unchecked = tuple(unchecked_results(run))
-    ledger = Ledger([], record)
+    tracker = FaultTracker([], record)
     pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
-    ledger.settle_crashes(crashes_in(pair), ())
-    record.faults, record.stale = tuple(ledger.faults), metadata.stale_nodes(program, run)
-    return Evaluator(run, runner, tolerance, Keeper(runner.device)), record
+    tracker.settle_crashes(crashes_in(pair), ())
+    record.faults, record.stale = tuple(tracker.faults), metadata.stale_nodes(program, run)
+    return Evaluator(run, runner, tolerance, RunCache(runner.device)), record
 
 
 @dataclass(frozen=True)
@@ -100,19 +100,19 @@ class Evaluator:
     eager: Run
     runner: Runner
     tolerance: Tolerance | None
-    keeper: Keeper
+    cache: RunCache
     # `replace` makes a new one, so it lasts for one run of a pipeline, with no user code between.
     _spare: Spare = field(default_factory=Spare, init=False, compare=False, repr=False)
 
     def next_stage(self, records: Records, step: Pass, name: str) -> StageRecord:
-        with self.keeper.in_use():
+        with self.cache.in_use():
             try:
                 record = self._judged(records, step, name)
             except (OutOfMemory, MemoryError, RuntimeError) as error:
                 record = _idle_after(records[-1], name)
                 record.unchecked = (_out_of_memory(error),)
             if record.run is not None and not isinstance(record, BackendRecord):
-                self.keeper.admit(record.run, record.program, replace(self.runner, on_node=_idle))
+                self.cache.admit(record.run, record.program, replace(self.runner, on_node=_idle))
         return record
 
     def _judged(self, records: Records, step: Pass, name: str) -> StageRecord:
@@ -137,15 +137,15 @@ class Evaluator:
             record = self._without_graph(records, step, name, application)
         else:
             record = _follow(records, parent, name, application)
-            record.min_snr, ledger = step.min_snr, Ledger(records, record)
-            if self._is_runnable(record, records[-1], ledger, application):
-                judge = Judge([*records, record], ledger, self.runner, self.eager, self.tolerance)
+            record.min_snr, tracker = step.min_snr, FaultTracker(records, record)
+            if self._is_runnable(record, records[-1], tracker, application):
+                judge = Judge([*records, record], tracker, self.runner, self.eager, self.tolerance)
                 try:
                     judge.run_and_compare(trusts_metadata=step.is_builtin)
                 except (OutOfMemory, MemoryError, RuntimeError) as error:
                     record.unchecked = (_out_of_memory(error),)
-                    record.run, ledger = None, Ledger(records, record)
-            record.faults = tuple(ledger.faults)
+                    record.run, tracker = None, FaultTracker(records, record)
+            record.faults = tuple(tracker.faults)
         if isinstance(step, RecordedPass):
             record.unchecked += step.unchecked
             record.faults = tuple(f for f in record.faults if f.finding.kind not in step.excused)
@@ -161,8 +161,8 @@ class Evaluator:
         assert application.error is not None
         previous = records[-1]
         record = _idle_after(previous, name)
-        ledger, problem = Ledger(records, record), summarize(application.error)
-        broken = [ledger.faults[i].finding for i in ledger.open("crash", "malformed")]
+        tracker, problem = FaultTracker(records, record), summarize(application.error)
+        broken = [tracker.faults[i].finding for i in tracker.open("crash", "malformed")]
         healthy = records[broken[0].stage_index - 1] if broken and broken[0].stage_index else None
         if not application.called:
             record.unchecked = (f"the graph cannot be made into an ExportedProgram: {problem}",)
@@ -176,14 +176,18 @@ class Evaluator:
             finding = raised_finding(application.error, previous.program, False)
             what_happened = finding.cause.rpartition("\n")[0]  # Without what later passes get.
             cause = f"{what_happened}\nthe compiler stopped here"
-            ledger.add([replace(finding, cause=cause, help="mend the pass, and compile again")])
+            tracker.add([replace(finding, cause=cause, help="fix the pass, and compile again")])
         else:
-            ledger.add([raised_finding(application.error, previous.program, step.is_builtin)])
-        record.faults = tuple(ledger.faults)
+            tracker.add([raised_finding(application.error, previous.program, step.is_builtin)])
+        record.faults = tuple(tracker.faults)
         return record
 
     def _is_runnable(
-        self, record: StageRecord, previous: StageRecord, ledger: Ledger, application: Application
+        self,
+        record: StageRecord,
+        previous: StageRecord,
+        tracker: FaultTracker,
+        application: Application,
     ) -> bool:
         if record.program is previous.program and previous.run:
             return True
@@ -194,11 +198,11 @@ class Evaluator:
             found = [Finding("malformed", cause, help="update graph_signature with the graph")]
         if not found:
             if previous.usable:  # Otherwise the broken graph was set aside, not repaired.
-                ledger.repair(ledger.open("malformed"))
+                tracker.repair(tracker.open("malformed"))
             return True
-        known = ledger.open("malformed", "crash") if previous.run is None else []
-        remedies = {ledger.faults[i].finding.help for i in known}  # One for each sort of defect.
-        ledger.add(finding for finding in found if finding.help not in remedies)
+        known = tracker.open("malformed", "crash") if previous.run is None else []
+        remedies = {tracker.faults[i].finding.help for i in known}  # One for each sort of defect.
+        tracker.add(finding for finding in found if finding.help not in remedies)
         record.unchecked = ("the graph cannot be run",)
         return False
 
@@ -234,9 +238,9 @@ class Evaluator:
                 guilty = earlier
         cause = f"every node runs, but calling the generated code raises {summarize(error)}"
         remedy = "look in stage.graph_module.code for an argument that FX cannot write as Python"
-        ledger = Ledger(records, replace(record, changed=False))
-        ledger.add([Finding("crash", cause, help=remedy)], guilty)
-        record.faults = tuple(ledger.faults)
+        tracker = FaultTracker(records, replace(record, changed=False))
+        tracker.add([Finding("crash", cause, help=remedy)], guilty)
+        record.faults = tuple(tracker.faults)
 
 
 def _idle() -> None:

@@ -59,7 +59,7 @@ def _sizes(run: Run) -> dict[int, int]:
     return found
 
 
-class Keeper:
+class RunCache:
     """Stages share most storages, and each is counted once.
 
     The latest run always stays, and room is left for two more like it: that of the next stage,
@@ -95,10 +95,10 @@ class Keeper:
         if key in self._runs:
             self._runs[key] = self._runs.pop(key)
             return
-        sizes, keeper = _sizes(run), weakref.ref(self)
+        sizes, cache = _sizes(run), weakref.ref(self)
 
         def forget(_: object) -> None:
-            if alive := keeper():
+            if alive := cache():
                 alive._forget(key)
 
         self._runs[key] = weakref.ref(run, forget), sizes

@@ -13,7 +13,7 @@ from workbench.execution.hazards import Site, guarded
 from workbench.execution.randomness import generators, seeded
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import op_name
-from workbench.graph.run import Setting
+from workbench.graph.run import BodyCall
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
 
@@ -37,7 +37,9 @@ def call_node(
     return guarded(site, given, lambda: target(*args, **kwargs))
 
 
-def overhear(body: nn.Module, names: list[str], device: torch.device, calls: list[Setting]) -> None:
+def overhear(
+    body: nn.Module, names: list[str], device: torch.device, calls: list[BodyCall]
+) -> None:
     """Note what a body is called with, so that it can be run again node by node."""
     forward = body.forward
 
@@ -46,7 +48,7 @@ def overhear(body: nn.Module, names: list[str], device: torch.device, calls: lis
         if real and not kwargs and len(args) == len(names) and len(calls) < MOST_BODY_CALLS:
             casting = device.type != "meta" and torch.is_autocast_enabled(device.type)
             calls.append(
-                Setting(
+                BodyCall(
                     Inputs(map_tensors(Copier(Tensor.clone), args), tuple(names)),
                     [generator.get_state() for generator in generators([device])],
                     torch.get_autocast_dtype(device.type) if casting else None,
@@ -58,7 +60,7 @@ def overhear(body: nn.Module, names: list[str], device: torch.device, calls: lis
 
 
 @contextlib.contextmanager
-def surroundings(device: torch.device, seed: int, setting: Setting | None) -> Iterator[None]:
+def surroundings(device: torch.device, seed: int, setting: BodyCall | None) -> Iterator[None]:
     """Those of a fresh run, or else those in which a body was called."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())

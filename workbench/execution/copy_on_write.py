@@ -16,7 +16,7 @@ def _stand_in(certain: Collection[int], data: Tensor) -> Tensor:
     return data.clone() if storage_id(data) in certain else _torch.copy_on_write(data)
 
 
-class Shadow:
+class CopyOnWrite:
     def __init__(self, certain: Iterable[Tensor], possible: Iterable[Tensor]) -> None:
         self._certain = {storage_id(tensor): tensor for tensor in certain}
         self._covered = self._certain.keys() | {storage_id(tensor) for tensor in possible}

@@ -13,7 +13,7 @@ from torch.fx import Node
 from workbench import _torch
 from workbench.execution import randomness
 from workbench.execution.calls import call_node, overhear, surroundings
-from workbench.execution.copy_on_write import Shadow
+from workbench.execution.copy_on_write import CopyOnWrite
 from workbench.execution.hazards import NotTried
 from workbench.execution.memory import Memory
 from workbench.execution.stopwatch import Stopwatch
@@ -21,7 +21,7 @@ from workbench.graph.effects import Effects, effects_of, inputs_named, needs_dat
 from workbench.graph.inputs import Inputs
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, Program
-from workbench.graph.run import Result, Run, Setting, Slot, Step, output_labels
+from workbench.graph.run import BodyCall, NodeRun, Result, Run, Slot, output_labels
 from workbench.tensors.nested import components
 from workbench.tensors.storage import Block, Copier, Pool, rebase
 from workbench.tensors.values import is_plain, map_tensors, storage_id, tensors_in
@@ -43,11 +43,11 @@ class Execution:
         previous: Run | None = None,
         state: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.program, self.steps = program, dict[str, Step]()
+        self.program, self.steps = program, dict[str, NodeRun]()
         self._inputs, self._device = inputs, device
         self._generators = randomness.generators([device])
         self._memory, self._stopwatch = Memory(), Stopwatch(device)
-        self._known: dict[Hashable, list[Step]] = defaultdict(list)
+        self._known: dict[Hashable, list[NodeRun]] = defaultdict(list)
         # Jagged tensors of different runs cannot be combined, though their offsets be equal.
         earlier = list(previous.steps.values()) if previous and not previous.has_jagged else []
         for step in reversed(earlier):
@@ -63,13 +63,13 @@ class Execution:
         self._last_use = {i: name for name, call in program.calls.items() for i in call.inputs}
         self._finished: list[str] = []
 
-    def step(self, name: str) -> Step:
+    def step(self, name: str) -> NodeRun:
         for dead in self._finished:
             self._memory.release(dead)
         node, inputs = self.program.nodes[name], self.program.calls[name].inputs
         if node.op in CALLS:
             ready = all(source in self._memory.values for source in inputs)
-            step = self._call(node) if ready else Step()
+            step = self._call(node) if ready else NodeRun()
         else:
             step = self._read(node)
         self.steps[name] = step
@@ -90,10 +90,10 @@ class Execution:
 
     def overwrite(self, name: str, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Put other numbers in the tensors of the node that just ran. Strides and aliases stay."""
-        shadow = Shadow([target for target, _ in pairs], [])
+        cow = CopyOnWrite([target for target, _ in pairs], [])
         writers = {storage_id(t): self._memory.writers.get(storage_id(t), ()) for t, _ in pairs}
         for target, numbers in pairs:
-            covered = shadow.cover(target)
+            covered = cow.cover(target)
             for dim, stride in enumerate(target.stride() if is_plain(target) else ()):
                 if stride == 0 and target.shape[dim] > 1:  # Expanded: one write serves them all.
                     covered, numbers = covered.narrow(dim, 0, 1), numbers.narrow(dim, 0, 1)
@@ -101,14 +101,14 @@ class Execution:
             parts = [components(t) if nested else [t] for t in (covered, numbers)]
             for part, source in zip(*parts, strict=True):
                 part.copy_(source)
-        shadow.commit(name, self._memory, self._pool)
-        for storage, block in shadow.written.items():
+        cow.commit(name, self._memory, self._pool)
+        for storage, block in cow.written.items():
             self._memory.writers[block.id] = writers[storage]
         self.steps[name] = replace(
             self.steps[name], value=self._memory.values[name], reusable=False
         )
 
-    def _read(self, node: Node) -> Step:
+    def _read(self, node: Node) -> NodeRun:
         if node.op == "output":
             live = [n.name for n in node.all_input_nodes if n.name in self._memory.values]
             return self._seen(live)
@@ -117,20 +117,20 @@ class Execution:
         else:
             slot = Slot("attribute", str(node.target))
         if slot in self._memory.values:
-            return Step(self._memory.values[slot], has_value=True)
+            return NodeRun(self._memory.values[slot], has_value=True)
         value = self.program.attributes[node.name]
-        return Step(value.clone_state() if isinstance(value, torch.Generator) else value, True)
+        return NodeRun(value.clone_state() if isinstance(value, torch.Generator) else value, True)
 
-    def _seen(self, inputs: list[str] | tuple[str, ...]) -> Step:
+    def _seen(self, inputs: list[str] | tuple[str, ...]) -> NodeRun:
         memory = self._memory
-        step = Step(inputs={name: memory.values[name] for name in inputs})
+        step = NodeRun(inputs={name: memory.values[name] for name in inputs})
         if memory.writers:
             step.writers = tuple(
                 dict.fromkeys(w for i in inputs for w in memory.writers_seen_by(i))
             )
         return step
 
-    def _call(self, node: Node) -> Step:
+    def _call(self, node: Node) -> NodeRun:
         memory, call = self._memory, self.program.calls[node.name]
         step = self._seen(call.inputs)
         if node.op != "call_module" and isinstance(node.target, Hashable):
@@ -145,14 +145,14 @@ class Execution:
         self._compute(node, step, effects_of(node))
         return step
 
-    def _compute(self, node: Node, step: Step, effects: Effects) -> None:
-        heard: dict[str, list[Setting]] = {}
-        shadow = self._shadow(node, step, effects)
+    def _compute(self, node: Node, step: NodeRun, effects: Effects) -> None:
+        heard: dict[str, list[BodyCall]] = {}
+        cow = self._copy_on_write(node, step, effects)
         values, module = step.inputs, None
-        if shadow:
-            values = {name: map_tensors(shadow.cover, value) for name, value in values.items()}
+        if cow:
+            values = {name: map_tensors(cow.cover, value) for name, value in values.items()}
             for name, modules in self._modules(node, step).items():
-                values[name] = self._private_copy(*modules, shadow, heard)
+                values[name] = self._private_copy(*modules, cow, heard)
             module = values.get(node.name)
         before = randomness.state_of(self._generators) if effects.may_draw else None
         self._stopwatch.start()
@@ -171,17 +171,17 @@ class Execution:
             return
         if effects.uninitialised:
             poison(value)
-        if shadow:
+        if cow:
             held = {name: self._memory.storages[name] for name in step.inputs}
-            shadow.commit(node.name, self._memory, self._pool)
-            value = map_tensors(shadow.settle, value)
-            step.wrote = tuple(name for name in held if shadow.written.keys() & held[name])
-            step.blocks = tuple(shadow.written.values())
+            cow.commit(node.name, self._memory, self._pool)
+            value = map_tensors(cow.settle, value)
+            step.wrote = tuple(name for name in held if cow.written.keys() & held[name])
+            step.blocks = tuple(cow.written.values())
         step.value, step.has_value = self._intern(value, step), True
-        wrote = bool(shadow and shadow.written)
+        wrote = bool(cow and cow.written)
         step.reusable = not (effects.opaque or wrote or step.drew_from is not None)
 
-    def _modules(self, node: Node, step: Step) -> dict[str, tuple[str, nn.Module]]:
+    def _modules(self, node: Node, step: NodeRun) -> dict[str, tuple[str, nn.Module]]:
         """The modules that a node calls or is given, with their paths."""
         held = {**step.inputs, node.name: self.program.attributes.get(node.name)}
         return {
@@ -194,7 +194,7 @@ class Execution:
         slots = {Slot("attribute", f"{path}.{n}"): t for n, t in named_tensors(module).items()}
         return {id(tensor): self._memory.values.get(slot, tensor) for slot, tensor in slots.items()}
 
-    def _shadow(self, node: Node, step: Step, effects: Effects) -> Shadow | None:
+    def _copy_on_write(self, node: Node, step: NodeRun, effects: Effects) -> CopyOnWrite | None:
         if not (effects.opaque or effects.writes or effects.may_write):
             return None
         certain = [step.inputs[name] for name in inputs_named(node, effects.writes)]
@@ -203,19 +203,19 @@ class Execution:
             possible = [*step.inputs.values(), *states]
         else:
             possible = [step.inputs[name] for name in inputs_named(node, effects.may_write)]
-        return Shadow(tensors_in(certain), tensors_in(possible))
+        return CopyOnWrite(tensors_in(certain), tensors_in(possible))
 
     def _private_copy(
-        self, path: str, module: nn.Module, shadow: Shadow, heard: dict[str, list[Setting]]
+        self, path: str, module: nn.Module, cow: CopyOnWrite, heard: dict[str, list[BodyCall]]
     ) -> nn.Module:
         state = self._state_of(path, module)
-        copy = copy_module(module, lambda tensor: shadow.cover(state.get(id(tensor), tensor)))
+        copy = copy_module(module, lambda tensor: cow.cover(state.get(id(tensor), tensor)))
         if path in self.program.bodies:
             names = self.program.bodies[path].placeholders
             overhear(copy, names, self._device, heard.setdefault(path, []))
         return copy
 
-    def _run_body(self, path: str, setting: Setting) -> Run:
+    def _run_body(self, path: str, setting: BodyCall) -> Run:
         body = self.program.bodies[path]
         with surroundings(self._device, randomness.SEED, setting):
             execution = Execution(body, setting.inputs, self._device)
@@ -223,7 +223,7 @@ class Execution:
                 execution.step(name)
         return replace(execution.finish(), setting=setting)
 
-    def _intern(self, value: Any, step: Step) -> Any:
+    def _intern(self, value: Any, step: NodeRun) -> Any:
         homes: dict[int, Block] = {}
         for tensor in tensors_in(value):
             if (storage := storage_id(tensor)) not in self._pool.claimed and storage not in homes:

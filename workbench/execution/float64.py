@@ -15,7 +15,7 @@ from workbench.execution.randomness import seeded
 from workbench.graph.effects import effects_of
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import CALLS, Program
-from workbench.graph.run import Step
+from workbench.graph.run import NodeRun
 from workbench.tensors.nested import dense_parts
 from workbench.tensors.storage import Copier, rebase, whole_storage
 from workbench.tensors.values import (
@@ -82,7 +82,7 @@ def _noise(device: torch.device) -> Tensor:
     return period.repeat(2).to(device)
 
 
-class Precise:
+class Float64Region:
     """Float64 values for the nodes of one run.
 
     A region reaches back from a node to the nodes for which `is_given` holds, and starts from their
@@ -90,7 +90,7 @@ class Precise:
     """
 
     def __init__(
-        self, program: Program, steps: Mapping[str, Step], is_given: Callable[[str], bool]
+        self, program: Program, steps: Mapping[str, NodeRun], is_given: Callable[[str], bool]
     ) -> None:
         self._program, self._steps, self._is_given = program, steps, is_given
         self._values: dict[Hashable, Any] = {}
@@ -191,7 +191,9 @@ class Precise:
     def _hold_choices(value: Any, unshaken: Any) -> Any:
         """Keep comparisons and indices as they were: a flipped tie is not rounding noise."""
         if isinstance(value, (tuple, list)):
-            return [Precise._hold_choices(*pair) for pair in zip(value, unshaken, strict=True)]
+            return [
+                Float64Region._hold_choices(*pair) for pair in zip(value, unshaken, strict=True)
+            ]
         return value if is_inexact(value) else unshaken
 
     def _given(self, value: Any, name: str, shake: int) -> Any:

@@ -65,19 +65,19 @@ class Placement:
         return self._copier(tensor) if is_plain(tensor) else tensor.to(self.device)
 
     def program(self, program: Program) -> Program:
-        """The program as it runs: on the device, and with each node's meaning as its target."""
-        if not (self.moves or any(body.meanings for _, body in program.walk())):
+        """The program as it runs: on the device, and with each node's override as its target."""
+        if not (self.moves or any(body.overrides for _, body in program.walk())):
             return program
         if program not in self._programs:
             module = copy_module(program.module, self.value)
-            meanings = {prefix[:-1]: body.meanings for prefix, body in program.walk()}
+            overrides = {prefix[:-1]: body.overrides for prefix, body in program.walk()}
             for path, graph_module in graph_modules(module):
                 for node in graph_module.graph.nodes:
                     if self.moves:
                         self._move_arguments(node)
-                    if meaning := meanings.get(path, {}).get(node.name):
-                        node.target = meaning.target
-                        node.meta.pop(meaning.meta_key, None)
+                    if override := overrides.get(path, {}).get(node.name):
+                        node.target = override.target
+                        node.meta.pop(override.meta_key, None)
                 graph_module.recompile()
             self._programs[program] = Program(module)
         return self._programs[program]

@@ -16,7 +16,7 @@ from workbench.graph.inputs import Inputs, call_arguments
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
-from workbench.graph.run import Run, Setting, plain_run
+from workbench.graph.run import BodyCall, Run, plain_run
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
 
@@ -27,14 +27,14 @@ class Runner:
     inputs: Inputs
     reuse: bool = True
     seed: int = SEED
-    setting: Setting | None = None
+    setting: BodyCall | None = None
     on_node: Callable[[], None] = lambda: None
 
     @property
     def device(self) -> torch.device:
         return self.placement.device
 
-    def for_body(self, setting: Setting) -> "Runner":
+    def for_body(self, setting: BodyCall) -> "Runner":
         """Runs a body as it was called. The body must come from a placed program."""
         return Runner(
             Placement(self.device, self.device), setting.inputs, self.reuse, SEED, setting

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from workbench.graph.lineage import Lineage
-from workbench.graph.overrides import meaning_of
+from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import Run
 from workbench.tensors.values import aspect, identity, is_plain, show_aspect
@@ -20,7 +20,7 @@ ABSENT = "(absent)"
 
 @dataclass(frozen=True)
 class Field:
-    kind: Literal["op", "argument", "input", "attribute", "meaning", "shape", "dtype", "strides"]
+    kind: Literal["op", "argument", "input", "attribute", "override", "shape", "dtype", "strides"]
     name: str
     before: str
     after: str
@@ -28,7 +28,7 @@ class Field:
     @property
     def is_edit(self) -> bool:
         """Whether the pass made this change itself, rather than causing it upstream."""
-        return self.kind in ("op", "argument", "input", "attribute", "meaning")
+        return self.kind in ("op", "argument", "input", "attribute", "override")
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def show_call(node: Node, rename: Callable[[str], str] = str) -> str:
     if node.op == "output":
         return f"return {show_argument(args[0] if args else None)}"
     parts = [*map(show_argument, args), *(f"{k}={show_argument(v)}" for k, v in kwargs.items())]
-    meaning = meaning_of(node)
-    remark = f"  # runs as {meaning.text}" if meaning and meaning.function else ""
+    override = override_of(node)
+    remark = f"  # runs as {override.text}" if override and override.function else ""
     return f"{rename(node.name)} = {op_name(node)}({', '.join(parts)}){remark}"
 
 
@@ -149,9 +149,9 @@ class Changes:
         elif new.op != "placeholder" and (new.op != old.op or new.target != old.target):
             fields.append(Field("op", "op", op_name(old), op_name(new)))
         call, old_call = after.calls[name], before.calls[old_name]
-        if call.meaning != old_call.meaning:
-            texts = [c.meaning.text if c.meaning else "its operator" for c in (old_call, call)]
-            fields.append(Field("meaning", "runs as", *texts))
+        if call.override != old_call.override:
+            texts = [c.override.text if c.override else "its operator" for c in (old_call, call)]
+            fields.append(Field("override", "runs as", *texts))
         same_inputs = len(call.inputs) == len(old_call.inputs) and all(
             map(self._is_same_input, call.inputs, old_call.inputs)
         )
@@ -209,13 +209,13 @@ class Changes:
 
     @cached_property
     def fused(self) -> dict[str, str]:
-        """Removed nodes that follow one whose meaning changed, each with that one's old name."""
+        """Removed nodes that follow one whose override changed, each with that one's old name."""
         before, after = self.before.program, self.after.program
         homes = {
             old: old
-            for new in after.meanings
+            for new in after.overrides
             if (old := self.lineage.same.get(new))
-            and before.meanings.get(old) != after.meanings[new]
+            and before.overrides.get(old) != after.overrides[new]
         }
         for name in self.removed if homes else ():
             for source in before.calls[name].inputs:

@@ -1,4 +1,4 @@
-"""How a node runs, where a backend gives it a meaning that eager execution cannot see."""
+"""Overrides: how a node runs where its backend reads more into it than eager execution does."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from workbench.tensors.values import identity, tensors_in
 
 
 @dataclass(frozen=True)
-class Meaning:
-    """Equal meanings run alike. Without a function, `text` says why the node cannot be run."""
+class Override:
+    """Equal overrides run alike. Without a function, `text` says why the node cannot be run."""
 
     text: str
     function: Callable[..., Any] | None = None
@@ -40,7 +40,7 @@ _RULES: list["Rule"] = []
 class Rule:
     """In force until `remove` is called, or until the end of its `with` block."""
 
-    meaning_of: Callable[[Node], Meaning | None]
+    override_of: Callable[[Node], Override | None]
 
     def remove(self) -> None:
         if self in _RULES:
@@ -53,17 +53,17 @@ class Rule:
         self.remove()
 
 
-def add_rule(meaning_of: Callable[[Node], Meaning | None]) -> Rule:
-    """The latest rule that gives a meaning wins."""
-    _RULES.insert(0, Rule(meaning_of))
+def add_rule(override_of: Callable[[Node], Override | None]) -> Rule:
+    """The latest rule that gives an override wins."""
+    _RULES.insert(0, Rule(override_of))
     return _RULES[0]
 
 
-def meaning_of(node: Node) -> Meaning | None:
+def override_of(node: Node) -> Override | None:
     if node.op == "call_function":
         for rule in _RULES:
-            if meaning := rule.meaning_of(node):
-                return meaning
+            if override := rule.override_of(node):
+                return override
     return None
 
 
@@ -87,18 +87,18 @@ def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
         )
     name = getattr(function, "__name__", type(function).__name__)
 
-    def of_operator(node: Node) -> Meaning | None:
+    def of_operator(node: Node) -> Override | None:
         if subject is not node.target and subject is not getattr(node.target, "overloadpacket", 0):
             return None
-        return Meaning(name if function else "it is declared to run only on its backend", function)
+        return Override(name if function else "it is declared to run only on its backend", function)
 
-    def of_marked(node: Node) -> Meaning | None:
+    def of_marked(node: Node) -> Override | None:
         if (value := node.meta.get(subject)) is None:
             return None
         if function is None:
-            return Meaning(f"its meta[{subject!r}] is declared to run only on its backend")
+            return Override(f"its meta[{subject!r}] is declared to run only on its backend")
         # Passes copy metadata, so a value is known by how it prints. A tensor prints only in part.
         key = node.target, repr(value), identity(tensors_in([value, getattr(value, "__dict__", 0)]))
-        return Meaning(f"{name}({value!r:.80})", function, key, (value, node.target), subject)
+        return Override(f"{name}({value!r:.80})", function, key, (value, node.target), subject)
 
     return add_rule(of_marked if isinstance(subject, str) else of_operator)

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from workbench import _torch
 from workbench.graph.modules import attribute, named_tensors
-from workbench.graph.overrides import Meaning, meaning_of
+from workbench.graph.overrides import Override, override_of
 from workbench.graph.places import Place
 from workbench.tensors.values import identity
 
@@ -25,7 +25,7 @@ class Call:
 
     literals: Hashable
     inputs: tuple[str, ...]
-    meaning: Meaning | None = None
+    override: Override | None = None
 
 
 def _split(argument: Any, inputs: list[str]) -> Hashable:
@@ -44,7 +44,7 @@ def _split(argument: Any, inputs: list[str]) -> Hashable:
 def call_of(node: Node) -> Call:
     inputs: list[str] = []
     literals = _split(node.args, inputs), _split(node.kwargs, inputs) if node.kwargs else ()
-    return Call(literals, tuple(inputs), meaning_of(node))
+    return Call(literals, tuple(inputs), override_of(node))
 
 
 class Program:
@@ -62,8 +62,8 @@ class Program:
         return named_tensors(self.module)
 
     @cached_property
-    def meanings(self) -> dict[str, Meaning]:
-        return {name: call.meaning for name, call in self.calls.items() if call.meaning}
+    def overrides(self) -> dict[str, Override]:
+        return {name: call.override for name, call in self.calls.items() if call.override}
 
     @cached_property
     def order(self) -> dict[str, int]:

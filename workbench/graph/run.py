@@ -17,7 +17,7 @@ _CONTAINERS = (tuple, list, dict)
 
 
 @dataclass(slots=True)
-class Step:
+class NodeRun:
     """One node's part in a run. Later in-place operators leave its tensors as they were here."""
 
     value: Any = None
@@ -52,7 +52,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Setting:
+class BodyCall:
     """What surrounded one call of a body."""
 
     inputs: Inputs
@@ -64,10 +64,10 @@ class Setting:
 class Run:
     """A plain call, such as the eager model's, has results and no steps."""
 
-    steps: dict[str, Step]
+    steps: dict[str, NodeRun]
     results: dict[Slot, Result]
     blocked: frozenset[Slot] = frozenset()  # Results that a crash kept from being computed.
-    setting: Setting | None = None
+    setting: BodyCall | None = None
     restore: Callable[["Run"], None] | None = field(default=None, repr=False, compare=False)
     outline: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -119,7 +119,7 @@ class Run:
     def body_runs(self, path: str) -> list["Run"]:
         return [run for step in self.steps.values() for run in step.bodies.get(path, ())]
 
-    def find(self, full_name: str) -> Step | None:
+    def find(self, full_name: str) -> NodeRun | None:
         """A node's step. In a body that ran several times, the first that failed or the first."""
         if full_name in self.steps:
             return self.steps[full_name]

@@ -11,14 +11,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench._torch import pytree
 from workbench.graph.inputs import Inputs
-from workbench.graph.overrides import Meaning
+from workbench.graph.overrides import Override
 from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run
 from workbench.tensors.values import is_plain, leaves, tensors_in
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     """A graph that takes tensors and returns a tuple. Weights stay attributes."""
 
     program: Program
@@ -31,11 +31,11 @@ class _Builder:
     def __init__(self, program: Program) -> None:
         self.graph, self._program = Graph(), program
         self._given: dict[Node, tuple[str, Tensor]] = {}
-        self._meanings: dict[str, Meaning | None] = {}
+        self._overrides: dict[str, Override | None] = {}
 
     def copy(self, node: Node, copies: Mapping[Node, Any]) -> Node:
         new = self.graph.node_copy(node, copies.__getitem__)
-        self._meanings[new.name] = self._program.calls[node.name].meaning
+        self._overrides[new.name] = self._program.calls[node.name].override
         return new
 
     def take(self, node: Node, value: Any) -> Any:
@@ -53,20 +53,20 @@ class _Builder:
 
         return pytree.tree_map_only(Tensor, placeholder, value)
 
-    def finish(self, outputs: Sequence[Any], results: Sequence[str]) -> Piece:
+    def finish(self, outputs: Sequence[Any], results: Sequence[str]) -> Subgraph:
         self.graph.output(tuple(outputs))
         module = GraphModule(self._program.module, self.graph)
         module.training = False  # A graph's calls do not read it, and exporters warn about it.
         values = tuple(value for _, value in self._given.values())
         sources = tuple(name for name, _ in self._given.values())
         program = Program(module)
-        for name, meaning in self._meanings.items():  # The rules that gave them may be gone.
-            program.calls[name] = replace(program.calls[name], meaning=meaning)
+        for name, override in self._overrides.items():  # The rules that gave them may be gone.
+            program.calls[name] = replace(program.calls[name], override=override)
         program.bodies.update({path: self._program.bodies[path] for path in program.bodies})
-        return Piece(program, Inputs(values, sources), sources, tuple(results))
+        return Subgraph(program, Inputs(values, sources), sources, tuple(results))
 
 
-def whole(program: Program, values: Sequence[Any]) -> Piece:
+def whole(program: Program, values: Sequence[Any]) -> Subgraph:
     """All of a graph. Outputs that are constants are left out."""
     builder, given = _Builder(program), dict(zip(program.placeholders, values, strict=True))
     copies: dict[Node, Any] = {}
@@ -80,7 +80,7 @@ def whole(program: Program, values: Sequence[Any]) -> Piece:
 
 
 class Cutter:
-    """Cuts pieces from a graph that ran. A *unit* is a call with the `getitem`s that unpack it."""
+    """Cuts subgraphs from a graph that ran. A *unit* is a call with its `getitem`s."""
 
     def __init__(self, program: Program, run: Run) -> None:
         self.program, self.run = program, run
@@ -109,7 +109,7 @@ class Cutter:
                 found.update(s for s in sources if self.unit_of.get(s, s) in allowed)
         return found
 
-    def cut(self, *groups: Collection[str], values: Mapping[str, Any] | None = None) -> Piece:
+    def cut(self, *groups: Collection[str], values: Mapping[str, Any] | None = None) -> Subgraph:
         """Groups of units, side by side and unconnected. `values` replace recorded ones."""
         builder, outputs, results = _Builder(self.program), [], []
         for group in map(set, groups):

@@ -17,7 +17,7 @@ _NO_PROBE = "no other input could be tried"
 
 
 @dataclass(frozen=True)
-class Depth:
+class DeepChecks:
     """What it knows of a stage depends on the stages before alone, so it outlasts an `undo`."""
 
     probes: ProbeSearch | None = None
@@ -31,20 +31,20 @@ class Depth:
 
     def following(
         self, pipeline: Pipeline, begin: Callable[[str], None] = lambda _: None
-    ) -> "Depth":
+    ) -> "DeepChecks":
         """Check the stages that are new, and enter the results in their records."""
         if not (self.probes or self.gradients):
             return self
         graphs = pipeline.graphs
-        depth = Depth(
+        deep = DeepChecks(
             self.probes and self.probes.following(graphs, begin),
             self.gradients and self.gradients.following(graphs, begin),
         )
         for record in graphs.records:
-            depth._enter(graphs, record)
+            deep._enter(graphs, record)
         for record in pipeline.records[len(graphs.records) :]:
             _enter_compiled(record, graphs.records[-1])
-        return depth
+        return deep
 
     def _enter(self, pipeline: Pipeline, record: StageRecord) -> None:
         index, probes, gradients = record.index, self.probes, self.gradients

@@ -13,12 +13,12 @@ from workbench.checks.locate.symptoms import describe_gap, difference_between
 from workbench.engine.faults import placed_in
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.execution import Execution
-from workbench.execution.float64 import Precise
+from workbench.execution.float64 import Float64Region
 from workbench.execution.hazards import NotTried
 from workbench.execution.placement import Placement
 from workbench.execution.runner import Runner
 from workbench.graph.program import CALLS, op_name
-from workbench.graph.run import Step
+from workbench.graph.run import NodeRun
 from workbench.results.finding import Finding, Kind
 from workbench.results.stage import StageRecord
 from workbench.tensors.comparison import Tolerance, has_data
@@ -43,10 +43,10 @@ def parting_finding(
     program, home = record.program, runner.placement.home
     first, second = (replace(runner, placement=Placement(home, device)) for device in devices)
     reference, onto_second = first.run(program), Placement(*devices)
-    old = Precise(first.placement.program(program), reference.steps, lambda _: True)
+    old = Float64Region(first.placement.program(program), reference.steps, lambda _: True)
     partings: list[tuple[str, Kind, str]] = []
     with second.execution(program) as execution:
-        new = Precise(execution.program, execution.steps, lambda _: True)
+        new = Float64Region(execution.program, execution.steps, lambda _: True)
         for name, node in program.nodes.items():
             step, expected = execution.step(name), reference.steps[name]
             if node.op not in CALLS:
@@ -69,7 +69,7 @@ def parting_finding(
     return placed_in(record, replace(finding, help=_HELP, title=title, severity=severity))  # type: ignore[arg-type]
 
 
-def _by_failure(name: str, step: Step, expected: Step, devices: Devices) -> Parting:
+def _by_failure(name: str, step: NodeRun, expected: NodeRun, devices: Devices) -> Parting:
     errors = expected.error, step.error
     for error, other, device in zip(errors, errors[::-1], devices, strict=True):
         if error is not None and other is None and not isinstance(error, NotTried):
@@ -89,10 +89,10 @@ def _read_parts(node: Node, value: Any) -> Any:
 
 def _by_result(
     node: Node,
-    step: Step,
-    reference: Step,
+    step: NodeRun,
+    reference: NodeRun,
     devices: Devices,
-    regions: tuple[Precise, Precise],
+    regions: tuple[Float64Region, Float64Region],
     tolerance: Tolerance | None,
 ) -> Parting:
     name, (first, second) = node.name, devices

@@ -59,7 +59,7 @@ def _carry_descriptions(before: Frame, module: GraphModule, level: Level) -> Non
         news[0].meta["desc"] = described
 
 
-class Track:
+class Recorder:
     def __init__(self, root: GraphModule, level: Level) -> None:
         self.frames: list[Frame] = []
         self.root, self.level = root, level

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.probes.probe_set import Row
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
@@ -27,12 +27,10 @@ def probe_table(rows: Sequence[Row]) -> pd.DataFrame:
     return pd.DataFrame([_probe(row) | {"probe": row.probe} for row in rows], columns=columns)
 
 
-def to_dict(snapshot: Snapshot, depth: Depth) -> dict[str, Any]:
+def to_dict(snapshot: Snapshot, deep: DeepChecks) -> dict[str, Any]:
     records, verdict = snapshot.records, snapshot.verdict
     closing = text.closing_lines(records, snapshot.pending, snapshot.disabled)[-1]
-    probes, gradients = (
-        (depth.probes, depth.gradients) if depth.is_through(records) else (None, None)
-    )
+    probes, gradients = (deep.probes, deep.gradients) if deep.is_through(records) else (None, None)
     findings = sorted(snapshot.findings, key=lambda finding: finding.stage_index)
     return {
         "version": VERSION,

@@ -79,20 +79,20 @@ class Picture:
         )
 
     def _logical(self, shown: list[int]) -> str:
-        pieces, last = [], -1
+        subgraphs, last = [], -1
         for _, run in groupby(shown, lambda element: element // self.run_length):
             cells = []
             for element in run:
                 cells.append(_GAP * (element > last + 1) + self._cell([element]))
                 last = element
             space = 10 if self.count <= _DRAWN_WHOLE else 1
-            pieces.append(f'<span style="display:inline-block;margin-right:{space}px">')
-            pieces += cells
-            pieces.append(_GAP * (last == shown[-1] < self.count - 1) + "</span>")
-        return "".join(pieces)
+            subgraphs.append(f'<span style="display:inline-block;margin-right:{space}px">')
+            subgraphs += cells
+            subgraphs.append(_GAP * (last == shown[-1] < self.count - 1) + "</span>")
+        return "".join(subgraphs)
 
     def _walk(self, walk: Walk) -> str:
-        pieces = [self._cell(walk.elements[:1])]
+        subgraphs = [self._cell(walk.elements[:1])]
         for step, element in zip(walk.steps, walk.elements[1:], strict=True):
             if step is None:
                 arrow = _GAP
@@ -101,8 +101,8 @@ class Picture:
                 style = f"{_PIECE};padding:0 2px;line-height:1.1;font-size:10px"
                 style += "" if even else f";color:{_RED};font-weight:bold"
                 arrow = f'<span style="{style}">{step:+}<br>{"→" if even else "✗"}</span>'
-            pieces.append(f'<span style="{_PIECE}">{arrow}{self._cell([element])}</span>')
-        return "".join(pieces)
+            subgraphs.append(f'<span style="{_PIECE}">{arrow}{self._cell([element])}</span>')
+        return "".join(subgraphs)
 
 
 def _section(title: str, hint: str, content: str) -> str:

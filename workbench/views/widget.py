@@ -9,13 +9,13 @@ import traitlets
 
 from workbench.errors import WorkbenchError, summarize
 from workbench.views import assets
-from workbench.views.model.controller import ACTIONS, Desk
+from workbench.views.model.controller import ACTIONS, Controller
 
 
 class Shown(Protocol):
     @property
     def _lock(self) -> AbstractContextManager[Any]: ...
-    def _desk(self) -> Desk: ...
+    def _controller(self) -> Controller: ...
 
 
 class Workbench(anywidget.AnyWidget):
@@ -26,8 +26,8 @@ class Workbench(anywidget.AnyWidget):
     static_class = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, lowering: Shown) -> None:
-        self._guard, self._desk, self._revision = lowering._lock, lowering._desk(), 0
-        self._stamp, overview, selection = self._desk.state("")
+        self._guard, self._controller, self._revision = lowering._lock, lowering._controller(), 0
+        self._stamp, overview, selection = self._controller.state("")
         super().__init__(
             overview=(overview or {}) | {"revision": 0},
             selection=selection,
@@ -38,7 +38,7 @@ class Workbench(anywidget.AnyWidget):
 
     def follow_lowering(self) -> None:
         with self._guard, self.hold_sync():
-            self._stamp, overview, selection = self._desk.state(self._stamp)
+            self._stamp, overview, selection = self._controller.state(self._stamp)
             if overview is not None:
                 self._revision += 1
                 self.overview = overview | {"revision": self._revision}
@@ -46,7 +46,7 @@ class Workbench(anywidget.AnyWidget):
 
     def _follow_browser(self, change: Any) -> None:
         with self._guard:
-            self._desk.choose(change.new.get("stage"), change.new.get("node"))
+            self._controller.choose(change.new.get("stage"), change.new.get("node"))
 
     def _reply(self, _: object, message: dict[str, Any], buffers: object) -> None:
         reply: dict[str, Any]
@@ -63,5 +63,7 @@ class Workbench(anywidget.AnyWidget):
         if message["revision"] != self._revision:
             raise WorkbenchError("the pipeline has changed since", "try again")
         kind = message["kind"]
-        handle = self._desk.act if kind in ACTIONS and kind != "save" else self._desk.ask
+        handle = (
+            self._controller.act if kind in ACTIONS and kind != "save" else self._controller.ask
+        )
         return handle(kind, message["parameters"])

@@ -19,7 +19,7 @@ import torch
 from workbench import _torch
 from workbench.api.fix import Fix
 from workbench.api.isolation import transport
-from workbench.api.isolation.current_call import Beacon
+from workbench.api.isolation.current_call import CurrentCall
 from workbench.api.isolation.watchdog import Lessons, Watchdog
 from workbench.api.lowering import Lowering
 from workbench.api.stage import Stage
@@ -27,9 +27,9 @@ from workbench.errors import WorkbenchError, summarize
 from workbench.execution.hazards import WATCHDOGS
 from workbench.investigate.repro.repro import Repro
 from workbench.views.diff import Diff
-from workbench.views.model.controller import Desk
+from workbench.views.model.controller import Controller
 
-STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Desk)
+STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Controller)
 
 
 class Handle(NamedTuple):
@@ -108,7 +108,7 @@ def _portable(error: BaseException) -> BaseException:
 def serve(
     files: tuple[int, int, int], start: Callable[[Connection], tuple[list[Request], Lessons]]
 ) -> NoReturn:
-    """`files` are the socket, the beacon and the file for tracebacks."""
+    """`files` are the socket, the shared memory and the file for tracebacks."""
 
     def work() -> None:
         connection = Connection(files[0])
@@ -118,7 +118,7 @@ def serve(
             except Exception as error:
                 connection.send_bytes(transport.dumps(Reply(None, _portable(error), False)))
                 return
-            watchdog = Watchdog(Beacon(files[1]), lessons)
+            watchdog = Watchdog(CurrentCall(files[1]), lessons)
             WATCHDOGS[:] = [watchdog]
             server = _Server(watchdog)
             for request in requests:

@@ -19,7 +19,7 @@ class Attempt(NamedTuple):
     death: str = ""  # Set by a child that ends itself.
 
 
-class Beacon:
+class CurrentCall:
     def __init__(self, file: int) -> None:
         self._memory, self._count = mmap.mmap(file, SIZE), 0
 

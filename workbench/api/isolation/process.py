@@ -20,7 +20,7 @@ import torch
 from workbench import _torch
 from workbench.api.isolation import child, current_call, transport
 from workbench.api.isolation.child import Reply, Request
-from workbench.api.isolation.current_call import Attempt, Beacon
+from workbench.api.isolation.current_call import Attempt, CurrentCall
 from workbench.api.isolation.watchdog import KILLED_FOR_MEMORY, Lessons
 from workbench.errors import WorkbenchError, summarize
 from workbench.graph.places import is_user_file
@@ -57,7 +57,7 @@ class Process:
         ours, theirs = socket.socketpair()
         shared, self._log = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
         shared.truncate(current_call.SIZE)
-        self._beacon = Beacon(shared.fileno())
+        self._current = CurrentCall(shared.fileno())
         files = theirs.fileno(), shared.fileno(), self._log.fileno()
         self._pid = _spawn(files) if spawn else _fork(files, requests, lessons)
         theirs.close()
@@ -83,7 +83,7 @@ class Process:
             # A process that the child started may hold the socket open.
             if (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
                 raise self._death(ended[1])
-            count, attempt = self._beacon.read()
+            count, attempt = self._current.read()
             if count != seen:
                 seen, since = count, time.monotonic()
                 if attempt:
@@ -98,7 +98,7 @@ class Process:
                     raise Died(attempt, how, hung=True)
 
     def _death(self, status: int) -> Died:
-        attempt, code = self._beacon.read()[1], os.waitstatus_to_exitcode(status)
+        attempt, code = self._current.read()[1], os.waitstatus_to_exitcode(status)
         if attempt and attempt.death:
             return Died(attempt, attempt.death)
         if code == -signal.SIGKILL:

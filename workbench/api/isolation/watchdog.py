@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.api.isolation.current_call import Attempt, Beacon
+from workbench.api.isolation.current_call import Attempt, CurrentCall
 from workbench.execution.hazards import Fatal, NotTried, OutOfMemory, Site
 from workbench.tensors.comparison import numbers_of
 from workbench.tensors.values import facts_of, identity, leaves
@@ -40,8 +40,8 @@ def _digest(value: Any) -> str:
 
 
 class Watchdog:
-    def __init__(self, beacon: Beacon, lessons: Lessons) -> None:
-        self._beacon, self._lessons = beacon, lessons
+    def __init__(self, current: CurrentCall, lessons: Lessons) -> None:
+        self._current, self._lessons = current, lessons
         self._open: list[Attempt] = []
         self.begin(0)
 
@@ -63,12 +63,12 @@ class Watchdog:
             raise NotTried("has been fatal too often")
         short = site._replace(what=site.what[:2000], node=site.node[:2000])
         self._open.append(Attempt(short, key, self._request))
-        self._beacon.show(self._open[-1])
+        self._current.show(self._open[-1])
 
     def leave(self) -> None:
         self._open.pop()
-        self._beacon.show(self._open[-1] if self._open else None)
+        self._current.show(self._open[-1] if self._open else None)
 
     def give_up(self, reason: str) -> None:
-        self._beacon.show(self._open[-1]._replace(death=reason))
+        self._current.show(self._open[-1]._replace(death=reason))
         os._exit(1)

@@ -116,7 +116,7 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
             why.help = why.help or f"restore {item.name}={item.before} at `{name}`"
         elif item.kind == "input":
             why.lines.append(f"{subject} was `{item.before}` and is now `{item.after}`")
-        elif item.kind == "meaning":
+        elif item.kind == "override":
             why.lines.append(f"`{name}` ran as {item.before} and now runs as {item.after}")
             fused = [old for old, home in pair.changes.fused.items() if home == change.origin]
             if fused:

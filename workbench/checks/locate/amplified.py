@@ -9,7 +9,7 @@ from workbench.checks.explain.explanation import finding_at
 from workbench.checks.locate.pair import Pair
 from workbench.checks.locate.replay import Replay, all_rounding, judge_nodes, take_numbers
 from workbench.checks.locate.symptoms import Symptom, describe_gap, difference_between
-from workbench.execution.float64 import Precise
+from workbench.execution.float64 import Float64Region
 from workbench.results.finding import Finding
 from workbench.tensors import rounding
 from workbench.tensors.comparison import computable, gap, is_numeric, numbers_of, same_shape
@@ -63,7 +63,7 @@ def _judge_whole_graphs(pair: Pair, replay: Replay, symptom: Symptom) -> bool | 
             # State that is written in parts has no one node to compute again.
             return None if rounding.plainly_rounding(apart / _WORTH_A_LOOK, old.value) else False
         placed = pair.runner.placement.program(program)
-        regions.append((Precise(placed, run.steps, lambda _: False), result.node))
+        regions.append((Float64Region(placed, run.steps, lambda _: False), result.node))
     judgements = judge_nodes(new.value, old.value, *regions)
     if all_rounding(judgements):
         return None

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.checks.locate.pair import Pair, roots_of
 from workbench.checks.locate.symptoms import Symptom, difference_between
 from workbench.execution.execution import Execution
-from workbench.execution.float64 import Precise
+from workbench.execution.float64 import Float64Region
 from workbench.execution.runner import borrow
 from workbench.graph.program import CALLS
 from workbench.graph.run import Run
@@ -26,7 +26,7 @@ _GROSS = 0.05  # A distance that float32 rounding explains only under heavy canc
 
 
 def judge_nodes(
-    new_value: Any, old_value: Any, new: tuple[Precise, str], old: tuple[Precise, str]
+    new_value: Any, old_value: Any, new: tuple[Float64Region, str], old: tuple[Float64Region, str]
 ) -> list[rounding.Judgement | None]:
     """A judgement for each leaf that differs, or None where rounding is out of the question."""
     (new_region, new_name), (old_region, old_name) = new, old
@@ -94,12 +94,12 @@ class Replay:
         self._tainted: set[str] = set()
         self._judged: set[tuple[str, str]] = set()
         placed = pair.runner.placement.program
-        self._old = Precise(
+        self._old = Float64Region(
             placed(pair.before), pair.before_run.steps, self._matched_old.__contains__
         )
         with pair.runner.execution(pair.after, pair.before_run) as execution:
             self._execution = execution
-            self._new = Precise(execution.program, execution.steps, self.matched.__contains__)
+            self._new = Float64Region(execution.program, execution.steps, self.matched.__contains__)
             for name in pair.after.nodes:
                 self._step(name)
                 pair.runner.on_node()

@@ -149,11 +149,11 @@ class Search:
         return replace(_with_line(finding, line, remedy), severity="warning")
 
     def _at(self, finding: Finding, group: Group, verb: str, sites: list[str]) -> Finding:
-        program, piece = self._cutter.program, self._narrower.trial(group).piece
+        program, subgraph = self._cutter.program, self._narrower.trial(group).subgraph
         lines = [finding.cause, f"the smallest subgraph that {verb} when compiled by itself is"]
         lines += [f"  … {len(group) - MOST_UNITS} more"] * (len(group) > MOST_UNITS)
         lines += [f"  {show_call(program.nodes[unit])}" for unit in group[-MOST_UNITS:]]
-        given = zip(piece.sources, piece.inputs.values, strict=True)
+        given = zip(subgraph.sources, subgraph.inputs.values, strict=True)
         if shown := [f"`{name}`: {show_value(value)}" for name, value in given]:
             lines.append(f"it is given {', '.join(shown[:4])}")
         what = "this operator" if len(group) == 1 else "these operators together"

@@ -13,7 +13,7 @@ from workbench.engine.backends.trial import Outcome, beyond_rounding, compile_an
 from workbench.execution.runner import Runner
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.graph.subgraph import Cutter, Piece, whole
+from workbench.graph.subgraph import Cutter, Subgraph, whole
 from workbench.tensors.comparison import Tolerance
 
 MOST_UNITS = 12  # A larger subgraph says too little to name a node for.
@@ -23,13 +23,13 @@ Group = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Trial:
-    piece: Piece
+    subgraph: Subgraph
     outcome: Outcome
     symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
 
     def node_of(self, symptom: Symptom) -> str | None:
         is_output = symptom.slot.kind == "output"
-        return self.piece.results[int(symptom.slot.key)] if is_output else None
+        return self.subgraph.results[int(symptom.slot.key)] if is_output else None
 
 
 class Narrower:
@@ -49,17 +49,17 @@ class Narrower:
         self._failure, self._watches_state = failure, watches_state
         self._trials: dict[Group, Trial] = {}
 
-    def _reference(self, piece: Piece) -> Run:
-        return replace(self._runner, inputs=piece.inputs).run(piece.program, self._cutter.run)
+    def _reference(self, subgraph: Subgraph) -> Run:
+        return replace(self._runner, inputs=subgraph.inputs).run(subgraph.program, self._cutter.run)
 
-    def _try(self, piece: Piece) -> Trial:
-        reference = self._reference(piece)
-        if reference.crashes or not piece.results:
-            return Trial(piece, Outcome(), None)
-        outcome = compile_and_call(self._compile, piece, self._runner)
+    def _try(self, subgraph: Subgraph) -> Trial:
+        reference = self._reference(subgraph)
+        if reference.crashes or not subgraph.results:
+            return Trial(subgraph, Outcome(), None)
+        outcome = compile_and_call(self._compile, subgraph, self._runner)
         results = None if outcome.error else results_of(outcome, reference)
         if results is None:
-            return Trial(piece, outcome, None)
+            return Trial(subgraph, outcome, None)
         # A write to a value at the cut is seen by no caller of the whole graph.
         given = self._cutter.program.placeholders
         results = {
@@ -68,12 +68,12 @@ class Narrower:
             if slot.kind == "output"
             or (
                 self._watches_state
-                and (slot.kind == "attribute" or piece.sources[int(slot.key)] in given)
+                and (slot.kind == "attribute" or subgraph.sources[int(slot.key)] in given)
             )
         }
-        placed = self._runner.placement.program(piece.program)
+        placed = self._runner.placement.program(subgraph.program)
         symptoms = beyond_rounding(results, placed, reference, self._tolerance)
-        return Trial(piece, outcome, tuple(symptoms))
+        return Trial(subgraph, outcome, tuple(symptoms))
 
     def trial(self, group: Collection[str]) -> Trial:
         key = tuple(group)
@@ -155,7 +155,7 @@ class Narrower:
         ahead, both = self.trial(group[:-1]), self.trial(group)
         if ahead.symptoms != () or any(s.difference != "values" for s in both.symptoms or ()):
             return False
-        rounded = dict(zip(ahead.piece.results, ahead.outcome.outputs, strict=True))
+        rounded = dict(zip(ahead.subgraph.results, ahead.outcome.outputs, strict=True))
         last = self._cutter.cut(group[-1:], values=rounded)
         eager = self._reference(last).outputs.values()
         expected = dict(zip(last.results, (result.value for result in eager), strict=False))

@@ -12,11 +12,11 @@ from workbench.checks.locate.pair import Report
 from workbench.engine.backends import findings
 from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.backends.trial import Outcome, beyond_rounding, compile_and_call, results_of
-from workbench.engine.faults import Ledger
+from workbench.engine.faults import FaultTracker
 from workbench.execution.runner import Runner
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import CALLS
-from workbench.graph.run import Result, Run, Slot, Step
+from workbench.graph.run import NodeRun, Result, Run, Slot
 from workbench.graph.subgraph import Cutter, whole
 from workbench.recording.backend import Backend
 from workbench.results.finding import Finding
@@ -51,16 +51,16 @@ class BackendJudge:
         program, started = self._given.program, time.perf_counter()
         record = BackendRecord(len(self._records), name, program, Lineage.unchanged(program))
         record.confirmed = True
-        ledger = Ledger(self._records, record)
+        tracker = FaultTracker(self._records, record)
         if obstacle := self._obstacle():
             record.unchecked = (obstacle,)
         else:
             outcome = self._step.known.get(program) or self._call()
             record.pass_seconds = time.perf_counter() - started
             report = self._judge(outcome, record)
-            ledger.add(report.findings)
+            tracker.add(report.findings)
             record.unchecked = tuple(report.unchecked)
-        record.faults = tuple(ledger.faults)
+        record.faults = tuple(tracker.faults)
         record.check_seconds = time.perf_counter() - started - record.pass_seconds
         return record
 
@@ -74,11 +74,11 @@ class BackendJudge:
 
     def _call(self) -> Outcome:
         program = self._given.program
-        piece = whole(program, self._runner.placement.value(self._runner.inputs.values))
-        outcome = compile_and_call(self._step.function, piece, self._runner)
-        # The piece takes tensors only, so its inputs have other positions.
+        subgraph = whole(program, self._runner.placement.value(self._runner.inputs.values))
+        outcome = compile_and_call(self._step.function, subgraph, self._runner)
+        # The subgraph takes tensors only, so its inputs have other positions.
         state = {
-            Slot("input", program.placeholders.index(piece.sources[int(slot.key)]))
+            Slot("input", program.placeholders.index(subgraph.sources[int(slot.key)]))
             if slot.kind == "input"
             else slot: value
             for slot, value in outcome.state.items()
@@ -132,7 +132,7 @@ class BackendJudge:
 
     def _run_of(self, results: Mapping[Slot, Result], same_graph: bool) -> Run:
         program, reference = self._given.program, self._reference
-        steps = {name: Step() for name in program.nodes}
+        steps = {name: NodeRun() for name in program.nodes}
         if not same_graph:
             return Run(steps, {slot: replace(r, node=None) for slot, r in results.items()})
         for name, node in program.nodes.items():
@@ -141,5 +141,5 @@ class BackendJudge:
         for slot, result in results.items():
             old = reference.results[slot]
             if old.node and identity(reference.steps[old.node].value) == identity(old.value):
-                steps[old.node] = Step(result.value, has_value=True)
+                steps[old.node] = NodeRun(result.value, has_value=True)
         return Run(steps, dict(results))

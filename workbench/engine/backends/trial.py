@@ -13,13 +13,13 @@ from workbench._torch import pytree
 from workbench.checks.locate.replay import all_rounding, judge_nodes
 from workbench.checks.locate.symptoms import Symptom, symptoms_in
 from workbench.execution.calls import surroundings
-from workbench.execution.float64 import Precise
+from workbench.execution.float64 import Float64Region
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.runner import Runner
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
 from workbench.graph.run import Result, Run, Slot
-from workbench.graph.subgraph import Piece
+from workbench.graph.subgraph import Subgraph
 from workbench.tensors import rounding
 from workbench.tensors.comparison import Tolerance, equal, is_numeric
 from workbench.tensors.storage import Copier
@@ -41,14 +41,16 @@ class Outcome:
         return None if self.error is None else (self.compiled, type(self.error))
 
 
-def compile_and_call(compile_function: Callable[..., Any], piece: Piece, runner: Runner) -> Outcome:
+def compile_and_call(
+    compile_function: Callable[..., Any], subgraph: Subgraph, runner: Runner
+) -> Outcome:
     """The backend gets copies of everything, and may ruin them."""
-    bare = Program(piece.program.module)
+    bare = Program(subgraph.program.module)
     for _, body in bare.walk():
-        body.meanings.clear()  # They stand in for the backend, which gets the nodes themselves.
+        body.overrides.clear()  # They stand in for the backend, which gets the nodes themselves.
     module = copy_module(runner.placement.program(bare).module, _lender())
     attributes = named_tensors(module)
-    examples, given = (map_tensors(_lender(), list(piece.inputs.values)) for _ in range(2))
+    examples, given = (map_tensors(_lender(), list(subgraph.inputs.values)) for _ in range(2))
     compiled = None
     try:
         with surroundings(runner.device, runner.seed, None):
@@ -111,7 +113,7 @@ def beyond_rounding(
 ) -> list[Symptom]:
     """Strides and aliasing are not compared: a runtime lays out its own buffers."""
     pairs = {slot: (new, reference.results[slot]) for slot, new in results.items()}
-    precise = Precise(program, reference.steps, lambda _: False)
+    precise = Float64Region(program, reference.steps, lambda _: False)
     return [
         symptom
         for symptom in symptoms_in(pairs, tolerance)
@@ -119,7 +121,7 @@ def beyond_rounding(
     ]
 
 
-def _is_rounding(symptom: Symptom, reference: Run, precise: Precise) -> bool:
+def _is_rounding(symptom: Symptom, reference: Run, precise: Float64Region) -> bool:
     name, new, old = symptom.old.node, symptom.new.value, symptom.old.value
     if symptom.difference != "values" or name is None or not rounding.can_round(old):
         return False

@@ -1,4 +1,4 @@
-"""Turning Inductor's calls to its observers and phases into the frames of a track."""
+"""Turning Inductor's calls to its observers and phases into the frames of a recorder."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from workbench.integrations.inductor import internals, overrides
-from workbench.recording.recorder import Track
+from workbench.recording.recorder import Recorder
 
 _Original = Callable[..., Any]
 
@@ -20,7 +20,7 @@ _Original = Callable[..., Any]
 class _Position:
     """Where one thread is in the compile of one graph."""
 
-    track: Track
+    recorder: Recorder
     phase: str | None = None
     observer: Any = None  # The outermost one that is open. Those inside it are part of its pass.
     function: Any = None  # The pass that an observer is about to call.
@@ -66,14 +66,14 @@ class Hooks:
             yield
 
     @contextlib.contextmanager
-    def following(self, track: Track | None) -> Iterator[None]:
-        outer, self._local.at = self._at, track and _Position(track)
+    def following(self, recorder: Recorder | None) -> Iterator[None]:
+        outer, self._local.at = self._at, recorder and _Position(recorder)
         try:
             yield
         finally:
             self._local.at = outer
-            if track:
-                track.close()
+            if recorder:
+                recorder.close()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -91,31 +91,31 @@ class Hooks:
 
     def _phase(self, phase: str, run: _Original, module: GraphModule, *args: Any, **kw: Any) -> Any:
         at = self._at
-        if at is None or at.phase or not self._begin(at.track, phase, module):
+        if at is None or at.phase or not self._begin(at.recorder, phase, module):
             return run(module, *args, **kw)
-        at.phase, at.track.doing = phase, f"{phase}.start"
+        at.phase, at.recorder.doing = phase, f"{phase}.start"
         try:
             result = run(module, *args, **kw)
         finally:
             at.phase = None
         with self.recording():
-            at.track.move_to(result or module, f"{phase}.end")
-        at.track.phases.append(phase)
-        at.track.doing = "aot_autograd" if phase == "pre_grad" else f"after_{phase}"
+            at.recorder.move_to(result or module, f"{phase}.end")
+        at.recorder.phases.append(phase)
+        at.recorder.doing = "aot_autograd" if phase == "pre_grad" else f"after_{phase}"
         return result
 
-    def _begin(self, track: Track, phase: str, module: GraphModule) -> bool:
+    def _begin(self, recorder: Recorder, phase: str, module: GraphModule) -> bool:
         """False for a body that is compiled by itself."""
         with self.recording():
             is_traced = any("desc" in node.meta for node in module.graph.find_nodes(op="output"))
-            if phase == "joint" and track.level == "dynamo" and is_traced:
+            if phase == "joint" and recorder.level == "dynamo" and is_traced:
                 described = (
                     node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")
                 )
                 has_backward = any(each and each.is_tangent() for each in described)
-                track.move_to(module, "aot_autograd", "joint" if has_backward else "aten")
-            elif phase not in track.phases and (phase == "pre_grad" or module is track.root):
-                track.move_to(module, f"before_{phase}")
+                recorder.move_to(module, "aot_autograd", "joint" if has_backward else "aten")
+            elif phase not in recorder.phases and (phase == "pre_grad" or module is recorder.root):
+                recorder.move_to(module, f"before_{phase}")
             else:
                 return False
         return True
@@ -129,15 +129,15 @@ class Hooks:
         at = self._at
         if at and at.observer is None:
             function, at.function = at.function, None
-            phase, path = at.phase or "freezing", at.track.holds(observer.gm)
-            is_copy = path is None and phase == "pre_grad" and at.track.is_copied_as(observer.gm)
+            phase, path = at.phase or "freezing", at.recorder.holds(observer.gm)
+            is_copy = path is None and phase == "pre_grad" and at.recorder.is_copied_as(observer.gm)
             if is_copy or path is not None:  # Patterns are traced with passes of their own.
                 name = _stage_name(phase, observer.passname, function)
                 with self.recording():
-                    root = observer.gm if is_copy else at.track.root
-                    at.track.move_to(root, f"{phase}.before_{name.removeprefix(f'{phase}.')}")
+                    root = observer.gm if is_copy else at.recorder.root
+                    at.recorder.move_to(root, f"{phase}.before_{name.removeprefix(f'{phase}.')}")
                 at.observer, at.in_body = observer, bool(path)
-                at.track.doing = f"{name}@{path}" if path else name
+                at.recorder.doing = f"{name}@{path}" if path else name
         return run(observer)
 
     def _exit(self, run: _Original, observer: Any, kind: Any, *error: Any) -> Any:
@@ -145,10 +145,10 @@ class Hooks:
         if at and at.observer is observer:
             at.observer = None
             if kind is None:
-                name, phase = at.track.doing, at.phase or "freezing"
+                name, phase = at.recorder.doing, at.phase or "freezing"
                 with self.recording():
-                    at.track.mark(name, even_if_idle=not at.in_body)
-                at.track.doing = f"{phase}.after_{name.removeprefix(f'{phase}.')}"
+                    at.recorder.mark(name, even_if_idle=not at.in_body)
+                at.recorder.doing = f"{phase}.after_{name.removeprefix(f'{phase}.')}"
         return result
 
     def _lower_pattern(self, run: _Original, entry: Any, match: Any, graph: Any, node: Any) -> None:

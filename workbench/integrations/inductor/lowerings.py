@@ -26,7 +26,7 @@ from workbench.integrations.inductor.interface import (
     output_descriptions,
 )
 from workbench.integrations.inductor.session import Autocast, Compile
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.recording.backend import Backend
 from workbench.recording.passes.apply import Application
 from workbench.recording.passes.conventions import Pass, Repeat
@@ -108,8 +108,8 @@ class Builder:
         """The joint passes again, this time judged by the gradients."""
         assert record.backward is not None
         values: dict[Any, Any] = {}
-        for key, track in (("backward", record.backward), ("forward", record.forward)):
-            described = input_descriptions(track.frames[-1].module)
+        for key, recorder in (("backward", record.backward), ("forward", record.forward)):
+            described = input_descriptions(recorder.frames[-1].module)
             values |= zip(described, record.calls[key].inputs, strict=True)
         inputs = [d for d in input_descriptions(frames[0].module) if d in values]
         outputs = [
@@ -153,7 +153,7 @@ class Builder:
             steps.append(_step(frame, given, program))
         if outcome is not None and frames[-1].error is None:
             steps.append(Backend("inductor", self.kernels, "module", known={program: outcome}))
-        return Lowering(Pipeline(evaluator, (first,)), Depth(), self.progress, steps).resume()
+        return Lowering(Pipeline(evaluator, (first,)), DeepChecks(), self.progress, steps).resume()
 
 
 def _outcome(record: Compile, key: str) -> Outcome:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from workbench.graph.overrides import Meaning, add_rule
+from workbench.graph.overrides import Override, add_rule
 from workbench.tensors.values import leaves
 
 _OWN_GENERATOR = ("prims.inductor_random", "prims.inductor_randint")
@@ -17,18 +17,18 @@ def _unpacked_linear(x: Tensor, _packed: Tensor, weight: Tensor, bias: Any, _row
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def _meaning_of(node: Node) -> Meaning | None:
+def _override_of(node: Node) -> Override | None:
     if is_lowering_function(node.target) and not is_stand_in(node.target):
-        return Meaning("it works on Inductor's own representation, not on tensors")
+        return Override("it works on Inductor's own representation, not on tensors")
     name = str(getattr(node.target, "overloadpacket", node.target))
     if name in _OWN_GENERATOR:
-        return Meaning("it draws from Inductor's own generator, unless fallback_random is on")
+        return Override("it draws from Inductor's own generator, unless fallback_random is on")
     if name == "mkl._mkl_linear":  # Its kernel crashes on a copy of the packed weight.
-        return Meaning("linear with the unpacked weight", _unpacked_linear)
+        return Override("linear with the unpacked weight", _unpacked_linear)
     return None
 
 
-add_rule(_meaning_of)
+add_rule(_override_of)
 
 
 def is_lowering_function(target: Any) -> bool:

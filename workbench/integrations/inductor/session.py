@@ -18,7 +18,7 @@ from workbench.graph.run import Slot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.recording.capture.guard import Guard
-from workbench.recording.recorder import Track
+from workbench.recording.recorder import Recorder
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors, tensors_in
 
@@ -38,8 +38,8 @@ class Call:
 class Compile:
     """One graph of Dynamo's. `calls` has the keys "dynamo", "forward" and "backward"."""
 
-    forward: Track
-    backward: Track | None = None
+    forward: Recorder
+    backward: Recorder | None = None
     calls: dict[str, Call] = field(default_factory=dict)
     errors: dict[str, BaseException] = field(default_factory=dict)  # From code generation.
 
@@ -55,7 +55,7 @@ class Session:
 
     def backend(self, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         with self.hooks.recording():
-            record = Compile(Track(module, "dynamo"))
+            record = Compile(Recorder(module, "dynamo"))
         eager = _eager(record.forward)
         try:
             with (
@@ -79,41 +79,41 @@ class Session:
 
         return call
 
-    def _require_hooks(self, track: Track) -> None:
+    def _require_hooks(self, recorder: Recorder) -> None:
         """Passes that ran unseen, as in another process, must not pass for a clean compile."""
-        has_calls = any(node.op in CALLS for node in track.root.graph.nodes)
-        if has_calls and "post_grad" not in track.phases:
+        has_calls = any(node.op in CALLS for node in recorder.root.graph.nodes)
+        if has_calls and "post_grad" not in recorder.phases:
             self.hooks.failure = RuntimeError("it compiled without calling its post-grad phase")
 
     def _compile_inner(self, record: Compile, module: GraphModule, *args: Any, **kw: Any) -> Any:
         if kw.get("is_backward"):
             return self._compile_backward(record, module, *args, **kw)
-        track = record.forward
+        recorder = record.forward
         with self.hooks.recording():
-            if track.level == "joint":
-                track.move_to(module, "partition", "forward")
-            elif track.level == "dynamo":  # The joint passes are switched off.
-                track.move_to(module, "aot_autograd", "aten")
+            if recorder.level == "joint":
+                recorder.move_to(module, "partition", "forward")
+            elif recorder.level == "dynamo":  # The joint passes are switched off.
+                recorder.move_to(module, "aot_autograd", "aten")
             else:
-                track.move_to(module, "before_compile_fx_inner")
+                recorder.move_to(module, "before_compile_fx_inner")
         compiled = self._api.compile_fx_inner(module, *args, **kw)
         return self._overheard(record, "forward", compiled, None)
 
     def _compile_backward(self, record: Compile, module: GraphModule, *args: Any, **kw: Any) -> Any:
         with self.hooks.recording():
-            track = record.backward = Track(module, "backward") if self._gradients else None
+            recorder = record.backward = Recorder(module, "backward") if self._gradients else None
         with (
-            self.hooks.following(track),
+            self.hooks.following(recorder),
             self._api.config.patch(self._config),
             internals.graph_caches_off(self._api),
         ):
-            if track is None:
+            if recorder is None:
                 return self._api.compile_fx_inner(module, *args, **kw)
-            eager = _eager(track)
+            eager = _eager(recorder)
             try:
                 compiled = self._api.compile_fx_inner(module, *args, **kw)
             except Exception as error:
-                _note_failure(record, track, "backward", error)
+                _note_failure(record, recorder, "backward", error)
 
                 def compiled(inputs: list[Any]) -> Any:
                     return eager(*inputs)
@@ -180,19 +180,19 @@ def _autocast() -> Autocast:
     return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
 
 
-def _eager(track: Track) -> Callable[..., Any]:
+def _eager(recorder: Recorder) -> Callable[..., Any]:
     """The graph as it was before any pass."""
 
     def call(*inputs: Any) -> Any:
-        module = copy_module(track.frames[0].module, lambda tensor: tensor)
+        module = copy_module(recorder.frames[0].module, lambda tensor: tensor)
         return torch.fx.Interpreter(module).run(*inputs, enable_io_processing=False)
 
     return call
 
 
-def _note_failure(record: Compile, track: Track, key: str, error: BaseException) -> None:
+def _note_failure(record: Compile, recorder: Recorder, key: str, error: BaseException) -> None:
     error = internals.innermost(error)
-    if "post_grad" in track.phases:
+    if "post_grad" in recorder.phases:
         record.errors[key] = error
     else:
-        track.fail(error)
+        recorder.fail(error)

@@ -10,9 +10,9 @@ from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Evidence
 from workbench.graph.matching import match
 from workbench.graph.program import Program
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.fixes.candidates import candidate_ladders
-from workbench.investigate.fixes.proof import Prover, Trial, mended
+from workbench.investigate.fixes.proof import Prover, Trial, patched
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import RecordedPass
 from workbench.results.finding import Finding
@@ -45,13 +45,13 @@ class Outcome:
 
 
 def find_fixes(
-    pipeline: Pipeline, depth: Depth, finding: Finding | None, tick: Callable[[], None]
+    pipeline: Pipeline, deep: DeepChecks, finding: Finding | None, tick: Callable[[], None]
 ) -> Outcome:
     if finding is None:
         return Outcome()
     if obstacle := _obstacle(pipeline, finding):
         return Outcome(rejected=[("change the pipeline", obstacle)])
-    return _Search(pipeline, depth, finding, tick).run()
+    return _Search(pipeline, deep, finding, tick).run()
 
 
 def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
@@ -66,26 +66,26 @@ def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
 
 class _Search:
     def __init__(
-        self, pipeline: Pipeline, depth: Depth, finding: Finding, tick: Callable[[], None]
+        self, pipeline: Pipeline, deep: DeepChecks, finding: Finding, tick: Callable[[], None]
     ) -> None:
-        self._pipeline, self._depth, self._finding = pipeline, depth, finding
+        self._pipeline, self._deep, self._finding = pipeline, deep, finding
         self._index, self._step = finding.stage_index, pipeline.steps[finding.stage_index - 1]
-        # A fix is for the pass: it would be no use to mend one of its errors and leave another.
+        # A fix is for the pass: it would be no use to fix one of its errors and leave another.
         self._targets = [
             other
             for other in pipeline.findings
             if other == finding or (other.stage == finding.stage and other.severity == "error")
         ]
         self._given = pipeline.records[self._index - 1].program.exported
-        self._prover = Prover(pipeline, depth, self._targets, tick)
+        self._prover = Prover(pipeline, deep, self._targets, tick)
         self._outcome = Outcome()
 
     def run(self) -> Outcome:
         if self._finding.kind != "pass_raised":
-            changes = self._depth.showing(self._finding, self._pipeline).changes(self._index)
+            changes = self._deep.showing(self._finding, self._pipeline).changes(self._index)
             for ladder in candidate_ladders(self._targets, changes):
                 steps = (
-                    (c.description, mended(self._step, self._given, c.repairs)) for c in ladder
+                    (c.description, patched(self._step, self._given, c.repairs)) for c in ladder
                 )
                 self._first_proven("sites", (v for step in steps for v in self._in_place(*step)))
         if self._finding.kind in ("pass_raised", "malformed"):
@@ -130,7 +130,7 @@ class _Search:
             if not fresh:
                 break
             hidden += fresh
-            step = mended(self._step, self._given, hidden=hidden)
+            step = patched(self._step, self._given, hidden=hidden)
             record = before.then(step, self._finding.stage).records[-1]
         if hidden:
             words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"

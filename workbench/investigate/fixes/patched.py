@@ -25,7 +25,7 @@ class _Hidden:
         return self.target(*args, **kwargs)
 
 
-class Mended:
+class PatchedPass:
     """Keeps the name and the convention of the pass, and needs no workbench call around it.
 
     The pass does not get to see the `hidden` nodes, and the `repairs` are applied to its result.
@@ -46,7 +46,7 @@ class Mended:
         self.__signature__ = inspect.Signature([inspect.Parameter(_PARAMETERS[step.form], kind)])
 
     def __repr__(self) -> str:
-        return f"<{self.__name__}, mended>"
+        return f"<{self.__name__}, patched>"
 
     def __call__(self, subject: Any) -> Any:
         for node in nodes_named(_module_of(subject), self.hidden):

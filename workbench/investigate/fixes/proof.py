@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
-from workbench.investigate.deep_checks import Depth
-from workbench.investigate.fixes.patched import Mended
+from workbench.investigate.deep_checks import DeepChecks
+from workbench.investigate.fixes.patched import PatchedPass
 from workbench.investigate.fixes.surgery import Repair, refresh_metadata
 from workbench.recording.passes.conventions import Pass
 from workbench.results.finding import Finding
@@ -17,7 +17,7 @@ from workbench.results.finding import Finding
 _STAYS = "the finding stays"
 
 
-def mended(
+def patched(
     step: Pass,
     given: ExportedProgram | None,
     repairs: Sequence[Repair] = (),
@@ -25,10 +25,10 @@ def mended(
 ) -> Pass:
     """`given` is the program that the pass got, for one that is built from it or holds it."""
     inner = step
-    if isinstance(earlier := step.function, Mended):
+    if isinstance(earlier := step.function, PatchedPass):
         inner = earlier.step
         repairs, hidden = (*earlier.repairs, *repairs), (*earlier.hidden, *hidden)
-    return replace(step, function=Mended(inner, repairs, hidden, given))
+    return replace(step, function=PatchedPass(inner, repairs, hidden, given))
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,13 @@ class Trial:
 
 class Prover:
     def __init__(
-        self, pipeline: Pipeline, depth: Depth, targets: Sequence[Finding], tick: Callable[[], None]
+        self,
+        pipeline: Pipeline,
+        deep: DeepChecks,
+        targets: Sequence[Finding],
+        tick: Callable[[], None],
     ) -> None:
-        self._pipeline, self._depth, self._tick = pipeline, depth, tick
+        self._pipeline, self._deep, self._tick = pipeline, deep, tick
         self._first = targets[0]
         self._targets = {_sort(finding) for finding in targets}
         others = [finding for finding in pipeline.findings if finding not in targets]
@@ -66,7 +70,7 @@ class Prover:
             refreshed |= stale
             given = {b.name: a.program.exported for a, b in pairwise(trial.pipeline.records)}
             passes = [
-                (name, mended(step, given[name], [refresh_metadata]) if name in stale else step)
+                (name, patched(step, given[name], [refresh_metadata]) if name in stale else step)
                 for name, step in passes
             ]
 
@@ -85,10 +89,10 @@ class Prover:
         pipeline.evaluator.confirm(pipeline.records)
         if (trial := self._judged(pipeline, is_whole=True)).objection:
             return trial
-        if self._depth.still_shows(self._first, pipeline):  # One probe is quicker than all.
+        if self._deep.still_shows(self._first, pipeline):  # One probe is quicker than all.
             return Trial(pipeline, objection=_STAYS)
         doubt = self._doubt(pipeline)
-        self._depth.following(pipeline)
+        self._deep.following(pipeline)
         trial = self._judged(pipeline, is_whole=True)
         doubt = self._doubt(pipeline) if self._first.is_hidden else doubt
         return trial if trial.objection else Trial(pipeline, objection=doubt)
@@ -117,8 +121,8 @@ class Prover:
         for record in pipeline.records:
             old = self._stages[record.name]
             stops = (old.run and not record.run) or (old.applied and not record.applied)
-            is_mended = record.name == self._first.stage and record.changed
-            for reason in record.unchecked if stops or is_mended else ():
+            is_patched = record.name == self._first.stage and record.changed
+            for reason in record.unchecked if stops or is_patched else ():
                 if stops or reason not in known:
                     return f"`{record.name}` could then not be checked: {reason}"
         return ""

@@ -133,11 +133,11 @@ class _Checker:
             if fault.is_open and self._outcomes[start].runs:
                 lasting = self._contrast(start, record.index)
                 if lasting.outputs_agree and not lasting.differing:
-                    mended = (
+                    patched = (
                         f.repaired(record.index, record.name) if f.is_open else f
                         for f in faults[position:]
                     )
-                    return (*faults[:position], *mended)
+                    return (*faults[:position], *patched)
         finding = placed_in(record, gradient_finding(contrast))
         if self._pipeline.is_builtin(record.index):
             finding = replace(finding, severity="warning", help=_OF_TORCH)

@@ -30,7 +30,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Lane:
+class ProbeRun:
     probe: Probe
     eager: Run
     outcomes: tuple[Outcome, ...] = ()
@@ -48,7 +48,7 @@ class Lane:
         evaluator = replace(pipeline.evaluator, eager=self.eager, runner=runner)
         return replace(pipeline, evaluator=evaluator, records=())
 
-    def following(self, pipeline: Pipeline, trusts_table: bool) -> "Lane":
+    def following(self, pipeline: Pipeline, trusts_table: bool) -> "ProbeRun":
         """Bring the outcomes up to date, from the last stage that they share with the pipeline."""
         pairs = zip(self.outcomes, pipeline.records, strict=False)
         outcomes = [outcome for outcome, record in pairs if outcome.source is record]

@@ -9,7 +9,7 @@ from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.changes import Changes
 from workbench.investigate.probes.admission import Admitted
-from workbench.investigate.probes.probe_run import Lane
+from workbench.investigate.probes.probe_run import ProbeRun
 from workbench.investigate.probes.rerun import bodies_run
 from workbench.results.finding import Finding, Kind
 from workbench.results.probe import Probe
@@ -25,12 +25,14 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class ProbeSearch:
     admitted: Admitted
-    lanes: tuple[Lane, ...]
+    lanes: tuple[ProbeRun, ...]
     trusts_table: bool  # Whether the decompositions are torch's own.
 
     @classmethod
     def of(cls, admitted: Admitted, trusts_table: bool) -> "ProbeSearch":
-        return cls(admitted, tuple(Lane(*item) for item in admitted.eager.items()), trusts_table)
+        return cls(
+            admitted, tuple(ProbeRun(*item) for item in admitted.eager.items()), trusts_table
+        )
 
     def following(self, pipeline: Pipeline, begin: Callable[[str], None]) -> "ProbeSearch":
         lanes = []
@@ -39,14 +41,14 @@ class ProbeSearch:
             lanes.append(lane.following(pipeline, self.trusts_table))
         return replace(self, lanes=tuple(lanes))
 
-    def lane(self, probe: Probe) -> Lane:
+    def lane(self, probe: Probe) -> ProbeRun:
         for lane in self.lanes:
             if lane.probe == probe:
                 return lane
         reason = self.admitted.refused.get(probe, "it belongs to another lowering")
         raise WorkbenchError(f"that probe did not run: {reason}", "see lowering.probes")
 
-    def _counted(self, index: int) -> list[Lane]:
+    def _counted(self, index: int) -> list[ProbeRun]:
         return [lane for lane in self.lanes if not lane.outcomes[index].refusal]
 
     def faults(self, index: int, on_example: Sequence[Fault]) -> list[Fault]:

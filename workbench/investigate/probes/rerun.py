@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workbench.checks import plain
 from workbench.engine.comparison import Judge
-from workbench.engine.faults import Ledger
+from workbench.engine.faults import FaultTracker
 from workbench.engine.judge import Evaluator
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
@@ -65,17 +65,17 @@ def rejudged(source: StageRecord, earlier: Sequence[StageRecord], on: Evaluator)
     """`earlier` are the stages before `source`, as judged with the same evaluator."""
     record = replace(source, run=None, faults=(), stale={}, coverage=(), confirmed=True)
     if source.run is None:
-        record.faults = tuple(Ledger(earlier, record).faults)
+        record.faults = tuple(FaultTracker(earlier, record).faults)
         return record
     record.unchecked = ()
     if not earlier:
         record.run = on.runner.run(record.program)
         record.drift = plain.drift(on.eager, record.run)
         return record
-    ledger = Ledger(earlier, record)
-    judge = Judge([*earlier, record], ledger, on.runner, on.eager, on.tolerance)
+    tracker = FaultTracker(earlier, record)
+    judge = Judge([*earlier, record], tracker, on.runner, on.eager, on.tolerance)
     judge.run_and_compare(trusts_metadata=True)  # Metadata describes the example alone.
-    record.faults = tuple(ledger.faults)
+    record.faults = tuple(tracker.faults)
     return record
 
 

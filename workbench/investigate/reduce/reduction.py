@@ -9,7 +9,7 @@ from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.changes import Changes, Side
 from workbench.graph.program import CALLS
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.reduce.cut import Cutter
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
@@ -40,7 +40,7 @@ class _Ground:
     replayed: Changes | None = None
 
 
-def reduce_finding(pipeline: Pipeline, depth: Depth, finding: Finding) -> Reduction:
+def reduce_finding(pipeline: Pipeline, deep: DeepChecks, finding: Finding) -> Reduction:
     if not finding.stage_index:
         raise WorkbenchError(
             "this finding lies between the model and its trace, so there is no graph to cut",
@@ -56,7 +56,7 @@ def reduce_finding(pipeline: Pipeline, depth: Depth, finding: Finding) -> Reduct
         raise WorkbenchError(
             "a run on the meta device has no values to put in a repro", "debug on a real device"
         )
-    return _Search(pipeline, depth.showing(finding, pipeline), finding).run()
+    return _Search(pipeline, deep.showing(finding, pipeline), finding).run()
 
 
 class _Search:

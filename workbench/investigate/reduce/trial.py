@@ -9,7 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.execution.placement import Placement
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import CALLS
-from workbench.investigate.deep_checks import Depth
+from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.gradients.tracking import GradientSearch
 from workbench.investigate.reduce.cut import Cut
 from workbench.investigate.reduce.recorded import replaying
@@ -46,7 +46,7 @@ class Trials:
         except WorkbenchError:
             return None
         if self._finding.kind == "gradient":
-            Depth(gradients=GradientSearch()).following(pipeline)
+            DeepChecks(gradients=GradientSearch()).following(pipeline)
         elif self._finding.kind == "crash" and self._finding.node is None:
             pipeline.evaluator.confirm(pipeline.records)
         for finding in pipeline.findings:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from workbench.graph.overrides import Meaning
+from workbench.graph.overrides import Override
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.investigate.repro.python_source import NoSource, PythonSource, Verbatim
@@ -53,9 +53,9 @@ class GraphSource:
         source: PythonSource,
         watched: str | None = None,
         marked: str | None = None,
-        meanings: Mapping[str, Meaning] | None = None,
+        overrides: Mapping[str, Override] | None = None,
     ) -> None:
-        self._meanings = meanings or {}
+        self._overrides = overrides or {}
         self.weights: dict[str, Any] = {}
         self._source, self._watched, self._marked = source, watched, marked
         self._run, self._classes = run, list[str]()
@@ -112,7 +112,7 @@ class GraphSource:
             lines = [f"# {name}: {comment}"] if comment else []
         else:
             lines = [
-                f"{name} = {self._call(node, self._meanings.get(full_name))}"
+                f"{name} = {self._call(node, self._overrides.get(full_name))}"
                 + f"  # {comment}" * bool(comment)
             ]
         return lines + [f"self.watched = [{name}]"] * (full_name == self._watched)
@@ -130,13 +130,15 @@ class GraphSource:
         named = torch.fx.map_arg(argument, lambda node: Verbatim(_variable(node.name)))  # type: ignore[arg-type,return-value]
         return self._source.expression(named)
 
-    def _call(self, node: Node, meaning: Meaning | None) -> str:
+    def _call(self, node: Node, override: Override | None) -> str:
         if node.op == "get_attr":
             return _reference(str(node.target))
         given = [self._literal(argument) for argument in node.args]
         given += [f"{key}={self._literal(argument)}" for key, argument in node.kwargs.items()]
-        if meaning and meaning.function:
-            function, *leading = map(self._source.expression, (meaning.function, *meaning.leading))
+        if override and override.function:
+            function, *leading = map(
+                self._source.expression, (override.function, *override.leading)
+            )
             return f"{function}({', '.join([*leading, *given])})"
         if node.target is operator.getitem:
             return f"{given[0]}[{given[1]}]"

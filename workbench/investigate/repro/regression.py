@@ -1,4 +1,4 @@
-"""`test_repro.py`: a test that fails until the pass is mended."""
+"""`test_repro.py`: a test that fails until the pass is fixed."""
 
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro.python_source import PythonSource
@@ -54,7 +54,7 @@ def live_test(failure: Failure, original: Finding, script: Script, source: Pytho
         options["probe"] = "True" if original.probe.calls > 1 else '[tuple(tensors["args"])]'
     if original.kind == "gradient":
         options["gradients"] = "True"
-    summary = "Fails until the pass is mended."
+    summary = "Fails until the pass is fixed."
     if source.copies_code:
         summary += " It cannot be imported, so this is a copy: import yours in its place."
     is_warning = failure.finding.severity == "warning"
@@ -69,6 +69,6 @@ def live_test(failure: Failure, original: Finding, script: Script, source: Pytho
 
 
 def frozen_test() -> str:
-    summary = "Fails until `After` in repro.py is mended. It does not call the pass itself."
+    summary = "Fails until `After` in repro.py is fixed. It does not call the pass itself."
     head = _HEAD.format(summary=summary).replace("import sys\n", "").replace("\nimport torch\n", "")
     return head + _FROZEN

@@ -92,10 +92,10 @@ def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
         # A malformed graph cannot be copied to another device, nor does it need to be.
         placed = runner.placement.program(record.program) if record.run else record.program
         bodies = record.program.walk()
-        meanings = {
-            prefix + n: found for prefix, body in bodies for n, found in body.meanings.items()
+        overrides = {
+            prefix + n: found for prefix, body in bodies for n, found in body.overrides.items()
         }
-        graph = GraphSource(name, placed, record.run, source, watched, fault, meanings)
+        graph = GraphSource(name, placed, record.run, source, watched, fault, overrides)
         classes.append(f"{as_comment(_caption(name, failure))}\n{graph.text}")
         tensors[name] = graph.weights
     for key, values in (("args", failure.cut.values), ("example", failure.cut.example)):

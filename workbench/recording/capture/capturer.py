@@ -15,7 +15,7 @@ from workbench.execution.randomness import seeded
 from workbench.graph.inputs import Inputs, placeholder_values
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
-from workbench.graph.overrides import meaning_of
+from workbench.graph.overrides import override_of
 from workbench.graph.program import Program
 from workbench.graph.run import Run, plain_run
 from workbench.graph.snapshot import snapshot
@@ -66,9 +66,9 @@ class Capturer:
 
     @property
     def is_exported(self) -> bool:
-        """Whether the graph is its own reference. A plain call of one ignores its meanings."""
+        """Whether the graph is its own reference. A plain call of one ignores its overrides."""
         nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
-        return self._exported is not None or any(map(meaning_of, nodes))
+        return self._exported is not None or any(map(override_of, nodes))
 
     @property
     def notes(self) -> tuple[str, ...]:

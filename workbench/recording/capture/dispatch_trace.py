@@ -28,7 +28,7 @@ _BOOKKEEPING = (
 )
 
 
-class _Recorder(_torch.TorchDispatchMode):
+class _DispatchTracer(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
@@ -160,25 +160,25 @@ def record(
     decompositions: Mapping[Any, Any] | None = None,
 ) -> GraphModule:
     """`keep` sees each outside tensor or generator before its first use, and gives a copy."""
-    recorder = _Recorder(model, keep, decompositions or {})
-    graph = recorder.graph
+    tracer = _DispatchTracer(model, keep, decompositions or {})
+    graph = tracer.graph
     names = [*_argument_names(model, len(args)), *kwargs]
     for name, argument in zip(names, [*args, *kwargs.values()], strict=True):
         flat = pytree.tree_leaves(argument)
         for index, leaf in enumerate(flat):
             node = graph.placeholder(name if leaf is argument else f"{name}_{index}")
             node.target = node.name
-            recorder.bind(node, leaf)
+            tracer.bind(node, leaf)
     state = named_tensors(model)
-    with _modules_followed(model, recorder.module_stack), recorder:
+    with _modules_followed(model, tracer.module_stack), tracer:
         result = model(*args, **kwargs)
     for path, tensor in named_tensors(model).items():
         old = state.get(path, tensor)
         if old is not tensor and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
-            write = (recorder.node_of(old), recorder.node_of(tensor))  # `self.total = ...`
+            write = (tracer.node_of(old), tracer.node_of(tensor))  # `self.total = ...`
             graph.call_function(aten.copy_.default, write)
     outputs, out_spec = pytree.tree_flatten(result)
-    graph.output(tuple(map_tensors(recorder.node_of, outputs)))
+    graph.output(tuple(map_tensors(tracer.node_of, outputs)))
     _drop_nested_bookkeeping(graph)
     _torch.set_call_specs(graph, names, pytree.tree_structure((args, kwargs)), out_spec)
-    return GraphModule(recorder.attributes, graph)
+    return GraphModule(tracer.attributes, graph)

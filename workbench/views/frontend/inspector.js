@@ -165,7 +165,7 @@ export function createInspector(store) {
           ),
         ),
       section("Schema", node.schema && h("div.code.muted", {}, node.schema)),
-      section("Runs as", node.meaning && h("div.code", {}, node.meaning)),
+      section("Runs as", node.override && h("div.code", {}, node.override)),
       section("Kernels", node.kernels && kernels(node.kernels)),
     ];
   }

@@ -12,7 +12,7 @@ ACTIONS = ("step", "resume", "undo", "enable", "disable", "move", *REMEDIES)
 
 
 class Subject(Investigated, Protocol):
-    """What a desk needs of a lowering, besides the methods that `ACTIONS` names."""
+    """What a controller needs of a lowering, besides the methods that `ACTIONS` names."""
 
     _progress: bool | None
 
@@ -22,7 +22,7 @@ class Subject(Investigated, Protocol):
     def _shown_snapshot(self) -> Snapshot: ...
 
 
-class Desk:
+class Controller:
     def __init__(self, lowering: Subject) -> None:
         self._lowering = lowering
         self._lay_out(lowering._shown_snapshot())

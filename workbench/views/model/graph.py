@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from workbench.graph.changes import Change, Changes, Side
 from workbench.graph.lineage import Lineage
-from workbench.graph.run import Step
+from workbench.graph.run import NodeRun
 
 Shown = Literal["after", "before", "both"]
 GONE = "-"  # Starts the id of a removed node. Every other id is a full name in the later stage.
@@ -37,7 +37,7 @@ class Vertex:
         return self.name.removesuffix(self.local)
 
     @property
-    def step(self) -> Step | None:
+    def step(self) -> NodeRun | None:
         return self.side.run.steps.get(self.local) if self.side.run else None
 
     @property

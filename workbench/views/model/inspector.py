@@ -39,13 +39,13 @@ class Inspector:
         same = (
             equal(value, old) if all(v is not None and has_data(v) for v in (old, value)) else None
         )
-        tensors, meaning = tensors_in(value), vertex.side.program.meanings.get(vertex.local)
+        tensors, override = tensors_in(value), vertex.side.program.overrides.get(vertex.local)
         return {
             "name": name,
             "op": op_name(node),
             "schema": str(_torch.schema_of(node.target) or ""),
             "kernels": self._kernels_of(vertex),
-            "meaning": meaning and meaning.text,
+            "override": override and override.text,
             "change": change and change.change,
             "fields": [[f.name, f.before, f.after] for f in change.fields] if change else [],
             "arguments": _arguments(vertex),
