@@ -15,7 +15,7 @@ from pathlib import Path
 from playwright.sync_api import Locator, expect
 from torch.fx import GraphModule
 
-from tests.interface.browser import Notebook, chromium, jupyterlab, settled, watched_page
+from tests.views.browser import Notebook, chromium, jupyterlab, settled, watched_page
 from workbench.graph.program import op_name
 
 PEER_SECONDS = 20
@@ -23,7 +23,7 @@ SETUP = """
 import pathlib, time, workbench as wb
 from benchmarks import bert_workload as bert
 from benchmarks.interface import whole_layout_seconds
-from tests.interface.subjects import chain
+from tests.views.subjects import chain
 from workbench.views.model.geometry import _laid_out
 """
 TIMED = """async (target) => {

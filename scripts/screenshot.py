@@ -6,7 +6,7 @@ It shows BERT-base with random weights in a real JupyterLab, and needs Chromium 
 import tempfile
 from pathlib import Path
 
-from tests.interface.browser import ROOT, chromium, jupyterlab, watched_page
+from tests.views.browser import ROOT, chromium, jupyterlab, watched_page
 
 PICTURE = ROOT / "docs" / "images" / "workbench.png"
 SETUP = """

@@ -148,7 +148,7 @@ x = torch.ones(2, requires_grad=True) * 1e4
 x.sum().backward()  # From now on a fork cannot run backward.
 print(wb.debug(torch.nn.ReLU(), x, [from_a_cell], isolate=True, gradients=True, decompose=False))
 """
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert "`from_a_cell` breaks `relu`" in done.stdout, done.stderr
     assert "SIGABRT" in done.stdout

@@ -3,7 +3,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import workbench as wb
-from tests.interface import subjects
+from tests.views import subjects
 from workbench import examples
 
 PASSES = ["decompose", "split_addmm", "remove_clones", "fold_views"]

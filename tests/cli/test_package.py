@@ -16,7 +16,7 @@ import pytest
 
 from workbench import cli
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

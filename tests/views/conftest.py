@@ -14,7 +14,7 @@ def broken():
 
 @pytest.fixture(scope="module")
 def browser():
-    from tests.interface.browser import chromium, find_chromium
+    from tests.views.browser import chromium, find_chromium
 
     if find_chromium() is None:
         reason = "needs Chromium on PATH: `apt install chromium`, or your system's equivalent"

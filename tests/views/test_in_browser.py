@@ -8,8 +8,8 @@ import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
-from tests.interface import subjects
-from tests.interface.browser import jupyterlab, settled, watched_page
+from tests.views import subjects
+from tests.views.browser import jupyterlab, settled, watched_page
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def lab(browser, tmp_path_factory):
 def session(browser, lab):
     page, problems = watched_page(browser)
     notebook = lab.open(page)
-    notebook.python("import torch; from tests.interface import subjects; torch.set_num_threads(1)")
+    notebook.python("import torch; from tests.views import subjects; torch.set_num_threads(1)")
     yield notebook, problems
     page.close()
 

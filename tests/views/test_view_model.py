@@ -15,7 +15,7 @@ import torch
 
 import workbench as wb
 from tests import cases
-from tests.interface import subjects
+from tests.views import subjects
 from workbench import examples
 from workbench.views import layout
 from workbench.views.model import geometry
