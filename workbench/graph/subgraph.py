@@ -1,89 +1,113 @@
-"""Cutting parts out of a graph, as flat graphs that run on the values recorded at the cut."""
+"""Cutting nodes out of a graph, as a graph that runs on the values recorded at the cut."""
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from workbench._torch import pytree
 from workbench.graph.inputs import Inputs
-from workbench.graph.overrides import Override
+from workbench.graph.modules import copy_containers, set_attribute
 from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run
-from workbench.tensors.values import is_plain, leaves, tensors_in
+from workbench.tensors.values import is_plain, leaves, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph that takes tensors and returns a tuple. Weights stay attributes."""
+    """Some nodes of a graph, with values to run them on. It returns a tuple, and holds weights."""
 
     program: Program
-    inputs: Inputs
+    values: tuple[Any, ...]
+    example: tuple[Any, ...]  # The values that its metadata describes.
     sources: tuple[str, ...]  # For each input, the node of the whole graph that it stands for.
     results: tuple[str, ...]  # Likewise for each output.
+    recorded: GraphModule | None = None  # What a pass made of these nodes in the whole graph.
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.values, self.sources)
 
 
-class _Builder:
-    def __init__(self, program: Program) -> None:
-        self.graph, self._program = Graph(), program
-        self._given: dict[Node, tuple[str, Tensor]] = {}
-        self._overrides: dict[str, Override | None] = {}
+class Builder:
+    """A subgraph under construction. If `flat`, it takes tensors only, as backends require."""
 
-    def copy(self, node: Node, copies: Mapping[Node, Any]) -> Node:
-        new = self.graph.node_copy(node, copies.__getitem__)
-        self._overrides[new.name] = self._program.calls[node.name].override
-        return new
+    def __init__(self, program: Program, flat: bool = False) -> None:
+        self.copies: dict[str, Any] = {}  # What stands for each node of `program`.
+        self._program, self._flat, self._graph = program, flat, Graph()
+        self._given: dict[Node, tuple[str, Any, Any]] = {}
+        self._originals: dict[str, str] = {}
 
-    def take(self, node: Node, value: Any) -> Any:
-        """Make an input of each tensor in a node's value. Anything else becomes a constant."""
+    def take(self, node: Node, value: Any, example: Any) -> Any:
+        """Make a node an input. If `flat`, each tensor in it is one, and the rest is constant."""
 
-        def placeholder(tensor: Tensor) -> Node:
-            last = next(reversed(self._given), None)
-            with self.graph.inserting_after(last) if last else self.graph.inserting_before():
-                new = self.graph.placeholder(node.name)
+        def placeholder(part: Any) -> Node:
+            graph, last = self._graph, next(reversed(self._given), None)
+            with graph.inserting_after(last) if last else graph.inserting_before():
+                new = graph.create_node("placeholder", node.name, name=node.name)
             new.target = new.name
-            if tensor is value and "val" in node.meta:
+            if part is value and "val" in node.meta:
                 new.meta["val"] = node.meta["val"]
-            self._given[new] = node.name, tensor.detach()
+            given = part.detach() if self._flat else part
+            self._given[new] = node.name, given, given if self._flat else example
             return new
 
-        return pytree.tree_map_only(Tensor, placeholder, value)
+        taken = map_tensors(placeholder, value) if self._flat else placeholder(value)
+        self.copies[node.name] = taken
+        return taken
 
-    def finish(self, outputs: Sequence[Any], results: Sequence[str]) -> Subgraph:
-        self.graph.output(tuple(outputs))
-        module = GraphModule(self._program.module, self.graph)
-        module.training = False  # A graph's calls do not read it, and exporters warn about it.
-        values = tuple(value for _, value in self._given.values())
-        sources = tuple(name for name, _ in self._given.values())
-        program = Program(module)
-        for name, override in self._overrides.items():  # The rules that gave them may be gone.
-            program.calls[name] = replace(program.calls[name], override=override)
-        program.bodies.update({path: self._program.bodies[path] for path in program.bodies})
-        return Subgraph(program, Inputs(values, sources), sources, tuple(results))
+    def copy(self, node: Node) -> Node:
+        """Add a node whose inputs have been taken or copied. It keeps its name, if that is free."""
+        new = self._graph.node_copy(node, lambda source: self.copies[source.name])
+        new.meta = copy_containers(node.meta)
+        self.copies[node.name], self._originals[new.name] = new, node.name
+        return new
+
+    def finish(self, results: Sequence[str], outputs: Sequence[Any] | None = None) -> Subgraph:
+        """Return the copies of `results`, unless other `outputs` stand for them."""
+        whole, root = self._program, nn.Module()
+        self._graph.output(tuple(outputs or (self.copies[name] for name in results)))
+        for name in self._originals.values():
+            if name in whole.attributes:
+                set_attribute(root, str(whole.nodes[name].target), whole.attributes[name])
+        root.training = not self._flat  # A graph's calls do not read it, and exporters warn.
+        program = Program(GraphModule(root, self._graph))
+        for new, old in self._originals.items():  # The rules that gave overrides may be gone.
+            program.calls[new] = replace(program.calls[new], override=whole.calls[old].override)
+        program.bodies.update({path: whole.bodies[path] for path in program.bodies})
+        sources, values, example = (tuple(g[i] for g in self._given.values()) for i in range(3))
+        return Subgraph(program, values, example, sources, tuple(results))
 
 
 def whole(program: Program, values: Sequence[Any]) -> Subgraph:
-    """All of a graph. Outputs that are constants are left out."""
-    builder, given = _Builder(program), dict(zip(program.placeholders, values, strict=True))
-    copies: dict[Node, Any] = {}
+    """All of a graph, flat. Outputs that are constants are left out."""
+    builder, given = Builder(program, True), dict(zip(program.placeholders, values, strict=True))
     for name, node in program.nodes.items():
         if name in given:
-            copies[node] = builder.take(node, given[name])
+            builder.take(node, given[name], given[name])
         elif name != program.output:
-            copies[node] = builder.copy(node, copies)
-    returned = [n for n in leaves(program.nodes[program.output or ""].args) if isinstance(n, Node)]
-    return builder.finish([copies[node] for node in returned], [node.name for node in returned])
+            builder.copy(node)
+    returned = leaves(program.nodes[program.output or ""].args)
+    return builder.finish([node.name for node in returned if isinstance(node, Node)])
 
 
 class Cutter:
-    """Cuts subgraphs from a graph that ran. A *unit* is a call with its `getitem`s."""
+    """Cuts subgraphs from a graph that ran. A *unit* is a call with the `getitem`s that unpack it.
 
-    def __init__(self, program: Program, run: Run) -> None:
-        self.program, self.run = program, run
+    A cut for a pass keeps dead nodes and strides, and returns as little as it can, since any of
+    these may decide whether a pattern matches. A `flat` cut is for a backend: it has no dead
+    nodes, takes tensors only, and returns every tensor that the rest of the graph reads.
+    `example` is the run that the graph's metadata describes, where that is another one.
+    """
+
+    def __init__(
+        self, program: Program, run: Run, example: Run | None = None, flat: bool = False
+    ) -> None:
+        self.program, self.run, self._example, self._flat = program, run, example or run, flat
         self.unit_of: dict[str, str] = {}
         for name, node in program.nodes.items():
             source = next(iter(program.calls[name].inputs), "")
@@ -93,12 +117,19 @@ class Cutter:
             elif node.op in CALLS:
                 self.unit_of[name] = name
         ends = [program.output or "", *(name for name, step in run.steps.items() if step.wrote)]
-        self._live = self.upstream(ends, program.nodes)
-        self.units = [
-            name
-            for name, unit in self.unit_of.items()
-            if name == unit and name in self._live and tensors_in(run.steps[name].value)
-        ]
+        self._kept = self.upstream(ends, program.nodes) if flat else set(program.nodes)
+
+    @cached_property
+    def units(self) -> list[str]:
+        return self.units_of(self._kept)
+
+    def units_of(self, names: Iterable[str]) -> list[str]:
+        """The units that these nodes belong to, in order, less those with nothing to compare."""
+        steps = {unit: self.run.steps[unit] for unit in map(self.unit_of.get, names) if unit}
+        found = (
+            u for u, s in steps.items() if (tensors_in(s.value) if self._flat else s.has_value)
+        )
+        return sorted(found, key=self.program.order.__getitem__)
 
     def upstream(self, names: Collection[str], within: Collection[str]) -> set[str]:
         """These nodes, and those of `within` that they depend on."""
@@ -109,47 +140,82 @@ class Cutter:
                 found.update(s for s in sources if self.unit_of.get(s, s) in allowed)
         return found
 
-    def cut(self, *groups: Collection[str], values: Mapping[str, Any] | None = None) -> Subgraph:
-        """Groups of units, side by side and unconnected. `values` replace recorded ones."""
-        builder, outputs, results = _Builder(self.program), [], []
+    def cut(
+        self,
+        *groups: Collection[str],
+        values: Mapping[str, Any] | None = None,
+        inputs: Collection[str] = (),
+    ) -> Subgraph:
+        """Groups of units, side by side and unconnected.
+
+        `values` replace recorded ones, and `inputs` are taken even if no unit reads them.
+        """
+        builder, outputs, results = Builder(self.program, self._flat), [], []
         for group in map(set, groups):
-            members = [n for n, unit in self.unit_of.items() if unit in group and n in self._live]
-            copies = self._copy(builder, members, values or {})
-            for name in filter(lambda name: self._leaves(name, group), members):
-                outputs.append(copies[self.program.nodes[name]])
-                results.append(name)
-        return builder.finish(outputs, results)
+            names = (n for n, unit in self.unit_of.items() if unit in group and n in self._kept)
+            members = {name: self.program.nodes[name] for name in names}
+            self._feed(builder, members, values or {}, inputs)
+            for name, node in members.items():
+                new = builder.copy(node)
+                if self._is_result(node, members):
+                    outputs.append(new)
+                    results.append(name)
+        subgraph = builder.finish(results, outputs)
+        if not self._flat:  # Only then does each node keep its name.
+            subgraph.program.places = {name: self.program.place(name) for name in builder.copies}
+        return subgraph
 
-    def _copy(
-        self, builder: _Builder, members: list[str], values: Mapping[str, Any]
-    ) -> dict[Node, Any]:
-        copies: dict[Node, Any] = {}
-        for name in members:
-            node = self.program.nodes[name]
+    def _feed(
+        self,
+        builder: Builder,
+        members: Mapping[str, Node],
+        values: Mapping[str, Any],
+        inputs: Collection[str],
+    ) -> None:
+        """Add what the members read from outside, as its first reader saw it."""
+        readers: dict[str, str] = {}
+        for name, node in members.items():
             for source in node.all_input_nodes:
-                if source in copies:
-                    continue
-                value = values.get(source.name, self.run.steps[name].inputs[source.name])
-                if source.op == "get_attr":
-                    copies[source] = builder.copy(source, copies)
-                else:
-                    is_input = source.op == "placeholder"
-                    copies[source] = builder.take(source, value if is_input else _packed(value))
-            copies[node] = builder.copy(node, copies)
-        return copies
+                if source.name not in members:
+                    readers.setdefault(source.name, name)
+        for name in sorted({*readers, *inputs}, key=self.program.order.__getitem__):
+            node, reader = self.program.nodes[name], readers.get(name)
+            if node.op == "get_attr":
+                builder.copy(node)
+                continue
+            value, example = (
+                run.steps[reader].inputs.get(name) if reader else run.steps[name].value
+                for run in (self.run, self._example)
+            )
+            value = values.get(name, value)
+            packs = self._flat and node.op != "placeholder"
+            builder.take(node, map_tensors(_packed, value) if packs else value, example)
 
-    def _leaves(self, name: str, group: set[str]) -> bool:
-        """Whether a tensor is needed outside the group."""
-        step = self.run.steps[name]
-        readers = [user.name for user in self.program.nodes[name].users if user.name in self._live]
-        outside = any(self.unit_of.get(reader) not in group for reader in readers)
-        return isinstance(step.value, Tensor) and (outside or not readers)
+    def _is_result(self, node: Node, members: Collection[str]) -> bool:
+        value = self.run.steps[node.name].value
+        readers = {user.name for user in node.users} & self._kept
+        outside = readers.difference(members)
+        if self._flat:
+            return isinstance(value, Tensor) and bool(outside or not readers)
+        is_last = outside == readers or self.program.output in readers
+        return value is not None and bool(readers) and is_last
 
 
-def _packed(value: Any) -> Any:
+def _packed(tensor: Tensor) -> Tensor:
     """Many runtimes misread a strided input. A fault that needs strides keeps its view node."""
+    return tensor.clone(memory_format=torch.contiguous_format) if is_plain(tensor) else tensor
 
-    def pack(tensor: Tensor) -> Tensor:
-        return tensor.clone(memory_format=torch.contiguous_format) if is_plain(tensor) else tensor
 
-    return pytree.tree_map_only(Tensor, pack, value)
+def read_results(node: Node) -> set[int] | None:
+    """Which results of a node that returns a tuple are read. None if the tuple is used whole.
+
+    Kernels, real and fake, are loose about the others, such as saved statistics.
+    """
+    read = set()
+    for user in node.users:
+        index = user.args[1] if user.target is operator.getitem else None
+        if not isinstance(index, int):
+            return None
+        if user.users:
+            read.add(index)
+    return read

@@ -50,7 +50,10 @@ def _with_line(finding: Finding, line: str, remedy: str = "") -> Finding:
 
 
 class Search:
-    """Finds a fault, gives its nodes' eager values as inputs instead, and looks for the next."""
+    """The search for the nodes that a backend gets wrong.
+
+    It finds a fault, gives its nodes' eager values as inputs instead, and looks for the next.
+    """
 
     def __init__(
         self, narrower: Narrower, cutter: Cutter, runner: Runner, tolerance: Tolerance | None

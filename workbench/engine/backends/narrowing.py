@@ -1,6 +1,5 @@
 """Finding the smallest subgraph that a backend gets wrong, and the others like it."""
 
-import bisect
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from torch.fx import Graph, GraphModule
 from workbench.checks.locate.symptoms import Symptom, difference_between
 from workbench.engine.backends.trial import Outcome, beyond_rounding, compile_and_call, results_of
 from workbench.execution.runner import Runner
+from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.graph.subgraph import Cutter, Subgraph, whole
@@ -23,6 +23,8 @@ Group = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Trial:
+    """A subgraph that was compiled by itself, and how its results differ from eager ones."""
+
     subgraph: Subgraph
     outcome: Outcome
     symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
@@ -33,7 +35,10 @@ class Trial:
 
 
 class Narrower:
-    """`failure` is how the whole graph raised, or None where it gave wrong results."""
+    """Compiles subgraphs of a graph that a backend gets wrong, each only once.
+
+    `failure` is how the whole graph raised, or None where it gave wrong results.
+    """
 
     def __init__(
         self,
@@ -99,31 +104,16 @@ class Narrower:
 
     def smallest(self, units: Group) -> Group:
         """A part of these failing units that fails, and in which every unit is needed for that."""
-        group = self._window(units)
-        trial = self.trial(group)
-        for name in filter(None, map(trial.node_of, (trial.symptoms or ())[:1])):
-            needed = self._cutter.upstream([name], group)
-            cone = tuple(unit for unit in group if unit in needed)
-            group = self._window(cone) if cone != group and self.fails(cone) else group
-        for unit in group if 1 < len(group) <= 2 * MOST_UNITS else ():
-            rest = tuple(other for other in group if other != unit)
-            group = rest if rest and self.fails(rest) else group
-        return group
+        return minimise(
+            units, lambda group: bool(group) and self.fails(group), self._cone, 2 * MOST_UNITS
+        )
 
-    def _window(self, units: Group) -> Group:
-        """Halve while a half fails, which compiles least. Then move both ends inwards."""
-        while len(units) > 1:
-            middle = len(units) // 2
-            half = next(filter(self.fails, (units[:middle], units[middle:])), None)
-            if half is None:
-                ends = range(middle + 1, len(units))
-                shorter = bisect.bisect_left(ends, True, key=lambda end: self.fails(units[:end]))
-                units = units[: middle + 1 + shorter]
-                starts = range(middle - 1, 0, -1)
-                later = bisect.bisect_left(starts, True, key=lambda at: self.fails(units[at:]))
-                return units[max(middle - 1 - later, 0) :]
-            units = half
-        return units
+    def _cone(self, group: Group) -> Group:
+        """The units that the first wrong result depends on."""
+        trial = self.trial(group)
+        name = trial.node_of(trial.symptoms[0]) if trial.symptoms else None
+        needed = self._cutter.upstream([name], group) if name else group
+        return tuple(unit for unit in group if unit in needed)
 
     def sites_like(self, group: Group, among: Group) -> list[str]:
         """The last unit of each group that has the same operators and fails too."""

@@ -114,7 +114,7 @@ class BackendJudge:
 
     def _search(self, outcome: Outcome, watches_state: bool) -> findings.Search:
         runner, tolerance = self._runner, self._tolerance
-        cutter = Cutter(self._base.program, self._reference)
+        cutter = Cutter(self._base.program, self._reference, flat=True)
         narrower = Narrower(
             self._step.function, cutter, runner, tolerance, outcome.failure, watches_state
         )

@@ -10,9 +10,8 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from workbench.graph.lineage import Lineage
-from workbench.graph.modules import copy_module
+from workbench.graph.modules import copy_module, set_attribute
 from workbench.graph.program import Program
-from workbench.investigate.attributes import set_attribute
 from workbench.investigate.fixes.surgery import arrange, nodes_named
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors

@@ -5,25 +5,25 @@ A pass may pick its nodes by position, or be built for one program.
 
 from dataclasses import replace
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 
 from workbench.graph.changes import Changes
 from workbench.graph.modules import copy_module
 from workbench.graph.program import CALLS
-from workbench.investigate.reduce.cut import Cut, as_module, copy_node
+from workbench.graph.subgraph import Builder, Subgraph
 from workbench.recording.passes.conventions import Pass
 from workbench.tensors.storage import Copier
 
 _ORIGIN = "cut_origin"
 
 
-def with_recorded_result(cut: Cut, changes: Changes) -> Cut | None:
+def with_recorded_result(cut: Subgraph, changes: Changes) -> Subgraph | None:
     """None if the pass's work on the cut reaches outside it."""
     after, lineage = changes.after.program, changes.lineage
-    graph, copies = Graph(), dict[str, Node]()
-    given = {
-        name: copy_node(graph, cut.program.nodes[name], {}) for name in cut.program.placeholders
-    }
+    builder = Builder(after)
+    inputs = zip(cut.program.placeholders, cut.values, cut.example, strict=True)
+    given = {name: builder.take(cut.program.nodes[name], *values) for name, *values in inputs}
+    copies = builder.copies = {}  # A name of the old graph may mean another node in the new one.
     inside = {name for name, node in cut.program.nodes.items() if node.op in CALLS}
     results = [
         _successor(old, changes) for old in cut.program.calls[cut.program.output or ""].inputs
@@ -45,11 +45,10 @@ def with_recorded_result(cut: Cut, changes: Changes) -> Cut | None:
         else:
             return None
     for name in sorted(members, key=after.order.__getitem__):
-        copy_node(graph, after.nodes[name], copies).meta[_ORIGIN] = lineage.origins.get(name)
+        builder.copy(after.nodes[name]).meta[_ORIGIN] = lineage.origins.get(name)
     if any(copies[name].name != name for name in members):
         return None
-    graph.output(tuple(copies[str(name)] for name in results))
-    return replace(cut, recorded=as_module(graph, after))
+    return replace(cut, recorded=builder.finish([str(name) for name in results]).program.module)
 
 
 def _splits_a_rewrite(inside: set[str], changes: Changes) -> bool:

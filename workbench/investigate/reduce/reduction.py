@@ -1,29 +1,39 @@
 """Finding the smallest cut that fails, by starting from the nodes that the finding names."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeVar
+
+from torch import Tensor
+from torch.fx import Node
 
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.changes import Changes, Side
-from workbench.graph.program import CALLS
+from workbench.graph.minimise import minimise
+from workbench.graph.program import CALLS, Program
+from workbench.graph.subgraph import Cutter
 from workbench.investigate.deep_checks import DeepChecks
-from workbench.investigate.reduce.cut import Cutter
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
 from workbench.investigate.reduce.trial import Failure, Trials
 from workbench.recording.step import RecordedPass
 from workbench.results.finding import Finding
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain, map_tensors
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Hashable)
+_FEW = 8  # Up to this many operators, a region grows by one step at a time.
 _NEARBY = 40  # Operators. A pass that needs more of the graph is replayed rather than called.
 _MOST_TRIALS = 600
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """The smallest failure that was found, and how it was reached."""
+
     failure: Failure
     start: str  # The stage that the graph was cut from.
     trials: int
@@ -38,6 +48,7 @@ class _Ground:
     seeds: frozenset[str]
     passes: tuple[Named, ...]
     replayed: Changes | None = None
+    inputs: Sequence[str] = ()  # Of the graph, to keep even if a cut does not read them.
 
 
 def reduce_finding(pipeline: Pipeline, deep: DeepChecks, finding: Finding) -> Reduction:
@@ -59,11 +70,26 @@ def reduce_finding(pipeline: Pipeline, deep: DeepChecks, finding: Finding) -> Re
     return _Search(pipeline, deep.showing(finding, pipeline), finding).run()
 
 
+def operator_count(program: Program) -> int:
+    """Calls in a graph and its bodies, less those that only pick a result of another."""
+    nodes = (node for _, body in program.walk() for node in body.nodes.values())
+    return sum(node.op in CALLS and not _picks_a_result(node) for node in nodes)
+
+
+def _picks_a_result(node: Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, Node) and source.op in CALLS and isinstance(node.args[1], int)
+
+
 class _Search:
+    """The search for the smallest failure behind one finding."""
+
     def __init__(self, example: Pipeline, shown: Pipeline, finding: Finding) -> None:
         self._example, self._shown, self._finding = example, shown, finding
         self._index = finding.stage_index
         self._trials = Trials(shown, finding)
+        self._home = shown.evaluator.runner.placement.home
+        self._copy_home = Copier(lambda data: data.to(self._home))
 
     def run(self) -> Reduction:
         for ground, regions in self._attempts():
@@ -82,11 +108,11 @@ class _Search:
         """Small regions that the passes fail on, then the recorded edit, then large regions."""
         grounds = self._grounds()
         for ground in grounds:
-            regions = ground.cutter.regions(ground.seeds)
+            regions = _regions(ground.cutter, ground.seeds)
             limited = ground.replayed is None
             yield ground, takewhile(lambda u: len(u) <= _NEARBY, regions) if limited else regions
         for ground in reversed([ground for ground in grounds if ground.replayed is None]):
-            yield ground, (u for u in ground.cutter.regions(ground.seeds) if len(u) > _NEARBY)
+            yield ground, (u for u in _regions(ground.cutter, ground.seeds) if len(u) > _NEARBY)
 
     def _grounds(self) -> list[_Ground]:
         shown, index, finding = self._shown, self._index, self._finding
@@ -96,7 +122,7 @@ class _Search:
         places = [*_bodies(changes, example, finding), (changes, example, _seeds(changes, finding))]
         called, replayed = [], []
         for place, example_side, seeds in places:
-            if cutter := self._cutter(place.before, example_side):
+            if cutter := _cutter(place.before, example_side):
                 stage = records[index - 1].name
                 called.append(_Ground(stage, cutter, seeds, guilty))
                 if finding.kind not in ("pass_raised", "malformed"):
@@ -104,8 +130,9 @@ class _Search:
         traced = self._traced_ground(places[-1][2])
         if traced is not None:
             called.insert(len(places) - 1, traced)
-        if finding.kind == "crash" and (cutter := self._cutter(changes.before, example, True)):
-            called.append(_Ground(records[index - 1].name, cutter, places[-1][2], guilty))
+        if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
+            stage, inputs = records[index - 1].name, cutter.program.placeholders
+            called.append(_Ground(stage, cutter, places[-1][2], guilty, inputs=inputs))
         return replayed if isinstance(guilty[0][1], RecordedPass) else called + replayed
 
     def _traced_ground(self, seeds: frozenset[str]) -> _Ground | None:
@@ -123,57 +150,75 @@ class _Search:
         sides = [
             Side(p.records[start].program, p.records[start].run) for p in (shown, self._example)
         ]
-        cutter = self._cutter(sides[0], sides[1]) if busy else None
+        cutter = _cutter(sides[0], sides[1]) if busy else None
         passes = tuple(shown.named[i - 1] for i in (*busy, index))
         return _Ground(records[start].name, cutter, seeds, passes) if cutter else None
 
-    def _cutter(self, side: Side, example: Side, keeps_inputs: bool = False) -> Cutter | None:
-        if side.run is None:
-            return None
-        home = self._shown.evaluator.runner.placement.home
-        return Cutter(side.program, side.run, example.run or side.run, home, keeps_inputs)
+    def _at_home(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self._home:
+            return tensor
+        return self._copy_home(tensor) if is_plain(tensor) else tensor.to(self._home)
 
     def _try(
         self, ground: _Ground, units: Sequence[str], passes: Sequence[Named]
     ) -> Failure | None:
-        cut = ground.cutter.cut(units)
+        cut = ground.cutter.cut(units, inputs=ground.inputs)
+        values, example = (
+            tuple(map_tensors(self._at_home, value) for value in given)
+            for given in (cut.values, cut.example)
+        )
+        cut = replace(cut, values=values, example=example)
         ready = with_recorded_result(cut, ground.replayed) if ground.replayed else cut
         return self._trials.failure(ready, passes) if ready else None
 
-    def _minimal(self, ground: _Ground, units: list[str], failure: Failure) -> Failure:
+    def _minimal(self, ground: _Ground, units: Sequence[str], failure: Failure) -> Failure:
         """Fewer passes make trials cheaper, and a smaller graph may need fewer passes again."""
+
+        def fewest(
+            items: Sequence[T], attempt: Callable[[Sequence[T]], Failure | None]
+        ) -> Sequence[T]:
+            def fails(kept: Sequence[T]) -> bool:
+                nonlocal failure
+                found = attempt(kept) if self._trials.count < _MOST_TRIALS else None
+                failure = found or failure
+                return found is not None
+
+            return minimise(items, fails)
+
         guilty = failure.passes[-1]
         while True:
-            cut = failure.cut
-            _, failure = self._without_some(
-                list(failure.passes[:-1]),
-                failure,
-                lambda kept, cut=cut: self._trials.failure(cut, [*kept, guilty]),  # type: ignore[misc]
+            fewest(
+                failure.passes[:-1], lambda kept: self._trials.failure(failure.cut, [*kept, guilty])
             )
-            passes, had = failure.passes, len(units)
-            units, failure = self._without_some(
-                units,
-                failure,
-                lambda kept, passes=passes: self._try(ground, kept, passes),  # type: ignore[misc]
-            )
-            if len(units) == had or len(passes) == 1:
+            had = len(units)
+            units = fewest(units, lambda kept: self._try(ground, kept, failure.passes))
+            if len(units) == had or len(failure.passes) == 1:
                 return failure
 
-    def _without_some(
-        self, items: list[T], failure: Failure, attempt: Callable[[list[T]], Failure | None]
-    ) -> tuple[list[T], Failure]:
-        """Drop halves, then quarters, and so on, until no single item can go."""
-        size = (len(items) + 1) // 2
-        while size:
-            had, position = len(items), 0
-            while position < len(items) and self._trials.count < _MOST_TRIALS:
-                kept = items[:position] + items[position + size :]
-                if found := attempt(kept):
-                    items, failure = kept, found
-                else:
-                    position += size
-            size = size // 2 or int(0 < len(items) < had)
-        return items, failure
+
+def _cutter(side: Side, example: Side) -> Cutter | None:
+    return Cutter(side.program, side.run, example.run) if side.run else None
+
+
+def _regions(cutter: Cutter, seeds: Iterable[str]) -> Iterator[list[str]]:
+    """The units of the seeds, then ever more of their surroundings, and last the whole graph."""
+    nodes = cutter.program.nodes
+    reached = {name for name in seeds if name in nodes and name != cutter.program.output}
+    region, reach = cutter.units_of(reached), 1
+    yield region
+    while reached:
+        known = len(reached)
+        for _ in range(reach):
+            beside = (n for r in reached for n in (*nodes[r].all_input_nodes, *nodes[r].users))
+            reached |= {node.name for node in beside if node.op != "output"}
+        if len(reached) == known:
+            break
+        if (wider := cutter.units_of(reached)) != region:
+            region = wider
+            yield region
+        reach *= 2 if len(region) > _FEW else 1
+    if cutter.units != region:
+        yield cutter.units
 
 
 def _seeds(

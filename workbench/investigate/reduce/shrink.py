@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -13,8 +14,8 @@ from workbench import _torch
 from workbench.checks.locate.symptoms import paired_results
 from workbench.graph.modules import copy_module
 from workbench.graph.program import Program, named_arguments
+from workbench.graph.subgraph import Subgraph
 from workbench.investigate.fixes.surgery import refresh_metadata
-from workbench.investigate.reduce.cut import Cut
 from workbench.investigate.reduce.trial import Failure, Trials
 from workbench.tensors.comparison import gap
 from workbench.tensors.values import aspect, is_plain, storage_id, tensors_in
@@ -45,11 +46,11 @@ def shrunk(failure: Failure, trials: Trials) -> Failure:
     return failure
 
 
-def _tensors(cut: Cut) -> list[Tensor]:
+def _tensors(cut: Subgraph) -> list[Tensor]:
     return tensors_in([cut.values, list(cut.program.tensors.values())])
 
 
-def _sizes(cut: Cut) -> set[int]:
+def _sizes(cut: Subgraph) -> set[int]:
     return {size for tensor in _tensors(cut) for size in tensor.shape if size > 1}
 
 
@@ -71,7 +72,7 @@ def _can_shrink(failure: Failure) -> bool:
     return not calls_modules and aspect(cut.values, "shape") == aspect(cut.example, "shape")
 
 
-def _smaller(failure: Failure, size: int, small: int) -> Iterator[Cut]:
+def _smaller(failure: Failure, size: int, small: int) -> Iterator[Subgraph]:
     """Dims of this size alone, or also the products that it is a factor of."""
     resizes: list[Resize] = [
         lambda n: small if n == size else n,
@@ -94,7 +95,7 @@ def _worst_place(failure: Failure) -> dict[int, int]:
     return {}
 
 
-def _resized(cut: Cut, resize: Resize, starts: Mapping[int, int]) -> Cut | None:
+def _resized(cut: Subgraph, resize: Resize, starts: Mapping[int, int]) -> Subgraph | None:
     """None if the operators do not take the new sizes."""
     tensors = {id(t): t for t in [*_tensors(cut), *tensors_in(cut.example)]}
     holders = Counter(map(storage_id, tensors.values()))
@@ -122,7 +123,7 @@ def _resized(cut: Cut, resize: Resize, starts: Mapping[int, int]) -> Cut | None:
     for node in recorded.graph.nodes if recorded else ():
         if node.meta.get("val") is _UNKNOWN:
             del node.meta["val"]
-    return Cut(program, values, example, recorded)
+    return replace(cut, program=program, values=values, example=example, recorded=recorded)
 
 
 def _resized_module(

@@ -7,11 +7,10 @@ from workbench.checks import metadata
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
 from workbench.execution.placement import Placement
-from workbench.graph.inputs import Inputs
 from workbench.graph.program import CALLS
+from workbench.graph.subgraph import Subgraph
 from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.gradients.tracking import GradientSearch
-from workbench.investigate.reduce.cut import Cut
 from workbench.investigate.reduce.recorded import replaying
 from workbench.results.finding import Finding
 from workbench.results.stage import StageRecord
@@ -19,21 +18,26 @@ from workbench.results.stage import StageRecord
 
 @dataclass(frozen=True)
 class Failure:
-    cut: Cut
+    """A subgraph and the passes that fail on it, with the run that shows so."""
+
+    cut: Subgraph
     passes: tuple[Named, ...]  # The user's, also where `cut.recorded` stands in for the last.
     pipeline: Pipeline
     finding: Finding
 
 
 class Trials:
-    """`pipeline` ends with the guilty stage, as it runs on the input that shows the finding."""
+    """The test of whether a subgraph fails as the whole graph did, with a count of its uses.
+
+    `pipeline` ends with the guilty stage, as it runs on the input that shows the finding.
+    """
 
     def __init__(self, pipeline: Pipeline, finding: Finding) -> None:
         self._evaluator, self._finding = pipeline.evaluator, finding
         self._signs = _signs(finding, pipeline)
         self.count = 0
 
-    def failure(self, cut: Cut, passes: Sequence[Named]) -> Failure | None:
+    def failure(self, cut: Subgraph, passes: Sequence[Named]) -> Failure | None:
         self.count += 1
         pipeline = self._start(cut)
         if pipeline is None:
@@ -54,11 +58,10 @@ class Trials:
                 return Failure(cut, tuple(passes), pipeline, finding)
         return None
 
-    def _start(self, cut: Cut) -> Pipeline | None:
+    def _start(self, cut: Subgraph) -> Pipeline | None:
         whole = self._evaluator.runner
         placement = Placement(whole.placement.home, whole.device)
-        inputs = Inputs(cut.values, tuple(cut.program.placeholders))
-        runner = replace(whole, placement=placement, inputs=inputs)
+        runner = replace(whole, placement=placement, inputs=cut.inputs)
         run = runner.run(cut.program)
         if run.crashes:
             return None
