@@ -1,6 +1,5 @@
 """Findings of `meta["val"]` that disagrees with the real tensor."""
 
-import operator
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.checks.locate.pair import Pair
 from workbench.graph.program import Program
 from workbench.graph.run import Run
+from workbench.graph.subgraph import read_results
 from workbench.results.finding import Finding
 from workbench.tensors.values import dtype_name, is_plain, leaves, show_aspect
 
@@ -23,7 +23,7 @@ _HELP = 'update meta["val"] of every node whose result the pass changes, or run 
 
 
 class _Sizes:
-    """Evaluates symbolic sizes for the inputs at hand, without adding guards."""
+    """The values of symbolic sizes for the inputs at hand, found without adding guards."""
 
     def __init__(self, program: Program, run: Run) -> None:
         self._bound: dict[Any, int] = {}
@@ -75,12 +75,8 @@ def _used_parts(node: Node, real: Any) -> list[tuple[Any, Any]]:
         return [(claimed, real)]
     if not isinstance(claimed, (tuple, list)):
         return [(None if claimed is None else [claimed], part) for part in real[:1]]
-    used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
-    return [
-        (claimed[i], real[i])
-        for i in used
-        if isinstance(i, int) and i < min(len(real), len(claimed))
-    ]
+    read = sorted(read_results(node) or ())
+    return [(claimed[i], real[i]) for i in read if i < min(len(real), len(claimed))]
 
 
 def stale_nodes(program: Program, run: Run, prefix: str = "") -> dict[str, str]:
