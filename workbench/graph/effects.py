@@ -8,24 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from workbench import _torch
+from workbench import _torch, operator_facts
 from workbench.graph.program import named_arguments
-
-aten = torch.ops.aten
-_UNINITIALISED = {
-    aten.empty,
-    aten.empty_like,
-    aten.empty_permuted,
-    aten.empty_strided,
-    aten.new_empty,
-    aten.new_empty_strided,
-}
-# Normalisation operators update these while training, and their schemas do not say so.
-_UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
 class Effects:
+    """What a run must watch for when it calls a node."""
+
     opaque: bool = False  # Not torch's own: it may write to any input and hold state.
     writes: tuple[str, ...] = ()  # Arguments, by name.
     may_write: tuple[str, ...] = ()
@@ -46,16 +36,12 @@ def effects_of(node: Node) -> Effects:
 
 @functools.cache
 def _operator_effects(target: Any) -> Effects:
-    schema = _torch.schema_of(target)
-    arguments = schema.arguments if schema else []
-    foreign = target.namespace not in ("aten", "prims")
     return Effects(
-        opaque=foreign,
-        writes=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
-        may_write=tuple(a.name for a in arguments if a.name in _UNDECLARED_WRITES),
-        # Some prims draw without the tag.
-        may_draw=target.namespace != "aten" or torch.Tag.nondeterministic_seeded in target.tags,
-        uninitialised=target.overloadpacket in _UNINITIALISED,
+        opaque=target.namespace not in ("aten", "prims"),
+        writes=operator_facts.declared_writes(target),
+        may_write=operator_facts.undeclared_writes(target),
+        may_draw=operator_facts.may_draw(target),
+        uninitialised=operator_facts.is_uninitialised(target),
     )
 
 
@@ -72,7 +58,8 @@ def needs_data(node: Node, error: Exception) -> bool:
     """Whether a failure on the meta device says nothing of how the node does on a real one."""
     tags = getattr(_torch.operator_of(node.target), "tags", ())
     by_data = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(tags)
-    is_indexing = getattr(node.target, "overloadpacket", None) is aten.index  # Only by a mask.
+    is_indexing = getattr(node.target, "overloadpacket", None) is torch.ops.aten.index
+    # The shape of an indexing depends on data only if it is by a mask.
     return isinstance(error, NotImplementedError) or (bool(by_data) and not is_indexing)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from workbench import operator_facts
 from workbench.passes.support.meta import is_number
 from workbench.passes.support.operators import (
     arguments,
@@ -66,9 +67,9 @@ def _is_opaque(node: Node) -> bool:
 
 
 @functools.cache
-def _annotated(op: OpOverload) -> dict[str, bool]:
-    """The arguments that the result may alias, and whether each is written to."""
-    return {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
+def _annotated(op: OpOverload) -> tuple[str, ...]:
+    """The arguments that the result may alias."""
+    return tuple(a.name for a in op._schema.arguments if a.alias_info)
 
 
 @functools.cache
@@ -84,22 +85,15 @@ def _may_return_any_input(op: OpOverload) -> bool:
     return composite and not _annotated(op) and torch.Tag.pointwise not in op.tags
 
 
-@functools.cache
-def _has_statistics(op: OpOverload) -> bool:
-    return op.namespace == "aten" and any(a.name == "running_mean" for a in op._schema.arguments)
-
-
 def _tensor_inputs(node: Node) -> list[Node]:
     return [n for n in node.all_input_nodes if not is_number(n)]
 
 
 def written_inputs(node: Node) -> list[Node]:
     if op := operator_of(node):
-        names = [name for name, is_write in _annotated(op).items() if is_write]
-        if _has_statistics(op) and "no_training" not in op.name():
-            given = arguments(node)  # Most norms update their statistics without declaring it.
-            if given.get("training", given.get("use_input_stats", True)):
-                names += ["running_mean", "running_var"]
+        names, undeclared = operator_facts.declared_writes(op), operator_facts.undeclared_writes(op)
+        if undeclared and operator_facts.updates_statistics(op, arguments(node)):
+            names += undeclared
         return nodes_in([arguments(node)[name] for name in names])
     if _is_opaque(node) or any(Memory(body.graph).writes_outside() for body in bodies(node)):
         return _tensor_inputs(node)
@@ -121,11 +115,8 @@ def aliased_inputs(node: Node) -> list[Node]:
 
 
 def is_random(node: Node) -> bool:
-    if not has_tag(node, torch.Tag.nondeterministic_seeded):
-        return False
-    given = arguments(node)
-    switches = [given[name] for name in ("train", "training", "dropout_p") if name in given]
-    return not any(isinstance(switch, (int, float)) and not switch for switch in switches)
+    op = operator_of(node)
+    return op is not None and operator_facts.draws(op, arguments(node))
 
 
 def is_pure(node: Node) -> bool:
@@ -149,7 +140,7 @@ def is_pure(node: Node) -> bool:
 
 def is_uninitialised(node: Node) -> bool:
     op = operator_of(node)
-    return op is not None and "empty" in op.name()
+    return op is not None and operator_facts.may_be_uninitialised(op)
 
 
 def storage_key(tensor: Tensor) -> Hashable:
@@ -159,7 +150,7 @@ def storage_key(tensor: Tensor) -> Hashable:
 
 
 class Memory:
-    """Which nodes of a graph may share storage, and who writes to it or gets to see it.
+    """An alias analysis: which nodes may share storage, and who writes to it or gets to see it.
 
     The answers follow later edits of the graph, as long as those add no write.
     """
