@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -110,18 +109,14 @@ class Cutter:
         self.program, self.run, self._example, self._flat = program, run, example or run, flat
         self.unit_of: dict[str, str] = {}
         for name, node in program.nodes.items():
-            source = next(iter(program.calls[name].inputs), "")
-            unpacks = node.target is operator.getitem and source in self.unit_of
-            if unpacks and not isinstance(run.steps[source].value, Tensor):
+            source = _picked_from(node)
+            if source and not isinstance(run.steps[source].value, Tensor):
                 self.unit_of[name] = self.unit_of[source]
             elif node.op in CALLS:
                 self.unit_of[name] = name
         ends = [program.output or "", *(name for name, step in run.steps.items() if step.wrote)]
         self._kept = self.upstream(ends, program.nodes) if flat else set(program.nodes)
-
-    @cached_property
-    def units(self) -> list[str]:
-        return self.units_of(self._kept)
+        self.units = self.units_of(self._kept)
 
     def units_of(self, names: Iterable[str]) -> list[str]:
         """The units that these nodes belong to, in order, less those with nothing to compare."""
@@ -201,6 +196,18 @@ class Cutter:
         return value is not None and bool(readers) and is_last
 
 
+def _picked_from(node: Node) -> str | None:
+    """The call that a `getitem` reads."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return source.name if isinstance(source, Node) and source.op in CALLS else None
+
+
+def operator_count(program: Program) -> int:
+    """Calls in a graph and its bodies, less those that only pick one result of another."""
+    calls = (n for _, body in program.walk() for n in body.nodes.values() if n.op in CALLS)
+    return sum(not (_picked_from(node) and isinstance(node.args[1], int)) for node in calls)
+
+
 def _packed(tensor: Tensor) -> Tensor:
     """Many runtimes misread a strided input. A fault that needs strides keeps its view node."""
     return tensor.clone(memory_format=torch.contiguous_format) if is_plain(tensor) else tensor
@@ -211,11 +218,6 @@ def read_results(node: Node) -> set[int] | None:
 
     Kernels, real and fake, are loose about the others, such as saved statistics.
     """
-    read = set()
-    for user in node.users:
-        index = user.args[1] if user.target is operator.getitem else None
-        if not isinstance(index, int):
-            return None
-        if user.users:
-            read.add(index)
-    return read
+    picks: dict[Node, Any] = {u: u.args[1] for u in node.users if u.target is operator.getitem}
+    is_unpacked = all(isinstance(picks.get(user), int) for user in node.users)
+    return {index for user, index in picks.items() if user.users} if is_unpacked else None

@@ -1,19 +1,18 @@
 """Finding the smallest cut that fails, by starting from the nodes that the finding names."""
 
-import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
-from typing import TypeVar
 
 from torch import Tensor
-from torch.fx import Node
 
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.changes import Changes, Side
 from workbench.graph.minimise import minimise
-from workbench.graph.program import CALLS, Program
+from workbench.graph.program import CALLS
 from workbench.graph.subgraph import Cutter
 from workbench.investigate.deep_checks import DeepChecks
 from workbench.investigate.reduce.recorded import with_recorded_result
@@ -24,7 +23,6 @@ from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors
 
-T = TypeVar("T", bound=Hashable)
 _FEW = 8  # Up to this many operators, a region grows by one step at a time.
 _NEARBY = 40  # Operators. A pass that needs more of the graph is replayed rather than called.
 _MOST_TRIALS = 600
@@ -70,17 +68,6 @@ def reduce_finding(pipeline: Pipeline, deep: DeepChecks, finding: Finding) -> Re
     return _Search(pipeline, deep.showing(finding, pipeline), finding).run()
 
 
-def operator_count(program: Program) -> int:
-    """Calls in a graph and its bodies, less those that only pick a result of another."""
-    nodes = (node for _, body in program.walk() for node in body.nodes.values())
-    return sum(node.op in CALLS and not _picks_a_result(node) for node in nodes)
-
-
-def _picks_a_result(node: Node) -> bool:
-    source = node.args[0] if node.target is operator.getitem else None
-    return isinstance(source, Node) and source.op in CALLS and isinstance(node.args[1], int)
-
-
 class _Search:
     """The search for the smallest failure behind one finding."""
 
@@ -88,6 +75,7 @@ class _Search:
         self._example, self._shown, self._finding = example, shown, finding
         self._index = finding.stage_index
         self._trials = Trials(shown, finding)
+        self._failures: deque[Failure] = deque(maxlen=1)  # The latest, which is the smallest.
         self._home = shown.evaluator.runner.placement.home
         self._copy_home = Copier(lambda data: data.to(self._home))
 
@@ -95,8 +83,8 @@ class _Search:
         for ground, regions in self._attempts():
             for units in regions:
                 for passes in dict.fromkeys([ground.passes[-1:], ground.passes]):
-                    if failure := self._try(ground, units, passes):
-                        failure = shrunk(self._minimal(ground, units, failure), self._trials)
+                    if self._fails(ground, passes, units):
+                        failure = shrunk(self._minimal(ground, units), self._trials)
                         return Reduction(failure, ground.stage, self._trials.count)
         raise WorkbenchError(
             f"`{self._finding.stage}` does not fail in the same way when it is run again",
@@ -159,41 +147,27 @@ class _Search:
             return tensor
         return self._copy_home(tensor) if is_plain(tensor) else tensor.to(self._home)
 
-    def _try(
-        self, ground: _Ground, units: Sequence[str], passes: Sequence[Named]
-    ) -> Failure | None:
+    def _fails(self, ground: _Ground, passes: Sequence[Named], units: Sequence[str]) -> bool:
+        if self._failures and self._trials.count >= _MOST_TRIALS:
+            return False
         cut = ground.cutter.cut(units, inputs=ground.inputs)
-        values, example = (
-            tuple(map_tensors(self._at_home, value) for value in given)
-            for given in (cut.values, cut.example)
-        )
+        home = partial(map_tensors, self._at_home)
+        values, example = tuple(map(home, cut.values)), tuple(map(home, cut.example))
         cut = replace(cut, values=values, example=example)
         ready = with_recorded_result(cut, ground.replayed) if ground.replayed else cut
-        return self._trials.failure(ready, passes) if ready else None
+        if failure := ready and self._trials.failure(ready, passes):
+            self._failures.append(failure)
+        return failure is not None
 
-    def _minimal(self, ground: _Ground, units: Sequence[str], failure: Failure) -> Failure:
+    def _minimal(self, ground: _Ground, units: Sequence[str]) -> Failure:
         """Fewer passes make trials cheaper, and a smaller graph may need fewer passes again."""
-
-        def fewest(
-            items: Sequence[T], attempt: Callable[[Sequence[T]], Failure | None]
-        ) -> Sequence[T]:
-            def fails(kept: Sequence[T]) -> bool:
-                nonlocal failure
-                found = attempt(kept) if self._trials.count < _MOST_TRIALS else None
-                failure = found or failure
-                return found is not None
-
-            return minimise(items, fails)
-
-        guilty = failure.passes[-1]
+        earlier, guilty = self._failures[0].passes[:-1], ground.passes[-1]
         while True:
-            fewest(
-                failure.passes[:-1], lambda kept: self._trials.failure(failure.cut, [*kept, guilty])
-            )
+            earlier = minimise(earlier, lambda kept: self._fails(ground, [*kept, guilty], units))  # noqa: B023
             had = len(units)
-            units = fewest(units, lambda kept: self._try(ground, kept, failure.passes))
-            if len(units) == had or len(failure.passes) == 1:
-                return failure
+            units = minimise(units, partial(self._fails, ground, [*earlier, guilty]))
+            if len(units) == had or not earlier:
+                return self._failures[0]
 
 
 def _cutter(side: Side, example: Side) -> Cutter | None:

@@ -9,7 +9,8 @@ from torch.fx import GraphModule
 
 from workbench.graph.changes import show_call
 from workbench.graph.modules import copy_module
-from workbench.investigate.reduce.reduction import Reduction, operator_count
+from workbench.graph.subgraph import operator_count
+from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import folder as files
 from workbench.results.finding import Finding
 from workbench.results.stage import StageRecord
