@@ -9,6 +9,11 @@ from workbench import examples
 PASSES = ["decompose", "split_addmm", "remove_clones", "fold_views"]
 
 
+@pytest.fixture
+def broken():
+    return wb.debug(*examples.tiny_transformer(2), examples.PIPELINE)
+
+
 def names(lowering):
     return [stage.name for stage in lowering][1:]
 
