@@ -41,4 +41,4 @@ def prune_unused_nodes(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [square_to_mul, rsqrt_to_pow, prune_unused_nodes, div_to_mul]
-EXPECT = {"guilty": "prune_unused_nodes", "kind": "mutation", "op": None, "needs": None}
+EXPECT = {"guilty": "prune_unused_nodes", "kind": "mutation", "op": "energy", "needs": None}

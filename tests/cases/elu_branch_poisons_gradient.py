@@ -36,4 +36,9 @@ def decompose_elu(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [decompose_elu, div_to_mul, permute_to_t]
-EXPECT = {"guilty": "decompose_elu", "kind": "gradient", "op": None, "needs": "backward"}
+EXPECT = {
+    "guilty": "decompose_elu",
+    "kind": "gradient",
+    "op": "aten.expm1.default",
+    "needs": "backward",
+}

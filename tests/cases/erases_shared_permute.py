@@ -36,4 +36,9 @@ def fuse_transposed_mm(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, square_to_mul, fuse_transposed_mm, normalize_softmax_dim]
-EXPECT = {"guilty": "fuse_transposed_mm", "kind": "pass_raised", "op": None, "needs": None}
+EXPECT = {
+    "guilty": "fuse_transposed_mm",
+    "kind": "pass_raised",
+    "op": "aten.mm.default",
+    "needs": None,
+}

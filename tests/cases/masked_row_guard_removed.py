@@ -36,4 +36,9 @@ def simplify_attention(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [div_to_mul, normalize_softmax_dim, simplify_attention, sub_to_add]
-EXPECT = {"guilty": "simplify_attention", "kind": "nonfinite", "op": None, "needs": "other_inputs"}
+EXPECT = {
+    "guilty": "simplify_attention",
+    "kind": "nonfinite",
+    "op": "aten.expand.default",
+    "needs": "other_inputs",
+}

@@ -35,4 +35,4 @@ def remove_identity_arithmetic(gm: GraphModule) -> GraphModule:
 
 
 PASSES = [fuse_silu, remove_identity_arithmetic, div_to_mul, sub_to_add]
-EXPECT = {"guilty": "remove_identity_arithmetic", "kind": "aliasing", "op": None, "needs": None}
+EXPECT = {"guilty": "remove_identity_arithmetic", "kind": "aliasing", "op": "output", "needs": None}

@@ -19,7 +19,7 @@ def test_known_case(name):
         [finding] = lowering.findings
         assert finding is lowering.verdict
         assert (finding.stage, finding.kind) == (expected["guilty"], expected["kind"])
-        assert (expected["op"] or "") in finding.op
+        assert expected["op"] in finding.op
         assert finding.node in lowering[finding.stage].nodes.index
 
     afresh = wb.debug(*case.build(), case.PASSES, dynamic_shapes=shapes, reuse=False)

@@ -258,19 +258,33 @@ def change_form(gm, seed):
     return done(gm)
 
 
+def plainly_broken(gm, args, reference):
+    """Whether a float32 graph raises, or its outputs change shape or move far beyond rounding."""
+    try:
+        new = outputs(gm, args)
+    except (RuntimeError, IndexError):
+        return True
+    if [leaf.shape for leaf in new] != [leaf.shape for leaf in reference]:
+        return True
+    return largest_move(new, reference) > 1e-3
+
+
 @pytest.mark.parametrize("build", [models.bert, models.gpt2, models.resnet])
 def test_later_correct_passes_are_never_blamed(build):
     gm, args = exported(build, torch.float32)
-    lowering = wb.trace(gm, args)
+    lowering, reference, blamed = wb.trace(gm, args), outputs(gm, args), 0
     for seed in range(TRIALS):
         faults = [functools.partial(plant, seed=seed, planted=[])] if seed % 3 == 0 else []
         guilty = lowering.apply(faults or functools.partial(change_form, seed=seed))
-        found = lowering.verdict
+        found, is_broken = lowering.verdict, plainly_broken(guilty.graph_module, args, reference)
         later = [functools.partial(rewrite_lightly, seed=seed + k) for k in (1, 2)]
         lowering.apply([*later, retracing])
         errors = [f for f in lowering.findings if f.severity == "error"]
-        assert [finding.stage for finding in errors] in ([], [guilty.name]), (seed, lowering)
+        allowed = [[guilty.name]] if is_broken else [[], [guilty.name]]
+        assert [finding.stage for finding in errors] in allowed, (seed, lowering)
+        blamed += is_broken
         # Retracing drops all metadata, and the stale part with it.
         assert lowering.verdict == found or found.kind == "stale_meta", (seed, lowering)
         while len(lowering) > 1:
             lowering.undo()
+    assert blamed >= TRIALS // 2

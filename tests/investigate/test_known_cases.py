@@ -27,7 +27,7 @@ def test_each_case_gets_its_verdict_a_fine_fix_and_a_repro_that_needs_torch_alon
     for name in [module.name for module in pkgutil.iter_modules(cases.__path__)]:
         case = importlib.import_module(f"tests.cases.{name}")
         expected = case.EXPECT
-        # Other faulty cases are judged on their example in tests/test_cases.py.
+        # Other faulty cases are judged on their example in tests/engine/test_cases.py.
         is_deep = bool(expected["needs"] or not expected["guilty"])
         options = {"probe": is_deep, "gradients": is_deep}
         shapes = getattr(case, "DYNAMIC_SHAPES", None)
@@ -37,7 +37,7 @@ def test_each_case_gets_its_verdict_a_fine_fix_and_a_repro_that_needs_torch_alon
             continue
         [finding] = lowering.findings
         assert (finding.stage, finding.kind) == (expected["guilty"], expected["kind"]), name
-        assert (expected["op"] or "") in finding.op, name
+        assert expected["op"] in finding.op, name
         assert (finding.probe is not None) == (expected["needs"] == "other_inputs"), name
 
         repro = lowering.reduce()
