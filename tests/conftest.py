@@ -1,4 +1,6 @@
 import contextlib
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,19 @@ with contextlib.suppress(ImportError):  # tests/gpu runs without it.
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests run in parallel, on small tensors.
+
+GPU_TESTS = Path(__file__).resolve().with_name("gpu")
+collect_ignore = ["gpu"]  # pytest still collects it when it is named.
+
+
+def pytest_configure(config):
+    """Hide GPUs from all but the GPU tests, since the workbench runs on one whenever it can."""
+    paths = [config.invocation_params.dir / arg.partition("::")[0] for arg in config.args]
+    wants_gpu = [path.resolve().is_relative_to(GPU_TESTS) for path in paths]
+    if not any(wants_gpu):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Read when CUDA starts, not when torch loads.
+    elif not all(wants_gpu):
+        raise pytest.UsageError("the other tests hide the GPU: run `pytest tests/gpu` by itself")
 
 
 @pytest.fixture(autouse=True)
