@@ -1,0 +1,1 @@
+collect_ignore = ["saved_repros"]  # Their tests are meant to fail.
