@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+CORE := api checks compatibility engine execution graph recording tensors
 
-.PHONY: lab test pytest test-gpu lint bench
+.PHONY: lab test pytest test-quick test-gpu lint bench
 
 lab: $(READY)
 	$(BIN)/workbench lab notebooks $(LAB_OPTIONS)
@@ -10,7 +12,10 @@ lab: $(READY)
 test: lint pytest
 
 pytest: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
+
+test-quick: $(READY)
+	$(PYTEST) -m 'not slow' $(addprefix tests/,$(CORE))
 
 # Builds nothing, so that it works on a GPU box with torch, pandas, transformers and pytest alone.
 test-gpu:

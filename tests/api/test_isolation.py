@@ -16,7 +16,7 @@ from tests.fatal_ops import lower_relu
 from workbench import examples
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs fork")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Outputs whose number, shape or values change."""
 
+import pytest
 import torch
 
 import workbench as wb
@@ -36,6 +37,7 @@ def test_a_shape_that_depends_on_values():
     check(lowering.verdict, "shape", "aten.lt")
 
 
+@pytest.mark.slow
 def test_the_same_fault_at_many_sites_is_one_finding():
     wrong = editing(aten._softmax.default, lambda n: n.update_arg(1, -2))
     finding = only_finding(*models.bert(layers=3), wrong)

@@ -14,6 +14,8 @@ import workbench as wb
 from tests import models
 from tests.rewrites import append, aten, done, emit, retracing, swap
 
+pytestmark = pytest.mark.slow
+
 TRIALS = int(os.environ.get("WORKBENCH_TRIALS", "8"))
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 TUPLE_OPS = (BATCH_NORM, aten.native_layer_norm.default)

@@ -95,6 +95,7 @@ def test_an_operator_with_hidden_state_is_never_served_stale():
     assert "a plain run does not repeat" in str(lowering)
 
 
+@pytest.mark.slow
 def test_a_deep_chain():
     graph = Graph()
     node = graph.placeholder("x")

@@ -14,6 +14,8 @@ import workbench as wb
 from workbench import examples
 from workbench.graph import limits
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 
 

@@ -52,6 +52,7 @@ def test_a_builtin_function():
     assert_sound(wb.trace(torch.tanh, torch.randn(3)))
 
 
+@pytest.mark.slow
 def test_a_symbolic_trace_is_taken_as_it_is():
     model, args = models.resnet()
     gm = torch.fx.symbolic_trace(model.train())
@@ -249,6 +250,7 @@ def test_data_dependent_python_is_recorded():
     assert lowering.verdict.source_code == "hidden = hidden.tanh()"
 
 
+@pytest.mark.slow
 def test_a_cache_object_is_opened_and_checked():
     lowering = wb.trace(*models.gpt2(layers=1))
     assert "DynamicCache" in lowering[0].notes[0]
