@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
-CORE := api checks compatibility engine execution graph recording tensors
+CORE := api checks compatibility engine graph
 
 .PHONY: lab test pytest test-quick test-gpu lint bench
 
