@@ -4,18 +4,23 @@ READY := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 CORE := api checks compatibility engine graph
 
-.PHONY: lab test pytest test-quick test-gpu lint bench
+.PHONY: lab test pytest test-quick test-stand-in test-gpu lint bench
 
 lab: $(READY)
 	$(BIN)/workbench lab notebooks $(LAB_OPTIONS)
 
-test: lint pytest
+test: lint pytest test-stand-in
 
 pytest: $(READY)
 	$(PYTEST)
 
 test-quick: $(READY)
 	$(PYTEST) -m 'not slow' $(addprefix tests/,$(CORE))
+
+# A stand-in changes torch for good, so each has a process of its own.
+test-stand-in: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.stand_in.cuda tests/gpu
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.stand_in.no_float64 tests/gpu/test_no_float64.py
 
 # Builds nothing, so that it works on a GPU box with torch, pandas, transformers and pytest alone.
 test-gpu:

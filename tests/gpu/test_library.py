@@ -18,9 +18,9 @@ DIM_ORDER = [passes.to_channels_last, passes.remove_noop_dim_order_clones]
         (examples.deformable_block, [passes.lower_deform_conv2d]),
     ],
 )
-def test_passes_on_a_model_that_is_on_the_gpu(build, pipeline):
+def test_passes_on_a_model_that_is_on_the_gpu(build, pipeline, request):
     if build is examples.deformable_block:
-        pytest.importorskip("torchvision")
+        request.getfixturevalue("torchvision")
     model, args = build()
     lowering = wb.debug(model.cuda(), tuple(arg.cuda() for arg in args), pipeline)
     assert lowering.verdict is None
