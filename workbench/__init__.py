@@ -9,7 +9,6 @@ from workbench.api.lowering import Lowering
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.graph.overrides import run_as
-from workbench.integrations import executorch as _executorch
 from workbench.integrations.inductor import CompiledGraphs, debug_compile
 from workbench.integrations.quantization import quantization_passes
 from workbench.investigate.repro.repro import Repro
@@ -42,8 +41,6 @@ __all__ = [
     "trace",
     "unfinished",
 ]
-
-_executorch.register()
 
 
 def __getattr__(name: str) -> ModuleType:

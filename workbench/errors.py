@@ -1,7 +1,11 @@
-"""The one exception that misuse raises."""
+"""The exception that misuse raises, and other people's exceptions as data."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 
 class WorkbenchError(Exception):
@@ -26,3 +30,50 @@ def summarize(error: BaseException, limit: int = 300) -> str:
     lines = str(error).strip().splitlines()
     text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+class Fatal(Exception):
+    """An error raised in place of a call that is known to kill its process, or to hang."""
+
+
+class NotTried(Exception):
+    """An error that stands for a call which could not be made. It is nobody's fault."""
+
+
+class TracebackLine(NamedTuple):
+    """One frame of a traceback."""
+
+    function: str
+    path: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        place = f"in {self.function}, {os.path.basename(self.path)}:{self.line}"
+        return f"{place}: {self.code}" if self.code else place
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception as data. The exception itself would keep every frame's tensors alive."""
+
+    type_name: str
+    summary: str
+    outcome: str  # Completes a sentence about what raised.
+    is_fatal: bool = False
+    was_tried: bool = True
+    frames: tuple[TracebackLine, ...] = ()
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        frames = tuple(
+            TracebackLine(frame.name, frame.filename, frame.lineno or 0, (frame.line or "")[:160])
+            for frame in traceback.extract_tb(error.__traceback__)
+        )
+        is_fatal, is_untried = isinstance(error, Fatal), isinstance(error, NotTried)
+        outcome = str(error) if is_fatal or is_untried else f"raises {summarize(error)}"
+        name = type(error).__name__
+        return cls(name, summarize(error), outcome, is_fatal, not is_untried, frames)
+
+    def __str__(self) -> str:
+        return self.summary

@@ -226,7 +226,7 @@ def test_snapshots_survive_a_write_and_share_the_other_weights(lowering, write):
     original = lowering[1].graph_module.get_parameter("2.weight").clone()
     lowering.apply([scale, copy.deepcopy, permute_to_t])
     assert [finding.stage for finding in lowering.findings] == ["scale"]
-    weights = [record.program.tensors for record in lowering._records]
+    weights = [record.program.tensors for record in lowering._history]
     assert [torch.equal(w["2.weight"], original) for w in weights] == [
         True,
         True,

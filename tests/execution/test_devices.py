@@ -49,7 +49,7 @@ def test_the_first_node_whose_values_part():
         "drifts",
         ("drifts", "drifts_1"),
     )
-    assert finding.headline.startswith("cpu and cpu part at `drifts`")
+    assert finding.headline.startswith("cpu and cpu diverge at `drifts`")
     assert finding.source.startswith(__file__)
 
 
@@ -126,12 +126,12 @@ def test_everything_moves_to_a_fake_gpu(decompose):
     mode = FakeTensorMode()
 
     class OnFakeGpu(Placement):
-        def _tensor(self, tensor):
+        def _tensor(self, move, tensor):
             with mode:
                 return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
 
     placement = OnFakeGpu(torch.device("cpu"), torch.device("cuda", 0))
-    module = placement.program(lowering[-1]._record.program).module
+    module = placement.program(lowering[-1]._judged.program).module
     args, _ = call_arguments(module, placement.value((torch.randn(3, 4),)))
     with mode, torch.no_grad():
         assert module(*args).device == placement.device

@@ -78,12 +78,12 @@ def test_activations_stay_within_the_budget_and_come_back(budget):
     passes = [*[rescale] * 6, crash, rescale]
     whole = wb.debug(chain, X, passes, decompose=False, device="cpu")
     lowering = wb.trace(chain, X, decompose=False, device="cpu", memory_budget=budget)
-    held = [weakref.ref(lowering.apply(step)._record.run.steps["sin"].value) for step in passes]
+    held = [weakref.ref(lowering.apply(step)._judged.run.steps["sin"].value) for step in passes]
     assert alive(held) <= (1 if budget == 0 else 4)
     assert lowering.findings == whole.findings
     columns = ["status", "changed", "drift"]
     assert lowering.summary[columns].equals(whole.summary[columns])
-    assert lowering[1]._record.run.is_evicted
+    assert lowering[1]._judged.run.is_evicted
     for stage, twin in zip(lowering, whole, strict=True):
         assert stage.nodes.equals(twin.nodes)
         assert torch.equal(stage.value("tanh"), twin.value("tanh"))

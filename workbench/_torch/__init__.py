@@ -7,6 +7,14 @@ from torch.fx.graph import PythonCode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as modes_off
 
+from workbench._torch.accelerators import (
+    accelerator_hidden,
+    default_generators,
+    free_device_bytes,
+    has_float64,
+    is_accelerator,
+    synchronize,
+)
 from workbench._torch.exported import (
     check_inputs,
     copy_exported,
@@ -39,9 +47,13 @@ from workbench._torch.nested import (
     strided_nested_like,
 )
 from workbench._torch.operators import (
+    call_kernel,
+    decomposition_of,
     dispatch_dump,
     dispatch_keys,
     generator_address,
+    has_fake_kernel,
+    has_python_kernel,
     is_dispatched,
     is_dispatched_plainly,
     operator_names,
@@ -53,7 +65,7 @@ from workbench._torch.operators import (
     schema_of,
     symbolic_expression,
 )
-from workbench._torch.precision import without_tf32
+from workbench._torch.precision import full_precision, without_tf32
 from workbench._torch.storage import (
     copy_on_write,
     is_small,
@@ -63,7 +75,7 @@ from workbench._torch.storage import (
     storage_address,
     storage_of,
     version_kept,
-    with_flags_of,
+    with_flags,
 )
 
 __all__ = [
@@ -74,20 +86,30 @@ __all__ = [
     "OpOverload",
     "PythonCode",
     "TorchDispatchMode",
+    "accelerator_hidden",
     "adopt_graph",
     "argument_names",
+    "call_kernel",
     "call_specs",
     "check_inputs",
     "codegen_of",
     "copy_exported",
     "copy_graph",
     "copy_on_write",
+    "decomposition_of",
+    "default_generators",
     "dispatch_dump",
     "dispatch_keys",
     "drop_input_checks",
     "flatten_as",
+    "free_device_bytes",
+    "full_precision",
     "generator_address",
     "global_hooks_restored",
+    "has_fake_kernel",
+    "has_float64",
+    "has_python_kernel",
+    "is_accelerator",
     "is_dispatched",
     "is_dispatched_plainly",
     "is_erased",
@@ -117,10 +139,11 @@ __all__ = [
     "storage_of",
     "strided_nested_like",
     "symbolic_expression",
+    "synchronize",
     "take_code",
     "unlift",
     "version_kept",
-    "with_flags_of",
+    "with_flags",
     "with_graph_module",
     "without_tf32",
 ]

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 
 
-def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any]]) -> Graph:
+def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any], Any], dict[str, Any]]) -> Graph:
     """Copy exactly. `deepcopy` renames nodes, reorders users and raises on a malformed graph."""
     result = Graph(tracer_cls=graph._tracer_cls)
     copies: dict[Node, Node] = {}
@@ -20,7 +20,6 @@ def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any
         arguments: tuple[Any, Any] = (node.args, node.kwargs) if ready else ((), {})
         args, kwargs = torch.fx.map_arg(arguments, copies.__getitem__)
         new = copies[node] = Node(result, node.name, node.op, node.target, args, kwargs, node.type)
-        new.meta.update(copy_meta(node.meta))
         result._insert(new)
         result._find_nodes_lookup_table.insert(new)
         result._graph_namespace.associate_name_with_obj(new.name, new)
@@ -35,6 +34,7 @@ def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any]], dict[str, Any
     for node in early:
         copies[node]._update_args_kwargs(*torch.fx.map_arg((node.args, node.kwargs), copied))
     for node, new in copies.items():
+        new.meta.update(copy_meta(node.meta, copies))
         if len(node.users) > 1:
             new.users = {copies[user]: None for user in node.users if user in copies} | new.users
     result._graph_namespace._used_names |= graph._graph_namespace._used_names | {

@@ -106,3 +106,27 @@ def generator_address(generator: torch.Generator) -> int:
 
 def symbolic_expression(size: torch.SymInt) -> Any:
     return size.node.expr
+
+
+def has_python_kernel(operator: OpOverload) -> bool:
+    return is_dispatched(operator) and bool(registering_files(operator.name()))
+
+
+def call_kernel(operator: OpOverload, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Call a device's kernel directly, so that a dispatch mode sees only the calls inside it."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def has_fake_kernel(operator: OpOverload) -> bool:
+    if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
+        return definition._abstract_fn is not None
+    return is_dispatched(operator) and operator.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.Meta
+    )
+
+
+def decomposition_of(operator: OpOverload) -> Any:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)

@@ -1,4 +1,4 @@
-"""The flags that let float32 kernels round coarsely."""
+"""The flags that let kernels round coarsely."""
 
 import contextlib
 from collections.abc import Iterator
@@ -36,3 +36,26 @@ def without_tf32() -> Iterator[None]:
         torch._C._set_cudnn_allow_tf32(convolution)
         for key, precision in saved.items():
             put(*key, precision)
+
+
+# By the name that follows `_get_` and `_set_`. Python's own setters refuse under torch's TestCase.
+_FLAGS = {
+    "cudnn_benchmark": False,
+    "cudnn_deterministic": True,
+    "cublas_allow_fp16_reduced_precision_reduction": False,
+    "cublas_allow_bf16_reduced_precision_reduction": False,
+    "cublas_allow_fp16_accumulation": False,
+    "math_sdp_allow_fp16_bf16_reduction": False,
+}
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Coarse sums and cuDNN's search for a kernel make equal calls differ by more than rounding."""
+    with contextlib.ExitStack() as stack:
+        for name, value in _FLAGS.items():
+            saved, put = getattr(torch._C, f"_get_{name}")(), getattr(torch._C, f"_set_{name}")
+            stack.callback(put, *(saved if isinstance(saved, tuple) else [saved]))
+            put(value)
+        stack.enter_context(without_tf32())
+        yield

@@ -45,9 +45,9 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return wrapped or torch._is_functional_tensor(tensor)
 
 
-def with_flags_of(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.conj() if like.is_conj() else tensor
-    return torch._neg_view(tensor) if like.is_neg() else tensor
+def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    tensor = tensor.conj() if is_conj else tensor
+    return torch._neg_view(tensor) if is_neg else tensor
 
 
 def version_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -10,19 +10,19 @@ from torch.fx import GraphModule
 
 from workbench.api.lowering import Lowering
 from workbench.checks.malformed import malformed_findings
-from workbench.engine.judge import trace_stage
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
 from workbench.execution.cache import parse_budget
 from workbench.execution.conditions import working_conditions
-from workbench.execution.placement import Placement, resolve_device
+from workbench.execution.placement import resolve_device
 from workbench.execution.runner import Runner
+from workbench.execution.scenario import Scenario
 from workbench.graph.limits import MOST_PASSES
 from workbench.graph.program import Program
-from workbench.investigate.deep_checks import DeepChecks
-from workbench.investigate.gradients.tracking import GradientSearch
+from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.probes.admission import Admission, parse_request
-from workbench.investigate.probes.probe_set import ProbeSearch
+from workbench.investigate.probes.probe_set import ProbeSet
 from workbench.recording.capture.capturer import Capturer
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.recording.decompose import decompose_pass, wants_decomposition
@@ -83,7 +83,7 @@ def debug(
     _unfinished.clear()
     if isolate or timeout is not None:
         return _isolated(options)
-    steps = expand(passes, settings)
+    items = expand(passes, settings)
     budget = parse_budget(memory_budget)
     bound, request = Tolerance.parse(tolerance), parse_request(probe)
     source = resolve_model(model)
@@ -93,22 +93,28 @@ def debug(
     with working_conditions(new_lowering=True), Progress(progress, 2) as bar:
         bar.begin("trace")
         capturer = Capturer(source, *arguments)
-        placement = Placement(capturer.device, resolve_device(device, capturer.device))
-        program, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
+        home, target = capturer.device, resolve_device(device, capturer.device)
+        step, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
         bar.end()
-        evaluator, first = trace_stage(
-            program, capturer, Runner(placement, inputs, reuse), bound, budget
-        )
+
+        scenario = Scenario((inputs,), home, target, device_is_asked_for=device is not None)
+        runner = Runner(scenario, reuse)
+        run = runner.run(step.program)
+        eager = capturer.reference(step.program, run)
+        pipeline = Pipeline.start(step, runner, eager, bound, budget, run).asking_home()
+
         table, probes = decompose if isinstance(decompose, Mapping) else None, None
         if request is not None:
             bar.begin("choosing probes")
-            admission = Admission(capturer, evaluator, first)
-            admitted = admission.choose(request, arguments[1], dynamic_shapes, bar.tick)
-            probes = ProbeSearch.of(admitted, trusts_table=table is None)
+            admitted = Admission(capturer, pipeline).choose(
+                request, arguments[1], dynamic_shapes, bar.tick
+            )
+            probes = ProbeSet.of(admitted, trusts_table=table is None)
+
     if decomposes:
-        steps.insert(0, decompose_pass(table, inputs, capturer.recorded))
-    deep = DeepChecks(probes, GradientSearch() if gradients else None)
-    lowering = Lowering(Pipeline(evaluator, (first,)), deep, progress, steps, settings)
+        items.insert(0, decompose_pass(table, inputs, capturer.recorded))
+    checked = CheckedPipeline(pipeline, probes, GradientChecks() if gradients else None)
+    lowering = Lowering(checked, items, progress, settings)
     try:
         return lowering.resume()
     except (KeyboardInterrupt, WorkbenchError) as error:

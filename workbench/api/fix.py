@@ -6,8 +6,8 @@ from typing import Any
 from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
-from workbench.investigate.fixes.finder import Outcome, Proven
-from workbench.recording.passes.conventions import Pass
+from workbench.investigate.fixes.finder import FoundFixes, Proven
+from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 from workbench.views.diff import Diff
 
@@ -18,7 +18,9 @@ class Fix:
     def __init__(self, proven: Proven, finding: Finding, pending: list[Any]) -> None:
         self._proven, self.finding = proven, finding
         self.description, self.scope = proven.description, proven.scope
-        self.passes = [step.as_given for step in proven.steps if not step.is_builtin] + pending
+        self.passes = [
+            step.as_given for step in proven.steps if not step.policy.is_builtin
+        ] + pending
         self.remaining = list(proven.remaining)
         self.diff = Diff(proven.changes, finding.stage, "fixed")
 
@@ -48,18 +50,18 @@ class Fix:
         return f'<div class="tex2jax_ignore mathjax_ignore">{head}{self.diff._repr_html_()}</div>'
 
 
-def steps_of(fix: object, pipeline: Pipeline) -> tuple[Pass, ...]:
+def steps_of(fix: object, pipeline: Pipeline) -> tuple[StepSource, ...]:
     if not isinstance(fix, Fix):
         raise WorkbenchError(f"a {type(fix).__name__} is not a fix", "pass one of lowering.fixes()")
-    if list(map(id, fix._proven.in_place_of)) != list(map(id, pipeline.steps)):
+    if list(map(id, fix._proven.in_place_of)) != list(map(id, pipeline.sources)):
         raise WorkbenchError("that fix was proven for another pipeline", "call fixes() again")
     return fix._proven.steps
 
 
 class Fixes(list[Fix]):
-    """The smallest first. `rejected` pairs each other candidate with the reason."""
+    """The fixes, smallest first. `rejected` pairs each other candidate with the reason."""
 
-    def __init__(self, outcome: Outcome, finding: Finding | None, pending: list[Any]) -> None:
+    def __init__(self, outcome: FoundFixes, finding: Finding | None, pending: list[Any]) -> None:
         super().__init__(Fix(proven, finding, pending) for proven in outcome.proven if finding)
         self.rejected = outcome.rejected
 

@@ -1,107 +1,368 @@
 """The object that users hold."""
 
+import contextlib
+import gc
+import operator
 import os
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 import torch
 
+from workbench import _torch
 from workbench.api.fix import Fix, Fixes, steps_of
 from workbench.api.stage import Stage
-from workbench.api.stepper import Stepper
-from workbench.errors import WorkbenchError
+from workbench.engine.plan import Entry, Plan
+from workbench.engine.stage import JudgedStage
+from workbench.errors import WorkbenchError, unknown_name
 from workbench.execution.conditions import working_conditions
+from workbench.execution.interpreter import reporting_nodes
 from workbench.execution.placement import resolve_device
-from workbench.investigate.deep_checks import DeepChecks
-from workbench.investigate.devices import parting_finding
+from workbench.graph.limits import require_few_passes
+from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.investigate.devices import diverging_finding
 from workbench.investigate.fixes.finder import find_fixes
 from workbench.investigate.reduce.reduction import reduce_finding
 from workbench.investigate.repro.repro import Repro
+from workbench.recording.passes.conventions import Item, expand
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.views import data, display, html_file, notebook, text
+from workbench.results.stage import verdict_of
+from workbench.views import data, display, html_file, notebook, tables, text
+from workbench.views.diff import Diff, changes_between
 from workbench.views.model.controller import Controller
 from workbench.views.model.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
+from workbench.views.state import ViewState
 
 if TYPE_CHECKING:
     from workbench.views.widget import Workbench
 
 
-class Lowering(Stepper):
+class Lowering:
     """A traced model and the passes applied to it so far. `trace` and `debug` make one."""
 
-    _viewed: "tuple[Probe, Lowering] | None" = None  # Shown in place of the example's run.
-    _selection: Selection | None = None
-    _widget: "Workbench | None" = None
+    def __init__(
+        self,
+        checked: CheckedPipeline,
+        pending: Sequence[Item],
+        progress: bool | None,
+        settings: Any = None,
+    ) -> None:
+        self._checked, self._plan = checked, Plan.of(checked.pipeline.sources, pending)
+        self._progress, self._settings = progress, settings
+        self._history: list[JudgedStage] = []
+        self._stages: list[Stage] = []
+        # JupyterLab delivers a widget's messages on a thread of their own, even while a cell runs.
+        self._lock, self._view = threading.RLock(), ViewState(self)
+        self._publish()
+
+    # Reading
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self._stages)
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self.stages)
+
+    def __contains__(self, stage: object) -> bool:
+        return any(stage is each or stage == each.name for each in self._stages)
+
+    def __getitem__(self, key: "str | int | Stage") -> Stage:
+        by_name = {stage.name: stage for stage in self._stages}
+        if isinstance(key, Stage) and key in self:
+            return key
+        if isinstance(key, str):
+            if key not in by_name:
+                raise unknown_name("stage", key, by_name, "lowering.summary")
+            return by_name[key]
+        try:
+            return self._stages[operator.index(key)]  # type: ignore[arg-type]
+        except (IndexError, TypeError):
+            shown = f"`{key.name}` in this lowering" if isinstance(key, Stage) else f"{key!r:.60}"
+            raise WorkbenchError(
+                f"there is no stage {shown}",
+                f"use a stage's name, or a position from 0 to {len(self) - 1}",
+            ) from None
+
+    @property
+    def findings(self) -> list[Finding]:
+        findings = (fault.finding for fault in self._history[-1].faults)
+        return [self._shown(f) for f in sorted(findings, key=lambda f: f.stage_index)]
+
+    @property
+    def verdict(self) -> Finding | None:
+        """The earliest error. None does not mean that all was checked: see `summary`."""
+        verdict = verdict_of(self._history[-1].faults)
+        return verdict and self._shown(verdict)
+
+    def _shown(self, finding: Finding) -> Finding:
+        return self._stages[finding.stage_index]._shown(finding)
+
+    @property
+    def device(self) -> torch.device:
+        return self._checked.pipeline.scenario.device
+
+    @property
+    def pending(self) -> list[str]:
+        """Passes that were loaded or interrupted and have not run. `resume` runs them."""
+        names = self._plan.names()
+        return [names[entry] for entry in self._plan.pending]
+
+    @property
+    def pipeline(self) -> list[str]:
+        """Every pass in order, whether it has run, waits or is switched off."""
+        return list(self._plan.names().values())
+
+    @property
+    def disabled(self) -> list[str]:
+        """Passes that are switched off."""
+        return [name for entry, name in self._plan.names().items() if not entry.enabled]
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """A row for each stage."""
+        return tables.summary_table(self._history, [stage.diff for stage in self._stages])
+
+    def diff(self, a: "str | int | Stage", b: "str | int | Stage") -> Diff:
+        """What changes from one stage to another."""
+        start, end = self[a], self[b]
+        return Diff(changes_between(self._history, start.index, end.index), start.name, end.name)
+
+    # Stepping
+
+    def apply(self, pass_: Any) -> Stage:
+        """Apply a pass, or each pass of a manager or list. Returns the last new stage."""
+        items = self._at_least_one(pass_, "apply")
+        with self._editing() as plan:
+            following = next(iter(plan.waiting), None)
+            added = plan.add(items, following)
+            try:
+                self._run(lambda entry: entry is not following)
+            finally:
+                if added == [
+                    next(iter(plan.waiting), None)
+                ]:  # Interrupted: the caller's to repeat.
+                    plan.remove(added[0])
+        return self._stages[-1]
+
+    def load(self, passes: Any) -> Self:
+        """Add passes to the end of the pipeline without running them. See `step` and `resume`."""
+        items = self._at_least_one(passes, "load")
+        with self._editing() as plan:
+            plan.add(items)
+        return self
+
+    def step(self) -> Stage:
+        """Run the next pending pass, and return its stage."""
+        with self._editing() as plan:
+            if not plan.pending:
+                raise WorkbenchError("no pass is pending", "add some with lowering.load(passes)")
+            first = plan.pending[0]
+            self._run(lambda _: first not in plan.done)
+        return self._stages[-1]
+
+    def resume(self) -> Self:
+        """Run the pending passes."""
+        with self._editing(restores=False):
+            self._run(lambda _: True)
+        return self
+
+    def undo(self, keep: bool = False) -> Self:
+        """Drop the last stage. With `keep`, its pass becomes the next pending one."""
+        with self._editing() as plan:
+            if len(self) == 1:
+                raise WorkbenchError("there is no pass to undo", "apply one first")
+            entry = plan.find(self._stages[-1].name)
+            if keep:
+                plan.rewind(plan.entries.index(entry))
+            else:
+                plan.put(entry, [])
+            self._run(lambda _: False)
+        return self
+
+    def replace(self, name: "str | int | Stage", pass_: Any) -> Self:
+        """Put another pass in a stage's place, and redo the stages from there."""
+        stage, items = self[name], expand(pass_, self._settings)
+        with self._redoing() as plan:
+            plan.put(plan.find(stage.name), items)
+        return self
+
+    def skip(self, name: "str | int | Stage") -> Self:
+        """Take a pass out of the pipeline, and redo the stages after it."""
+        return self.replace(name, [])
+
+    def disable(self, name: str) -> Self:
+        """Switch a pass off and redo the stages after it. It keeps its place, for `enable`."""
+        return self._switch(name, False)
+
+    def enable(self, name: str) -> Self:
+        """Switch a pass on again, and redo the stages from there."""
+        return self._switch(name, True)
+
+    def move(self, name: str, position: int) -> Self:
+        """Give a pass another position in `pipeline`, and redo the stages that this affects."""
+        with self._editing() as plan:
+            entry, entries, waiting = plan.find(name), plan.entries, len(plan.waiting)
+            if type(position) is not int or not 0 <= position < len(entries):
+                raise WorkbenchError(
+                    f"the pipeline has no position {position!r:.60}",
+                    f"use a position from 0 to {len(entries) - 1}",
+                )
+            if entries[position] is not entry:
+                plan.move(entry, position)
+                self._run(lambda _: len(plan.waiting) > waiting)
+        return self
+
+    def _switch(self, name: str, enabled: bool) -> Self:
+        with self._redoing() as plan:
+            if (entry := plan.find(name)).enabled != enabled:
+                plan.switch(entry, enabled)
+        return self
+
+    def _at_least_one(self, passes: Any, verb: str) -> list[Item]:
+        if items := expand(passes, self._settings):
+            return items
+        raise WorkbenchError(f"there is no pass to {verb}", "give at least one pass")
+
+    def _run(self, goes_on: Callable[[Entry], bool]) -> None:
+        """Drop the stages that the plan no longer has, and run waiting passes while `goes_on`."""
+        plan, pipeline = self._plan, self._checked.pipeline
+        if len(pipeline.stages) > plan.stage_count:
+            pipeline = pipeline.up_to(plan.stage_count - 1)
+            self._checked = self._checked.at(pipeline)
+        pipeline.caller.drop_if_disturbed()
+        with (
+            working_conditions(),
+            Progress(self._progress, len(plan.pending)) as progress,
+            reporting_nodes(progress.tick),
+        ):
+            while (entry := next(iter(plan.waiting), None)) and goes_on(entry):
+                if entry.enabled:
+                    require_few_passes(len(pipeline.judged))
+                    progress.begin(name := plan.names()[entry])
+                    pipeline = pipeline.then(entry.source, name)
+                    self._checked = self._checked.at(pipeline)
+                    progress.end()
+                plan.done[entry] = entry.enabled and pipeline.steps[-1].modified
+            progress.begin("plain run")
+            self._checked = self._checked.at(pipeline.confirmed())
+            self._checked = self._checked.completed(progress.begin)
+
+    @contextlib.contextmanager
+    def _editing(self, restores: bool = True) -> Iterator[Plan]:
+        """Misuse leaves the lowering as it was. Views hear of the outcome, whatever it is."""
+        with self._lock:
+            checked, plan = self._checked, self._plan.copy()
+            try:
+                yield self._plan
+            except WorkbenchError:
+                if restores:
+                    self._checked, self._plan = checked, plan
+                raise
+            finally:
+                del checked
+                self._publish()
+                self._view.after_edit()
+
+    @contextlib.contextmanager
+    def _redoing(self) -> Iterator[Plan]:
+        """After an edit of the plan, run again all but the passes that were pending before."""
+        with self._editing() as plan:
+            waiting = len(plan.waiting)
+            yield plan
+            self._run(lambda _: len(plan.waiting) > waiting)
+
+    def _publish(self) -> None:
+        """A stage whose step is still there stays the same object."""
+        stages = self._checked.stages
+        same = [
+            *(a.step is b.step for a, b in zip(self._history, stages, strict=False)),
+            False,
+        ].index(False)
+        drops_some = same < len(self._history)
+        self._history[:] = stages
+        self._stages[same:] = [Stage(stage, self._history) for stage in stages[same:]]
+        for shown, stage in zip(self._stages[:same], stages, strict=False):
+            shown._update(stage)
+        if drops_some and _torch.is_accelerator(self.device):
+            gc.collect()  # Graphs are cyclic, and a full GPU does not set off a collection.
 
     # Investigating
 
     @property
     def probes(self) -> pd.DataFrame:
         """A row for each other input that `probe` tried, and what came of it."""
-        return data.probe_table(self._deep.searched(self._pipeline).rows())
+        return data.probe_table(self._checked.tried_probes().rows())
 
     def on(self, probe: Probe) -> "Lowering":
         """These stages as they run on another input: a `finding.probe`, or one of `probes`."""
         with self._lock, working_conditions():
-            lane = self._deep.searched(self._pipeline).lane(probe)
-            return Lowering(lane.whole(self._pipeline.graphs), DeepChecks(), self._progress, [])
+            run = self._checked.tried_probes().run_of(probe)
+            checked = CheckedPipeline(run.whole(self._checked.pipeline.graphs))
+            return Lowering(checked, [], self._progress, self._settings)
 
     def fixes(self, finding: Finding | None = None) -> Fixes:
         """The fixes that a rerun proves, the smallest first. By default, for the verdict."""
         with self._lock, working_conditions(), Progress(self._progress, 0) as progress:
-            chosen, pipeline = self._pipeline.choose(finding), self._pipeline
+            chosen = self._checked.choose(finding)
             progress.begin("trying fixes")
-            outcome = find_fixes(pipeline, self._deep, chosen, progress.end)
-            return Fixes(outcome, chosen, [entry.step.as_given for entry in self._plan.pending])
+            found = find_fixes(self._checked, chosen, progress.end)
+            return Fixes(found, chosen, [entry.source.as_given for entry in self._plan.pending])
 
     def use(self, fix: Fix) -> "Lowering":
         """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
-        with self._editing():
-            waiting = len(self._plan.waiting)
-            self._plan.adopt(steps_of(fix, self._pipeline))
-            self._run_again(len(self._plan.done) + len(self._plan.waiting) - waiting)
+        with self._redoing() as plan:
+            plan.adopt(steps_of(fix, self._checked.pipeline))
         return self
 
     def reduce(self, finding: Finding | None = None) -> Repro:
         """The smallest graph, passes and sizes that fail as the verdict does, or this finding."""
-        with self._lock, torch.inference_mode(False):
-            chosen = self._pipeline.choose(finding)
+        with self._lock, working_conditions():
+            chosen = self._checked.choose(finding)
             if chosen is None:
                 raise WorkbenchError("there is no finding to reduce", "try probe=True in `debug`")
-            return Repro(reduce_finding(self._pipeline, self._deep, chosen), chosen)
+            return Repro(reduce_finding(self._checked, chosen), chosen)
 
     def compare_devices(
         self, first: Any = "cpu", second: Any = "cuda", stage: "str | int | Stage" = -1
     ) -> Finding | None:
-        """The first node of a stage whose values or strides part between two devices, if any."""
+        """The first node of a stage whose values or strides diverge on two devices, if any."""
         with self._lock, working_conditions():
-            shown, evaluator = self[stage], self._evaluator
-            home = evaluator.runner.placement.home
+            shown, judge = self[stage], self._checked.pipeline.judge
+            home = judge.runner.scenario.home
             devices = resolve_device(first, home), resolve_device(second, home)
-            found = parting_finding(shown._record, evaluator.runner, devices, evaluator.tolerance)
+            found = diverging_finding(shown._judged, judge.runner, devices, judge.tolerance)
             return found and shown._shown(found)
+
+    # Showing
 
     def to_dict(self) -> dict[str, Any]:
         """The results as plain data for `json.dump`. docs/ci.md gives the format."""
         with self._lock:
-            return data.to_dict(self._snapshot(), self._deep)
+            return data.to_dict(self._snapshot(), self._checked)
 
-    # Showing
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write the workbench as one file that needs no kernel or network, and holds no weights."""
+        with self._lock:
+            return html_file.write(self._snapshot(), path)
 
     def __repr__(self) -> str:
-        return text.report(self._records, self.pending, self.disabled)
+        return text.report(self._history, self.pending, self.disabled)
 
     def _repr_html_(self) -> str:
         diffs = [stage.diff for stage in self._stages]
-        return notebook.lowering_html(self._records, diffs, self.pending, self.disabled)
+        return notebook.lowering_html(self._history, diffs, self.pending, self.disabled)
 
     def _ipython_display_(self) -> None:
-        with working_conditions():
-            display.show(repr(self), self._repr_html_, lambda: self.widget)
+        display.show(repr(self), self._repr_html_, lambda: self.widget)
 
     @property
     def widget(self) -> "Workbench":
@@ -109,60 +370,28 @@ class Lowering(Stepper):
 
         Jupyter keeps a widget, and so this lowering and its tensors, until the widget's `close`.
         """
-        if self._widget is None or self._widget.comm is None:
-            self._widget = display.widget_of(self)
-        return self._widget
-
-    def _controller(self) -> Controller:
-        return Controller(self)
-
-    def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write the workbench as one file that needs no kernel or network, and holds no weights."""
-        with self._lock:
-            return html_file.write(self._snapshot(), path)
+        return self._view.widget
 
     @property
     def selection(self) -> Selection:
         """The stage and node selected in the workbench. At first, those of the verdict."""
-        snapshot = self._shown_snapshot()
-        chosen = self._selection
-        return chosen if chosen and snapshot.holds(chosen) else snapshot.opening
+        return self._view.selection
 
     def select(self, stage: "str | int | Stage", node: str | None = None) -> None:
         """Show a stage, and a node of it, in the workbench."""
         found = self[stage]
         if node is not None:
             found._require_node(node)
-        self._selection = Selection(found.name, node)
-        self._notify()
+        self._view.select(Selection(found.name, node))
 
-    def _view(self, probe: Probe | None) -> None:
-        """Have the workbench show the run on another input, or with None that on the example."""
-        self._viewed = (probe, self.on(probe)) if probe else None
-        self._notify()
-
-    def _shown_snapshot(self) -> Snapshot:
-        if self._viewed is None:
-            return self._snapshot()
-        probe, other = self._viewed
-        rows = [row for row in self._snapshot().passes if (row.stage or 0) < len(other)]
-        return replace(other._snapshot(), passes=tuple(rows), probe=probe)
+    def _controller(self) -> Controller:
+        return Controller(self)
 
     def _snapshot(self) -> Snapshot:
         stages = {stage.name: stage.index for stage in self._stages}
         rows = [
-            PassRow(name, entry.step.function, entry.enabled, stages.get(name))
-            for name, entry in self._plan.named()
+            PassRow(name, entry.source.function, entry.enabled, stages.get(name))
+            for entry, name in self._plan.names().items()
         ]
         diffs = tuple(stage.diff for stage in self._stages)
-        return Snapshot(tuple(self._records), diffs, tuple(rows), str(self.device))
-
-    def _notify(self) -> None:
-        if self._selection and not self._snapshot().holds(self._selection):
-            self._selection = None
-        if self._widget is not None:
-            self._widget.follow_lowering()
-
-    def _after_edit(self) -> None:
-        self._viewed = None
-        self._notify()
+        return Snapshot(tuple(self._history), diffs, tuple(rows), str(self.device))

@@ -6,13 +6,13 @@ from typing import Any
 import pandas as pd
 from torch.fx import GraphModule
 
-from workbench.engine.backends.stage import BackendRecord
-from workbench.errors import WorkbenchError, summarize, unknown_name
+from workbench.engine.stage import JudgedStage
+from workbench.errors import WorkbenchError, unknown_name
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module
 from workbench.results.finding import Finding
-from workbench.results.stage import Fault, StageRecord, Status, status_of
+from workbench.results.stage import Fault, Status
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
 from workbench.views import loss, notebook, tables, text
@@ -23,31 +23,42 @@ from workbench.views.finding import ShownFinding
 class Stage:
     """The graph after one pass, and what running it showed."""
 
-    def __init__(self, record: StageRecord, history: list[StageRecord]) -> None:
-        self._record, self._history = record, history
-        previous = history[record.index - 1] if record.index else record
-        lineage = record.lineage if record.index else Lineage.unchanged(record.program)
-        before, after = (Side(each.program, each.run) for each in (previous, record))
-        self._changes, self._previous_name = Changes(before, after, lineage), previous.name
+    def __init__(self, judged: JudgedStage, history: list[JudgedStage]) -> None:
+        self._judged, self._history = judged, history
         self._shown_findings: dict[Finding, Finding] = {}
+        self._link()
+
+    def _link(self) -> None:
+        judged = self._judged
+        previous = self._history[judged.index - 1] if judged.index else judged
+        lineage = judged.lineage if judged.index else Lineage.unchanged(judged.program)
+        before, after = (Side(each.program, each.run) for each in (previous, judged))
+        self._changes, self._previous_name = Changes(before, after, lineage), previous.name
+
+    def _update(self, judged: JudgedStage) -> None:
+        """Take a later judgement of the same step."""
+        has_other_run, self._judged = judged.run is not self._judged.run, judged
+        if has_other_run:
+            self._link()
+            vars(self).pop("diff", None)
 
     @property
     def name(self) -> str:
-        return self._record.name
+        return self._judged.name
 
     @property
     def index(self) -> int:
-        return self._record.index
+        return self._judged.index
 
     @property
     def _faults(self) -> tuple[Fault, ...]:
         """A later pass may repair a fault, unless this stage has left the pipeline."""
-        current = any(record is self._record for record in self._history)
-        return (self._history[-1] if current else self._record).faults
+        current = any(stage is self._judged for stage in self._history)
+        return (self._history[-1] if current else self._judged).faults
 
     @property
     def status(self) -> Status:
-        return status_of(self._record, self._faults)
+        return self._judged.result.status(self._faults)
 
     @property
     def findings(self) -> list[Finding]:
@@ -61,12 +72,12 @@ class Stage:
     @property
     def notes(self) -> tuple[str, ...]:
         """What limits the check of this stage."""
-        return self._record.notes + self._record.unchecked
+        return self._judged.result.remarks
 
     @cached_property
     def graph_module(self) -> GraphModule:
         """A copy that is yours to run and edit. It shares weights until one is written to."""
-        return copy_module(self._record.program.module, Copier())
+        return copy_module(self._judged.program.module, Copier())
 
     @property
     def nodes(self) -> pd.DataFrame:
@@ -76,12 +87,12 @@ class Stage:
     @property
     def snr(self) -> float | None:
         """Of a lossy stage, the decibels that its worst output keeps against the stage before."""
-        return self._record.loss.snr if self._record.loss else None
+        return self._judged.result.loss.snr if self._judged.result.loss else None
 
     @property
     def worst_nodes(self) -> pd.DataFrame:
         """Of a lossy stage, the nodes that bring in noise, the worst first."""
-        return loss.worst_nodes(self._record.loss, self._record.program)
+        return loss.worst_nodes(self._judged.result.loss, self._judged.program)
 
     @cached_property
     def diff(self) -> Diff:
@@ -90,17 +101,17 @@ class Stage:
 
     def value(self, node_name: str) -> Any:
         """A copy of what a node gave, as it was before any later in-place operator."""
-        program, run = self._record.program, self._record.run
+        program, run = self._judged.program, self._judged.run
         self._require_node(node_name)
         step = run.find(node_name) if run else None
         if run and node_name == program.output and not run.crashes:
             return map_tensors(Copier(), tuple(result.value for result in run.outputs.values()))
         if step and step.error:
             raise WorkbenchError(
-                f"`{node_name}` has no value: it raises {summarize(step.error)}",
+                f"`{node_name}` has no value: it raises {step.error}",
                 "look at the values of its inputs, or at this node in the stage before",
             )
-        if isinstance(self._record, BackendRecord) and not (step and step.has_value):
+        if self._judged.step.compiler and not (step and step.has_value):
             raise WorkbenchError(
                 "the values inside compiled code cannot be seen", "look at the stage before"
             )
@@ -112,13 +123,13 @@ class Stage:
         return map_tensors(Copier(), step.value)
 
     def _require_node(self, node_name: str) -> None:
-        program = self._record.program
+        program = self._judged.program
         names = [prefix + name for prefix, body in program.walk() for name in body.nodes]
         if node_name not in names:
             raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
 
     def __repr__(self) -> str:
-        return text.stage_text(self._record, self.status, self.findings, self.diff)
+        return text.stage_text(self._judged, self.status, self.findings, self.diff)
 
     def _repr_html_(self) -> str:
-        return notebook.stage_html(self._record, self.status, self.findings, self.diff)
+        return notebook.stage_html(self._judged, self.status, self.findings, self.diff)

@@ -16,6 +16,8 @@ _ANY_ATTRIBUTE = Slot("attribute", "")
 
 @dataclass(frozen=True)
 class Sharing:
+    """An output that starts or stops sharing storage with another result."""
+
     slot: Slot
     other: Slot
     line: str

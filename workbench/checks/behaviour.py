@@ -18,10 +18,10 @@ from workbench.checks.locate.symptoms import paired_results, symptoms_in
 from workbench.checks.lossy import loss_report
 from workbench.checks.mutation import carried_state_findings, is_write_change, write_finding
 from workbench.checks.values import value_findings
-from workbench.execution.hazards import NotTried
 from workbench.graph.changes import Changes
 from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding, Kind
+from workbench.results.reasons import Reason
 from workbench.tensors.comparison import equal, has_data
 from workbench.tensors.snr import NoiseBound
 
@@ -35,7 +35,7 @@ def compare_behaviour(pair: Pair) -> Report:
     results = paired_results(before, after, renamed)
     results = {slot: both for slot, both in results.items() if not _is_scratch(pair, slot)}
     findings, numeric = [], []
-    for symptom in symptoms_in(results, pair.tolerance):
+    for symptom in symptoms_in(results, pair.tolerance, has_formulas=True):
         if is_write_change(symptom):
             crashed = after.crashes or before.crashes  # A node that crashed has not written.
             findings += [] if crashed else [write_finding(pair, symptom)]
@@ -53,7 +53,7 @@ def compare_behaviour(pair: Pair) -> Report:
         for symptom in layout_symptoms(results):
             if symptom.slot not in explained:
                 if doubt := meta_layout_doubt(pair):
-                    report.unchecked.append(doubt)
+                    report.unchecked.append(Reason("no_data", doubt))
                 else:
                     findings += form_findings(pair, symptom)
         findings += aliasing_findings(pair)
@@ -92,6 +92,7 @@ def _renamed_attributes(pair: Pair) -> dict[str, str]:
 def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
     """Fold findings with a node or a removal in common into the one whose kind comes first."""
     kept: list[Finding] = []
+    extended: set[int] = set()
     for finding in sorted(findings, key=lambda f: (f.severity, get_args(Kind).index(f.kind))):
         for index, other in enumerate(kept):
             shared = set(finding.sites) & set(other.sites) or set(finding.removed) & set(
@@ -101,10 +102,9 @@ def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
                 finding.related
             )
             if shared or same_rewrite:
-                also = (
-                    f"\nalso, {finding.cause.splitlines()[0]}" if finding.kind != other.kind else ""
-                )
-                also = "" if "\nalso, " in other.cause else also
+                is_told = finding.kind == other.kind or index in extended
+                also = "" if is_told else f"\nalso, {finding.cause.splitlines()[0]}"
+                extended.update([index] if also else ())
                 kept[index] = replace(
                     other, cause=other.cause + also, slots=other.slots | finding.slots
                 )
@@ -114,23 +114,27 @@ def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
     return kept
 
 
-def _not_compared(pair: Pair) -> list[str]:
+def _not_compared(pair: Pair) -> list[Reason]:
     reasons = unchecked_results(pair.after_run)
     if idle := _edited_but_not_run(pair.changes, [pair.after_run]):
-        reasons.append(f"the pass edited {listed(idle)}, which these inputs do not run")
+        text = f"the pass edited {listed(idle)}, which these inputs do not run"
+        reasons.append(Reason("branch_not_taken", text))
     return reasons
 
 
-def unchecked_results(run: Run) -> list[str]:
+def unchecked_results(run: Run) -> list[Reason]:
     values = [result.value for result in run.outputs.values()]
-    if untried := [name for name in run.crashes if isinstance(run.steps[name].error, NotTried)]:
-        return [f"{listed(untried)} went untried: such a call {run.steps[untried[0]].error}"]
+    errors = {name: run.steps[name].error for name in run.crashes}
+    if untried := {name: e for name, e in errors.items() if e and not e.was_tried}:
+        why = next(iter(untried.values())).outcome
+        return [Reason("untried", f"{listed(untried)} went untried: such a call {why}")]
     if run.blocked:
-        return ["a crash kept some outputs from being computed"]
+        return [Reason("broken_input", "a crash kept some outputs from being computed")]
     if not has_data(values):
-        return ["the tensors hold no data, so values were not compared"]
+        return [Reason("no_data", "the tensors hold no data, so values were not compared")]
     if all(value is None for value in values) and not any(r.written for r in run.results.values()):
-        return ["the graph returns nothing and writes nothing, so there was nothing to compare"]
+        text = "the graph returns nothing and writes nothing, so there was nothing to compare"
+        return [Reason("no_result", text)]
     return []
 
 

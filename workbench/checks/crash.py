@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.checks.explain.edits import explain, explain_edit
+from workbench.checks.explain.edits import explain, explain_edit, rewired_input_lines
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import missing_kernel
-from workbench.execution.hazards import NotTried, outcome_of
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
 from workbench.graph.run import NodeRun
@@ -30,6 +29,8 @@ _MOST_INPUTS = 4
 
 @dataclass(frozen=True)
 class Crash:
+    """One node that raises, with what ties it to others and to earlier faults."""
+
     finding: Finding
     pattern: Hashable
     behind: frozenset[str]  # Old nodes that the site and its cause take the place of.
@@ -80,50 +81,51 @@ def _crash(pair: Pair, name: str) -> Crash:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: step.inputs[n.name])
     why = explain(pair, name)
     why = why if why.lines else _changed_values(pair, name)
-    lines = _view_lines(node, args, kwargs)
+    lines, needs_copy = _view_lines(node, args, kwargs)
     if lines:
-        # The line on what the node reads now would repeat the first of these.
-        why.lines = [line for line in why.lines if not line.startswith(f"`self` of `{name}` was")]
-        if "cannot merge" in lines[-1]:
-            keep = why.help if why.help.startswith("keep") else "make the input contiguous"
+        why.lines = [line for line in why.lines if line not in rewired_input_lines(pair, name)]
+        if needs_copy:
+            keep = why.help if why.removed else "make the input contiguous"
             why.help = f"{keep}, or use aten.reshape at `{name}`"
     elif name not in pair.after.overrides and (missing := missing_kernel(node, step)).lines:
         lines, why.help = missing.lines, missing.help
     else:
         lines = [
-            f"`{name}` {outcome_of(step.error)}",
+            f"`{name}` {step.error.outcome}",
             *_argument_lines(node, step, args, kwargs),
         ]
-    pattern = why.pattern or (op_name(node), type(step.error).__name__)
+    pattern = why.pattern or (op_name(node), step.error.type_name)
+    finding = finding_at("crash", pair.after, name, lines, why)
     return Crash(
-        finding_at("crash", pair.after, name, lines, why),
+        replace(finding, detail=step.error.type_name, raised=step.error),
         pattern,
         _behind(pair, [name, *why.related]),
-        not isinstance(step.error, NotTried),
+        step.error.was_tried,
     )
 
 
-def _view_lines(node: Node, args: Any, kwargs: Any) -> list[str]:
+def _view_lines(node: Node, args: Any, kwargs: Any) -> tuple[list[str], bool]:
+    """Why a view is impossible, and whether a copy would do."""
     if (
         node.target not in _VIEWS
         or not args
         or not isinstance(args[0], Tensor)
         or not is_plain(args[0])
     ):
-        return []
+        return [], False
     tensor, rest = args[0], leaves([args[1:], kwargs])
     requested = list(rest[0].shape) if rest and isinstance(rest[0], Tensor) else rest
     if not all(isinstance(size, int) for size in requested):
-        return []
+        return [], False
     target = resolve_shape(requested, tensor.numel())
     asks = (
         f"`{node.name}` asks for shape {target or tuple(requested)} from `{node.args[0]}`: "
         f"shape {tuple(tensor.shape)}, strides {tensor.stride()}"
     )
     if target is None:
-        return [asks, f"that shape cannot hold the tensor's {tensor.numel()} elements"]
+        return [asks, f"that shape cannot hold the tensor's {tensor.numel()} elements"], False
     obstacles = view_obstacles(tensor.shape, tensor.stride(), target)
-    return [asks, *map(str, obstacles)] if obstacles else []
+    return ([asks, *map(str, obstacles)], True) if obstacles else ([], False)
 
 
 def _argument_lines(node: Node, step: NodeRun, args: Any, kwargs: Any) -> list[str]:

@@ -12,10 +12,11 @@ from workbench.checks.explain.explanation import finding_at
 from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.locate.replay import take_numbers
 from workbench.checks.locate.symptoms import Symptom
-from workbench.execution.runner import borrow
+from workbench.execution.execution import Execution
 from workbench.graph.program import CALLS
 from workbench.graph.run import Result, Slot
 from workbench.results.loss import Loss, NodeLoss
+from workbench.results.reasons import Reason
 from workbench.tensors.comparison import equal, gap, same_shape
 from workbench.tensors.snr import snr
 from workbench.tensors.values import is_plain
@@ -33,10 +34,11 @@ def loss_report(
     report = Report(loss=Loss(min(known, default=None), bound, ranked))
     for slot, (new, old) in results.items():
         if ratios[slot] is None and (found := gap(new.value, old.value)) and found.count:
-            report.unchecked.append(
+            text = (
                 f"{new.label} differs in {found.count} of {found.total} elements, "
                 "and holds no real numbers for a signal-to-noise ratio"
             )
+            report.unchecked.append(Reason("no_snr", text))
     if symptoms:
         first, worst = symptoms[0], [n for n in ranked[:_NAMED] if n.output_snr is not None]
         lines = [first.describe()]
@@ -68,23 +70,23 @@ class _Source:
 def _sources(pair: Pair) -> list[_Source]:
     """Run again with each node taking its counterpart's numbers, so that none inherits noise."""
     found = []
-    with pair.runner.execution(pair.after, pair.before_run) as execution:
-        for name, node in pair.after.nodes.items():
-            step = execution.step(name)
-            if not step.has_value:
-                borrow(execution, name, pair.before_run, pair.lineage)
-                continue
-            olds = {old: pair.before_run.steps[old].value for old in pair.counterparts(name)}
-            if node.op not in CALLS or any(equal(step.value, value) for value in olds.values()):
-                continue
-            rated = {old: r for old, v in olds.items() if (r := snr(step.value, v)) is not None}
-            if rated:
-                old = max(rated, key=rated.__getitem__)
-                total = snr(pair.after_run.steps[name].value, olds[old])
-                loss = NodeLoss(name, rated[old], -math.inf if total is None else total)
-                is_dense = isinstance(step.value, Tensor) and is_plain(step.value)
-                found.append(_Source(loss, old, step.value - olds[old] if is_dense else None))
-                take_numbers(execution, name, olds[old])
+
+    def measure(execution: Execution, name: str) -> None:
+        step = execution.steps[name]
+        if not step.has_value or step.borrowed or pair.after.nodes[name].op not in CALLS:
+            return
+        olds = {old: pair.before_run.steps[old].value for old in pair.counterparts(name)}
+        if any(equal(step.value, value) for value in olds.values()):
+            return
+        if rated := {old: r for old, v in olds.items() if (r := snr(step.value, v)) is not None}:
+            old = max(rated, key=rated.__getitem__)
+            total = snr(pair.after_run.steps[name].value, olds[old])
+            loss = NodeLoss(name, rated[old], -math.inf if total is None else total)
+            is_dense = isinstance(step.value, Tensor) and is_plain(step.value)
+            found.append(_Source(loss, old, step.value - olds[old] if is_dense else None))
+            take_numbers(execution, name, olds[old])
+
+    pair.runner.run(pair.after, pair.before_run, pair.lineage, measure)
     return found
 
 
@@ -97,12 +99,13 @@ def _by_effect(pair: Pair, sources: list[_Source], slot: Slot) -> list[NodeLoss]
 
     def tried(start: int, end: int) -> tuple[float, int, int]:
         noises = {s.old: s.noise for s in sources[start:end] if s.noise is not None}
-        with pair.runner.execution(pair.before, pair.before_run) as execution:
-            for name in pair.before.nodes:
-                step = execution.step(name)
-                if name in noises and step.has_value and same_shape(step.value, noises[name]):
-                    execution.overwrite(name, [(step.value, step.value + noises[name])])
-            result = execution.finish().results.get(slot)
+
+        def add_noise(execution: Execution, name: str) -> None:
+            step = execution.steps[name]
+            if name in noises and step.has_value and same_shape(step.value, noises[name]):
+                execution.overwrite(name, [(step.value, step.value + noises[name])])
+
+        result = pair.runner.run(pair.before, pair.before_run, hook=add_noise).results.get(slot)
         ratio = snr(result.value, pair.before_run.results[slot].value) if result else None
         return math.inf if ratio is None else ratio, start, end
 

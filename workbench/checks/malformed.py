@@ -16,9 +16,12 @@ from workbench.results.finding import Finding
 
 @dataclass(frozen=True)
 class _Defect:
+    """One reason why a graph is no program."""
+
+    sort: str
     node: str | None
     text: str
-    help: str  # The same for all defects of one sort.
+    help: str
 
 
 def malformed_findings(
@@ -29,12 +32,13 @@ def malformed_findings(
 ) -> list[Finding]:
     groups: dict[str, list[_Defect]] = defaultdict(list)
     for defect in _defects(program):
-        groups[defect.help].append(defect)
+        groups[defect.sort].append(defect)
     findings = []
     for first, *others in groups.values():
         why = Explanation(_history(program, first.node, before, lineage), help=first.help)
         sites = [defect.node for defect in others if defect.node]
-        findings.append(finding_at("malformed", program, first.node, [first.text], why, sites))
+        finding = finding_at("malformed", program, first.node, [first.text], why, sites)
+        findings.append(replace(finding, detail=first.sort))
     for path, body in program.bodies.items():
         findings += [inside_body(found, path, path) for found in malformed_findings(body, None)]
     if not findings and input_count not in (None, len(program.placeholders)):
@@ -42,7 +46,12 @@ def malformed_findings(
     if not findings and program.codegen_error:
         text = f"no Python code can be generated for the graph: {summarize(program.codegen_error)}"
         findings.append(
-            Finding("malformed", text, help="use only nodes and constants as arguments")
+            Finding(
+                "malformed",
+                text,
+                help="use only nodes and constants as arguments",
+                detail="no_code",
+            )
         )
     return findings
 
@@ -52,7 +61,8 @@ def _signature_finding(program: Program, input_count: int) -> Finding:
     text = f"the graph takes {count} inputs, and its callers pass {input_count}"
     name = program.placeholders[input_count] if len(program.placeholders) > input_count else None
     finding = finding_at("crash", program, name, [text])
-    return replace(finding, help="keep every placeholder, even an unused one, and add none")
+    remedy = "keep every placeholder, even an unused one, and add none"
+    return replace(finding, help=remedy, detail="TypeError")
 
 
 def _history(
@@ -78,27 +88,48 @@ def _defects(program: Program) -> Iterator[_Defect]:
                 text = (
                     f"`{name}` reads `{source.name}`, which was erased or belongs to another graph"
                 )
-                yield _Defect(name, text, "give the node inputs that are in this graph")
+                yield _Defect(
+                    "foreign_input", name, text, "give the node inputs that are in this graph"
+                )
             elif source not in seen:
                 yield _order_defect(node, source)
         if name in names:
-            yield _Defect(name, f"two nodes are named `{name}`", "let the graph choose node names")
+            yield _Defect(
+                "same_name",
+                name,
+                f"two nodes are named `{name}`",
+                "let the graph choose node names",
+            )
         if node.op in ("get_attr", "call_module") and name not in program.attributes:
             text = f"`{name}` refers to `{node.target}`, which the module does not have"
-            yield _Defect(name, text, "register the attribute on the module, or erase its readers")
+            yield _Defect(
+                "missing_attribute",
+                name,
+                text,
+                "register the attribute on the module, or erase its readers",
+            )
         if node.op == "call_function" and not callable(node.target):
             text = f"the target of `{name}` is {node.target!r:.60}, which cannot be called"
-            yield _Defect(name, text, "use an operator or a function as the target")
+            yield _Defect("bad_target", name, text, "use an operator or a function as the target")
         if returned and node.op == "output":
-            yield _Defect(name, "the graph has two output nodes", "erase the old output node")
+            yield _Defect(
+                "two_outputs", name, "the graph has two output nodes", "erase the old output node"
+            )
         elif returned and not node.users and node.is_impure():
             text = f"`{name}` comes after the output, so it never runs"
-            yield _Defect(name, text, "insert it with graph.inserting_before(output)")
+            yield _Defect(
+                "after_output", name, text, "insert it with graph.inserting_before(output)"
+            )
         returned |= node.op == "output"
         seen.add(node)
         names.add(name)
     if not returned:
-        yield _Defect(None, "the graph has no output node", "end the graph with graph.output(...)")
+        yield _Defect(
+            "no_output",
+            None,
+            "the graph has no output node",
+            "end the graph with graph.output(...)",
+        )
 
 
 def _order_defect(node: Node, source: Node) -> _Defect:
@@ -112,10 +143,10 @@ def _order_defect(node: Node, source: Node) -> _Defect:
         remedy = (
             "leave the new node out when redirecting users, and check for operands that coincide"
         )
-        return _Defect(node.name, text, remedy)
+        return _Defect("cycle", node.name, text, remedy)
     text = f"`{node.name}` reads `{source.name}`, which is defined after it"
     return _Defect(
-        node.name, text, "insert each node after all its inputs and before all its users"
+        "order", node.name, text, "insert each node after all its inputs and before all its users"
     )
 
 

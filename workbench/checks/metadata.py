@@ -62,7 +62,7 @@ def _disagreement(claimed: Any, real: Any, sizes: _Sizes) -> str | None:
         return "shape"
     if claimed.dtype != real.dtype:
         return "dtype"
-    if not real.numel() or claimed.layout != torch.strided or claimed.device != real.device:
+    if not real.numel() or claimed.layout != torch.strided or real.is_meta != claimed.is_meta:
         return None
     strides = zip(real.shape, sizes.of(claimed.stride()), real.stride(), strict=True)
     return "strides" if any(size > 1 and a not in (None, b) for size, a, b in strides) else None
@@ -149,7 +149,7 @@ def _finding(pair: Pair, names: list[str], problem: str) -> Finding:
         line = f'meta["val"] of `{local}` says {problem} {claimed}; the real tensor has {real}'
     finding = finding_at("stale_meta", program, local, [line], why)
     severity = "error" if problem in ERRORS else "warning"
-    return replace(finding, node=names[0], sites=tuple(names), severity=severity)  # type: ignore[arg-type]
+    return replace(finding, detail=problem, node=names[0], sites=tuple(names), severity=severity)  # type: ignore[arg-type]
 
 
 def _show_claim(claimed: Any, problem: str) -> str:

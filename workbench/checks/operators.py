@@ -1,22 +1,27 @@
 """Faults that lie in an operator's registration: its kernels, its fake kernel and its schema."""
 
-import operator as python_operator
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from workbench import _torch
 from workbench.checks.explain.explanation import Explanation, finding_at, listed
+from workbench.checks.locate.pair import Report
+from workbench.errors import summarize
 from workbench.graph.dispatch import kernels_of, route_of
 from workbench.graph.effects import effects_of, inputs_named
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import NodeRun, Run
+from workbench.graph.subgraph import read_results
+from workbench.recording.capture.export import quiet
 from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
 from workbench.tensors.values import aspect, is_plain, map_tensors, show_aspect, tensors_in
 
 
@@ -57,13 +62,16 @@ def unrunnable_nodes(program: Program, with_data: bool) -> dict[str, str]:
     return found
 
 
-def unrun_notes(program: Program, reasons: dict[str, str]) -> tuple[str, ...]:
+def unrun_notes(program: Program, reasons: dict[str, str]) -> tuple[Reason, ...]:
     groups: dict[tuple[str, str], list[str]] = {}
     for name, reason in reasons.items():
         body, local = program.find(name)
         groups.setdefault((op_name(body.nodes[local]), reason), []).append(name)
     return tuple(
-        f"{listed(names, 2)} ({op}) cannot be run ({reason}); wb.run_as can say how"
+        Reason(
+            "not_runnable",
+            f"{listed(names, 2)} ({op}) cannot be run ({reason}); wb.run_as can say how",
+        )
         for (op, reason), names in groups.items()
     )
 
@@ -92,25 +100,31 @@ def undeclared_write(node: Node, step: NodeRun) -> Explanation:
     return Explanation([line], ("undeclared", op_name(node)), help=remedy)
 
 
-def wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | None:
+def wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | Reason | None:
     """The aspect in which the fake kernel, given the real inputs, differs from the real one."""
     operator = _custom(node)
     if operator is None or not step.has_value or step.borrowed:
         return None
     if not all(map(is_plain, tensors_in([step.value, *step.inputs.values()]))):
         return None
-    try:
-        with _torch.FakeTensorMode(allow_fallback_kernels=False) as mode:
-            inputs = map_tensors(lambda t: mode.from_tensor(t, static_shapes=True), step.inputs)
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: inputs[n.name])
-            fake = operator(*args, **kwargs)
-    except Exception:  # There is none, or its sizes depend on data.
-        return None
+    with _torch.FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv()) as mode:
+        inputs = map_tensors(lambda t: mode.from_tensor(t, static_shapes=True), step.inputs)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: inputs[n.name])
+        try:
+            with quiet():
+                fake = operator(*args, **kwargs)
+        except Exception as error:
+            if not _torch.has_fake_kernel(operator):
+                return None
+            text = f"the fake kernel of {op_name(node)} raises {summarize(error, 120)}"
+            return Reason("fake_kernel", f"{text}, so it was not held against the real one")
     pairs = [(fake, step.value)]
-    if isinstance(step.value, (tuple, list)):  # Fake kernels are loose about what nothing reads.
-        read = [u.args[1] for u in node.users if u.target is python_operator.getitem and u.users]
-        pairs = [pair for i, pair in enumerate(zip(fake, step.value, strict=False)) if i in read]
+    if isinstance(step.value, (tuple, list)):
+        read = read_results(node)
+        parts = enumerate(zip(fake, step.value, strict=False))
+        pairs = [pair for index, pair in parts if read is None or index in read]
     pairs = [pair for pair in pairs if all(isinstance(part, Tensor) for part in pair)]
+    pairs = [pair for pair in pairs if all(isinstance(size, int) for size in pair[0].shape)]
     for name, word in (("shape", "shape"), ("dtype", "dtype"), ("layout", "strides")):
         for claimed, real in pairs:
             if aspect(claimed, name) != aspect(real, name):
@@ -128,23 +142,28 @@ def wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | None:
 def registration_findings(
     program: Program,
     run: Run,
-    stale: dict[str, str],
+    stale: Mapping[str, str],
     names: Iterable[str],
     known: Collection[str] = (),
-) -> list[Finding]:
-    """Check the custom operators among these nodes, and note in `stale` which have a wrong fake.
+) -> Report:
+    """Check the custom operators among these nodes.
 
     A defect is a warning until it does harm. `known` has the nodes that are blamed already.
     """
     groups: dict[object, Finding] = {}
+    report = Report()
     for name in names:
         node, step = program.nodes[name], run.steps[name]
         if _custom(node) is None or name in program.overrides:
             continue
         found = []
-        if wrong := wrong_fake(node, step):
-            harmful = stale.setdefault(name, "fake") == wrong[0] != "strides"
+        if isinstance(wrong := wrong_fake(node, step), Reason):
+            report.unchecked += [wrong] * (wrong not in report.unchecked)
+        elif wrong:
+            report.wrong_fakes.append(name)
+            harmful = stale.get(name) == wrong[0] != "strides"
             finding = finding_at("stale_meta", program, name, [], wrong[1])
+            finding = replace(finding, detail=stale.get(name, "fake"))
             found.append((wrong[1], finding if harmful else replace(finding, severity="warning")))
         if (why := undeclared_write(node, step)).lines:
             finding = finding_at("mutation", program, name, [], why)
@@ -152,4 +171,4 @@ def registration_findings(
         for why, finding in () if name in known else found:
             first = groups.get(why.pattern)
             groups[why.pattern] = replace(first, sites=(*first.sites, name)) if first else finding
-    return list(groups.values())
+    return replace(report, findings=list(groups.values()))

@@ -18,6 +18,7 @@ from workbench.checks.locate.symptoms import (
 )
 from workbench.graph.program import CALLS
 from workbench.results.finding import Finding
+from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import show_aspect
 
@@ -26,6 +27,8 @@ _MOST_REPLAYS = 32
 
 @dataclass
 class _Fault:
+    """A finding, and the sites that have turned up for it so far."""
+
     finding: Finding
     sites: list[str] = field(default_factory=list)
 
@@ -44,30 +47,35 @@ def describe_node(name: str, new: object, old: object) -> list[str]:
 
 
 class _Search:
-    """Finds a fault, holds its node to the old value, and looks for the next."""
+    """A search that finds a fault, holds its node to the old value, and looks for the next."""
 
     def __init__(self, pair: Pair, symptoms: list[Symptom]) -> None:
         self._pair, self._symptoms = pair, symptoms
         self._faults: dict[Hashable, _Fault] = {}
         self._pinned: set[str] = set()
-        self._unchecked: list[str] = []
+        self._unchecked: list[Reason] = []
+        self._gaps: list[Reason] = []  # Limits of a judgement that was made all the same.
         self._redrawn = False
 
     def report(self) -> Report:
         pair, remaining = self._pair, self._symptoms
         for _ in range(_MOST_REPLAYS):
+            replay = None  # Frees the last one's values first.
             replay = Replay(pair, self._is_pinned)
             remaining = [symptom for symptom in remaining if replay.still_shows(symptom)]
+            self._gaps += replay.unchecked
             if not remaining or not self._take_first_fault(replay, remaining):
                 break
         else:
-            self._unchecked.append(f"the search for more sites stopped after {_MOST_REPLAYS}")
+            text = f"the search for more sites stopped after {_MOST_REPLAYS}"
+            self._unchecked.append(Reason("search_limit", text))
         findings = [self._with_sites(fault) for fault in self._faults.values()]
-        if not findings and not self._unchecked:
+        if replay and not findings and not self._unchecked:
             findings = self._faint_findings(replay)
             if any(finding.severity == "warning" for finding in findings):
-                self._unchecked.append("rounding flips some results, so they cannot be compared")
-        return Report(findings, self._unchecked)
+                self._unchecked.append(ROUNDING_FLIPS)
+        gaps = [*self._gaps, *(replay.unchecked if replay else ())]
+        return Report(findings, [*self._unchecked, *dict.fromkeys(gaps)])
 
     def _is_pinned(self, name: str) -> bool:
         follows_redraw = self._redrawn and self._pair.after_run.steps[name].drew_from is not None
@@ -105,12 +113,13 @@ class _Search:
     def _is_chance(self, name: str) -> bool:
         if chance.draws_another_way(self._pair, name):
             self._redrawn = True
-            reason = "draws its random numbers another way, so only their distribution was compared"
+            text = "draws its random numbers another way, so only their distribution was compared"
+            self._unchecked.append(Reason("random", f"`{name}` {text}"))
         elif chance.varies_by_itself(self._pair, name):
-            reason = "gives a different result on every run, so it could not be compared"
+            text = "gives a different result on every run, so it could not be compared"
+            self._unchecked.append(Reason("varies", f"`{name}` {text}"))
         else:
             return False
-        self._unchecked.append(f"`{name}` {reason}")
         return True
 
     def _roots(self, replay: Replay, symptom: Symptom) -> list[str]:
@@ -149,7 +158,9 @@ class _Search:
 
     def _in_body(self, replay: Replay, name: str) -> Finding | None:
         for path, body in self._pair.body_pairs(name, replay.run):
-            symptoms = symptoms_in(paired_results(body.before_run, body.after_run), None)
+            symptoms = symptoms_in(
+                paired_results(body.before_run, body.after_run), None, has_formulas=True
+            )
             for finding in value_findings(body, symptoms).findings:
                 # An untouched body can differ only because it was given other operands.
                 if body.changes.has_edits:

@@ -1,14 +1,15 @@
 """Following faults from stage to stage: which are new, which inherited, and which repaired."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from workbench import _torch
 from workbench.checks.crash import Crash, fold_crashes
+from workbench.engine.stage import JudgedStage
 from workbench.graph.places import Place
 from workbench.graph.program import Program, op_name
 from workbench.results.finding import Finding
-from workbench.results.stage import Fault, StageRecord
+from workbench.results.stage import Fault
 
 _NUMERIC = ("shape", "dtype", "nonfinite", "values")
 BEHAVIOUR = (*_NUMERIC, "layout", "aliasing", "mutation")
@@ -17,13 +18,12 @@ BEHAVIOUR = (*_NUMERIC, "layout", "aliasing", "mutation")
 class FaultTracker:
     """The faults of all earlier stages, brought up to date for a new one."""
 
-    def __init__(self, earlier: Sequence[StageRecord], record: StageRecord) -> None:
-        self._earlier, self._record = earlier, record
-        # What only probes or gradients show is followed in runs of their own.
-        self._before = [f for f in earlier[-1].faults if not f.finding.is_hidden] if earlier else []
+    def __init__(self, earlier: Sequence[JudgedStage], stage: JudgedStage) -> None:
+        self._earlier, self._stage = earlier, stage
+        self._before = earlier[-1].faults if earlier else ()
         self.faults = [
-            replace(fault, nodes=record.lineage.descendants(fault.nodes))
-            if record.changed and fault.nodes
+            replace(fault, nodes=stage.lineage.descendants(fault.nodes))
+            if stage.changed and fault.nodes
             else fault
             for fault in self._before
         ]
@@ -35,12 +35,12 @@ class FaultTracker:
     def add(
         self,
         findings: Iterable[Finding],
-        stage: StageRecord | None = None,
+        stage: JudgedStage | None = None,
         nodes_now: Sequence[str] = (),
     ) -> None:
         """`stage` is the guilty one, if that is not the stage in which the findings were made."""
         for finding in findings:
-            guilty = stage or self._record
+            guilty = stage or self._stage
             before = self._earlier[guilty.index - 1].program if guilty.index else None
             placed = placed_in(guilty, finding, before)
             self.faults.append(Fault(placed, frozenset(nodes_now or finding.sites)))
@@ -48,7 +48,7 @@ class FaultTracker:
     def repair(self, positions: Iterable[int]) -> None:
         for position in positions:
             self.faults[position] = self.faults[position].repaired(
-                self._record.index, self._record.name
+                self._stage.index, self._stage.name
             )
 
     def settle_crashes(self, crashes: list[Crash], did_not_run: Collection[str]) -> None:
@@ -103,7 +103,7 @@ class FaultTracker:
         blamed = {slot for i in self.open(*BEHAVIOUR) for slot in self.faults[i].finding.slots}
         return [finding for finding in unexplained if blamed.isdisjoint(finding.slots)]
 
-    def settle_metadata(self, stale: dict[str, str]) -> None:
+    def settle_metadata(self, stale: Mapping[str, str]) -> None:
         for position in self.open("stale_meta"):
             fault = self.faults[position]
             is_error = fault.finding.severity == "error"
@@ -113,7 +113,7 @@ class FaultTracker:
                 self.repair([position])
 
 
-def placed_in(stage: StageRecord, finding: Finding, before: Program | None = None) -> Finding:
+def placed_in(stage: JudgedStage, finding: Finding, before: Program | None = None) -> Finding:
     """The finding with its guilty stage, and with its node's place in the model."""
     finding = replace(finding, stage=stage.name, stage_index=stage.index)
     if finding.node is None:

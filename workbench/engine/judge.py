@@ -1,234 +1,176 @@
-"""From a program, a pass and a runner to a judged stage."""
+"""The judge: from a step and the stages before it to an immutable result."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.crash import crashes_in
 from workbench.checks.locate.pair import Pair
 from workbench.checks.malformed import malformed_findings
-from workbench.checks.operators import registration_findings
+from workbench.checks.operators import registration_findings, unrun_notes, unrunnable_nodes
 from workbench.checks.raised import raised_finding
-from workbench.engine.backends.stage import BackendJudge, BackendRecord
-from workbench.engine.comparison import Judge
-from workbench.engine.faults import FaultTracker
-from workbench.errors import WorkbenchError, summarize
+from workbench.engine.backends.stage import BackendJudge
+from workbench.engine.comparison import Comparison
+from workbench.engine.faults import FaultTracker, placed_in
+from workbench.engine.stage import JudgedStage, Stages
+from workbench.errors import Raised
 from workbench.execution.cache import RunCache
-from workbench.execution.hazards import OUT_OF_MEMORY_HELP, Fatal, OutOfMemory, is_out_of_memory
+from workbench.execution.conditions import working_conditions
+from workbench.execution.hazards import OutOfMemory, memory_reason
 from workbench.execution.runner import Runner
-from workbench.graph.lineage import Lineage, inherit_places
-from workbench.graph.matching import match
-from workbench.graph.program import Program
+from workbench.graph.lineage import Lineage
 from workbench.graph.run import Run
-from workbench.recording.backend import Backend
-from workbench.recording.capture.capturer import Capturer
-from workbench.recording.passes.apply import Application, Spare, apply_pass
-from workbench.recording.passes.conventions import Pass
-from workbench.recording.step import RecordedPass
+from workbench.recording.step import Eager, Step
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord, lineage_between
+from workbench.results.reasons import Reason
+from workbench.results.stage import Fault
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.snr import NoiseBound
 
-Records = Sequence[StageRecord]
-
-
-def trace_stage(
-    program: Program,
-    capturer: Capturer,
-    runner: Runner,
-    tolerance: Tolerance | None,
-    budget: int | None = None,
-) -> tuple["Evaluator", StageRecord]:
-    """Judge the traced graph against the eager model."""
-    started = time.perf_counter()
-    run = runner.run(program)
-    # An exported program has no eager model but its own graph. One that kills its process at a
-    # node would kill it again, and tell less.
-    is_fatal = any(isinstance(run.steps[name].error, Fatal) for name in run.crashes)
-    is_own_reference = is_fatal or (capturer.is_exported and not run.crashes)
-    eager, notes = Run({}, run.results), capturer.notes
-    try:
-        eager = eager if is_own_reference else capturer.run_eager(program)
-    except WorkbenchError:
-        if capturer.device.type != "meta":
-            raise
-        is_own_reference = True
-        notes += ("the eager model cannot run without data, so the graph is not held against it",)
-    record = StageRecord(0, "trace", program, run=run, notes=notes)
-    record.unchecked = tuple(unchecked_results(run))
-    tracker = FaultTracker([], record)
-    pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
-    tracker.settle_crashes(crashes_in(pair), ())
-    if not (is_own_reference or run.crashes):
-        found = plain.against_eager(eager, program, run, runner, tolerance)
-        if found and not plain.same_results(eager, capturer.run_eager(program)):
-            record.unchecked += ("the model gives other results on every call, even when seeded",)
-        else:
-            tracker.add(found)
-    record.stale = metadata.stale_nodes(program, run)
-    at_fault = {name for fault in tracker.faults for name in fault.nodes}
-    tracker.add(registration_findings(program, run, record.stale, program.nodes, at_fault))
-    if not metadata.describes_inputs(program, record.stale):
-        record.notes += ("the graph has no metadata for these inputs, so metadata is not checked",)
-    record.drift = plain.drift(eager, run)
-    record.exact = record.drift == 0
-    record.faults, record.check_seconds = tuple(tracker.faults), time.perf_counter() - started
-    cache = RunCache(runner.device, budget)
-    cache.admit(run, program, runner)
-    return Evaluator(eager, runner, tolerance, cache), record
-
-
-def given_stage(
-    program: Program, runner: Runner, tolerance: Tolerance | None
-) -> tuple["Evaluator", StageRecord]:
-    """Start from a graph that has no eager model, and so stands for one."""
-    run = runner.run(program)
-    record = StageRecord(0, "trace", program, run=run, drift=plain.drift(run, run))
-    record.unchecked = tuple(unchecked_results(run))
-    tracker = FaultTracker([], record)
-    pair = Pair(program, run, program, run, Lineage.unchanged(program), runner)
-    tracker.settle_crashes(crashes_in(pair), ())
-    record.faults, record.stale = tuple(tracker.faults), metadata.stale_nodes(program, run)
-    return Evaluator(run, runner, tolerance, RunCache(runner.device)), record
-
 
 @dataclass(frozen=True)
-class Evaluator:
-    eager: Run
+class Judge:
+    """The judge of steps in one scenario. It runs graphs, and never calls a pass."""
+
     runner: Runner
+    eager: Eager
+    baseline: Run  # The results that drift is measured from.
     tolerance: Tolerance | None
     cache: RunCache
-    # `replace` makes a new one, so it lasts for one run of a pipeline, with no user code between.
-    _spare: Spare = field(default_factory=Spare, init=False, compare=False, repr=False)
 
-    def next_stage(self, records: Records, step: Pass, name: str) -> StageRecord:
-        with self.cache.in_use():
-            try:
-                record = self._judged(records, step, name)
-            except (OutOfMemory, MemoryError, RuntimeError) as error:
-                record = _idle_after(records[-1], name)
-                record.unchecked = (_out_of_memory(error),)
-            if record.run is not None and not isinstance(record, BackendRecord):
-                self.cache.admit(record.run, record.program, replace(self.runner, on_node=_idle))
-        return record
+    @classmethod
+    def start(
+        cls,
+        step: Step,
+        runner: Runner,
+        eager: Eager,
+        tolerance: Tolerance | None,
+        budget: int | None = None,
+        run: Run | None = None,
+    ) -> tuple["Judge", JudgedStage]:
+        """A judge, and the first graph held against the eager model. `run` is that graph's."""
+        run = run or runner.run(step.program)
+        # Another device has generators of its own.
+        drew = runner.placement.moves and any(s.drew_from is not None for s in run.steps.values())
+        baseline = Run({}, run.results) if eager.run is None or drew else eager.run
+        judge = cls(runner, eager, baseline, tolerance, RunCache(runner.device, budget))
+        with working_conditions():
+            stage = judge._first(JudgedStage.unjudged(step, 0).with_run(run), run)
+        judge.cache.admit(run, step.program, runner)
+        return judge, stage
 
-    def _judged(self, records: Records, step: Pass, name: str) -> StageRecord:
-        if isinstance(records[-1], BackendRecord):
-            raise WorkbenchError(
-                f"`{name}` comes after the backend `{records[-1].name}`, which gives no graph",
-                "put one backend last; lowering.undo() takes it off, and replace() swaps it",
+    def _first(self, stage: JudgedStage, run: Run) -> JudgedStage:
+        started, program, eager = time.perf_counter(), stage.program, self.eager
+        tracker, notes = FaultTracker([], stage), (*stage.step.notes, *eager.notes)
+        pair = Pair(program, run, program, run, Lineage.unchanged(program), self.runner)
+        tracker.settle_crashes(crashes_in(pair), ())
+        stage, stale = stage.doubted(*unchecked_results(run), *eager.unchecked), {}
+        if self.runner.scenario.is_example:  # A probe is admitted only if the trace holds on it.
+            if eager.run and not (run.crashes or eager.unchecked):
+                report = plain.against_eager(eager.run, program, run, self.runner, self.tolerance)
+                tracker.add(report.findings)
+                stage = stage.doubted(*report.unchecked)
+            stale = metadata.stale_nodes(program, run)
+            at_fault = {name for fault in tracker.faults for name in fault.nodes}
+            report = registration_findings(program, run, stale, program.nodes, at_fault)
+            tracker.add(report.findings)
+            stage, stale = (
+                stage.doubted(*report.unchecked),
+                dict.fromkeys(report.wrong_fakes, "fake") | stale,
             )
-        if isinstance(step, Backend):
-            self.confirm(records)
-            bound = NoiseBound.across([step.min_snr]) or self.tolerance
-            judged = BackendJudge(records, step, self.runner, self.eager, bound).stage(name)
-            judged.min_snr = step.min_snr
-            return judged
-        parent = next(record for record in reversed(records) if record.usable)
-        if isinstance(step, RecordedPass):
-            application = step.applied_to(parent.program)
-        else:
-            application = apply_pass(step, parent.program, self.runner.inputs, self._spare)
-        started = time.perf_counter()
-        if application.program is None:
-            record = self._without_graph(records, step, name, application)
-        else:
-            record = _follow(records, parent, name, application)
-            record.min_snr, tracker = step.min_snr, FaultTracker(records, record)
-            if self._is_runnable(record, records[-1], tracker, application):
-                judge = Judge([*records, record], tracker, self.runner, self.eager, self.tolerance)
-                try:
-                    judge.run_and_compare(trusts_metadata=step.is_builtin)
-                except (OutOfMemory, MemoryError, RuntimeError) as error:
-                    record.unchecked = (_out_of_memory(error),)
-                    record.run, tracker = None, FaultTracker(records, record)
-            record.faults = tuple(tracker.faults)
-        if isinstance(step, RecordedPass):
-            record.unchecked += step.unchecked
-            record.faults = tuple(f for f in record.faults if f.finding.kind not in step.excused)
-        record.modified = record.changed if application.modified is None else application.modified
-        record.pass_seconds = application.seconds
-        record.check_seconds = time.perf_counter() - started
-        return record
+            if stage.step.policy.is_repeatable and not metadata.describes_inputs(program, stale):
+                notes += ("the graph has no metadata for these inputs, so metadata is not checked",)
+        drift = plain.drift(self.baseline, run)
+        return stage.but(
+            faults=tuple(tracker.faults),
+            notes=notes,
+            stale=stale,
+            drift=drift,
+            exact=drift == 0,
+            check_seconds=time.perf_counter() - started,
+        )
 
-    def _without_graph(
-        self, records: Records, step: Pass, name: str, application: Application
-    ) -> StageRecord:
-        """The stage keeps the graph that it was given, and the pipeline goes on from that."""
-        assert application.error is not None
-        previous = records[-1]
-        record = _idle_after(previous, name)
-        tracker, problem = FaultTracker(records, record), summarize(application.error)
-        broken = [tracker.faults[i].finding for i in tracker.open("crash", "malformed")]
-        healthy = records[broken[0].stage_index - 1] if broken and broken[0].stage_index else None
-        if not application.called:
-            record.unchecked = (f"the graph cannot be made into an ExportedProgram: {problem}",)
-        elif healthy and (
-            isinstance(step, RecordedPass)
-            or apply_pass(step, healthy.program, self.runner.inputs).program
-        ):
-            reason = f"the pass fails on the graph that `{broken[0].stage}` broke: {problem}"
-            record.unchecked = (reason,)
-        elif isinstance(step, RecordedPass):
-            finding = raised_finding(application.error, previous.program, False)
-            what_happened = finding.cause.rpartition("\n")[0]  # Without what later passes get.
-            cause = f"{what_happened}\nthe compiler stopped here"
-            tracker.add([replace(finding, cause=cause, help="fix the pass, and compile again")])
+    def stage(self, earlier: Stages, step: Step) -> JudgedStage:
+        """Judge the step that follows these stages."""
+        started, stage = time.perf_counter(), JudgedStage.unjudged(step, len(earlier))
+        with working_conditions(), self.cache.in_use():
+            try:
+                stage = self._judged(earlier, stage)
+            except (OutOfMemory, MemoryError, RuntimeError) as error:
+                faults = tuple(FaultTracker(earlier, stage).faults)
+                stage = stage.but(faults=faults).doubted(memory_reason(error))
+            if stage.run is not None and step.compiler is None:
+                self.cache.admit(stage.run, step.program, self.runner)
+        return stage.but(
+            faults=tuple(f for f in stage.faults if f.finding.kind not in step.policy.excused),
+            check_seconds=time.perf_counter() - started - stage.result.pass_seconds + step.seconds,
+        )
+
+    def _judged(self, earlier: Stages, stage: JudgedStage) -> JudgedStage:
+        step, tracker = stage.step, FaultTracker(earlier, stage)
+        if step.compiler is not None:
+            bound = NoiseBound.across([step.policy.min_snr]) or self.tolerance
+            stage = BackendJudge(earlier, step.compiler, self.runner, self.baseline, bound).judged(
+                stage, tracker
+            )
+        elif not step.gave_graph:
+            stage = _without_graph(earlier, stage, tracker)
+        elif reasons := self._obstacles(earlier[-1], step, tracker):
+            stage = stage.doubted(*reasons)
         else:
-            tracker.add([raised_finding(application.error, previous.program, step.is_builtin)])
-        record.faults = tuple(tracker.faults)
-        return record
+            stage = Comparison(earlier, stage, tracker, self).judged()
+        return stage.but(faults=tuple(tracker.faults))
 
-    def _is_runnable(
-        self,
-        record: StageRecord,
-        previous: StageRecord,
-        tracker: FaultTracker,
-        application: Application,
-    ) -> bool:
-        if record.program is previous.program and previous.run:
-            return True
-        count = len(self.runner.inputs.values) if record.usable else None
-        found = malformed_findings(record.program, count, previous.program, record.lineage)
-        if not found and application.error is not None:
-            cause = f"the graph and its signature do not agree: {summarize(application.error)}"
-            found = [Finding("malformed", cause, help="update graph_signature with the graph")]
-        if not found:
-            if previous.usable:  # Otherwise the broken graph was set aside, not repaired.
-                tracker.repair(tracker.open("malformed"))
-            return True
-        known = tracker.open("malformed", "crash") if previous.run is None else []
-        remedies = {tracker.faults[i].finding.help for i in known}  # One for each sort of defect.
-        tracker.add(finding for finding in found if finding.help not in remedies)
-        record.unchecked = ("the graph cannot be run",)
-        return False
+    def _obstacles(
+        self, previous: JudgedStage, step: Step, tracker: FaultTracker
+    ) -> tuple[Reason, ...]:
+        """Why a graph cannot be run, if it cannot. Its defects go to the tracker."""
+        if step.program is previous.program and previous.run:
+            return ()
+        count = None if step.signature_error else len(self.runner.inputs.values)
+        found = malformed_findings(step.program, count, previous.program, step.lineage)
+        if not found and step.signature_error:
+            cause = f"the graph and its signature do not agree: {step.signature_error}"
+            remedy = "update graph_signature with the graph"
+            found = [Finding("malformed", cause, help=remedy, detail="signature")]
+        if found:
+            known = tracker.open("malformed", "crash") if previous.run is None else []
+            defects = {tracker.faults[i].finding.detail for i in known}
+            tracker.add(finding for finding in found if finding.detail not in defects)
+            return (Reason("not_runnable", "the graph cannot be run"),)
+        if not previous.step.signature_error:  # Or the broken graph was set aside, not repaired.
+            tracker.repair(tracker.open("malformed"))
+        return unrun_notes(
+            step.program, unrunnable_nodes(step.program, self.runner.device.type != "meta")
+        )
 
-    def confirm(self, records: Records) -> None:
-        """Call the last stage's generated code once, with nothing reused or stood in for."""
-        record = records[-1]
-        if record.confirmed or record.run is None or record.run.crashes:
-            return
-        try:
-            run = self.runner.run_plainly(record.program)
-        except OutOfMemory as error:
-            record.unchecked += (_out_of_memory(error),)
-        except Exception as error:
-            self._blame_generated_code(records, error)
-        else:
-            placed = self.runner.placement.program(record.program)
-            for finding in plain.differences_from(run, placed, record.run, None)[:1]:
-                reason = f"a plain run does not repeat the checked one: {finding.cause}"
-                record.unchecked += (reason,)
-        record.confirmed = True
+    def confirmed(self, stages: Stages) -> JudgedStage:
+        """The last stage, after one plain call with nothing reused or stood in for."""
+        stage = replace(stages[-1], confirmed=True)
+        if stages[-1].confirmed or stage.run is None or stage.run.crashes or stage.step.compiler:
+            return stage
+        with working_conditions():
+            try:
+                run = self.runner.run_plainly(stage.program)
+            except OutOfMemory as error:
+                return stage.doubted(memory_reason(error))
+            except Exception as error:
+                return self._with_code_at_fault([*stages[:-1], stage], Raised.of(error))
+            placed = self.runner.placement.program(stage.program)
+            for finding in plain.differences_from(
+                run, placed, stage.run, self.runner.scenario, None
+            ).findings[:1]:
+                text = f"a plain run does not repeat the checked one: {finding.cause}"
+                stage = stage.doubted(Reason("plain_run", text))
+        return stage
 
-    def _blame_generated_code(self, records: Records, error: Exception) -> None:
-        record = guilty = records[-1]
-        if any(f.is_open and f.finding.kind in ("shape", "crash") for f in record.faults):
-            return
-        for earlier in reversed(records[:-1]):
+    def _with_code_at_fault(self, stages: Stages, raised: Raised) -> JudgedStage:
+        """Blame the first of the stages at the end whose generated code raises."""
+        last = guilty = stages[-1]
+        if any(f.is_open and f.finding.kind in ("shape", "crash") for f in last.faults):
+            return last
+        for earlier in reversed(stages[:-1]):
             if earlier.run is None or earlier.run.crashes:
                 break
             try:
@@ -236,49 +178,26 @@ class Evaluator:
                 break
             except Exception:
                 guilty = earlier
-        cause = f"every node runs, but calling the generated code raises {summarize(error)}"
+        cause = f"every node runs, but calling the generated code raises {raised}"
         remedy = "look in stage.graph_module.code for an argument that FX cannot write as Python"
-        tracker = FaultTracker(records, replace(record, changed=False))
-        tracker.add([Finding("crash", cause, help=remedy)], guilty)
-        record.faults = tuple(tracker.faults)
+        finding = Finding("crash", cause, help=remedy, detail=raised.type_name, raised=raised)
+        return last.but(faults=(*last.faults, Fault(placed_in(guilty, finding), frozenset())))
 
 
-def _idle() -> None:
-    pass
+def _without_graph(earlier: Stages, stage: JudgedStage, tracker: FaultTracker) -> JudgedStage:
+    """The stage keeps the graph that it was given, and with it that graph's run."""
+    previous, error = earlier[-1], stage.step.error
+    stage = replace(stage, run=previous.run, confirmed=previous.confirmed)
+    stage = stage.but(stale=previous.result.stale, drift=previous.result.drift)
+    if error and (broken := first_broken(earlier)) and not error.is_own:
+        text = f"the pass fails on the graph that `{earlier[broken].name}` broke: {error.raised}"
+        return stage.doubted(Reason("broken_input", text))
+    if error:
+        tracker.add([raised_finding(error, previous.program, stage.step.policy)])
+    return stage
 
 
-def _idle_after(previous: StageRecord, name: str) -> StageRecord:
-    """The stage of a pass that gave no graph."""
-    record = replace(previous, index=previous.index + 1, name=name, notes=(), unchecked=())
-    record.lineage = Lineage.unchanged(previous.program)
-    record.changed = record.applied = False
-    record.min_snr = record.loss = None
-    return record
-
-
-def _out_of_memory(error: BaseException) -> str:
-    """Raises any other error again."""
-    if not is_out_of_memory(error):
-        raise error
-    where = str(error) if isinstance(error, OutOfMemory) else "memory ran out"
-    return f"{where}; no pass is blamed for being out of memory: {OUT_OF_MEMORY_HELP}"
-
-
-def _follow(
-    records: Records, parent: StageRecord, name: str, application: Application
-) -> StageRecord:
-    """A record of the pass's graph, with its lineage. `parent` is the stage that it was given."""
-    program, previous = application.program, records[-1]
-    assert program is not None
-    record = StageRecord(len(records), name, program, usable=application.usable)
-    record.changed = not program.same_computation(previous.program)
-    if record.changed:
-        record.lineage = match(parent.program, program, application.evidence)
-        if parent is not previous:
-            back = lineage_between(records, previous.index, parent.index)
-            record.lineage = back.then(record.lineage)
-    else:
-        record.lineage = Lineage.unchanged(program)
-    if program is not parent.program:
-        inherit_places(program, previous.program, record.lineage)
-    return record
+def first_broken(stages: Stages) -> int:
+    """The position of the stage since which the graph crashes or is malformed, or else 0."""
+    findings = (fault.finding for fault in stages[-1].faults if fault.is_open)
+    return next((f.stage_index for f in findings if f.kind in ("crash", "malformed")), 0)

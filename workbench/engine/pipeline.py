@@ -1,71 +1,189 @@
-"""A judged pipeline, as every investigation reads it."""
+"""The main path: record a step, judge it, and go on.
 
-from dataclasses import dataclass
+`Pipeline.start` holds the traced graph against the eager model. `then` has a pass make the next
+step, and has that judged. `confirmed` ends with a plain call of the last graph.
+"""
+
+import operator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Literal
 
 from workbench.checks.locate.pair import Pair
-from workbench.engine.judge import Evaluator
+from workbench.engine.home import is_in_doubt, settled
+from workbench.engine.judge import Judge, first_broken
+from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError
+from workbench.execution.conditions import working_conditions
+from workbench.execution.runner import Runner
+from workbench.execution.scenario import Scenario
 from workbench.graph.changes import Changes, Side
-from workbench.recording.backend import Backend
+from workbench.graph.lineage import lineage_between
+from workbench.graph.run import Run
+from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Pass
+from workbench.recording.step import Eager, Step, StepSource
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord, lineage_between, verdict_of
+from workbench.tensors.comparison import Tolerance
 
-Named = tuple[str, Pass]  # A pass keeps the name of its stage, wherever it moves.
+Named = tuple[str, StepSource]  # A pass keeps the name of its stage, wherever it moves.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pipeline:
-    evaluator: Evaluator
-    records: tuple[StageRecord, ...]
-    steps: tuple[Pass, ...] = ()  # `steps[i]` made `records[i + 1]`.
+    """A sequence of judged steps in one scenario. Every method gives a new one."""
+
+    judge: Judge
+    caller: PassCaller
+    judged: tuple[JudgedStage, ...]
+    sources: tuple[StepSource, ...] = ()  # `sources[i]` made stage `i + 1`.
+    # Away from the model's own device, stages that are in doubt are judged there too.
+    asks_home: Literal["never", "in doubt", "always"] = "never"
+    home: "Pipeline | None" = None
+
+    @classmethod
+    def start(
+        cls,
+        step: Step,
+        runner: Runner,
+        eager: Eager,
+        tolerance: Tolerance | None,
+        budget: int | None = None,
+        run: Run | None = None,
+    ) -> "Pipeline":
+        judge, first = Judge.start(step, runner, eager, tolerance, budget, run)
+        return cls(judge, PassCaller(runner.scenario), (first,))
+
+    def then(self, source: StepSource, name: str) -> "Pipeline":
+        """With one more pass applied and judged."""
+        if self.judged[-1].step.compiler:
+            raise WorkbenchError(
+                f"`{name}` comes after the backend `{self.judged[-1].name}`, which gives no graph",
+                "put one backend last; lowering.undo() takes it off, and replace() swaps it",
+            )
+        with working_conditions():
+            step = source.record(name, self.steps, partial(self._call, name))
+            return self.with_step(step, source)
+
+    def _call(self, name: str, pass_: Pass) -> Step:
+        steps = self.steps
+        if self.caller.has_lost_nodes_of(pass_, steps):
+            self.caller.catch_up(steps, self.sources)
+        step = self.caller.call(name, steps, pass_)
+        # A pass that trips over another's fault is not to blame.
+        if step.error and (broken := first_broken(self.stages)):
+            again = PassCaller(self.scenario).call(name, steps[:broken], pass_)
+            return replace(step, error=replace(step.error, is_own=not again.gave_graph))
+        return step
+
+    def with_step(self, step: Step, source: StepSource) -> "Pipeline":
+        earlier = self.confirmed() if step.compiler else self
+        stage = self.judge.stage(earlier.judged, step)
+        longer = replace(earlier, judged=(*earlier.judged, stage), sources=(*self.sources, source))
+        return longer._with_home()
+
+    def confirmed(self) -> "Pipeline":
+        last = self.judge.confirmed(self.judged)
+        whole = replace(self, judged=(*self.judged[:-1], last))._with_home()
+        is_covered = whole.home and len(whole.home.judged) == len(self.judged)
+        return replace(whole, home=whole.home.confirmed()) if whole.home and is_covered else whole
+
+    @cached_property
+    def stages(self) -> tuple[JudgedStage, ...]:
+        """The stages as users are told of them."""
+        at_home = self.home.judged if self.home else ()
+        both = (settled(self.judged, stage, self.scenario) for stage in at_home)
+        return *both, *self.judged[len(at_home) :]
+
+    # The same steps in other scenarios
+
+    def following(self, other: "Pipeline") -> "Pipeline":
+        """With another pipeline's steps, of which the first is this one's. No pass is called."""
+        same = [*map(operator.is_, self.steps, other.steps), False].index(False)
+        pipeline = self.up_to(same - 1)
+        for step, source in zip(other.steps[same:], other.sources[same - 1 :], strict=True):
+            pipeline = pipeline.with_step(step, source)
+        return pipeline
+
+    def restarted(self, runner: Runner, eager: Eager) -> "Pipeline":
+        """The first step alone, judged in another scenario."""
+        judge = self.judge
+        return Pipeline.start(self.steps[0], runner, eager, judge.tolerance, judge.cache.budget)
+
+    def asking_home(self, always: bool = False) -> "Pipeline":
+        if not self.scenario.is_away:
+            return self
+        return replace(self, asks_home="always" if always else "in doubt")._with_home()
+
+    def _with_home(self) -> "Pipeline":
+        if self.asks_home == "never":
+            return self
+        recent = [*self.judged[-2:], *(self.home.judged[-1:] if self.home else ())]
+        if self.asks_home == "always" or any(is_in_doubt(s, self.scenario) for s in recent):
+            return replace(self, home=self.at_home())
+        return self
+
+    def at_home(self) -> "Pipeline":
+        runner = self.judge.runner.on(self.scenario.home)
+        return (self.home or self.restarted(runner, self.judge.eager)).following(self)
+
+    def alone(self) -> "Pipeline":
+        """On this scenario's device, with no word from the model's own."""
+        return replace(self, asks_home="never", home=None)
+
+    def where_it_shows(self, finding: Finding) -> "Pipeline":
+        """On one device: the model's own, if a finding was seen there."""
+        seen = {fault.finding.id for fault in self.home.judged[-1].faults} if self.home else ()
+        return self.at_home() if replace(finding, probe=None).id in seen else self.alone()
+
+    def up_to(self, index: int) -> "Pipeline":
+        """Passes that follow get a working copy of their own."""
+        return replace(
+            self,
+            caller=PassCaller(self.scenario),
+            judged=self.judged[: index + 1],
+            sources=self.sources[:index],
+            home=self.home and self.home.up_to(index),
+        )
+
+    def free_values(self) -> None:
+        """They are computed again if they are read."""
+        for pipeline in filter(None, (self, self.home)):
+            pipeline.judge.cache.clear()
+
+    # Reading
 
     @property
-    def findings(self) -> list[Finding]:
-        return [fault.finding for fault in self.records[-1].faults]
+    def scenario(self) -> Scenario:
+        return self.judge.runner.scenario
+
+    @property
+    def steps(self) -> list[Step]:
+        return [stage.step for stage in self.judged]
 
     @property
     def named(self) -> list[Named]:
-        return [(r.name, step) for r, step in zip(self.records[1:], self.steps, strict=True)]
-
-    def choose(self, finding: Finding | None) -> Finding | None:
-        """The given finding; by default the verdict, or failing that the first warning."""
-        if finding is None:
-            return verdict_of(self.records[-1].faults) or next(iter(self.findings), None)
-        if not isinstance(finding, Finding) or finding not in self.findings:
-            raise WorkbenchError(
-                "that is not a finding of this lowering as it is now",
-                "take one of lowering.findings",
-            )
-        return self.findings[self.findings.index(finding)]
+        return [(s.name, source) for s, source in zip(self.judged[1:], self.sources, strict=True)]
 
     @property
     def graphs(self) -> "Pipeline":
         """Without a backend at its end, which gives no graph."""
-        ends_compiled = self.steps and isinstance(self.steps[-1], Backend)
-        return self.up_to(len(self.steps) - 1) if ends_compiled else self
+        return self.up_to(len(self.judged) - 2) if self.judged[-1].step.compiler else self
 
     def is_builtin(self, index: int) -> bool:
         """Whether a stage is torch's work rather than that of one of the user's passes."""
-        return index == 0 or self.steps[index - 1].is_builtin
-
-    def up_to(self, index: int) -> "Pipeline":
-        return Pipeline(self.evaluator, self.records[: index + 1], self.steps[:index])
-
-    def then(self, step: Pass, name: str) -> "Pipeline":
-        record = self.evaluator.next_stage(self.records, step, name)
-        return Pipeline(self.evaluator, (*self.records, record), (*self.steps, step))
+        return self.judged[index].step.policy.is_builtin
 
     def changes(self, index: int) -> Changes:
         """What the pass of one stage did."""
-        before, after = self.records[index - 1], self.records[index]
+        before, after = self.stages[index - 1], self.stages[index]
         return Changes(
             Side(before.program, before.run), Side(after.program, after.run), after.lineage
         )
 
     def pair(self, start: int, end: int) -> Pair:
-        before, after = self.records[start], self.records[end]
+        before, after = self.judged[start], self.judged[end]
         assert before.run is not None and after.run is not None
         sides = before.program, before.run, after.program, after.run
-        lineage = lineage_between(self.records, start, end)
-        return Pair(*sides, lineage, self.evaluator.runner, self.evaluator.tolerance)
+        lineage = lineage_between(self.judged, start, end)
+        return Pair(*sides, lineage, self.judge.runner, self.judge.tolerance)

@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from workbench import _torch
 from workbench.errors import WorkbenchError
+from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
 from workbench.graph.program import Program
 from workbench.graph.run import Run
@@ -37,8 +39,8 @@ def parse_budget(given: object) -> int | None:
 
 
 def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+    if _torch.is_accelerator(device) and (free := _torch.free_device_bytes(device)) is not None:
+        return free
     limits = []
     with contextlib.suppress(OSError, TypeError):
         available = re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
@@ -60,7 +62,7 @@ def _sizes(run: Run) -> dict[int, int]:
 
 
 class RunCache:
-    """Stages share most storages, and each is counted once.
+    """The runs that are held in memory. Stages share most storages, and each is counted once.
 
     The latest run always stays, and room is left for two more like it: that of the next stage,
     and the replay that judges it.
@@ -89,6 +91,13 @@ class RunCache:
         finally:
             self._in_use -= 1
             self._trim(keep=1)
+
+    def clear(self) -> None:
+        """Evict every run, for good unless it is read again."""
+        for key, (reference, _) in list(self._runs.items()):
+            self._forget(key)
+            if run := reference():
+                run.evict(keeps_outline=False)
 
     def _enter(self, run: Run) -> None:
         key = id(run)
@@ -128,11 +137,11 @@ class RunCache:
     ) -> None:
         self._trim(keep=1)
         latest = next((reference() for reference, _ in reversed(self._runs.values())), None)
-        with runner.execution(program, latest) as execution:
-            for name in program.nodes:
-                if not execution.step(name).has_value and name in borrowed:
-                    execution.substitute(name, borrowed[name])
-                    execution.steps[name].borrowed = True
-            again = execution.finish()
+
+        def borrow_again(execution: Execution, name: str) -> None:
+            if name in borrowed and not execution.steps[name].has_value:
+                execution.substitute(name, borrowed[name], borrowed=True)
+
+        again = runner.run(program, latest, hook=borrow_again)
         run.steps, run.results = again.steps, again.results
         self._enter(run)

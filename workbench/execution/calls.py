@@ -1,7 +1,7 @@
 """Calling one node, and overhearing the calls that it makes to its bodies."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.execution.hazards import Site, guarded
-from workbench.execution.randomness import generators, seeded
+from workbench.execution.randomness import RandomState
+from workbench.execution.scenario import Scenario, current_autocast
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import op_name
 from workbench.graph.run import BodyCall
@@ -24,13 +25,13 @@ MOST_BODY_CALLS = 32
 def call_node(
     node: Node,
     value_of: Callable[[str], Any],
-    module: nn.Module | None = None,
+    target: Any = None,
     rewrite: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`rewrite` may change the node's literal arguments for this call."""
+    """`target` is the node's module, or stands in for its function. `rewrite` may change literals."""
     written = rewrite((node.args, node.kwargs)) if rewrite else (node.args, node.kwargs)
     args, kwargs = torch.fx.map_arg(written, lambda source: value_of(source.name))
-    target: Any = module if node.op == "call_module" else node.target
+    target = node.target if target is None else target
     site, given = Site("node", op_name(node), node.name), (args, kwargs)
     if node.op == "call_method":
         return guarded(site, given, lambda: getattr(args[0], target)(*args[1:], **kwargs))
@@ -46,30 +47,19 @@ def overhear(
     def noting_forward(*args: Any, **kwargs: Any) -> Any:
         real = all(is_plain(t) and not _torch.is_wrapper(t) for t in tensors_in(args))
         if real and not kwargs and len(args) == len(names) and len(calls) < MOST_BODY_CALLS:
-            casting = device.type != "meta" and torch.is_autocast_enabled(device.type)
-            calls.append(
-                BodyCall(
-                    Inputs(map_tensors(Copier(Tensor.clone), args), tuple(names)),
-                    [generator.get_state() for generator in generators([device])],
-                    torch.get_autocast_dtype(device.type) if casting else None,
-                )
-            )
+            inputs = Inputs(map_tensors(Copier(Tensor.clone), args), tuple(names))
+            calls.append(BodyCall(inputs, RandomState.current([device]), current_autocast()))
         return forward(*args, **kwargs)
 
     body.forward = noting_forward
 
 
-@contextlib.contextmanager
-def surroundings(device: torch.device, seed: int, setting: BodyCall | None) -> Iterator[None]:
-    """Those of a fresh run, or else those in which a body was called."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(seeded([device], seed))
-        if setting:
-            for generator, state in zip(generators([device]), setting.random_states, strict=True):
-                generator.set_state(state)
-            if setting.autocast:
-                stack.enter_context(torch.autocast(device.type, setting.autocast))
-        yield
+def body_scenario(call: BodyCall, outer: Scenario) -> Scenario:
+    """That in which a body was called. The body must come from a placed program."""
+    return replace(
+        outer,
+        calls=(call.inputs,),
+        home=outer.device,
+        autocast=call.autocast,
+        random_start=call.random_state,
+    )

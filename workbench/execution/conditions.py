@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import time
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ import torch
 from workbench import _torch
 from workbench.errors import WorkbenchError
 from workbench.execution.hazards import (
+    LOST,
     OUT_OF_MEMORY_HELP,
     DeviceLost,
     OutOfMemory,
@@ -18,7 +20,7 @@ from workbench.execution.hazards import (
 
 
 class _Collector:
-    """Keeps full garbage collections to a small share of the time.
+    """A policy that keeps full garbage collections to a small share of the time.
 
     Copying graphs sets off many, and each would walk every object of torch and transformers. So
     older objects are frozen during the work. They are collected before a new lowering instead,
@@ -51,37 +53,37 @@ class _Collector:
 _COLLECTOR = _Collector()
 
 
-@contextlib.contextmanager
-def _full_precision() -> Iterator[None]:
-    """TF32 and cuDNN's search for a kernel make equal calls differ by more than rounding."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    wanted = [
-        (cudnn, "benchmark", False),
-        (cudnn, "deterministic", True),
-        (matmul, "allow_fp16_reduced_precision_reduction", False),
-        (matmul, "allow_bf16_reduced_precision_reduction", False),
-    ]
-    saved = [(holder, name, getattr(holder, name)) for holder, name, _ in wanted]
-    try:
-        for holder, name, value in wanted:
-            setattr(holder, name, value)
-        with _torch.without_tf32():
-            yield
-    finally:
-        for holder, name, value in saved:
-            setattr(holder, name, value)
+class _Turn:
+    """The right to change settings and generators that all threads share."""
+
+    lock = threading.RLock()
+    is_taken = False
+
+
+def forget_other_threads() -> None:
+    """In a forked child, the thread that held the lock is gone."""
+    _Turn.lock, _Turn.is_taken = threading.RLock(), False
 
 
 @contextlib.contextmanager
 def working_conditions(new_lowering: bool = False) -> Iterator[None]:
-    """Leave inference mode, whose tensors cannot be traced or shared. The grad mode stays."""
-    grad = torch.is_grad_enabled()
-    with (
-        _COLLECTOR.older_objects_set_aside(new_lowering),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad),
-        _full_precision(),
-    ):
+    """Full precision, outside inference mode, whose tensors cannot be traced or shared.
+
+    Threads take turns. Leaving the outermost block turns a hazard into a `WorkbenchError`.
+    """
+    with _Turn.lock, contextlib.ExitStack() as stack:
+        if _Turn.is_taken:
+            yield
+            return
+        grad = torch.is_grad_enabled()
+        stack.enter_context(_COLLECTOR.older_objects_set_aside(new_lowering))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(_torch.full_precision())
+        for kind in LOST:
+            stack.enter_context(_torch.accelerator_hidden(kind))
+        stack.callback(setattr, _Turn, "is_taken", False)
+        _Turn.is_taken = True
         try:
             yield
         except DeviceLost as lost:

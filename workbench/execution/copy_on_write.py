@@ -17,6 +17,8 @@ def _stand_in(certain: Collection[int], data: Tensor) -> Tensor:
 
 
 class CopyOnWrite:
+    """Private copies of the storages that one call is certain to write to, or may."""
+
     def __init__(self, certain: Iterable[Tensor], possible: Iterable[Tensor]) -> None:
         self._certain = {storage_id(tensor): tensor for tensor in certain}
         self._covered = self._certain.keys() | {storage_id(tensor) for tensor in possible}

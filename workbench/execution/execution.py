@@ -1,6 +1,7 @@
 """One run of one program, a node at a time."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -11,14 +12,16 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
+from workbench.errors import NotTried, Raised
 from workbench.execution import randomness
-from workbench.execution.calls import call_node, overhear, surroundings
+from workbench.execution.calls import body_scenario, call_node, overhear
 from workbench.execution.copy_on_write import CopyOnWrite
-from workbench.execution.hazards import NotTried
+from workbench.execution.interpreter import Interpreter
 from workbench.execution.memory import Memory
-from workbench.execution.stopwatch import Stopwatch
+from workbench.execution.scenario import Scenario, current_autocast
 from workbench.graph.effects import Effects, effects_of, inputs_named, needs_data, poison
 from workbench.graph.inputs import Inputs
+from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, Program
 from workbench.graph.run import BodyCall, NodeRun, Result, Run, Slot, output_labels
@@ -27,8 +30,8 @@ from workbench.tensors.storage import Block, Copier, Pool, rebase
 from workbench.tensors.values import is_plain, map_tensors, storage_id, tensors_in
 
 
-class Execution:
-    """Call `step` on every node in order, then `finish`.
+class Execution(Interpreter):
+    """An interpreter that records every node's value, and leaves weights and inputs as they are.
 
     A pure node whose operator and inputs are those of a node in `previous` takes that node's value.
     A computed value whose bytes `previous` also holds takes over that storage, so that the nodes
@@ -39,14 +42,15 @@ class Execution:
         self,
         program: Program,
         inputs: Inputs,
-        device: torch.device,
+        scenario: Scenario,
         previous: Run | None = None,
         state: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.program, self.steps = program, dict[str, NodeRun]()
-        self._inputs, self._device = inputs, device
-        self._generators = randomness.generators([device])
-        self._memory, self._stopwatch = Memory(), Stopwatch(device)
+        super().__init__(program)
+        self.steps = dict[str, NodeRun]()
+        self._inputs, self._scenario, self._device = inputs, scenario, scenario.device
+        self._generators = randomness.generators([scenario.device])
+        self._memory, self._autocast = Memory(), current_autocast()
         self._known: dict[Hashable, list[NodeRun]] = defaultdict(list)
         # Jagged tensors of different runs cannot be combined, though their offsets be equal.
         earlier = list(previous.steps.values()) if previous and not previous.has_jagged else []
@@ -60,12 +64,8 @@ class Execution:
         for slot, value in self._initial.items():
             self._memory.store(slot, _detached(value))
             self._pool.claimed.update(self._memory.storages[slot])
-        self._last_use = {i: name for name, call in program.calls.items() for i in call.inputs}
-        self._finished: list[str] = []
 
-    def step(self, name: str) -> NodeRun:
-        for dead in self._finished:
-            self._memory.release(dead)
+    def evaluate(self, name: str) -> None:
         node, inputs = self.program.nodes[name], self.program.calls[name].inputs
         if node.op in CALLS:
             ready = all(source in self._memory.values for source in inputs)
@@ -75,18 +75,33 @@ class Execution:
         self.steps[name] = step
         if step.has_value:
             self._memory.store(name, step.value)
-        self._finished = [n for n in (name, *inputs) if self._last_use.get(n, name) == name]
-        return step
 
-    def substitute(self, name: str, value: Any) -> None:
+    def release(self, name: str) -> None:
+        self._memory.release(name)
+
+    def borrow(self, name: str, previous: Run, lineage: Lineage) -> None:
+        """If the node that just ran gave nothing, go on with its counterpart's value."""
+        if self.steps[name].has_value or name == self.program.output:
+            return
+        olds = (previous.steps[old] for old in lineage.counterparts.get(name, ()))
+        if old := next((old for old in olds if old.has_value), None):
+            self.substitute(name, old.value, borrowed=True)
+
+    def substitute(self, name: str, value: Any, borrowed: bool = False) -> None:
         """Go on as if the node that just ran had given this value, in storage of its own."""
         shared = any(storage_id(t) in self._pool.claimed for t in tensors_in(value))
         value = map_tensors(Copier(), value) if shared else value
         blocks = tuple(map(Block, tensors_in(value)))
         self._pool.claimed.update(block.id for block in blocks)
         self._memory.store(name, value)
-        step = self.steps[name]
-        self.steps[name] = replace(step, value=value, has_value=True, reusable=False, blocks=blocks)
+        self.steps[name] = replace(
+            self.steps[name],
+            value=value,
+            has_value=True,
+            reusable=False,
+            blocks=blocks,
+            borrowed=borrowed,
+        )
 
     def overwrite(self, name: str, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Put other numbers in the tensors of the node that just ran. Strides and aliases stay."""
@@ -134,7 +149,8 @@ class Execution:
         memory, call = self._memory, self.program.calls[node.name]
         step = self._seen(call.inputs)
         if node.op != "call_module" and isinstance(node.target, Hashable):
-            step.call = node.target, call.literals, *[memory.identities[i] for i in call.inputs]
+            given = [memory.identities[i] for i in call.inputs]
+            step.call = node.target, call.literals, self._autocast, *given
         if known := self._known.get(step.call):
             old = known.pop()
             if not any(block.id in self._pool.claimed for block in old.blocks):
@@ -155,18 +171,19 @@ class Execution:
                 values[name] = self._private_copy(*modules, cow, heard)
             module = values.get(node.name)
         before = randomness.state_of(self._generators) if effects.may_draw else None
-        self._stopwatch.start()
+        started = time.perf_counter()
         try:
             value = call_node(node, values.__getitem__, module)
         except Exception as error:
-            step.error = error.with_traceback(None)
-            if self._device.type == "meta" and needs_data(node, error):
-                step.error = NotTried("cannot run without data")
-        step.seconds = self._stopwatch.stop()
+            is_excused = self._device.type == "meta" and needs_data(node, error)
+            step.error = Raised.of(NotTried("cannot run without data") if is_excused else error)
+        step.seconds = time.perf_counter() - started
+        if effects.opaque:  # Such a node may enter or leave an autocast block.
+            self._autocast = current_autocast()
         if effects.may_draw and randomness.state_of(self._generators) != before:
             step.drew_from = before
-        for path, settings in heard.items():
-            step.bodies[path] = [self._run_body(path, setting) for setting in settings]
+        for path, calls in heard.items():
+            step.bodies[path] = [self._run_body(path, call) for call in calls]
         if step.error is not None:
             return
         if effects.uninitialised:
@@ -215,13 +232,11 @@ class Execution:
             overhear(copy, names, self._device, heard.setdefault(path, []))
         return copy
 
-    def _run_body(self, path: str, setting: BodyCall) -> Run:
-        body = self.program.bodies[path]
-        with surroundings(self._device, randomness.SEED, setting):
-            execution = Execution(body, setting.inputs, self._device)
-            for name in body.nodes:
-                execution.step(name)
-        return replace(execution.finish(), setting=setting)
+    def _run_body(self, path: str, call: BodyCall) -> Run:
+        scenario = body_scenario(call, self._scenario)
+        with scenario.entered():
+            run = Execution(self.program.bodies[path], call.inputs, scenario).run().finish()
+        return replace(run, body_call=call)
 
     def _intern(self, value: Any, step: NodeRun) -> Any:
         homes: dict[int, Block] = {}

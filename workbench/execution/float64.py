@@ -1,8 +1,7 @@
-"""Evaluating a region again in float64, to learn what rounding can and cannot explain."""
+"""Calling one node in float64, by whichever way its device leaves open."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,208 +10,148 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.execution.calls import call_node
-from workbench.execution.randomness import seeded
 from workbench.graph.effects import effects_of
 from workbench.graph.modules import copy_module, graph_modules
-from workbench.graph.program import CALLS, Program
-from workbench.graph.run import NodeRun
-from workbench.tensors.nested import dense_parts
 from workbench.tensors.storage import Copier, rebase, whole_storage
-from workbench.tensors.values import (
-    epsilon,
-    has_storage,
-    identity,
-    is_inexact,
-    leaves,
-    map_tensors,
-    tensors_in,
-)
+from workbench.tensors.values import has_storage, is_packed, map_tensors, tensors_in
 
 aten = torch.ops.aten
-_CASTS = (aten._to_copy, aten.to, aten.type_as, torch.ops.prims.convert_element_type)
-_NOISE_PERIOD = 65_521  # A prime, so that it lines up with no tensor's rows.
+
+_CPU = torch.device("cpu")
+_ATTENTION = {
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_cudnn_attention,
+    aten._scaled_dot_product_fused_attention_overrideable,
+}
+
+
+class NoFloat64(Exception):
+    """A node has no float64 form: no kernel on any device, and no decomposition."""
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
+    return torch.float64 if dtype.is_floating_point and not is_packed(dtype) else dtype
 
 
-def widen_tensor(tensor: Tensor) -> Tensor:
-    if not is_inexact(tensor):
+def _place(device: torch.device, on_cpu: bool) -> torch.device:
+    return _CPU if on_cpu or not _torch.has_float64(device) else device
+
+
+def widen_tensor(tensor: Tensor, on_cpu: bool = False) -> Tensor:
+    """In float64, with the same strides, and on the CPU if its own device has no float64."""
+    device = _place(tensor.device, on_cpu)
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    if tensor.device == device and _wide(tensor.dtype) == tensor.dtype:
         return tensor
     if not has_storage(tensor):
-        return tensor.to(_wide(tensor.dtype))
-    data = whole_storage(tensor, tensor.dtype).to(_wide(tensor.dtype))
+        return tensor.to(device).to(_wide(tensor.dtype))
+    data = whole_storage(tensor, tensor.dtype).to(device).to(_wide(tensor.dtype))
     return rebase(tensor, data, data.dtype)
 
 
-def _widen_arguments(arguments: Any) -> Any:
+def widen_arguments(arguments: Any, on_cpu: bool = False) -> Any:
     def widen(item: Any) -> Any:
+        if isinstance(item, torch.device):
+            return _place(item, on_cpu)
         return _wide(item) if isinstance(item, torch.dtype) else item
 
     return torch.fx.node.map_aggregate(arguments, widen)
 
 
-def widen_module(module: nn.Module) -> nn.Module:
+def widen_module(module: nn.Module, on_cpu: bool = False) -> nn.Module:
     copier = Copier()
-    wide = copy_module(module, lambda tensor: copier(widen_tensor(tensor.detach())))
+    wide = copy_module(module, lambda tensor: copier(widen_tensor(tensor.detach(), on_cpu)))
     for _, graph_module in graph_modules(wide):
         for node in list(graph_module.graph.nodes):
             if node.target is aten._assert_tensor_metadata.default:
                 graph_module.graph.erase_node(node)
             elif not isinstance(node.target, _torch.HigherOrderOperator):
-                node.args, node.kwargs = _widen_arguments(node.args), _widen_arguments(node.kwargs)
+                node.args, node.kwargs = widen_arguments((node.args, node.kwargs), on_cpu)
         graph_module.recompile()
     return wide
 
 
-def _repeats(first: Any, second: Any) -> bool:
-    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
-    parts = (pair for a, b in pairs for pair in zip(dense_parts(a), dense_parts(b), strict=True))
-    return all(torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True) for a, b in parts)
-
-
-@functools.cache
-def _noise(device: torch.device) -> Tensor:
-    """Two periods, so that one can be cut out from any start."""
-    generator = torch.Generator().manual_seed(0)
-    period = torch.rand(_NOISE_PERIOD, generator=generator, dtype=torch.float64) - 0.5
-    return period.repeat(2).to(device)
-
-
-class Float64Region:
-    """Float64 values for the nodes of one run.
-
-    A region reaches back from a node to the nodes for which `is_given` holds, and starts from their
-    real values. A shaken value has had each step disturbed by as much as rounding could.
-    """
-
-    def __init__(
-        self, program: Program, steps: Mapping[str, NodeRun], is_given: Callable[[str], bool]
-    ) -> None:
-        self._program, self._steps, self._is_given = program, steps, is_given
-        self._values: dict[Hashable, Any] = {}
-        self._approximate: set[str] = set()
-        self._coarsest: dict[str, float] = {}
-
-    def value(self, name: str, shake: int = 0) -> Any:
-        """Shakes `n` and `-n` push every number in opposite directions, and 0 pushes none."""
-        if shake:
-            self.value(name)
-        pending = [name]
-        while pending:
-            current = pending[-1]
-            if (current, shake) in self._values:
-                pending.pop()
-            elif needed := [i for i in self._computed(current) if (i, shake) not in self._values]:
-                pending.extend(needed)
-            else:
-                self._values[current, shake] = self._evaluate(pending.pop(), shake)
-        return self._values[name, shake]
-
-    def is_approximate(self, name: str) -> bool:
-        """Whether some operator in the region has no float64 form, so its real value stood in."""
-        return name in self._approximate
-
-    def coarsest_epsilon(self, name: str) -> float:
-        return self._coarsest.get(name, 0.0)
-
-    def _computed(self, name: str) -> list[str]:
-        """The inputs that lie inside the region. One that was written to since does not."""
-        return [
-            source
-            for source, value in self._steps[name].inputs.items()
-            if not self._is_given(source)
-            and self._program.nodes[source].op in CALLS
-            and identity(value) == identity(self._steps[source].value)
-        ]
-
-    def _evaluate(self, name: str, shake: int) -> Any:
-        node, step = self._program.nodes[name], self._steps[name]
-        computed = self._computed(name)
-        is_cast = getattr(node.target, "overloadpacket", None) in _CASTS
-        if not shake:
-            rounded = [] if is_cast else [t for t in tensors_in(step.value) if is_inexact(t)]
-            own = [epsilon(tensor.dtype) for tensor in rounded]
-            self._coarsest[name] = max([0.0, *own, *map(self.coarsest_epsilon, computed)])
-            if self._approximate.intersection(computed):
-                self._approximate.add(name)
-        if node.op not in CALLS or step.borrowed or step.drew_from is not None:
-            return self._given(step.value, name, shake)
-        inputs = {
-            source: self._values[source, shake]
-            if source in computed
-            else self._given(value, source, shake)
-            for source, value in step.inputs.items()
-        }
+def call_in_float64(node: Node, inputs: dict[str, Any], module: Any, real: Any) -> Any:
+    """`inputs` are wide already, and `real` is what the node really gave. Raises NoFloat64."""
+    devices = [t.device for t in tensors_in([list(inputs.values()), real])]
+    device = _place(next(filter(_torch.is_accelerator, devices), _CPU), False)
+    for function, on_cpu in _ways(node, real, device):
+        call = _prepared(node, inputs, module, function, on_cpu)
         try:
-            value = self._call(node, inputs)
-            if is_cast:
-                return self._cast(node, value, shake)
-            if effects_of(node).opaque and not _repeats(value, self._call(node, inputs)):
-                raise ValueError("a result that varies by itself would pass for rounding noise")
-        except Exception:
-            self._approximate.add(name)
-            return self._given(step.value, name, shake)
-        if not shake:
-            return value
-        if not all(map(is_inexact, leaves(value))):
-            value = self._hold_choices(value, self._values[name, 0])
-        return self._shaken(value, step.value, name, shake) if step.blocks else value
+            value = call()
+        except Exception:  # The operator's own refusal.
+            continue
+        results = tensors_in(value)
+        if all(t.dtype == _wide(t.dtype) for t in results if t.numel()):
+            return map_tensors(lambda t: t.to(device), value) if on_cpu else value
+    raise NoFloat64
 
-    def _call(self, node: Node, inputs: dict[str, Any]) -> Any:
-        effects = effects_of(node)
-        if effects.opaque or effects.writes or effects.may_write:
-            inputs = map_tensors(Copier(), inputs)
-        inputs = {k: widen_module(v) if isinstance(v, nn.Module) else v for k, v in inputs.items()}
-        module = self._program.attributes.get(node.name)
-        module = widen_module(module) if module is not None else None
-        is_wrapper = isinstance(
-            node.target, _torch.HigherOrderOperator
-        )  # Autocast keeps its dtype.
-        with torch.no_grad(), seeded() if effects.may_draw else contextlib.nullcontext():
-            return call_node(
-                node, inputs.__getitem__, module, None if is_wrapper else _widen_arguments
-            )
 
-    def _cast(self, node: Node, value: Tensor, shake: int) -> Any:
-        """A cast that the graph spells out is part of its meaning, so it still rounds."""
-        real = self._steps[node.name].value
-        if not is_inexact(real):
-            return self._values[node.name, 0] if shake else value
-        if not shake:
-            self._values[node.name, "uncast"] = value
-            return value.to(real.dtype).to(value.dtype)
-        return self._values[node.name, 0] + (value - self._values[node.name, "uncast"])
+def _ways(
+    node: Node, real: Any, device: torch.device
+) -> Iterator[tuple[Callable[..., Any] | None, bool]]:
+    """What to call in the node's place, if anything, and whether on the CPU."""
+    operator = _torch.operator_of(node.target)
+    family = operator and operator.overloadpacket
+    if operator and family in _ATTENTION:
+        yield partial(_attention, operator, real), False
+    elif operator and family in (aten.rms_norm, aten._fused_rms_norm):
+        yield partial(_with_default_eps, operator, tensors_in(real)[0].dtype), False
+    yield None, False
+    if decomposition := operator and _torch.decomposition_of(operator):
+        yield decomposition, False
+    if device != _CPU:
+        yield None, True
 
-    @staticmethod
-    def _hold_choices(value: Any, unshaken: Any) -> Any:
-        """Keep comparisons and indices as they were: a flipped tie is not rounding noise."""
-        if isinstance(value, (tuple, list)):
-            return [
-                Float64Region._hold_choices(*pair) for pair in zip(value, unshaken, strict=True)
-            ]
-        return value if is_inexact(value) else unshaken
 
-    def _given(self, value: Any, name: str, shake: int) -> Any:
-        wide = map_tensors(widen_tensor, value)
-        return self._shaken(wide, value, name, shake) if shake else wide
+def _prepared(
+    node: Node, inputs: dict[str, Any], module: Any, function: Any, on_cpu: bool
+) -> Callable[[], Any]:
+    effects = effects_of(node)
+    if on_cpu:
+        inputs = map_tensors(partial(widen_tensor, on_cpu=True), inputs)
+    elif effects.opaque or effects.writes or effects.may_write:
+        inputs = map_tensors(Copier(), inputs)
+    inputs = {
+        k: widen_module(v, on_cpu) if isinstance(v, nn.Module) else v for k, v in inputs.items()
+    }
+    target = function if module is None else widen_module(module, on_cpu)
+    is_wrapper = isinstance(node.target, _torch.HigherOrderOperator)  # Autocast keeps its dtype.
+    rewrite = None if is_wrapper else partial(widen_arguments, on_cpu=on_cpu)
+    return partial(call_node, node, inputs.__getitem__, target, rewrite)
 
-    def _shaken(self, value: Any, real: Any, name: str, shake: int) -> Any:
-        real_tensors = iter(tensors_in(real))
-        start = (self._program.order[name] * 7919 + abs(shake) * 104_729) % _NOISE_PERIOD
 
-        def shake_one(tensor: Tensor) -> Tensor:
-            like = next(real_tensors, tensor)
-            if not (is_inexact(tensor) and is_inexact(like) and has_storage(tensor)):
-                return tensor
-            data = whole_storage(tensor, tensor.dtype)
-            size = epsilon(like.dtype) * (1 if shake > 0 else -1)
-            length = min(max(len(data), 1), _NOISE_PERIOD)
-            period = _noise(data.device).narrow(0, _NOISE_PERIOD - start, length) * size + 1
-            factors = period.repeat(-(-len(data) // len(period)))[: len(data)]
-            return rebase(tensor, data * factors)
+def _by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = _torch.schema_of(operator)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return dict(zip(names, args, strict=False)) | kwargs
 
-        return map_tensors(shake_one, value)
+
+def _attention(operator: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fused attention has no float64 kernel. What it saves for backward stays as it was."""
+    given = _by_name(operator, args, kwargs)
+    query, key, value = given["query"], given["key"], given["value"]
+    bias = given.get("attn_bias")
+    if given.get("is_causal"):
+        rows, columns = query.shape[-2], key.shape[-2]
+        # Flash attention aligns the mask with the last key, and the others with the first.
+        is_flash = operator.overloadpacket is aten._scaled_dot_product_flash_attention
+        hidden = query.new_full((rows, columns), -torch.inf).triu(1 + (columns - rows) * is_flash)
+        bias = hidden if bias is None else bias + hidden
+    options = {"scale": given.get("scale"), "enable_gqa": query.shape[1] != key.shape[1]}
+    result = aten._scaled_dot_product_attention_math(query, key, value, bias, **options)[0]
+    laid_out = torch.empty_like(widen_tensor(real[0])).copy_(result)
+    return laid_out, *map_tensors(widen_tensor, tuple(real[1:]))
+
+
+def _with_default_eps(operator: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    """The default depends on the dtype, and is part of the formula."""
+    given = _by_name(operator, args, kwargs)
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    return operator(
+        **{"weight": None} | given | {"eps": eps if given.get("eps") is None else given["eps"]}
+    )

@@ -1,17 +1,33 @@
-"""Calls that can do worse than raise: run out of memory, hang, or kill the process."""
+"""Calls that can do worse than raise: run out of memory, hang, or take down a process or a GPU."""
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from workbench import _torch
 from workbench.errors import WorkbenchError, summarize
+from workbench.execution.rehearsal import Rehearsal
+from workbench.results.reasons import Reason
 
 T = TypeVar("T")
-OUT_OF_MEMORY_HELP = 'use smaller inputs, a lower `memory_budget` or device="meta"'
+
+OUT_OF_MEMORY_HELP = 'use smaller inputs, a lower `memory_budget`, device="cpu" or device="meta"'
+# Only torch's own GPU allocator has an exception type for this.
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator|std::bad_alloc|_ALLOC_FAILED|_ALLOCATION_FAILED|ErrorMemoryAllocation"
+    r"|OUT_OF_(DEVICE_)?MEMORY|\b(CUDA|HIP|XPU|MPS)\b.{0,20} out of memory"
+)
+
+LOST: set[str] = set()  # Types of device that are unusable for the rest of this process.
 
 
 class Site(NamedTuple):
+    """A call that may go wrong."""
+
     kind: Literal["node", "pass", "whole"]
     what: str  # The operator, the pass, or words for a call of a whole graph.
     node: str = ""
@@ -23,34 +39,54 @@ class Site(NamedTuple):
 
 
 class OutOfMemory(BaseException):
-    """No Exception, so that nothing takes it for the fault of a pass or of a node."""
+    """Memory ran out. It is no Exception, so that nothing takes it for a pass's or node's fault."""
 
 
-class Fatal(Exception):
-    """Raised in place of a call that is known to kill its process, or to hang."""
+class DeviceLost(BaseException):
+    """A device-side assert, after which every call fails and no failure means anything."""
 
-
-class NotTried(Exception):
-    """Stands for the result of a call that could not be made. It is nobody's fault."""
+    def as_error(self) -> WorkbenchError:
+        return WorkbenchError(
+            f"{self}, and the GPU is unusable in this process",
+            'pass device="cpu", or restart Python and pass isolate=True, to get a finding instead',
+        )
 
 
 class Watchdog(Protocol):
+    """An observer of every guarded call, in a process that works for an isolated lowering."""
+
     def enter(self, site: Site, given: Any) -> None: ...
     def leave(self) -> None: ...
     def give_up(self, reason: str) -> None: ...
 
 
-WATCHDOGS: list[Watchdog] = []  # One, in a process that works for an isolated lowering.
+WATCHDOGS: list[Watchdog] = []
+
+_ACCELERATORS = ContextVar[tuple[torch.device, ...]]("accelerators", default=())
+_REHEARSES = ContextVar("rehearses", default=False)
 
 
-def outcome_of(error: BaseException) -> str:
-    return str(error) if isinstance(error, (Fatal, NotTried)) else f"raises {summarize(error)}"
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Compilers and passes wrap the error in their own, so its causes count too."""
+    while error is not None:
+        if isinstance(error, (MemoryError, torch.OutOfMemoryError, OutOfMemory)):
+            return True
+        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+            return True
+        error = error.__cause__ or getattr(error, "inner_exception", None)
+    return False
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator has no exception type of its own.
-    from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return from_cpu or isinstance(error, (MemoryError, torch.OutOfMemoryError, OutOfMemory))
+@contextlib.contextmanager
+def using(devices: Iterable[torch.device], rehearses: bool = False) -> Iterator[None]:
+    """Have guarded calls wait for these devices, and with `rehearses` never assert on them."""
+    accelerators = tuple(dict.fromkeys(filter(_torch.is_accelerator, devices)))
+    with contextlib.ExitStack() as stack:
+        stack.callback(_ACCELERATORS.reset, _ACCELERATORS.set(accelerators))
+        stack.callback(_REHEARSES.reset, _REHEARSES.set(rehearses and bool(accelerators)))
+        for device in accelerators[:1]:
+            stack.enter_context(torch.accelerator.device_index(device.index))
+        yield
 
 
 def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
@@ -58,35 +94,40 @@ def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
     for watchdog in WATCHDOGS:
         watchdog.enter(site, given)
     try:
-        result = call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # Or a kernel's error would be raised by some later call.
+        if _REHEARSES.get():
+            with Rehearsal():
+                result = call()
+        else:
+            result = call()
+        for device in _ACCELERATORS.get():
+            _torch.synchronize(device)  # Or a kernel's error would be raised by some later call.
         return result
     except Exception as error:
         if is_out_of_memory(error):
             raise OutOfMemory(f"memory ran out in {site}") from error
-        _require_device(site, error)
+        for device in _ACCELERATORS.get():
+            _require_usable(device, site, error)
         raise
     finally:
         for watchdog in WATCHDOGS:
             watchdog.leave()
 
 
-class DeviceLost(BaseException):
-    """After a device-side assert every call fails, and none of those failures means anything."""
-
-    def as_error(self) -> WorkbenchError:
-        return WorkbenchError(
-            f"{self}, and the GPU is unusable in this process",
-            "restart Python, and pass isolate=True to get a finding instead",
-        )
-
-
-def _require_device(site: Site, error: Exception) -> None:
+def _require_usable(device: torch.device, site: Site, error: Exception) -> None:
     try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except Exception:
+        _torch.synchronize(device)
+    except RuntimeError:
+        LOST.add(device.type)
         for watchdog in WATCHDOGS:
             watchdog.give_up(f"takes the GPU down with {summarize(error, 120)}")
         raise DeviceLost(f"{site} raised {summarize(error, 120)}") from error
+
+
+def memory_reason(error: BaseException) -> Reason:
+    """Raises any other error again."""
+    if not is_out_of_memory(error):
+        raise error
+    where = str(error) if isinstance(error, OutOfMemory) else "memory ran out"
+    return Reason(
+        "memory", f"{where}; no pass is blamed for being out of memory: {OUT_OF_MEMORY_HELP}"
+    )

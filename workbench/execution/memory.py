@@ -15,6 +15,8 @@ from workbench.tensors.values import identity, map_tensors, storage_id, tensors_
 
 
 class Memory:
+    """The live values of a run, indexed by the storages that they lie on."""
+
     def __init__(self) -> None:
         self.values: dict[Hashable, Any] = {}
         self.identities: dict[Hashable, Hashable] = {}

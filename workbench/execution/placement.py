@@ -1,14 +1,18 @@
 """Making a program ready to run on a device. Snapshots stay on the model's own device."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
 from workbench.errors import WorkbenchError, summarize
+from workbench.execution.hazards import LOST
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import Program, named_arguments
 from workbench.tensors.storage import Copier
@@ -29,6 +33,11 @@ def resolve_device(requested: object, home: torch.device) -> torch.device:
             f"the model is on the meta device and has no weights to move to {device}",
             "load its weights, or leave `device` out",
         )
+    if device.type in LOST:
+        raise WorkbenchError(
+            f"a device-side assert has left {device} unusable in this process",
+            'pass device="cpu", or restart Python',
+        )
     try:
         return torch.empty(0, device=device).device
     except Exception as error:
@@ -39,22 +48,34 @@ def resolve_device(requested: object, home: torch.device) -> torch.device:
 
 
 def _prefers_cuda(home: torch.device) -> bool:
-    return home.type == "cpu" and torch.cuda.is_available()
+    return home.type == "cpu" and "cuda" not in LOST and torch.cuda.is_available()
 
 
 class Placement:
-    """Moves what is on the model's device. What the model keeps elsewhere stays there."""
+    """A move of all that is on the model's device. What the model keeps elsewhere stays there.
+
+    A moved storage is shared by all stages, and freed with the storage that it came from.
+    """
 
     def __init__(self, home: torch.device, device: torch.device) -> None:
         self.home, self.device = home, device
         self.moves = home != device
-        self._copier = Copier(lambda data: data.to(device))
+        self._moved = WeakIdKeyDictionary()
         self._programs: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
 
     def value(self, value: Any) -> Any:
-        return map_tensors(self._tensor, value) if self.moves else value
+        return map_tensors(self._mover(), value) if self.moves else value
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
+    def _mover(self) -> Callable[[Tensor], Tensor]:
+        return partial(self._tensor, Copier(self._storage))
+
+    def _storage(self, data: Tensor) -> Tensor:
+        storage = _torch.storage_of(data)
+        if storage not in self._moved:
+            self._moved[storage] = data.to(self.device)
+        return self._moved[storage]
+
+    def _tensor(self, move: Copier, tensor: Tensor) -> Tensor:
         if tensor.device != self.home:
             return tensor
         if tensor.is_nested and self.device.type == "meta":
@@ -62,14 +83,14 @@ class Placement:
                 "a nested tensor's sizes are data, which the meta device does not hold",
                 "leave `device` out",
             )
-        return self._copier(tensor) if is_plain(tensor) else tensor.to(self.device)
+        return move(tensor) if is_plain(tensor) else tensor.to(self.device)
 
     def program(self, program: Program) -> Program:
         """The program as it runs: on the device, and with each node's override as its target."""
         if not (self.moves or any(body.overrides for _, body in program.walk())):
             return program
         if program not in self._programs:
-            module = copy_module(program.module, self.value)
+            module = copy_module(program.module, self._mover() if self.moves else lambda t: t)
             overrides = {prefix[:-1]: body.overrides for prefix, body in program.walk()}
             for path, graph_module in graph_modules(module):
                 for node in graph_module.graph.nodes:

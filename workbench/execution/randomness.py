@@ -2,45 +2,66 @@
 
 import contextlib
 import random
-import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+
+from workbench import _torch
+from workbench.execution.hazards import LOST
 
 SEED = 20_240_229
 
 
 def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
     """The default generators that work on these devices can draw from."""
-    if any(device.type == "cuda" for device in devices):
-        torch.cuda.init()
-    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpus]
+    in_use = [*devices, *[torch.device("cuda")] * torch.cuda.is_initialized()]
+    kinds = {d.type: d for d in in_use if _torch.is_accelerator(d) and d.type not in LOST}
+    found = (generator for d in kinds.values() for generator in _torch.default_generators(d))
+    return [torch.default_generator, *found]
 
 
 def state_of(sources: list[torch.Generator]) -> int:
     """A digest that changes whenever a number is drawn."""
-    return hash(tuple(tuple(source.get_state().view(torch.int64).tolist()) for source in sources))
+    return hash(tuple(source.get_state().numpy().tobytes() for source in sources))
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """The state of torch's, Python's and NumPy's generators."""
+
+    of_torch: tuple[torch.Tensor, ...]
+    of_python: Any
+    of_numpy: Any
+
+    @classmethod
+    def current(cls, devices: Iterable[torch.device]) -> "RandomState":
+        states = tuple(source.get_state() for source in generators(devices))
+        return cls(states, random.getstate(), np.random.get_state())
+
+    def restore(self, devices: Iterable[torch.device]) -> None:
+        # A GPU may have been started or lost since.
+        for source, state in zip(generators(devices), self.of_torch, strict=False):
+            source.set_state(state)
+        random.setstate(self.of_python)
+        np.random.set_state(self.of_numpy)
 
 
 @contextlib.contextmanager
-def seeded(devices: Iterable[torch.device] = (), seed: int = SEED) -> Iterator[None]:
-    sources = generators(devices)
-    states = [source.get_state() for source in sources]
-    python_state = random.getstate()
-    numpy: Any = sys.modules.get("numpy")
-    numpy_state = numpy.random.get_state() if numpy else None
+def seeded(devices: Iterable[torch.device] = (), start: int | RandomState = SEED) -> Iterator[None]:
+    """Draw from a seed or from a saved state, and put the generators back afterwards."""
+    devices = list(devices)
+    saved = RandomState.current(devices)
     try:
-        for source in sources:
-            source.manual_seed(seed)
-        random.seed(seed)
-        if numpy:
-            numpy.random.seed(seed)
+        if isinstance(start, RandomState):
+            start.restore(devices)
+        else:
+            for source in generators(devices):
+                source.manual_seed(start)
+            random.seed(start)
+            np.random.seed(start)
         yield
     finally:
-        for source, state in zip(sources, states, strict=True):
-            source.set_state(state)
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
+        saved.restore(devices)

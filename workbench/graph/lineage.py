@@ -1,9 +1,10 @@
 """How the nodes of one graph descend from those of an earlier one."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Protocol
 
 from workbench.graph.places import Place
 from workbench.graph.program import Program
@@ -108,3 +109,21 @@ def _inlined_place(program: Program, name: str, before: Program, origin: str) ->
     return next(
         (body.place(assigned) for body in bodies if assigned and assigned in body.nodes), None
     )
+
+
+class Link(Protocol):
+    """A graph in a sequence, with its lineage from the one before."""
+
+    @property
+    def program(self) -> Program: ...
+    @property
+    def lineage(self) -> Lineage: ...
+    @property
+    def changed(self) -> bool: ...
+
+
+def lineage_between(links: Sequence[Link], start: int, end: int) -> Lineage:
+    if start > end:
+        return lineage_between(links, end, start).reversed()
+    steps = [link.lineage for link in links[start + 1 : end + 1] if link.changed]
+    return reduce(Lineage.then, steps) if steps else Lineage.unchanged(links[start].program)

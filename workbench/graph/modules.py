@@ -1,13 +1,14 @@
 """Copying and reading module trees without copying their weights."""
 
 import copy
+import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
 from workbench.graph.codegen import copy_code
@@ -22,42 +23,78 @@ def copy_containers(value: Any, leaf: Callable[[Any], Any] = lambda item: item) 
     if kind in _DICTS:
         if not value:
             return kind()
-        return kind({key: copy_containers(item, leaf) for key, item in value.items()})
+        return kind({_key(key, leaf): copy_containers(item, leaf) for key, item in value.items()})
     if kind in _SEQUENCES:
         return kind([copy_containers(item, leaf) for item in value])
-    return set(value) if kind is set else leaf(value)
+    return {_key(item, leaf) for item in value} if kind is set else leaf(value)
 
 
-def _copy_meta(meta: dict[str, Any]) -> dict[str, Any]:
+def _key(key: Any, leaf: Callable[[Any], Any]) -> Any:
+    return leaf(key) if isinstance(key, Node) else key
+
+
+def _copy_meta(meta: dict[str, Any], copies: Mapping[Node, Node]) -> dict[str, Any]:
+    """Nodes that a pass has noted become those of the copy."""
+
+    def own(item: Any) -> Any:
+        return copies.get(item, item) if isinstance(item, Node) else item
+
     result = dict(meta)
     for key, item in meta.items():
-        if type(item) in (dict, list, OrderedDict):
-            result[key] = copy.copy(item) if key in _FLAT_META else copy_containers(item)
+        if type(item) in (dict, list, OrderedDict, set, tuple, Node) and key != "val":
+            result[key] = copy.copy(item) if key in _FLAT_META else copy_containers(item, own)
     return result
 
 
 _FLAT_META = ("nn_module_stack", "from_node")
 
 
-def copy_module(root: M, copy_tensor: Callable[[Tensor], Tensor]) -> M:
-    """Copy a module tree and its graphs, passing each tensor through `copy_tensor`."""
+def copy_module(
+    root: M, copy_tensor: Callable[[Tensor], Tensor], into: GraphModule | None = None
+) -> M:
+    """Copy a module tree and its graphs, passing each tensor through `copy_tensor`.
+
+    `into` has the same graphs already. It keeps them, and takes copies of all else.
+    """
     copies: dict[int, nn.Module] = {}
+    graphs: dict[Graph, Graph] = {}
+    targets = dict(graph_modules(into)) if into is not None else {}
+    kept = (
+        {id(m): targets[path] for path, m in graph_modules(root) if path in targets}
+        if targets
+        else {}
+    )
+
+    @functools.cache
+    def by_name(graph: Graph) -> dict[str, Node]:
+        return {node.name: node for node in graph.nodes}
 
     def copy_item(item: Any) -> Any:
         if isinstance(item, Tensor):
             return copy_tensor(item)
         if isinstance(item, torch.Generator):
             return item.clone_state()
+        if isinstance(item, Node) and item.graph in graphs:
+            return by_name(graphs[item.graph]).get(item.name, item)
         if not isinstance(item, nn.Module):
             return item
         if id(item) in copies:
             return copies[id(item)]
         if isinstance(item, torch.jit.ScriptModule):
             return copies.setdefault(id(item), copy.deepcopy(item))
+        if id(item) in kept:
+            new: Any = kept[id(item)]
+            copies[id(item)] = new
+            graphs[item.graph] = new.graph  # type: ignore[index]
+            state = {k: v for k, v in vars(item).items() if k not in ("meta", "_graph")}
+            vars(new).update(copy_containers(state, copy_item))
+            return new
         new = copies[id(item)] = type(item).__new__(type(item))
+        if isinstance(item, GraphModule):
+            graphs[item.graph] = _torch.copy_graph(item.graph, _copy_meta)
         vars(new).update(copy_containers(vars(item), copy_item))
         if isinstance(item, GraphModule) and isinstance(new, GraphModule):
-            _torch.adopt_graph(new, _torch.copy_graph(item.graph, _copy_meta))
+            _torch.adopt_graph(new, graphs[item.graph])
             type(new).__name__ = type(item).__name__
             copy_code(new, item)
         return new

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch.fx import Node
 
 from workbench.errors import WorkbenchError
+from workbench.graph.dialects import BY_META_KEY, known_target
 from workbench.tensors.values import identity, tensors_in
 
 
 @dataclass(frozen=True)
 class Override:
-    """Equal overrides run alike. Without a function, `text` says why the node cannot be run."""
+    """What runs in a node's place. Without a function, `text` says why nothing can."""
 
     text: str
     function: Callable[..., Any] | None = None
@@ -38,7 +39,7 @@ _RULES: list["Rule"] = []
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """In force until `remove` is called, or until the end of its `with` block."""
+    """A user's override, in force until `remove` is called or its `with` block ends."""
 
     override_of: Callable[[Node], Override | None]
 
@@ -53,18 +54,40 @@ class Rule:
         self.remove()
 
 
-def add_rule(override_of: Callable[[Node], Override | None]) -> Rule:
-    """The latest rule that gives an override wins."""
-    _RULES.insert(0, Rule(override_of))
-    return _RULES[0]
-
-
 def override_of(node: Node) -> Override | None:
-    if node.op == "call_function":
-        for rule in _RULES:
-            if override := rule.override_of(node):
-                return override
-    return None
+    """The latest of the user's rules wins, and any of them over a dialect's."""
+    if node.op != "call_function":
+        return None
+    for rule in _RULES:
+        if override := rule.override_of(node):
+            return override
+    for key, function in BY_META_KEY.items():
+        if override := _of_marked(key, function, node):
+            return override
+    known = known_target(node.target)
+    return known and Override(*known)
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _of_operator(subject: Any, function: Callable[..., Any] | None, node: Node) -> Override | None:
+    if subject is not node.target and subject is not getattr(node.target, "overloadpacket", 0):
+        return None
+    text = _name_of(function) if function else "it is declared to run only on its backend"
+    return Override(text, function)
+
+
+def _of_marked(subject: str, function: Callable[..., Any] | None, node: Node) -> Override | None:
+    if (value := node.meta.get(subject)) is None:
+        return None
+    if function is None:
+        return Override(f"its meta[{subject!r}] is declared to run only on its backend")
+    # Passes copy metadata, so a value is known by how it prints. A tensor prints only in part.
+    key = node.target, repr(value), identity(tensors_in([value, getattr(value, "__dict__", 0)]))
+    text = f"{_name_of(function)}({value!r:.80})"
+    return Override(text, function, key, (value, node.target), subject)
 
 
 def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
@@ -85,20 +108,6 @@ def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
         raise WorkbenchError(
             f"a {type(function).__name__} cannot run a node", "pass a function, or None"
         )
-    name = getattr(function, "__name__", type(function).__name__)
-
-    def of_operator(node: Node) -> Override | None:
-        if subject is not node.target and subject is not getattr(node.target, "overloadpacket", 0):
-            return None
-        return Override(name if function else "it is declared to run only on its backend", function)
-
-    def of_marked(node: Node) -> Override | None:
-        if (value := node.meta.get(subject)) is None:
-            return None
-        if function is None:
-            return Override(f"its meta[{subject!r}] is declared to run only on its backend")
-        # Passes copy metadata, so a value is known by how it prints. A tensor prints only in part.
-        key = node.target, repr(value), identity(tensors_in([value, getattr(value, "__dict__", 0)]))
-        return Override(f"{name}({value!r:.80})", function, key, (value, node.target), subject)
-
-    return add_rule(of_marked if isinstance(subject, str) else of_operator)
+    find: Any = _of_marked if isinstance(subject, str) else _of_operator
+    _RULES.insert(0, Rule(partial(find, subject, function)))
+    return _RULES[0]

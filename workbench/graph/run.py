@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 from workbench._torch import pytree
+from workbench.errors import Raised
 from workbench.graph.inputs import Inputs
+from workbench.tensors.comparison import equal
 from workbench.tensors.nested import is_jagged
 from workbench.tensors.storage import Block
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
@@ -23,7 +25,7 @@ class NodeRun:
     value: Any = None
     has_value: bool = False
     inputs: dict[str, Any] = field(default_factory=dict)  # As they were at the call.
-    error: Exception | None = None
+    error: Raised | None = None
     borrowed: bool = False  # The node gave nothing, and the value is the previous stage's.
     call: Hashable = None  # Equal only for the same operator on the same inputs.
     reusable: bool = False
@@ -56,8 +58,8 @@ class BodyCall:
     """What surrounded one call of a body."""
 
     inputs: Inputs
-    random_states: list[torch.Tensor]
-    autocast: torch.dtype | None
+    random_state: Any
+    autocast: tuple[tuple[str, torch.dtype], ...]
 
 
 @dataclass
@@ -67,15 +69,14 @@ class Run:
     steps: dict[str, NodeRun]
     results: dict[Slot, Result]
     blocked: frozenset[Slot] = frozenset()  # Results that a crash kept from being computed.
-    setting: BodyCall | None = None
+    body_call: BodyCall | None = None
     restore: Callable[["Run"], None] | None = field(default=None, repr=False, compare=False)
     outline: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
-    def evict(self) -> None:
+    def evict(self, keeps_outline: bool = True) -> None:
         """Drop the values until they are read again. `outline` keeps their forms, without data."""
-        self.outline = {
-            name: map_tensors(_without_data, step.value) for name, step in self.steps.items()
-        }
+        steps = self.steps.items() if keeps_outline else ()
+        self.outline = {name: map_tensors(_without_data, step.value) for name, step in steps}
         _ = self.crashes, self.has_jagged  # Cached, since answering them needs the steps.
         for name in ("steps", "results", "outputs"):
             vars(self).pop(name, None)
@@ -163,3 +164,8 @@ def plain_run(
         before = state.get(path, after)
         results[Slot("attribute", path)] = Result(f"`{path}`", after, None, before, path in state)
     return Run({}, results)
+
+
+def same_results(a: Run, b: Run) -> bool:
+    shared = a.results.keys() & b.results.keys()
+    return all(equal(a.results[slot].value, b.results[slot].value) for slot in shared)

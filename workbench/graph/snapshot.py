@@ -19,9 +19,11 @@ from workbench.tensors.values import identity, is_plain, map_tensors, storage_id
 
 
 def copy_exported(
-    exported: ExportedProgram, copy_tensor: Callable[[Tensor], Tensor]
+    exported: ExportedProgram,
+    copy_tensor: Callable[[Tensor], Tensor],
+    into: GraphModule | None = None,
 ) -> ExportedProgram:
-    module = copy_module(exported.graph_module, copy_tensor)
+    module = copy_module(exported.graph_module, copy_tensor, into)
     return _torch.copy_exported(exported, module, partial(map_tensors, copy_tensor))
 
 
@@ -130,6 +132,8 @@ class Loan:
             return list(lent) == list(original) and (
                 all(map(is_, *values)) or all(map(self.is_untouched, *values))
             )
+        if isinstance(original, Node):
+            return isinstance(lent, Node) and lent.name == original.name
         if isinstance(original, Tensor):
             copy = self.lend.copy_of(original)
             return copy is not None and lent is copy and _same_tensor(copy, original)

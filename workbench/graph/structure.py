@@ -25,7 +25,7 @@ def match_by_structure(
     }
     if not free:
         return
-    constant = _constants(before)
+    constant = constant_nodes(before)
     anchors: dict[str, frozenset[str]] = {}
     for name, node in after.nodes.items():
         if name not in same:
@@ -60,7 +60,7 @@ def _fits(before: Program, old: str, after: Program, new: str) -> bool:
     return shapes[0] == shapes[1] if static else len(shapes[0]) == len(shapes[1])
 
 
-def _constants(program: Program) -> set[str]:
+def constant_nodes(program: Program) -> set[str]:
     """Nodes that depend on no input. A pass may have folded them away."""
     found: set[str] = set()
     for name, node in program.nodes.items():

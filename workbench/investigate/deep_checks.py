@@ -1,102 +1,133 @@
-"""The checks beyond the example's forward run, and how their results join a stage's record."""
+"""A pipeline together with the checks that go beyond the example's forward run."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from workbench.engine.pipeline import Pipeline
+from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError
-from workbench.investigate.gradients.tracking import GradientSearch
-from workbench.investigate.probes.probe_run import NOT_ENTERED
-from workbench.investigate.probes.probe_set import ProbeSearch
+from workbench.investigate.gradients.tracking import GradientChecks
+from workbench.investigate.probes.probe_set import ProbeSet
+from workbench.recording.step import Step
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord
+from workbench.results.reasons import Reason
+from workbench.results.stage import verdict_of
 
-_WAITING = "probes and gradients were cut short; lowering.resume() goes on"
-_COMPILED = "probes and gradients stop at the last graph, and do not run compiled code"
-_NO_PROBE = "no other input could be tried"
+_WAITING = Reason("interrupted", "probes and gradients were cut short; lowering.resume() goes on")
+_COMPILED = Reason(
+    "opaque", "probes and gradients stop at the last graph, and do not run compiled code"
+)
+_NO_PROBE = Reason("probes", "no other input could be tried")
 
 
-@dataclass(frozen=True)
-class DeepChecks:
-    """What it knows of a stage depends on the stages before alone, so it outlasts an `undo`."""
+@dataclass(frozen=True, eq=False)
+class CheckedPipeline:
+    """A pipeline with its probes and gradients.
 
-    probes: ProbeSearch | None = None
-    gradients: GradientSearch | None = None
+    What these say of a stage depends on the stages before it alone, so it outlasts an `undo`.
+    """
 
-    def expect(self, record: StageRecord) -> None:
-        """Keep a new stage from counting as checked until `following` has seen it."""
-        record.coverage = ()
-        if self.probes or self.gradients:
-            record.unchecked += (_WAITING,)
+    pipeline: Pipeline
+    probes: ProbeSet | None = None
+    gradients: GradientChecks | None = None
+    _covered: tuple[Step, ...] = ()  # The steps that they have been through.
 
-    def following(
-        self, pipeline: Pipeline, begin: Callable[[str], None] = lambda _: None
-    ) -> "DeepChecks":
-        """Check the stages that are new, and enter the results in their records."""
-        if not (self.probes or self.gradients):
-            return self
-        graphs = pipeline.graphs
-        deep = DeepChecks(
+    def at(self, pipeline: Pipeline) -> "CheckedPipeline":
+        """For another pipeline of this trace. New stages are unchecked until `completed`."""
+        return replace(self, pipeline=pipeline)
+
+    def completed(self, begin: Callable[[str], None] = lambda _: None) -> "CheckedPipeline":
+        graphs = self.pipeline.graphs
+        return CheckedPipeline(
+            self.pipeline,
             self.probes and self.probes.following(graphs, begin),
             self.gradients and self.gradients.following(graphs, begin),
+            tuple(self.pipeline.steps),
         )
-        for record in graphs.records:
-            deep._enter(graphs, record)
-        for record in pipeline.records[len(graphs.records) :]:
-            _enter_compiled(record, graphs.records[-1])
-        return deep
 
-    def _enter(self, pipeline: Pipeline, record: StageRecord) -> None:
-        index, probes, gradients = record.index, self.probes, self.gradients
-        faults = [fault for fault in record.faults if not fault.finding.is_hidden]
-        unchecked = [reason for reason in record.unchecked if reason != _WAITING]
-        coverage = []
+    @property
+    def is_complete(self) -> bool:
+        return self._covered == tuple(self.pipeline.steps)
+
+    @cached_property
+    def stages(self) -> tuple[JudgedStage, ...]:
+        """The pipeline's, with what probes and gradients have to add."""
+        if not (self.probes or self.gradients):
+            return self.pipeline.stages
+        found: list[JudgedStage] = []
+        for stage in self.pipeline.stages:
+            if self._covered[stage.index : stage.index + 1] != (stage.step,):
+                found.append(stage.doubted(_WAITING))
+            elif stage.step.compiler:
+                hidden = (fault for fault in found[-1].faults if fault.finding.is_hidden)
+                stage = stage.but(
+                    faults=(*stage.faults, *hidden), coverage=found[-1].result.coverage
+                )
+                found.append(stage.doubted(_COMPILED))
+            else:
+                found.append(self._extended(stage))
+        return tuple(found)
+
+    def _extended(self, stage: JudgedStage) -> JudgedStage:
+        index, probes, gradients = stage.index, self.probes, self.gradients
+        faults, unchecked, coverage = list(stage.faults), list(stage.result.unchecked), []
         if probes:
             faults += probes.faults(index, faults)
             coverage.append(probes.account(index))
-            unchecked += [] if probes.ran(index) else [_NO_PROBE]
-            idle = [reason for reason in unchecked if reason.endswith(NOT_ENTERED)]
-            if idle and probes.entered(pipeline, index):
+            unchecked += probes.gaps(index) if probes.ran(index) else [_NO_PROBE]
+            idle = [reason for reason in unchecked if reason.kind == "branch_not_taken"]
+            if idle and probes.entered(self.pipeline, index):
                 unchecked.remove(idle[0])
         if gradients:
-            faults += gradients.outcomes[index].faults
-            unchecked += gradients.outcomes[index].unchecked
+            faults += gradients.results[index].faults
+            unchecked += gradients.results[index].unchecked
             coverage.append(gradients.account(index))
-        record.faults, record.coverage = tuple(faults), tuple(coverage)
-        record.unchecked = tuple(dict.fromkeys(unchecked))
+        return stage.but(faults=tuple(faults), coverage=tuple(coverage), unchecked=()).doubted(
+            *unchecked
+        )
 
-    def still_shows(self, finding: Finding, pipeline: Pipeline) -> bool:
-        """Whether its pass fails on its probe in another pipeline. No record is written to."""
+    @property
+    def findings(self) -> list[Finding]:
+        return [fault.finding for fault in self.stages[-1].faults]
+
+    def choose(self, finding: Finding | None) -> Finding | None:
+        """The given finding; by default the verdict, or failing that the first warning."""
+        if finding is None:
+            return verdict_of(self.stages[-1].faults) or next(iter(self.findings), None)
+        if not isinstance(finding, Finding) or finding not in self.findings:
+            raise WorkbenchError(
+                "that is not a finding of this lowering as it is now",
+                "take one of lowering.findings",
+            )
+        return self.findings[self.findings.index(finding)]
+
+    def still_shows(self, finding: Finding) -> bool:
+        """Whether a finding's pass fails on its probe. One probe is quicker than all."""
         if finding.probe is None or self.probes is None:
             return False
-        lane = self.probes.lane(finding.probe).following(pipeline.graphs, self.probes.trusts_table)
-        found = (fault.finding for fault in lane.outcomes[-1].faults)
+        run = self.probes.run_of(finding.probe).following(
+            self.pipeline.graphs, self.probes.trusts_table
+        )
+        found = (fault.finding for fault in run.results[-1].faults)
         return any(
             (f.stage, f.kind, f.severity) == (finding.stage, finding.kind, "error") for f in found
         )
 
-    def showing(self, finding: Finding, pipeline: Pipeline) -> Pipeline:
-        """The stages up to a finding's own, as they run on the input that shows it."""
-        pipeline = pipeline.up_to(finding.stage_index)
-        if finding.probe is None or self.probes is None:
-            return pipeline
-        return self.probes.lane(finding.probe).whole(pipeline)
+    def showing(self, finding: Finding) -> Pipeline:
+        """The stages up to a finding's own, on the input and the device that show it."""
+        pipeline = self.pipeline.up_to(finding.stage_index)
+        if finding.probe is not None and self.probes is not None:
+            pipeline = self.probes.run_of(finding.probe).whole(pipeline)
+        if finding.kind == "gradient" and self.gradients and self.gradients.shows_at_home(finding):
+            return pipeline.at_home()
+        return pipeline.where_it_shows(finding)
 
-    def searched(self, pipeline: Pipeline) -> ProbeSearch:
+    def tried_probes(self) -> ProbeSet:
         if self.probes is None:
             raise WorkbenchError(
                 "no other input was tried", "pass probe=True to `debug` or `trace`"
             )
-        if not self.is_through(pipeline.records):
+        if not self.is_complete:
             raise WorkbenchError("the probes were cut short", "call lowering.resume()")
         return self.probes
-
-    def is_through(self, records: Sequence[StageRecord]) -> bool:
-        return not any(_WAITING in record.unchecked for record in records)
-
-
-def _enter_compiled(record: StageRecord, given: StageRecord) -> None:
-    own = [fault for fault in record.faults if not fault.finding.is_hidden]
-    record.faults = (*own, *(fault for fault in given.faults if fault.finding.is_hidden))
-    unchecked = [reason for reason in record.unchecked if reason not in (_WAITING, _COMPILED)]
-    record.unchecked, record.coverage = (*unchecked, _COMPILED), given.coverage

@@ -105,11 +105,11 @@ def _weights(node: Node, names: tuple[str, ...], memory: Memory) -> dict[str, Te
 def _folded(
     layer: Node, own: dict[str, Tensor], statistics: dict[str, Tensor], eps: float
 ) -> dict[str, Tensor] | None:
-    """The new weight and bias, worked out in float64 so that they are rounded once."""
+    """The new weight and bias, in float64 so that they round once. Not every GPU has that."""
     weight, given = own["weight"], arguments(layer)
-    norm = {name: tensor.double() for name, tensor in statistics.items()}
+    norm = {name: tensor.cpu().double() for name, tensor in statistics.items()}
     scale = (norm["running_var"] + eps).rsqrt() * norm.get("weight", 1.0)
-    shift = own["bias"].double() if "bias" in own else 0.0
+    shift = own["bias"].cpu().double() if "bias" in own else 0.0
     bias = (shift - norm["running_mean"]) * scale + norm.get("bias", 0.0)
 
     if given.get("transposed") or aten_name(layer).startswith("conv_transpose"):
@@ -119,8 +119,8 @@ def _folded(
     scale = scale.view(*scale.shape, *[1] * (weight.dim() - scale.dim()))
 
     folded = {
-        "weight": torch.empty_like(weight).copy_(weight * scale),
-        "bias": bias.to(weight.dtype),
+        "weight": torch.empty_like(weight).copy_((weight.cpu() * scale).to(weight.dtype)),
+        "bias": bias.to(weight.dtype).to(weight.device),
     }
     if not all(tensor.isfinite().all() for tensor in folded.values()):  # Half precision overflows.
         return None

@@ -1,33 +1,36 @@
 """The item that stands for a backend in a list of passes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule
 
-from workbench.engine.backends.trial import Outcome
 from workbench.errors import WorkbenchError
+from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
-from workbench.recording.passes.conventions import Pass
+from workbench.recording.step import CompiledCall, Compiler, Step, StepSource
 
-Compiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 _SHAPE = "a backend is a function (graph_module, example_inputs) that returns a callable"
 
 
 @dataclass(frozen=True)
-class Backend(Pass):
+class Backend(StepSource):
+    """A compiler at the end of a pipeline."""
+
     # What came of graphs that were compiled and called before this stage is judged.
-    known: Mapping[Program, Outcome] = field(default_factory=dict, compare=False, repr=False)
+    seen: Mapping[Program, CompiledCall] = field(default_factory=dict, compare=False, repr=False)
 
-    @property
-    def as_given(self) -> "Backend":
-        return self
+    def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
+        program = earlier[-1].program
+        compiler = Compiler(self.function, self.seen.get(program))
+        return Step(name, program, Lineage.unchanged(program), self.policy, compiler=compiler)
 
 
-def backend(compile_function: Compiler, name: str | None = None) -> Backend:
+def backend(compile_function: CompileFunction, name: str | None = None) -> Backend:
     """Make a compiler the last stage of a pipeline.
 
     Args:
@@ -48,4 +51,4 @@ def backend(compile_function: Compiler, name: str | None = None) -> Backend:
         raise WorkbenchError(cause, _SHAPE) from None
     except ValueError:  # A built-in, which has no signature.
         pass
-    return Backend(name, compile_function, "module")
+    return Backend(name, compile_function)

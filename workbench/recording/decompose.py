@@ -18,6 +18,7 @@ from workbench.recording.capture.export import export, quiet
 from workbench.recording.capture.guard import Guard
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.passes.lift import to_exported
+from workbench.recording.step import Policy
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_storage, map_tensors, storage_id
 
@@ -72,8 +73,8 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
             return _record_decomposed(module, table, inputs)
 
     if recorded:
-        return Pass("decompose", of_recording, "module", is_builtin=True)
-    return Pass("decompose", of_export, "program", is_builtin=True)
+        return Pass("decompose", of_recording, "module", policy=Policy(is_builtin=True))
+    return Pass("decompose", of_export, "program", policy=Policy(is_builtin=True))
 
 
 def _sharing_memory(inputs: Inputs) -> str:

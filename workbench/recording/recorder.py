@@ -1,21 +1,22 @@
-"""Following one graph through the compiler, with a snapshot after everything that changes it."""
+"""Following one graph through a compiler, with a snapshot after everything that changes it."""
 
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from workbench.errors import WorkbenchError
 from workbench.graph.lineage import Evidence
 from workbench.graph.modules import copy_module, graph_modules, named_tensors
-from workbench.graph.program import CALLS, call_of
+from workbench.graph.program import CALLS, Program, call_of
+from workbench.recording.step import PassError, Step, StepSource, next_step, step_without_graph
+from workbench.recording.tracebacks import pass_error
 from workbench.recording.watcher import Watcher, remove_stamps
+from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import leaves
-
-Level = Literal["dynamo", "aten", "joint", "forward", "backward"]
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,32 @@ class Frame:
     """A graph as one step left it. A step that changed nothing shares the module before it."""
 
     name: str
-    level: Level
+    level: str  # The compiler's word for this form of the graph.
     module: GraphModule
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
-    error: BaseException | None = None
+    error: PassError | None = None
     seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recorded(StepSource):
+    """The work of a pass that ran inside a compiler. It holds for one graph only."""
+
+    frame: Frame = field(compare=False, repr=False)
+    given: Program = field(compare=False, repr=False)
+    program: Program = field(compare=False, repr=False)
+    unchecked: tuple[Reason, ...] = ()
+
+    def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
+        if earlier[-1].program is not self.given:
+            raise WorkbenchError(
+                f"`{self.name}` was recorded inside a compiler, and cannot run on another graph",
+                "change the compiler's passes or options, and compile again",
+            )
+        fields = {"policy": self.policy, "unchecked": self.unchecked, "seconds": self.frame.seconds}
+        if self.frame.error:
+            return step_without_graph(earlier, name, error=self.frame.error, **fields)
+        return next_step(earlier, name, self.program, self.frame.evidence, **fields)
 
 
 def _version(tensor: Tensor) -> Hashable:
@@ -42,29 +64,13 @@ def _contents(root: GraphModule) -> list[Any]:
     ] + [[(path, _version(tensor)) for path, tensor in named_tensors(root).items()]]
 
 
-def _traced_from(node: Node) -> str | None:
-    """Tracing notes a node's source. The partitioner and other copiers keep its name instead."""
-    sources = node.meta.get("from_node") or []
-    return sources[-1].name if sources else None
-
-
-def _carry_descriptions(before: Frame, module: GraphModule, level: Level) -> None:
-    """A pass that makes a new output node loses what AOTAutograd says of each output."""
-    olds, news = (each.graph.find_nodes(op="output") for each in (before.module, module))
-    if olds and news and "desc" in olds[0].meta and "desc" not in news[0].meta:
-        described = list(olds[0].meta["desc"])
-        if level != before.level:  # The forward results stay in front, and saved values follow.
-            described = [each for each in described if each is not None and not each.is_grad()]
-            described += [None] * (len(leaves(news[0].args)) - len(described))
-        news[0].meta["desc"] = described
-
-
 class Recorder:
-    def __init__(self, root: GraphModule, level: Level) -> None:
+    """The frames of one graph that someone else's code edits. Hooks tell it when to look."""
+
+    def __init__(self, root: GraphModule, level: str) -> None:
         self.frames: list[Frame] = []
         self.root, self.level = root, level
-        self.phases: list[str] = []  # Those that have ended.
-        self.doing = "compile_fx"  # The stage to blame for an exception.
+        self.doing = "compile"  # The stage to blame for an exception.
         self._constants: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self._since = time.perf_counter()
         self._snapshot("trace", {})
@@ -89,26 +95,34 @@ class Recorder:
             self.frames.append(Frame(name, self.level, self.frames[-1].module, seconds=seconds))
         self._since = time.perf_counter()
 
-    def move_to(self, root: GraphModule, name: str, level: Level | None = None) -> None:
+    def move_to(self, root: GraphModule, name: str, level: str | None = None) -> None:
         """Go on with a graph that was made from the present one, or with that one again."""
         if root is self.root:
             self.mark(name)
         else:
             self._copied(root, name, level or self.level)
 
-    def _copied(self, root: GraphModule, name: str, level: Level) -> None:
+    def _copied(self, root: GraphModule, name: str, level: str) -> None:
         self.close()
-        traced = self.level == "dynamo" and level != "dynamo"
         stamped = {
             node.name: ("", source)
             for node in root.graph.nodes
-            if node.op in CALLS and (source := _traced_from(node) if traced else node.name)
+            if node.op in CALLS and (source := self.source_of(node, level))
         }
         self.root, self.level = root, level
         self._snapshot(name, {"": Evidence(stamped=stamped)})
 
+    def source_of(self, node: Node, level: str) -> str | None:
+        """The node of the present graph that one of a copy was made from."""
+        return node.name
+
+    def annotate(self, snapshot: GraphModule) -> None:
+        """Complete a snapshot that is about to become the next frame."""
+
     def fail(self, error: BaseException) -> None:
-        self.frames.append(replace(self.frames[-1], name=self.doing, evidence={}, error=error))
+        last = self.frames[-1]
+        failure = pass_error(error, Program(last.module))
+        self.frames.append(replace(last, name=self.doing, evidence={}, error=failure))
 
     def close(self) -> None:
         self._watcher.finish(self.root)
@@ -116,13 +130,12 @@ class Recorder:
     def _snapshot(self, name: str, evidence: Mapping[str, Evidence]) -> None:
         seconds = time.perf_counter() - self._since
         module = copy_module(self.root, self._keep)
-        if self.frames:
-            _carry_descriptions(self.frames[-1], module, self.level)
+        self.annotate(module)
         self.frames.append(Frame(name, self.level, module, evidence, seconds=seconds))
         self._graph: Graph = self.root.graph
         self._contents: list[Any] = _contents(self.root)
         self._watcher: Watcher = Watcher(self.root)
-        remove_stamps(self.root)  # Inductor reads that metadata, and edits its graphs in place.
+        remove_stamps(self.root)  # Compilers read that metadata.
         self._since = time.perf_counter()
 
     def _keep(self, tensor: Tensor) -> Tensor:

@@ -1,38 +1,143 @@
-"""Passes that were watched at work, and cannot be called."""
+"""Steps: what calling a pass, watching a compiler or tracing a model leaves for the judge."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Raised
+from workbench.execution.randomness import SEED, RandomState
+from workbench.graph.lineage import Evidence, Lineage, inherit_places, lineage_between
+from workbench.graph.matching import match
 from workbench.graph.program import Program
-from workbench.recording.passes.apply import Application
-from workbench.recording.passes.conventions import Pass
+from workbench.graph.run import Run, Slot
 from workbench.results.finding import Kind
+from workbench.results.reasons import Reason
 
 
 @dataclass(frozen=True)
-class RecordedPass(Pass):
-    """A pass that ran inside someone else's compiler. It cannot be applied to another graph."""
+class Policy:
+    """What the judge allows a step."""
 
-    given: Program | None = field(default=None, compare=False, repr=False)
-    application: Application = field(default_factory=Application, compare=False, repr=False)
-    unchecked: tuple[str, ...] = ()
+    is_builtin: bool = False  # Torch's own work, whose metadata later passes start from.
+    is_repeatable: bool = True  # False for work that was watched inside a compiler.
+    min_snr: float | None = None  # In decibels, for a step that is declared lossy.
     excused: tuple[Kind, ...] = ()  # Differences that the compiler makes good outside the graph.
 
+
+@dataclass(frozen=True)
+class PassError:
+    """An exception from a pass, and the node that it was working on."""
+
+    raised: Raised
+    node: str | None = None
+    is_own: bool = False  # It also raises on the last graph that was sound.
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class CompiledCall:
+    """What came of compiling a graph and calling the result once."""
+
+    outputs: tuple[Any, ...] = ()
+    state: Mapping[Slot, Any] = field(default_factory=dict)  # Inputs and attributes afterwards.
+    error: Raised | None = None
+    compiled: bool = True
+
     @property
-    def as_given(self) -> "RecordedPass":
+    def failure(self) -> tuple[bool, str] | None:
+        """Equal for calls that raise in the same way, and None if nothing raised."""
+        return None if self.error is None else (self.compiled, self.error.type_name)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A backend's function, and what the real compile of the whole graph gave, if it was seen."""
+
+    function: Callable[..., Any]
+    seen: CompiledCall | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One graph of a sequence, with the evidence that links it to the one before.
+
+    A step that gave no graph holds the graph before it, and the sequence goes on from that.
+    """
+
+    name: str
+    program: Program
+    lineage: Lineage = field(default_factory=Lineage)
+    policy: Policy = Policy()
+    changed: bool = True
+    reported_change: bool | None = None  # What the pass itself said.
+    gave_graph: bool = True
+    error: PassError | None = None
+    signature_error: Raised | None = None  # Why its ExportedProgram has no module form.
+    compiler: Compiler | None = None  # For a backend, which gives code in place of a graph.
+    notes: tuple[str, ...] = ()
+    unchecked: tuple[Reason, ...] = ()
+    random_state: int | RandomState = SEED  # What the next pass draws from.
+    seconds: float = 0.0
+
+    @property
+    def modified(self) -> bool:
+        """Whether a manager would go round again for this step."""
+        return self.changed if self.reported_change is None else self.reported_change
+
+
+def last_usable(steps: Sequence[Step]) -> int:
+    """The position of the graph that the next pass is given."""
+    return max(i for i, step in enumerate(steps) if step.signature_error is None)
+
+
+def next_step(
+    earlier: Sequence[Step],
+    name: str,
+    program: Program,
+    evidence: Mapping[str, Evidence],
+    **fields: Any,
+) -> Step:
+    """The step to a graph that was made from the last usable one."""
+    start, last = last_usable(earlier), len(earlier) - 1
+    given, previous = earlier[start].program, earlier[last].program
+    changed = not program.same_computation(previous)
+    lineage = match(given, program, evidence) if changed else Lineage.unchanged(program)
+    if changed and start != last:
+        lineage = lineage_between(earlier, last, start).then(lineage)
+    if program is not given:
+        inherit_places(program, previous, lineage)
+    return Step(name, program, lineage, changed=changed, **fields)
+
+
+def step_without_graph(earlier: Sequence[Step], name: str, **fields: Any) -> Step:
+    last = earlier[-1]
+    fields = {"signature_error": last.signature_error, "random_state": last.random_state} | fields
+    lineage = Lineage.unchanged(last.program)
+    return Step(name, last.program, lineage, changed=False, gave_graph=False, **fields)
+
+
+@dataclass(frozen=True)
+class StepSource:
+    """An item of a pipeline: a pass to call, a backend, or work that a compiler has done."""
+
+    name: str
+    function: Any = None
+    policy: Policy = field(default=Policy(), kw_only=True)
+
+    @property
+    def as_given(self) -> Any:
+        """What makes this item again in a list of passes."""
         return self
 
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        raise self._not_repeatable()
+    def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
+        """Make the step that follows `earlier`. `call` applies a pass to the last of them."""
+        raise NotImplementedError
 
-    def applied_to(self, program: Program) -> Application:
-        if program is not self.given:
-            raise self._not_repeatable()
-        return self.application
 
-    def _not_repeatable(self) -> WorkbenchError:
-        return WorkbenchError(
-            f"`{self.name}` was recorded inside a compiler, and cannot run on another graph",
-            "change the compiler's passes or options, and compile again",
-        )
+@dataclass(frozen=True)
+class Eager:
+    """What the user's own model gives. Without a run, the first graph stands for the model."""
+
+    run: Run | None = None
+    notes: tuple[str, ...] = ()
+    unchecked: tuple[Reason, ...] = ()

@@ -1,10 +1,12 @@
 """A diagnostic, as data."""
 
+import hashlib
 import os
 import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
 
+from workbench.errors import Raised
 from workbench.graph.run import Slot
 from workbench.results.probe import Probe
 
@@ -56,6 +58,14 @@ class Finding:
     probe: Probe | None = None  # The input that shows it, where the example does not.
     op_name: str | None = field(default=None, compare=False)  # `op` as people write it.
     title: str = ""  # The headline, where no pass is to blame.
+    detail: str = ""  # Which of its kind: an exception's type, a graph's defect or a stale aspect.
+    raised: Raised | None = field(default=None, compare=False)  # Behind a crash or a failed pass.
+
+    @property
+    def id(self) -> str:
+        """A name for the fault that outlasts new wording, a repair and a rerun."""
+        facts = self.stage, self.kind, self.node, self.detail, self.probe and self.probe.description
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
 
     @property
     def is_hidden(self) -> bool:

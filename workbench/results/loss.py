@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class NodeLoss:
+    """The noise at one node."""
+
     node: str
     own_snr: float  # With its inputs held to their old values: the noise that it brings in.
     snr: float  # As the stage runs, with the noise that it inherits.
@@ -13,6 +15,8 @@ class NodeLoss:
 
 @dataclass(frozen=True)
 class Loss:
+    """The noise of a lossy stage, against its bound."""
+
     snr: float | None  # Of the worst output. None if no output holds real numbers.
     min_snr: float
     nodes: tuple[NodeLoss, ...]  # The worst first.

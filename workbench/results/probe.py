@@ -8,7 +8,7 @@ Family = Literal["size", "layout", "values", "state", "given"]
 
 @dataclass(frozen=True)
 class Probe:
-    """`model(*probe.args, **probe.kwargs)` is the call."""
+    """Another legal input. `model(*probe.args, **probe.kwargs)` is the call."""
 
     description: str  # How it differs from the example.
     family: Family

@@ -1,19 +1,19 @@
-"""Everything known about one stage."""
+"""What the judge says of one stage."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Literal
 
-from workbench.graph.lineage import Lineage
-from workbench.graph.program import Program
-from workbench.graph.run import Run
 from workbench.results.finding import Finding
 from workbench.results.loss import Loss
+from workbench.results.reasons import Reason
 
 Status = Literal[
     "failed", "repaired", "inherits", "not run", "unchecked", "unchanged", "exact", "close", "lossy"
 ]
+
+
+Outcome = Literal["ok", "incomplete", "error"]
 
 
 @dataclass(frozen=True)
@@ -34,55 +34,56 @@ class Fault:
         return Fault(finding, frozenset(), index)
 
 
-@dataclass
-class StageRecord:
+@dataclass(frozen=True)
+class StageResult:
+    """The judgement of one stage. It is plain data: no graph, closure or live exception."""
+
     index: int
     name: str
-    program: Program
-    lineage: Lineage = field(default_factory=Lineage)  # From the stage before.
-    run: Run | None = None
     faults: tuple[Fault, ...] = ()  # Of this stage and all before it.
-    stale: dict[str, str] = field(default_factory=dict)  # Node -> what its metadata gets wrong.
+    stale: Mapping[str, str] = field(default_factory=dict)  # Node -> what its metadata gets wrong.
     notes: tuple[str, ...] = ()
-    unchecked: tuple[str, ...] = ()  # Why part of the stage could not be run or compared.
+    unchecked: tuple[Reason, ...] = ()
     coverage: tuple[str, ...] = ()  # How far probes and gradients went, up to this stage.
+    ran: bool = False
     changed: bool = True
-    modified: bool = True  # As the pass reports it, for a manager that repeats its passes.
     exact: bool = True  # Its results equal the previous stage's bit for bit.
-    applied: bool = True  # False if the pass gave no graph.
-    usable: bool = True  # False if the next pass cannot be given this graph.
-    confirmed: bool = False  # By a plain, whole run.
-    min_snr: float | None = None  # If the pass is declared lossy.
+    is_lossy: bool = False
     loss: Loss | None = None
     drift: float | None = None
     pass_seconds: float = 0.0
     check_seconds: float = 0.0
 
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """The notes, and the text of each reason."""
+        return *self.notes, *map(str, self.unchecked)
 
-def lineage_between(records: Sequence[StageRecord], start: int, end: int) -> Lineage:
-    if start > end:
-        return lineage_between(records, end, start).reversed()
-    steps = [record.lineage for record in records[start + 1 : end + 1] if record.changed]
-    return reduce(Lineage.then, steps) if steps else Lineage.unchanged(records[start].program)
+    def status(self, final_faults: Sequence[Fault]) -> Status:
+        """The stage's standing, given the faults known at the end of the pipeline."""
+        errors = [fault.finding for fault in self.faults if fault.finding.severity == "error"]
+        own = [fault.finding for fault in final_faults if fault.finding.stage_index == self.index]
+        if any(finding.severity == "error" for finding in own):
+            return "failed"
+        if any(finding.stage_index == self.index for finding in errors):
+            return "repaired"
+        if not self.ran:
+            return "not run"
+        if any(finding.kind != "pass_raised" for finding in errors):
+            return "inherits"
+        if self.unchecked:
+            return "unchecked"
+        if not self.changed:
+            return "unchanged"
+        return "exact" if self.exact else "lossy" if self.is_lossy else "close"
 
 
-def status_of(record: StageRecord, faults: Sequence[Fault]) -> Status:
-    """A stage's standing, given the faults known at the end of the pipeline."""
-    errors = [fault for fault in record.faults if fault.finding.severity == "error"]
-    own = [fault.finding for fault in faults if fault.finding.stage_index == record.index]
-    if any(finding.severity == "error" for finding in own):
-        return "failed"
-    if any(fault.finding.stage_index == record.index for fault in errors):
-        return "repaired"
-    if record.run is None or not record.applied:
-        return "not run"
-    if any(fault.finding.kind != "pass_raised" for fault in errors):
-        return "inherits"
-    if record.unchecked:
-        return "unchecked"
-    if not record.changed:
-        return "unchanged"
-    return "exact" if record.exact else "close" if record.min_snr is None else "lossy"
+def outcome_of(results: Sequence[StageResult], has_pending: bool = False) -> Outcome:
+    faults = results[-1].faults
+    if verdict_of(faults):
+        return "error"
+    has_gaps = any(result.unchecked or not result.ran for result in results)
+    return "incomplete" if has_gaps or has_pending else "ok"
 
 
 def verdict_of(faults: Sequence[Fault]) -> Finding | None:

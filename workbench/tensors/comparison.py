@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench import _torch
 from workbench.errors import WorkbenchError
 from workbench.tensors.nested import components
-from workbench.tensors.values import aspect, identity, leaves
+from workbench.tensors.values import aspect, identity, is_packed, leaves
 
 
 def numbers_of(value: Any) -> Tensor:
-    """Any tensor or number as an ordinary real tensor."""
+    """Any tensor or number as an ordinary real tensor, on a device that has float64."""
     if not isinstance(value, Tensor):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     tensor = value.detach()
@@ -26,7 +27,10 @@ def numbers_of(value: Any) -> Tensor:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
+    if is_packed(tensor.dtype):
+        tensor = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
     tensor = tensor.resolve_conj().resolve_neg()
+    tensor = tensor if _torch.has_float64(tensor.device) else tensor.cpu()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

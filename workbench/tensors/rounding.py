@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,27 +12,40 @@ from torch import Tensor
 from workbench.tensors.comparison import computable, nonfinite_mismatch, numbers_of
 from workbench.tensors.values import epsilon, is_inexact
 
-_SENTINEL = 1e4  # Attention masks hold such magnitudes, which say nothing of the other elements.
+FLOAT32 = epsilon(torch.float32)
 _SAMPLE = 8192
-_FEW_ELEMENTS = 256  # Below this, one shake is too small a sample of the noise.
-_HALF_PRECISION = 1e-4  # An epsilon above this leaves little room between rounding and wrong.
+_GAP = 32  # Magnitudes this far apart, with none between, are different things in one tensor.
+_FEW_ELEMENTS = 16  # Too few for a typical magnitude.
+_MANY_ELEMENTS = 256  # Enough for one shake to be a fair sample of the noise.
+_PEAK = 4  # How far the worst element may stand out from the limit on the root mean square.
+_FORMULA = 4  # Times the noise that rounded constants make.
+_MOST_FROM_INPUTS = 0.05  # Of the tensor's magnitude: the most that ill conditioning excuses.
+
+# What a shake disturbs: constants that a pass may have rounded; every step; also the inputs.
+Source = Literal["constants", "steps", "inputs"]
 
 
 @dataclass(frozen=True)
 class Limits:
-    """`plain` is in epsilons. The others are multiples of the noise that rounding makes."""
+    """How much rounding may move a value. All but `accuracy` are in epsilons."""
 
     plain: float  # Needs no float64 run.
-    meaning: float  # Between the float64 values of the old and new region.
-    accuracy: float  # Between the new region's real value and the old one's float64 value.
-
-
-def limits_for(eps: float) -> Limits:
-    return Limits(0.25, 4, 24) if eps > _HALF_PRECISION else Limits(4, 24, 160)
+    loose: float  # Where there is no one region to run again.
+    gradient: float  # Backward sums far more terms than forward.
+    accuracy: float  # Times the noise, between the new value and the old region's in float64.
 
 
 def is_half_precision(eps: float) -> bool:
-    return eps > _HALF_PRECISION
+    return eps > 1e-4
+
+
+def limits_for(eps: float) -> Limits:
+    return Limits(0.25, 4, 8, 24) if is_half_precision(eps) else Limits(4, 64, 1e-4 / eps, 160)
+
+
+def constant_rounding(eps: float) -> float:
+    """How far a constant of this precision may have moved. Float32 leaves room for slack."""
+    return eps if is_half_precision(eps) else 6 * eps
 
 
 def can_round(value: Any) -> bool:
@@ -42,108 +56,167 @@ def epsilon_of(value: Any) -> float:
     return epsilon(value.dtype if isinstance(value, Tensor) else torch.float32)
 
 
-class Ruler:
-    """Measures differences relative to each old element plus the typical magnitude among them."""
-
-    def __init__(self, old: Any) -> None:
-        numbers = numbers_of(old)
-        magnitude = computable(numbers).abs().nan_to_num(0, 0, 0)
-        sample = magnitude.flatten()[:: (magnitude.numel() // _SAMPLE) | 1].double()
-        ordinary = sample[sample < _SENTINEL]
-        sample = ordinary if ordinary.numel() * 20 > sample.numel() else sample
-        typical = sample.square().mean().sqrt().item() if sample.numel() else 0.0
-        tiny = torch.finfo(numbers.dtype if numbers.is_floating_point() else torch.float32).tiny
-        self._scale = magnitude + max(typical, tiny)
-
-    def between(self, a: Any, b: Any) -> Tensor:
-        """Elements that are not finite in both are left to `nonfinite_mismatch`."""
-        x, y = (computable(numbers_of(value)).to(self._scale.device) for value in (a, b))
-        return ((x - y).abs_().nan_to_num_(0, 0, 0) / self._scale).nan_to_num_(0)
-
-
 def rms(errors: Tensor) -> float:
     norm = torch.linalg.vector_norm(errors, dtype=torch.float64).item()
     return norm / math.sqrt(max(errors.numel(), 1))
 
 
-def _peak(errors: Tensor) -> float:
-    return errors.max().item() if errors.numel() else 0.0
+def _sample(numbers: Tensor) -> Tensor:
+    return numbers.flatten()[:: (numbers.numel() // _SAMPLE) | 1].double()
+
+
+class Ruler:
+    """The magnitudes that errors in one tensor are measured against.
+
+    An element near zero is as uncertain as its neighbours, so their magnitude is added to its own.
+    """
+
+    def __init__(self, old: Any) -> None:
+        numbers = numbers_of(old)
+        self.magnitude = computable(numbers).abs().nan_to_num_(0, 0, 0)
+        tiny = torch.finfo(numbers.dtype if numbers.is_floating_point() else torch.float32).tiny
+        sample = _sample(self.magnitude).sort().values
+        self.overall = max(rms(sample), tiny)
+        self.typical = max(rms(sample[: _end_of_smallest(sample)]), tiny)
+
+    @cached_property
+    def local(self) -> Tensor:
+        """For each element, what is typical of the smallest row, column or channel that holds it."""
+        magnitude = self.magnitude
+        local = magnitude.new_full((), self.typical)
+        for dim, size in enumerate(magnitude.shape):
+            others = [other for other in range(magnitude.dim()) if other != dim]
+            if size > 1 and magnitude.numel() >= _FEW_ELEMENTS * size:
+                means = magnitude.mean(others, keepdim=True) * 8
+                if bool(((means > 0) & (means < self.typical)).any()):
+                    local = torch.minimum(local, means.where(means > 0, self.typical))
+        return local.clamp_min(self.typical / 1024)
+
+    def between(self, a: Any, b: Any) -> Tensor:
+        """Elements that are not finite in both are left to `nonfinite_mismatch`."""
+        x, y = (computable(numbers_of(value)).to(self.magnitude.device) for value in (a, b))
+        return (x - y).abs_().nan_to_num_(0, 0, 0).to(self.magnitude.dtype)
+
+
+def _end_of_smallest(ordered: Tensor) -> int:
+    """Where sorted magnitudes first jump, as from logits to a mask or from scores to boxes."""
+    zeros = int((ordered == 0).sum())
+    least = zeros + max(_FEW_ELEMENTS // 4, len(ordered) // 100)
+    jumps = (
+        (ordered[least:] > ordered[least - 1 : -1] * _GAP).nonzero() if least < len(ordered) else ()
+    )
+    return least + int(jumps[0]) if len(jumps) else len(ordered)
+
+
+def _size(ratios: Tensor, peak: float) -> float:
+    """One number for many ratios, in which a single large one still shows."""
+    ratios = ratios.nan_to_num_(0)
+    return max(rms(ratios), ratios.max().item() / peak) if ratios.numel() else 0.0
 
 
 def distance(new: Any, old: Any) -> float:
-    """One number for how far `new` is from `old`, in which one bad element still shows."""
+    """How far `new` is from `old`, relative to each element and its neighbours."""
     if numbers_of(new).shape != numbers_of(old).shape or nonfinite_mismatch(new, old) is not None:
         return math.inf
-    errors = Ruler(old).between(new, old)
-    return max(rms(errors), _peak(errors) / 8)
+    ruler = Ruler(old)
+    return _size(ruler.between(new, old).div_(ruler.magnitude + ruler.local), 2 * _PEAK)
 
 
-def plainly_rounding(apart: float, old: Any) -> bool:
-    return can_round(old) and apart <= limits_for(epsilon_of(old)).plain * epsilon_of(old)
+def is_within(limit: Literal["plain", "loose", "gradient"], apart: float, eps: float) -> bool:
+    """The judgement of a distance alone, with no float64 run."""
+    return apart <= getattr(limits_for(eps), limit) * eps
+
+
+def is_near(limit: Literal["plain", "loose"], new: Any, old: Any) -> bool:
+    both = can_round(new) and can_round(old)
+    return both and is_within(limit, distance(new, old), epsilon_of(old))
 
 
 @dataclass(frozen=True)
 class Reference:
-    """What float64 says of the old region."""
+    """What float64 says of one region."""
 
     value: Any
-    shaken: Callable[[int], Any]
-    coarsest_epsilon: float
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """Each figure is a multiple of the noise that rounding makes in the old region."""
-
-    meaning: float | None
-    accuracy: float
-    limits: Limits
-
-    @property
-    def changes_meaning(self) -> bool:
-        return self.meaning is not None and self.meaning > self.limits.meaning
-
-    @property
-    def is_rounding(self) -> bool:
-        return not self.changes_meaning and self.accuracy <= self.limits.accuracy
+    shaken: Callable[[Source, int], Any]  # Shakes `n` and `-n` push in opposite directions.
 
 
 def judge(
-    new: Any,
-    old: Any,
-    reference: Reference,
-    precise_new: Any = None,
-    shaken_new: Callable[[int], Any] | None = None,
-) -> Judgement:
-    ruler, floor = Ruler(old), epsilon_of(old) / 4
-    limits = limits_for(max(epsilon_of(old), reference.coarsest_epsilon))
-    differs = ruler.between(new, old) > 0
-    old_error = ruler.between(old, reference.value)
-    noise = torch.zeros_like(old_error)
-    for shake in range(1, 5 if noise.numel() < _FEW_ELEMENTS else 2):
-        # A step, as in `floor`, shows on one side only. The smaller side is the smooth part.
-        sides = [ruler.between(reference.shaken(s), reference.value) for s in (shake, -shake)]
-        noise = torch.maximum(noise, torch.minimum(*sides))
+    new: Any, old: Any, of_old: Reference, of_new: Reference | None, eps: float
+) -> Literal["rounding", "formula", "accuracy"]:
+    """What sets two values apart. `eps` is that of the old region's coarsest step.
 
-    def excess(errors: Tensor) -> float:
-        overall = rms(errors) / max(rms(noise), floor)
-        return max(overall, _peak(errors) / max(_peak(noise), 3 * floor))
+    Without `of_new`, as for compiled code, only accuracy can be judged.
+    """
+    ruler, own = Ruler(old), epsilon_of(old)
+    limit, few = limits_for(max(own, eps)).accuracy, ruler.magnitude.numel() < _FEW_ELEMENTS
+    differs, old_error = ruler.between(new, old) > 0, ruler.between(old, of_old.value)
 
-    def is_explained_by_new_steps() -> bool:
-        """One operator hides its inner rounding, which the steps that replace it lay open."""
-        if precise_new is None or shaken_new is None:
-            return False
-        sides = [ruler.between(shaken_new(s), precise_new) for s in (1, -1)]
-        same_formula = excess(ruler.between(precise_new, reference.value)) <= limits.meaning
-        return same_formula and rms(old_error) <= limits.meaning * rms(torch.minimum(*sides))
+    def moved(source: Source, *references: Reference) -> Callable[[int], Tensor]:
+        def by(shake: int) -> Tensor:
+            first, *rest = (ruler.between(r.shaken(source, shake), r.value) for r in references)
+            return sum(rest, first)
 
-    error = ruler.between(new, reference.value) * differs
-    if excess(old_error) > limits.accuracy and not is_explained_by_new_steps():
-        # Float64 computes something else here, as when a default depends on the dtype. Counting
-        # that as noise would excuse any fault.
-        return Judgement(None, min(excess(error), excess(ruler.between(new, old))), limits)
-    noise = torch.maximum(noise, old_error)
-    if precise_new is None:
-        return Judgement(None, excess(error), limits)
-    meaning = excess(ruler.between(precise_new, reference.value) * differs)
-    return Judgement(meaning, excess(error), limits)
+        return by
+
+    def bound(fraction: float, beside: float | Tensor) -> _Bound:
+        return _Bound(ruler.magnitude + beside, fraction)
+
+    def same_formula() -> bool:
+        assert of_new is not None
+        errors = ruler.between(of_new.value, of_old.value).mul_(differs)
+        least = bound(constant_rounding(min(own, FLOAT32)) / 4, ruler.local)
+        return least.explains(errors, _FORMULA, moved("constants", of_old, of_new))
+
+    # One operator may hide rounding that the steps which replace it lay open.
+    is_reference = bound(own / 4, ruler.typical).explains(old_error, limit, moved("inputs", of_old))
+    if of_new is not None and same_formula():
+        noisy = bound(own / 4, ruler.typical)
+        is_reference = is_reference or noisy.explains(old_error, _FORMULA, moved("inputs", of_new))
+        allowed = bound(own / 4, ruler.typical)
+    elif of_new is not None and is_reference:
+        return "formula"
+    else:  # Kernels compute in float32, so less than its rounding never counts.
+        allowed, few = (
+            bound(own / 4, ruler.local + ruler.typical * min(FLOAT32 / own, 1) / 8),
+            False,
+        )
+
+    errors = ruler.between(new, of_old.value).mul_(differs)
+    if is_reference:
+        allowed.widen(old_error)
+    else:  # Float64 computes something else here, and counting that as noise would excuse anything.
+        errors = torch.minimum(errors, ruler.between(new, old))
+    if allowed.explains(errors, limit, moved("steps", of_old)):
+        return "rounding"
+    # Both forms share their inputs exactly. A shake of those stands only for benign cancellation.
+    most = (ruler.magnitude + ruler.overall) * (math.inf if few else _MOST_FROM_INPUTS / limit)
+    by_inputs = moved("inputs", of_old)
+    benign = allowed.explains(errors, limit, lambda shake: torch.minimum(by_inputs(shake), most))
+    return "rounding" if benign else "accuracy"
+
+
+class _Bound:
+    """An error bound for each element, which grows with every sample of the noise."""
+
+    def __init__(self, scale: Tensor, fraction: float) -> None:
+        self._scale, self._bound = scale, scale * fraction
+
+    def _widened(self, noise: Tensor) -> Tensor:
+        """One sample may be small by chance, so no element gets less than the median one."""
+        usual = _sample(noise / self._scale).nan_to_num(0).median().item() if noise.numel() else 0
+        return torch.maximum(self._bound, noise).clamp_min_(self._scale * usual)
+
+    def widen(self, noise: Tensor) -> None:
+        self._bound = self._widened(noise)
+
+    def explains(self, errors: Tensor, limit: float, noise: Callable[[int], Tensor]) -> bool:
+        is_large = errors.numel() >= _MANY_ELEMENTS
+        for shake in range(1, 4 if is_large else 6):
+            if _size(errors / self._bound, _PEAK) <= limit:
+                return True
+            one_side = noise(shake)
+            if is_large and rms((errors / self._widened(one_side)).nan_to_num_(0)) > 8 * limit:
+                return False
+            # A step, as in `floor`, shows on one side only. The smaller side is the smooth part.
+            self.widen(torch.minimum(one_side, noise(-shake)))
+        return _size(errors / self._bound, _PEAK) <= limit

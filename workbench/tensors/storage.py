@@ -33,7 +33,7 @@ def rebase(tensor: Tensor, onto: Tensor, dtype: torch.dtype | None = None) -> Te
     result = torch.empty(0, dtype=dtype or tensor.dtype, device=onto.device)
     result.set_(_torch.storage_of(onto), tensor.storage_offset(), tensor.shape, tensor.stride())
     _torch.share_ragged_size(result, tensor)
-    return _torch.with_flags_of(result, tensor)
+    return _torch.with_flags(result, tensor.is_conj(), tensor.is_neg())
 
 
 def same_bytes(a: Tensor, b: Tensor) -> bool:

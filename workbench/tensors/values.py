@@ -1,5 +1,7 @@
 """What flows along an edge: a tensor, a number, or a container of them."""
 
+import functools
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +27,16 @@ def has_storage(tensor: Tensor) -> bool:
     return is_plain(tensor) or tensor.is_nested
 
 
+@functools.cache
+def is_packed(dtype: torch.dtype) -> bool:
+    """Whether a dtype holds bits, or numbers below a byte, on which torch has no arithmetic."""
+    return bool(re.match(r"torch\.(bits|float4|u?int[1-7]$)", str(dtype)))
+
+
 def is_inexact(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    if not isinstance(value, Tensor) or is_packed(value.dtype):
+        return False
+    return value.is_floating_point() or value.is_complex()
 
 
 def epsilon(dtype: torch.dtype) -> float:

@@ -8,14 +8,15 @@ from html import escape
 
 import pandas as pd
 
+from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Change, Changes, Side, pattern_of, show_call
-from workbench.results.stage import StageRecord, lineage_between
+from workbench.graph.lineage import lineage_between
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30
 
 
-def changes_between(records: Sequence[StageRecord], start: int, end: int) -> Changes:
+def changes_between(records: Sequence[JudgedStage], start: int, end: int) -> Changes:
     before, after = (Side(records[index].program, records[index].run) for index in (start, end))
     lineage = records[end].lineage if end == start + 1 else lineage_between(records, start, end)
     return Changes(before, after, lineage)

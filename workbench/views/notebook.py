@@ -4,9 +4,10 @@ import base64
 from collections.abc import Sequence
 from html import escape
 
+from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Changes, show_call
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord, Status, status_of, verdict_of
+from workbench.results.stage import Status, verdict_of
 from workbench.views import dot, loss, memory, text
 from workbench.views.diff import Diff
 from workbench.views.layout import LayoutError, to_svg
@@ -27,7 +28,7 @@ _CELL = 'style="text-align:left;padding:2px 10px;white-space:nowrap'
 
 
 def lowering_html(
-    records: Sequence[StageRecord],
+    records: Sequence[JudgedStage],
     diffs: Sequence[Diff],
     pending: Sequence[str],
     disabled: Sequence[str] = (),
@@ -39,11 +40,11 @@ def lowering_html(
     return _frame(*blocks[:1], _row(_stage_table(records, diffs), *pictures), *blocks[1:], closing)
 
 
-def stage_html(record: StageRecord, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
+def stage_html(record: JudgedStage, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
     mark, colour = MARKS[status]
     head = _block(f"{mark} {text.stage_text(record, status, (), diff)}", colour)
     found = [finding_html(finding, diff.changes) for finding in findings]
-    found += [loss.loss_html(record.loss, record.program)] if record.loss else []
+    found += [loss.loss_html(record.result.loss, record.program)] if record.result.loss else []
     return _frame(head, *found, diff._repr_html_() if len(diff) else "")
 
 
@@ -79,16 +80,22 @@ def _block(content: str, colour: str) -> str:
     return f'<pre style="{style};border-left:4px solid {colour}">{body}</pre>'
 
 
-def _stage_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> str:
+def _stage_table(records: Sequence[JudgedStage], diffs: Sequence[Diff]) -> str:
     rows = [
         "".join(f'<th {_CELL}">{title}</th>' for title in ("", "stage", "status", "nodes", "drift"))
     ]
     for record, diff in zip(records, diffs, strict=True):
-        status = status_of(record, records[-1].faults)
+        status = record.result.status(records[-1].faults)
         mark, colour = MARKS[status]
         counts = diff.counts if record.changed else "no change"
         nodes = counts if record.index else str(len(record.program.nodes))
-        drift = "" if record.drift is None else f"{record.drift:.1e}" if record.drift else "0"
+        drift = (
+            ""
+            if record.result.drift is None
+            else f"{record.result.drift:.1e}"
+            if record.result.drift
+            else "0"
+        )
         cells = [
             f'<td {_CELL}">{escape(cell)}</td>'
             for cell in (str(record.index), record.name, nodes, drift)

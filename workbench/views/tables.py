@@ -7,11 +7,10 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from workbench.errors import summarize
+from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Changes
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
-from workbench.results.stage import StageRecord, status_of
 from workbench.tensors.comparison import relative_gap
 from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.diff import Diff
@@ -22,7 +21,7 @@ _NODE_COLUMNS = [
 ]  # fmt: skip
 
 
-def summary_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> pd.DataFrame:
+def summary_table(records: Sequence[JudgedStage], diffs: Sequence[Diff]) -> pd.DataFrame:
     faults = records[-1].faults
     rows = []
     for record, diff in zip(records, diffs, strict=True):
@@ -30,16 +29,16 @@ def summary_table(records: Sequence[StageRecord], diffs: Sequence[Diff]) -> pd.D
         rows.append(
             {
                 "stage": record.name,
-                "status": status_of(record, faults),
+                "status": record.result.status(faults),
                 "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
                 "added": len(diff.added),
                 "removed": len(diff.removed),
                 "changed": len(diff.changed),
-                "drift": record.drift,
+                "drift": record.result.drift,
                 "findings": ", ".join(f"{f.severity}[{f.kind}]" for f in own),
-                "pass_seconds": record.pass_seconds,
-                "check_seconds": record.check_seconds,
-                "notes": "; ".join(record.notes + record.unchecked),
+                "pass_seconds": record.result.pass_seconds,
+                "check_seconds": record.result.check_seconds,
+                "notes": "; ".join(record.result.remarks),
             }
         )
     return pd.DataFrame(rows).astype({"drift": float})
@@ -68,7 +67,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
             change.change if change else "",
             changes.lineage.origins.get(name),
             min((gap for gap in gaps if gap is not None), default=None),
-            summarize(step.error) if step and step.error else "",
+            str(step.error) if step and step.error else "",
             *facts[4:],
         )
     for path in program.bodies:

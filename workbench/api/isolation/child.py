@@ -24,6 +24,7 @@ from workbench.api.isolation.watchdog import Lessons, Watchdog
 from workbench.api.lowering import Lowering
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError, summarize
+from workbench.execution.conditions import forget_other_threads
 from workbench.execution.hazards import WATCHDOGS
 from workbench.investigate.repro.repro import Repro
 from workbench.views.diff import Diff
@@ -129,6 +130,7 @@ def serve(
 
     try:
         parent = os.getppid()
+        forget_other_threads()
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt is.
             signal.set_wakeup_fd(-1)

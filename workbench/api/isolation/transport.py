@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
+from workbench.tensors.values import is_plain
 
 _KEPT_META = ("stack_trace", "nn_module_stack")
 
@@ -22,6 +23,30 @@ class _Name(str):
 
 def _operator(*path: str) -> Any:
     return functools.reduce(getattr, path, torch.ops)
+
+
+def _storage(data: Any, device: torch.device) -> torch.UntypedStorage:
+    return torch.tensor(data, dtype=torch.uint8).to(device).untyped_storage()
+
+
+def _tensor(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: Any,
+    strides: Any,
+    *flags: bool,
+) -> torch.Tensor:
+    is_conj, is_neg, requires_grad, is_weight = flags
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
+        storage, offset, shape, strides
+    )
+    tensor = _torch.with_flags(tensor, is_conj, is_neg)
+    return (
+        torch.nn.Parameter(tensor, requires_grad)
+        if is_weight
+        else tensor.requires_grad_(requires_grad)
+    )
 
 
 def _program(data: bytes) -> ExportedProgram:
@@ -75,6 +100,15 @@ class _Pickler(cloudpickle.Pickler):
             data = io.BytesIO()
             torch.export.save(value, data)
             return _program, (data.getvalue(),)
+        if isinstance(value, torch.Tensor) and is_plain(value) and not value.is_meta:
+            # Torch pickles a storage anew with each tensor, which separates views.
+            form = value.dtype, value.storage_offset(), value.shape, value.stride()
+            flags = value.is_conj(), value.is_neg(), value.requires_grad
+            is_weight = isinstance(value, torch.nn.Parameter)
+            return _tensor, (value.untyped_storage(), *form, *flags, is_weight)
+        if isinstance(value, torch.UntypedStorage):
+            flat = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
+            return _storage, (flat.to("cpu", copy=True).numpy(), value.device)
         if isinstance(value, torch.Tensor) and value.grad_fn is not None:
             return value.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(value)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from workbench.api.isolation.current_call import Attempt, CurrentCall
-from workbench.execution.hazards import Fatal, NotTried, OutOfMemory, Site
+from workbench.errors import Fatal, NotTried
+from workbench.execution.hazards import OutOfMemory, Site
 from workbench.tensors.comparison import numbers_of
 from workbench.tensors.values import facts_of, identity, leaves
 

@@ -9,7 +9,7 @@ from workbench import _torch
 from workbench.checks.explain.explanation import Explanation, listed
 from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import undeclared_write
-from workbench.graph.changes import ABSENT, Change, pattern_of, show_argument, show_call
+from workbench.graph.changes import ABSENT, Change, Field, pattern_of, show_argument, show_call
 from workbench.graph.program import named_arguments, op_name
 from workbench.tensors.comparison import equal, gap
 from workbench.tensors.values import (
@@ -106,6 +106,16 @@ def _options(node: Node) -> dict[str, Any]:
     }
 
 
+def _rewired_line(name: str, item: Field) -> str:
+    return f"`{item.name}` of `{name}` was `{item.before}` and is now `{item.after}`"
+
+
+def rewired_input_lines(pair: Pair, name: str) -> list[str]:
+    """Those lines of an explanation that only say which node this one reads now."""
+    change = pair.changes.of(name)
+    return [_rewired_line(name, f) for f in (change.fields if change else ()) if f.kind == "input"]
+
+
 def _edited_arguments(pair: Pair, change: Change) -> Explanation:
     name, why = change.node, Explanation()
     for item in change.fields:
@@ -115,7 +125,7 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
             why.lines.append(f"{subject} was {item.before} and {now}")
             why.help = why.help or f"restore {item.name}={item.before} at `{name}`"
         elif item.kind == "input":
-            why.lines.append(f"{subject} was `{item.before}` and is now `{item.after}`")
+            why.lines.append(_rewired_line(name, item))
         elif item.kind == "override":
             why.lines.append(f"`{name}` ran as {item.before} and now runs as {item.after}")
             fused = [old for old, home in pair.changes.fused.items() if home == change.origin]

@@ -9,6 +9,8 @@ from workbench.results.finding import Finding, Kind
 
 @dataclass
 class Explanation:
+    """The lines of a cause, the nodes that they name, and the remedy that follows."""
+
     lines: list[str] = field(default_factory=list)
     pattern: tuple[Hashable, ...] = ()  # Equal at all sites of one fault.
     related: list[str] = field(default_factory=list)

@@ -7,15 +7,15 @@ from dataclasses import replace
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at
 from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.replay import Replay, all_rounding, judge_nodes, take_numbers
+from workbench.checks.locate.replay import Replay, take_numbers
 from workbench.checks.locate.symptoms import Symptom, describe_gap, difference_between
-from workbench.execution.float64 import Float64Region
+from workbench.checks.rounding import judge_rounding, region_of
+from workbench.execution.execution import Execution
 from workbench.results.finding import Finding
 from workbench.tensors import rounding
 from workbench.tensors.comparison import computable, gap, is_numeric, numbers_of, same_shape
-from workbench.tensors.values import identity, tensors_in
+from workbench.tensors.values import tensors_in
 
-_WORTH_A_LOOK = 16  # Times the limit of plain rounding.
 _GAIN = 30  # How much one node must magnify a difference to be named for it.
 _BEYOND_CHANCE = (
     1e-3  # More elements than this cannot lie within float32 rounding of a step by luck.
@@ -25,16 +25,16 @@ _BEYOND_CHANCE = (
 def amplified_finding(pair: Pair, replay: Replay, symptom: Symptom) -> Finding | None:
     if not replay.rounded:
         return None
-    changes_meaning = False
+    changes_formula = False
     if symptom.difference == "values":
         verdict = _judge_whole_graphs(pair, replay, symptom)
         if verdict is None:
             return None
-        changes_meaning = verdict
+        changes_formula = verdict
     source = _source(pair, replay, symptom)
     diluted = replay.roots(pair.after.calls[source].inputs)
     is_nonfinite = symptom.difference == "nonfinite"
-    if changes_meaning or (
+    if changes_formula or (
         is_nonfinite and (diluted or _moves_small_elements(pair, replay, source))
     ):
         name = diluted[0] if diluted else source
@@ -51,23 +51,14 @@ def _judge_whole_graphs(pair: Pair, replay: Replay, symptom: Symptom) -> bool | 
     new, old = symptom.new, symptom.old
     if not rounding.can_round(old.value):
         return False
-    apart = rounding.distance(new.value, old.value)
-    if not replay.diverged and rounding.plainly_rounding(apart / _WORTH_A_LOOK, old.value):
+    if not replay.diverged and rounding.is_near("loose", new.value, old.value):
         return None
-    regions = []
-    for program, run, result in (
-        (pair.after, pair.after_run, new),
-        (pair.before, pair.before_run, old),
-    ):
-        if result.node is None or identity(run.steps[result.node].value) != identity(result.value):
-            # State that is written in parts has no one node to compute again.
-            return None if rounding.plainly_rounding(apart / _WORTH_A_LOOK, old.value) else False
-        placed = pair.runner.placement.program(program)
-        regions.append((Float64Region(placed, run.steps, lambda _: False), result.node))
-    judgements = judge_nodes(new.value, old.value, *regions)
-    if all_rounding(judgements):
-        return None
-    return any(judgement and judgement.changes_meaning for judgement in judgements)
+    placed = pair.runner.placement.program
+    new_region = region_of(placed(pair.after), pair.after_run, new)
+    old_region = new_region and region_of(placed(pair.before), pair.before_run, old)
+    judgement = judge_rounding(new.value, old.value, new_region, old_region, pair.runner.scenario)
+    replay.unchecked += judgement.unchecked
+    return None if judgement.is_rounding else judgement.changes_formula
 
 
 def _source(pair: Pair, replay: Replay, symptom: Symptom) -> str:
@@ -77,15 +68,15 @@ def _source(pair: Pair, replay: Replay, symptom: Symptom) -> str:
 
     def is_cured_by(count: int) -> bool:
         restored = set(replay.rounded[: count + 1])
-        with pair.runner.execution(pair.after, pair.before_run) as execution:
-            for name in pair.after.nodes:
-                step = execution.step(name)
-                numbers = (
-                    pair.before_run.steps[replay.matched[name]].value if name in restored else None
-                )
-                if name in restored and step.has_value and same_shape(step.value, numbers):
+
+        def restore(execution: Execution, name: str) -> None:
+            if name in restored and (step := execution.steps[name]).has_value:
+                numbers = pair.before_run.steps[replay.matched[name]].value
+                if same_shape(step.value, numbers):
                     take_numbers(execution, name, numbers)
-            value = execution.finish().results.get(symptom.slot, symptom.new).value
+
+        run = pair.runner.run(pair.after, pair.before_run, hook=restore)
+        value = run.results.get(symptom.slot, symptom.new).value
         difference = difference_between(value, old)
         return difference is None or (
             difference == "values" and rounding.distance(value, old) < apart / 4

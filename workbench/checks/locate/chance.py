@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from dataclasses import replace
 
 import torch
 
@@ -48,7 +47,7 @@ def _moments(pair: Pair, program: Program, name: str) -> list[tuple[float, ...]]
     """Each statistic of a node's value, over many seeds."""
     rows, run = [], None
     for seed in range(_SEEDS):
-        run = replace(pair.runner, seed=seed, setting=None).run(program, run)
+        run = pair.runner.but(random_start=seed).run(program, run)
         row = []
         for tensor in tensors_in(run.steps[name].value):
             x = numbers_of(tensor).double()

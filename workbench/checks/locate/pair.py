@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from workbench.execution.calls import body_scenario
 from workbench.execution.runner import Runner
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
@@ -12,20 +13,26 @@ from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run
 from workbench.results.finding import Finding
 from workbench.results.loss import Loss
+from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import aspect, leaves
 
 
 @dataclass
 class Report:
+    """What one check found, and what it could not compare."""
+
     findings: list[Finding] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
+    unchecked: list[Reason] = field(default_factory=list)
     exact: bool = True
     loss: Loss | None = None
+    wrong_fakes: list[str] = field(default_factory=list)  # Nodes whose fake kernel is wrong.
 
 
 @dataclass
 class Pair:
+    """Two graphs that both ran in one scenario, and the lineage between them."""
+
     before: Program
     before_run: Run
     after: Program
@@ -79,8 +86,9 @@ class Pair:
             old_path, lineage = self.lineage.bodies[path]
             before, after = placed(self.before).bodies[old_path], placed(self.after).bodies[path]
             for run, old_run in zip(runs, old_step.bodies.get(old_path, ()), strict=False):
-                assert run.setting is not None
-                runner = self.runner.for_body(run.setting)
+                assert run.body_call is not None
+                scenario = body_scenario(run.body_call, self.runner.scenario)
+                runner = Runner(scenario, self.runner.reuse)
                 found.append((path, Pair(before, old_run, after, run, lineage, runner)))
         return found
 

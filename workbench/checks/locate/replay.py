@@ -13,52 +13,18 @@ from torch import Tensor
 
 from workbench.checks.locate.pair import Pair, roots_of
 from workbench.checks.locate.symptoms import Symptom, difference_between
+from workbench.checks.rounding import judge_rounding
 from workbench.execution.execution import Execution
-from workbench.execution.float64 import Float64Region
-from workbench.execution.runner import borrow
+from workbench.execution.region import Region
 from workbench.graph.program import CALLS
 from workbench.graph.run import Run
+from workbench.results.reasons import Reason
 from workbench.tensors import rounding
-from workbench.tensors.comparison import equal, is_numeric, nonfinite_mismatch, same_shape
+from workbench.tensors.comparison import equal, is_numeric, same_shape
 from workbench.tensors.values import identity, is_inexact, leaves
 
-_GROSS = 0.05  # A distance that float32 rounding explains only under heavy cancellation.
-
-
-def judge_nodes(
-    new_value: Any, old_value: Any, new: tuple[Float64Region, str], old: tuple[Float64Region, str]
-) -> list[rounding.Judgement | None]:
-    """A judgement for each leaf that differs, or None where rounding is out of the question."""
-    (new_region, new_name), (old_region, old_name) = new, old
-    judgements: list[rounding.Judgement | None] = []
-    for index, (a, b) in enumerate(zip(leaves(new_value), leaves(old_value), strict=True)):
-        if equal(a, b):
-            continue
-        if (
-            not (rounding.can_round(a) and rounding.can_round(b))
-            or nonfinite_mismatch(a, b) is not None
-        ):
-            judgements.append(None)
-            continue
-
-        def old_leaf(shake: int, index: int = index) -> Any:
-            return leaves(old_region.value(old_name, shake))[index]
-
-        def new_leaf(shake: int, index: int = index) -> Any:
-            return leaves(new_region.value(new_name, shake))[index]
-
-        exact, precise_new = old_leaf(0), new_leaf(0)
-        if not (same_shape(exact, b) and same_shape(precise_new, a)):
-            judgements.append(None)
-            continue
-        reference = rounding.Reference(exact, old_leaf, old_region.coarsest_epsilon(old_name))
-        fair = not (new_region.is_approximate(new_name) or old_region.is_approximate(old_name))
-        judgements.append(rounding.judge(a, b, reference, precise_new if fair else None, new_leaf))
-    return judgements
-
-
-def all_rounding(judgements: Iterable[rounding.Judgement | None]) -> bool:
-    return all(judgement is not None and judgement.is_rounding for judgement in judgements)
+_FADED = 1024  # Epsilons. An inherited difference that is larger has not been made good.
+_SMALL_REGION = 32
 
 
 def take_numbers(execution: Execution, name: str, old_value: Any) -> None:
@@ -81,7 +47,10 @@ def _comparable(new: Any, old: Any) -> bool:
 
 
 class Replay:
-    """`is_pinned` picks differing nodes that take the old value anyway, to expose other faults."""
+    """One such run, with the nodes that agreed and those that diverged.
+
+    `is_pinned` picks differing nodes that take the old value anyway, to expose other faults.
+    """
 
     def __init__(self, pair: Pair, is_pinned: Callable[[str], bool]) -> None:
         self._pair, self._is_pinned = pair, is_pinned
@@ -93,27 +62,17 @@ class Replay:
         self._matched_old: set[str] = set()
         self._tainted: set[str] = set()
         self._judged: set[tuple[str, str]] = set()
-        placed = pair.runner.placement.program
-        self._old = Float64Region(
-            placed(pair.before), pair.before_run.steps, self._matched_old.__contains__
-        )
-        with pair.runner.execution(pair.after, pair.before_run) as execution:
-            self._execution = execution
-            self._new = Float64Region(execution.program, execution.steps, self.matched.__contains__)
-            for name in pair.after.nodes:
-                self._step(name)
-                pair.runner.on_node()
-            self.run: Run = execution.finish()
+        self.unchecked: list[Reason] = []
+        self._age: dict[str, int] = {}  # How many nodes ago a difference began.
+        self.run: Run = pair.runner.run(pair.after, pair.before_run, pair.lineage, self._step)
 
-    def _step(self, name: str) -> None:
-        pair, execution = self._pair, self._execution
-        step = execution.step(name)
-        if not step.has_value and name != pair.after.output:
-            borrow(execution, name, pair.before_run, pair.lineage)
-            step = execution.steps[name]
+    def _step(self, execution: Execution, name: str) -> None:
+        self._execution = execution
+        pair, step = self._pair, execution.steps[name]
         is_call = pair.after.nodes[name].op in CALLS
         sources = [*pair.after.calls[name].inputs, *step.writers]
         inherited = not self._tainted.isdisjoint(sources)
+        self._age[name] = max((self._age[s] + 1 for s in sources if s in self._tainted), default=0)
         olds = pair.counterparts(name) if step.has_value else []
         if olds and not self._match(name, step.value, olds, sources, is_call):
             if is_call and not inherited and self._is_pinned(name):
@@ -148,16 +107,34 @@ class Replay:
         return False
 
     def _may_have_come_back(self, name: str, old: str, apart: float, sources: list[str]) -> bool:
-        """An untouched node that merely passes a difference on is not worth a float64 run."""
-        if self._pair.changes.is_edited(name) or self._pair.lineage.same.get(name) != old:
-            return True
+        """A node that merely passes a difference on is not worth a float64 run.
+
+        This only saves time: a difference that reaches a result is judged there in any case.
+        """
         inherited = [self.diverged[source] for source in sources if source in self.diverged]
-        return not inherited or apart < min(max(inherited) / 4, _GROSS)
+        is_edited = self._pair.changes.is_edited(name) or self._pair.lineage.same.get(name) != old
+        if not inherited and self._age[name] <= _SMALL_REGION:
+            return True
+        values = leaves(self._pair.before_run.steps[old].value)
+        eps = max(map(rounding.epsilon_of, filter(rounding.can_round, values)), default=0.0)
+        if apart > min(_FADED * eps, 0.25):
+            return False
+        has_faded = apart < max(inherited, default=math.inf) / 4
+        return has_faded or (is_edited and self._age[name] <= _SMALL_REGION)
 
     def _is_rounding(self, name: str, old: str) -> bool:
+        pair, execution = self._pair, self._execution
         self._judged.add((name, old))
-        values = self._execution.steps[name].value, self._pair.before_run.steps[old].value
-        return all_rounding(judge_nodes(*values, (self._new, name), (self._old, old)))
+        before = pair.runner.placement.program(pair.before)
+        judgement = judge_rounding(
+            execution.steps[name].value,
+            pair.before_run.steps[old].value,
+            Region(execution.program, execution.steps, name, self.matched.__contains__),
+            Region(before, pair.before_run.steps, old, self._matched_old.__contains__),
+            pair.runner.scenario,
+        )
+        self.unchecked += judgement.unchecked
+        return judgement.is_rounding
 
     def _agree(self, name: str, old: str) -> None:
         self.matched[name] = old
@@ -178,7 +155,7 @@ class Replay:
 
     def still_shows(self, symptom: Symptom) -> bool:
         new, old = self._result(symptom), symptom.old
-        difference = difference_between(new.value, old.value)
+        difference = difference_between(new.value, old.value, has_formulas=True)
         if difference != "values" or new.node is None or old.node is None:
             return difference is not None
         whole = identity(self.run.steps[new.node].value) == identity(new.value)
@@ -225,5 +202,11 @@ def _distance(new: Any, old: Any) -> tuple[float, bool]:
     if not all(is_numeric(a) and is_numeric(b) for a, b in pairs):
         return math.inf, False
     distances = [(rounding.distance(a, b), b) for a, b in pairs]
-    plain = all(rounding.plainly_rounding(apart, b) for apart, b in distances)
+    sizes = [
+        (apart, rounding.epsilon_of(b) if rounding.can_round(b) else 0) for apart, b in distances
+    ]
+    plain = all(
+        eps and not rounding.is_half_precision(eps) and rounding.is_within("plain", apart, eps)
+        for apart, eps in sizes
+    )
     return max((apart for apart, _ in distances), default=0.0), plain

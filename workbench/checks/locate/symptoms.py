@@ -6,16 +6,15 @@ from typing import Any
 
 from workbench.graph.run import Result, Run, Slot
 from workbench.results.finding import Kind
+from workbench.tensors import rounding
 from workbench.tensors.comparison import (
     Tolerance,
     computable,
     equal,
     gap,
-    is_numeric,
     nonfinite_mismatch,
     numbers_of,
 )
-from workbench.tensors.rounding import distance, plainly_rounding
 from workbench.tensors.values import aspect, leaves, show_aspect
 
 
@@ -84,8 +83,13 @@ def paired_results(
     return pairs
 
 
-def difference_between(new: Any, old: Any, tolerance: Tolerance | None = None) -> Kind | None:
-    """The first kind of difference that applies, leaving out what is plainly rounding."""
+def difference_between(
+    new: Any, old: Any, tolerance: Tolerance | None = None, has_formulas: bool = False
+) -> Kind | None:
+    """The first kind of difference that applies, leaving out what is plainly rounding.
+
+    With `has_formulas`, both graphs are at hand, and nothing in half precision is plain.
+    """
     if new is old:
         return None
     for name in ("shape", "dtype"):
@@ -94,19 +98,22 @@ def difference_between(new: Any, old: Any, tolerance: Tolerance | None = None) -
     differing = [(a, b) for a, b in zip(leaves(new), leaves(old), strict=True) if not equal(a, b)]
     if any(nonfinite_mismatch(a, b) is not None for a, b in differing):
         return "nonfinite"
-    accepts = tolerance.accepts if tolerance else _is_plainly_rounding
+
+    def is_plain(a: Any, b: Any) -> bool:
+        is_coarse = rounding.can_round(b) and rounding.is_half_precision(rounding.epsilon_of(b))
+        return not (has_formulas and is_coarse) and rounding.is_near("plain", a, b)
+
+    accepts = tolerance.accepts if tolerance else is_plain
     return None if all(accepts(a, b) for a, b in differing) else "values"
 
 
-def _is_plainly_rounding(new: Any, old: Any) -> bool:
-    return is_numeric(new) and is_numeric(old) and plainly_rounding(distance(new, old), old)
-
-
 def symptoms_in(
-    pairs: Mapping[Slot, tuple[Result, Result]], tolerance: Tolerance | None
+    pairs: Mapping[Slot, tuple[Result, Result]],
+    tolerance: Tolerance | None,
+    has_formulas: bool = False,
 ) -> list[Symptom]:
     found = []
     for slot, (new, old) in pairs.items():
-        if difference := difference_between(new.value, old.value, tolerance):
+        if difference := difference_between(new.value, old.value, tolerance, has_formulas):
             found.append(Symptom(difference, slot, new, old))
     return found

@@ -1,8 +1,5 @@
 """From a backend's failure on the whole graph to findings at nodes."""
 
-import linecache
-import os
-import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,13 +7,15 @@ from workbench.checks.explain.explanation import Explanation, finding_at, listed
 from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import Symptom
 from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
-from workbench.engine.backends.trial import Outcome, beyond_rounding
-from workbench.errors import summarize
+from workbench.engine.backends.trial import differences
+from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
 from workbench.graph.changes import show_call
 from workbench.graph.places import is_user_file
 from workbench.graph.subgraph import Cutter
-from workbench.results.finding import Finding
+from workbench.recording.step import CompiledCall
+from workbench.results.finding import Finding, Kind
+from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import show_value
 
@@ -26,17 +25,14 @@ _FAILS_ALWAYS = f"{_NOT_LOCATED} the backend also fails on a graph of one `relu`
 _USE_THE_GRAPH = "check the function itself: it must compile whichever graph it is given"
 
 
-def raised(outcome: Outcome) -> Finding:
+def raised(outcome: CompiledCall) -> Finding:
     """A finding for the whole graph."""
     assert outcome.error is not None
     what = "the compiled graph" if outcome.compiled else "while compiling, the backend"
-    lines = [f"{what} raised {summarize(outcome.error)}"]
-    frames = traceback.extract_tb(outcome.error.__traceback__)
-    for frame in [frame for frame in frames if is_user_file(frame.filename)][:1]:
-        code = linecache.getline(frame.filename, frame.lineno or 0).strip()[:160]
-        place = f"in {frame.name}, {os.path.basename(frame.filename)}:{frame.lineno}"
-        lines.append(place + f": {code}" * bool(code))
-    return Finding("crash" if outcome.compiled else "pass_raised", "\n".join(lines))
+    own = [frame for frame in outcome.error.frames if is_user_file(frame.path)]
+    cause = "\n".join([f"{what} raised {outcome.error}", *map(str, own[:1])])
+    kind: Kind = "crash" if outcome.compiled else "pass_raised"
+    return Finding(kind, cause, detail=outcome.error.type_name, raised=outcome.error)
 
 
 def differing(symptoms: Sequence[Symptom]) -> Finding:
@@ -61,7 +57,7 @@ class Search:
         self._narrower, self._cutter = narrower, cutter
         self._runner, self._tolerance = runner, tolerance
 
-    def where_it_raises(self, outcome: Outcome) -> Finding:
+    def where_it_raises(self, outcome: CompiledCall) -> Finding:
         finding, units = raised(outcome), tuple(self._cutter.units)
         if not self._narrower.handles_any_graph():
             return _with_line(finding, _FAILS_ALWAYS, _USE_THE_GRAPH)
@@ -80,7 +76,7 @@ class Search:
         report = Report()
         if len(certain) < len(symptoms):
             reason = f"the backend draws other random numbers, so {listed(draws)} went unchecked"
-            report.unchecked.append(reason)
+            report.unchecked.append(Reason("random", reason))
         if self._narrower.handles_any_graph():
             units = tuple(unit for unit in self._cutter.units if unit not in draws)
             line, remedy = self._search(units, symptoms, report), ""
@@ -92,7 +88,9 @@ class Search:
             line = line or f"{_NOT_LOCATED} no subgraph differs when it is compiled by itself"
             report.findings.append(_with_line(differing(left), line, remedy))
         elif line and not report.findings:
-            report.unchecked.append(f"the rest could not be compared either: {line}")
+            report.unchecked.append(
+                Reason("random", f"the rest could not be compared either: {line}")
+            )
         return report
 
     def _search(self, units: Group, symptoms: Sequence[Symptom], report: Report) -> str:
@@ -124,15 +122,15 @@ class Search:
         possible = [s for s in symptoms if s.slot.kind != "output" or s.old.node in reached]
         if None in wrong or any(s.difference in ("shape", "dtype") for s in local):
             return possible
-        with self._runner.execution(program, run) as execution:
-            for name in program.nodes:
-                step = execution.step(name)
-                if name in wrong and step.has_value:
-                    execution.overwrite(name, [(step.value, wrong[name])])
-            results = execution.finish().results
+
+        def go_wrong(execution: Execution, name: str) -> None:
+            if name in wrong and execution.steps[name].has_value:
+                execution.overwrite(name, [(execution.steps[name].value, wrong[name])])
+
+        results = self._runner.run(program, run, hook=go_wrong).results
         shown = {s.slot: results[s.slot] for s in symptoms if s.slot in results}
         # One site of many may move the outputs by little, so any movement counts.
-        moved = {s.slot for s in beyond_rounding(shown, program, run, Tolerance(0, 0))}
+        moved = {s.slot for s in differences(shown, program, run, self._runner, Tolerance(0, 0))[0]}
         return [s for s in symptoms if s.slot in moved or s.slot not in results]
 
     def _wrong_result(
@@ -146,7 +144,7 @@ class Search:
         finding = _with_line(finding, f"there, {local.describe()}", finding.help)
         if not self._narrower.magnifies_rounding(group):
             return finding
-        report.unchecked.append("rounding flips some results, so they cannot be compared")
+        report.unchecked.append(ROUNDING_FLIPS)
         line = f"the backend only rounds {listed(group[:-1])} differently; `{name}` magnifies that"
         remedy = f"keep the inputs of `{name}` away from its steps, or compute them more precisely"
         return replace(_with_line(finding, line, remedy), severity="warning")
@@ -163,7 +161,7 @@ class Search:
         remedy = f"check how the backend handles {what}, or lower `{group[-1]}` to other operators"
         why = Explanation(related=list(group[:-1]), help=remedy)
         located = finding_at(finding.kind, program, group[-1], lines, why, sites)
-        return replace(located, slots=finding.slots)
+        return replace(located, slots=finding.slots, detail=finding.detail, raised=finding.raised)
 
 
 def _too_large(group: Group) -> str:

@@ -1,19 +1,20 @@
 """Finding the smallest subgraph that a backend gets wrong, and the others like it."""
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
 
 from workbench.checks.locate.symptoms import Symptom, difference_between
-from workbench.engine.backends.trial import Outcome, beyond_rounding, compile_and_call, results_of
+from workbench.engine.backends.trial import compile_and_call, differences, results_of
 from workbench.execution.runner import Runner
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.graph.subgraph import Cutter, Subgraph, whole
+from workbench.recording.step import CompiledCall
 from workbench.tensors.comparison import Tolerance
 
 MOST_UNITS = 12  # A larger subgraph says too little to name a node for.
@@ -26,7 +27,7 @@ class Trial:
     """A subgraph that was compiled by itself, and how its results differ from eager ones."""
 
     subgraph: Subgraph
-    outcome: Outcome
+    outcome: CompiledCall
     symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
 
     def node_of(self, symptom: Symptom) -> str | None:
@@ -55,12 +56,14 @@ class Narrower:
         self._trials: dict[Group, Trial] = {}
 
     def _reference(self, subgraph: Subgraph) -> Run:
-        return replace(self._runner, inputs=subgraph.inputs).run(subgraph.program, self._cutter.run)
+        return self._runner.but(calls=(subgraph.inputs,), rehearses=True).run(
+            subgraph.program, self._cutter.run
+        )
 
     def _try(self, subgraph: Subgraph) -> Trial:
         reference = self._reference(subgraph)
         if reference.crashes or not subgraph.results:
-            return Trial(subgraph, Outcome(), None)
+            return Trial(subgraph, CompiledCall(), None)
         outcome = compile_and_call(self._compile, subgraph, self._runner)
         results = None if outcome.error else results_of(outcome, reference)
         if results is None:
@@ -76,8 +79,9 @@ class Narrower:
                 and (slot.kind == "attribute" or subgraph.sources[int(slot.key)] in given)
             )
         }
-        placed = self._runner.placement.program(subgraph.program)
-        symptoms = beyond_rounding(results, placed, reference, self._tolerance)
+        symptoms, _ = differences(
+            results, subgraph.program, reference, self._runner, self._tolerance
+        )
         return Trial(subgraph, outcome, tuple(symptoms))
 
     def trial(self, group: Collection[str]) -> Trial:

@@ -1,7 +1,7 @@
-"""Compiling one graph, calling the result, and telling its rounding from wrong."""
+"""Compiling one graph, calling the result, and comparing that with an eager run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,40 +10,25 @@ import torch
 from torch import Tensor
 
 from workbench._torch import pytree
-from workbench.checks.locate.replay import all_rounding, judge_nodes
 from workbench.checks.locate.symptoms import Symptom, symptoms_in
-from workbench.execution.calls import surroundings
-from workbench.execution.float64 import Float64Region
+from workbench.checks.rounding import beyond_rounding
+from workbench.errors import Raised
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.runner import Runner
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
 from workbench.graph.run import Result, Run, Slot
 from workbench.graph.subgraph import Subgraph
-from workbench.tensors import rounding
+from workbench.recording.step import CompiledCall
+from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance, equal, is_numeric
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import identity, map_tensors
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What came of compiling a graph and calling the result once."""
-
-    outputs: tuple[Any, ...] = ()
-    state: Mapping[Slot, Any] = field(default_factory=dict)  # Inputs and attributes afterwards.
-    error: BaseException | None = None
-    compiled: bool = True
-
-    @property
-    def failure(self) -> tuple[bool, type] | None:
-        """Equal for outcomes that raise in the same way, and None if nothing raised."""
-        return None if self.error is None else (self.compiled, type(self.error))
+from workbench.tensors.values import map_tensors
 
 
 def compile_and_call(
     compile_function: Callable[..., Any], subgraph: Subgraph, runner: Runner
-) -> Outcome:
+) -> CompiledCall:
     """The backend gets copies of everything, and may ruin them."""
     bare = Program(subgraph.program.module)
     for _, body in bare.walk():
@@ -53,17 +38,17 @@ def compile_and_call(
     examples, given = (map_tensors(_lender(), list(subgraph.inputs.values)) for _ in range(2))
     compiled = None
     try:
-        with surroundings(runner.device, runner.seed, None):
+        with runner.scenario.entered():
             call = partial(compile_function, module, examples)
             compiled = _callable(guarded(Site("whole", "compiling"), (), call))
-        with surroundings(runner.device, runner.seed, None):
+        with runner.scenario.entered():
             site = Site("whole", "the compiled graph")
             returned = guarded(site, (), partial(compiled, *given))
             outputs = tuple(_own(leaf, runner.device) for leaf in pytree.tree_leaves(returned))
     except (Exception, SystemExit) as error:
-        return Outcome(error=error, compiled=compiled is not None)
+        return CompiledCall(error=Raised.of(error), compiled=compiled is not None)
     state = {Slot("input", index): value for index, value in enumerate(given)}
-    return Outcome(outputs, state | {Slot("attribute", p): t for p, t in attributes.items()})
+    return CompiledCall(outputs, state | {Slot("attribute", p): t for p, t in attributes.items()})
 
 
 def _lender() -> Callable[[Tensor], Tensor]:
@@ -85,7 +70,7 @@ def _own(value: Any, device: torch.device) -> Any:
     return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def results_of(outcome: Outcome, reference: Run) -> dict[Slot, Result] | None:
+def results_of(outcome: CompiledCall, reference: Run) -> dict[Slot, Result] | None:
     """An outcome under the slots of an eager run. None if the outputs are too many or too few."""
     slots = list(reference.outputs)
     if len(outcome.outputs) != len(slots):
@@ -108,25 +93,17 @@ def results_of(outcome: Outcome, reference: Run) -> dict[Slot, Result] | None:
     return results
 
 
-def beyond_rounding(
-    results: Mapping[Slot, Result], program: Program, reference: Run, tolerance: Tolerance | None
-) -> list[Symptom]:
+def differences(
+    results: Mapping[Slot, Result],
+    program: Program,
+    reference: Run,
+    runner: Runner,
+    tolerance: Tolerance | None,
+) -> tuple[list[Symptom], list[Reason]]:
     """Strides and aliasing are not compared: a runtime lays out its own buffers."""
     pairs = {slot: (new, reference.results[slot]) for slot, new in results.items()}
-    precise = Float64Region(program, reference.steps, lambda _: False)
-    return [
-        symptom
-        for symptom in symptoms_in(pairs, tolerance)
-        if tolerance or not _is_rounding(symptom, reference, precise)
-    ]
-
-
-def _is_rounding(symptom: Symptom, reference: Run, precise: Float64Region) -> bool:
-    name, new, old = symptom.old.node, symptom.new.value, symptom.old.value
-    if symptom.difference != "values" or name is None or not rounding.can_round(old):
-        return False
-    if identity(reference.steps[name].value) == identity(old):
-        return all_rounding(judge_nodes(new, old, (precise, name), (precise, name)))
-    # What is written in parts has no one node to compute again, so take one step's noise.
-    epsilon = rounding.epsilon_of(old)
-    return rounding.distance(new, old) <= rounding.limits_for(epsilon).accuracy * epsilon / 4
+    symptoms = symptoms_in(pairs, tolerance)
+    if tolerance:
+        return symptoms, []
+    placed = runner.placement.program(program)
+    return beyond_rounding(symptoms, placed, reference, runner.scenario, is_old=True)

@@ -1,7 +1,6 @@
 """`debug_compile`: from a model to one `Lowering` for each graph of a real `torch.compile`."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -113,12 +112,11 @@ def debug_compile(
             reuse,
             progress,
         )
-        with _without_autocast():
-            graphs = CompiledGraphs(
-                (f"graph {number}, {part}".removesuffix(", "), lowering)
-                for number, record in enumerate(records, 1)
-                for part, lowering in builder.lowerings(record)
-            )
+        graphs = CompiledGraphs(
+            (f"graph {number}, {part}".removesuffix(", "), lowering)
+            for number, record in enumerate(records, 1)
+            for part, lowering in builder.lowerings(record)
+        )
     _require_results(graphs, error)
     return graphs
 
@@ -136,7 +134,7 @@ def _resolve(model: Any) -> tuple[Callable[..., Any], nn.Module]:
 
 
 class _Caller:
-    """Calls the model on copies of the inputs, and leaves no mark on it."""
+    """A caller of the model, on copies of the inputs, that leaves no mark on it."""
 
     def __init__(self, guard: Guard, holder: nn.Module, arguments: Any) -> None:
         self._guard, self._arguments = guard, arguments
@@ -169,14 +167,6 @@ def _run_backward(output: Any, leaves: list[Tensor]) -> None:
         )
     weights = [torch.randn_like(tensor) for tensor in outputs]
     torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
-
-
-@contextlib.contextmanager
-def _without_autocast() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
 
 
 def _require_results(graphs: CompiledGraphs, error: Exception | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from workbench.integrations.inductor import internals, overrides
-from workbench.recording.recorder import Recorder
+from workbench.integrations.inductor.recorder import InductorRecorder
 
 _Original = Callable[..., Any]
 
@@ -20,7 +20,7 @@ _Original = Callable[..., Any]
 class _Position:
     """Where one thread is in the compile of one graph."""
 
-    recorder: Recorder
+    recorder: InductorRecorder
     phase: str | None = None
     observer: Any = None  # The outermost one that is open. Those inside it are part of its pass.
     function: Any = None  # The pass that an observer is about to call.
@@ -45,6 +45,8 @@ def _stage_name(phase: str, label: str, function: Any) -> str:
 
 
 class Hooks:
+    """The patches through which Inductor's passes are seen."""
+
     def __init__(self, api: SimpleNamespace) -> None:
         self._api, self._local = api, threading.local()
         self.stand_ins: dict[Any, Any] = {}  # For the targets of lowering patterns.
@@ -66,7 +68,7 @@ class Hooks:
             yield
 
     @contextlib.contextmanager
-    def following(self, recorder: Recorder | None) -> Iterator[None]:
+    def following(self, recorder: InductorRecorder | None) -> Iterator[None]:
         outer, self._local.at = self._at, recorder and _Position(recorder)
         try:
             yield
@@ -104,7 +106,7 @@ class Hooks:
         at.recorder.doing = "aot_autograd" if phase == "pre_grad" else f"after_{phase}"
         return result
 
-    def _begin(self, recorder: Recorder, phase: str, module: GraphModule) -> bool:
+    def _begin(self, recorder: InductorRecorder, phase: str, module: GraphModule) -> bool:
         """False for a body that is compiled by itself."""
         with self.recording():
             is_traced = any("desc" in node.meta for node in module.graph.find_nodes(op="output"))

@@ -19,13 +19,15 @@ from torch.fx.graph import CodeGen
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
-from workbench.recording.recorder import Frame, Level
+from workbench.recording.recorder import Frame
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Interface:
+    """The inputs and outputs that all frames of a graph are given."""
+
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
     # Outputs that the caller gets as a view of a written input: its position, and the view.
@@ -47,6 +49,8 @@ def output_descriptions(module: GraphModule) -> list[Any]:
 
 
 class Adapter:
+    """The way from a frame to a program that runs eagerly, with a given interface."""
+
     def __init__(self, api: SimpleNamespace, stand_ins: Mapping[Any, Any]) -> None:
         self._api, self._stand_ins = api, stand_ins
 
@@ -100,7 +104,7 @@ class Adapter:
         _under_autocast(module.graph, autocast or {})
         return snapshot(module, lambda tensor: tensor)
 
-    def _make_runnable(self, graph: Graph, level: Level) -> None:
+    def _make_runnable(self, graph: Graph, level: str) -> None:
         graph.set_codegen(CodeGen())
         for node in graph.nodes:
             if node.op == "call_function" and node.target in self._stand_ins:

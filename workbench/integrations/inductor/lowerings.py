@@ -10,15 +10,13 @@ from torch import Tensor
 
 from workbench.api.lowering import Lowering
 from workbench.checks.explain.explanation import listed
-from workbench.engine.backends.trial import Outcome
-from workbench.engine.judge import Evaluator, given_stage
 from workbench.engine.pipeline import Pipeline
-from workbench.execution.placement import Placement
 from workbench.execution.runner import Runner
+from workbench.execution.scenario import Scenario
+from workbench.graph.dialects import is_stand_in
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.integrations.inductor import overrides
 from workbench.integrations.inductor.interface import (
     Adapter,
     Interface,
@@ -26,26 +24,27 @@ from workbench.integrations.inductor.interface import (
     output_descriptions,
 )
 from workbench.integrations.inductor.session import Autocast, Compile
-from workbench.investigate.deep_checks import DeepChecks
+from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.recording.backend import Backend
-from workbench.recording.passes.apply import Application
-from workbench.recording.passes.conventions import Pass, Repeat
-from workbench.recording.recorder import Frame
-from workbench.recording.step import RecordedPass
-from workbench.results.stage import StageRecord
+from workbench.recording.recorder import Frame, Recorded
+from workbench.recording.step import CompiledCall, Eager, Policy, Step, StepSource
+from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import is_plain, storage_id, tensors_in
 
-Start = tuple[Evaluator, StageRecord]
+_WATCHED = Policy(is_builtin=True, is_repeatable=False)  # Inductor refreshes its own metadata.
 _NO_BACKWARD = "only the forward graph is checked; pass gradients=True for the backward one"
-_OTHER_INPUTS = (
+_OTHER_INPUTS = Reason(
+    "not_convertible",
     "AOTAutograd gives the graph other inputs or outputs, so its tracing is not checked, and the "
-    "next lowering goes on from its result"
+    "next lowering goes on from its result",
 )
 
 
 @dataclass(frozen=True)
 class Builder:
+    """The maker of lowerings from what one compile left."""
+
     adapter: Adapter
     kernels: Callable[..., Any]
     tolerance: Tolerance | None
@@ -58,10 +57,11 @@ class Builder:
         early = [frame for frame in frames if frame.level == "dynamo"]
         late = frames[len(early) :]
         outcome = _outcome(record, "dynamo")
-        start = self._start(early[0], call.inputs, None, call.autocast)
-        first = start[1]
-        if any(frame.level == "joint" for frame in late) and "backward" not in record.calls:
-            first.notes += (_NO_BACKWARD,)
+        no_backward = any(f.level == "joint" for f in late) and "backward" not in record.calls
+        start = self._start(
+            early[0], call.inputs, None, call.autocast, (_NO_BACKWARD,) * no_backward
+        )
+        first = start.stages[0]
         assert first.run is not None
         count = len(first.run.outputs) + len(first.run.blocked)
         interface = self.adapter.plain_interface(early[-1].module, count, _views(first.run))
@@ -69,7 +69,7 @@ class Builder:
         if all(self.adapter.fits(module, interface) for module in starts):
             yield "", self._finish(start, frames, interface, call.autocast, outcome)
         else:
-            first.unchecked += (_OTHER_INPUTS,)
+            start = replace(start, judged=(first.doubted(_OTHER_INPUTS),))
             if "forward" in record.calls:
                 yield "before AOTAutograd", self._finish(start, early, None, call.autocast, None)
                 yield "after AOTAutograd", self._inner(record, late)
@@ -125,25 +125,26 @@ class Builder:
         values: Sequence[Any],
         interface: Interface | None,
         autocast: Autocast | None = None,
-    ) -> Start:
+        notes: tuple[str, ...] = (),
+    ) -> Pipeline:
         program = self.adapter.program(frame, interface, autocast)
         devices = [tensor.device for tensor in tensors_in(list(values))]
         device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         inputs = Inputs(tuple(values), tuple(program.placeholders))
-        runner = Runner(Placement(device, device), inputs, self.reuse)
-        return given_stage(program, runner, self.tolerance)
+        runner = Runner(Scenario((inputs,), device, device, autocast=()), self.reuse)
+        step = Step("trace", program, policy=_WATCHED, notes=notes)
+        return Pipeline.start(step, runner, Eager(), self.tolerance)
 
     def _finish(
         self,
-        start: Start,
+        start: Pipeline,
         frames: Sequence[Frame],
         interface: Interface | None,
         autocast: Autocast | None,
-        outcome: Outcome | None,
+        outcome: CompiledCall | None,
     ) -> Lowering:
-        evaluator, first = start
-        program = first.program
-        steps: list[Pass | Repeat] = []
+        program = start.stages[0].program
+        steps: list[StepSource] = []
         for before, frame in pairwise(frames):
             given = program
             if frame.module is not before.module and frame.level == "dynamo":
@@ -152,38 +153,30 @@ class Builder:
                 program = self.adapter.program(frame, interface)
             steps.append(_step(frame, given, program))
         if outcome is not None and frames[-1].error is None:
-            steps.append(Backend("inductor", self.kernels, "module", known={program: outcome}))
-        return Lowering(Pipeline(evaluator, (first,)), DeepChecks(), self.progress, steps).resume()
+            steps.append(Backend("inductor", self.kernels, {program: outcome}))
+        return Lowering(CheckedPipeline(start), steps, self.progress).resume()
 
 
-def _outcome(record: Compile, key: str) -> Outcome:
+def _outcome(record: Compile, key: str) -> CompiledCall:
     error = record.errors.get(key)
-    return Outcome(error=error, compiled=False) if error else record.calls[key].outcome
+    return CompiledCall(error=error, compiled=False) if error else record.calls[key].outcome
 
 
-def _step(frame: Frame, given: Program, program: Program) -> RecordedPass:
-    application = Application(
-        None if frame.error else program, dict(frame.evidence), frame.error, seconds=frame.seconds
-    )
+def _step(frame: Frame, given: Program, program: Program) -> Recorded:
     lowered = [
         name
         for name, node in program.nodes.items()
-        if overrides.is_stand_in(node.target) and name not in given.nodes
+        if is_stand_in(node.target) and name not in given.nodes
     ]
     reason = (
         f"{listed(lowered)} can run only as generated code, which the last stage checks; until "
         "then, the replaced nodes run"
     )
-    return RecordedPass(
-        frame.name,
-        None,
-        "module",
-        is_builtin=True,  # Inductor refreshes metadata when it needs to.
-        given=given,
-        application=application,
-        unchecked=(reason,) * bool(lowered),
-        # Code generation gives each output the strides that it was traced with.
-        excused=() if frame.level == "dynamo" else ("layout",),
+    # Code generation gives each output the strides that it was traced with.
+    policy = _WATCHED if frame.level == "dynamo" else replace(_WATCHED, excused=("layout",))
+    unchecked = (Reason("opaque", reason),) * bool(lowered)
+    return Recorded(
+        frame.name, policy=policy, frame=frame, given=given, program=program, unchecked=unchecked
     )
 
 

@@ -1,4 +1,4 @@
-"""How Inductor's own nodes run eagerly, and which of them cannot."""
+"""Running the nodes that Inductor's lowering patterns leave, by way of those that they replace."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,36 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from workbench.graph.overrides import Override, add_rule
 from workbench.tensors.values import leaves
-
-_OWN_GENERATOR = ("prims.inductor_random", "prims.inductor_randint")
-
-
-def _unpacked_linear(x: Tensor, _packed: Tensor, weight: Tensor, bias: Any, _rows: int) -> Tensor:
-    return torch.nn.functional.linear(x, weight, bias)
-
-
-def _override_of(node: Node) -> Override | None:
-    if is_lowering_function(node.target) and not is_stand_in(node.target):
-        return Override("it works on Inductor's own representation, not on tensors")
-    name = str(getattr(node.target, "overloadpacket", node.target))
-    if name in _OWN_GENERATOR:
-        return Override("it draws from Inductor's own generator, unless fallback_random is on")
-    if name == "mkl._mkl_linear":  # Its kernel crashes on a copy of the packed weight.
-        return Override("linear with the unpacked weight", _unpacked_linear)
-    return None
-
-
-add_rule(_override_of)
-
-
-def is_lowering_function(target: Any) -> bool:
-    return hasattr(target, "_inductor_lowering_function")
-
-
-def is_stand_in(target: Any) -> bool:
-    return hasattr(target, "replaced_nodes")
 
 
 def replaced_nodes(match: Any) -> GraphModule | None:

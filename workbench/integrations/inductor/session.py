@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from workbench.engine.backends.trial import Outcome
+from workbench.errors import Raised
 from workbench.execution.randomness import seeded
+from workbench.execution.scenario import current_autocast
 from workbench.graph.modules import copy_module
 from workbench.graph.program import CALLS
 from workbench.graph.run import Slot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.hooks import Hooks
+from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.recording.capture.guard import Guard
-from workbench.recording.recorder import Recorder
+from workbench.recording.step import CompiledCall
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors, tensors_in
 
@@ -31,20 +33,22 @@ class Call:
 
     inputs: tuple[Any, ...]
     autocast: Autocast
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: CompiledCall = field(default_factory=CompiledCall)
 
 
 @dataclass
 class Compile:
     """One graph of Dynamo's. `calls` has the keys "dynamo", "forward" and "backward"."""
 
-    forward: Recorder
-    backward: Recorder | None = None
+    forward: InductorRecorder
+    backward: InductorRecorder | None = None
     calls: dict[str, Call] = field(default_factory=dict)
-    errors: dict[str, BaseException] = field(default_factory=dict)  # From code generation.
+    errors: dict[str, Raised] = field(default_factory=dict)  # From code generation.
 
 
 class Session:
+    """One watched `torch.compile`, with each graph that it compiles."""
+
     def __init__(
         self, api: SimpleNamespace, config: Mapping[str, Any], guard: Guard, gradients: bool
     ) -> None:
@@ -55,7 +59,7 @@ class Session:
 
     def backend(self, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         with self.hooks.recording():
-            record = Compile(Recorder(module, "dynamo"))
+            record = Compile(InductorRecorder(module, "dynamo"))
         eager = _eager(record.forward)
         try:
             with (
@@ -79,7 +83,7 @@ class Session:
 
         return call
 
-    def _require_hooks(self, recorder: Recorder) -> None:
+    def _require_hooks(self, recorder: InductorRecorder) -> None:
         """Passes that ran unseen, as in another process, must not pass for a clean compile."""
         has_calls = any(node.op in CALLS for node in recorder.root.graph.nodes)
         if has_calls and "post_grad" not in recorder.phases:
@@ -101,7 +105,9 @@ class Session:
 
     def _compile_backward(self, record: Compile, module: GraphModule, *args: Any, **kw: Any) -> Any:
         with self.hooks.recording():
-            recorder = record.backward = Recorder(module, "backward") if self._gradients else None
+            recorder = record.backward = (
+                InductorRecorder(module, "backward") if self._gradients else None
+            )
         with (
             self.hooks.following(recorder),
             self._api.config.patch(self._config),
@@ -145,19 +151,19 @@ class Session:
             for t in tensors_in(inputs)
             if t.requires_grad and t.is_leaf and key == "dynamo"
         }
-        call = record.calls[key] = Call(self._copy(inputs), _autocast())
+        call = record.calls[key] = Call(self._copy(inputs), dict(current_autocast()))
         try:
             with seeded(devices):
                 outputs = run()
         except Exception as error:
-            call.outcome = Outcome(error=error)
+            call.outcome = CompiledCall(error=Raised.of(error))
             if eager is None:
                 raise
             return eager(*inputs)
         # A backward graph may use its saved inputs as scratch space.
         after = () if key == "backward" else self._copy(inputs)
         state = {Slot("input", index): value for index, value in enumerate(after)}
-        call.outcome = Outcome(map_tensors(_copier(Tensor.clone), tuple(outputs)), state)
+        call.outcome = CompiledCall(map_tensors(_copier(Tensor.clone), tuple(outputs)), state)
         return outputs
 
     def _copy(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -175,12 +181,7 @@ def _copier(copy_storage: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tens
     return lambda tensor: copy(tensor.detach())
 
 
-def _autocast() -> Autocast:
-    kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-
-
-def _eager(recorder: Recorder) -> Callable[..., Any]:
+def _eager(recorder: InductorRecorder) -> Callable[..., Any]:
     """The graph as it was before any pass."""
 
     def call(*inputs: Any) -> Any:
@@ -190,9 +191,11 @@ def _eager(recorder: Recorder) -> Callable[..., Any]:
     return call
 
 
-def _note_failure(record: Compile, recorder: Recorder, key: str, error: BaseException) -> None:
+def _note_failure(
+    record: Compile, recorder: InductorRecorder, key: str, error: BaseException
+) -> None:
     error = internals.innermost(error)
     if "post_grad" in recorder.phases:
-        record.errors[key] = error
+        record.errors[key] = Raised.of(error)
     else:
         recorder.fail(error)

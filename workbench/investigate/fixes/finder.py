@@ -6,17 +6,16 @@ from typing import Literal
 
 from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Named, Pipeline
+from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import Evidence
+from workbench.graph.lineage import Evidence, lineage_between
 from workbench.graph.matching import match
 from workbench.graph.program import Program
-from workbench.investigate.deep_checks import DeepChecks
+from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.candidates import candidate_ladders
-from workbench.investigate.fixes.proof import Prover, Trial, patched
-from workbench.recording.passes.conventions import Pass
-from workbench.recording.step import RecordedPass
+from workbench.investigate.fixes.proof import Attempt, Prover, patched
+from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord, lineage_between
 
 Scope = Literal["sites", "move", "skip"]
 _MOST_MOVES, _MOST_HIDDEN = 6, 64
@@ -24,10 +23,12 @@ _MOST_MOVES, _MOST_HIDDEN = 6, 64
 
 @dataclass(frozen=True)
 class Proven:
+    """A pipeline that a rerun found free of the finding."""
+
     description: str
     scope: Scope
-    steps: tuple[Pass, ...]
-    in_place_of: tuple[Pass, ...]
+    steps: tuple[StepSource, ...]
+    in_place_of: tuple[StepSource, ...]
     changes: Changes  # From the faulty graph to the one that takes its place.
     remaining: tuple[Finding, ...]  # Errors of other passes, which were there before.
     drift: float | None
@@ -39,25 +40,27 @@ class Proven:
 
 
 @dataclass
-class Outcome:
+class FoundFixes:
+    """The candidates that held, and those that did not."""
+
     proven: list[Proven] = field(default_factory=list)
     rejected: list[tuple[str, str]] = field(default_factory=list)  # What was tried, and why not.
 
 
 def find_fixes(
-    pipeline: Pipeline, deep: DeepChecks, finding: Finding | None, tick: Callable[[], None]
-) -> Outcome:
+    checked: CheckedPipeline, finding: Finding | None, tick: Callable[[], None]
+) -> FoundFixes:
     if finding is None:
-        return Outcome()
-    if obstacle := _obstacle(pipeline, finding):
-        return Outcome(rejected=[("change the pipeline", obstacle)])
-    return _Search(pipeline, deep, finding, tick).run()
+        return FoundFixes()
+    if obstacle := _obstacle(checked.pipeline, finding):
+        return FoundFixes(rejected=[("change the pipeline", obstacle)])
+    return _Search(checked, finding, tick).run()
 
 
 def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
-    if any(isinstance(step, RecordedPass) for step in pipeline.steps):
+    if not all(step.policy.is_repeatable for step in pipeline.steps):
         return "these passes were recorded inside a compiler, and cannot be run again"
-    if finding.stage_index >= len(pipeline.graphs.records):
+    if finding.stage_index >= len(pipeline.graphs.stages):
         return f"`{finding.stage}` is a backend, and no edit of a pass reaches into it"
     if pipeline.is_builtin(finding.stage_index):
         return f"`{finding.stage}` is torch's work, not one of your passes"
@@ -65,24 +68,27 @@ def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
 
 
 class _Search:
+    """The search for fixes of one finding."""
+
     def __init__(
-        self, pipeline: Pipeline, deep: DeepChecks, finding: Finding, tick: Callable[[], None]
+        self, checked: CheckedPipeline, finding: Finding, tick: Callable[[], None]
     ) -> None:
-        self._pipeline, self._deep, self._finding = pipeline, deep, finding
-        self._index, self._step = finding.stage_index, pipeline.steps[finding.stage_index - 1]
+        pipeline = self._pipeline = checked.pipeline
+        self._checked, self._finding = checked, finding
+        self._index, self._step = finding.stage_index, pipeline.sources[finding.stage_index - 1]
         # A fix is for the pass: it would be no use to fix one of its errors and leave another.
         self._targets = [
             other
-            for other in pipeline.findings
+            for other in checked.findings
             if other == finding or (other.stage == finding.stage and other.severity == "error")
         ]
-        self._given = pipeline.records[self._index - 1].program.exported
-        self._prover = Prover(pipeline, deep, self._targets, tick)
-        self._outcome = Outcome()
+        self._given = pipeline.stages[self._index - 1].program.exported
+        self._prover = Prover(checked, self._targets, tick)
+        self._outcome = FoundFixes()
 
-    def run(self) -> Outcome:
+    def run(self) -> FoundFixes:
         if self._finding.kind != "pass_raised":
-            changes = self._deep.showing(self._finding, self._pipeline).changes(self._index)
+            changes = self._checked.showing(self._finding).changes(self._index)
             for ladder in candidate_ladders(self._targets, changes):
                 steps = (
                     (c.description, patched(self._step, self._given, c.repairs)) for c in ladder
@@ -96,7 +102,9 @@ class _Search:
         self._outcome.proven.sort(key=lambda fix: (order.index(fix.scope), fix.size))
         return self._outcome
 
-    def _in_place(self, words: str, instead: Pass | None) -> Iterator[tuple[str, list[Named]]]:
+    def _in_place(
+        self, words: str, instead: StepSource | None
+    ) -> Iterator[tuple[str, list[Named]]]:
         """A pass that runs again later would bring its fault back, so those runs may follow."""
         named = self._pipeline.named
         again = [i for i, (_, step) in enumerate(named) if step.function is self._step.function]
@@ -106,7 +114,7 @@ class _Search:
             yield words + more * (len(positions) > 1), [(n, step) for n, step in steps if step]
 
     def _moves(self) -> Iterator[tuple[str, list[Named]]]:
-        records, index = self._pipeline.graphs.records, self._index
+        records, index = self._pipeline.graphs.stages, self._index
         others = [r for r in records if r.changed and not self._pipeline.is_builtin(r.index)]
         others = sorted((r for r in others if r.index != index), key=lambda r: abs(r.index - index))
         ends = (
@@ -121,17 +129,17 @@ class _Search:
             yield f"move `{self._finding.stage}` {side} `{other.name}`", named
 
     def _hide_nodes(self) -> None:
-        """Keep from the pass each node that it trips over, until it gets through."""
+        """Hide the nodes that make the pass raise, until it gets through."""
         hidden: list[str] = []
         before = self._pipeline.up_to(self._index - 1)
-        record, step = self._pipeline.records[self._index], self._step
+        record, step = self._pipeline.stages[self._index], self._step
         while len(hidden) < _MOST_HIDDEN:
             fresh = [name for name in _tripping_nodes(record, before) if name not in hidden]
             if not fresh:
                 break
             hidden += fresh
             step = patched(self._step, self._given, hidden=hidden)
-            record = before.then(step, self._finding.stage).records[-1]
+            record = before.then(step, self._finding.stage).stages[-1]
         if hidden:
             words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"
             self._first_proven("sites", self._in_place(words, step))
@@ -139,7 +147,7 @@ class _Search:
     def _first_proven(self, scope: Scope, options: Iterable[tuple[str, list[Named]]]) -> None:
         for description, passes in options:
             trial = self._prover.attempt(passes)
-            stage = next((r for r in trial.pipeline.records if r.name == self._finding.stage), None)
+            stage = next((r for r in trial.checked.stages if r.name == self._finding.stage), None)
             objection = trial.objection
             if not objection and scope == "move" and stage and not stage.changed:
                 objection = "there it does nothing, as if it were skipped"
@@ -151,9 +159,9 @@ class _Search:
             self._outcome.rejected.append((description, objection))
 
     def _proven(
-        self, description: str, scope: Scope, trial: Trial, stage: StageRecord | None
+        self, description: str, scope: Scope, trial: Attempt, stage: JudgedStage | None
     ) -> Proven:
-        old, new, index = self._pipeline.records, trial.pipeline.records, self._index
+        old, new, index = self._pipeline.stages, trial.checked.stages, self._index
         if stage is None:
             faulty, fixed = old[index], old[index - 1]
             lineage = old[index].lineage.reversed()
@@ -168,19 +176,19 @@ class _Search:
         return Proven(
             description + ", and refresh the metadata" * bool(trial.refreshed),
             scope,
-            trial.pipeline.steps,
-            self._pipeline.steps,
+            trial.checked.pipeline.sources,
+            self._pipeline.sources,
             Changes(Side(faulty.program), Side(fixed.program), lineage),
-            tuple(f for f in trial.pipeline.findings if f.severity == "error"),
-            new[-1].drift,
-            tuple(record.name for record in new if record.unchecked),
+            tuple(f for f in trial.checked.findings if f.severity == "error"),
+            new[-1].result.drift,
+            tuple(record.name for record in new if record.result.unchecked),
         )
 
 
-def _tripping_nodes(record: StageRecord, before: Pipeline) -> list[str]:
+def _tripping_nodes(record: JudgedStage, before: Pipeline) -> list[str]:
     own = [f.finding for f in record.faults if f.finding.stage_index == record.index]
     sites = [site for f in own if f.kind in ("pass_raised", "malformed") for site in f.sites]
-    nodes = before.records[-1].program.nodes
+    nodes = before.stages[-1].program.nodes
     olds = [record.lineage.origins.get(site, "") for site in sites]
     return [old for old in dict.fromkeys(olds) if old in nodes and nodes[old].op == "call_function"]
 

@@ -16,7 +16,7 @@ _PARAMETERS = {"module": "gm", "graph": "graph", "program": "ep", None: "subject
 
 
 class _Hidden:
-    """Stands in for an operator, so that no pattern matches its node."""
+    """A stand-in for an operator, so that no pattern matches its node."""
 
     def __init__(self, target: Any) -> None:
         self.target, self.__name__ = target, "hidden"
@@ -26,7 +26,7 @@ class _Hidden:
 
 
 class PatchedPass:
-    """Keeps the name and the convention of the pass, and needs no workbench call around it.
+    """A pass with repairs. It keeps the name and convention, and works outside the workbench.
 
     The pass does not get to see the `hidden` nodes, and the `repairs` are applied to its result.
     """

@@ -6,24 +6,26 @@ from itertools import pairwise
 
 from torch.export import ExportedProgram
 
-from workbench.engine.pipeline import Named, Pipeline
+from workbench.engine.pipeline import Named
 from workbench.errors import WorkbenchError
-from workbench.investigate.deep_checks import DeepChecks
+from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.patched import PatchedPass
 from workbench.investigate.fixes.surgery import Repair, refresh_metadata
 from workbench.recording.passes.conventions import Pass
+from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 
 _STAYS = "the finding stays"
 
 
 def patched(
-    step: Pass,
+    step: StepSource,
     given: ExportedProgram | None,
     repairs: Sequence[Repair] = (),
     hidden: Sequence[str] = (),
 ) -> Pass:
     """`given` is the program that the pass got, for one that is built from it or holds it."""
+    assert isinstance(step, Pass)
     inner = step
     if isinstance(earlier := step.function, PatchedPass):
         inner = earlier.step
@@ -32,30 +34,29 @@ def patched(
 
 
 @dataclass(frozen=True)
-class Trial:
-    pipeline: Pipeline
+class Attempt:
+    """A changed pipeline, and what speaks against it."""
+
+    checked: CheckedPipeline
     new: tuple[Finding, ...] = ()  # Findings that the fix should not leave or bring.
     objection: str = ""
     refreshed: frozenset[str] = frozenset()  # Passes that also need their metadata refreshed.
 
 
 class Prover:
+    """The test of whether a changed pipeline is rid of some findings, and has no new ones."""
+
     def __init__(
-        self,
-        pipeline: Pipeline,
-        deep: DeepChecks,
-        targets: Sequence[Finding],
-        tick: Callable[[], None],
+        self, checked: CheckedPipeline, targets: Sequence[Finding], tick: Callable[[], None]
     ) -> None:
-        self._pipeline, self._deep, self._tick = pipeline, deep, tick
-        self._first = targets[0]
+        self._checked, self._tick, self._first = checked, tick, targets[0]
         self._targets = {_sort(finding) for finding in targets}
-        others = [finding for finding in pipeline.findings if finding not in targets]
+        others = [finding for finding in checked.findings if finding not in targets]
         self._known = {_sort(finding) for finding in others} - self._targets
         self._known_errors = {_sort(f) for f in others if f.severity == "error"}
-        self._stages = {record.name: record for record in pipeline.records}
+        self._stages = {stage.name: stage for stage in checked.stages}
 
-    def attempt(self, passes: Sequence[Named]) -> Trial:
+    def attempt(self, passes: Sequence[Named]) -> Attempt:
         """Metadata that is stale only because of the repair is refreshed as part of it."""
         refreshed: set[str] = set()
         while True:
@@ -68,40 +69,40 @@ class Prover:
             ):
                 return replace(trial, refreshed=frozenset(refreshed))
             refreshed |= stale
-            given = {b.name: a.program.exported for a, b in pairwise(trial.pipeline.records)}
+            given = {b.name: a.program.exported for a, b in pairwise(trial.checked.stages)}
             passes = [
                 (name, patched(step, given[name], [refresh_metadata]) if name in stale else step)
                 for name, step in passes
             ]
 
-    def _run(self, passes: Sequence[Named]) -> Trial:
+    def _run(self, passes: Sequence[Named]) -> Attempt:
         self._tick()
-        same = [a[1] is b[1] for a, b in zip(self._pipeline.named, passes, strict=False)]
+        pipeline, at = self._checked.pipeline, self._checked.at
+        same = [a[1] is b[1] for a, b in zip(pipeline.named, passes, strict=False)]
         shared = [*same, False].index(False)
-        pipeline = self._pipeline.up_to(shared)
-        for name, step in passes[shared:]:
+        pipeline = pipeline.up_to(shared)
+        for name, source in passes[shared:]:
             try:
-                pipeline = pipeline.then(step, name)
+                pipeline = pipeline.then(source, name)
             except WorkbenchError as error:
-                return Trial(pipeline, objection=error.cause)
-            if (trial := self._judged(pipeline)).objection:
+                return Attempt(CheckedPipeline(pipeline), objection=error.cause)
+            if (trial := self._judged(CheckedPipeline(pipeline))).objection:
                 return trial
-        pipeline.evaluator.confirm(pipeline.records)
-        if (trial := self._judged(pipeline, is_whole=True)).objection:
+        shallow = CheckedPipeline(pipeline.confirmed())
+        if (trial := self._judged(shallow, is_whole=True)).objection:
             return trial
-        if self._deep.still_shows(self._first, pipeline):  # One probe is quicker than all.
-            return Trial(pipeline, objection=_STAYS)
-        doubt = self._doubt(pipeline)
-        self._deep.following(pipeline)
-        trial = self._judged(pipeline, is_whole=True)
-        doubt = self._doubt(pipeline) if self._first.is_hidden else doubt
-        return trial if trial.objection else Trial(pipeline, objection=doubt)
+        if at(shallow.pipeline).still_shows(self._first):
+            return Attempt(shallow, objection=_STAYS)
+        whole = at(shallow.pipeline).completed()
+        trial = self._judged(whole, is_whole=True)
+        doubt = self._doubt(whole if self._first.is_hidden else shallow)
+        return trial if trial.objection else Attempt(whole, objection=doubt)
 
-    def _judged(self, pipeline: Pipeline, is_whole: bool = False) -> Trial:
+    def _judged(self, checked: CheckedPipeline, is_whole: bool = False) -> Attempt:
         """Until the pipeline is whole, an old error may still be waiting for its repair."""
         new = tuple(
             finding
-            for finding in pipeline.findings
+            for finding in checked.findings
             if _sort(finding) not in self._known
             or (
                 is_whole
@@ -110,21 +111,21 @@ class Prover:
             )
         )
         if not new:
-            return Trial(pipeline)
+            return Attempt(checked)
         if _sort(new[0]) in self._targets:
-            return Trial(pipeline, new, _STAYS)
-        return Trial(pipeline, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
+            return Attempt(checked, new, _STAYS)
+        return Attempt(checked, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
 
-    def _doubt(self, pipeline: Pipeline) -> str:
+    def _doubt(self, checked: CheckedPipeline) -> str:
         """A fault that merely can no longer be seen is not gone."""
-        known = {reason for record in self._stages.values() for reason in record.unchecked}
-        for record in pipeline.records:
-            old = self._stages[record.name]
-            stops = (old.run and not record.run) or (old.applied and not record.applied)
-            is_patched = record.name == self._first.stage and record.changed
-            for reason in record.unchecked if stops or is_patched else ():
+        known = {reason for stage in self._stages.values() for reason in stage.result.unchecked}
+        for stage in checked.stages:
+            old = self._stages[stage.name]
+            stops = old.result.ran and not stage.result.ran
+            is_patched = stage.name == self._first.stage and stage.changed
+            for reason in stage.result.unchecked if stops or is_patched else ():
                 if stops or reason not in known:
-                    return f"`{record.name}` could then not be checked: {reason}"
+                    return f"`{stage.name}` could then not be checked: {reason}"
         return ""
 
 

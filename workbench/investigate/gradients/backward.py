@@ -11,8 +11,9 @@ from torch.fx import Node
 from torch.utils.hooks import RemovableHandle
 
 from workbench.errors import summarize
-from workbench.execution.calls import call_node, surroundings
+from workbench.execution.calls import call_node
 from workbench.execution.float64 import widen_module, widen_tensor
+from workbench.execution.interpreter import Interpreter
 from workbench.execution.runner import Runner
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, Program
@@ -24,11 +25,13 @@ aten = torch.ops.aten
 
 
 class CannotDifferentiate(Exception):
-    """Its text completes a sentence that starts with "backward cannot run:"."""
+    """A graph has no backward run. The text completes "backward cannot run:"."""
 
 
 @dataclass
 class Backward:
+    """The values and gradients of one forward and backward run."""
+
     outputs: list[Any] = field(default_factory=list)
     values: dict[str, Tensor] = field(default_factory=dict)  # Of nodes that give one tensor.
     arrived: dict[str, Tensor] = field(default_factory=dict)  # The gradient of each such value.
@@ -81,15 +84,69 @@ def run_backward(
     for source in sources.values():
         source.requires_grad_()
     tape = _Tape(steer_value, steer_gradient)
-    with surroundings(runner.device, runner.seed, None), torch.enable_grad(), closing(tape):
+    with runner.scenario.entered(grad=True), closing(tape):
         given = [_Writable.apply(v) if is_inexact(v) else v for v in values]
-        result = tape.differentiate(leaves(tape.run(Program(module), given)), sources)
+        result = tape.differentiate(
+            leaves(_Forward(Program(module), given, tape).result()), sources
+        )
     for source in sources.values():  # The module is cyclic garbage, and would hold them for long.
         source.data = source.new_empty(0)
     return result
 
 
+class _Forward(Interpreter):
+    """A plain run under autograd, in which a tape sees every value."""
+
+    def __init__(
+        self, program: Program, inputs: list[Any], tape: "_Tape", prefix: str = ""
+    ) -> None:
+        super().__init__(program)
+        self._values = dict(zip(program.placeholders, inputs, strict=True))
+        self._tape, self._prefix, self._skipped = tape, prefix, _write_backs(program)
+
+    def result(self) -> Any:
+        return self.run(_Forward._watch)._values[self.program.output or ""]
+
+    def evaluate(self, name: str) -> None:
+        node, values = self.program.nodes[name], self._values
+        if node.op == "output":
+            values[name] = torch.fx.map_arg(node.args[0], lambda source: values[source.name])
+        elif node.op == "get_attr":
+            values[name] = self.program.attributes[name]
+        elif node.op in CALLS and name not in self._skipped:
+            values[name] = self._call(node)
+
+    def release(self, name: str) -> None:
+        self._values.pop(name, None)
+
+    def _watch(self, name: str) -> None:
+        value = self._values.get(name)
+        if (
+            name != self.program.output
+            and isinstance(value, Tensor)
+            and is_inexact(value)
+            and is_plain(value)
+        ):
+            self._tape.watch(self._prefix + name, value)
+
+    def _call(self, node: Node) -> Any:
+        program, values, prefix = self.program, self._values, self._prefix
+        if node.target is torch.ops.higher_order.cond:  # Inlined, so that its nodes are seen.
+            given: Any = torch.fx.map_arg(node.args, lambda n: values[n.name])
+            branch: Any = node.args[1 if given[0] else 2]
+            body = program.bodies[branch.target]
+            return _Forward(body, list(given[3]), self._tape, f"{prefix}{branch.target}.").result()
+        try:
+            return call_node(node, values.__getitem__, program.attributes.get(node.name))
+        except Exception as error:
+            raise CannotDifferentiate(
+                f"`{prefix}{node.name}` raises {summarize(error, 160)}"
+            ) from None
+
+
 class _Tape:
+    """The record of every value in a run, and of the gradient that reaches it."""
+
     def __init__(self, steer_value: Steer | None, steer_gradient: Steer | None) -> None:
         self._steer_value, self._steer_gradient = steer_value, steer_gradient
         self._result = Backward()
@@ -103,39 +160,12 @@ class _Tape:
             hook.remove()
         self._tracked.clear()
 
-    def run(self, program: Program, inputs: list[Any], prefix: str = "") -> Any:
-        values = dict(zip(program.placeholders, inputs, strict=True))
-        skipped = _write_backs(program)
-        for name, node in program.nodes.items():
-            if node.op == "output":
-                return torch.fx.map_arg(node.args[0], lambda source: values[source.name])
-            if node.op == "get_attr":
-                values[name] = program.attributes[name]
-            elif node.op in CALLS and name not in skipped:
-                values[name] = self._call(program, node, values, prefix)
-            if is_inexact(values.get(name)) and is_plain(values[name]):
-                values[name] = self._watch(prefix + name, values[name])
-        return None
-
-    def _call(self, program: Program, node: Node, values: dict[str, Any], prefix: str) -> Any:
-        if node.target is torch.ops.higher_order.cond:  # Inlined, so that its nodes are seen.
-            given: Any = torch.fx.map_arg(node.args, lambda n: values[n.name])
-            branch: Any = node.args[1 if given[0] else 2]
-            body = program.bodies[branch.target]
-            return self.run(body, list(given[3]), f"{prefix}{branch.target}.")
-        try:
-            return call_node(node, values.__getitem__, program.attributes.get(node.name))
-        except Exception as error:
-            raise CannotDifferentiate(
-                f"`{prefix}{node.name}` raises {summarize(error, 160)}"
-            ) from None
-
-    def _watch(self, name: str, value: Tensor) -> Tensor:
+    def watch(self, name: str, value: Tensor) -> None:
         if self._steer_value and (numbers := self._steer_value(name, value.detach())) is not None:
             value.data.copy_(numbers)
         self._result.values[name] = Copier()(value.detach())
         if not value.requires_grad:
-            return value
+            return
 
         def note(gradient: Tensor | None) -> Tensor | None:
             self._failing = name
@@ -147,7 +177,6 @@ class _Tape:
         self._hooks.append(value.register_hook(note))
         self._tracked.append(value)
         self._result.tracked.add(name)
-        return value
 
     def differentiate(self, outputs: list[Any], sources: Mapping[Slot, Tensor]) -> Backward:
         result = self._result

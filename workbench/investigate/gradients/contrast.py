@@ -16,8 +16,6 @@ from workbench.tensors import rounding
 from workbench.tensors.comparison import computable, equal, nonfinite_mismatch, numbers_of
 from workbench.tensors.values import epsilon, is_inexact, storage_id, tensors_in
 
-_LEAST_FAULT = 1e-4  # Relative. Rounded constants move float32 gradients far less than this.
-_HALF_EPSILONS = 8
 _GROSS = 0.01
 
 
@@ -30,7 +28,7 @@ class Link:
 
 
 class Contrast:
-    """Both stages run backward from the same forward numbers.
+    """The gradients of two stages, which run backward from the same forward numbers.
 
     A node that agrees with its counterpart up to rounding takes its numbers. Otherwise
     a value that rounds across the kink of a later `relu` would pass for a wrong gradient.
@@ -46,7 +44,6 @@ class Contrast:
         self._epsilon = max(
             (epsilon(tensor.dtype) for tensor in real), default=epsilon(torch.float32)
         )
-        self.limit = max(_LEAST_FAULT, _HALF_EPSILONS * self._epsilon)
         self.links = dict(_links(pair.changes))
         self.matched: dict[str, list[str]] = {}  # The counterparts with the same forward value.
         self.new = self.run_again()
@@ -64,10 +61,13 @@ class Contrast:
             return None if equal(value, numbers) else numbers
         return None
 
+    def _is_within(self, apart: float) -> bool:
+        return rounding.is_within("gradient", apart, self._epsilon)
+
     def is_close(self, new: Tensor, old: Tensor, slack: float = 1) -> bool:
         if new.shape != old.shape:
             return False
-        return equal(new, old) or rounding.distance(new, old) <= self.limit * slack
+        return equal(new, old) or self._is_within(rounding.distance(new, old) / slack)
 
     @cached_property
     def _largest(self) -> float:
@@ -88,7 +88,7 @@ class Contrast:
             x, y = x.where(y.isfinite(), 0), y.nan_to_num(0, 0, 0)
         if nonfinite_mismatch(x, y) is not None:
             return True
-        return _size(x - y) > self._floor and rounding.distance(x, y) > self.limit
+        return _size(x - y) > self._floor and not self._is_within(rounding.distance(x, y))
 
     @property
     def is_beyond_doubt(self) -> bool:
@@ -97,7 +97,7 @@ class Contrast:
             new, old = self.new.gradients[slot], self.old.gradients[self.slots[slot]]
             gross = _GROSS * max(_size(old), _GROSS * self._largest)
             if not new.isfinite().all() or (
-                self.limit == _LEAST_FAULT and _size(new - old) > gross
+                not rounding.is_half_precision(self._epsilon) and _size(new - old) > gross
             ):
                 return True
         return False

@@ -62,7 +62,9 @@ class _Locator:
                 if found.node:
                     return inside_body(found, path, pair.lineage.bodies[path][0])
         why = explain(pair, name)
-        why.help = why.help if why.removed and "keep" in why.help else self._remedy(name, run)
+        why.help = (
+            why.help if why.removed and name in pair.lineage.same else self._remedy(name, run)
+        )
         sites = self._sites(name, why.pattern)
         finding = finding_at("gradient", pair.after, name, self._lines(name, last, run), why)
         return replace(finding, sites=sites)

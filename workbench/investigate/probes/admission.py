@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from workbench.checks import plain
-from workbench.engine.judge import Evaluator
+from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError, summarize
 from workbench.graph.inputs import call_arguments, placeholder_values
 from workbench.graph.run import Run
 from workbench.investigate.probes.candidates import Candidates
-from workbench.investigate.probes.rerun import bodies_run, runner_for
+from workbench.investigate.probes.probe_run import bodies_run, runner_for
 from workbench.recording.capture.capturer import Capturer
 from workbench.results.probe import Probe
-from workbench.results.stage import StageRecord
 from workbench.tensors.comparison import computable, has_data, is_numeric, numbers_of
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import leaves, map_tensors
@@ -41,6 +40,8 @@ def parse_request(probe: object) -> Request | None:
 
 @dataclass
 class Admitted:
+    """The probes that count, with the eager model's results, and those that do not."""
+
     eager: dict[Probe, Run] = field(default_factory=dict)
     refused: dict[Probe, str] = field(default_factory=dict)
     untried: int = 0  # Beyond the budget.
@@ -48,12 +49,14 @@ class Admitted:
 
 
 class Admission:
-    """Runs the user's model, and so must be done with before `debug` returns."""
+    """The trial of probes on the user's model, which must be over before `debug` returns."""
 
-    def __init__(self, capturer: Capturer, evaluator: Evaluator, first: StageRecord) -> None:
-        self._capturer, self._evaluator, self._first = capturer, evaluator, first
+    def __init__(self, capturer: Capturer, pipeline: Pipeline) -> None:
+        self._capturer, self._judge, self._first = capturer, pipeline.judge, pipeline.stages[0]
+        scenario, runner = pipeline.scenario, pipeline.judge.runner
+        self._runner = runner.on(scenario.home) if scenario.is_away else runner
         self._admitted = Admitted()
-        self._reached = bodies_run(first.run)
+        self._reached = bodies_run(self._first.run)
 
     def choose(
         self,
@@ -65,9 +68,7 @@ class Admission:
         first, admitted = self._first, self._admitted
         if first.run is None or first.run.crashes:
             return admitted
-        candidates = Candidates(
-            first.program, first.run, self._evaluator.runner.inputs, dynamic_shapes
-        )
+        candidates = Candidates(first.program, first.run, self._runner.inputs, dynamic_shapes)
         if isinstance(request, int):
             remaining = iter(candidates)
             for probe in islice(remaining, request):
@@ -106,14 +107,14 @@ class Admission:
     def _seek_branches(self, candidates: Candidates, budget: int) -> None:
         """Only the traced graph runs, until an input enters a body that none has yet."""
         for probe in islice(candidates.far_values(), budget) if self._unreached() else ():
-            run = runner_for(probe, self._evaluator.runner).run(self._first.program)
+            run = runner_for(probe, self._runner).run(self._first.program)
             if bodies_run(run) - self._reached:
                 self._consider(probe)
             if not self._unreached():
                 break
 
     def _consider(self, probe: Probe) -> None:
-        program, runner = self._first.program, runner_for(probe, self._evaluator.runner)
+        program, runner = self._first.program, runner_for(probe, self._runner)
         try:
             eager = self._capturer.run_eager(program, (probe.args, probe.kwargs), probe.calls)
         except WorkbenchError as error:
@@ -129,13 +130,14 @@ class Admission:
         self._reached |= bodies_run(run)
 
     def _objection(self, probe: Probe, eager: Run, run: Run) -> str | None:
-        evaluator = self._evaluator
         for name in run.crashes:
             return f"the traced graph raises at `{name}`"
-        if probe.family != "given" and _non_finite(eager) - _non_finite(evaluator.eager):
+        if probe.family != "given" and _non_finite(eager) - _non_finite(self._judge.baseline):
             return "the model itself gives NaN or infinity"
-        runner = runner_for(probe, evaluator.runner)
-        found = plain.against_eager(eager, self._first.program, run, runner, evaluator.tolerance)
+        runner = runner_for(probe, self._runner)
+        found = plain.against_eager(
+            eager, self._first.program, run, runner, self._judge.tolerance
+        ).findings
         return f"the traced graph differs from the model ({found[0].kind})" if found else None
 
 

@@ -29,6 +29,8 @@ _Variants = Callable[[str, Tensor], Iterable[Variant]]  # Of an input, given wit
 
 
 class Candidates:
+    """The probes that can be made from one example."""
+
     def __init__(self, program: Program, run: Run, inputs: Inputs, dynamic_shapes: Any) -> None:
         self._program, self._run, self._inputs = program, run, inputs
         self._sizes = DynamicSizes(program, inputs.values, dynamic_shapes)

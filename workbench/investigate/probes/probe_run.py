@@ -5,114 +5,121 @@ from dataclasses import dataclass, replace
 import torch
 
 from workbench.engine.pipeline import Pipeline
-from workbench.errors import summarize
+from workbench.engine.stage import JudgedStage, Stages
+from workbench.execution.runner import Runner
 from workbench.graph.run import Run
-from workbench.investigate.probes.rerun import bodies_run, rejudged, runner_for
+from workbench.recording.step import Eager, Step
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.results.stage import Fault, StageRecord
+from workbench.results.reasons import Reason
+from workbench.results.stage import Fault
 from workbench.tensors.comparison import gap
 from workbench.tensors.values import epsilon, is_inexact, is_plain
 
-NOT_ENTERED = "which these inputs do not run"  # Ends the reason that an idle branch gives.
-
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a probe showed of one stage. Activations are not kept, as there are many probes."""
+class ProbeResult:
+    """What a probe showed of one stage."""
 
-    source: StageRecord
+    step: Step
     faults: tuple[Fault, ...] = ()  # Of this stage and all before it.
     bodies: frozenset[str] = frozenset()
-    remarks: tuple[str, ...] = ()  # Differences that are no faults, and what was not compared.
+    remarks: tuple[str, ...] = ()  # Differences that are no faults.
+    unchecked: tuple[Reason, ...] = ()  # What was compared on the example, and not on this.
     refusal: str | None = None  # Why the probe stops counting here.
-    is_clean: bool = False  # No stage so far has differed, so the next needs this one alone.
+
+
+def runner_for(probe: Probe, runner: Runner) -> Runner:
+    inputs = replace(runner.inputs, values=probe.values)
+    return runner.but(calls=(inputs,) * probe.calls, is_example=False, rehearses=True)
+
+
+def bodies_run(run: Run | None, prefix: str = "") -> set[str]:
+    """The full paths of the branches and loop bodies that a run entered."""
+    found = set()
+    for step in run.steps.values() if run else ():
+        for path, runs in step.bodies.items():
+            for inner in runs:
+                found |= {prefix + path, *bodies_run(inner, f"{prefix}{path}.")}
+    return found
 
 
 @dataclass(frozen=True)
 class ProbeRun:
+    """One probe, and what the recorded steps give on it. The passes are not called again."""
+
     probe: Probe
     eager: Run
-    outcomes: tuple[Outcome, ...] = ()
+    results: tuple[ProbeResult, ...] = ()
+    _judged: Pipeline | None = None  # Without its values, as there are many probes.
 
-    def whole(self, pipeline: Pipeline) -> Pipeline:
-        """The pipeline as it runs on this probe, with every value kept."""
-        on = self._empty(pipeline)
-        for source in pipeline.records:
-            record = rejudged(source, on.records, on.evaluator)
-            on = replace(on, records=(*on.records, record))
-        return on
+    def _started(self, example: Pipeline) -> Pipeline:
+        started = example.restarted(runner_for(self.probe, example.judge.runner), Eager(self.eager))
+        return started.asking_home(always=example.home is not None)
 
-    def _empty(self, pipeline: Pipeline) -> Pipeline:
-        runner = runner_for(self.probe, pipeline.evaluator.runner)
-        evaluator = replace(pipeline.evaluator, eager=self.eager, runner=runner)
-        return replace(pipeline, evaluator=evaluator, records=())
+    def whole(self, example: Pipeline) -> Pipeline:
+        """The pipeline as it runs on this probe, with its values."""
+        return self._started(example).following(example)
 
-    def following(self, pipeline: Pipeline, trusts_table: bool) -> "ProbeRun":
-        """Bring the outcomes up to date, from the last stage that they share with the pipeline."""
-        pairs = zip(self.outcomes, pipeline.records, strict=False)
-        outcomes = [outcome for outcome, record in pairs if outcome.source is record]
-        if len(outcomes) < len(pipeline.records) and not (outcomes and outcomes[-1].refusal):
-            try:
-                self._extend(outcomes, pipeline, trusts_table)
-            except Exception as error:
-                refusal = f"it could not be judged: {summarize(error)}"
-                outcomes.append(Outcome(pipeline.records[len(outcomes)], refusal=refusal))
-        rest = pipeline.records[len(outcomes) :]
-        outcomes += [Outcome(record, refusal=outcomes[-1].refusal) for record in rest]
-        return replace(self, outcomes=tuple(outcomes))
+    def following(self, example: Pipeline, trusts_table: bool) -> "ProbeRun":
+        """Bring the results up to date, from the last step that they share with the pipeline."""
+        pairs = zip(self.results, example.steps, strict=False)
+        results, judged = [result for result, step in pairs if result.step is step], self._judged
+        # Torch's decompositions assume the traced strides and sizes, as export itself does.
+        excuses_torch = trusts_table or self.probe.family in ("layout", "size")
+        for step in example.steps[len(results) :]:
+            index, refusal = len(results), results[-1].refusal if results else None
+            if not refusal:
+                judged = (judged or self._started(example)).following(example.up_to(index))
+                own = judged.stages[-1].own_findings if step.gave_graph else []
+                if own and excuses_torch and step.policy.is_builtin:
+                    refusal = f"`{step.name}` differs from the traced graph ({own[0].kind})"
+            assert judged is not None
+            results.append(
+                ProbeResult(step, refusal=refusal)
+                if refusal
+                else self._result(example, judged.stages)
+            )
+        if judged:
+            judged.free_values()
+        return replace(self, results=tuple(results), _judged=judged)
 
-    def _extend(self, outcomes: list[Outcome], pipeline: Pipeline, trusts_table: bool) -> None:
-        on, records = self._empty(pipeline).evaluator, list[StageRecord]()
-        if outcomes and outcomes[-1].is_clean and outcomes[-1].source.run:
-            *skipped, last = pipeline.records[: len(outcomes)]
-            records = [*(replace(r, run=None, faults=()) for r in skipped), rejudged(last, (), on)]
-        else:
-            outcomes.clear()
-        for source in pipeline.records[len(records) :]:
-            record = rejudged(source, records, on)
-            records.append(record)
-            own = [f.finding for f in record.faults if f.finding.stage_index == record.index]
-            # Torch's decompositions assume the traced strides and sizes, as export itself does.
-            excused = trusts_table or self.probe.family in ("layout", "size")
-            if own and excused and pipeline.is_builtin(record.index):
-                refusal = f"`{record.name}` differs from the traced graph ({own[0].kind})"
-                outcomes.append(Outcome(source, refusal=refusal))
-                return
-            outcomes.append(self._outcome(pipeline, records))
-
-    def _outcome(self, pipeline: Pipeline, records: list[StageRecord]) -> Outcome:
-        record, source = records[-1], pipeline.records[len(records) - 1]
-        faults, remarks = [], [r for r in record.unchecked if r not in source.unchecked]
-        for fault in record.faults:
+    def _result(self, example: Pipeline, stages: Stages) -> ProbeResult:
+        stage, known = stages[-1], example.stages[len(stages) - 1].result.unchecked
+        faults, remarks = [], []
+        for fault in stage.faults:
             finding = fault.finding
-            if (excuse := self._excuse(finding, records)) is None:
-                is_faint = self.probe.family == "values" and _is_faint(finding, records, pipeline)
+            if not stages[finding.stage_index].result.ran:  # No input has a part in that.
+                continue
+            if (excuse := self._excuse(finding, stages)) is None:
+                is_faint = self.probe.family == "values" and _is_faint(finding, stages, example)
                 faults.append(_as_warning(fault) if is_faint else fault)
-            elif finding.stage_index == record.index:
+            elif finding.stage_index == stage.index:
                 remarks.append(excuse)
-        remarks = [remark for remark in remarks if not remark.endswith(NOT_ENTERED)]
-        bodies = frozenset(bodies_run(record.run))
-        return Outcome(source, tuple(faults), bodies, tuple(remarks), None, not record.faults)
+        gaps = (
+            r for r in stage.result.unchecked if r not in known and r.kind != "branch_not_taken"
+        )
+        bodies = frozenset(bodies_run(stage.run))
+        return ProbeResult(stage.step, tuple(faults), bodies, tuple(remarks), tuple(gaps))
 
-    def _excuse(self, finding: Finding, records: list[StageRecord]) -> str | None:
+    def _excuse(self, finding: Finding, stages: Stages) -> str | None:
         """Contrived inputs also bring out differences that a correct pass may make."""
         family = self.probe.family
         if finding.by_rounding and (family == "values" or finding.severity == "warning"):
             return f"`{finding.node}` magnifies a difference in rounding"
-        stages = records[finding.stage_index - 1], records[finding.stage_index]
-        if finding.kind == "values" and stages[1].min_snr is not None and family != "given":
+        both = stages[finding.stage_index - 1], stages[finding.stage_index]
+        if finding.kind == "values" and both[1].result.is_lossy and family != "given":
             return "a lossy pass is not held to its bound on inputs unlike the example"
-        if finding.kind == family == "layout" and not _dropped_a_format(finding, *stages):
+        if finding.kind == family == "layout" and not _dropped_a_format(finding, *both):
             return "an output follows the input's strides in another way"
         return None
 
 
-def _is_faint(finding: Finding, records: list[StageRecord], example: Pipeline) -> bool:
+def _is_faint(finding: Finding, stages: Stages, example: Pipeline) -> bool:
     """Whether an error would be rounding in the example's outputs, and shows only in tiny ones."""
     index = finding.stage_index
-    runs = [record.run for record in (records[index], records[index - 1], example.records[index])]
-    if finding.kind != "values" or example.evaluator.tolerance or not finding.slots:
+    runs = [stage.run for stage in (stages[index], stages[index - 1], example.stages[index])]
+    if finding.kind != "values" or example.judge.tolerance or not finding.slots:
         return False
     for slot in finding.slots:
         results = [run.results[slot].value for run in runs if run and slot in run.results]
@@ -133,7 +140,7 @@ def _as_warning(fault: Fault) -> Fault:
     return replace(fault, finding=replace(fault.finding, severity="warning", cause=cause))
 
 
-def _dropped_a_format(finding: Finding, before: StageRecord, after: StageRecord) -> bool:
+def _dropped_a_format(finding: Finding, before: JudgedStage, after: JudgedStage) -> bool:
     """Whether the old graph asked for a layout there, rather than happening to give one."""
     olds = {*finding.removed, *after.lineage.ancestors(finding.node or "")}
     nodes = [before.program.nodes[old] for old in olds if old in before.program.nodes]

@@ -9,47 +9,51 @@ from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.changes import Changes
 from workbench.investigate.probes.admission import Admitted
-from workbench.investigate.probes.probe_run import ProbeRun
-from workbench.investigate.probes.rerun import bodies_run
+from workbench.investigate.probes.probe_run import ProbeRun, bodies_run
 from workbench.results.finding import Finding, Kind
 from workbench.results.probe import Probe
+from workbench.results.reasons import Reason
 from workbench.results.stage import Fault
 
 
 class Row(NamedTuple):
+    """One line of `lowering.probes`."""
+
     probe: Probe
     outcome: str  # "agrees", "differs", "remark" or "refused".
     detail: str
 
 
 @dataclass(frozen=True)
-class ProbeSearch:
+class ProbeSet:
+    """The probes that were admitted, each followed through the stages."""
+
     admitted: Admitted
-    lanes: tuple[ProbeRun, ...]
+    runs: tuple[ProbeRun, ...]
     trusts_table: bool  # Whether the decompositions are torch's own.
 
     @classmethod
-    def of(cls, admitted: Admitted, trusts_table: bool) -> "ProbeSearch":
+    def of(cls, admitted: Admitted, trusts_table: bool) -> "ProbeSet":
         return cls(
             admitted, tuple(ProbeRun(*item) for item in admitted.eager.items()), trusts_table
         )
 
-    def following(self, pipeline: Pipeline, begin: Callable[[str], None]) -> "ProbeSearch":
-        lanes = []
-        for number, lane in enumerate(self.lanes, 1):
-            begin(f"probe {number} of {len(self.lanes)}")
-            lanes.append(lane.following(pipeline, self.trusts_table))
-        return replace(self, lanes=tuple(lanes))
+    def following(self, pipeline: Pipeline, begin: Callable[[str], None]) -> "ProbeSet":
+        runs = []
+        for number, run in enumerate(self.runs, 1):
+            begin(f"probe {number} of {len(self.runs)}")
+            runs.append(run.following(pipeline, self.trusts_table))
+        return replace(self, runs=tuple(runs))
 
-    def lane(self, probe: Probe) -> ProbeRun:
-        for lane in self.lanes:
-            if lane.probe == probe:
-                return lane
+    def run_of(self, probe: Probe) -> ProbeRun:
+        for run in self.runs:
+            if run.probe == probe:
+                return run
         reason = self.admitted.refused.get(probe, "it belongs to another lowering")
         raise WorkbenchError(f"that probe did not run: {reason}", "see lowering.probes")
 
     def _counted(self, index: int) -> list[ProbeRun]:
-        return [lane for lane in self.lanes if not lane.outcomes[index].refusal]
+        return [run for run in self.runs if not run.results[index].refusal]
 
     def faults(self, index: int, on_example: Sequence[Fault]) -> list[Fault]:
         """The hidden faults up to a stage. A pass that fails on the example needs no probe."""
@@ -57,9 +61,9 @@ class ProbeSearch:
         failed = {finding.stage_index for finding in seen if finding.severity == "error"}
         repaired = {finding.stage_index for finding in seen if finding.repaired_by}
         found = [
-            (fault, lane.probe)
-            for lane in self._counted(index)
-            for fault in lane.outcomes[index].faults
+            (fault, run.probe)
+            for run in self._counted(index)
+            for fault in run.results[index].faults
             if fault.finding.stage_index not in failed
             and (fault.is_open or fault.finding.stage_index not in repaired)
         ]
@@ -73,25 +77,36 @@ class ProbeSearch:
                 groups.append([item])
         return [_with_probe(*group[0], len({probe for _, probe in group})) for group in groups]
 
+    def gaps(self, index: int) -> list[Reason]:
+        """What kept a probe from being judged at all. Lesser gaps are remarks in its row."""
+        reasons = (
+            reason for run in self._counted(index) for reason in run.results[index].unchecked
+        )
+        return [Reason("memory", f"on a probe, {r}") for r in reasons if r.kind == "memory"]
+
     def entered(self, pipeline: Pipeline, index: int) -> bool:
         """Whether some input ran each body that a stage edits."""
-        entered = bodies_run(pipeline.records[index].run)
-        entered = entered.union(*(lane.outcomes[index].bodies for lane in self._counted(index)))
+        entered = bodies_run(pipeline.stages[index].run)
+        entered = entered.union(*(run.results[index].bodies for run in self._counted(index)))
         return entered.issuperset(_edited_bodies(pipeline.changes(index)))
 
     def rows(self, index: int = -1) -> list[Row]:
         rows = []
-        for lane in self.lanes:
-            outcomes = lane.outcomes[: index + 1 or None]
-            remarks = [f"in `{o.source.name}`, {text}" for o in outcomes for text in o.remarks]
+        for run in self.runs:
+            outcomes = run.results[: index + 1 or None]
+            remarks = [
+                f"in `{o.step.name}`, {text}"
+                for o in outcomes
+                for text in (*o.unchecked, *o.remarks)
+            ]
             errors = [fault.finding for fault in outcomes[-1].faults if fault.is_open]
             if refusal := outcomes[-1].refusal:
-                rows.append(Row(lane.probe, "refused", refusal))
+                rows.append(Row(run.probe, "refused", refusal))
             elif errors:
                 shown = "; ".join(f"{f.kind} after `{f.stage}`" for f in errors)
-                rows.append(Row(lane.probe, "differs", shown))
+                rows.append(Row(run.probe, "differs", shown))
             else:
-                rows.append(Row(lane.probe, "remark" if remarks else "agrees", "; ".join(remarks)))
+                rows.append(Row(run.probe, "remark" if remarks else "agrees", "; ".join(remarks)))
         return rows + [Row(p, "refused", reason) for p, reason in self.admitted.refused.items()]
 
     def ran(self, index: int) -> int:

@@ -18,6 +18,8 @@ Sizes = Mapping[Any, int]  # By symbol.
 
 
 class DynamicSizes:
+    """The symbolic sizes of a graph's inputs, and their ranges."""
+
     def __init__(self, program: Program, values: Sequence[Any], dynamic_shapes: Any) -> None:
         self._values = values
         self._claims = [

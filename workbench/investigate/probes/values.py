@@ -16,7 +16,7 @@ def value_variants(
 ) -> Iterator[Variant]:
     """`thresholds` are the constants that the graph compares with. `limit` bounds an index."""
     if role == "real":
-        variants = _reals(value, thresholds)
+        variants = _reals(value.cpu(), thresholds)  # Not every device has float64.
     elif role == "mask":
         variants = _masks(value)
     else:
@@ -24,7 +24,7 @@ def value_variants(
     if limit is not None and value.dtype in (torch.int32, torch.int64):
         variants = chain(variants, [_spread(value, limit)])
     for words, numbers in variants:
-        yield words, torch.empty_like(value).copy_(numbers)
+        yield words, torch.empty_like(value).copy_(numbers.to(value.dtype))
 
 
 def _first_row(value: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from workbench.graph.modules import copy_module
 from workbench.graph.program import CALLS
 from workbench.graph.subgraph import Builder, Subgraph
 from workbench.recording.passes.conventions import Pass
+from workbench.recording.step import StepSource
 from workbench.tensors.storage import Copier
 
 _ORIGIN = "cut_origin"
@@ -71,7 +72,7 @@ def _successor(old: str, changes: Changes) -> str | None:
     return max(found, key=lambda n: (bool(program.nodes[n].users), program.order[n]), default=None)
 
 
-def replaying(step: Pass, recorded: GraphModule) -> Pass:
+def replaying(step: StepSource, recorded: GraphModule) -> Pass:
     def replay(module: GraphModule) -> GraphModule:
         result = copy_module(recorded, Copier())
         stamps = {node.name: node.meta.get("custom") for node in module.graph.nodes}
@@ -80,4 +81,4 @@ def replaying(step: Pass, recorded: GraphModule) -> Pass:
                 node.meta["custom"] = stamp  # By which lineage knows where it came from.
         return result
 
-    return Pass(step.name, replay, "module", step.is_builtin, step.min_snr)
+    return Pass(step.name, replay, "module", policy=replace(step.policy, is_repeatable=True))

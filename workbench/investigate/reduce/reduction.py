@@ -14,11 +14,10 @@ from workbench.graph.changes import Changes, Side
 from workbench.graph.minimise import minimise
 from workbench.graph.program import CALLS
 from workbench.graph.subgraph import Cutter
-from workbench.investigate.deep_checks import DeepChecks
+from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
 from workbench.investigate.reduce.trial import Failure, Trials
-from workbench.recording.step import RecordedPass
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors
@@ -49,23 +48,24 @@ class _Ground:
     inputs: Sequence[str] = ()  # Of the graph, to keep even if a cut does not read them.
 
 
-def reduce_finding(pipeline: Pipeline, deep: DeepChecks, finding: Finding) -> Reduction:
+def reduce_finding(checked: CheckedPipeline, finding: Finding) -> Reduction:
+    pipeline = checked.pipeline
     if not finding.stage_index:
         raise WorkbenchError(
             "this finding lies between the model and its trace, so there is no graph to cut",
             "report it to PyTorch with the model, or choose another of lowering.findings",
         )
-    if finding.stage_index >= len(pipeline.graphs.records):
+    if finding.stage_index >= len(pipeline.graphs.stages):
         raise WorkbenchError(
             f"`{finding.stage}` is a backend, and its finding is narrowed to a subgraph already",
             "see finding.sites and finding.related",
         )
-    placement = pipeline.evaluator.runner.placement
+    placement = pipeline.judge.runner.placement
     if placement.moves and placement.device.type == "meta":
         raise WorkbenchError(
             "a run on the meta device has no values to put in a repro", "debug on a real device"
         )
-    return _Search(pipeline, deep.showing(finding, pipeline), finding).run()
+    return _Search(pipeline, checked.showing(finding), finding).run()
 
 
 class _Search:
@@ -76,7 +76,7 @@ class _Search:
         self._index = finding.stage_index
         self._trials = Trials(shown, finding)
         self._failures: deque[Failure] = deque(maxlen=1)  # The latest, which is the smallest.
-        self._home = shown.evaluator.runner.placement.home
+        self._home = shown.judge.runner.placement.home
         self._copy_home = Copier(lambda data: data.to(self._home))
 
     def run(self) -> Reduction:
@@ -84,7 +84,8 @@ class _Search:
             for units in regions:
                 for passes in dict.fromkeys([ground.passes[-1:], ground.passes]):
                     if self._fails(ground, passes, units):
-                        failure = shrunk(self._minimal(ground, units), self._trials)
+                        failure = self._trials.on_cpu_if_it_shows(self._minimal(ground, units))
+                        failure = shrunk(failure, self._trials)
                         return Reduction(failure, ground.stage, self._trials.count)
         raise WorkbenchError(
             f"`{self._finding.stage}` does not fail in the same way when it is run again",
@@ -104,7 +105,7 @@ class _Search:
 
     def _grounds(self) -> list[_Ground]:
         shown, index, finding = self._shown, self._index, self._finding
-        records, guilty = shown.records, tuple(shown.named[index - 1 : index])
+        records, guilty = shown.stages, tuple(shown.named[index - 1 : index])
         changes = shown.changes(index)
         example = self._example.changes(index).before
         places = [*_bodies(changes, example, finding), (changes, example, _seeds(changes, finding))]
@@ -121,12 +122,12 @@ class _Search:
         if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
             stage, inputs = records[index - 1].name, cutter.program.placeholders
             called.append(_Ground(stage, cutter, places[-1][2], guilty, inputs=inputs))
-        return replayed if isinstance(guilty[0][1], RecordedPass) else called + replayed
+        return replayed if not guilty[0][1].policy.is_repeatable else called + replayed
 
     def _traced_ground(self, seeds: frozenset[str]) -> _Ground | None:
         """The graph that the user's passes start from, on which a failure may need several."""
         shown, index = self._shown, self._index
-        records = shown.records
+        records = shown.stages
         start = next(i for i in range(index) if i == index - 1 or not shown.is_builtin(i + 1))
         busy = [
             i for i in range(start + 1, index) if records[i].program is not records[i - 1].program
@@ -135,9 +136,7 @@ class _Search:
             seeds = frozenset(
                 o for seed in seeds for o in records[position].lineage.ancestors(seed)
             )
-        sides = [
-            Side(p.records[start].program, p.records[start].run) for p in (shown, self._example)
-        ]
+        sides = [Side(p.stages[start].program, p.stages[start].run) for p in (shown, self._example)]
         cutter = _cutter(sides[0], sides[1]) if busy else None
         passes = tuple(shown.named[i - 1] for i in (*busy, index))
         return _Ground(records[start].name, cutter, seeds, passes) if cutter else None

@@ -64,10 +64,6 @@ def _can_shrink(failure: Failure) -> bool:
         map(is_plain, tensors)
     ):
         return False
-    # An index that no longer fits is an exception on the CPU, and ends a CUDA process.
-    has_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
-    if has_indices and failure.pipeline.evaluator.runner.device.type != "cpu":
-        return False
     calls_modules = any(isinstance(value, nn.Module) for value in cut.program.attributes.values())
     return not calls_modules and aspect(cut.values, "shape") == aspect(cut.example, "shape")
 
@@ -87,7 +83,7 @@ def _smaller(failure: Failure, size: int, small: int) -> Iterator[Subgraph]:
 
 def _worst_place(failure: Failure) -> dict[int, int]:
     """For each size, the position along a dim of that size where the results differ most."""
-    before, after = (record.run for record in failure.pipeline.records[-2:])
+    before, after = (record.run for record in failure.pipeline.stages[-2:])
     pairs = paired_results(before, after).values() if before and after else ()
     for new, old in pairs:
         if isinstance(new.value, Tensor) and (found := gap(new.value, old.value)) and found.count:

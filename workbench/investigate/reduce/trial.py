@@ -1,19 +1,21 @@
 """Whether a cut, put through some passes, fails in the way that the whole graph did."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from workbench.checks import metadata
+import torch
+
+from workbench import _torch
+from workbench.checks.raised import shown_frames
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
-from workbench.execution.placement import Placement
 from workbench.graph.program import CALLS
 from workbench.graph.subgraph import Subgraph
-from workbench.investigate.deep_checks import DeepChecks
-from workbench.investigate.gradients.tracking import GradientSearch
+from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.reduce.recorded import replaying
+from workbench.recording.step import Eager, Policy, Step
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Trials:
     """
 
     def __init__(self, pipeline: Pipeline, finding: Finding) -> None:
-        self._evaluator, self._finding = pipeline.evaluator, finding
+        self._runner, self._tolerance = pipeline.judge.runner, pipeline.judge.tolerance
+        self._finding = finding
         self._signs = _signs(finding, pipeline)
         self.count = 0
 
@@ -49,44 +52,46 @@ class Trials:
                 pipeline = pipeline.then(step, name)
         except WorkbenchError:
             return None
+        checked = CheckedPipeline(pipeline)
         if self._finding.kind == "gradient":
-            DeepChecks(gradients=GradientSearch()).following(pipeline)
-        elif self._finding.kind == "crash" and self._finding.node is None:
-            pipeline.evaluator.confirm(pipeline.records)
-        for finding in pipeline.findings:
+            checked = CheckedPipeline(pipeline, gradients=GradientChecks()).completed()
+        elif self._finding.kind != "pass_raised" and self._finding.node is None:
+            checked = CheckedPipeline(pipeline.confirmed())
+        for finding in checked.findings:
             if finding.stage == guilty and _signs(finding, pipeline) & self._signs:
                 return Failure(cut, tuple(passes), pipeline, finding)
         return None
 
+    def on_cpu_if_it_shows(self, failure: Failure) -> Failure:
+        """Whoever gets a repro may have no GPU. Later trials stay where this one ends."""
+        runner = self._runner
+        if not _torch.is_accelerator(runner.device):
+            return failure
+        self._runner = runner.on(torch.device("cpu"))
+        if found := self.failure(failure.cut, failure.passes):
+            return found
+        self._runner = runner
+        return failure
+
     def _start(self, cut: Subgraph) -> Pipeline | None:
-        whole = self._evaluator.runner
-        placement = Placement(whole.placement.home, whole.device)
-        runner = replace(whole, placement=placement, inputs=cut.inputs)
+        calls = (cut.inputs,) * len(self._runner.scenario.calls)
+        runner = self._runner.but(calls=calls, is_example=True, rehearses=True)
         run = runner.run(cut.program)
-        if run.crashes:
-            return None
-        first = StageRecord(0, "trace", cut.program, run=run)
-        first.stale = metadata.stale_nodes(cut.program, run)
-        return Pipeline(replace(self._evaluator, eager=run, runner=runner), (first,))
+        step = Step("trace", cut.program, policy=Policy(is_builtin=True))
+        return (
+            None if run.crashes else Pipeline.start(step, runner, Eager(), self._tolerance, run=run)
+        )
 
 
 def _signs(finding: Finding, pipeline: Pipeline) -> set[Hashable]:
     """Two findings that share one of these are the same failure, wherever they lie."""
-    record = pipeline.records[finding.stage_index]
-    program, name = record.program.find(finding.node) if finding.node else (None, "")
+    graph = pipeline.stages[finding.stage_index].program
+    program, name = graph.find(finding.node) if finding.node else (None, "")
     op = finding.op if program and program.nodes[name].op in CALLS else None
-    step = record.run.find(finding.node) if record.run and finding.node else None
-    details: list[Hashable] = [None]
-    if finding.kind == "crash":
-        details = [type(step.error).__name__ if step else None]
-    elif finding.kind == "malformed":
-        details = [finding.help]
-    elif finding.kind == "pass_raised":
+    details: list[Hashable] = [finding.detail]
+    if finding.kind == "pass_raised" and finding.raised:
         # A message may name other nodes now, and Python may report another line once it is warm.
-        raised, *lines = finding.cause.splitlines()
-        frames = tuple(line for line in lines if line.startswith("in "))
-        functions = tuple(frame.partition(",")[0] for frame in frames)
-        details = [(raised.partition(":")[0], frames), (raised, functions)]
-    elif finding.kind == "stale_meta":
-        details = [record.stale.get(finding.node or "")]
+        frames = tuple(shown_frames(finding.raised, pipeline.is_builtin(finding.stage_index)))
+        functions = tuple(frame.function for frame in frames)
+        details = [(finding.detail, frames), (finding.raised.summary, functions)]
     return {(finding.kind, op, detail) for detail in details}

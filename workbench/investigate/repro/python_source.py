@@ -16,6 +16,7 @@ import torch
 
 from workbench import _torch
 from workbench.graph.dispatch import kernels_of
+from workbench.recording.passes.conventions import Lossy
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _BY_REPR = (
@@ -130,6 +131,9 @@ class PythonSource:
             given = [self.expression(item) for item in (value.func, *value.args)]
             given += [f"{key}={self.expression(item)}" for key, item in value.keywords.items()]
             return f"{self._module('functools')}.partial({', '.join(given)})"
+        if isinstance(value, Lossy):  # By its public name, which every release has.
+            given = [self.expression(item) for item in (value.passes, value.min_snr)]
+            return f"{self._module('workbench')}.lossy({', '.join(given)})"
         if inspect.ismethod(value):
             return f"{self.expression(value.__self__)}.{value.__name__}"
         if id(value) in self._names:

@@ -43,12 +43,14 @@ def test_regression():
 def live_test(failure: Failure, original: Finding, script: Script, source: PythonSource) -> str:
     """Runs the user's passes on the reduced graph. Raises NoSource."""
     steps = [step for _, step in failure.passes]
-    passes = ", ".join(source.expression(step.as_given) for step in steps if not step.is_builtin)
-    options = {"decompose": repr(any(step.is_builtin for step in steps))}
-    options["device"] = repr(str(failure.pipeline.evaluator.runner.device))
+    passes = ", ".join(
+        source.expression(step.as_given) for step in steps if not step.policy.is_builtin
+    )
+    options = {"decompose": repr(any(step.policy.is_builtin for step in steps))}
+    options["device"] = repr(str(failure.pipeline.judge.runner.device))
     if (shapes := dynamic_shapes_code(failure.cut.program)) != "None":
         options["dynamic_shapes"] = shapes
-    if tolerance := failure.pipeline.evaluator.tolerance:
+    if tolerance := failure.pipeline.judge.tolerance:
         options["tolerance"] = source.expression((tolerance.rtol, tolerance.atol))
     if original.probe:
         options["probe"] = "True" if original.probe.calls > 1 else '[tuple(tensors["args"])]'

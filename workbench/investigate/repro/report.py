@@ -40,7 +40,7 @@ def write_report(
     failure = reduction.failure
     passes = ", then ".join(_plain(name) for name, _ in failure.passes)
     needs = "It takes these passes together" if len(failure.passes) > 1 else "It takes one pass"
-    found = versions(failure.pipeline.evaluator.runner.device)
+    found = versions(failure.pipeline.judge.runner.device)
     parts = [
         f"# {_plain(original.stage)}: {original.kind.replace('_', ' ')}"
         + (f" at {_plain(original.op)}" if original.op else ""),

@@ -7,26 +7,28 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import show_call
 from workbench.graph.modules import copy_module
 from workbench.graph.subgraph import operator_count
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import folder as files
 from workbench.results.finding import Finding
-from workbench.results.stage import StageRecord
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors, show_value, tensors_in
 
 
 class Repro:
-    """`before(*args)` works, and `graph_module(*args)` shows the symptom. All three are copies."""
+    """A reduced failure: `before(*args)` works, and `graph_module(*args)` shows the symptom."""
 
     def __init__(self, reduction: Reduction, original: Finding) -> None:
         self._reduction, self._original = reduction, original
         failure = reduction.failure
-        self._before, self._after = failure.pipeline.records[-2:]
+        self._before, self._after = failure.pipeline.stages[-2:]
         self.finding = failure.finding
-        self.passes = [s.as_given for _, s in failure.passes if s.function and not s.is_builtin]
+        self.passes = [
+            s.as_given for _, s in failure.passes if s.function and not s.policy.is_builtin
+        ]
         self.op_count = operator_count(self._after.program)
 
     @cached_property
@@ -56,7 +58,9 @@ class Repro:
         lines = [f"# {name}: {_describe(v)}" for name, v in zip(names, values, strict=False)]
         stage = " ".join(self.finding.stage.split())
         lines += [f"# before `{stage}`", *_listing(self._before)]
-        lines += [f"# after `{stage}`", *_listing(self._after)] if self._after.applied else []
+        lines += (
+            [f"# after `{stage}`", *_listing(self._after)] if self._after.step.gave_graph else []
+        )
         return "\n".join(lines)
 
     @property
@@ -82,7 +86,7 @@ def _describe(value: Any) -> str:
     return show_value(value) + "".join(layouts)
 
 
-def _listing(record: StageRecord) -> list[str]:
+def _listing(record: JudgedStage) -> list[str]:
     return [
         show_call(node, lambda name, prefix=prefix: prefix + name)  # type: ignore[misc]
         for prefix, body in record.program.walk()

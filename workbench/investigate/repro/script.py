@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from workbench.checks.locate.symptoms import paired_results
+from workbench.engine.stage import JudgedStage
 from workbench.graph.effects import effects_of
 from workbench.graph.program import Program
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import harness
 from workbench.investigate.repro.graph_source import GraphSource
 from workbench.investigate.repro.python_source import PythonSource
-from workbench.results.stage import StageRecord
 from workbench.tensors.comparison import gap
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import leaves, map_tensors, storage_id, tensors_in
@@ -56,6 +56,8 @@ if __name__ == "__main__":
 
 @dataclass(frozen=True)
 class Script:
+    """The text of `repro.py`, and the contents of `tensors.pt`."""
+
     text: str
     tensors: dict[str, Any]
     first_graph: str  # The class of the graph that the first pass is given.
@@ -80,11 +82,13 @@ def dynamic_shapes_code(program: Program) -> str:
 
 def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
     """Raises NoSource."""
-    records, finding = failure.pipeline.records, failure.finding
-    runner = failure.pipeline.evaluator.runner
+    records, finding = failure.pipeline.stages, failure.finding
+    runner = failure.pipeline.judge.runner
     source = PythonSource({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
     shown = {"Traced": records[0]} if len(records) > 2 else {}
-    shown |= {"Before": records[-2]} | ({"After": records[-1]} if records[-1].applied else {})
+    shown |= {"Before": records[-2]} | (
+        {"After": records[-1]} if records[-1].step.gave_graph else {}
+    )
     classes, tensors = [], dict[str, Any]()
     for name, record in shown.items():
         fault = finding.node if record is list(shown.values())[-1] else None
@@ -149,23 +153,23 @@ def _helpers(code: str) -> list[str]:
 
 
 def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
-    finding, (before, after) = failure.finding, failure.pipeline.records[-2:]
+    finding, (before, after) = failure.finding, failure.pipeline.stages[-2:]
     kind, given = finding.kind, ["Before", "After"]
     if kind == "pass_raised":
         step = failure.passes[-1][1]
         function = "torch.export.ExportedProgram.run_decompositions"
-        if not step.is_builtin:
+        if not step.policy.is_builtin:
             function = source.expression(step.function) + "()" * isinstance(step.function, type)
         subject = _SUBJECTS.get(
-            "program" if step.is_builtin else step.form or "", "program.module(check_guards=False)"
+            "program" if step.policy.is_builtin else getattr(step, "form", ""),
+            "program.module(check_guards=False)",
         )
-        error = finding.cause.splitlines()[0].removeprefix("the pass raised ").partition(":")[0]
         shapes = dynamic_shapes_code(before.program)
-        given = ["Before", f"lambda program: {function}({subject})", repr(error), shapes]
+        given = ["Before", f"lambda program: {function}({subject})", repr(finding.detail), shapes]
     elif kind == "stale_meta":
         given = ["After", *map(source.expression, _claim(after, finding.node or ""))]
     elif kind == "crash":
-        given.append(f"error={_error_name(failure)!r}")
+        given.append(f"error={finding.detail!r}")
     elif kind == "gradient":
         given.append(f"tolerance={_GRADIENT_TOLERANCE}")
     elif kind in ("values", "mutation"):
@@ -173,30 +177,18 @@ def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
     return f"check_{kind}({', '.join(given + [f'calls={calls}'] * (calls > 1))})"
 
 
-def _claim(record: StageRecord, full_name: str) -> tuple[str, Any]:
+def _claim(record: JudgedStage, full_name: str) -> tuple[str, Any]:
     program, name = record.program.find(full_name)
     claimed = next(iter(tensors_in(program.nodes[name].meta.get("val"))), None)
-    aspect = record.stale[full_name]
+    aspect = record.result.stale[full_name]
     if claimed is None or aspect == "dtype":
         return aspect, None if claimed is None else claimed.dtype
     sizes = claimed.shape if aspect == "shape" else claimed.stride()
     return aspect, tuple(size if isinstance(size, int) else str(size) for size in sizes)
 
 
-def _error_name(failure: Failure) -> str:
-    record, node = failure.pipeline.records[-1], failure.finding.node
-    step = record.run.find(node) if record.run and node else None
-    if step and step.error:
-        return type(step.error).__name__
-    try:
-        failure.pipeline.evaluator.runner.run_plainly(record.program)
-    except Exception as error:  # It takes other inputs now, or its generated code is at fault.
-        return type(error).__name__ if record.run else "TypeError"
-    return "TypeError"
-
-
 def _least_gap(failure: Failure) -> float:
-    before, after = (record.run for record in failure.pipeline.records[-2:])
+    before, after = (record.run for record in failure.pipeline.stages[-2:])
     results = paired_results(before, after) if before and after else {}
     pairs = [results[slot] for slot in failure.finding.slots if slot in results]
     gaps = [

@@ -9,24 +9,31 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import WorkbenchError, summarize
-from workbench.execution.hazards import Fatal, Site, guarded
+from workbench.errors import Fatal, WorkbenchError, summarize
+from workbench.execution.hazards import Site, guarded, using
 from workbench.execution.randomness import seeded
 from workbench.graph.inputs import Inputs, placeholder_values
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
 from workbench.graph.overrides import override_of
 from workbench.graph.program import Program
-from workbench.graph.run import Run, plain_run
+from workbench.graph.run import Run, plain_run, same_results
 from workbench.graph.snapshot import snapshot
 from workbench.recording.capture.dispatch_trace import record
 from workbench.recording.capture.export import export, quiet
 from workbench.recording.capture.guard import Guard
 from workbench.recording.capture.objects import copy_arguments, open_objects, tensors_inside
+from workbench.recording.step import Eager, Policy, Step
+from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
+
+_NO_DATA = "the eager model cannot run without data, so the graph is not held against it"
+_VARIES = Reason("varies", "the model gives other results on every call, even when seeded")
 
 
 class Capturer:
+    """The user's model, to trace and to run eagerly. It is left as it was."""
+
     def __init__(
         self, source: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
@@ -44,7 +51,7 @@ class Capturer:
         self._notes: list[str] = []
         self.recorded = False  # Whether the graph holds for these inputs only.
 
-    def capture(self, dynamic_shapes: Any, as_is: bool) -> tuple[Program, Inputs]:
+    def capture(self, dynamic_shapes: Any, as_is: bool) -> tuple[Step, Inputs]:
         """`as_is` takes a source that is a graph already without tracing it again."""
         if self._exported is not None or (as_is and isinstance(self._model, GraphModule)):
             if dynamic_shapes is not None:
@@ -60,18 +67,34 @@ class Capturer:
         try:
             if self._exported is not None:
                 _torch.check_inputs(self._model, *self._arguments)
-            return program, self._inputs(program, self._arguments)
+            inputs = self._inputs(program, self._arguments)
         except Exception as error:
             raise _rejected(error) from error
+        return Step("trace", program, policy=Policy(is_builtin=True), notes=self._all_notes), inputs
+
+    def reference(self, program: Program, run: Run) -> Eager:
+        """What the traced graph, which gave `run`, is to be held against."""
+        errors = [run.steps[name].error for name in run.crashes]
+        # A graph that kills its process at a node would kill it again as a model, and tell less.
+        if any(error and error.is_fatal for error in errors) or (self._is_graph and not errors):
+            return Eager()
+        try:
+            eager = self.run_eager(program)
+        except WorkbenchError:
+            if self.device.type != "meta":
+                raise
+            return Eager(notes=(_NO_DATA,))
+        repeats = errors or same_results(eager, run) or same_results(eager, self.run_eager(program))
+        return Eager(eager, unchecked=() if repeats else (_VARIES,))
 
     @property
-    def is_exported(self) -> bool:
+    def _is_graph(self) -> bool:
         """Whether the graph is its own reference. A plain call of one ignores its overrides."""
         nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
         return self._exported is not None or any(map(override_of, nodes))
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def _all_notes(self) -> tuple[str, ...]:
         opened = (
             f"the model's {name} is no pytree, so the graph returns a dict of its tensors instead"
             for name in sorted(self._opened)
@@ -128,7 +151,8 @@ class Capturer:
             with self._guard.everything_restored(), seeded(self._devices):
                 self._open_results()
                 call = partial(record, self._model, *self._fresh_arguments(), self._guard.keep_any)
-                return guarded(Site("whole", "the recording"), (), call)
+                with using(self._devices):
+                    return guarded(Site("whole", "the recording"), (), call)
         except Exception as error:
             with self._guard.everything_restored(), seeded(self._devices):
                 self._call(self._fresh_arguments())
@@ -138,10 +162,11 @@ class Capturer:
                 "make the model exportable, or trace a smaller part of it",
             ) from error
 
-    def _call(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+    def _call(self, arguments: tuple[Any, Any], rehearses: bool = False) -> Any:
         try:
             call = partial(self._model, *arguments[0], **arguments[1])
-            return guarded(Site("whole", "the model"), (), call)
+            with using(self._devices, rehearses):
+                return guarded(Site("whole", "the model"), (), call)
         except Exception as error:
             raise _rejected(error) from error
 
@@ -160,7 +185,7 @@ class Capturer:
                 fresh = copy_arguments(initial, Copier(Tensor.clone))
                 given = self._inputs(program, fresh)
                 with seeded(self._devices):
-                    output = self._call(fresh)
+                    output = self._call(fresh, rehearses=arguments is not None)
             return self._keep_results(program, output, given, self._inputs(program, initial))
 
     def _keep_results(self, program: Program, output: Any, given: Inputs, initial: Inputs) -> Run:

@@ -1,137 +1,166 @@
-"""Applying one pass to a copy of a program."""
+"""Calling passes, and taking a snapshot after each."""
 
 import inspect
 import time
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
-from workbench.errors import WorkbenchError
-from workbench.execution.hazards import Site, guarded
-from workbench.execution.randomness import seeded
+from workbench.errors import Raised, WorkbenchError, summarize
+from workbench.execution.hazards import OutOfMemory, Site, guarded, memory_reason
+from workbench.execution.randomness import RandomState
+from workbench.execution.scenario import Scenario
 from workbench.graph import codegen
-from workbench.graph.inputs import Inputs
 from workbench.graph.limits import require_few_nodes
-from workbench.graph.lineage import Evidence
-from workbench.graph.modules import copy_module
 from workbench.graph.program import Program
-from workbench.graph.snapshot import Loan, copy_exported, snapshot
+from workbench.graph.snapshot import Loan, snapshot
+from workbench.recording.passes.binding import referents
 from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import follow_renaming, to_exported
+from workbench.recording.passes.working_copy import Subject, WorkingCopy, module_of
+from workbench.recording.step import Step, StepSource, last_usable, next_step, step_without_graph
+from workbench.recording.tracebacks import pass_error
 from workbench.recording.watcher import Watcher, remove_stamps
-from workbench.tensors.storage import Copier
+from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors
 
 _TYPES: dict[Form, type] = {"program": ExportedProgram, "graph": Graph}
 _ATEN_DIALECTS = ("ATEN", "TRAINING")
 
 
-@dataclass
-class Application:
-    """What came of a pass. Without a program, `error` says why."""
+class PassCaller:
+    """The caller of one pipeline's passes. It hands each the very graph that the last one left."""
 
-    program: Program | None = None
-    evidence: dict[str, Evidence] = field(default_factory=dict)
-    error: BaseException | None = None
-    called: bool = True  # False if the graph could not be put in the form that the pass wants.
-    usable: bool = True  # False if it returned an ExportedProgram that has no module form.
-    modified: bool | None = None  # What the pass itself reported.
-    seconds: float = 0.0
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = replace(scenario, device=scenario.home, rehearses=False)
+        self._working: WorkingCopy | None = None
 
+    def drop_if_disturbed(self) -> None:
+        """For when user code has run since the last pass."""
+        if self._working and not self._working.is_intact():
+            self._working = None
 
-@dataclass
-class Spare:
-    """The copy that the last pass worked on, which saves making one for the next."""
+    def has_lost_nodes_of(self, pass_: Pass, earlier: Sequence[Step]) -> bool:
+        """Whether a pass holds nodes of a working copy that is gone, as after an undo."""
+        if self._working and self._working.program is earlier[last_usable(earlier)].program:
+            return False
+        return any(isinstance(item, Node) for item in referents(pass_.function))
 
-    program: Program | None = None
-    module: GraphModule | None = None
-    lend: Copier | None = None
+    def catch_up(self, earlier: Sequence[Step], sources: Sequence[StepSource]) -> None:
+        """Call the passes again, so that the nodes which they note for later ones are live."""
+        steps = list(earlier[:1])
+        for source in sources:
+            steps.append(source.record(source.name, steps, partial(self.call, source.name, steps)))
+        program = earlier[last_usable(earlier)].program
+        if self._working and self._working.program.same_graph(program):
+            self._working = WorkingCopy.of(program, self._working.is_program, self._working.subject)
 
+    def call(self, name: str, earlier: Sequence[Step], pass_: Pass) -> Step:
+        """A pass whose signature is silent gets a module, unless it asks for what that lacks."""
+        scenario = replace(self._scenario, random_start=earlier[-1].random_state)
+        with scenario.entered(scenario.grad):
+            try:
+                step = self._call(name, earlier, pass_, pass_.form or "module")
+            except (OutOfMemory, MemoryError, RuntimeError) as error:
+                return step_without_graph(earlier, name, unchecked=(memory_reason(error),))
+            return replace(step, random_state=RandomState.current([scenario.home]))
 
-def apply_pass(
-    step: Pass, program: Program, inputs: Inputs, spare: Spare | None = None
-) -> Application:
-    """A pass whose signature is silent gets a module, unless it then asks for what that lacks."""
-    first = _apply(step, step.form or "module", program, inputs, spare or Spare())
-    error = first.error
-    if step.form is None and isinstance(error, AttributeError) and error.name:
-        for form, kind in _TYPES.items():
-            if isinstance(error.obj, GraphModule) and hasattr(kind, error.name):
-                return _apply(step, form, program, inputs, Spare())
-    return first
+    def _lend(self, program: Program, as_program: bool) -> WorkingCopy:
+        working, self._working = self._working, None
+        wants_program = as_program and program.exported is not None
+        if working and working.program is program and working.is_program == wants_program:
+            return working
+        return WorkingCopy.of(program, as_program)
 
-
-def _lend(as_program: bool, program: Program, spare: Spare) -> tuple[Any, Loan]:
-    is_ready = spare.program is program and not as_program
-    loan, module = Loan(program, spare.lend if is_ready else None), spare.module
-    spare.program = spare.module = spare.lend = None
-    if as_program and program.exported is not None:
-        return copy_exported(program.exported, loan.lend), loan
-    if not is_ready or module is None:
-        module = copy_module(program.module, loan.lend)
-    codegen.copy_code(module, program.module)
-    codegen.defer_recompiles(module)
-    return module, loan
-
-
-def _apply(step: Pass, form: Form, program: Program, inputs: Inputs, spare: Spare) -> Application:
-    # A dialect's passes all work on the program's own graph, and only that keeps the dialect.
-    in_dialect = program.exported is not None and program.exported.dialect not in _ATEN_DIALECTS
-    as_program = form == "program" or in_dialect or step.needs_program
-    held, loan = _lend(as_program, program, spare)
-    with seeded():
+    def _call(self, name: str, earlier: Sequence[Step], pass_: Pass, form: Form) -> Step:
+        program = earlier[last_usable(earlier)].program
+        # A dialect's passes all work on the program's own graph, and only that keeps the dialect.
+        in_dialect = program.exported is not None and program.exported.dialect not in _ATEN_DIALECTS
+        as_program = form == "program" or in_dialect or pass_.needs_program
+        working = self._lend(program, as_program)
+        held: Any = working.subject
+        loan = working.ready()
         if as_program and isinstance(held, GraphModule):
             try:
-                held = _lifted(held, map_tensors(loan.lend, inputs.values))
-            except Exception as error:
-                return Application(error=error, called=False)
-            watcher = Watcher(held.graph_module, restamp=False)
-        else:
-            watcher = Watcher(_graph_module(held))
+                held = _lifted(held, map_tensors(loan.lend, self._scenario.inputs.values))
+            except Exception as error:  # Torch's, from exporting.
+                text = f"the graph cannot be made into an ExportedProgram: {summarize(error)}"
+                return step_without_graph(
+                    earlier, name, unchecked=(Reason("not_convertible", text),)
+                )
+        watcher = Watcher(module_of(held), restamp=held is working.subject)
+        given: Any = held if form == "program" else module_of(held)
+        subject = held.graph if form == "graph" else given
+        call = partial(pass_, subject, held) if as_program else partial(pass_, subject)
+        known = [
+            r for r in referents(pass_.function) if isinstance(r, (GraphModule, ExportedProgram))
+        ]
         started = time.perf_counter()
         try:
-            given = held if form == "program" else _graph_module(held)
-            subject = held.graph if form == "graph" else given
-            call = partial(step, subject, held) if as_program else partial(step, subject)
-            site = Site("whole" if step.is_builtin else "pass", step.name)
-            returned = guarded(site, (), call)
+            returned = guarded(
+                Site("whole" if pass_.policy.is_builtin else "pass", pass_.name), (), call
+            )
         except (Exception, SystemExit) as error:
-            return Application(error=error, seconds=time.perf_counter() - started)
+            if other := _form_asked_for(error) if pass_.form is None and form == "module" else None:
+                return self._call(name, earlier, pass_, other)
+            failure = pass_error(error, earlier[-1].program)
+            seconds = time.perf_counter() - started
+            return step_without_graph(
+                earlier, name, policy=pass_.policy, error=failure, seconds=seconds
+            )
         seconds = time.perf_counter() - started
-    result, modified = _unwrap(returned, given, step, form)
-    if given is not held and isinstance(result, GraphModule):
-        # A graph that the pass reports as not modified is dropped, as the program's manager would.
-        result = _torch.with_graph_module(held, given if modified is False else result)
-    require_few_nodes(len(_graph_module(result).graph.nodes), f"the graph from `{step.name}`")
-    application = Application(modified=modified, seconds=seconds)
-    application.evidence = watcher.finish(_graph_module(result))
-    remove_stamps(_graph_module(result))
+
+        result, modified = _unwrap(returned, given, pass_, form)
+        if given is not held and isinstance(result, GraphModule):
+            # A graph that the pass reports as not modified is dropped, as its manager would.
+            result = _torch.with_graph_module(held, given if modified is False else result)
+        require_few_nodes(len(result.graph.nodes), f"the graph from `{pass_.name}`")
+        evidence = watcher.finish(module_of(result))
+        remove_stamps(module_of(result))
+        made, problem = _snapshot(result, program, loan, is_renamed=given is not held)
+        is_users_own = result is not held and any(result is item for item in known)
+        if problem is None and not is_users_own:
+            self._keep(result, made, working, loan)
+        fields = {"policy": pass_.policy, "reported_change": modified, "seconds": seconds}
+        return next_step(earlier, name, made, evidence, signature_error=problem, **fields)
+
+    def _keep(self, result: Subject, made: Program, working: WorkingCopy, loan: Loan) -> None:
+        is_program = isinstance(result, ExportedProgram)
+        if not is_program and len(result.graph.nodes) != len(made.nodes):
+            return  # It has export's input checks, or two nodes of one name.
+        if result is working.subject and not is_program and loan.can_go_on():
+            self._working = replace(working, program=made)
+        else:
+            self._working = WorkingCopy.of(made, is_program, result)
+
+
+def _form_asked_for(error: BaseException) -> Form | None:
+    if not (isinstance(error, AttributeError) and isinstance(error.obj, GraphModule)):
+        return None
+    return next((form for form, kind in _TYPES.items() if hasattr(kind, error.name or "")), None)
+
+
+def _snapshot(
+    result: Subject, given: Program, loan: Loan, is_renamed: bool
+) -> tuple[Program, Raised | None]:
+    """With why a program has no module form, if it has none."""
     if isinstance(result, GraphModule):
-        idle = loan.is_untouched(result, program.module)
-        application.program = program if idle else snapshot(result, loan.take_back)
-        if (
-            result is held
-            and loan.can_go_on()
-            and len(result.graph.nodes) == len(application.program.nodes)
-        ):
-            spare.program, spare.module, spare.lend = application.program, held, loan.lend
-        return application
+        idle = loan.is_untouched(result, given.module)
+        return given if idle else snapshot(result, loan.take_back), None
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if given is not held:
+        with warnings.catch_warnings(action="ignore"):
+            if is_renamed:
                 follow_renaming(result)
             module = _torch.unlift(result)
-        application.program = snapshot(module, loan.take_back, result)
     except Exception as error:
-        application.program = snapshot(result.graph_module, loan.take_back)
-        application.error, application.usable = error, False
-    return application
+        return snapshot(result.graph_module, loan.take_back), Raised.of(error)
+    return snapshot(module, loan.take_back, result), None
 
 
 def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
@@ -139,10 +168,6 @@ def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return to_exported(module, values)
-
-
-def _graph_module(held: GraphModule | ExportedProgram) -> GraphModule:
-    return held.graph_module if isinstance(held, ExportedProgram) else held
 
 
 def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool | None]:
@@ -154,7 +179,7 @@ def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool
                 returned = getattr(returned, name)
                 returned = returned() if inspect.ismethod(returned) else returned
                 break
-    if returned is _graph_module(held) or returned is held.graph:
+    if returned is module_of(held) or returned is held.graph:
         return held, modified
     if isinstance(returned, (GraphModule, ExportedProgram)):
         return returned, modified

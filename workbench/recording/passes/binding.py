@@ -7,11 +7,17 @@ which earlier passes have left behind.
 import copy
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx import Node
+
+_NOT_ENTERED = (types.ModuleType, ExportedProgram, nn.Module, Node, Tensor)
+_MOST_ITEMS = 256
 
 
 def holds_program(function: Any) -> bool:
@@ -28,6 +34,27 @@ def _refers_to_program(function: Any) -> bool:
     found: list[Any] = []
     _mapped(function, found.append)
     return any(isinstance(item, ExportedProgram) for item in found)
+
+
+def referents(function: Any, depth: int = 3) -> list[Any]:
+    """What a callable refers to, also inside containers and plain objects."""
+    found: dict[int, Any] = {}
+
+    def visit(item: Any, depth: int) -> Any:
+        is_new = id(item) not in found
+        found[id(item)] = item
+        if not (is_new and depth) or isinstance(item, _NOT_ENTERED):
+            return item
+        if isinstance(item, (dict, list, tuple, set, frozenset)):
+            parts = itertools.chain(item, item.values() if isinstance(item, dict) else ())
+            for part in itertools.islice(parts, _MOST_ITEMS):
+                visit(part, depth - 1)
+        else:
+            _mapped(item, lambda part: visit(part, depth - 1))
+        return item
+
+    visit(function, depth)
+    return list(found.values())
 
 
 def rebound(function: Any, program: ExportedProgram) -> Any:

@@ -5,7 +5,8 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from torch.export import ExportedProgram
 from workbench.errors import WorkbenchError, summarize
 from workbench.graph.limits import require_few_passes
 from workbench.recording.passes.binding import holds_program, rebound
+from workbench.recording.step import Step, StepSource
 
 Form = Literal["module", "graph", "program"]
 
@@ -34,23 +36,22 @@ _BY_PARAMETER: dict[str, Form] = {
     "program": "program",
     "edge_program": "program",
 }
-# Each tells whether a pass of some library expects weights as placeholders.
-LIFTED_RULES: list[Callable[[Any], bool]] = []
 _SHAPES = "a pass is a callable that takes a GraphModule, a Graph or an ExportedProgram"
 
 
 @dataclass(frozen=True)
-class Pass:
-    name: str
-    function: Any
-    form: Form | None  # None when nothing in its signature says.
-    is_builtin: bool = False  # Torch's own, whose metadata is what later passes start from.
-    min_snr: float | None = None  # In decibels, for a pass that is declared lossy.
+class Pass(StepSource):
+    """A callable that edits or replaces a graph."""
+
+    form: Form | None = None  # None when nothing in its signature says.
 
     @property
     def as_given(self) -> Any:
-        """What makes this pass again in a list of passes."""
-        return self.function if self.min_snr is None else Lossy(self.function, self.min_snr)
+        min_snr = self.policy.min_snr
+        return self.function if min_snr is None else Lossy(self.function, min_snr)
+
+    def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
+        return call(self)
 
     @property
     def needs_program(self) -> bool:
@@ -58,7 +59,7 @@ class Pass:
         return self.form != "program" and (
             _program_parameter(self.function) is not None
             or holds_program(self.function)
-            or any(rule(_innermost(self.function)) for rule in LIFTED_RULES)
+            or _is_export_pass(_innermost(self.function))
         )
 
     def __call__(self, subject: Any, program: ExportedProgram | None = None) -> Any:
@@ -72,7 +73,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Lossy:
-    """What `lossy` gives. Outside the workbench it is the pass itself."""
+    """A pass with a bound on its noise. Outside the workbench it is the pass itself."""
 
     passes: Any
     min_snr: float
@@ -95,17 +96,19 @@ def lossy(pass_: Any, min_snr: float = 20.0) -> Lossy:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Stands after a manager's passes: run them again if one of them reported a change."""
+class Manager:
+    """Passes that run again while one of them reports a change, for at most `rounds` rounds."""
 
-    passes: tuple["Pass | Repeat", ...]
-    rounds_left: int
-    stages: int  # How many stages one round makes.
+    items: tuple["Item", ...]
+    rounds: int
 
 
-def expand(passes: object, settings: Any = None) -> list[Pass | Repeat]:
+Item = StepSource | Manager
+
+
+def expand(passes: object, settings: Any = None) -> list[Item]:
     """Flatten a pass, a manager, or any nesting of lists of them."""
-    if isinstance(passes, Pass):
+    if isinstance(passes, StepSource):
         return [passes]
     if isinstance(passes, Lossy):
         return [_bounded(item, passes.min_snr) for item in expand(passes.passes, settings)]
@@ -114,7 +117,7 @@ def expand(passes: object, settings: Any = None) -> list[Pass | Repeat]:
     if callable(passes) or isinstance(passes, (str, bytes, dict, set, Tensor)):
         return [_recognise(passes, settings)]
     if isinstance(passes, Iterable):
-        found: list[Pass | Repeat] = []
+        found: list[Item] = []
         for entry in passes:
             found += expand(entry, settings)
             require_few_passes(len(found))
@@ -122,13 +125,13 @@ def expand(passes: object, settings: Any = None) -> list[Pass | Repeat]:
     return [_recognise(passes, settings)]
 
 
-def _bounded(item: Pass | Repeat, min_snr: float) -> Pass | Repeat:
-    if isinstance(item, Pass):
-        return replace(item, min_snr=min_snr)
-    return replace(item, passes=tuple(_bounded(inner, min_snr) for inner in item.passes))
+def _bounded(item: Item, min_snr: float) -> Item:
+    if isinstance(item, Manager):
+        return replace(item, items=tuple(_bounded(inner, min_snr) for inner in item.items))
+    return replace(item, policy=replace(item.policy, min_snr=min_snr))
 
 
-def _expand_manager(manager: Any, settings: Any) -> list[Pass | Repeat]:
+def _expand_manager(manager: Any, settings: Any) -> list[Item]:
     if getattr(manager, "constraints", None) and hasattr(manager, "solve_constraints"):
         manager = copy.copy(manager)
         try:
@@ -140,10 +143,16 @@ def _expand_manager(manager: Any, settings: Any) -> list[Pass | Repeat]:
             ) from error
     inner = expand(iter(manager.passes), settings)
     rounds = getattr(manager, "steps", 1)
-    if inner and isinstance(rounds, int) and rounds > 1:
-        stages = sum(isinstance(item, Pass) for item in inner)
-        return [*inner, Repeat(tuple(inner), rounds - 1, stages)]
-    return inner
+    repeats = inner and isinstance(rounds, int) and rounds > 1
+    return [Manager(tuple(inner), rounds)] if repeats else inner
+
+
+def _is_export_pass(function: Any) -> bool:
+    """ExecuTorch's passes expect weights as placeholders, and their signatures do not say so."""
+    pass_base = sys.modules.get("executorch.exir.pass_base")
+    inner = inspect.unwrap(function)
+    kind = inner if isinstance(inner, type) else type(inner)
+    return pass_base is not None and issubclass(kind, pass_base.ExportPass)
 
 
 def _recognise(function: Any, settings: Any) -> Pass:

@@ -19,20 +19,21 @@ class Subject(Investigated, Protocol):
     @property
     def selection(self) -> Selection: ...
     def select(self, stage: str, node: str | None = None) -> None: ...
-    def _shown_snapshot(self) -> Snapshot: ...
 
 
 class Controller:
+    """The widget's way to one lowering: it answers questions, and carries out actions."""
+
     def __init__(self, lowering: Subject) -> None:
         self._lowering = lowering
-        self._lay_out(lowering._shown_snapshot())
+        self._lay_out(lowering._view.snapshot)
 
     def _lay_out(self, snapshot: Snapshot) -> None:
         self._answers, self._remedies = Answers(snapshot), Remedies(self._lowering, snapshot)
         self._stamp = uuid.uuid4().hex
 
     def _catch_up(self) -> None:
-        snapshot = self._lowering._shown_snapshot()
+        snapshot = self._lowering._view.snapshot
         if not snapshot.same_as(self._answers.snapshot):
             self._lay_out(snapshot)
 

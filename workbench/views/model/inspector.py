@@ -8,7 +8,6 @@ from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
-from workbench.errors import summarize
 from workbench.graph.changes import show_argument
 from workbench.graph.program import named_arguments, op_name
 from workbench.tensors.comparison import equal, has_data
@@ -51,7 +50,7 @@ class Inspector:
             "arguments": _arguments(vertex),
             "inputs": vertex.inputs[:_MOST_LINKS],
             "users": graph.users[name][:_MOST_LINKS],
-            "raises": summarize(step.error) if step and step.error else None,
+            "raises": str(step.error) if step and step.error else None,
             "ran": node.op == "output" or bool(step and step.has_value and not step.borrowed),
             "afterCrash": value is not None and name in graph.from_stand_ins,
             "after": facts(value),

@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Any
 
 from workbench.results.finding import Finding
-from workbench.results.stage import status_of
 from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
 from workbench.views.model.facts import number
@@ -15,10 +14,10 @@ from workbench.views.notebook import MARKS
 
 def overview(snapshot: Snapshot) -> dict[str, Any]:
     *notes, closing = text.closing_lines(snapshot.records, snapshot.pending, snapshot.disabled)
-    outcome, _, headline = closing.partition(": ")
+    headline = closing.removeprefix(f"{snapshot.outcome}: ")
     verdict = snapshot.verdict
     return {
-        "outcome": "error" if verdict else outcome,
+        "outcome": snapshot.outcome,
         "headline": verdict.headline if verdict else headline,
         "notes": [note.removeprefix("note: ") for note in notes],
         "setting": " · ".join(filter(None, (snapshot.device, _main_dtype(snapshot)))),
@@ -57,19 +56,22 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
     record, diff = snapshot.records[index], snapshot.diffs[index]
-    status = status_of(record, snapshot.records[-1].faults)
+    status = record.result.status(snapshot.records[-1].faults)
     changed = index > 0 and record.changed
     return {
         "name": record.name,
         "status": status,
         "mark": MARKS[status][0],
-        "idle": index > 0 and record.applied and not record.changed,
+        "idle": index > 0 and record.step.gave_graph and not record.changed,
         "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
         "counts": [len(diff.added), len(diff.removed), len(diff.changed)] if changed else [0, 0, 0],
-        "drift": number(record.drift),
-        "loss": record.loss
-        and {"text": loss.caption(record.loss), "bars": loss.bars(record.loss, record.program)},
-        "passSeconds": number(record.pass_seconds),
-        "checkSeconds": number(record.check_seconds),
-        "notes": list(record.notes + record.unchecked),
+        "drift": number(record.result.drift),
+        "loss": record.result.loss
+        and {
+            "text": loss.caption(record.result.loss),
+            "bars": loss.bars(record.result.loss, record.program),
+        },
+        "passSeconds": number(record.result.pass_seconds),
+        "checkSeconds": number(record.result.check_seconds),
+        "notes": list(record.result.remarks),
     }

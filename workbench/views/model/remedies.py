@@ -3,26 +3,28 @@
 from functools import cache
 from typing import Any, Protocol
 
-from workbench.api.fix import Fix, Fixes
 from workbench.investigate.repro.folder import FILES
 from workbench.investigate.repro.repro import Repro
 from workbench.results.finding import Finding
-from workbench.results.probe import Probe
 from workbench.views.model.snapshot import Snapshot
+from workbench.views.state import ViewState
 
 REMEDIES = ("fixes", "use", "reduce", "save", "view")
 _MOST_EDITS, _MOST_LINES = 3, 8
 
 
 class Investigated(Protocol):
-    def fixes(self, finding: Finding | None = None) -> Fixes: ...
-    def use(self, fix: Fix) -> Any: ...
+    """What the buttons need of a lowering."""
+
+    _view: ViewState
+
+    def fixes(self, finding: Finding | None = None) -> Any: ...
+    def use(self, fix: Any) -> Any: ...
     def reduce(self, finding: Finding | None = None) -> Repro: ...
-    def _view(self, probe: Probe | None) -> None: ...
 
 
 class Remedies:
-    """Findings are given by their position in the banner."""
+    """The actions on a finding, which is given by its position in the banner."""
 
     def __init__(self, lowering: Investigated, snapshot: Snapshot) -> None:
         self._lowering, self._findings = lowering, snapshot.findings
@@ -45,10 +47,10 @@ class Remedies:
         return {"folder": str(self._repro(finding).save(folder).resolve()), "files": FILES}
 
     def view(self, finding: int | None = None) -> None:
-        self._lowering._view(None if finding is None else self._findings[finding].probe)
+        self._lowering._view.show_run_on(None if finding is None else self._findings[finding].probe)
 
 
-def _fix(fix: Fix) -> dict[str, Any]:
+def _fix(fix: Any) -> dict[str, Any]:
     groups = fix.diff.folded
     return {
         "description": fix.description,

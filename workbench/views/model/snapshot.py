@@ -3,20 +3,25 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from workbench.engine.stage import JudgedStage
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.results.stage import StageRecord, verdict_of
+from workbench.results.stage import Outcome, outcome_of, verdict_of
 from workbench.views import text
 from workbench.views.diff import Diff
 
 
 class Selection(NamedTuple):
+    """A stage, and perhaps one of its nodes."""
+
     stage: str
     node: str | None
 
 
 @dataclass(frozen=True)
 class PassRow:
+    """One line of the pass list."""
+
     name: str
     function: Any
     enabled: bool
@@ -25,15 +30,17 @@ class PassRow:
 
 @dataclass(frozen=True)
 class Snapshot:
-    records: tuple[StageRecord, ...]
+    """The stages and passes of a lowering at one moment."""
+
+    records: tuple[JudgedStage, ...]
     diffs: tuple[Diff, ...]
     passes: tuple[PassRow, ...]
     device: str
     probe: Probe | None = None  # The input that the stages ran on, if not the example.
 
-    def __post_init__(self) -> None:
-        # A plain run of the last stage may amend its record, which `same_as` must notice.
-        object.__setattr__(self, "_judged", [(r.faults, r.unchecked) for r in self.records])
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_of([record.result for record in self.records], bool(self.pending))
 
     @property
     def pending(self) -> list[str]:
@@ -71,6 +78,6 @@ class Snapshot:
     def same_as(self, other: "Snapshot") -> bool:
         def marks(snapshot: Snapshot) -> tuple[Any, ...]:
             rows = [(row.name, id(row.function), row.enabled) for row in snapshot.passes]
-            return [id(record) for record in snapshot.records], rows, vars(snapshot)["_judged"]
+            return [(r.step, id(r.run), r.result) for r in snapshot.records], rows
 
         return marks(self) == marks(other)

@@ -1,0 +1,102 @@
+"""The one judgement of whether two values differ by rounding alone."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.checks.explain.explanation import listed
+from workbench.checks.locate.symptoms import Symptom
+from workbench.execution.region import Float64Reference, Region
+from workbench.execution.scenario import Scenario
+from workbench.graph.program import Program, op_name
+from workbench.graph.run import Result, Run
+from workbench.results.reasons import Reason
+from workbench.tensors import rounding
+from workbench.tensors.comparison import equal, nonfinite_mismatch, same_shape
+from workbench.tensors.values import identity, leaves
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """Whether rounding explains a difference, and what limited the answer."""
+
+    is_rounding: bool
+    changes_formula: bool = False  # The two also differ in float64.
+    unchecked: tuple[Reason, ...] = ()
+
+
+def region_of(program: Program, run: Run, result: Result) -> Region | None:
+    """All that leads to a result. None for state that is written in parts, by several nodes."""
+    step = run.steps.get(result.node or "")
+    if step is None or identity(step.value) != identity(result.value):
+        return None
+    return Region(program, run.steps, result.node or "")
+
+
+def judge_rounding(
+    new_value: Any, old_value: Any, new: Region | None, old: Region | None, scenario: Scenario
+) -> Judgement:
+    """`new` is None where the new value comes from code that cannot be seen."""
+    pairs = enumerate(zip(leaves(new_value), leaves(old_value), strict=True))
+    differing = {index: pair for index, pair in pairs if not equal(*pair)}
+    for a, b in differing.values():
+        can_round = rounding.can_round(a) and rounding.can_round(b) and same_shape(a, b)
+        if not can_round or nonfinite_mismatch(a, b) is not None:
+            return Judgement(False)
+    if old is None or not differing:
+        return Judgement(all(rounding.is_near("loose", *pair) for pair in differing.values()))
+    is_plain = functools.cache(
+        lambda: all(rounding.is_near("plain", *p) for p in differing.values())
+    )
+    if new is None and is_plain():
+        return Judgement(True)
+
+    eps = max(old.coarsest_epsilon, *(rounding.epsilon_of(b) for _, b in differing.values()))
+    of_old = Float64Reference(old, new, eps, scenario)
+    of_new = new and Float64Reference(new, old, eps, scenario)
+    both = [reference for reference in (of_old, of_new) if reference]
+    unchecked = tuple(dict.fromkeys(_missing(r) for r in both if r.missing))
+    if unchecked or any(r.unshared & r.region.stand_ins for r in both):
+        of_new = None  # Real values stood in, and their rounding would look like another formula.
+        if is_plain():
+            return Judgement(True, False, unchecked)
+    for index, (a, b) in differing.items():
+        references = _leaf(of_old, index), of_new and _leaf(of_new, index)
+        if not all(same_shape(each.value, b) for each in references if each):
+            return Judgement(False, False, unchecked)
+        if (cause := rounding.judge(a, b, references[0], references[1], eps)) != "rounding":
+            return Judgement(False, cause == "formula", unchecked)
+    return Judgement(True, False, unchecked)
+
+
+def _leaf(reference: Float64Reference, index: int) -> rounding.Reference:
+    return rounding.Reference(
+        leaves(reference.value)[index],
+        lambda source, shake: leaves(reference.shaken(source, shake))[index],
+    )
+
+
+def _missing(reference: Float64Reference) -> Reason:
+    ops = dict.fromkeys(op_name(reference.region.program.nodes[name]) for name in reference.missing)
+    text = f"{listed(ops)} cannot run in float64, so rounding was judged there without a reference"
+    return Reason("no_float64", text)
+
+
+def beyond_rounding(
+    symptoms: list[Symptom], program: Program, run: Run, scenario: Scenario, is_old: bool
+) -> tuple[list[Symptom], list[Reason]]:
+    """Sort out differences between a graph's run and a call that cannot be seen into.
+
+    `is_old` says whether the run gave the old results, or the new ones.
+    """
+    found, unchecked = [], list[Reason]()
+    for symptom in symptoms:
+        seen, other = (symptom.old, symptom.new) if is_old else (symptom.new, symptom.old)
+        if symptom.difference == "values":
+            region = region_of(program, run, seen)
+            judgement = judge_rounding(other.value, seen.value, None, region, scenario)
+            unchecked += judgement.unchecked
+            if judgement.is_rounding:
+                continue
+        found.append(symptom)
+    return found, unchecked

@@ -1,0 +1,44 @@
+"""Nodes of other projects' dialects that do not run eagerly as they are written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench import _torch
+
+_OWN_GENERATOR = "it draws from Inductor's own generator, unless fallback_random is on"
+
+
+def fused_activation(bounds: Any, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """XNNPACK clamps the result to the bounds that `FuseActivationPass` leaves in `meta`."""
+    return op(*args, **kwargs).clamp(float(bounds.output_min), float(bounds.output_max))
+
+
+def _unpacked_linear(x: Tensor, _packed: Tensor, weight: Tensor, bias: Any, _rows: int) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+BY_META_KEY = {"XNN_FUSED_ACTIVATION": fused_activation}
+
+# Words, and what runs in the operator's place. Without a function, the words say why nothing can.
+_BY_OPERATOR: dict[str, tuple[str, Callable[..., Any] | None]] = {
+    "prims::inductor_random": (_OWN_GENERATOR, None),
+    "prims::inductor_randint": (_OWN_GENERATOR, None),
+    # Its kernel crashes on a copy of the packed weight.
+    "mkl::_mkl_linear": ("linear with the unpacked weight", _unpacked_linear),
+}
+
+
+def is_stand_in(target: Any) -> bool:
+    """Whether one of Inductor's lowering functions has been taught to run on tensors."""
+    return hasattr(target, "replaced_nodes")
+
+
+def known_target(target: Any) -> tuple[str, Callable[..., Any] | None] | None:
+    if schema := _torch.schema_of(target):
+        return _BY_OPERATOR.get(schema.name)
+    if hasattr(target, "_inductor_lowering_function") and not is_stand_in(target):
+        return "it works on Inductor's own representation, not on tensors", None
+    return None

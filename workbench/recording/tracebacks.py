@@ -1,0 +1,44 @@
+"""Reading from a pass's traceback which node it was working on."""
+
+import ast
+import linecache
+import traceback
+from types import FrameType
+
+from torch.fx import Node
+
+from workbench.errors import Raised
+from workbench.graph.places import is_user_file
+from workbench.graph.program import Program
+from workbench.recording.step import PassError
+
+
+def pass_error(error: BaseException, given: Program, hint: str = "") -> PassError:
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    frames.sort(key=lambda item: not is_user_file(item[0].f_code.co_filename))
+    nodes = (node for frame, line in frames for node in _nodes_in(frame, line))
+    name = next((node.name for node in nodes if node.name in given.nodes), None)
+    return PassError(Raised.of(error), name, hint=hint)
+
+
+def _nodes_in(frame: FrameType, line: int) -> list[Node]:
+    """A frame's local nodes: first those that the enclosing loops are at, then its arguments."""
+    code, values = frame.f_code, frame.f_locals
+    # Other locals in torch's own frames are mostly left over from earlier work.
+    own = is_user_file(code.co_filename)
+    others = (*code.co_varnames, *code.co_cellvars) if own else code.co_varnames[: code.co_argcount]
+    names = [*(_loop_variables(code.co_filename, line) if own else ()), *others]
+    return [values[name] for name in names if isinstance(values.get(name), Node)]
+
+
+def _loop_variables(path: str, line: int) -> list[str]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return []
+    loops = [
+        n
+        for n in ast.walk(tree)
+        if isinstance(n, ast.For) and n.lineno <= line <= (n.end_lineno or 0)
+    ]
+    return [n.id for loop in loops for n in ast.walk(loop.target) if isinstance(n, ast.Name)]
