@@ -10,7 +10,7 @@ __all__ = ["IncompleteCheckWarning", "assert_lowering"]
 
 
 class IncompleteCheckWarning(UserWarning):
-    """No error was found, and part of a stage could not be compared."""
+    """The warning that no error was found, and part of a stage could not be compared."""
 
 
 def assert_lowering(

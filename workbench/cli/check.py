@@ -43,7 +43,9 @@ def run(parsed: argparse.Namespace) -> int:
     model, args, options = load_model(parsed.model)
     names = ("device", "probe", "gradients", "isolate", "timeout")
     flags = {name: getattr(parsed, name) for name in names}
-    lowering = debug(model, args, passes, **options | {k: v for k, v in flags.items() if v})
+    lowering = debug(
+        model, args, passes, **options | {k: v for k, v in flags.items() if is_given(v)}
+    )
     print(lowering, flush=True)
     objection = objection_to(lowering, parsed.strict)
     if objection and not lowering.verdict:
@@ -55,6 +57,11 @@ def run(parsed: argparse.Namespace) -> int:
     if parsed.repro and lowering.verdict:
         _save_repro(lowering, parsed.repro)
     return 1 if objection else 0
+
+
+def is_given(flag: object) -> bool:
+    """A 0 is given too, and `debug` must see it to refuse it."""
+    return flag is not None and flag is not False
 
 
 def _require_places(parsed: argparse.Namespace) -> None:

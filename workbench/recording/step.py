@@ -16,7 +16,7 @@ from workbench.results.reasons import Reason
 
 @dataclass(frozen=True)
 class Policy:
-    """What the judge allows a step."""
+    """The terms on which a step is judged."""
 
     is_builtin: bool = False  # Torch's own work, whose metadata later passes start from.
     is_repeatable: bool = True  # False for work that was watched inside a compiler.
@@ -36,7 +36,7 @@ class PassError:
 
 @dataclass(frozen=True)
 class CompiledCall:
-    """What came of compiling a graph and calling the result once."""
+    """The result of compiling a graph and calling it once."""
 
     outputs: tuple[Any, ...] = ()
     state: Mapping[Slot, Any] = field(default_factory=dict)  # Inputs and attributes afterwards.
@@ -136,7 +136,7 @@ class StepSource:
 
 @dataclass(frozen=True)
 class Eager:
-    """What the user's own model gives. Without a run, the first graph stands for the model."""
+    """The results of the user's own model. Without a run, the first graph stands for it."""
 
     run: Run | None = None
     notes: tuple[str, ...] = ()

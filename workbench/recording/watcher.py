@@ -38,7 +38,7 @@ def remove_stamps(root: GraphModule) -> None:
 
 
 class _Hook:
-    """Goes on watching a deep copy of the module, and does not keep a pass from pickling it."""
+    """A module's replace hook. It follows a deep copy, and lets a pass pickle the module."""
 
     def __init__(self, note: Callable[[Node, str, Node], None]) -> None:
         self._note = note
@@ -54,6 +54,8 @@ class _Hook:
 
 
 class Watcher:
+    """The collector of lineage evidence while one pass runs."""
+
     def __init__(self, root: GraphModule, restamp: bool = True) -> None:
         """Without `restamp`, nodes stand for those whose stamps they already carry."""
         self._origins: dict[Node, Origin] = {}

@@ -25,14 +25,14 @@ _FAILS_ALWAYS = f"{_NOT_LOCATED} the backend also fails on a graph of one `relu`
 _USE_THE_GRAPH = "check the function itself: it must compile whichever graph it is given"
 
 
-def raised(outcome: CompiledCall) -> Finding:
+def raised(called: CompiledCall) -> Finding:
     """A finding for the whole graph."""
-    assert outcome.error is not None
-    what = "the compiled graph" if outcome.compiled else "while compiling, the backend"
-    own = [frame for frame in outcome.error.frames if is_user_file(frame.path)]
-    cause = "\n".join([f"{what} raised {outcome.error}", *map(str, own[:1])])
-    kind: Kind = "crash" if outcome.compiled else "pass_raised"
-    return Finding(kind, cause, detail=outcome.error.type_name, raised=outcome.error)
+    assert called.error is not None
+    what = "the compiled graph" if called.compiled else "while compiling, the backend"
+    own = [frame for frame in called.error.frames if is_user_file(frame.path)]
+    cause = "\n".join([f"{what} raised {called.error}", *map(str, own[:1])])
+    kind: Kind = "crash" if called.compiled else "pass_raised"
+    return Finding(kind, cause, detail=called.error.type_name, raised=called.error)
 
 
 def differing(symptoms: Sequence[Symptom]) -> Finding:
@@ -45,7 +45,7 @@ def _with_line(finding: Finding, line: str, remedy: str = "") -> Finding:
     return replace(finding, cause=f"{finding.cause}\n{line}", help=remedy)
 
 
-class Search:
+class FaultSearch:
     """The search for the nodes that a backend gets wrong.
 
     It finds a fault, gives its nodes' eager values as inputs instead, and looks for the next.
@@ -57,8 +57,8 @@ class Search:
         self._narrower, self._cutter = narrower, cutter
         self._runner, self._tolerance = runner, tolerance
 
-    def where_it_raises(self, outcome: CompiledCall) -> Finding:
-        finding, units = raised(outcome), tuple(self._cutter.units)
+    def where_it_raises(self, called: CompiledCall) -> Finding:
+        finding, units = raised(called), tuple(self._cutter.units)
         if not self._narrower.handles_any_graph():
             return _with_line(finding, _FAILS_ALWAYS, _USE_THE_GRAPH)
         if not (units and self._narrower.fails(units)):

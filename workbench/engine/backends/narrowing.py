@@ -23,11 +23,11 @@ Group = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Trial:
+class CompiledSubgraph:
     """A subgraph that was compiled by itself, and how its results differ from eager ones."""
 
     subgraph: Subgraph
-    outcome: CompiledCall
+    called: CompiledCall
     symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
 
     def node_of(self, symptom: Symptom) -> str | None:
@@ -36,7 +36,7 @@ class Trial:
 
 
 class Narrower:
-    """Compiles subgraphs of a graph that a backend gets wrong, each only once.
+    """The compiler of subgraphs of a graph that a backend gets wrong. It tries each once.
 
     `failure` is how the whole graph raised, or None where it gave wrong results.
     """
@@ -53,21 +53,21 @@ class Narrower:
         self._compile, self._cutter, self._tolerance = compile_function, cutter, tolerance
         self._runner = runner
         self._failure, self._watches_state = failure, watches_state
-        self._trials: dict[Group, Trial] = {}
+        self._trials: dict[Group, CompiledSubgraph] = {}
 
     def _reference(self, subgraph: Subgraph) -> Run:
         return self._runner.but(calls=(subgraph.inputs,), rehearses=True).run(
             subgraph.program, self._cutter.run
         )
 
-    def _try(self, subgraph: Subgraph) -> Trial:
+    def _try(self, subgraph: Subgraph) -> CompiledSubgraph:
         reference = self._reference(subgraph)
         if reference.crashes or not subgraph.results:
-            return Trial(subgraph, CompiledCall(), None)
-        outcome = compile_and_call(self._compile, subgraph, self._runner)
-        results = None if outcome.error else results_of(outcome, reference)
+            return CompiledSubgraph(subgraph, CompiledCall(), None)
+        called = compile_and_call(self._compile, subgraph, self._runner)
+        results = None if called.error else results_of(called, reference)
         if results is None:
-            return Trial(subgraph, outcome, None)
+            return CompiledSubgraph(subgraph, called, None)
         # A write to a value at the cut is seen by no caller of the whole graph.
         given = self._cutter.program.placeholders
         results = {
@@ -82,9 +82,9 @@ class Narrower:
         symptoms, _ = differences(
             results, subgraph.program, reference, self._runner, self._tolerance
         )
-        return Trial(subgraph, outcome, tuple(symptoms))
+        return CompiledSubgraph(subgraph, called, tuple(symptoms))
 
-    def trial(self, group: Collection[str]) -> Trial:
+    def trial(self, group: Collection[str]) -> CompiledSubgraph:
         key = tuple(group)
         if key not in self._trials:
             self._trials[key] = self._try(self._cutter.cut(key))
@@ -92,7 +92,7 @@ class Narrower:
 
     def fails(self, group: Collection[str]) -> bool:
         trial = self.trial(group)
-        return trial.outcome.failure == self._failure if self._failure else bool(trial.symptoms)
+        return trial.called.failure == self._failure if self._failure else bool(trial.symptoms)
 
     def handles_any_graph(self) -> bool:
         """A backend that fails on everything would get the first node blamed for it."""
@@ -149,7 +149,7 @@ class Narrower:
         ahead, both = self.trial(group[:-1]), self.trial(group)
         if ahead.symptoms != () or any(s.difference != "values" for s in both.symptoms or ()):
             return False
-        rounded = dict(zip(ahead.subgraph.results, ahead.outcome.outputs, strict=True))
+        rounded = dict(zip(ahead.subgraph.results, ahead.called.outputs, strict=True))
         last = self._cutter.cut(group[-1:], values=rounded)
         eager = self._reference(last).outputs.values()
         expected = dict(zip(last.results, (result.value for result in eager), strict=False))

@@ -47,9 +47,9 @@ class BackendJudge:
         if obstacle := self._obstacle():
             return stage.doubted(obstacle)
         started = time.perf_counter()
-        outcome = self._compiler.seen or self._call()
+        called = self._compiler.seen or self._call()
         stage = stage.but(pass_seconds=time.perf_counter() - started)
-        report, run = self._judge(outcome)
+        report, run = self._judge(called)
         tracker.add(report.findings)
         if run is not None:
             drift = plain.drift(self._baseline, run)
@@ -68,35 +68,35 @@ class BackendJudge:
     def _call(self) -> CompiledCall:
         program = self._given.program
         subgraph = whole(program, self._runner.placement.value(self._runner.inputs.values))
-        outcome = compile_and_call(self._compiler.function, subgraph, self._runner)
+        called = compile_and_call(self._compiler.function, subgraph, self._runner)
         # The subgraph takes tensors only, so its inputs have other positions.
         state = {
             Slot("input", program.placeholders.index(subgraph.sources[int(slot.key)]))
             if slot.kind == "input"
             else slot: value
-            for slot, value in outcome.state.items()
+            for slot, value in called.state.items()
         }
-        return replace(outcome, state=state)
+        return replace(called, state=state)
 
-    def _judge(self, outcome: CompiledCall) -> tuple[Report, Run | None]:
+    def _judge(self, called: CompiledCall) -> tuple[Report, Run | None]:
         reference, can_narrow = self._reference, self._base is self._given
-        if outcome.error is not None:
-            search = self._search(outcome, False) if can_narrow else None
+        if called.error is not None:
+            search = self._search(called, False) if can_narrow else None
             return Report(
-                [search.where_it_raises(outcome) if search else findings.raised(outcome)]
+                [search.where_it_raises(called) if search else findings.raised(called)]
             ), None
-        results = results_of(outcome, reference)
+        results = results_of(called, reference)
         if results is None:
             count = sum(result.node is not None for result in reference.outputs.values())
             remedy = "return one value for each of the graph's outputs, in their order"
-            line = output_count_line(count, len(outcome.outputs))
+            line = output_count_line(count, len(called.outputs))
             return Report([Finding("shape", line, help=remedy)]), None
         report = Report()
         symptoms, gaps = differences(
             results, self._base.program, reference, self._runner, self._tolerance
         )
         if symptoms:
-            search = self._search(outcome, all(s.kind == "mutation" for s in symptoms))
+            search = self._search(called, all(s.kind == "mutation" for s in symptoms))
             report = search.where_it_differs(symptoms)
             if not can_narrow:
                 report.findings = [self._across_stages_not_run(f) for f in report.findings]
@@ -108,13 +108,13 @@ class BackendJudge:
         report.exact = all(equal(r.value, reference.results[s].value) for s, r in results.items())
         return report, self._run_of(results, can_narrow)
 
-    def _search(self, outcome: CompiledCall, watches_state: bool) -> findings.Search:
+    def _search(self, called: CompiledCall, watches_state: bool) -> findings.FaultSearch:
         runner, tolerance = self._runner, self._tolerance
         cutter = Cutter(self._base.program, self._reference, flat=True)
         narrower = Narrower(
-            self._compiler.function, cutter, runner, tolerance, outcome.failure, watches_state
+            self._compiler.function, cutter, runner, tolerance, called.failure, watches_state
         )
-        return findings.Search(narrower, cutter, runner, tolerance)
+        return findings.FaultSearch(narrower, cutter, runner, tolerance)
 
     def _across_stages_not_run(self, finding: Finding) -> Finding:
         """The search was made in the last graph that ran, whose names may mean other nodes now."""

@@ -70,19 +70,19 @@ def _own(value: Any, device: torch.device) -> Any:
     return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def results_of(outcome: CompiledCall, reference: Run) -> dict[Slot, Result] | None:
-    """An outcome under the slots of an eager run. None if the outputs are too many or too few."""
+def results_of(called: CompiledCall, reference: Run) -> dict[Slot, Result] | None:
+    """A call under the slots of an eager run. None if the outputs are too many or too few."""
     slots = list(reference.outputs)
-    if len(outcome.outputs) != len(slots):
+    if len(called.outputs) != len(slots):
         slots = [slot for slot in slots if reference.results[slot].node is not None]
-    if len(outcome.outputs) != len(slots):
+    if len(called.outputs) != len(slots):
         return None
     results = dict(reference.outputs)
-    for slot, value in zip(slots, outcome.outputs, strict=True):
+    for slot, value in zip(slots, called.outputs, strict=True):
         is_number = is_numeric(results[slot].value) and not isinstance(results[slot].value, Tensor)
         unwrap = is_number and isinstance(value, Tensor) and value.numel() == 1
         results[slot] = replace(results[slot], value=value.item() if unwrap else value)
-    for slot, value in outcome.state.items():
+    for slot, value in called.state.items():
         old = reference.results.get(slot)
         if old is None or not isinstance(old.value, Tensor):
             continue

@@ -15,8 +15,8 @@ from workbench.execution.randomness import seeded
 from workbench.graph.modules import named_tensors
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.interface import Adapter
-from workbench.integrations.inductor.lowerings import Builder
-from workbench.integrations.inductor.session import Session
+from workbench.integrations.inductor.lowerings import LoweringBuilder
+from workbench.integrations.inductor.session import WatchingBackend
 from workbench.recording.capture.guard import Guard
 from workbench.recording.capture.objects import copy_arguments, tensors_inside
 from workbench.recording.capture.source import resolve_arguments, resolve_model
@@ -27,7 +27,7 @@ from workbench.tensors.values import is_plain
 
 
 class CompiledGraphs(list[Lowering]):
-    """A lowering for each graph, in the order of compilation. `titles` says which is which."""
+    """A list with a lowering for each graph, in the order of compilation. `titles` names them."""
 
     def __init__(self, titled: Iterable[tuple[str, Lowering]]) -> None:
         pairs = list(titled)
@@ -83,7 +83,7 @@ def debug_compile(
     config = internals.settings(api, mode, options, dynamic)
     with working_conditions():
         guard = Guard(holder)
-        session = Session(api, config, guard, gradients)
+        session = WatchingBackend(api, config, guard, gradients)
         caller = _Caller(guard, holder, arguments)
         with internals.dynamo_restored(api), session.hooks.installed():
             compiled = torch.compile(
@@ -105,7 +105,7 @@ def debug_compile(
                 f"the model itself rejects these inputs: {summarize(rejection)}",
                 "make model(*args, **kwargs) work first",
             ) from rejection
-        builder = Builder(
+        builder = LoweringBuilder(
             Adapter(api, hooks.stand_ins),
             internals.kernels_only(api, config),
             bound,

@@ -18,7 +18,7 @@ _Original = Callable[..., Any]
 
 @dataclass
 class _Position:
-    """Where one thread is in the compile of one graph."""
+    """The place of one thread in the compile of one graph."""
 
     recorder: InductorRecorder
     phase: str | None = None

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 
-from workbench.graph.modules import copy_module, graph_modules
+from workbench.graph.modules import copy_module, graph_modules, set_attribute
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
 from workbench.recording.recorder import Frame
@@ -49,7 +49,7 @@ def output_descriptions(module: GraphModule) -> list[Any]:
 
 
 class Adapter:
-    """The way from a frame to a program that runs eagerly, with a given interface."""
+    """The converter from a frame to a program that runs eagerly, with a given interface."""
 
     def __init__(self, api: SimpleNamespace, stand_ins: Mapping[Any, Any]) -> None:
         self._api, self._stand_ins = api, stand_ins
@@ -174,13 +174,7 @@ def _take_attributes(module: GraphModule, interface: Interface) -> None:
     for node in graph.find_nodes(op="placeholder"):
         if found := interface.attributes.get(node.meta.get("desc")):
             path, tensor = found
-            *owners, name = path.split(".")
-            holder: torch.nn.Module = module
-            for owner in owners:
-                if not hasattr(holder, owner):
-                    holder.add_module(owner, torch.nn.Module())
-                holder = getattr(holder, owner)
-            setattr(holder, name, tensor)
+            set_attribute(module, path, tensor)
             with graph.inserting_before(first_call):
                 reader = graph.create_node("get_attr", path)
             node.replace_all_uses_with(reader)

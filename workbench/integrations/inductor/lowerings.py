@@ -42,7 +42,7 @@ _OTHER_INPUTS = Reason(
 
 
 @dataclass(frozen=True)
-class Builder:
+class LoweringBuilder:
     """The maker of lowerings from what one compile left."""
 
     adapter: Adapter

@@ -28,7 +28,7 @@ Autocast = dict[str, torch.dtype]  # By device type, where it is on.
 
 
 @dataclass
-class Call:
+class GraphCall:
     """The first call of a compiled graph."""
 
     inputs: tuple[Any, ...]
@@ -42,11 +42,11 @@ class Compile:
 
     forward: InductorRecorder
     backward: InductorRecorder | None = None
-    calls: dict[str, Call] = field(default_factory=dict)
+    calls: dict[str, GraphCall] = field(default_factory=dict)
     errors: dict[str, Raised] = field(default_factory=dict)  # From code generation.
 
 
-class Session:
+class WatchingBackend:
     """One watched `torch.compile`, with each graph that it compiles."""
 
     def __init__(
@@ -151,7 +151,7 @@ class Session:
             for t in tensors_in(inputs)
             if t.requires_grad and t.is_leaf and key == "dynamo"
         }
-        call = record.calls[key] = Call(self._copy(inputs), dict(current_autocast()))
+        call = record.calls[key] = GraphCall(self._copy(inputs), dict(current_autocast()))
         try:
             with seeded(devices):
                 outputs = run()

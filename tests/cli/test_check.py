@@ -93,6 +93,7 @@ def test_a_saved_program_and_a_file_of_passes(tmp_path, monkeypatch):
         ([f"{HERE}:odd_options"], "did you mean `decompose`"),
         ([f"{HERE}:merging", "--passes", f"{HERE}:X"], "not a pass"),
         ([f"{HERE}:merging", "--device", "gpu"], "not a device"),
+        ([f"{HERE}:merging", "--isolate", "--timeout", "0"], "not a timeout"),
         ([f"{HERE}:merging", "--json", "absent/folder/out.json"], "cannot write"),
     ],
 )
