@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -118,7 +119,7 @@ def test_an_isolated_lowering_does_what_any_other_does(tmp_path):
         remote["split_adm"]
 
     widget, fix = remote.widget, remote.fixes()[0]
-    remote._session.close()  # Every handle outlasts its child.
+    remote._supervisor.close()  # Every handle outlasts its child.
     assert remote.use(fix).verdict is None
     assert widget.overview["outcome"] == "ok"
     widget.selection = {"stage": "split_addmm", "node": "view"}
@@ -129,7 +130,7 @@ def test_an_isolated_lowering_does_what_any_other_does(tmp_path):
 
 def test_the_child_ends_with_its_lowering(program):
     lowering = debug(program)
-    pid = lowering._session._process._pid
+    pid = lowering._supervisor._process._pid
     del lowering
     gc.collect()
     with pytest.raises(ProcessLookupError):
@@ -161,3 +162,21 @@ print(wb.debug(torch.nn.ReLU(), x, [from_a_cell], isolate=True, gradients=True, 
 def test_bad_options(program, options):
     with pytest.raises(wb.WorkbenchError):
         wb.trace(program, **options)
+
+
+@pytest.mark.parametrize("ending", ["hangs", "dies", "returns"])
+def test_the_tools_that_a_pass_started_end_with_its_process(program, ending):
+    watching, held = os.pipe()
+
+    def call_tool(gm):
+        tool = subprocess.Popen(["sleep", "60"], pass_fds=[held])
+        {"hangs": tool.wait, "dies": os.abort, "returns": tool.poll}[ending]()
+
+    lowering = debug(program, call_tool, timeout=1)
+    assert (lowering.verdict is None) == (ending == "returns")
+    os.close(held)
+    del lowering
+    gc.collect()
+    # The pipe ends when its last holder does.
+    assert select.select([watching], [], [], 10)[0]
+    os.close(watching)

@@ -19,7 +19,7 @@ from workbench.execution.hazards import (
 )
 
 
-class _Collector:
+class _CollectionPolicy:
     """A policy that keeps full garbage collections to a small share of the time.
 
     Copying graphs sets off many, and each would walk every object of torch and transformers. So
@@ -50,19 +50,19 @@ class _Collector:
             self._budget += (time.perf_counter() - started) * self._SHARE
 
 
-_COLLECTOR = _Collector()
+_COLLECTION = _CollectionPolicy()
 
 
-class _Turn:
-    """The right to change settings and generators that all threads share."""
+class _Settings:
+    """The lock on the settings and generators that all threads share."""
 
     lock = threading.RLock()
-    is_taken = False
+    are_set = False
 
 
 def forget_other_threads() -> None:
     """In a forked child, the thread that held the lock is gone."""
-    _Turn.lock, _Turn.is_taken = threading.RLock(), False
+    _Settings.lock, _Settings.are_set = threading.RLock(), False
 
 
 @contextlib.contextmanager
@@ -71,23 +71,26 @@ def working_conditions(new_lowering: bool = False) -> Iterator[None]:
 
     Threads take turns. Leaving the outermost block turns a hazard into a `WorkbenchError`.
     """
-    with _Turn.lock, contextlib.ExitStack() as stack:
-        if _Turn.is_taken:
+    with _Settings.lock, contextlib.ExitStack() as stack:
+        if _Settings.are_set:
             yield
             return
         grad = torch.is_grad_enabled()
-        stack.enter_context(_COLLECTOR.older_objects_set_aside(new_lowering))
+        stack.enter_context(_COLLECTION.older_objects_set_aside(new_lowering))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         stack.enter_context(_torch.full_precision())
         for kind in LOST:
             stack.enter_context(_torch.accelerator_hidden(kind))
-        stack.callback(setattr, _Turn, "is_taken", False)
-        _Turn.is_taken = True
+        stack.callback(setattr, _Settings, "are_set", False)
+        _Settings.are_set = True
         try:
             yield
         except DeviceLost as lost:
-            raise lost.as_error() from lost
+            raise WorkbenchError(
+                f"{lost}, and the GPU is unusable in this process",
+                'pass device="cpu", or restart Python and pass isolate=True to get a finding',
+            ) from lost
         except (OutOfMemory, MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import torch
 
 from workbench import _torch
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import summarize
 from workbench.execution.rehearsal import Rehearsal
 from workbench.results.reasons import Reason
 
@@ -39,20 +39,14 @@ class Site(NamedTuple):
 
 
 class OutOfMemory(BaseException):
-    """Memory ran out. It is no Exception, so that nothing takes it for a pass's or node's fault."""
+    """A lack of memory. It is no Exception, so nothing takes it for a pass's or node's fault."""
 
 
 class DeviceLost(BaseException):
     """A device-side assert, after which every call fails and no failure means anything."""
 
-    def as_error(self) -> WorkbenchError:
-        return WorkbenchError(
-            f"{self}, and the GPU is unusable in this process",
-            'pass device="cpu", or restart Python and pass isolate=True, to get a finding instead',
-        )
 
-
-class Watchdog(Protocol):
+class CallObserver(Protocol):
     """An observer of every guarded call, in a process that works for an isolated lowering."""
 
     def enter(self, site: Site, given: Any) -> None: ...
@@ -60,7 +54,7 @@ class Watchdog(Protocol):
     def give_up(self, reason: str) -> None: ...
 
 
-WATCHDOGS: list[Watchdog] = []
+CALL_OBSERVERS: list[CallObserver] = []
 
 _ACCELERATORS = ContextVar[tuple[torch.device, ...]]("accelerators", default=())
 _REHEARSES = ContextVar("rehearses", default=False)
@@ -91,8 +85,8 @@ def using(devices: Iterable[torch.device], rehearses: bool = False) -> Iterator[
 
 def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
     """`given` has a node's arguments, by which the same call is known in a later stage."""
-    for watchdog in WATCHDOGS:
-        watchdog.enter(site, given)
+    for observer in CALL_OBSERVERS:
+        observer.enter(site, given)
     try:
         if _REHEARSES.get():
             with Rehearsal():
@@ -109,8 +103,8 @@ def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
             _require_usable(device, site, error)
         raise
     finally:
-        for watchdog in WATCHDOGS:
-            watchdog.leave()
+        for observer in CALL_OBSERVERS:
+            observer.leave()
 
 
 def _require_usable(device: torch.device, site: Site, error: Exception) -> None:
@@ -118,8 +112,8 @@ def _require_usable(device: torch.device, site: Site, error: Exception) -> None:
         _torch.synchronize(device)
     except RuntimeError:
         LOST.add(device.type)
-        for watchdog in WATCHDOGS:
-            watchdog.give_up(f"takes the GPU down with {summarize(error, 120)}")
+        for observer in CALL_OBSERVERS:
+            observer.give_up(f"takes the GPU down with {summarize(error, 120)}")
         raise DeviceLost(f"{site} raised {summarize(error, 120)}") from error
 
 

@@ -32,7 +32,7 @@ class Subgraph:
         return Inputs(self.values, self.sources)
 
 
-class Builder:
+class SubgraphBuilder:
     """A subgraph under construction. If `flat`, it takes tensors only, as backends require."""
 
     def __init__(self, program: Program, flat: bool = False) -> None:
@@ -84,7 +84,10 @@ class Builder:
 
 def whole(program: Program, values: Sequence[Any]) -> Subgraph:
     """All of a graph, flat. Outputs that are constants are left out."""
-    builder, given = Builder(program, True), dict(zip(program.placeholders, values, strict=True))
+    builder, given = (
+        SubgraphBuilder(program, True),
+        dict(zip(program.placeholders, values, strict=True)),
+    )
     for name, node in program.nodes.items():
         if name in given:
             builder.take(node, given[name], given[name])
@@ -95,7 +98,7 @@ def whole(program: Program, values: Sequence[Any]) -> Subgraph:
 
 
 class Cutter:
-    """Cuts subgraphs from a graph that ran. A *unit* is a call with the `getitem`s that unpack it.
+    """A source of subgraphs of a graph that ran. A *unit* is a call with its `getitem`s.
 
     A cut for a pass keeps dead nodes and strides, and returns as little as it can, since any of
     these may decide whether a pattern matches. A `flat` cut is for a backend: it has no dead
@@ -145,7 +148,7 @@ class Cutter:
 
         `values` replace recorded ones, and `inputs` are taken even if no unit reads them.
         """
-        builder, outputs, results = Builder(self.program, self._flat), [], []
+        builder, outputs, results = SubgraphBuilder(self.program, self._flat), [], []
         for group in map(set, groups):
             names = (n for n, unit in self.unit_of.items() if unit in group and n in self._kept)
             members = {name: self.program.nodes[name] for name in names}
@@ -162,7 +165,7 @@ class Cutter:
 
     def _feed(
         self,
-        builder: Builder,
+        builder: SubgraphBuilder,
         members: Mapping[str, Node],
         values: Mapping[str, Any],
         inputs: Collection[str],

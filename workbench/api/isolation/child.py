@@ -19,13 +19,13 @@ import torch
 from workbench import _torch
 from workbench.api.fix import Fix
 from workbench.api.isolation import transport
-from workbench.api.isolation.current_call import CurrentCall
-from workbench.api.isolation.watchdog import Lessons, Watchdog
+from workbench.api.isolation.shared_call import SharedCall
+from workbench.api.isolation.watchdog import FatalCalls, Watchdog
 from workbench.api.lowering import Lowering
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import forget_other_threads
-from workbench.execution.hazards import WATCHDOGS
+from workbench.execution.hazards import CALL_OBSERVERS
 from workbench.investigate.repro.repro import Repro
 from workbench.views.diff import Diff
 from workbench.views.model.controller import Controller
@@ -34,7 +34,7 @@ STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Controller)
 
 
 class Handle(NamedTuple):
-    """Names an object of the child by the request that first gave it out, so a replay agrees."""
+    """A name for an object of the child: the request that first gave it out, so a replay agrees."""
 
     request: int
     position: int
@@ -43,6 +43,8 @@ class Handle(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """A call, or a read of an attribute, for the child to make."""
+
     number: int
     subject: Handle | None  # Without one, `member` is a function.
     member: Any
@@ -52,12 +54,16 @@ class Request:
 
 
 class Reply(NamedTuple):
+    """The pickled value that a request gave, or its error."""
+
     value: Any
     error: BaseException | None
     made_handles: bool
 
 
 class _Server:
+    """The holder of the child's objects, which answers requests about them."""
+
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self._objects: dict[Handle, Any] = {}
@@ -107,7 +113,7 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def serve(
-    files: tuple[int, int, int], start: Callable[[Connection], tuple[list[Request], Lessons]]
+    files: tuple[int, int, int], start: Callable[[Connection], tuple[list[Request], FatalCalls]]
 ) -> NoReturn:
     """`files` are the socket, the shared memory and the file for tracebacks."""
 
@@ -115,12 +121,12 @@ def serve(
         connection = Connection(files[0])
         with contextlib.suppress(EOFError, OSError):
             try:
-                requests, lessons = start(connection)
+                requests, fatal = start(connection)
             except Exception as error:
                 connection.send_bytes(transport.dumps(Reply(None, _portable(error), False)))
                 return
-            watchdog = Watchdog(CurrentCall(files[1]), lessons)
-            WATCHDOGS[:] = [watchdog]
+            watchdog = Watchdog(SharedCall(files[1]), fatal)
+            CALL_OBSERVERS[:] = [watchdog]
             server = _Server(watchdog)
             for request in requests:
                 reply = server.answer(request)
@@ -130,9 +136,9 @@ def serve(
 
     try:
         parent = os.getppid()
+        os.setsid()  # The processes that passes start are then one group, which ends with this one.
         forget_other_threads()
         with contextlib.suppress(ValueError):
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt is.
             signal.set_wakeup_fd(-1)
         faulthandler.enable(files[2], all_threads=False)
         faulthandler.register(signal.SIGUSR1, files[2])
@@ -141,12 +147,14 @@ def serve(
         worker.start()
         while worker.is_alive() and os.getppid() == parent:
             time.sleep(0.2)
+        if os.getppid() != parent:
+            os.killpg(os.getpid(), signal.SIGKILL)
     finally:
-        os._exit(0)
+        os._exit(1)
 
 
 def serve_spawned(*files: int) -> NoReturn:
-    def start(connection: Connection) -> tuple[list[Request], Lessons]:
+    def start(connection: Connection) -> tuple[list[Request], FatalCalls]:
         modules, operators = transport.loads(connection.recv_bytes())
         work = connection.recv_bytes()
         for module in modules:

@@ -12,16 +12,17 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 from workbench import _torch
-from workbench.api.isolation import child, current_call, transport
+from workbench.api.isolation import child, shared_call, transport
 from workbench.api.isolation.child import Reply, Request
-from workbench.api.isolation.current_call import Attempt, CurrentCall
-from workbench.api.isolation.watchdog import KILLED_FOR_MEMORY, Lessons
+from workbench.api.isolation.shared_call import RunningCall, SharedCall
+from workbench.api.isolation.watchdog import KILLED_FOR_MEMORY, FatalCalls
 from workbench.errors import WorkbenchError, summarize
 from workbench.graph.places import is_user_file
 
@@ -34,9 +35,11 @@ _SPAWN = (
 )
 
 
-class Died(Exception):
-    def __init__(self, attempt: Attempt | None, how: str, hung: bool = False) -> None:
-        self.attempt, self.how, self.hung = attempt, how, hung
+class ChildDied(Exception):
+    """The death or hang of a child, with the call that it was in."""
+
+    def __init__(self, running: RunningCall | None, how: str, hung: bool = False) -> None:
+        self.running, self.how, self.hung = running, how, hung
 
 
 def _end(pid: int, owner: int, *files: Any) -> None:
@@ -45,21 +48,24 @@ def _end(pid: int, owner: int, *files: Any) -> None:
             if not os.waitpid(pid, os.WNOHANG)[0]:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+        with contextlib.suppress(OSError):  # Its group, which has the processes that it started.
+            os.killpg(pid, signal.SIGKILL)
         for file in files:
             file.close()
 
 
-class Process:
-    """Starts on the given requests at once, and replies to the last."""
+class ChildProcess:
+    """One child. It starts on the given requests at once, and replies to the last."""
 
-    def __init__(self, requests: list[Request], lessons: Lessons, spawn: bool) -> None:
-        messages = _for_a_new_process(requests, lessons) if spawn else []
+    def __init__(self, requests: list[Request], fatal: FatalCalls, spawn: bool) -> None:
+        messages = _for_a_new_process(requests, fatal) if spawn else []
         ours, theirs = socket.socketpair()
         shared, self._log = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
-        shared.truncate(current_call.SIZE)
-        self._current = CurrentCall(shared.fileno())
+        shared.truncate(shared_call.SIZE)
+        self._shared = SharedCall(shared.fileno())
         files = theirs.fileno(), shared.fileno(), self._log.fileno()
-        self._pid = _spawn(files) if spawn else _fork(files, requests, lessons)
+        serve = partial(child.serve, files, lambda _: (requests, fatal))
+        self._pid = _spawn(files) if spawn else _fork(serve)
         theirs.close()
         self._connection = Connection(ours.detach())
         self.end = weakref.finalize(
@@ -72,7 +78,7 @@ class Process:
         with contextlib.suppress(OSError):  # `wait` tells why.
             self._connection.send_bytes(message)
 
-    def wait(self, timeout: float | None, on_attempt: Callable[[Attempt], None]) -> Reply:
+    def wait(self, timeout: float | None, on_call: Callable[[RunningCall], None]) -> Reply:
         seen, since = -1, time.monotonic()
         while True:
             if self._connection.poll(_POLL):
@@ -83,28 +89,28 @@ class Process:
             # A process that the child started may hold the socket open.
             if (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
                 raise self._death(ended[1])
-            count, attempt = self._current.read()
+            count, running = self._shared.read()
             if count != seen:
                 seen, since = count, time.monotonic()
-                if attempt:
-                    on_attempt(attempt)
-            elif attempt and timeout is not None:
+                if running:
+                    on_call(running)
+            elif running and timeout is not None:
                 slow = max(_SLOW_FACTOR * timeout, _SLOW_SECONDS)
-                allowed = slow if attempt.site.kind == "whole" else timeout
+                allowed = slow if running.site.kind == "whole" else timeout
                 if time.monotonic() - since > allowed:
                     os.kill(self._pid, signal.SIGUSR1)
                     time.sleep(4 * _POLL)
                     how = f"hangs: it had not returned after {allowed:g} s{self._last_line()}"
-                    raise Died(attempt, how, hung=True)
+                    raise ChildDied(running, how, hung=True)
 
-    def _death(self, status: int) -> Died:
-        attempt, code = self._current.read()[1], os.waitstatus_to_exitcode(status)
-        if attempt and attempt.death:
-            return Died(attempt, attempt.death)
+    def _death(self, status: int) -> ChildDied:
+        running, code = self._shared.read()[1], os.waitstatus_to_exitcode(status)
+        if running and running.death:
+            return ChildDied(running, running.death)
         if code == -signal.SIGKILL:
-            return Died(attempt, KILLED_FOR_MEMORY)
+            return ChildDied(running, KILLED_FOR_MEMORY)
         means = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return Died(attempt, f"kills its process with {means}{self._last_line()}")
+        return ChildDied(running, f"kills its process with {means}{self._last_line()}")
 
     def _last_line(self) -> str:
         """The user's innermost line, as faulthandler wrote it for the working thread."""
@@ -116,30 +122,25 @@ class Process:
         return ""
 
 
-def _fork(files: tuple[int, int, int], requests: list[Request], lessons: Lessons) -> int:
+def _fork(work: Callable[[], object]) -> int:
+    """The child exits with 0 if `work` returns."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # Or the child would print it again.
             stream.flush()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking beside other threads.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of other threads.
         pid = os.fork()
     if not pid:
-        child.serve(files, lambda _: (requests, lessons))
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
     return pid
 
 
 def fork_can_run_backward() -> bool:
     """Autograd refuses in a fork of a process in which it has worked, and does not say ahead."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        pid = os.fork()
-    if not pid:
-        try:
-            with torch.inference_mode(False):
-                torch.ones((), requires_grad=True).backward()
-            os._exit(0)
-        finally:
-            os._exit(1)
+    pid = _fork(torch.inference_mode(False)(lambda: torch.ones((), requires_grad=True).backward()))
     return os.waitpid(pid, 0)[1] == 0
 
 
@@ -154,9 +155,9 @@ def _spawn(files: tuple[int, int, int]) -> int:
             os.set_inheritable(file, False)
 
 
-def _for_a_new_process(requests: list[Request], lessons: Lessons) -> list[bytes]:
+def _for_a_new_process(requests: list[Request], fatal: FatalCalls) -> list[bytes]:
     try:
-        return [transport.dumps(_custom_operators()), transport.dumps((requests, lessons))]
+        return [transport.dumps(_custom_operators()), transport.dumps((requests, fatal))]
     except Exception as error:
         raise WorkbenchError(
             f"the model or a pass cannot be sent to a new process: {summarize(error)}",

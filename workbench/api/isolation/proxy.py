@@ -1,4 +1,4 @@
-"""Stand-ins for the child's objects, and the way into an isolated lowering."""
+"""Proxies for the child's objects, and the way into an isolated lowering."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ import torch
 
 from workbench.api.isolation.child import Handle
 from workbench.api.isolation.process import fork_can_run_backward
-from workbench.api.isolation.session import Session
+from workbench.api.isolation.supervisor import Supervisor
 from workbench.api.lowering import Lowering
 from workbench.errors import WorkbenchError
 from workbench.views import display
@@ -24,8 +24,10 @@ _SPECIAL = ("__repr__", "__str__", "__len__", "__iter__", "__getitem__", "__cont
 
 
 class Proxy:
-    def __init__(self, session: Session, handle: Handle) -> None:
-        self._session, self._handle = session, handle
+    """An object of the child, to which every call and attribute is forwarded."""
+
+    def __init__(self, supervisor: Supervisor, handle: Handle) -> None:
+        self._supervisor, self._handle = supervisor, handle
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -34,7 +36,7 @@ class Proxy:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_ipython", "_repr_")):  # What tools probe for.
             raise AttributeError(name)
-        return self._session.request(self._handle, name)
+        return self._supervisor.request(self._handle, name)
 
 
 def _forwarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,25 +48,25 @@ def _forwarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(self: Proxy, *args: Any, **kwargs: Any) -> Any:
         named = {key: sent(item) for key, item in kwargs.items()}
-        return self._session.request(self._handle, name, tuple(map(sent, args)), named)
+        return self._supervisor.request(self._handle, name, tuple(map(sent, args)), named)
 
     return call
 
 
 class LoweringProxy(Proxy):
-    """The widget lives in this process, and puts its questions to the child."""
+    """An isolated lowering. Its widget lives in this process, and asks the child for its data."""
 
     _widget: "Workbench | None" = None
 
     @property
     def _lock(self) -> Any:
-        return self._session.lock
+        return self._supervisor.lock
 
     @property
     def widget(self) -> "Workbench":
         if self._widget is None or self._widget.comm is None:
             self._widget = display.widget_of(self)
-            self._session.followers.append(self._widget.follow_lowering)
+            self._supervisor.followers.append(self._widget.follow_lowering)
         return self._widget
 
     def _ipython_display_(self) -> None:
@@ -100,11 +102,11 @@ def in_child(
 ) -> Lowering:
     if os.name != "posix":
         raise WorkbenchError("`isolate` needs Linux or macOS", "leave it out")
-    session = Session(spawn, timeout, progress, lambda s, h: _proxy_class(h.kind)(s, h))
+    supervisor = Supervisor(spawn, timeout, progress, lambda s, h: _proxy_class(h.kind)(s, h))
     try:
-        return session.request(None, make, ())
+        return supervisor.request(None, make, ())
     except BaseException:
-        session.close()
+        supervisor.close()
         raise
 
 

@@ -91,6 +91,8 @@ def _graph_module_parts(module: GraphModule) -> tuple[Any, ...]:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """A pickler that knows operators, graphs and shared storage."""
+
     def reducer_override(self, value: Any) -> Any:
         if (path := _torch.operator_path(value)) is not None:
             return _operator, path

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.api.isolation.current_call import Attempt, CurrentCall
+from workbench.api.isolation.shared_call import RunningCall, SharedCall
 from workbench.errors import Fatal, NotTried
 from workbench.execution.hazards import OutOfMemory, Site
 from workbench.tensors.comparison import numbers_of
@@ -21,10 +21,10 @@ _MOST_SAMPLED = 2**18
 
 
 @dataclass
-class Lessons:
-    """What the deaths so far have taught. Each holds for one request only."""
+class FatalCalls:
+    """The calls that have killed a child. Each holds for one request only."""
 
-    fatal: dict[Hashable, str] = field(default_factory=dict)  # By key, what happened.
+    deaths: dict[Hashable, str] = field(default_factory=dict)  # By key, what happened.
     given_up: set[tuple[int, str]] = field(default_factory=set)  # Requests and operators.
 
 
@@ -41,9 +41,11 @@ def _digest(value: Any) -> str:
 
 
 class Watchdog:
-    def __init__(self, current: CurrentCall, lessons: Lessons) -> None:
-        self._current, self._lessons = current, lessons
-        self._open: list[Attempt] = []
+    """The child's observer of guarded calls."""
+
+    def __init__(self, shared: SharedCall, fatal: FatalCalls) -> None:
+        self._shared, self._fatal = shared, fatal
+        self._open: list[RunningCall] = []
         self.begin(0)
 
     def begin(self, request: int) -> None:
@@ -55,21 +57,21 @@ class Watchdog:
         else:
             mark = self._calls[site] = self._calls[site] + 1
         key = self._request, site.what[:200], mark
-        if death := self._lessons.fatal.get(key):
+        if death := self._fatal.deaths.get(key):
             self._refused.add(site.what)
             if death.startswith(KILLED_FOR_MEMORY):
                 raise OutOfMemory(f"the process, in {site}, {KILLED_FOR_MEMORY}")
             raise Fatal(death)
-        if site.what in self._refused and (self._request, site.what) in self._lessons.given_up:
+        if site.what in self._refused and (self._request, site.what) in self._fatal.given_up:
             raise NotTried("has been fatal too often")
         short = site._replace(what=site.what[:2000], node=site.node[:2000])
-        self._open.append(Attempt(short, key, self._request))
-        self._current.show(self._open[-1])
+        self._open.append(RunningCall(short, key, self._request))
+        self._shared.show(self._open[-1])
 
     def leave(self) -> None:
         self._open.pop()
-        self._current.show(self._open[-1] if self._open else None)
+        self._shared.show(self._open[-1] if self._open else None)
 
     def give_up(self, reason: str) -> None:
-        self._current.show(self._open[-1]._replace(death=reason))
+        self._shared.show(self._open[-1]._replace(death=reason))
         os._exit(1)

@@ -1,4 +1,4 @@
-"""The part of a pass's result that a cut became, for a pass that does not repeat itself on a cut.
+"""What a pass made of a subgraph, for a pass that does not do the same on that subgraph alone.
 
 A pass may pick its nodes by position, or be built for one program.
 """
@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from workbench.graph.changes import Changes
 from workbench.graph.modules import copy_module
 from workbench.graph.program import CALLS
-from workbench.graph.subgraph import Builder, Subgraph
+from workbench.graph.subgraph import Subgraph, SubgraphBuilder
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import StepSource
 from workbench.tensors.storage import Copier
@@ -18,16 +18,17 @@ from workbench.tensors.storage import Copier
 _ORIGIN = "cut_origin"
 
 
-def with_recorded_result(cut: Subgraph, changes: Changes) -> Subgraph | None:
-    """None if the pass's work on the cut reaches outside it."""
+def with_recorded_result(subgraph: Subgraph, changes: Changes) -> Subgraph | None:
+    """None if the pass's work on the subgraph reaches outside it."""
     after, lineage = changes.after.program, changes.lineage
-    builder = Builder(after)
-    inputs = zip(cut.program.placeholders, cut.values, cut.example, strict=True)
-    given = {name: builder.take(cut.program.nodes[name], *values) for name, *values in inputs}
+    builder = SubgraphBuilder(after)
+    inputs = zip(subgraph.program.placeholders, subgraph.values, subgraph.example, strict=True)
+    given = {name: builder.take(subgraph.program.nodes[name], *values) for name, *values in inputs}
     copies = builder.copies = {}  # A name of the old graph may mean another node in the new one.
-    inside = {name for name, node in cut.program.nodes.items() if node.op in CALLS}
+    inside = {name for name, node in subgraph.program.nodes.items() if node.op in CALLS}
     results = [
-        _successor(old, changes) for old in cut.program.calls[cut.program.output or ""].inputs
+        _successor(old, changes)
+        for old in subgraph.program.calls[subgraph.program.output or ""].inputs
     ]
     if None in results or _splits_a_rewrite(inside, changes):
         return None
@@ -49,7 +50,9 @@ def with_recorded_result(cut: Subgraph, changes: Changes) -> Subgraph | None:
         builder.copy(after.nodes[name]).meta[_ORIGIN] = lineage.origins.get(name)
     if any(copies[name].name != name for name in members):
         return None
-    return replace(cut, recorded=builder.finish([str(name) for name in results]).program.module)
+    return replace(
+        subgraph, recorded=builder.finish([str(name) for name in results]).program.module
+    )
 
 
 def _splits_a_rewrite(inside: set[str], changes: Changes) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the smallest cut that fails, by starting from the nodes that the finding names."""
+"""Finding the smallest subgraph that fails, by starting from the nodes that the finding names."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
-from torch import Tensor
-
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
+from workbench.execution.placement import Placement
 from workbench.graph.changes import Changes, Side
 from workbench.graph.minimise import minimise
 from workbench.graph.program import CALLS
@@ -19,8 +18,6 @@ from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
 from workbench.investigate.reduce.trial import Failure, Trials
 from workbench.results.finding import Finding
-from workbench.tensors.storage import Copier
-from workbench.tensors.values import is_plain, map_tensors
 
 _FEW = 8  # Up to this many operators, a region grows by one step at a time.
 _NEARBY = 40  # Operators. A pass that needs more of the graph is replayed rather than called.
@@ -37,7 +34,7 @@ class Reduction:
 
 
 @dataclass(frozen=True)
-class _Ground:
+class _Origin:
     """A graph to cut from, and the passes that lead from it to the failure."""
 
     stage: str
@@ -45,7 +42,7 @@ class _Ground:
     seeds: frozenset[str]
     passes: tuple[Named, ...]
     replayed: Changes | None = None
-    inputs: Sequence[str] = ()  # Of the graph, to keep even if a cut does not read them.
+    inputs: Sequence[str] = ()  # Of the graph, to keep even if a subgraph does not read them.
 
 
 def reduce_finding(checked: CheckedPipeline, finding: Finding) -> Reduction:
@@ -76,95 +73,86 @@ class _Search:
         self._index = finding.stage_index
         self._trials = Trials(shown, finding)
         self._failures: deque[Failure] = deque(maxlen=1)  # The latest, which is the smallest.
-        self._home = shown.judge.runner.placement.home
-        self._copy_home = Copier(lambda data: data.to(self._home))
+        self._to_home = Placement(shown.scenario.device, shown.scenario.home)
 
     def run(self) -> Reduction:
-        for ground, regions in self._attempts():
+        for origin, regions in self._attempts():
             for units in regions:
-                for passes in dict.fromkeys([ground.passes[-1:], ground.passes]):
-                    if self._fails(ground, passes, units):
-                        failure = self._trials.on_cpu_if_it_shows(self._minimal(ground, units))
+                for passes in dict.fromkeys([origin.passes[-1:], origin.passes]):
+                    if self._fails(origin, passes, units):
+                        failure = self._trials.on_cpu_if_it_shows(self._minimal(origin, units))
                         failure = shrunk(failure, self._trials)
-                        return Reduction(failure, ground.stage, self._trials.count)
+                        return Reduction(failure, origin.stage, self._trials.count)
         raise WorkbenchError(
             f"`{self._finding.stage}` does not fail in the same way when it is run again",
             "a pass that keeps state, or that raised inside a compiler, cannot be reduced: "
             "attach lowering.to_html(path) to the report instead",
         )
 
-    def _attempts(self) -> Iterator[tuple[_Ground, Iterable[list[str]]]]:
+    def _attempts(self) -> Iterator[tuple[_Origin, Iterable[list[str]]]]:
         """Small regions that the passes fail on, then the recorded edit, then large regions."""
-        grounds = self._grounds()
-        for ground in grounds:
-            regions = _regions(ground.cutter, ground.seeds)
-            limited = ground.replayed is None
-            yield ground, takewhile(lambda u: len(u) <= _NEARBY, regions) if limited else regions
-        for ground in reversed([ground for ground in grounds if ground.replayed is None]):
-            yield ground, (u for u in _regions(ground.cutter, ground.seeds) if len(u) > _NEARBY)
+        origins = self._origins()
+        for origin in origins:
+            regions = _regions(origin.cutter, origin.seeds)
+            limited = origin.replayed is None
+            yield origin, takewhile(lambda u: len(u) <= _NEARBY, regions) if limited else regions
+        for origin in reversed([origin for origin in origins if origin.replayed is None]):
+            yield origin, (u for u in _regions(origin.cutter, origin.seeds) if len(u) > _NEARBY)
 
-    def _grounds(self) -> list[_Ground]:
+    def _origins(self) -> list[_Origin]:
         shown, index, finding = self._shown, self._index, self._finding
-        records, guilty = shown.stages, tuple(shown.named[index - 1 : index])
+        stages, guilty = shown.stages, tuple(shown.named[index - 1 : index])
         changes = shown.changes(index)
         example = self._example.changes(index).before
         places = [*_bodies(changes, example, finding), (changes, example, _seeds(changes, finding))]
         called, replayed = [], []
         for place, example_side, seeds in places:
             if cutter := _cutter(place.before, example_side):
-                stage = records[index - 1].name
-                called.append(_Ground(stage, cutter, seeds, guilty))
+                stage = stages[index - 1].name
+                called.append(_Origin(stage, cutter, seeds, guilty))
                 if finding.kind not in ("pass_raised", "malformed"):
-                    replayed.append(_Ground(stage, cutter, seeds, guilty, place))
-        traced = self._traced_ground(places[-1][2])
+                    replayed.append(_Origin(stage, cutter, seeds, guilty, place))
+        traced = self._traced_origin(places[-1][2])
         if traced is not None:
             called.insert(len(places) - 1, traced)
         if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
-            stage, inputs = records[index - 1].name, cutter.program.placeholders
-            called.append(_Ground(stage, cutter, places[-1][2], guilty, inputs=inputs))
+            stage, inputs = stages[index - 1].name, cutter.program.placeholders
+            called.append(_Origin(stage, cutter, places[-1][2], guilty, inputs=inputs))
         return replayed if not guilty[0][1].policy.is_repeatable else called + replayed
 
-    def _traced_ground(self, seeds: frozenset[str]) -> _Ground | None:
+    def _traced_origin(self, seeds: frozenset[str]) -> _Origin | None:
         """The graph that the user's passes start from, on which a failure may need several."""
         shown, index = self._shown, self._index
-        records = shown.stages
+        stages = shown.stages
         start = next(i for i in range(index) if i == index - 1 or not shown.is_builtin(i + 1))
         busy = [
-            i for i in range(start + 1, index) if records[i].program is not records[i - 1].program
+            i for i in range(start + 1, index) if stages[i].program is not stages[i - 1].program
         ]
         for position in reversed(busy):
-            seeds = frozenset(
-                o for seed in seeds for o in records[position].lineage.ancestors(seed)
-            )
+            seeds = frozenset(o for seed in seeds for o in stages[position].lineage.ancestors(seed))
         sides = [Side(p.stages[start].program, p.stages[start].run) for p in (shown, self._example)]
         cutter = _cutter(sides[0], sides[1]) if busy else None
         passes = tuple(shown.named[i - 1] for i in (*busy, index))
-        return _Ground(records[start].name, cutter, seeds, passes) if cutter else None
+        return _Origin(stages[start].name, cutter, seeds, passes) if cutter else None
 
-    def _at_home(self, tensor: Tensor) -> Tensor:
-        if tensor.device == self._home:
-            return tensor
-        return self._copy_home(tensor) if is_plain(tensor) else tensor.to(self._home)
-
-    def _fails(self, ground: _Ground, passes: Sequence[Named], units: Sequence[str]) -> bool:
+    def _fails(self, origin: _Origin, passes: Sequence[Named], units: Sequence[str]) -> bool:
         if self._failures and self._trials.count >= _MOST_TRIALS:
             return False
-        cut = ground.cutter.cut(units, inputs=ground.inputs)
-        home = partial(map_tensors, self._at_home)
-        values, example = tuple(map(home, cut.values)), tuple(map(home, cut.example))
-        cut = replace(cut, values=values, example=example)
-        ready = with_recorded_result(cut, ground.replayed) if ground.replayed else cut
+        subgraph = origin.cutter.cut(units, inputs=origin.inputs)
+        values, example = self._to_home.value((subgraph.values, subgraph.example))
+        subgraph = replace(subgraph, values=values, example=example)
+        ready = with_recorded_result(subgraph, origin.replayed) if origin.replayed else subgraph
         if failure := ready and self._trials.failure(ready, passes):
             self._failures.append(failure)
         return failure is not None
 
-    def _minimal(self, ground: _Ground, units: Sequence[str]) -> Failure:
+    def _minimal(self, origin: _Origin, units: Sequence[str]) -> Failure:
         """Fewer passes make trials cheaper, and a smaller graph may need fewer passes again."""
-        earlier, guilty = self._failures[0].passes[:-1], ground.passes[-1]
+        earlier, guilty = self._failures[0].passes[:-1], origin.passes[-1]
         while True:
-            earlier = minimise(earlier, lambda kept: self._fails(ground, [*kept, guilty], units))  # noqa: B023
+            earlier = minimise(earlier, lambda kept: self._fails(origin, [*kept, guilty], units))  # noqa: B023
             had = len(units)
-            units = minimise(units, partial(self._fails, ground, [*earlier, guilty]))
+            units = minimise(units, partial(self._fails, origin, [*earlier, guilty]))
             if len(units) == had or not earlier:
                 return self._failures[0]
 

@@ -1,4 +1,4 @@
-"""Making the tensors of a cut smaller, for as long as it fails."""
+"""Making the tensors of a subgraph smaller, for as long as it fails."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -33,25 +33,28 @@ def shrunk(failure: Failure, trials: Trials) -> Failure:
     if not _can_shrink(failure):
         return failure
     tried: set[int] = set()
-    while size := max(_sizes(failure.cut) - tried, default=0):
+    while size := max(_sizes(failure.subgraph) - tried, default=0):
         # Sizes stay unlike each other, so that a reader can tell the dims apart.
-        small = next(n for n in count(2) if n not in _sizes(failure.cut))
+        small = next(n for n in count(2) if n not in _sizes(failure.subgraph))
         tried |= {size, small}
         if small < size:
-            found = (trials.failure(cut, failure.passes) for cut in _smaller(failure, size, small))
+            found = (
+                trials.failure(subgraph, failure.passes)
+                for subgraph in _smaller(failure, size, small)
+            )
             failure = next(filter(None, found), failure)
-    if any(_is_loose(tensor) for tensor in _tensors(failure.cut)):
-        compact = _resized(failure.cut, lambda size: size, {})
+    if any(_is_loose(tensor) for tensor in _tensors(failure.subgraph)):
+        compact = _resized(failure.subgraph, lambda size: size, {})
         failure = (compact and trials.failure(compact, failure.passes)) or failure
     return failure
 
 
-def _tensors(cut: Subgraph) -> list[Tensor]:
-    return tensors_in([cut.values, list(cut.program.tensors.values())])
+def _tensors(subgraph: Subgraph) -> list[Tensor]:
+    return tensors_in([subgraph.values, list(subgraph.program.tensors.values())])
 
 
-def _sizes(cut: Subgraph) -> set[int]:
-    return {size for tensor in _tensors(cut) for size in tensor.shape if size > 1}
+def _sizes(subgraph: Subgraph) -> set[int]:
+    return {size for tensor in _tensors(subgraph) for size in tensor.shape if size > 1}
 
 
 def _is_loose(tensor: Tensor) -> bool:
@@ -59,13 +62,17 @@ def _is_loose(tensor: Tensor) -> bool:
 
 
 def _can_shrink(failure: Failure) -> bool:
-    cut, tensors = failure.cut, _tensors(failure.cut)
-    if not all(isinstance(value, Tensor) for value in cut.values) or not all(
+    subgraph, tensors = failure.subgraph, _tensors(failure.subgraph)
+    if not all(isinstance(value, Tensor) for value in subgraph.values) or not all(
         map(is_plain, tensors)
     ):
         return False
-    calls_modules = any(isinstance(value, nn.Module) for value in cut.program.attributes.values())
-    return not calls_modules and aspect(cut.values, "shape") == aspect(cut.example, "shape")
+    calls_modules = any(
+        isinstance(value, nn.Module) for value in subgraph.program.attributes.values()
+    )
+    return not calls_modules and aspect(subgraph.values, "shape") == aspect(
+        subgraph.example, "shape"
+    )
 
 
 def _smaller(failure: Failure, size: int, small: int) -> Iterator[Subgraph]:
@@ -77,13 +84,13 @@ def _smaller(failure: Failure, size: int, small: int) -> Iterator[Subgraph]:
     focus = _worst_place(failure)
     for resize in resizes:
         for start in [focus, {}] if focus.get(size) else [{}]:
-            if cut := _resized(failure.cut, resize, start):
-                yield cut
+            if subgraph := _resized(failure.subgraph, resize, start):
+                yield subgraph
 
 
 def _worst_place(failure: Failure) -> dict[int, int]:
     """For each size, the position along a dim of that size where the results differ most."""
-    before, after = (record.run for record in failure.pipeline.stages[-2:])
+    before, after = (stage.run for stage in failure.pipeline.stages[-2:])
     pairs = paired_results(before, after).values() if before and after else ()
     for new, old in pairs:
         if isinstance(new.value, Tensor) and (found := gap(new.value, old.value)) and found.count:
@@ -91,11 +98,11 @@ def _worst_place(failure: Failure) -> dict[int, int]:
     return {}
 
 
-def _resized(cut: Subgraph, resize: Resize, starts: Mapping[int, int]) -> Subgraph | None:
+def _resized(subgraph: Subgraph, resize: Resize, starts: Mapping[int, int]) -> Subgraph | None:
     """None if the operators do not take the new sizes."""
-    tensors = {id(t): t for t in [*_tensors(cut), *tensors_in(cut.example)]}
+    tensors = {id(t): t for t in [*_tensors(subgraph), *tensors_in(subgraph.example)]}
     holders = Counter(map(storage_id, tensors.values()))
-    changed = {size: resize(size) for size in _sizes(cut) if resize(size) != size}
+    changed = {size: resize(size) for size in _sizes(subgraph) if resize(size) != size}
     done: dict[int, Tensor] = {}
 
     def shrink(tensor: Tensor) -> Tensor:
@@ -110,16 +117,16 @@ def _resized(cut: Subgraph, resize: Resize, starts: Mapping[int, int]) -> Subgra
             done[id(tensor)] = nn.Parameter(part, tensor.requires_grad) if is_weight else part
         return done[id(tensor)]
 
-    values, example = tuple(map(shrink, cut.values)), tuple(map(shrink, cut.example))
-    program = Program(_resized_module(cut.program.module, shrink, resize, example))
-    program.places = cut.program.places
+    values, example = tuple(map(shrink, subgraph.values)), tuple(map(shrink, subgraph.example))
+    program = Program(_resized_module(subgraph.program.module, shrink, resize, example))
+    program.places = subgraph.program.places
     if any(node.meta.get("val") is _UNKNOWN for node in program.nodes.values()):
         return None
-    recorded = cut.recorded and _resized_module(cut.recorded, shrink, resize, example)
+    recorded = subgraph.recorded and _resized_module(subgraph.recorded, shrink, resize, example)
     for node in recorded.graph.nodes if recorded else ():
         if node.meta.get("val") is _UNKNOWN:
             del node.meta["val"]
-    return replace(cut, program=program, values=values, example=example, recorded=recorded)
+    return replace(subgraph, program=program, values=values, example=example, recorded=recorded)
 
 
 def _resized_module(

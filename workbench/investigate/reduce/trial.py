@@ -1,4 +1,4 @@
-"""Whether a cut, put through some passes, fails in the way that the whole graph did."""
+"""Whether a subgraph, put through some passes, fails in the way that the whole graph did."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ from workbench.results.finding import Finding
 class Failure:
     """A subgraph and the passes that fail on it, with the run that shows so."""
 
-    cut: Subgraph
-    passes: tuple[Named, ...]  # The user's, also where `cut.recorded` stands in for the last.
+    subgraph: Subgraph
+    passes: tuple[Named, ...]  # The user's, also where `subgraph.recorded` stands in for the last.
     pipeline: Pipeline
     finding: Finding
 
@@ -40,13 +40,13 @@ class Trials:
         self._signs = _signs(finding, pipeline)
         self.count = 0
 
-    def failure(self, cut: Subgraph, passes: Sequence[Named]) -> Failure | None:
+    def failure(self, subgraph: Subgraph, passes: Sequence[Named]) -> Failure | None:
         self.count += 1
-        pipeline = self._start(cut)
+        pipeline = self._start(subgraph)
         if pipeline is None:
             return None
         *earlier, (guilty, step) = passes
-        last = step if cut.recorded is None else replaying(step, cut.recorded)
+        last = step if subgraph.recorded is None else replaying(step, subgraph.recorded)
         try:
             for name, step in (*earlier, (guilty, last)):
                 pipeline = pipeline.then(step, name)
@@ -59,7 +59,7 @@ class Trials:
             checked = CheckedPipeline(pipeline.confirmed())
         for finding in checked.findings:
             if finding.stage == guilty and _signs(finding, pipeline) & self._signs:
-                return Failure(cut, tuple(passes), pipeline, finding)
+                return Failure(subgraph, tuple(passes), pipeline, finding)
         return None
 
     def on_cpu_if_it_shows(self, failure: Failure) -> Failure:
@@ -68,16 +68,16 @@ class Trials:
         if not _torch.is_accelerator(runner.device):
             return failure
         self._runner = runner.on(torch.device("cpu"))
-        if found := self.failure(failure.cut, failure.passes):
+        if found := self.failure(failure.subgraph, failure.passes):
             return found
         self._runner = runner
         return failure
 
-    def _start(self, cut: Subgraph) -> Pipeline | None:
-        calls = (cut.inputs,) * len(self._runner.scenario.calls)
+    def _start(self, subgraph: Subgraph) -> Pipeline | None:
+        calls = (subgraph.inputs,) * len(self._runner.scenario.calls)
         runner = self._runner.but(calls=calls, is_example=True, rehearses=True)
-        run = runner.run(cut.program)
-        step = Step("trace", cut.program, policy=Policy(is_builtin=True))
+        run = runner.run(subgraph.program)
+        step = Step("trace", subgraph.program, policy=Policy(is_builtin=True))
         return (
             None if run.crashes else Pipeline.start(step, runner, Eager(), self._tolerance, run=run)
         )

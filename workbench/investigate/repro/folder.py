@@ -117,7 +117,7 @@ def _failing_test(failure: Failure, original: Finding, script: Script, folder: P
     path = folder / "test_repro.py"
     source = PythonSource({"wb", "runpy", regression.TEST_FUNCTION}, imports_first=True)
     try:
-        if failure.cut.recorded is None:
+        if failure.subgraph.recorded is None:
             _write(path, regression.live_test(failure, original, script, source))
             if _fails_with(path, f"[{original.kind}]"):
                 copied = "a copy of the pass" if source.copies_code else "the pass itself"

@@ -43,7 +43,10 @@ def _assignment(path: str, value: str) -> str:
 
 
 class GraphSource:
-    """`weights` is what the class is built from. `watched` names a node whose value it keeps."""
+    """The source of one graph's class.
+
+    `weights` is what the class is built from. `watched` names a node whose value it keeps.
+    """
 
     def __init__(
         self,

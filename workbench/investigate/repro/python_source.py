@@ -33,11 +33,11 @@ _BY_REPR = (
 
 
 class NoSource(Exception):
-    """Its text names an object that cannot be written as code."""
+    """An error for an object that cannot be written as code. Its text names the object."""
 
 
 class PythonSource:
-    """Collects the statements that its expressions need ahead of them.
+    """A writer of expressions, which collects the statements that they need ahead of them.
 
     A function of the user's is copied in, or with `imports_first` imported where that is possible.
     """

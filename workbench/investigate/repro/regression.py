@@ -48,7 +48,7 @@ def live_test(failure: Failure, original: Finding, script: Script, source: Pytho
     )
     options = {"decompose": repr(any(step.policy.is_builtin for step in steps))}
     options["device"] = repr(str(failure.pipeline.judge.runner.device))
-    if (shapes := dynamic_shapes_code(failure.cut.program)) != "None":
+    if (shapes := dynamic_shapes_code(failure.subgraph.program)) != "None":
         options["dynamic_shapes"] = shapes
     if tolerance := failure.pipeline.judge.tolerance:
         options["tolerance"] = source.expression((tolerance.rtol, tolerance.atol))

@@ -42,7 +42,7 @@ class Repro:
 
     @cached_property
     def args(self) -> tuple[Any, ...]:
-        return map_tensors(Copier(), self._reduction.failure.cut.values)
+        return map_tensors(Copier(), self._reduction.failure.subgraph.values)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write repro.py, tensors.pt, test_repro.py and README.md, once a fresh process fails."""
@@ -54,7 +54,7 @@ class Repro:
     def code(self) -> str:
         """The inputs, and the graph before and after the pass."""
         names = self._before.program.placeholders
-        values = self._reduction.failure.cut.values
+        values = self._reduction.failure.subgraph.values
         lines = [f"# {name}: {_describe(v)}" for name, v in zip(names, values, strict=False)]
         stage = " ".join(self.finding.stage.split())
         lines += [f"# before `{stage}`", *_listing(self._before)]
@@ -67,7 +67,7 @@ class Repro:
     def headline(self) -> str:
         failure = self._reduction.failure
         names = " and ".join(f"`{name}`" for name, _ in failure.passes)
-        how = " (its recorded edit)" if failure.cut.recorded is not None else ""
+        how = " (its recorded edit)" if failure.subgraph.recorded is not None else ""
         size = f"{self.op_count} op{'s' * (self.op_count != 1)}"
         start = self._reduction.start
         return f"{self.finding.kind} in {size} after {names}{how}, cut from stage `{start}`"
@@ -86,10 +86,10 @@ def _describe(value: Any) -> str:
     return show_value(value) + "".join(layouts)
 
 
-def _listing(record: JudgedStage) -> list[str]:
+def _listing(stage: JudgedStage) -> list[str]:
     return [
         show_call(node, lambda name, prefix=prefix: prefix + name)  # type: ignore[misc]
-        for prefix, body in record.program.walk()
+        for prefix, body in stage.program.walk()
         for node in body.nodes.values()
         if node.op != "placeholder"
     ]

@@ -82,31 +82,29 @@ def dynamic_shapes_code(program: Program) -> str:
 
 def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
     """Raises NoSource."""
-    records, finding = failure.pipeline.stages, failure.finding
+    stages, finding = failure.pipeline.stages, failure.finding
     runner = failure.pipeline.judge.runner
     source = PythonSource({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
-    shown = {"Traced": records[0]} if len(records) > 2 else {}
-    shown |= {"Before": records[-2]} | (
-        {"After": records[-1]} if records[-1].step.gave_graph else {}
-    )
+    shown = {"Traced": stages[0]} if len(stages) > 2 else {}
+    shown |= {"Before": stages[-2]} | ({"After": stages[-1]} if stages[-1].step.gave_graph else {})
     classes, tensors = [], dict[str, Any]()
-    for name, record in shown.items():
-        fault = finding.node if record is list(shown.values())[-1] else None
+    for name, stage in shown.items():
+        fault = finding.node if stage is list(shown.values())[-1] else None
         watched = fault if finding.kind == "stale_meta" else None
         # A malformed graph cannot be copied to another device, nor does it need to be.
-        placed = runner.placement.program(record.program) if record.run else record.program
-        bodies = record.program.walk()
+        placed = runner.placement.program(stage.program) if stage.run else stage.program
+        bodies = stage.program.walk()
         overrides = {
             prefix + n: found for prefix, body in bodies for n, found in body.overrides.items()
         }
-        graph = GraphSource(name, placed, record.run, source, watched, fault, overrides)
+        graph = GraphSource(name, placed, stage.run, source, watched, fault, overrides)
         classes.append(f"{as_comment(_caption(name, failure))}\n{graph.text}")
         tensors[name] = graph.weights
-    for key, values in (("args", failure.cut.values), ("example", failure.cut.example)):
+    for key, values in (("args", failure.subgraph.values), ("example", failure.subgraph.example)):
         tensors[key] = list(runner.placement.value(values))
     call = _check_call(failure, calls, source)
     settings = ["torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN."]
-    settings *= any(effects_of(node).uninitialised for node in records[-1].program.nodes.values())
+    settings *= any(effects_of(node).uninitialised for node in stages[-1].program.nodes.values())
     text = _TEMPLATE.format(
         diagnostic=as_comment(str(finding)),
         definitions="\n\n\n".join(
@@ -119,7 +117,7 @@ def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
 
 
 class _Saveable:
-    """Plain tensors that share as before, but never one storage as two dtypes: torch refuses."""
+    """A map to tensors that share as before, but never one storage as two dtypes: torch refuses."""
 
     def __init__(self) -> None:
         self._known: dict[int, Tensor] = {}
@@ -177,10 +175,10 @@ def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
     return f"check_{kind}({', '.join(given + [f'calls={calls}'] * (calls > 1))})"
 
 
-def _claim(record: JudgedStage, full_name: str) -> tuple[str, Any]:
-    program, name = record.program.find(full_name)
+def _claim(stage: JudgedStage, full_name: str) -> tuple[str, Any]:
+    program, name = stage.program.find(full_name)
     claimed = next(iter(tensors_in(program.nodes[name].meta.get("val"))), None)
-    aspect = record.result.stale[full_name]
+    aspect = stage.result.stale[full_name]
     if claimed is None or aspect == "dtype":
         return aspect, None if claimed is None else claimed.dtype
     sizes = claimed.shape if aspect == "shape" else claimed.stride()
@@ -188,7 +186,7 @@ def _claim(record: JudgedStage, full_name: str) -> tuple[str, Any]:
 
 
 def _least_gap(failure: Failure) -> float:
-    before, after = (record.run for record in failure.pipeline.stages[-2:])
+    before, after = (stage.run for stage in failure.pipeline.stages[-2:])
     results = paired_results(before, after) if before and after else {}
     pairs = [results[slot] for slot in failure.finding.slots if slot in results]
     gaps = [

@@ -11,8 +11,8 @@ import torch
 
 from workbench.api.isolation import transport
 from workbench.api.isolation.child import Handle, Reply, Request
-from workbench.api.isolation.process import Died, Process
-from workbench.api.isolation.watchdog import KILLED_FOR_MEMORY, Lessons
+from workbench.api.isolation.process import ChildDied, ChildProcess
+from workbench.api.isolation.watchdog import KILLED_FOR_MEMORY, FatalCalls
 from workbench.errors import WorkbenchError
 from workbench.execution.hazards import OUT_OF_MEMORY_HELP
 from workbench.views.progress import Progress
@@ -25,21 +25,24 @@ _MOST_DEATHS, _PATIENCE = 12, 30.0  # For one operator, before its other calls g
 _MOST_CHILDREN = 60
 
 
-class Session:
-    """When a child dies, a new one repeats the journal, and raises in place of the fatal call."""
+class Supervisor:
+    """The parent's end of an isolated lowering.
+
+    When a child dies, a new one repeats the journal, and raises in place of the fatal call.
+    """
 
     def __init__(
         self,
         spawn: bool,
         timeout: float | None,
         progress: bool | None,
-        make_proxy: Callable[["Session", Handle], Any],
+        make_proxy: Callable[["Supervisor", Handle], Any],
     ) -> None:
         self._spawn, self._timeout, self._progress = spawn, timeout, progress
         self._make_proxy, self._proxies = make_proxy, dict[Handle, Any]()
-        self._journal, self._lessons = list[Request](), Lessons()
+        self._journal, self._fatal = list[Request](), FatalCalls()
         self._numbers = itertools.count()
-        self._process: Process | None = None
+        self._process: ChildProcess | None = None
         self.lock = threading.RLock()
         self.followers: list[Callable[[], None]] = []
 
@@ -88,23 +91,23 @@ class Session:
         deaths, started = Counter[str](), time.monotonic()
         for _ in range(_MOST_CHILDREN):
             if self._process is None:
-                self._process = Process([*self._journal, request], self._lessons, self._spawn)
+                self._process = ChildProcess([*self._journal, request], self._fatal, self._spawn)
             else:
                 self._process.send(transport.dumps(request))
             try:
                 return self._process.wait(self._timeout, lambda a: progress.begin(str(a.site)))
-            except Died as death:
+            except ChildDied as death:
                 self.close()
-                self._learn(death, deaths, time.monotonic() - started > _PATIENCE)
+                self._note_death(death, deaths, time.monotonic() - started > _PATIENCE)
         raise WorkbenchError(
             f"{_MOST_CHILDREN} child processes died in a row", "debug fewer passes at a time"
         )
 
-    def _learn(self, death: Died, deaths: Counter[str], is_late: bool) -> None:
-        attempt = death.attempt
-        what = attempt.site.what if attempt else ""
+    def _note_death(self, death: ChildDied, deaths: Counter[str], is_late: bool) -> None:
+        running = death.running
+        what = running.site.what if running else ""
         deaths[what] += 1
-        if attempt is None:
+        if running is None:
             if deaths[what] == 1:  # It may have been killed while it was idle.
                 return
             is_memory = death.how == KILLED_FOR_MEMORY
@@ -112,7 +115,7 @@ class Session:
                 f"outside any pass or node, the work {death.how}",
                 OUT_OF_MEMORY_HELP if is_memory else "look for a kernel that corrupts memory",
             )
-        self._lessons.fatal[attempt.key] = death.how
+        self._fatal.deaths[running.key] = death.how
         enough = 2 if death.hung or is_late else _MOST_DEATHS
-        if attempt.site.kind == "node" and deaths[what] >= enough:
-            self._lessons.given_up.add((attempt.request, what))
+        if running.site.kind == "node" and deaths[what] >= enough:
+            self._fatal.given_up.add((running.request, what))
