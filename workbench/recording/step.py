@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from workbench.errors import Raised
 from workbench.execution.randomness import SEED, RandomState
@@ -57,6 +57,17 @@ class Compiler:
     seen: CompiledCall | None = None
 
 
+@dataclass(frozen=True)
+class Invocation:
+    """The user's call of the compiler that made some steps, for a repro to make it again."""
+
+    compiler: Literal["torch.compile", "executorch", "onnx"]
+    options: Mapping[str, Any]  # Its keywords, as live objects.
+    model: Any = None
+    calls: tuple[tuple[tuple[Any, ...], dict[str, Any]], ...] = ()  # The model's args and kwargs.
+    backward: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One graph of a sequence, with the evidence that links it to the one before.
@@ -78,6 +89,7 @@ class Step:
     unchecked: tuple[Reason, ...] = ()
     random_state: int | RandomState = SEED  # What the next pass draws from.
     seconds: float = 0.0
+    invocation: Invocation | None = None  # On the first step of what a compiler did.
 
     @property
     def modified(self) -> bool:

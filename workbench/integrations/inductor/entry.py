@@ -1,6 +1,6 @@
 """`debug_compile`: from a model to one `Lowering` for each graph of a real `torch.compile`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from workbench.api.lowering import Lowering
+from workbench.api.recording import CompiledGraphs
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
@@ -20,31 +20,9 @@ from workbench.integrations.inductor.session import WatchingBackend
 from workbench.recording.capture.guard import Guard
 from workbench.recording.capture.objects import copy_arguments, tensors_inside
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.results.finding import Finding
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain
-
-
-class CompiledGraphs(list[Lowering]):
-    """A list with a lowering for each graph, in the order of compilation. `titles` names them."""
-
-    def __init__(self, titled: Iterable[tuple[str, Lowering]]) -> None:
-        pairs = list(titled)
-        super().__init__(lowering for _, lowering in pairs)
-        self.titles = [title for title, _ in pairs]
-
-    @property
-    def verdict(self) -> Finding | None:
-        """The first verdict of any graph."""
-        return next(filter(None, (lowering.verdict for lowering in self)), None)
-
-    def __repr__(self) -> str:
-        parts = zip(self.titles, self, strict=False)
-        return "\n\n".join(f"== {title} ==\n{lowering!r}" for title, lowering in parts)
-
-    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        printer.text(repr(self))
 
 
 def debug_compile(

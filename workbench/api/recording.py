@@ -1,0 +1,97 @@
+"""The result of watching compilers: several lowerings with one verdict."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.api.lowering import Lowering
+from workbench.investigate.repro.report import versions
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome
+from workbench.views import data, recording
+
+NOTHING_SEEN = Reason("no_result", "no compiler ran, so nothing was checked")
+
+
+class Recording(list[Lowering]):
+    """A list with a `Lowering` for each graph or delegate partition that a compiler worked on.
+
+    `titles` names them. `notes` and `unchecked` hold what concerns no single one.
+    """
+
+    def __init__(
+        self,
+        titled: Iterable[tuple[str, Lowering]] = (),
+        notes: Iterable[str] = (),
+        unchecked: Iterable[Reason] = (),
+    ) -> None:
+        pairs = list(titled)
+        super().__init__(lowering for _, lowering in pairs)
+        self.titles = [title for title, _ in pairs]
+        self.notes = tuple(notes)
+        self.unchecked = tuple(unchecked) or (NOTHING_SEEN,) * (not pairs)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for lowering in self for finding in lowering.findings]
+
+    @property
+    def verdict(self) -> Finding | None:
+        """The first verdict of any lowering. A change of behaviour outranks stale metadata."""
+        verdicts = filter(None, (lowering.verdict for lowering in self))
+        return min(verdicts, key=lambda finding: finding.kind == "stale_meta", default=None)
+
+    @property
+    def outcome(self) -> Outcome:
+        """`ok`, `error`, or `incomplete` if there is no error and something was not checked."""
+        return self._overview().outcome
+
+    def _overview(self) -> recording.Overview:
+        verdict = self.verdict
+        rows = [
+            recording.Row.of(title, lowering, verdict is not None and lowering.verdict == verdict)
+            for title, lowering in zip(self.titles, self, strict=False)
+        ]
+        return recording.Overview(rows, self.notes, self.unchecked)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The results as plain data for `json.dump`. docs/ci.md gives the format."""
+        overview, parts = self._overview(), [lowering.to_dict() for lowering in self]
+        guilty = (part for part, row in zip(parts, overview.rows, strict=False) if row.has_verdict)
+        return {
+            "version": data.VERSION,
+            "outcome": overview.outcome,
+            "verdict": next((part["verdict"] for part in guilty), None),
+            "findings": [finding for part in parts for finding in part["findings"]],
+            "lowerings": [{"title": t} | p for t, p in zip(self.titles, parts, strict=False)],
+            "notes": [*self.notes, *map(str, self.unchecked)],
+            "unchecked": [reason._asdict() for reason in self.unchecked],
+            "report": overview.text(),
+            "environment": versions(self[0].device if self else torch.device("cpu")),
+        }
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file with the workbench of every lowering. It needs no kernel or network."""
+        return self._overview().write(path, [lowering.to_html for lowering in self])
+
+    def __repr__(self) -> str:
+        return self._overview().text()
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _ipython_display_(self) -> None:
+        """The table of lowerings, and below it the workbench of the one that matters most."""
+        from IPython.display import display
+
+        overview = self._overview()
+        display({"text/plain": overview.summary(), "text/html": overview.html()}, raw=True)
+        if self:
+            display(self[overview.opening])
+
+
+CompiledGraphs = Recording

@@ -1,0 +1,170 @@
+"""Text and HTML for the several lowerings of a recording."""
+
+import base64
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome
+
+_MARKS = {"error": ("✗", "#e5484d"), "incomplete": ("?", "#c98a00"), "ok": ("✓", "#2da44e")}
+_CELL = "text-align:left;padding:2px 10px"
+_MOST_CLEAN_REPORTS = 6
+# A frame is filled when it is first opened, and takes this page's policy with it.
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'">
+<title>{title}</title>
+<body style="margin:16px;font:14px system-ui,sans-serif">
+<pre style="white-space:pre-wrap">{closing}</pre>
+{sections}
+<script>
+for (const section of document.querySelectorAll("details")) {{
+  const frame = section.querySelector("iframe");
+  const fill = () => {{
+    if (!section.open || frame.srcdoc) return;
+    const bytes = Uint8Array.from(atob(frame.dataset.page), (c) => c.charCodeAt(0));
+    frame.srcdoc = new TextDecoder().decode(bytes);
+  }};
+  section.addEventListener("toggle", fill);
+  fill();
+}}
+</script>
+</html>
+"""
+_SECTION = """<details{open}><summary style="padding:4px;cursor:pointer">
+<span style="color:{colour}">{mark}</span> <b>{title}</b>: {line}</summary>
+<iframe title="{title}" style="width:100%;height:88vh;border:0" data-page="{page}"></iframe>
+</details>"""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One lowering of a recording."""
+
+    title: str
+    outcome: Outcome
+    stages: int
+    finding: Finding | None
+    report: str
+    has_verdict: bool  # That of the whole recording.
+
+    @classmethod
+    def of(cls, title: str, lowering: Any, has_verdict: bool) -> "Row":
+        finding = lowering.verdict or next(iter(lowering.findings), None)
+        is_whole = not lowering.pending and not any(
+            stage.status in ("unchecked", "not run") for stage in lowering
+        )
+        outcome: Outcome = "error" if lowering.verdict else "ok" if is_whole else "incomplete"
+        return cls(title, outcome, len(lowering), finding, repr(lowering), has_verdict)
+
+    @property
+    def line(self) -> str:
+        return self.finding.headline if self.finding else self.report.splitlines()[-1]
+
+
+@dataclass(frozen=True)
+class Overview:
+    """A recording as it is shown."""
+
+    rows: Sequence[Row]
+    notes: Sequence[str]
+    unchecked: Sequence[Reason]
+
+    @property
+    def outcome(self) -> Outcome:
+        outcomes = {row.outcome for row in self.rows}
+        if "error" in outcomes:
+            return "error"
+        return "ok" if outcomes == {"ok"} and not self.unchecked else "incomplete"
+
+    @property
+    def opening(self) -> int:
+        """The position of the lowering to show first."""
+        ranks = [(not row.has_verdict, not row.finding, row.outcome == "ok") for row in self.rows]
+        return ranks.index(min(ranks))
+
+    def _closing(self) -> list[str]:
+        lines = [f"note: {note}" for note in (*self.notes, *self.unchecked)]
+        count = f"{len(self.rows)} lowering{'s' * (len(self.rows) != 1)}"
+        for row in self.rows:
+            if row.has_verdict and row.finding:
+                where = f"`{row.finding.stage}` ({row.finding.kind}) in {row.title}"
+                return [*lines, f"verdict: {where}, of {count}"]
+        if self.outcome == "ok":
+            return [*lines, f"ok: no error in {count} on these inputs"]
+        if not self.rows:
+            return [*lines, "incomplete: there is no lowering"]
+        gaps = sum(row.outcome != "ok" for row in self.rows)
+        left = f"{gaps} not fully checked" if gaps else "other work not checked"
+        return [*lines, f"incomplete: no error found in {count}, with {left}"]
+
+    def text(self) -> str:
+        """Every diagnostic. Where many lowerings are clean, they are only counted."""
+        clean = [row for row in self.rows if row.outcome == "ok" and not row.finding]
+        hidden = clean if len(clean) > _MOST_CLEAN_REPORTS else []
+        parts = [f"== {row.title} ==\n{row.report}" for row in self.rows if row not in hidden]
+        parts += [f"== {len(hidden)} lowerings without a finding or a gap =="] * bool(hidden)
+        return "\n\n".join([*parts, "\n".join(self._closing())])
+
+    def summary(self) -> str:
+        lines = (f"[{i}] {row.title}: {row.line}" for i, row in enumerate(self.rows))
+        return "\n".join([*lines, *self._closing()])
+
+    def html(self) -> str:
+        rows = []
+        for index, row in enumerate(self.rows):
+            mark, colour = _MARKS[row.outcome]
+            cells = [f"[{index}]", row.title, f"{row.stages} stages", row.line]
+            tags = [f'<td style="{_CELL}">{escape(cell)}</td>' for cell in cells]
+            tags.insert(1, f'<td style="{_CELL};color:{colour}">{mark}</td>')
+            rows.append(f"<tr>{''.join(tags)}</tr>")
+        style = "white-space:pre-wrap;margin:8px 0;padding:6px 12px;border-left:4px solid "
+        style += _MARKS[self.outcome][1]
+        closing = f'<pre style="{style}">{escape(chr(10).join(self._closing()))}</pre>'
+        table = f'<table style="margin:0;table-layout:auto">{"".join(rows)}</table>'
+        return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{table}{closing}</div>'
+
+    def write(self, path: object, writers: Sequence[Callable[[Path], Path]]) -> Path:
+        """`writers` has the `to_html` of each lowering."""
+        if not isinstance(path, (str, os.PathLike)):
+            raise WorkbenchError(f"{path!r:.60} is not a path", 'give one such as "report.html"')
+        with tempfile.TemporaryDirectory() as folder:
+            pages = [write(Path(folder, "page.html")).read_bytes() for write in writers]
+        sections = (
+            _SECTION.format(
+                open=" open" * (index == self.opening),
+                mark=_MARKS[row.outcome][0],
+                colour=_MARKS[row.outcome][1],
+                title=escape(row.title),
+                line=escape(row.line),
+                page=base64.b64encode(page).decode(),
+            )
+            for index, (row, page) in enumerate(zip(self.rows, pages, strict=False))
+        )
+        closing = self._closing()
+        content = _PAGE.format(
+            title=escape(closing[-1].replace("`", "")),
+            closing=escape("\n".join(closing)),
+            sections="\n".join(sections),
+        )
+        target = Path(path).expanduser()
+        try:
+            target.write_text(content, encoding="utf-8")
+        except OSError as error:
+            raise WorkbenchError(
+                f"cannot write {target}: {error.strerror}",
+                "name a file in a folder you can write to",
+            ) from error
+        return target
