@@ -22,6 +22,7 @@ from workbench._torch.exported import (
     drop_input_checks,
     global_hooks_restored,
     lenient_verifier,
+    load_exported,
     operators_listed_once,
     stack_frames_kept,
     unlift,

@@ -5,6 +5,7 @@ import copy
 import functools
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,17 @@ def unlift(program: ExportedProgram) -> GraphModule:
     for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
         vars(module).pop(method, None)
     return module
+
+
+def load_exported(path: Path) -> ExportedProgram:
+    """`torch.export.load` only logs why a file does not load. The loader beneath it raises that."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    try:
+        return torch.export.load(path)
+    except Exception:
+        load_pt2(path)
+        raise
 
 
 def check_inputs(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

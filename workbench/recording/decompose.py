@@ -15,7 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.graph.inputs import Inputs, call_arguments
 from workbench.recording.capture.dispatch_trace import record
 from workbench.recording.capture.export import export, quiet
-from workbench.recording.capture.guard import Guard
+from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.passes.lift import to_exported
 from workbench.recording.step import Policy
@@ -103,4 +103,4 @@ def _record_decomposed(module: GraphModule, table: Table, inputs: Inputs) -> Gra
     table = torch.export.default_decompositions() if table is None else table
     args, kwargs = call_arguments(module, map_tensors(Copier(Tensor.clone), inputs.values))
     with torch.no_grad():
-        return record(module, args, kwargs, Guard(module).keep_any, dict(table.items()))
+        return record(module, args, kwargs, SavedState(module).keep_any, dict(table.items()))

@@ -12,15 +12,18 @@ from workbench.checks.locate.pair import Pair
 from workbench.checks.locate.symptoms import describe_gap
 from workbench.graph.run import Slot
 from workbench.investigate.gradients.backward import Backward, CannotDifferentiate
-from workbench.investigate.gradients.contrast import Contrast
+from workbench.investigate.gradients.comparison import GradientComparison
 from workbench.results.finding import Finding
 
 
-def gradient_finding(contrast: Contrast) -> Finding:
-    pair, slots = contrast.pair, contrast.differing
+def gradient_finding(comparison: GradientComparison) -> Finding:
+    pair, slots = comparison.pair, comparison.differing
     starts = [name for slot in slots for name in _readers(pair, slot)]
-    finding = _Locator(contrast, pair).finding(starts)
-    new, old = contrast.new.gradients[slots[0]], contrast.old.gradients[contrast.slots[slots[0]]]
+    finding = _Locator(comparison, pair).finding(starts)
+    new, old = (
+        comparison.new.gradients[slots[0]],
+        comparison.old.gradients[comparison.slots[slots[0]]],
+    )
     label = pair.after_run.results[slots[0]].label
     line = f"outputs agree, and the gradient of {label} {_describe(new, old)}"
     others = f"; that of {len(slots) - 1} more differs too" if len(slots) > 1 else ""
@@ -41,14 +44,14 @@ def _readers(pair: Pair, slot: Slot) -> list[str]:
 
 
 class _Locator:
-    """Follows a wrong gradient against its flow, to the last node that it differs at."""
+    """A search against the flow of a wrong gradient, for the last node that it differs at."""
 
-    def __init__(self, contrast: Contrast, pair: Pair, prefix: str = "") -> None:
-        self._contrast, self._pair, self._prefix = contrast, pair, prefix
+    def __init__(self, comparison: GradientComparison, pair: Pair, prefix: str = "") -> None:
+        self._comparison, self._pair, self._prefix = comparison, pair, prefix
         self._program = pair.after
 
     def finding(self, starts: Iterable[str]) -> Finding:
-        pair, run = self._pair, self._contrast.new
+        pair, run = self._pair, self._comparison.new
         reached = self._reach(starts, run)
         wrong = [name for name, differs in reached.items() if differs]
         last = max(wrong, key=self._program.order.__getitem__, default=None)
@@ -57,7 +60,7 @@ class _Locator:
             return finding_at("gradient", pair.after, last, [])
         for path, body in pair.body_pairs(name):
             if body.changes.has_edits:
-                inner = _Locator(self._contrast, body, f"{self._prefix}{path}.")
+                inner = _Locator(self._comparison, body, f"{self._prefix}{path}.")
                 found = inner.finding(body.after.placeholders)
                 if found.node:
                     return inside_body(found, path, pair.lineage.bodies[path][0])
@@ -79,7 +82,7 @@ class _Locator:
 
     def _expected(self, full_name: str) -> list[Tensor]:
         """A node that took over from several may get the gradient of any, or of all together."""
-        old, olds = self._contrast.old, self._contrast.matched.get(full_name, [])
+        old, olds = self._comparison.old, self._comparison.matched.get(full_name, [])
         each = [old.arrived.get(name, torch.zeros_like(old.values[name])) for name in olds]
         return [*each, torch.stack(each).sum(0)] if len(each) > 1 else each
 
@@ -87,7 +90,7 @@ class _Locator:
         arrived, expected = self._arrived(run, name), self._expected(self._prefix + name)
         if arrived is None or not expected or self._prefix + name not in run.tracked:
             return None
-        return all(self._contrast.differ(arrived, old) for old in expected)
+        return all(self._comparison.differ(arrived, old) for old in expected)
 
     def _reach(self, starts: Iterable[str], run: Backward) -> dict[str, bool | None]:
         """The search sees through nodes without a counterpart, and stops at those that agree."""
@@ -136,7 +139,7 @@ class _Locator:
     def _cuts(self, name: str, run: Backward) -> bool:
         full, node = self._prefix + name, self._program.nodes[name]
         tracked = any(self._prefix + source.name in run.tracked for source in node.all_input_nodes)
-        flowed = not self._contrast.old.tracked.isdisjoint(self._contrast.matched.get(full, ()))
+        flowed = not self._comparison.old.tracked.isdisjoint(self._comparison.matched.get(full, ()))
         stops = flowed or node.target is torch.ops.aten.detach.default
         return tracked and stops and full not in run.tracked
 
@@ -165,11 +168,11 @@ class _Locator:
 
         def old_gradient(full_name: str, arrived: Tensor) -> Tensor | None:
             expected = self._expected(full_name)
-            agrees = any(not self._contrast.differ(arrived, old) for old in expected)
+            agrees = any(not self._comparison.differ(arrived, old) for old in expected)
             return expected[0].to(arrived.dtype) if expected and not agrees else None
 
         try:
-            run = self._contrast.run_again(old_gradient)
+            run = self._comparison.run_again(old_gradient)
         except CannotDifferentiate:
             return (name,)
         wrong = [n for n in pair.after.nodes if self._differs(n, run)]

@@ -11,7 +11,7 @@ from workbench.engine.home import only_away
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage
 from workbench.investigate.gradients.backward import Backward, CannotDifferentiate, run_backward
-from workbench.investigate.gradients.contrast import Contrast
+from workbench.investigate.gradients.comparison import GradientComparison
 from workbench.investigate.gradients.locate import gradient_finding
 from workbench.recording.step import Step
 from workbench.results.finding import Finding
@@ -42,7 +42,7 @@ def _extended(
 ) -> tuple[GradientResult, ...]:
     pairs = zip(known, pipeline.steps, strict=False)
     results = [result for result, step in pairs if result.step is step]
-    checker = _Checker(pipeline, results)
+    checker = _GradientJudge(pipeline, results)
     for stage in pipeline.stages[len(results) :]:
         begin(f"gradients of {stage.name}")
         results.append(checker.check(stage))
@@ -82,7 +82,7 @@ class GradientChecks:
         return f"gradients were compared for {done} of {index} {passes}, on the example only"
 
 
-class _Checker:
+class _GradientJudge:
     """The check of one stage after another, which extends `results`."""
 
     def __init__(self, pipeline: Pipeline, results: list[GradientResult]) -> None:
@@ -131,54 +131,56 @@ class _Checker:
             if not stage.index and not any(g.any() for g in run.gradients.values()):
                 reasons = ["no output has a gradient, so there are none to compare"]
             return replace(result, runs=True).lacking(*reasons)
-        contrast = self._contrast(reference, stage.index)
+        comparison = self._comparison(reference, stage.index)
         result = replace(result, runs=True)
-        if not contrast.outputs_agree:
+        if not comparison.outputs_agree:
             return result.lacking("gradients were not compared, as outputs differ")
-        if left_out := contrast.left_out:
+        if left_out := comparison.left_out:
             reason = f"the pass replaced {listed(left_out)}, so their gradients were not compared"
             result = result.lacking(reason)
-        if contrast.differing:
-            result = replace(result, faults=self._settle(stage, contrast, result.faults))
+        if comparison.differing:
+            result = replace(result, faults=self._settle(stage, comparison, result.faults))
         return replace(result, compared=True)
 
-    def _contrast(self, start: int, end: int) -> Contrast:
+    def _comparison(self, start: int, end: int) -> GradientComparison:
         """A small difference must also show in float64, where that can run."""
         pair = self._pipeline.pair(start, end)
-        contrast = Contrast(pair, self._backward(start))
-        self._require_recorded_outputs(end, contrast)
-        if contrast.differing and not contrast.is_beyond_doubt:
+        comparison = GradientComparison(pair, self._backward(start))
+        self._require_recorded_outputs(end, comparison)
+        if comparison.differing and not comparison.is_beyond_doubt:
             with contextlib.suppress(CannotDifferentiate):
-                wide = Contrast(pair, run_backward(pair.before, pair.runner, wide=True), wide=True)
+                wide = GradientComparison(
+                    pair, run_backward(pair.before, pair.runner, wide=True), wide=True
+                )
                 if wide.outputs_agree and not wide.differing:
-                    contrast.differing = []
-        self._latest = end, contrast.new
-        return contrast
+                    comparison.differing = []
+        self._latest = end, comparison.new
+        return comparison
 
-    def _require_recorded_outputs(self, index: int, contrast: Contrast) -> None:
+    def _require_recorded_outputs(self, index: int, comparison: GradientComparison) -> None:
         """Autograd calls nodes plainly, which is not how every stage is meant to run."""
         run = self._pipeline.stages[index].run
         recorded = [each.value for each in run.outputs.values()] if run else []
-        for new, old in zip(contrast.new.outputs, recorded, strict=False):
+        for new, old in zip(comparison.new.outputs, recorded, strict=False):
             both = is_inexact(new) and is_inexact(old)
-            if not (contrast.is_close(new, old, slack=100) if both else equal(new, old)):
+            if not (comparison.is_close(new, old, slack=100) if both else equal(new, old)):
                 raise CannotDifferentiate("under autograd the graph gives other outputs")
 
     def _settle(
-        self, stage: JudgedStage, contrast: Contrast, faults: tuple[Fault, ...]
+        self, stage: JudgedStage, comparison: GradientComparison, faults: tuple[Fault, ...]
     ) -> tuple[Fault, ...]:
         """A difference from the stage before is a new fault, or else the repair of an old one."""
         for position, fault in enumerate(faults):
             start = fault.finding.stage_index - 1
             if fault.is_open and self._results[start].runs:
-                lasting = self._contrast(start, stage.index)
+                lasting = self._comparison(start, stage.index)
                 if lasting.outputs_agree and not lasting.differing:
                     patched = (
                         f.repaired(stage.index, stage.name) if f.is_open else f
                         for f in faults[position:]
                     )
                     return (*faults[:position], *patched)
-        finding = placed_in(stage, gradient_finding(contrast))
+        finding = placed_in(stage, gradient_finding(comparison))
         if self._pipeline.is_builtin(stage.index):
             finding = replace(finding, severity="warning", help=_OF_TORCH)
         return (*faults, Fault(finding, frozenset(finding.sites)))

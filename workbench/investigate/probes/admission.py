@@ -11,11 +11,12 @@ from torch import Tensor
 from workbench.checks import plain
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError, summarize
+from workbench.execution.runner import Runner
 from workbench.graph.inputs import call_arguments, placeholder_values
 from workbench.graph.run import Run
 from workbench.investigate.probes.candidates import Candidates
 from workbench.investigate.probes.probe_run import bodies_run, runner_for
-from workbench.recording.capture.capturer import Capturer
+from workbench.recording.capture.capturer import Capturer, Rejected
 from workbench.results.probe import Probe
 from workbench.tensors.comparison import computable, has_data, is_numeric, numbers_of
 from workbench.tensors.storage import Copier
@@ -117,24 +118,23 @@ class Admission:
         program, runner = self._first.program, runner_for(probe, self._runner)
         try:
             eager = self._capturer.run_eager(program, (probe.args, probe.kwargs), probe.calls)
-        except WorkbenchError as error:
+        except Rejected as error:
             self._admitted.refused[probe] = (
                 f"the model raises {summarize(error.__cause__ or error)}"
             )
             return
         run = runner.run(program)
-        if reason := self._objection(probe, eager, run):
+        if reason := self._objection(probe, eager, run, runner):
             self._admitted.refused[probe] = reason
             return
         self._admitted.eager[probe] = eager
         self._reached |= bodies_run(run)
 
-    def _objection(self, probe: Probe, eager: Run, run: Run) -> str | None:
+    def _objection(self, probe: Probe, eager: Run, run: Run, runner: Runner) -> str | None:
         for name in run.crashes:
             return f"the traced graph raises at `{name}`"
         if probe.family != "given" and _non_finite(eager) - _non_finite(self._judge.baseline):
             return "the model itself gives NaN or infinity"
-        runner = runner_for(probe, self._runner)
         found = plain.against_eager(
             eager, self._first.program, run, runner, self._judge.tolerance
         ).findings

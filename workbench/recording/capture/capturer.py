@@ -21,14 +21,25 @@ from workbench.graph.run import Run, plain_run, same_results
 from workbench.graph.snapshot import snapshot
 from workbench.recording.capture.dispatch_trace import record
 from workbench.recording.capture.export import export, quiet
-from workbench.recording.capture.guard import Guard
 from workbench.recording.capture.objects import copy_arguments, open_objects, tensors_inside
+from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.step import Eager, Policy, Step
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
 
 _NO_DATA = "the eager model cannot run without data, so the graph is not held against it"
 _VARIES = Reason("varies", "the model gives other results on every call, even when seeded")
+
+
+class Rejected(WorkbenchError):
+    """The error for inputs on which the user's own model raises."""
+
+    @classmethod
+    def by(cls, error: Exception) -> "Rejected":
+        return cls(
+            f"the model itself rejects these inputs: {summarize(error)}",
+            "make model(*args, **kwargs) work first; every stage is judged against it",
+        )
 
 
 class Capturer:
@@ -42,7 +53,7 @@ class Capturer:
         self._exported = source if isinstance(source, ExportedProgram) else None
         with quiet():
             self._model = _torch.unlift(source) if isinstance(source, ExportedProgram) else source
-        self._guard = Guard(self._model)
+        self._state = SavedState(self._model)
         self._arguments = copy_arguments((args, kwargs), Copier(Tensor.clone))
         tensors = [*named_tensors(self._model).values(), *tensors_inside(self._arguments).values()]
         self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
@@ -60,7 +71,7 @@ class Capturer:
                     "give it to torch.export.export, or pass the original module",
                 )
             assert isinstance(self._model, GraphModule)
-            program = snapshot(self._model, self._guard.keep, self._exported)
+            program = snapshot(self._model, self._state.keep, self._exported)
         else:
             program = self._trace(dynamic_shapes)
             require_few_nodes(len(program.nodes), "the traced graph")
@@ -69,7 +80,7 @@ class Capturer:
                 _torch.check_inputs(self._model, *self._arguments)
             inputs = self._inputs(program, self._arguments)
         except Exception as error:
-            raise _rejected(error) from error
+            raise Rejected.by(error) from error
         return Step("trace", program, policy=Policy(is_builtin=True), notes=self._all_notes), inputs
 
     def reference(self, program: Program, run: Run) -> Eager:
@@ -80,7 +91,7 @@ class Capturer:
             return Eager()
         try:
             eager = self.run_eager(program)
-        except WorkbenchError:
+        except Rejected:
             if self.device.type != "meta":
                 raise
             return Eager(notes=(_NO_DATA,))
@@ -112,8 +123,8 @@ class Capturer:
         if any(tensor.is_nested for tensor in tensors_inside(self._arguments).values()):
             # Older versions accept some, and give a graph that nothing can decompose.
             return NotImplementedError("it takes no nested tensors")
-        with self._guard.attributes_restored(), seeded(self._devices):
-            self._guard.replace_inference_tensors()
+        with self._state.attributes_restored(), seeded(self._devices):
+            self._state.replace_inference_tensors()
             self._open_results()
             try:
                 call = partial(export, self._model, *self._fresh_arguments(), dynamic_shapes)
@@ -129,9 +140,9 @@ class Capturer:
         exported = self._export(dynamic_shapes)
         if isinstance(exported, ExportedProgram):
             for constant in exported.constants.values():
-                self._guard.keep_any(constant)
+                self._state.keep_any(constant)
             with quiet():
-                return snapshot(_torch.unlift(exported), self._guard.keep, exported)
+                return snapshot(_torch.unlift(exported), self._state.keep, exported)
         if dynamic_shapes is not None and isinstance(self._export(None), ExportedProgram):
             raise WorkbenchError(
                 f"torch.export accepts the model, but not with these `dynamic_shapes`:\n{exported}",
@@ -148,13 +159,13 @@ class Capturer:
 
     def _record(self, refusal: Exception) -> GraphModule:
         try:
-            with self._guard.everything_restored(), seeded(self._devices):
+            with self._state.everything_restored(), seeded(self._devices):
                 self._open_results()
-                call = partial(record, self._model, *self._fresh_arguments(), self._guard.keep_any)
+                call = partial(record, self._model, *self._fresh_arguments(), self._state.keep_any)
                 with using(self._devices):
                     return guarded(Site("whole", "the recording"), (), call)
         except Exception as error:
-            with self._guard.everything_restored(), seeded(self._devices):
+            with self._state.everything_restored(), seeded(self._devices):
                 self._call(self._fresh_arguments())
             raise WorkbenchError(
                 f"the model runs, but torch.export refuses it ({summarize(refusal, 140)}) "
@@ -168,7 +179,7 @@ class Capturer:
             with using(self._devices, rehearses):
                 return guarded(Site("whole", "the model"), (), call)
         except Exception as error:
-            raise _rejected(error) from error
+            raise Rejected.by(error) from error
 
     def _inputs(self, program: Program, arguments: tuple[Any, Any]) -> Inputs:
         values = placeholder_values(program.module, *arguments)
@@ -179,13 +190,13 @@ class Capturer:
     ) -> Run:
         """On the example, or on other `(args, kwargs)`. Of several calls, the last is kept."""
         initial = arguments or self._arguments
-        with self._guard.everything_restored(), seeded(self._devices):
-            self._open_results()
+        with self._state.everything_restored(), seeded(self._devices):
             for _ in range(calls):
                 fresh = copy_arguments(initial, Copier(Tensor.clone))
                 given = self._inputs(program, fresh)
                 with seeded(self._devices):
                     output = self._call(fresh, rehearses=arguments is not None)
+            output = open_objects(output, self._opened)
             return self._keep_results(program, output, given, self._inputs(program, initial))
 
     def _keep_results(self, program: Program, output: Any, given: Inputs, initial: Inputs) -> Run:
@@ -194,20 +205,13 @@ class Capturer:
         state = named_tensors(self._model)
 
         def kept(tensor: Tensor) -> Tensor:
-            intact = self._guard.is_intact(tensor)
-            return (self._guard.keep(tensor) if intact else detach(tensor)).detach()
+            intact = self._state.is_intact(tensor)
+            return (self._state.keep(tensor) if intact else detach(tensor)).detach()
 
         final = {path: kept(tensor) for path, tensor in state.items()}
         # Tensors of a closure are known only under the names that tracing gave them.
         for path, traced in program.tensors.items():
-            if path not in final and (live := self._guard.original_of(traced)) is not None:
+            if path not in final and (live := self._state.original_of(traced)) is not None:
                 final[path] = kept(live)
         output, values = _torch.pytree.tree_map_only(Tensor, kept, (output, given.values))
         return plain_run(output, initial, values, program.tensors, final)
-
-
-def _rejected(error: Exception) -> WorkbenchError:
-    return WorkbenchError(
-        f"the model itself rejects these inputs: {summarize(error)}",
-        "make model(*args, **kwargs) work first; every stage is judged against it",
-    )

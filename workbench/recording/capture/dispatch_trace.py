@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from workbench import _torch
+from workbench import _torch, operator_facts
 from workbench._torch import pytree
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import model_frame_filter
@@ -29,6 +29,8 @@ _BOOKKEEPING = (
 
 
 class _DispatchTracer(_torch.TorchDispatchMode):
+    """A dispatch mode that adds a node to a graph for each operator that is called."""
+
     supports_higher_order_operators = True
 
     def __init__(
@@ -114,7 +116,7 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         node_args, node_kwargs = pytree.tree_map(self._argument, (args, kwargs))
         result = func(*args, **kwargs)
         # A result that is no tensor goes to Python, and comes back as a constant if at all.
-        if tensors_in(result) or func._schema.is_mutable:
+        if tensors_in(result) or operator_facts.declared_writes(func):
             node = self.graph.call_function(func, node_args, node_kwargs)
             frames = [frame for frame in traceback.extract_stack() if self._is_model_frame(frame)]
             node.meta["stack_trace"] = "".join(traceback.format_list(frames))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from workbench import _torch
 from workbench.errors import WorkbenchError, summarize
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import quiet
@@ -79,12 +81,16 @@ def _load(path: Path) -> ExportedProgram:
         raise WorkbenchError(f"there is no file at {path}", f"pass {_SOURCES}")
     try:
         with quiet():
-            return torch.export.load(path)
+            return _torch.load_exported(path)
     except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        is_whole = zipfile.is_zipfile(path) and "PytorchStreamReader" not in str(cause)
+        damage = "" if is_whole else ": it is cut off, damaged or of another format"
         raise WorkbenchError(
-            f"{path} is not a readable .pt2 file: it is cut off, damaged or of another format "
-            f"({summarize(error, 160)})",
-            "write it again with torch.export.save, and import any custom operators that it uses",
+            f"{path} is not a readable .pt2 file{damage} ({summarize(cause, 200)})",
+            "import any custom operators that it uses, or write it again with torch.export.save",
         ) from error
 
 

@@ -27,7 +27,7 @@ class Link:
     makes_storage: bool
 
 
-class Contrast:
+class GradientComparison:
     """The gradients of two stages, which run backward from the same forward numbers.
 
     A node that agrees with its counterpart up to rounding takes its numbers. Otherwise
