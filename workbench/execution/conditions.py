@@ -57,12 +57,17 @@ class _Settings:
     """The lock on the settings and generators that all threads share."""
 
     lock = threading.RLock()
-    are_set = False
+    holder: int | None = None  # The thread that has set them.
+
+
+def is_working() -> bool:
+    """Whether this thread is inside `working_conditions`."""
+    return _Settings.holder == threading.get_ident()
 
 
 def forget_other_threads() -> None:
     """In a forked child, the thread that held the lock is gone."""
-    _Settings.lock, _Settings.are_set = threading.RLock(), False
+    _Settings.lock, _Settings.holder = threading.RLock(), None
 
 
 @contextlib.contextmanager
@@ -72,7 +77,7 @@ def working_conditions(new_lowering: bool = False) -> Iterator[None]:
     Threads take turns. Leaving the outermost block turns a hazard into a `WorkbenchError`.
     """
     with _Settings.lock, contextlib.ExitStack() as stack:
-        if _Settings.are_set:
+        if is_working():
             yield
             return
         grad = torch.is_grad_enabled()
@@ -82,8 +87,8 @@ def working_conditions(new_lowering: bool = False) -> Iterator[None]:
         stack.enter_context(_torch.full_precision())
         for kind in LOST:
             stack.enter_context(_torch.accelerator_hidden(kind))
-        stack.callback(setattr, _Settings, "are_set", False)
-        _Settings.are_set = True
+        stack.callback(setattr, _Settings, "holder", None)
+        _Settings.holder = threading.get_ident()
         try:
             yield
         except DeviceLost as lost:
