@@ -9,6 +9,7 @@ from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import paired_results, symptoms_in
 from workbench.checks.rounding import beyond_rounding
 from workbench.execution.runner import Runner
+from workbench.execution.scenario import Scenario
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.results.finding import Finding, Kind
@@ -16,7 +17,9 @@ from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance, relative_gap
 
 
-def differences_from(plain: Run, program: Program, run: Run, tolerance: Tolerance | None) -> Report:
+def differences_from(
+    plain: Run, program: Program, run: Run, scenario: Scenario, tolerance: Tolerance | None
+) -> Report:
     """A plain call has no nodes to compare, so a finding names the one that gives the result."""
     if len(plain.outputs) != len(run.outputs):
         line = output_count_line(len(plain.outputs), len(run.outputs))

@@ -61,7 +61,7 @@ def judge_rounding(
         if is_plain():
             return Judgement(True, False, unchecked)
     for index, (a, b) in differing.items():
-        references = _leaf(of_old, index), of_new and _leaf(of_new, index)
+        references = _leaf(of_old, index), _leaf(of_new, index) if of_new else None
         if not all(same_shape(each.value, b) for each in references if each):
             return Judgement(False, False, unchecked)
         if (cause := rounding.judge(a, b, references[0], references[1], eps)) != "rounding":

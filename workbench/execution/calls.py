@@ -28,7 +28,7 @@ def call_node(
     target: Any = None,
     rewrite: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`target` is the node's module, or stands in for its function. `rewrite` may change literals."""
+    """`target` is the node's module, or stands in for its function. `rewrite` changes literals."""
     written = rewrite((node.args, node.kwargs)) if rewrite else (node.args, node.kwargs)
     args, kwargs = torch.fx.map_arg(written, lambda source: value_of(source.name))
     target = node.target if target is None else target

@@ -131,9 +131,7 @@ class Float64Reference:
     ) -> None:
         self.region, self.other, self.eps = region, other, eps
         self._scenario = replace(scenario, rehearses=True)  # An index may round the other way.
-        self.missing: list[
-            str
-        ] = []  # Nodes that have no float64 form, so their real value stood in.
+        self.missing: list[str] = []  # Nodes with no float64 form, whose real value stood in.
         self.choices: dict[str, Any] = {}  # What a shake must not change.
         self.value = self.shaken("steps", 0)
 
@@ -259,7 +257,7 @@ class _Float64Run(Interpreter):
         return self._shaken(wide, name, lambda index: scale(epsilon(reals[index].dtype)))
 
     def _shaken(self, value: Any, key: str, size_of: Callable[[int], float]) -> Any:
-        """Each number moves by up to half of its tensor's size. One key always gives one pattern."""
+        """Each number moves by up to half of `size_of` its tensor. One key gives one pattern."""
         if not self._shake:
             return value
         start = (zlib.crc32(key.encode()) + abs(self._shake) * 104_729) % _NOISE_PERIOD

@@ -81,7 +81,7 @@ class Ruler:
 
     @cached_property
     def local(self) -> Tensor:
-        """For each element, what is typical of the smallest row, column or channel that holds it."""
+        """For each element, what is typical of its smallest row, column or channel."""
         magnitude = self.magnitude
         local = magnitude.new_full((), self.typical)
         for dim, size in enumerate(magnitude.shape):
@@ -102,9 +102,7 @@ def _end_of_smallest(ordered: Tensor) -> int:
     """Where sorted magnitudes first jump, as from logits to a mask or from scores to boxes."""
     zeros = int((ordered == 0).sum())
     least = zeros + max(_FEW_ELEMENTS // 4, len(ordered) // 100)
-    jumps = (
-        (ordered[least:] > ordered[least - 1 : -1] * _GAP).nonzero() if least < len(ordered) else ()
-    )
+    jumps = (ordered[least:] > ordered[least - 1 : -1] * _GAP).nonzero()
     return least + int(jumps[0]) if len(jumps) else len(ordered)
 
 
