@@ -11,7 +11,7 @@ lab: $(READY)
 
 test: lint pytest test-stand-in
 
-pytest: $(READY)
+pytest: $(READY) .venv/.compilers
 	$(PYTEST)
 
 test-quick: $(READY)
@@ -36,6 +36,12 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.engine
+
+# Their own dependencies pin an old NumPy or need a GPU. Without a build, their tests are skipped.
+.venv/.compilers: $(READY)
+	-$(BIN)/pip install --no-deps tosa-tools==2026.5.0
+	-$(BIN)/pip install --no-deps --upgrade --target .venv/torch-tensorrt torch-tensorrt==2.14.0
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -6,10 +6,11 @@ from types import ModuleType
 from workbench.api.entry import debug, trace, unfinished
 from workbench.api.fix import Fix
 from workbench.api.lowering import Lowering
+from workbench.api.recording import CompiledGraphs, Recording
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.graph.overrides import run_as
-from workbench.integrations.inductor import CompiledGraphs, debug_compile
+from workbench.integrations.inductor import debug_compile
 from workbench.integrations.quantization import quantization_passes
 from workbench.investigate.repro.repro import Repro
 from workbench.recording.backend import backend
@@ -27,6 +28,7 @@ __all__ = [
     "Fix",
     "Lowering",
     "Probe",
+    "Recording",
     "Repro",
     "Stage",
     "WorkbenchError",

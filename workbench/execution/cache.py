@@ -38,7 +38,7 @@ def parse_budget(given: object) -> int | None:
     )
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if _torch.is_accelerator(device) and (free := _torch.free_device_bytes(device)) is not None:
         return free
     limits = []
@@ -69,7 +69,7 @@ class RunCache:
     """
 
     def __init__(self, device: torch.device, budget: int | None = None) -> None:
-        self.budget = int(_free_bytes(device) * _SHARE_OF_FREE) if budget is None else budget
+        self.budget = int(free_bytes(device) * _SHARE_OF_FREE) if budget is None else budget
         self.held_bytes = 0
         self._runs: dict[int, tuple[weakref.ref[Run], dict[int, int]]] = {}  # Oldest first.
         self._holders = Counter[int]()

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from workbench import _torch
-from workbench.execution.memory import Memory
+from workbench.execution.live_values import LiveValues
 from workbench.tensors.storage import Block, Copier, Pool, rebase, same_bytes
 from workbench.tensors.values import has_storage, storage_id
 
@@ -30,7 +30,7 @@ class CopyOnWrite:
     def cover(self, tensor: Tensor) -> Tensor:
         return self._copier(tensor) if storage_id(tensor) in self._covered else tensor
 
-    def commit(self, writer: str, memory: Memory, pool: Pool) -> None:
+    def commit(self, writer: str, memory: LiveValues, pool: Pool) -> None:
         """Show the writes to every live alias."""
         for storage, (original, stand_in) in self._copier.storages.items():
             if storage in self._certain or not same_bytes(original, stand_in):

@@ -17,7 +17,7 @@ from workbench.execution import randomness
 from workbench.execution.calls import body_scenario, call_node, overhear
 from workbench.execution.copy_on_write import CopyOnWrite
 from workbench.execution.interpreter import Interpreter
-from workbench.execution.memory import Memory
+from workbench.execution.live_values import LiveValues
 from workbench.execution.scenario import Scenario, current_autocast
 from workbench.graph.effects import Effects, effects_of, inputs_named, needs_data, poison
 from workbench.graph.inputs import Inputs
@@ -50,7 +50,7 @@ class Execution(Interpreter):
         self.steps = dict[str, NodeRun]()
         self._inputs, self._scenario, self._device = inputs, scenario, scenario.device
         self._generators = randomness.generators([scenario.device])
-        self._memory, self._autocast = Memory(), current_autocast()
+        self._memory, self._autocast = LiveValues(), current_autocast()
         self._known: dict[Hashable, list[NodeRun]] = defaultdict(list)
         # Jagged tensors of different runs cannot be combined, though their offsets be equal.
         earlier = list(previous.steps.values()) if previous and not previous.has_jagged else []

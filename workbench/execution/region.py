@@ -15,7 +15,7 @@ from torch import Tensor
 from workbench.execution.float64 import NoFloat64, call_in_float64, widen_tensor
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.scenario import Scenario
-from workbench.graph.effects import effects_of
+from workbench.graph.effects import effects_of, is_collective
 from workbench.graph.program import CALLS, Program
 from workbench.graph.run import NodeRun
 from workbench.graph.structure import constant_nodes
@@ -76,10 +76,9 @@ class Region:
 
     def is_fixed(self, name: str) -> bool:
         """Whether a node cannot be computed again, so that its real value stands."""
-        step = self.steps[name]
-        return (
-            self.program.nodes[name].op not in CALLS or step.borrowed or step.drew_from is not None
-        )
+        node, step = self.program.nodes[name], self.steps[name]
+        drew = step.drew_from is not None
+        return node.op not in CALLS or step.borrowed or drew or is_collective(node)
 
     def is_cast(self, name: str) -> bool:
         return getattr(self.program.nodes[name].target, "overloadpacket", None) in _CASTS

@@ -37,7 +37,7 @@ def is_stand_in(target: Any) -> bool:
 
 
 def known_target(target: Any) -> tuple[str, Callable[..., Any] | None] | None:
-    if schema := _torch.schema_of(target):
+    if schema := _torch.schema_of(target) or _torch.schema_of(getattr(target, "default", None)):
         return _BY_OPERATOR.get(schema.name)
     if hasattr(target, "_inductor_lowering_function") and not is_stand_in(target):
         return "it works on Inductor's own representation, not on tensors", None

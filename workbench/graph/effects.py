@@ -45,6 +45,12 @@ def _operator_effects(target: Any) -> Effects:
     )
 
 
+def is_collective(node: Node) -> bool:
+    """Whether a node exchanges tensors with other ranks, or waits for that."""
+    namespace = getattr(_torch.operator_of(node.target), "namespace", "")
+    return "c10d" in namespace or namespace == "_dtensor"
+
+
 def inputs_named(node: Node, arguments: tuple[str, ...]) -> list[str]:
     """The nodes that are passed as the given arguments."""
     found: list[str] = []

@@ -29,18 +29,24 @@ def is_layer_file(path: str) -> bool:
 
 @dataclass(frozen=True)
 class Place:
+    """A node's source lines and module, and its part in a training step."""
+
     stack_trace: str = ""
     module: str = ""
+    phase: str = ""  # Forward, backward or update.
+    link: int | None = None  # Shared by a forward node and its backward nodes.
 
     @classmethod
     def from_meta(cls, meta: dict[str, Any]) -> "Place":
         stack = meta.get("nn_module_stack")
         innermost = next(reversed(stack.values())) if isinstance(stack, dict) and stack else ""
         module = innermost[0] if isinstance(innermost, (tuple, list)) else innermost
-        return cls(str(meta.get("stack_trace") or ""), str(module))
+        custom = meta.get("custom")
+        training = custom.get("training", ()) if isinstance(custom, dict) else ()
+        return cls(str(meta.get("stack_trace") or ""), str(module), *training)
 
     def __bool__(self) -> bool:
-        return bool(self.stack_trace or self.module)
+        return bool(self.stack_trace or self.module or self.phase)
 
     @cached_property
     def _frame(self) -> tuple[str, str, str] | None:

@@ -60,6 +60,8 @@ class Finding:
     title: str = ""  # The headline, where no pass is to blame.
     detail: str = ""  # Which of its kind: an exception's type, a graph's defect or a stale aspect.
     raised: Raised | None = field(default=None, compare=False)  # Behind a crash or a failed pass.
+    call: int | None = None  # The position of the first call that shows it.
+    ranks: tuple[int, ...] = ()  # Those that show it.
 
     @property
     def id(self) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Family = Literal["size", "layout", "values", "state", "given"]
+Family = Literal["size", "layout", "values", "state", "given", "call"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Probe:
     args: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     kwargs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     values: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # Never written to.
+    call: int | None = None  # Its position in a sequence of calls.
 
     @property
     def calls(self) -> int:

@@ -24,6 +24,8 @@ ReasonKind = Literal[
     "interrupted",
     "probes",
     "gradients",
+    "calls",
+    "ranks",
 ]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.tensors.values import identity, map_tensors, storage_id, tensors_in
 
 
-class Memory:
+class LiveValues:
     """The live values of a run, indexed by the storages that they lie on."""
 
     def __init__(self) -> None:
