@@ -17,8 +17,8 @@ from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import LoweringBuilder
 from workbench.integrations.inductor.session import WatchingBackend
-from workbench.recording.capture.guard import Guard
 from workbench.recording.capture.objects import copy_arguments, tensors_inside
+from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.storage import Copier
@@ -60,9 +60,9 @@ def debug_compile(
     api = internals.load()
     config = internals.settings(api, mode, options, dynamic)
     with working_conditions():
-        guard = Guard(holder)
-        session = WatchingBackend(api, config, guard, gradients)
-        caller = _Caller(guard, holder, arguments)
+        saved = SavedState(holder)
+        session = WatchingBackend(api, config, saved, gradients)
+        caller = _Caller(saved, holder, arguments)
         with internals.dynamo_restored(api), session.hooks.installed():
             compiled = torch.compile(
                 target,
@@ -114,8 +114,8 @@ def _resolve(model: Any) -> tuple[Callable[..., Any], nn.Module]:
 class _Caller:
     """A caller of the model, on copies of the inputs, that leaves no mark on it."""
 
-    def __init__(self, guard: Guard, holder: nn.Module, arguments: Any) -> None:
-        self._guard, self._arguments = guard, arguments
+    def __init__(self, saved: SavedState, holder: nn.Module, arguments: Any) -> None:
+        self._saved, self._arguments = saved, arguments
         tensors = [*named_tensors(holder).values(), *tensors_inside(arguments).values()]
         self._devices = {tensor.device for tensor in tensors}
 
@@ -124,7 +124,7 @@ class _Caller:
     ) -> Exception | None:
         """With `leaves`, also takes their gradients."""
         args, kwargs = copy_arguments(self._arguments, partial(_copied, Copier(Tensor.clone)))
-        with self._guard.everything_restored(), seeded(self._devices):
+        with self._saved.everything_restored(), seeded(self._devices):
             try:
                 output = function(*args, **kwargs)
                 if leaves is not None:

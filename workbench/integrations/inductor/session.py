@@ -19,7 +19,7 @@ from workbench.graph.run import Slot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.recorder import InductorRecorder
-from workbench.recording.capture.guard import Guard
+from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.step import CompiledCall
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors, tensors_in
@@ -50,9 +50,9 @@ class WatchingBackend:
     """One watched `torch.compile`, with each graph that it compiles."""
 
     def __init__(
-        self, api: SimpleNamespace, config: Mapping[str, Any], guard: Guard, gradients: bool
+        self, api: SimpleNamespace, config: Mapping[str, Any], saved: SavedState, gradients: bool
     ) -> None:
-        self._api, self._config, self._guard, self._gradients = api, config, guard, gradients
+        self._api, self._config, self._saved, self._gradients = api, config, saved, gradients
         self.hooks = Hooks(api)
         self.compiles: list[Compile] = []
         self.leaves: dict[int, Tensor] = {}  # Inputs of graphs that have gradients.
@@ -167,11 +167,11 @@ class WatchingBackend:
         return outputs
 
     def _copy(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The guard undoes writes to whatever it has kept, and one copy serves every graph."""
+        """The saved state undoes writes to whatever it has kept, and one copy serves every graph."""
 
         def storage(data: Tensor) -> Tensor:
-            kept = self._guard.keep(data)
-            return kept if self._guard.is_intact(data) else data.clone()
+            kept = self._saved.keep(data)
+            return kept if self._saved.is_intact(data) else data.clone()
 
         return tuple(map_tensors(_copier(storage), values))
 
