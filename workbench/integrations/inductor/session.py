@@ -167,7 +167,7 @@ class WatchingBackend:
         return outputs
 
     def _copy(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The saved state undoes writes to whatever it has kept, and one copy serves every graph."""
+        """Writes to what has been kept are undone, and one copy serves every graph."""
 
         def storage(data: Tensor) -> Tensor:
             kept = self._saved.keep(data)
