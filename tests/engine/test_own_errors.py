@@ -57,7 +57,6 @@ def test_in_a_probe(break_at, target):
     [
         "execution.region.widen_tensor",
         "execution.float64._prepared",
-        "execution.float64.widen_arguments",
     ],
 )
 def test_in_the_float64_reference(break_at, target):

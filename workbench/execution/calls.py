@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,20 +23,30 @@ from workbench.tensors.values import is_plain, map_tensors, tensors_in
 MOST_BODY_CALLS = 32
 
 
-def call_node(
+def bound_call(
     node: Node,
     value_of: Callable[[str], Any],
     target: Any = None,
     rewrite: Callable[[Any], Any] | None = None,
-) -> Any:
-    """`target` is the node's module, or stands in for its function. `rewrite` changes literals."""
+) -> Callable[[], Any]:
+    """A node's call, ready to be made. Whatever that raises is the operator's own.
+
+    `target` is the node's module, or stands in for its function. `rewrite` may change literals.
+    """
     written = rewrite((node.args, node.kwargs)) if rewrite else (node.args, node.kwargs)
     args, kwargs = torch.fx.map_arg(written, lambda source: value_of(source.name))
     target = node.target if target is None else target
-    site, given = Site("node", op_name(node), node.name), (args, kwargs)
-    if node.op == "call_method":
-        return guarded(site, given, lambda: getattr(args[0], target)(*args[1:], **kwargs))
-    return guarded(site, given, lambda: target(*args, **kwargs))
+
+    def call() -> Any:
+        if node.op == "call_method":
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        return target(*args, **kwargs)
+
+    return partial(guarded, Site("node", op_name(node), node.name), (args, kwargs), call)
+
+
+def call_node(*arguments: Any) -> Any:
+    return bound_call(*arguments)()
 
 
 def overhear(

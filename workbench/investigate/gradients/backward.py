@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils.hooks import RemovableHandle
 
 from workbench.errors import summarize
-from workbench.execution.calls import call_node
+from workbench.execution.calls import bound_call
 from workbench.execution.float64 import widen_module, widen_tensor
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.runner import Runner
@@ -136,8 +136,9 @@ class _Forward(Interpreter):
             branch: Any = node.args[1 if given[0] else 2]
             body = program.bodies[branch.target]
             return _Forward(body, list(given[3]), self._tape, f"{prefix}{branch.target}.").result()
+        call = bound_call(node, values.__getitem__, program.attributes.get(node.name))
         try:
-            return call_node(node, values.__getitem__, program.attributes.get(node.name))
+            return call()
         except Exception as error:
             raise CannotDifferentiate(
                 f"`{prefix}{node.name}` raises {summarize(error, 160)}"
