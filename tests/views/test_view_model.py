@@ -19,7 +19,7 @@ from tests.views import subjects
 from workbench import examples
 from workbench.views import layout
 from workbench.views.model import geometry
-from workbench.views.model.answers import Answers
+from workbench.views.model.queries import Answers
 from workbench.views.model.folding import MOST_BOXES
 from workbench.views.model.overview import overview
 from workbench.views.model.statistics import error_map, statistics

@@ -34,7 +34,7 @@ from workbench.results.stage import verdict_of
 from workbench.views import data, display, html_file, notebook, tables, text
 from workbench.views.diff import Diff, changes_between
 from workbench.views.model.controller import Controller
-from workbench.views.model.snapshot import PassRow, Selection, Snapshot
+from workbench.views.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
 from workbench.views.state import ViewState
 

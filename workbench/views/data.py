@@ -12,7 +12,7 @@ from workbench.investigate.probes.probe_set import Row
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.views import text
-from workbench.views.model.snapshot import Snapshot
+from workbench.views.snapshot import Snapshot
 
 VERSION = 1  # Goes up when a field changes its meaning or goes away.
 _FINDING_FIELDS = (

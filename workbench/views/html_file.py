@@ -11,10 +11,10 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.views import assets, text
-from workbench.views.model.answers import Answers
+from workbench.views.model.queries import Answers
 from workbench.views.model.measures import KINDS
 from workbench.views.model.overview import overview
-from workbench.views.model.snapshot import Snapshot
+from workbench.views.snapshot import Snapshot
 
 Question = tuple[str, dict[str, Any]]
 _MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED = 12, 24, 32

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.results.probe import Probe
 from workbench.views import display
-from workbench.views.model.snapshot import Selection, Snapshot
+from workbench.views.snapshot import Selection, Snapshot
 
 if TYPE_CHECKING:
     from workbench.views.widget import Workbench

@@ -3,10 +3,10 @@
 import uuid
 from typing import Any, Protocol
 
-from workbench.views.model.answers import Answers
+from workbench.views.model.queries import Answers
 from workbench.views.model.overview import overview
 from workbench.views.model.remedies import REMEDIES, Investigated, Remedies
-from workbench.views.model.snapshot import Selection, Snapshot
+from workbench.views.snapshot import Selection, Snapshot
 
 ACTIONS = ("step", "resume", "undo", "enable", "disable", "move", *REMEDIES)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from workbench.graph.program import CALLS
-from workbench.views.model.graph import Graph
+from workbench.views.model.flat_graph import Graph
 
 MOST_BOXES = 300
 _MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 4

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from workbench.graph.program import op_name
-from workbench.views.model.graph import Graph, Vertex
+from workbench.views.model.flat_graph import Graph, Vertex
 
 _BACK, _FORWARD = 0, 1
 

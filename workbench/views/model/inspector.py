@@ -15,7 +15,7 @@ from workbench.tensors.values import tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts, number
-from workbench.views.model.graph import Graph, Vertex
+from workbench.views.model.flat_graph import Graph, Vertex
 from workbench.views.model.measures import bytes_of, seconds_of
 from workbench.views.model.statistics import error_map, statistics
 

@@ -9,7 +9,7 @@ from workbench.graph.changes import show_call
 from workbench.graph.program import op_name
 from workbench.views.diff import Diff, Rewrite
 from workbench.views.model.facts import clip, dim_order_text, is_scattered, strides_text, type_text
-from workbench.views.model.graph import GONE, Graph, Vertex
+from workbench.views.model.flat_graph import GONE, Graph, Vertex
 
 _COLUMNS = "name op type strides order scattered module source change raises code".split()  # noqa: SIM905
 _MOST_SITES, _LONGEST_LINE = 200, 400

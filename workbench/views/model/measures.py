@@ -12,7 +12,7 @@ from workbench.tensors.comparison import has_data, relative_gap
 from workbench.tensors.values import identity, is_plain, storage_id, tensors_in
 from workbench.views.model.facts import number
 from workbench.views.model.folding import Tree
-from workbench.views.model.graph import Graph, Vertex
+from workbench.views.model.flat_graph import Graph, Vertex
 
 
 def error_of(vertex: Vertex) -> float | None:

@@ -8,7 +8,7 @@ from workbench.results.finding import Finding
 from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
 from workbench.views.model.facts import number
-from workbench.views.model.snapshot import Snapshot
+from workbench.views.snapshot import Snapshot
 from workbench.views.notebook import MARKS
 
 

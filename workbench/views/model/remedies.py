@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from workbench.investigate.repro.folder import FILES
 from workbench.investigate.repro.repro import Repro
 from workbench.results.finding import Finding
-from workbench.views.model.snapshot import Snapshot
+from workbench.views.snapshot import Snapshot
 from workbench.views.state import ViewState
 
 REMEDIES = ("fixes", "use", "reduce", "save", "view")

@@ -11,7 +11,7 @@ from workbench.views.model import geometry
 from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
 from workbench.views.model.folding import Group, Tree
 from workbench.views.model.geometry import Item
-from workbench.views.model.graph import GONE, Graph, Vertex
+from workbench.views.model.flat_graph import GONE, Graph, Vertex
 
 # Widths of one character of the monospace text that drawing.js sets at 12 px and at 10 px.
 _TITLE_CHARACTER, _SMALL_CHARACTER, _LINE = 7.3, 6.1, 13

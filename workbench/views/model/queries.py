@@ -15,11 +15,11 @@ from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
 from workbench.views.model import listing, measures
 from workbench.views.model.folding import MOST_BOXES, Tree
-from workbench.views.model.graph import GONE, Graph, Shown
+from workbench.views.model.flat_graph import GONE, Graph, Shown
 from workbench.views.model.history import Histories
 from workbench.views.model.inspector import Inspector
 from workbench.views.model.scene import Painter, neighbourhood
-from workbench.views.model.snapshot import Snapshot
+from workbench.views.snapshot import Snapshot
 
 Answer = dict[str, Any]
 _QUESTIONS = ("scene", "table", "measure", "node", "edits", "source")
