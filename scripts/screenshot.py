@@ -26,7 +26,7 @@ def main() -> None:
         notebook = lab.open(page)
         notebook.python(SETUP)
         workbench = notebook.show("lowering")
-        workbench.get_by_label("Hide idle").check()
+        workbench.get_by_label("Hide unchanged").check()
         page.mouse.move(0, 0)
         if problems:
             raise SystemExit("\n".join(problems))

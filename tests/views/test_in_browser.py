@@ -73,7 +73,9 @@ def expect_the_clone_bug(workbench):
     expect(failing.locator(".body")).to_have_css("fill", "rgb(201, 32, 44)")
     assert middle(failing) == pytest.approx(middle(workbench.locator(".canvas")), abs=60)
     expect(box(workbench, "-clone")).to_have_attribute("data-change", "removed")
-    expect(workbench.locator('.edge.scattered[data-to="view_9"]')).to_contain_text("(192,8,48,1)")
+    expect(workbench.locator('.edge.noncontiguous[data-to="view_9"]')).to_contain_text(
+        "(192,8,48,1)"
+    )
     expect(workbench.locator(".memory-picture")).to_contain_text("step by 1 and also by 41")
 
 
@@ -248,7 +250,7 @@ def test_the_table_the_plot_and_the_pass_filter(notebook):
     press(workbench, "Code", "tab")
     expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("approximate='tanh'")
 
-    workbench.get_by_label("Hide idle").check()
+    workbench.get_by_label("Hide unchanged").check()
     names = workbench.locator(".pass-list .name")
     expect(names).to_have_text(["trace", "decompose", "approximate_gelu"])
     workbench.get_by_label("Filter passes").fill("gelu")

@@ -19,14 +19,14 @@ from tests.views import subjects
 from workbench import examples
 from workbench.views import layout
 from workbench.views.model import geometry
-from workbench.views.model.queries import Answers
 from workbench.views.model.folding import MOST_BOXES
 from workbench.views.model.overview import overview
+from workbench.views.model.queries import Queries
 from workbench.views.model.statistics import error_map, statistics
 
 
 def answers_of(lowering):
-    return Answers(lowering._snapshot())
+    return Queries(lowering._snapshot())
 
 
 def boxes_of(scene):

@@ -1,4 +1,4 @@
-"""Proven fixes, as users see them."""
+"""ProvenFix fixes, as users see them."""
 
 from html import escape
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
-from workbench.investigate.fixes.finder import FoundFixes, Proven
+from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 from workbench.views.diff import Diff
@@ -15,11 +15,11 @@ from workbench.views.diff import Diff
 class Fix:
     """A repaired pipeline. On a rerun the finding was gone, none was new, and outputs matched."""
 
-    def __init__(self, proven: Proven, finding: Finding, pending: list[Any]) -> None:
+    def __init__(self, proven: ProvenFix, finding: Finding, pending: list[Any]) -> None:
         self._proven, self.finding = proven, finding
         self.description, self.scope = proven.description, proven.scope
         self.passes = [
-            step.as_given for step in proven.steps if not step.policy.is_builtin
+            source.as_given for source in proven.sources if not source.policy.is_builtin
         ] + pending
         self.remaining = list(proven.remaining)
         self.diff = Diff(proven.changes, finding.stage, "fixed")
@@ -50,12 +50,12 @@ class Fix:
         return f'<div class="tex2jax_ignore mathjax_ignore">{head}{self.diff._repr_html_()}</div>'
 
 
-def steps_of(fix: object, pipeline: Pipeline) -> tuple[StepSource, ...]:
+def sources_of(fix: object, pipeline: Pipeline) -> tuple[StepSource, ...]:
     if not isinstance(fix, Fix):
         raise WorkbenchError(f"a {type(fix).__name__} is not a fix", "pass one of lowering.fixes()")
     if list(map(id, fix._proven.in_place_of)) != list(map(id, pipeline.sources)):
         raise WorkbenchError("that fix was proven for another pipeline", "call fixes() again")
-    return fix._proven.steps
+    return fix._proven.sources
 
 
 class Fixes(list[Fix]):

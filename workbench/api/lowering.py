@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from workbench import _torch
-from workbench.api.fix import Fix, Fixes, steps_of
+from workbench.api.fix import Fix, Fixes, sources_of
 from workbench.api.stage import Stage
 from workbench.engine.plan import Entry, Plan
 from workbench.engine.stage import JudgedStage
@@ -34,8 +34,8 @@ from workbench.results.stage import verdict_of
 from workbench.views import data, display, html_file, notebook, tables, text
 from workbench.views.diff import Diff, changes_between
 from workbench.views.model.controller import Controller
-from workbench.views.snapshot import PassRow, Selection, Snapshot
 from workbench.views.progress import Progress
+from workbench.views.snapshot import LoweringSnapshot, PassRow, Selection
 from workbench.views.state import ViewState
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Lowering:
     @property
     def summary(self) -> pd.DataFrame:
         """A row for each stage."""
-        return tables.summary_table(self._history, [stage.diff for stage in self._stages])
+        return tables.summary_table(self._snapshot())
 
     def diff(self, a: "str | int | Stage", b: "str | int | Stage") -> Diff:
         """What changes from one stage to another."""
@@ -147,9 +147,7 @@ class Lowering:
             try:
                 self._run(lambda entry: entry is not following)
             finally:
-                if added == [
-                    next(iter(plan.waiting), None)
-                ]:  # Interrupted: the caller's to repeat.
+                if added == plan.waiting[:1]:  # Interrupted: the caller's to repeat.
                     plan.remove(added[0])
         return self._stages[-1]
 
@@ -283,10 +281,8 @@ class Lowering:
     def _publish(self) -> None:
         """A stage whose step is still there stays the same object."""
         stages = self._checked.stages
-        same = [
-            *(a.step is b.step for a, b in zip(self._history, stages, strict=False)),
-            False,
-        ].index(False)
+        kept = (a.step is b.step for a, b in zip(self._history, stages, strict=False))
+        same = [*kept, False].index(False)
         drops_some = same < len(self._history)
         self._history[:] = stages
         self._stages[same:] = [Stage(stage, self._history) for stage in stages[same:]]
@@ -320,7 +316,7 @@ class Lowering:
     def use(self, fix: Fix) -> "Lowering":
         """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
         with self._redoing() as plan:
-            plan.adopt(steps_of(fix, self._checked.pipeline))
+            plan.adopt(sources_of(fix, self._checked.pipeline))
         return self
 
     def reduce(self, finding: Finding | None = None) -> Repro:
@@ -355,11 +351,10 @@ class Lowering:
             return html_file.write(self._snapshot(), path)
 
     def __repr__(self) -> str:
-        return text.report(self._history, self.pending, self.disabled)
+        return text.report(self._snapshot())
 
     def _repr_html_(self) -> str:
-        diffs = [stage.diff for stage in self._stages]
-        return notebook.lowering_html(self._history, diffs, self.pending, self.disabled)
+        return notebook.lowering_html(self._snapshot())
 
     def _ipython_display_(self) -> None:
         display.show(repr(self), self._repr_html_, lambda: self.widget)
@@ -387,11 +382,11 @@ class Lowering:
     def _controller(self) -> Controller:
         return Controller(self)
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> LoweringSnapshot:
         stages = {stage.name: stage.index for stage in self._stages}
         rows = [
             PassRow(name, entry.source.function, entry.enabled, stages.get(name))
             for entry, name in self._plan.names().items()
         ]
         diffs = tuple(stage.diff for stage in self._stages)
-        return Snapshot(tuple(self._history), diffs, tuple(rows), str(self.device))
+        return LoweringSnapshot(tuple(self._history), diffs, tuple(rows), str(self.device))

@@ -103,24 +103,24 @@ class Stage:
         """A copy of what a node gave, as it was before any later in-place operator."""
         program, run = self._judged.program, self._judged.run
         self._require_node(node_name)
-        step = run.find(node_name) if run else None
+        node_run = run.find(node_name) if run else None
         if run and node_name == program.output and not run.crashes:
             return map_tensors(Copier(), tuple(result.value for result in run.outputs.values()))
-        if step and step.error:
+        if node_run and node_run.error:
             raise WorkbenchError(
-                f"`{node_name}` has no value: it raises {step.error}",
+                f"`{node_name}` has no value: it raises {node_run.error}",
                 "look at the values of its inputs, or at this node in the stage before",
             )
-        if self._judged.step.compiler and not (step and step.has_value):
+        if self._judged.step.compiler and not (node_run and node_run.has_value):
             raise WorkbenchError(
                 "the values inside compiled code cannot be seen", "look at the stage before"
             )
-        if step is None or not step.has_value or step.borrowed:
+        if node_run is None or not node_run.has_value or node_run.borrowed:
             raise WorkbenchError(
                 f"`{node_name}` did not run in `{self.name}`",
                 "the graph is malformed, an input crashed, or it lies in a branch not taken",
             )
-        return map_tensors(Copier(), step.value)
+        return map_tensors(Copier(), node_run.value)
 
     def _require_node(self, node_name: str) -> None:
         program = self._judged.program

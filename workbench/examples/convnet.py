@@ -15,6 +15,8 @@ def _block(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class TinyConvNet(nn.Module):
+    """A small network of convolutions and batch norms, with a channels-last feature map."""
+
     def __init__(self) -> None:
         super().__init__()
         self.stem, self.pool, self.body = _block(3, 8), nn.MaxPool2d(2), _block(8, 16)

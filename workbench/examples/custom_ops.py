@@ -15,6 +15,8 @@ aten = torch.ops.aten
 
 
 class GatedBlock(nn.Module):
+    """A linear layer whose result feeds a swish and a residual sum."""
+
     def __init__(self, width: int = 8) -> None:
         super().__init__()
         self.project = nn.Linear(width, width)
@@ -132,6 +134,8 @@ def deformable_block(trained: bool = True) -> tuple[DeformableBlock, tuple[Tenso
 
 
 class _XFirst(DeformConv2dBuilder):
+    """A faulty lowering of deformable convolution, which reads offsets as (x, y)."""
+
     ROW_OFFSET, COLUMN_OFFSET = 1, 0
 
 

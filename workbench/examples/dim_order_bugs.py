@@ -44,6 +44,8 @@ def centre_(images: Tensor) -> None:
 
 
 class Shielded(nn.Module):
+    """A model in which a clone shields a tensor from an in-place operator."""
+
     def __init__(self) -> None:
         super().__init__()
         self.conv = nn.Conv2d(3, 4, 3)

@@ -13,7 +13,7 @@ from workbench.passes.to_jagged import to_jagged
 
 
 class SentenceEncoder(nn.Module):
-    """Turns each sentence of a nested batch into one vector."""
+    """A model that turns each sentence of a nested batch into one vector."""
 
     def __init__(self, width: int = 8) -> None:
         super().__init__()

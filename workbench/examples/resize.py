@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class ImagePyramid(nn.Module):
-    """Describes an image by its features at several resolutions."""
+    """A model that describes an image by its features at several resolutions."""
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ def lower_resize_with_pytorch_half_pixel(gm: GraphModule) -> GraphModule:
 
 
 class Resampler(nn.Module):
-    """Resizes the last dim with plain arithmetic, so that each step is a node."""
+    """A resize of the last dim in plain arithmetic, so that each step is a node."""
 
     def __init__(self, size: int, mode: str) -> None:
         super().__init__()

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -22,6 +24,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """One encoder layer."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attention = Attention(width, heads)
@@ -36,6 +40,8 @@ class Block(nn.Module):
 
 
 class TinyTransformer(nn.Module):
+    """An embedding and a stack of encoder layers."""
+
     def __init__(self, layers: int = 12, width: int = 32, heads: int = 4, words: int = 100) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)

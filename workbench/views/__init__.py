@@ -1,1 +1,1 @@
-"""Text, tables and pictures. Views only read records, and import notebook libraries late."""
+"""Text, tables and pictures. Views only read results, and import notebook libraries late."""

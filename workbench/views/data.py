@@ -12,7 +12,7 @@ from workbench.investigate.probes.probe_set import Row
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.views import text
-from workbench.views.snapshot import Snapshot
+from workbench.views.snapshot import LoweringSnapshot
 
 VERSION = 1  # Goes up when a field changes its meaning or goes away.
 _FINDING_FIELDS = (
@@ -26,8 +26,8 @@ def probe_table(rows: Sequence[Row]) -> pd.DataFrame:
     return pd.DataFrame([_probe(row) | {"probe": row.probe} for row in rows], columns=columns)
 
 
-def to_dict(snapshot: Snapshot, checked: CheckedPipeline) -> dict[str, Any]:
-    records, verdict = snapshot.records, snapshot.verdict
+def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, Any]:
+    stages, verdict = snapshot.stages, snapshot.verdict
     probes, gradients = (checked.probes, checked.gradients) if checked.is_complete else (None, None)
     findings = sorted(snapshot.findings, key=lambda finding: finding.stage_index)
     return {
@@ -35,12 +35,12 @@ def to_dict(snapshot: Snapshot, checked: CheckedPipeline) -> dict[str, Any]:
         "outcome": snapshot.outcome,
         "verdict": verdict and _finding(verdict),
         "findings": [_finding(finding) for finding in findings],
-        "stages": [_stage(snapshot, index) for index in range(len(records))],
+        "stages": [_stage(snapshot, index) for index in range(len(stages))],
         "pending": snapshot.pending,
         "disabled": snapshot.disabled,
         "probes": probes and [_probe(row) for row in probes.rows()],
         "gradients": gradients and [r.step.name for r in gradients.results[1:] if r.compared],
-        "report": text.report(records, snapshot.pending, snapshot.disabled),
+        "report": text.report(snapshot),
         "environment": versions(torch.device(snapshot.device)),
     }
 
@@ -58,23 +58,20 @@ def _probe(row: Row) -> dict[str, Any]:
     return known | {"outcome": row.outcome, "detail": row.detail}
 
 
-def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
-    record, diff = snapshot.records[index], snapshot.diffs[index]
+def _stage(snapshot: LoweringSnapshot, index: int) -> dict[str, Any]:
+    result = snapshot.stages[index].result
     return {
-        "name": record.name,
-        "status": record.result.status(snapshot.records[-1].faults),
-        "snr": record.result.loss.snr
-        if record.result.loss and math.isfinite(record.result.loss.snr or math.nan)
-        else None,
-        "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
-        "added": len(diff.added),
-        "removed": len(diff.removed),
-        "changed": len(diff.changed),
-        "drift": record.result.drift
-        if record.result.drift is not None and math.isfinite(record.result.drift)
-        else None,
-        "notes": [*record.result.remarks],
-        "unchecked": [reason._asdict() for reason in record.result.unchecked],
-        "pass_seconds": record.result.pass_seconds,
-        "check_seconds": record.result.check_seconds,
+        "name": result.name,
+        "status": snapshot.status(index),
+        "snr": _finite(result.loss.snr if result.loss else None),
+        **snapshot.counts(index),
+        "drift": _finite(result.drift),
+        "notes": [*result.remarks],
+        "unchecked": [reason._asdict() for reason in result.unchecked],
+        "pass_seconds": result.pass_seconds,
+        "check_seconds": result.check_seconds,
     }
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

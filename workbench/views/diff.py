@@ -16,14 +16,16 @@ _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30
 
 
-def changes_between(records: Sequence[JudgedStage], start: int, end: int) -> Changes:
-    before, after = (Side(records[index].program, records[index].run) for index in (start, end))
-    lineage = records[end].lineage if end == start + 1 else lineage_between(records, start, end)
+def changes_between(stages: Sequence[JudgedStage], start: int, end: int) -> Changes:
+    before, after = (Side(stages[index].program, stages[index].run) for index in (start, end))
+    lineage = stages[end].lineage if end == start + 1 else lineage_between(stages, start, end)
     return Changes(before, after, lineage)
 
 
 @dataclass(frozen=True)
 class Rewrite:
+    """The changes that one rewrite made at one place."""
+
     prefix: str  # Of the body that it lies in.
     changes: Changes
     parts: list[Change]
@@ -82,7 +84,7 @@ def _all_rewrites(changes: Changes, prefix: str = "") -> Iterator[Rewrite]:
 
 
 class Diff:
-    """Nodes are followed by lineage, so a node that was only renamed has not changed."""
+    """What changes between two stages. A node that was only renamed has not changed."""
 
     def __init__(self, changes: Changes, before: str, after: str) -> None:
         self.before, self.after = before, after

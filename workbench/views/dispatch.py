@@ -24,7 +24,9 @@ _USUAL = {
 
 
 @dataclass(frozen=True)
-class Row:
+class KernelRow:
+    """A dispatch key, and the kernel that serves it."""
+
     key: str
     kernel: Kernel | None
     selected: bool
@@ -43,10 +45,10 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class DispatchTable:
-    """What `dispatch_table` gives."""
+    """An operator's schema and kernels, and the route of one call through them."""
 
     schema: str
-    rows: tuple[Row, ...]
+    rows: tuple[KernelRow, ...]
     route: Route | None
 
     @property
@@ -95,7 +97,7 @@ def dispatch_table(op: Any, *args: Any, **kwargs: Any) -> DispatchTable:
     if route and route.backend not in found:
         found[route.backend] = chosen
     rows = (
-        Row(key, kernel, bool(route and chosen) and key == getattr(route, "backend", None))
+        KernelRow(key, kernel, bool(route and chosen) and key == getattr(route, "backend", None))
         for key, kernel in found.items()
     )
     return DispatchTable(str(_torch.schema_of(operator)), tuple(rows), route)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.views.widget import Shown, Workbench
+    from workbench.views.widget import Workbench
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
-def widget_of(lowering: "Shown") -> "Workbench":
+def widget_of(lowering: Any) -> "Workbench":
     try:
         from workbench.views.widget import Workbench
     except ImportError as error:

@@ -12,7 +12,7 @@ from workbench.graph.program import op_name
 from workbench.results.finding import Finding
 from workbench.tensors.values import facts_of, is_plain, show_value
 
-_ABOVE, _BELOW, _MOST_NODES, _MOST_USERS = 3, 1, 18, 4
+_LEVELS_ABOVE, _MOST_NODES, _MOST_USERS = 3, 18, 4
 _INK, _GREY, _RED, _AMBER = "#1f2328", "#6e7781", "#cf222e", "#9a6700"
 _STYLES = {
     "failing": {"fillcolor": _RED, "color": "#82071e", "fontcolor": "white", "penwidth": "2"},
@@ -24,10 +24,12 @@ _STYLES = {
 
 @dataclass(frozen=True)
 class Neighbourhood:
+    """The nodes to draw around a finding's node, with the removed ones that it names."""
+
     changes: Changes
     names: list[str]
     focus: str | None = None
-    ghosts: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
 
 
 def around_finding(changes: Changes, finding: Finding) -> Neighbourhood | None:
@@ -41,28 +43,23 @@ def around_finding(changes: Changes, finding: Finding) -> Neighbourhood | None:
         changes = changes.bodies.get(path) or Changes(side, side, Lineage.unchanged(side.program))
         rest = rest[len(path) + 1 :]
     program = changes.after.program
-    ghosts = [name.rpartition(".")[2] for name in finding.removed]
-    ghosts = [name for name in ghosts if name in changes.removed][:_MOST_USERS]
+    removed = [name.rpartition(".")[2] for name in finding.removed]
+    removed = [name for name in removed if name in changes.removed][:_MOST_USERS]
     names = [focus, *(name.rpartition(".")[2] for name in finding.related)]
-    for ghost in ghosts:
+    for gone in removed:
         names += [
             changes.lineage.survivors.get(old, "")
-            for old in changes.before.program.calls[ghost].inputs
+            for old in changes.before.program.calls[gone].inputs
         ]
     level = [focus]
-    for _ in range(_ABOVE):
-        level = [
-            source
-            for name in level
-            if name in program.nodes
-            for source in program.calls[name].inputs
-        ]
+    for distance in range(_LEVELS_ABOVE):
+        level = [s for name in level if name in program.nodes for s in program.calls[name].inputs]
         names += level
-        if _ == 0:
+        if distance == 0:
             names += [user.name for user in program.nodes[focus].users][:_MOST_USERS]
     shown = [name for name in dict.fromkeys(names) if name in program.nodes][:_MOST_NODES]
     return Neighbourhood(
-        changes, sorted(shown, key=program.order.__getitem__), focus, tuple(ghosts)
+        changes, sorted(shown, key=program.order.__getitem__), focus, tuple(removed)
     )
 
 
@@ -133,7 +130,7 @@ def to_dot(view: Neighbourhood) -> str:
                 graph.edge(
                     ids[source], ids[name], **_padded(_edge_style(_real(changes.after, source)))
                 )
-    _add_ghosts(graph, view, ids)
+    _add_removed(graph, view, ids)
     return str(graph.source)
 
 
@@ -149,18 +146,18 @@ def _padded(style: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _add_ghosts(graph: Any, view: Neighbourhood, ids: dict[str, str]) -> None:
+def _add_removed(graph: Any, view: Neighbourhood, ids: dict[str, str]) -> None:
     before, survivors = view.changes.before, view.changes.lineage.survivors
     old_ids = {old: ids[new] for old, new in survivors.items() if new in ids}
-    old_ids |= {name: f"g{index}" for index, name in enumerate(view.ghosts)}
+    old_ids |= {name: f"g{index}" for index, name in enumerate(view.removed)}
     faint = {"style": "dashed", "color": _GREY, "fontcolor": _GREY}
-    for name in view.ghosts:
+    for name in view.removed:
         node = before.program.nodes[name]
         graph.node(
             old_ids[name], _label([f"{name} (removed)", op_name(node)]), **_STYLES["removed"]
         )
         for source in node.all_input_nodes:
-            if source.name in old_ids and source.name not in view.ghosts:
+            if source.name in old_ids and source.name not in view.removed:
                 graph.edge(old_ids[source.name], old_ids[name], **faint)
         for user in node.users:
             if user.name in old_ids:

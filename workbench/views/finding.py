@@ -13,7 +13,7 @@ def _values(finding: Finding) -> tuple[Any, ...]:
 
 
 class ShownFinding(Finding):
-    """Equal to the plain finding. A copy or a pickle is the plain one, which holds no graph."""
+    """A finding with the graphs for its pictures. A copy or a pickle is the plain finding."""
 
     _changes: Changes | None = None
 

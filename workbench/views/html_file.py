@@ -11,12 +11,12 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.views import assets, text
-from workbench.views.model.queries import Answers
 from workbench.views.model.measures import KINDS
 from workbench.views.model.overview import overview
-from workbench.views.snapshot import Snapshot
+from workbench.views.model.queries import Queries
+from workbench.views.snapshot import LoweringSnapshot
 
-Question = tuple[str, dict[str, Any]]
+Query = tuple[str, dict[str, Any]]
 _MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED = 12, 24, 32
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -35,13 +35,13 @@ _PAGE = """<!doctype html>
 """
 
 
-def write(snapshot: Snapshot, path: str | os.PathLike[str]) -> Path:
+def write(snapshot: LoweringSnapshot, path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise WorkbenchError(f"{path!r:.60} is not a path", 'give one such as "report.html"')
     target, summary = Path(path).expanduser(), overview(snapshot)
     page = _PAGE.format(
         title=escape(summary["headline"].replace("`", "")),
-        report=escape(text.report(snapshot.records, snapshot.pending, snapshot.disabled)),
+        report=escape(text.report(snapshot)),
         answers=_packed(snapshot, summary),
         script=assets.script("file.js"),
     )
@@ -54,14 +54,14 @@ def write(snapshot: Snapshot, path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _packed(snapshot: Snapshot, summary: dict[str, Any]) -> str:
-    """Equal answers, as those of idle stages, are stored once. They stay text until asked for."""
-    answers = Answers(snapshot, shareable=True)
+def _packed(snapshot: LoweringSnapshot, summary: dict[str, Any]) -> str:
+    """Equal answers, as those of unchanged stages, are stored once. They stay text until asked for."""
+    queries = Queries(snapshot, shareable=True)
     places: dict[str, int] = {}
     index: dict[str, int] = {}
-    for kind, parameters in _questions(answers):
+    for kind, parameters in _all_queries(queries):
         if (key := _key(kind, parameters)) not in index:
-            answer = _json(answers.ask(kind, parameters))
+            answer = _json(queries.ask(kind, parameters))
             index[key] = places.setdefault(answer, len(places))
     content = {
         "overview": summary,
@@ -81,26 +81,26 @@ def _key(kind: str, parameters: dict[str, Any]) -> str:
     return json.dumps([kind, sorted(parameters.items())], separators=(",", ":"), ensure_ascii=False)
 
 
-def _questions(answers: Answers) -> Iterator[Question]:
-    findings = answers.snapshot.findings
-    for stage in range(len(answers.snapshot.records)):
+def _all_queries(queries: Queries) -> Iterator[Query]:
+    findings = queries.snapshot.findings
+    for stage in range(len(queries.snapshot.stages)):
         at = {"stage": stage}
         yield from ((kind, at) for kind in ("scene", "table", "edits", "source"))
         yield from (("measure", at | {"kind": kind}) for kind in KINDS)
-        yield from (("node", at | {"name": name}) for name in answers.graph(stage).vertices)
-        edits = answers.edits(stage)["edits"]
+        yield from (("node", at | {"name": name}) for name in queries.graph(stage).vertices)
+        edits = queries.edits(stage)["edits"]
         for side in ("both", "before", "after") if edits else ():
             yield "scene", at | {"side": side}
             for edit in edits[:_MOST_EDITS]:
                 yield "scene", at | {"side": side, "edit": edit["sites"][0]["nodes"]}
-    for stage in {len(answers.snapshot.records) - 1, *(f.stage_index for f in findings)}:
-        groups = answers.tree(stage).groups
-        nearest = sorted(groups, key=lambda name: len(answers.tree(stage).path_to(name)))
+    for stage in {len(queries.snapshot.stages) - 1, *(f.stage_index for f in findings)}:
+        groups = queries.tree(stage).groups
+        nearest = sorted(groups, key=lambda name: len(queries.tree(stage).path_to(name)))
         for name in nearest[1 : _MOST_UNFOLDED + 1]:
             yield "scene", {"stage": stage, "inside": name}
     for finding in findings:
         for site in filter(None, (finding.node, *finding.sites[:_MOST_SITES])):
             yield "scene", {"stage": finding.stage_index, "around": site}
         if finding.node:
-            trail = answers.node(finding.stage_index, finding.node)["trail"]
+            trail = queries.node(finding.stage_index, finding.node)["trail"]
             yield from (("scene", {"stage": i, "around": n}) for i, n in enumerate(trail) if n)

@@ -16,7 +16,7 @@ _SECONDS = 20
 
 
 class LayoutError(Exception):
-    """No picture could be drawn. The message says what to do about it."""
+    """A failure to draw a picture. The message says what to do about it."""
 
 
 def to_svg(source: str) -> str:

@@ -23,7 +23,10 @@ _BOUNDARIES_TRIED = 64
 
 @dataclass(frozen=True, repr=False)
 class ViewExplanation:
-    """Elements are numbered in logical order. An address counts elements from the first one."""
+    """The reasons why a shape and strides can or cannot be viewed as another shape.
+
+    Elements are numbered in logical order. An address counts elements from the first one.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -124,7 +127,7 @@ class ViewExplanation:
         count = math.prod(self.shape)
         figure = ""
         if count:
-            picture = memory_picture.Picture(
+            picture = memory_picture.MemoryPicture(
                 count, self.run_length, self.address, self._walks(), self._intruder()
             )
             figure = picture.html()
@@ -158,11 +161,11 @@ def explain_view(tensor: Tensor, shape: Sequence[int] | int) -> ViewExplanation:
 
 def failed_view(side: Side, name: str) -> ViewExplanation | None:
     """The explanation for a node that is a view and raises because of strides."""
-    node, step = side.program.nodes[name], side.run.steps.get(name) if side.run else None
-    if step is None or step.error is None or node.target not in _VIEWS or not node.args:
+    node, node_run = side.program.nodes[name], side.run.steps.get(name) if side.run else None
+    if node_run is None or node_run.error is None or node.target not in _VIEWS or not node.args:
         return None
     tensor, *rest = leaves(
-        torch.fx.map_arg((node.args, node.kwargs), lambda source: step.inputs[source.name])
+        torch.fx.map_arg((node.args, node.kwargs), lambda source: node_run.inputs[source.name])
     )
     try:
         why = explain_view(tensor, rest[0].shape if rest and isinstance(rest[0], Tensor) else rest)

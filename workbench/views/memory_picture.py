@@ -13,8 +13,8 @@ from itertools import groupby, pairwise
 _DRAWN_WHOLE, _FIRST_RUNS = 36, 2
 _RED, _GREEN = "#e5484d", "#2da44e"
 _HUES = ("59,130,246", "234,160,20", "168,85,247", "20,184,166", "236,72,153", "132,170,22")
-_PIECE = "display:inline-block;vertical-align:middle;text-align:center;white-space:nowrap"
-_GAP = f'<span style="{_PIECE};padding:0 2px;opacity:0.6">…</span>'
+_INLINE = "display:inline-block;vertical-align:middle;text-align:center;white-space:nowrap"
+_GAP = f'<span style="{_INLINE};padding:0 2px;opacity:0.6">…</span>'
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Walk:
 
 
 @dataclass(frozen=True)
-class Picture:
+class MemoryPicture:
+    """A tensor's elements, drawn in storage order, in logical order and along a new dim."""
+
     count: int
     run_length: int
     address: Callable[[int], int]
@@ -62,7 +64,7 @@ class Picture:
         runs = sorted({element // self.run_length for element in self._shown})
         hue = _HUES[runs.index(elements[0] // self.run_length) % len(_HUES)]
         style = (
-            f"{_PIECE};min-width:20px;padding:2px 3px;margin:2px 1px;border-radius:3px;"
+            f"{_INLINE};min-width:20px;padding:2px 3px;margin:2px 1px;border-radius:3px;"
             f"line-height:1.2;background-color:rgba({hue},0.22);border:1px solid rgb({hue})"
         )
         numbers = ",".join(map(str, elements[:3])) + "…" * (len(elements) > 3)
@@ -79,30 +81,30 @@ class Picture:
         )
 
     def _logical(self, shown: list[int]) -> str:
-        subgraphs, last = [], -1
+        spans, last = [], -1
         for _, run in groupby(shown, lambda element: element // self.run_length):
             cells = []
             for element in run:
                 cells.append(_GAP * (element > last + 1) + self._cell([element]))
                 last = element
             space = 10 if self.count <= _DRAWN_WHOLE else 1
-            subgraphs.append(f'<span style="display:inline-block;margin-right:{space}px">')
-            subgraphs += cells
-            subgraphs.append(_GAP * (last == shown[-1] < self.count - 1) + "</span>")
-        return "".join(subgraphs)
+            spans.append(f'<span style="display:inline-block;margin-right:{space}px">')
+            spans += cells
+            spans.append(_GAP * (last == shown[-1] < self.count - 1) + "</span>")
+        return "".join(spans)
 
     def _walk(self, walk: Walk) -> str:
-        subgraphs = [self._cell(walk.elements[:1])]
+        spans = [self._cell(walk.elements[:1])]
         for step, element in zip(walk.steps, walk.elements[1:], strict=True):
             if step is None:
                 arrow = _GAP
             else:
                 even = step == walk.first_step
-                style = f"{_PIECE};padding:0 2px;line-height:1.1;font-size:10px"
+                style = f"{_INLINE};padding:0 2px;line-height:1.1;font-size:10px"
                 style += "" if even else f";color:{_RED};font-weight:bold"
                 arrow = f'<span style="{style}">{step:+}<br>{"→" if even else "✗"}</span>'
-            subgraphs.append(f'<span style="{_PIECE}">{arrow}{self._cell([element])}</span>')
-        return "".join(subgraphs)
+            spans.append(f'<span style="{_INLINE}">{arrow}{self._cell([element])}</span>')
+        return "".join(spans)
 
 
 def _section(title: str, hint: str, content: str) -> str:

@@ -7,44 +7,29 @@ from html import escape
 from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Changes, show_call
 from workbench.results.finding import Finding
-from workbench.results.stage import Status, verdict_of
+from workbench.results.stage import Status
 from workbench.views import dot, loss, memory, text
 from workbench.views.diff import Diff
 from workbench.views.layout import LayoutError, to_svg
+from workbench.views.snapshot import LoweringSnapshot
+from workbench.views.statuses import STATUSES
 
-_RED, _GREEN, _AMBER, _GREY = "#e5484d", "#2da44e", "#c98a00", "#888"
-MARKS: dict[Status, tuple[str, str]] = {
-    "failed": ("✗", _RED),
-    "repaired": ("!", _AMBER),
-    "inherits": ("↓", _GREY),
-    "not run": ("○", _AMBER),
-    "unchecked": ("?", _AMBER),
-    "unchanged": ("·", _GREY),
-    "exact": ("✓", _GREEN),
-    "close": ("≈", _GREEN),
-    "lossy": ("~", _GREEN),
-}
+_COLOURS = {"red": "#e5484d", "green": "#2da44e", "amber": "#c98a00", "grey": "#888"}
 _CELL = 'style="text-align:left;padding:2px 10px;white-space:nowrap'
 
 
-def lowering_html(
-    records: Sequence[JudgedStage],
-    diffs: Sequence[Diff],
-    pending: Sequence[str],
-    disabled: Sequence[str] = (),
-) -> str:
-    blocks = [_diagnostic(finding) for finding in text.ordered_findings(records)]
-    closing = _block("\n".join(text.closing_lines(records, pending, disabled)), _GREY)
-    verdict = verdict_of(records[-1].faults)
-    pictures = _pictures(verdict, diffs[verdict.stage_index].changes) if verdict else []
-    return _frame(*blocks[:1], _row(_stage_table(records, diffs), *pictures), *blocks[1:], closing)
+def lowering_html(snapshot: LoweringSnapshot) -> str:
+    blocks, verdict = [_diagnostic(finding) for finding in snapshot.findings], snapshot.verdict
+    closing = _block("\n".join(text.closing_lines(snapshot)), "grey")
+    pictures = _pictures(verdict, snapshot.diffs[verdict.stage_index].changes) if verdict else []
+    return _frame(*blocks[:1], _row(_stage_table(snapshot), *pictures), *blocks[1:], closing)
 
 
-def stage_html(record: JudgedStage, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
-    mark, colour = MARKS[status]
-    head = _block(f"{mark} {text.stage_text(record, status, (), diff)}", colour)
+def stage_html(stage: JudgedStage, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
+    mark, colour, _ = STATUSES[status]
+    head = _block(f"{mark} {text.stage_text(stage, status, (), diff)}", colour)
     found = [finding_html(finding, diff.changes) for finding in findings]
-    found += [loss.loss_html(record.result.loss, record.program)] if record.result.loss else []
+    found += [loss.loss_html(stage.result.loss, stage.program)] if stage.result.loss else []
     return _frame(head, *found, diff._repr_html_() if len(diff) else "")
 
 
@@ -62,7 +47,7 @@ def _row(*panels: str) -> str:
 
 
 def _diagnostic(finding: Finding) -> str:
-    return _block(str(finding), _RED if finding.severity == "error" else _AMBER)
+    return _block(str(finding), "red" if finding.severity == "error" else "amber")
 
 
 def _pictures(finding: Finding, changes: Changes) -> list[str]:
@@ -75,32 +60,22 @@ def _pictures(finding: Finding, changes: Changes) -> list[str]:
 
 def _block(content: str, colour: str) -> str:
     head, _, rest = content.partition("\n")
-    body = f"<b>{escape(head)}</b>\n{escape(rest)}" if colour != _GREY else escape(content)
+    body = f"<b>{escape(head)}</b>\n{escape(rest)}" if colour != "grey" else escape(content)
     style = "white-space:pre-wrap;margin:8px 0;padding:6px 12px;line-height:1.45"
-    return f'<pre style="{style};border-left:4px solid {colour}">{body}</pre>'
+    return f'<pre style="{style};border-left:4px solid {_COLOURS[colour]}">{body}</pre>'
 
 
-def _stage_table(records: Sequence[JudgedStage], diffs: Sequence[Diff]) -> str:
-    rows = [
-        "".join(f'<th {_CELL}">{title}</th>' for title in ("", "stage", "status", "nodes", "drift"))
-    ]
-    for record, diff in zip(records, diffs, strict=True):
-        status = record.result.status(records[-1].faults)
-        mark, colour = MARKS[status]
-        counts = diff.counts if record.changed else "no change"
-        nodes = counts if record.index else str(len(record.program.nodes))
-        drift = (
-            ""
-            if record.result.drift is None
-            else f"{record.result.drift:.1e}"
-            if record.result.drift
-            else "0"
-        )
-        cells = [
-            f'<td {_CELL}">{escape(cell)}</td>'
-            for cell in (str(record.index), record.name, nodes, drift)
-        ]
-        cells.insert(2, f'<td {_CELL};color:{colour}">{mark} {status}</td>')
+def _stage_table(snapshot: LoweringSnapshot) -> str:
+    titles = ("", "stage", "status", "nodes", "drift")
+    rows = ["".join(f'<th {_CELL}">{title}</th>' for title in titles)]
+    for index, stage in enumerate(snapshot.stages):
+        status, drift = snapshot.status(index), stage.result.drift
+        mark, colour, _ = STATUSES[status]
+        counts = snapshot.diffs[index].counts if stage.changed else "no change"
+        nodes = counts if index else snapshot.counts(0)["nodes"]
+        figures = index, stage.name, nodes, f"{drift:.1e}" if drift else "0" * (drift == 0)
+        cells = [f'<td {_CELL}">{escape(str(figure))}</td>' for figure in figures]
+        cells.insert(2, f'<td {_CELL};color:{_COLOURS[colour]}">{mark} {status}</td>')
         rows.append("".join(cells))
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return f'<table style="margin:0;table-layout:auto">{body}</table>'
@@ -115,7 +90,7 @@ def _picture(view: dot.Neighbourhood) -> str:
         lines = [
             f"{'✗' if name == view.focus else ' '} {show_call(nodes[name])}" for name in view.names
         ]
-        return _block("\n".join([str(error), "", *lines]), _GREY)
+        return _block("\n".join([str(error), "", *lines]), "grey")
     data = base64.b64encode(svg.encode()).decode()
     alt = escape(f"The graph around {view.focus}")
     style = "max-width:100%;border-radius:6px;margin:0"

@@ -10,6 +10,8 @@ _PATIENCE = 1.5  # Seconds.
 
 
 class Progress:
+    """A tqdm bar over passes and nodes, or nothing where no one watches."""
+
     def __init__(self, wanted: bool | None, total: int) -> None:
         interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._bar = (

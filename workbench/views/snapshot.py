@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from workbench.engine.stage import JudgedStage
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.results.stage import Outcome, outcome_of, verdict_of
-from workbench.views import text
+from workbench.results.stage import Outcome, Status, outcome_of, verdict_of
 from workbench.views.diff import Diff
 
 
@@ -29,10 +28,10 @@ class PassRow:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class LoweringSnapshot:
     """The stages and passes of a lowering at one moment."""
 
-    records: tuple[JudgedStage, ...]
+    stages: tuple[JudgedStage, ...]
     diffs: tuple[Diff, ...]
     passes: tuple[PassRow, ...]
     device: str
@@ -40,7 +39,7 @@ class Snapshot:
 
     @property
     def outcome(self) -> Outcome:
-        return outcome_of([record.result for record in self.records], bool(self.pending))
+        return outcome_of([stage.result for stage in self.stages], bool(self.pending))
 
     @property
     def pending(self) -> list[str]:
@@ -52,32 +51,45 @@ class Snapshot:
 
     @property
     def findings(self) -> list[Finding]:
-        return text.ordered_findings(self.records)
+        """The verdict, then the other errors, then the warnings."""
+        findings, verdict = (fault.finding for fault in self.stages[-1].faults), self.verdict
+        return sorted(findings, key=lambda f: (f is not verdict, f.severity, f.stage_index))
 
     @property
     def verdict(self) -> Finding | None:
-        return verdict_of(self.records[-1].faults)
+        return verdict_of(self.stages[-1].faults)
 
     @property
     def opening(self) -> Selection:
         """Where the workbench opens: on the answer, or else on the last stage."""
         if verdict := self.verdict:
             return Selection(verdict.stage, verdict.node)
-        return Selection(self.records[-1].name, None)
+        return Selection(self.stages[-1].name, None)
+
+    def status(self, index: int) -> Status:
+        return self.stages[index].result.status(self.stages[-1].faults)
+
+    def counts(self, index: int) -> dict[str, int]:
+        """A stage's nodes, with those of its bodies, and how many its pass touched."""
+        stage, diff = self.stages[index], self.diffs[index]
+        has_diff = index > 0 and stage.changed  # Working out an empty diff takes as long as any.
+        touched = {c: getattr(diff, c) if has_diff else () for c in ("added", "removed", "changed")}
+        nodes = sum(len(program.nodes) for _, program in stage.program.walk())
+        return {"nodes": nodes} | {change: len(names) for change, names in touched.items()}
 
     def holds(self, selection: Selection) -> bool:
-        record = next((r for r in self.records if r.name == selection.stage), None)
-        if record is None or selection.node is None:
-            return record is not None
+        stage = next((r for r in self.stages if r.name == selection.stage), None)
+        if stage is None or selection.node is None:
+            return stage is not None
         try:
-            record.program.find(selection.node)
+            stage.program.find(selection.node)
         except KeyError:
             return False
         return True
 
-    def same_as(self, other: "Snapshot") -> bool:
-        def marks(snapshot: Snapshot) -> tuple[Any, ...]:
+    def same_as(self, other: "LoweringSnapshot") -> bool:
+        def marks(snapshot: LoweringSnapshot) -> tuple[Any, ...]:
             rows = [(row.name, id(row.function), row.enabled) for row in snapshot.passes]
-            return [(r.step, id(r.run), r.result) for r in snapshot.records], rows
+            return [(r.step, id(r.run), r.result) for r in snapshot.stages], rows
 
         return marks(self) == marks(other)

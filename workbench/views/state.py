@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.results.probe import Probe
 from workbench.views import display
-from workbench.views.snapshot import Selection, Snapshot
+from workbench.views.snapshot import LoweringSnapshot, Selection
 
 if TYPE_CHECKING:
     from workbench.views.widget import Workbench
@@ -18,7 +18,7 @@ class ViewState:
     def __init__(self, lowering: Any) -> None:
         self._lowering: Any = weakref.ref(lowering)  # A cycle would hold on to its tensors.
         self._selection: Selection | None = None
-        self._viewed: tuple[Probe, Snapshot] | None = None  # In place of the example's run.
+        self._viewed: tuple[Probe, LoweringSnapshot] | None = None  # In place of the example's run.
         self._widget: Workbench | None = None
 
     @property
@@ -28,12 +28,12 @@ class ViewState:
         return self._widget
 
     @property
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> LoweringSnapshot:
         own = self._lowering()._snapshot()
         if self._viewed is None:
             return own
         probe, other = self._viewed
-        rows = [row for row in own.passes if (row.stage or 0) < len(other.records)]
+        rows = [row for row in own.passes if (row.stage or 0) < len(other.stages)]
         return replace(other, passes=tuple(rows), probe=probe)
 
     @property

@@ -1,19 +1,18 @@
 """Stages and nodes as pandas DataFrames."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 from torch import Tensor
 
-from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Changes
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
 from workbench.tensors.comparison import relative_gap
 from workbench.tensors.values import dtype_name, facts_of
-from workbench.views.diff import Diff
+from workbench.views.snapshot import LoweringSnapshot
 
 _NODE_COLUMNS = [
     "name", "op", "shape", "dtype", "strides", "device", "module", "source", "change", "origin",
@@ -21,24 +20,21 @@ _NODE_COLUMNS = [
 ]  # fmt: skip
 
 
-def summary_table(records: Sequence[JudgedStage], diffs: Sequence[Diff]) -> pd.DataFrame:
-    faults = records[-1].faults
+def summary_table(snapshot: LoweringSnapshot) -> pd.DataFrame:
+    faults = snapshot.stages[-1].faults
     rows = []
-    for record, diff in zip(records, diffs, strict=True):
-        own = [fault.finding for fault in faults if fault.finding.stage_index == record.index]
+    for index, result in enumerate(stage.result for stage in snapshot.stages):
+        own = [fault.finding for fault in faults if fault.finding.stage_index == index]
         rows.append(
             {
-                "stage": record.name,
-                "status": record.result.status(faults),
-                "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
-                "added": len(diff.added),
-                "removed": len(diff.removed),
-                "changed": len(diff.changed),
-                "drift": record.result.drift,
+                "stage": result.name,
+                "status": snapshot.status(index),
+                **snapshot.counts(index),
+                "drift": result.drift,
                 "findings": ", ".join(f"{f.severity}[{f.kind}]" for f in own),
-                "pass_seconds": record.result.pass_seconds,
-                "check_seconds": record.result.check_seconds,
-                "notes": "; ".join(record.result.remarks),
+                "pass_seconds": result.pass_seconds,
+                "check_seconds": result.check_seconds,
+                "notes": "; ".join(result.remarks),
             }
         )
     return pd.DataFrame(rows).astype({"drift": float})
@@ -52,8 +48,8 @@ def node_table(changes: Changes) -> pd.DataFrame:
 def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
     program, run = changes.after.program, changes.after.run
     for name, node in program.nodes.items():
-        step = run.steps[name] if run else None
-        value = step.value if step and not step.borrowed else None
+        node_run = run.steps[name] if run else None
+        value = node_run.value if node_run and not node_run.borrowed else None
         place, change = program.place(name), changes.of(name)
         olds = map(changes.before.value, changes.lineage.counterparts.get(name, ()))
         gaps = [relative_gap(value, old) for old in olds if old is not None and value is not None]
@@ -67,7 +63,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
             change.change if change else "",
             changes.lineage.origins.get(name),
             min((gap for gap in gaps if gap is not None), default=None),
-            str(step.error) if step and step.error else "",
+            str(node_run.error) if node_run and node_run.error else "",
             *facts[4:],
         )
     for path in program.bodies:

@@ -1,31 +1,26 @@
 """The workbench as an anywidget. Only the pass list and the selection are synced."""
 
 import uuid
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import anywidget
 import traitlets
 
 from workbench.errors import WorkbenchError, summarize
 from workbench.views import assets
-from workbench.views.model.controller import ACTIONS, Controller
-
-
-class Shown(Protocol):
-    @property
-    def _lock(self) -> AbstractContextManager[Any]: ...
-    def _controller(self) -> Controller: ...
+from workbench.views.model.controller import ACTIONS
 
 
 class Workbench(anywidget.AnyWidget):
+    """The ipywidget that shows a lowering, or the proxy of an isolated one."""
+
     _esm = assets.script("kernel.js") + "export default entry.default;"
 
     overview = traitlets.Dict().tag(sync=True)
     selection = traitlets.Dict().tag(sync=True)
     static_class = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, lowering: Shown) -> None:
+    def __init__(self, lowering: Any) -> None:
         self._guard, self._controller, self._revision = lowering._lock, lowering._controller(), 0
         self._stamp, overview, selection = self._controller.state("")
         super().__init__(

@@ -1,1 +1,1 @@
-"""Deriving repairs from a finding, and keeping those that a rerun proves."""
+"""Deriving patches from a finding, and keeping those that a rerun proves."""

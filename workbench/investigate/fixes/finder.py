@@ -12,8 +12,8 @@ from workbench.graph.lineage import Evidence, lineage_between
 from workbench.graph.matching import match
 from workbench.graph.program import Program
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.fixes.candidates import candidate_ladders
-from workbench.investigate.fixes.proof import Attempt, Prover, patched
+from workbench.investigate.fixes.candidates import candidate_chains
+from workbench.investigate.fixes.proof import FixChecker, Rerun, patched
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 
@@ -22,12 +22,12 @@ _MOST_MOVES, _MOST_HIDDEN = 6, 64
 
 
 @dataclass(frozen=True)
-class Proven:
+class ProvenFix:
     """A pipeline that a rerun found free of the finding."""
 
     description: str
     scope: Scope
-    steps: tuple[StepSource, ...]
+    sources: tuple[StepSource, ...]
     in_place_of: tuple[StepSource, ...]
     changes: Changes  # From the faulty graph to the one that takes its place.
     remaining: tuple[Finding, ...]  # Errors of other passes, which were there before.
@@ -43,7 +43,7 @@ class Proven:
 class FoundFixes:
     """The candidates that held, and those that did not."""
 
-    proven: list[Proven] = field(default_factory=list)
+    proven: list[ProvenFix] = field(default_factory=list)
     rejected: list[tuple[str, str]] = field(default_factory=list)  # What was tried, and why not.
 
 
@@ -54,7 +54,7 @@ def find_fixes(
         return FoundFixes()
     if obstacle := _obstacle(checked.pipeline, finding):
         return FoundFixes(rejected=[("change the pipeline", obstacle)])
-    return _Search(checked, finding, tick).run()
+    return _FixSearch(checked, finding, tick).run()
 
 
 def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
@@ -67,7 +67,7 @@ def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
     return None
 
 
-class _Search:
+class _FixSearch:
     """The search for fixes of one finding."""
 
     def __init__(
@@ -75,7 +75,7 @@ class _Search:
     ) -> None:
         pipeline = self._pipeline = checked.pipeline
         self._checked, self._finding = checked, finding
-        self._index, self._step = finding.stage_index, pipeline.sources[finding.stage_index - 1]
+        self._index, self._source = finding.stage_index, pipeline.sources[finding.stage_index - 1]
         # A fix is for the pass: it would be no use to fix one of its errors and leave another.
         self._targets = [
             other
@@ -83,39 +83,48 @@ class _Search:
             if other == finding or (other.stage == finding.stage and other.severity == "error")
         ]
         self._given = pipeline.stages[self._index - 1].program.exported
-        self._prover = Prover(checked, self._targets, tick)
-        self._outcome = FoundFixes()
+        self._checker = FixChecker(checked, self._targets, tick)
+        self._found = FoundFixes()
 
     def run(self) -> FoundFixes:
         if self._finding.kind != "pass_raised":
             changes = self._checked.showing(self._finding).changes(self._index)
-            for ladder in candidate_ladders(self._targets, changes):
-                steps = (
-                    (c.description, patched(self._step, self._given, c.repairs)) for c in ladder
+            for chain in candidate_chains(self._targets, changes):
+                sources = (
+                    (c.description, patched(self._source, self._given, c.patches)) for c in chain
                 )
-                self._first_proven("sites", (v for step in steps for v in self._in_place(*step)))
+                self._first_proven(
+                    "sites", (v for source in sources for v in self._in_place(*source))
+                )
         if self._finding.kind in ("pass_raised", "malformed"):
             self._hide_nodes()
         self._first_proven("move", self._moves())
         self._first_proven("skip", self._in_place(f"skip `{self._finding.stage}`", None))
         order = ["sites", "move", "skip"]
-        self._outcome.proven.sort(key=lambda fix: (order.index(fix.scope), fix.size))
-        return self._outcome
+        self._found.proven.sort(key=lambda fix: (order.index(fix.scope), fix.size))
+        return self._found
 
     def _in_place(
         self, words: str, instead: StepSource | None
     ) -> Iterator[tuple[str, list[Named]]]:
         """A pass that runs again later would bring its fault back, so those runs may follow."""
         named = self._pipeline.named
-        again = [i for i, (_, step) in enumerate(named) if step.function is self._step.function]
+        again = [
+            i for i, (_, source) in enumerate(named) if source.function is self._source.function
+        ]
         again = [i for i in again if i >= self._index - 1]
         for positions, more in {(again[0],): "", tuple(again): ", each time it runs"}.items():
-            steps = [(n, instead if i in positions else step) for i, (n, step) in enumerate(named)]
-            yield words + more * (len(positions) > 1), [(n, step) for n, step in steps if step]
+            sources = [
+                (n, instead if i in positions else source) for i, (n, source) in enumerate(named)
+            ]
+            yield (
+                words + more * (len(positions) > 1),
+                [(n, source) for n, source in sources if source],
+            )
 
     def _moves(self) -> Iterator[tuple[str, list[Named]]]:
-        records, index = self._pipeline.graphs.stages, self._index
-        others = [r for r in records if r.changed and not self._pipeline.is_builtin(r.index)]
+        stages, index = self._pipeline.graphs.stages, self._index
+        others = [r for r in stages if r.changed and not self._pipeline.is_builtin(r.index)]
         others = sorted((r for r in others if r.index != index), key=lambda r: abs(r.index - index))
         ends = (
             [min(others, key=lambda r: r.index), max(others, key=lambda r: r.index)]
@@ -132,36 +141,36 @@ class _Search:
         """Hide the nodes that make the pass raise, until it gets through."""
         hidden: list[str] = []
         before = self._pipeline.up_to(self._index - 1)
-        record, step = self._pipeline.stages[self._index], self._step
+        stage, source = self._pipeline.stages[self._index], self._source
         while len(hidden) < _MOST_HIDDEN:
-            fresh = [name for name in _tripping_nodes(record, before) if name not in hidden]
+            fresh = [name for name in _raising_nodes(stage, before) if name not in hidden]
             if not fresh:
                 break
             hidden += fresh
-            step = patched(self._step, self._given, hidden=hidden)
-            record = before.then(step, self._finding.stage).stages[-1]
+            source = patched(self._source, self._given, hidden=hidden)
+            stage = before.then(source, self._finding.stage).stages[-1]
         if hidden:
             words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"
-            self._first_proven("sites", self._in_place(words, step))
+            self._first_proven("sites", self._in_place(words, source))
 
     def _first_proven(self, scope: Scope, options: Iterable[tuple[str, list[Named]]]) -> None:
         for description, passes in options:
-            trial = self._prover.attempt(passes)
-            stage = next((r for r in trial.checked.stages if r.name == self._finding.stage), None)
-            objection = trial.objection
+            rerun = self._checker.rerun(passes)
+            stage = next((r for r in rerun.checked.stages if r.name == self._finding.stage), None)
+            objection = rerun.objection
             if not objection and scope == "move" and stage and not stage.changed:
                 objection = "there it does nothing, as if it were skipped"
-            if not objection and scope == "move" and self._finding.stage in trial.refreshed:
+            if not objection and scope == "move" and self._finding.stage in rerun.refreshed:
                 objection = "it leaves stale metadata there"
             if not objection:
-                self._outcome.proven.append(self._proven(description, scope, trial, stage))
+                self._found.proven.append(self._proven(description, scope, rerun, stage))
                 return
-            self._outcome.rejected.append((description, objection))
+            self._found.rejected.append((description, objection))
 
     def _proven(
-        self, description: str, scope: Scope, trial: Attempt, stage: JudgedStage | None
-    ) -> Proven:
-        old, new, index = self._pipeline.stages, trial.checked.stages, self._index
+        self, description: str, scope: Scope, rerun: Rerun, stage: JudgedStage | None
+    ) -> ProvenFix:
+        old, new, index = self._pipeline.stages, rerun.checked.stages, self._index
         if stage is None:
             faulty, fixed = old[index], old[index - 1]
             lineage = old[index].lineage.reversed()
@@ -173,28 +182,28 @@ class _Search:
             fork = min(index, stage.index) - 1
             back = lineage_between(old, faulty.index, fork)
             lineage = back.then(lineage_between(new, fork, fixed.index))
-        return Proven(
-            description + ", and refresh the metadata" * bool(trial.refreshed),
+        return ProvenFix(
+            description + ", and refresh the metadata" * bool(rerun.refreshed),
             scope,
-            trial.checked.pipeline.sources,
+            rerun.checked.pipeline.sources,
             self._pipeline.sources,
             Changes(Side(faulty.program), Side(fixed.program), lineage),
-            tuple(f for f in trial.checked.findings if f.severity == "error"),
+            tuple(f for f in rerun.checked.findings if f.severity == "error"),
             new[-1].result.drift,
-            tuple(record.name for record in new if record.result.unchecked),
+            tuple(stage.name for stage in new if stage.result.unchecked),
         )
 
 
-def _tripping_nodes(record: JudgedStage, before: Pipeline) -> list[str]:
-    own = [f.finding for f in record.faults if f.finding.stage_index == record.index]
+def _raising_nodes(stage: JudgedStage, before: Pipeline) -> list[str]:
+    own = [f.finding for f in stage.faults if f.finding.stage_index == stage.index]
     sites = [site for f in own if f.kind in ("pass_raised", "malformed") for site in f.sites]
     nodes = before.stages[-1].program.nodes
-    olds = [record.lineage.origins.get(site, "") for site in sites]
+    olds = [stage.lineage.origins.get(site, "") for site in sites]
     return [old for old in dict.fromkeys(olds) if old in nodes and nodes[old].op == "call_function"]
 
 
 def _by_name(faulty: Program) -> dict[str, Evidence]:
-    """A repair starts from the faulty graph, so a name still means the same node."""
+    """A patch starts from the faulty graph, so a name still means the same node."""
     paths = {prefix.rstrip("."): body for prefix, body in faulty.walk()}
     return {
         path: Evidence(kept={name: (path, name) for name in body.nodes})

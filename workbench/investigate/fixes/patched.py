@@ -1,4 +1,4 @@
-"""A pass and its repair as one pass."""
+"""A pass and its patch as one pass."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from torch.fx import Graph, GraphModule
 
 from workbench import _torch
 from workbench.graph.modules import graph_modules
-from workbench.investigate.fixes.surgery import Repair, nodes_named
+from workbench.investigate.fixes.surgery import Patch, nodes_named
 from workbench.recording.passes.conventions import Pass
 
 _PARAMETERS = {"module": "gm", "graph": "graph", "program": "ep", None: "subject"}
 
 
-class _Hidden:
+class _HiddenOperator:
     """A stand-in for an operator, so that no pattern matches its node."""
 
     def __init__(self, target: Any) -> None:
@@ -26,40 +26,40 @@ class _Hidden:
 
 
 class PatchedPass:
-    """A pass with repairs. It keeps the name and convention, and works outside the workbench.
+    """A pass with patches. It keeps the name and convention, and works outside the workbench.
 
-    The pass does not get to see the `hidden` nodes, and the `repairs` are applied to its result.
+    The pass does not get to see the `hidden` nodes, and the `patches` are applied to its result.
     """
 
     def __init__(
         self,
-        step: Pass,
-        repairs: Sequence[Repair],
+        source: Pass,
+        patches: Sequence[Patch],
         hidden: Sequence[str],
         program: ExportedProgram | None,
     ) -> None:
-        self.step, self.repairs, self.hidden = step, tuple(repairs), tuple(hidden)
+        self.source, self.patches, self.hidden = source, tuple(patches), tuple(hidden)
         # A pass that holds a program is given the working copy in its place.
-        self.program = program if step.needs_program else None
-        self.__name__ = step.name
+        self.program = program if source.needs_program else None
+        self.__name__ = source.name
         kind = inspect.Parameter.POSITIONAL_ONLY
-        self.__signature__ = inspect.Signature([inspect.Parameter(_PARAMETERS[step.form], kind)])
+        self.__signature__ = inspect.Signature([inspect.Parameter(_PARAMETERS[source.form], kind)])
 
     def __repr__(self) -> str:
         return f"<{self.__name__}, patched>"
 
     def __call__(self, subject: Any) -> Any:
         for node in nodes_named(_module_of(subject), self.hidden):
-            node.target = _Hidden(node.target)
-        result = _result_of(self.step(subject, self.program), subject)
+            node.target = _HiddenOperator(node.target)
+        result = _result_of(self.source(subject, self.program), subject)
         for _, graph_module in graph_modules(_module_of(result)):
             for node in graph_module.graph.nodes:
-                if isinstance(node.target, _Hidden):
+                if isinstance(node.target, _HiddenOperator):
                     node.target = node.target.target
-        if isinstance(result, ExportedProgram) and self.repairs:
+        if isinstance(result, ExportedProgram) and self.patches:
             result = _torch.unlift(result)  # Sites are named as in this form.
-        for repair in self.repairs:
-            repair(_module_of(result))
+        for patch in self.patches:
+            patch(_module_of(result))
         for _, graph_module in graph_modules(_module_of(result)):
             graph_module.recompile()
         return result

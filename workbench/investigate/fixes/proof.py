@@ -10,7 +10,7 @@ from workbench.engine.pipeline import Named
 from workbench.errors import WorkbenchError
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.patched import PatchedPass
-from workbench.investigate.fixes.surgery import Repair, refresh_metadata
+from workbench.investigate.fixes.surgery import Patch, refresh_metadata
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
@@ -19,22 +19,22 @@ _STAYS = "the finding stays"
 
 
 def patched(
-    step: StepSource,
+    source: StepSource,
     given: ExportedProgram | None,
-    repairs: Sequence[Repair] = (),
+    patches: Sequence[Patch] = (),
     hidden: Sequence[str] = (),
 ) -> Pass:
     """`given` is the program that the pass got, for one that is built from it or holds it."""
-    assert isinstance(step, Pass)
-    inner = step
-    if isinstance(earlier := step.function, PatchedPass):
-        inner = earlier.step
-        repairs, hidden = (*earlier.repairs, *repairs), (*earlier.hidden, *hidden)
-    return replace(step, function=PatchedPass(inner, repairs, hidden, given))
+    assert isinstance(source, Pass)
+    inner = source
+    if isinstance(earlier := source.function, PatchedPass):
+        inner = earlier.source
+        patches, hidden = (*earlier.patches, *patches), (*earlier.hidden, *hidden)
+    return replace(source, function=PatchedPass(inner, patches, hidden, given))
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Rerun:
     """A changed pipeline, and what speaks against it."""
 
     checked: CheckedPipeline
@@ -43,39 +43,42 @@ class Attempt:
     refreshed: frozenset[str] = frozenset()  # Passes that also need their metadata refreshed.
 
 
-class Prover:
+class FixChecker:
     """The test of whether a changed pipeline is rid of some findings, and has no new ones."""
 
     def __init__(
         self, checked: CheckedPipeline, targets: Sequence[Finding], tick: Callable[[], None]
     ) -> None:
         self._checked, self._tick, self._first = checked, tick, targets[0]
-        self._targets = {_sort(finding) for finding in targets}
+        self._targets = {_key(finding) for finding in targets}
         others = [finding for finding in checked.findings if finding not in targets]
-        self._known = {_sort(finding) for finding in others} - self._targets
-        self._known_errors = {_sort(f) for f in others if f.severity == "error"}
+        self._known = {_key(finding) for finding in others} - self._targets
+        self._known_errors = {_key(f) for f in others if f.severity == "error"}
         self._stages = {stage.name: stage for stage in checked.stages}
 
-    def attempt(self, passes: Sequence[Named]) -> Attempt:
-        """Metadata that is stale only because of the repair is refreshed as part of it."""
+    def rerun(self, passes: Sequence[Named]) -> Rerun:
+        """Metadata that is stale only because of the patch is refreshed as part of it."""
         refreshed: set[str] = set()
         while True:
-            trial = self._run(passes)
-            stale = {finding.stage for finding in trial.new if finding.kind == "stale_meta"}
+            rerun = self._run(passes)
+            stale = {finding.stage for finding in rerun.new if finding.kind == "stale_meta"}
             if (
                 not stale
                 or len(stale & refreshed)
-                or any(f.kind != "stale_meta" for f in trial.new)
+                or any(f.kind != "stale_meta" for f in rerun.new)
             ):
-                return replace(trial, refreshed=frozenset(refreshed))
+                return replace(rerun, refreshed=frozenset(refreshed))
             refreshed |= stale
-            given = {b.name: a.program.exported for a, b in pairwise(trial.checked.stages)}
+            given = {b.name: a.program.exported for a, b in pairwise(rerun.checked.stages)}
             passes = [
-                (name, patched(step, given[name], [refresh_metadata]) if name in stale else step)
-                for name, step in passes
+                (
+                    name,
+                    patched(source, given[name], [refresh_metadata]) if name in stale else source,
+                )
+                for name, source in passes
             ]
 
-    def _run(self, passes: Sequence[Named]) -> Attempt:
+    def _run(self, passes: Sequence[Named]) -> Rerun:
         self._tick()
         pipeline, at = self._checked.pipeline, self._checked.at
         same = [a[1] is b[1] for a, b in zip(pipeline.named, passes, strict=False)]
@@ -85,36 +88,34 @@ class Prover:
             try:
                 pipeline = pipeline.then(source, name)
             except WorkbenchError as error:
-                return Attempt(CheckedPipeline(pipeline), objection=error.cause)
-            if (trial := self._judged(CheckedPipeline(pipeline))).objection:
-                return trial
+                return Rerun(CheckedPipeline(pipeline), objection=error.cause)
+            if (rerun := self._judged(CheckedPipeline(pipeline))).objection:
+                return rerun
         shallow = CheckedPipeline(pipeline.confirmed())
-        if (trial := self._judged(shallow, is_whole=True)).objection:
-            return trial
+        if (rerun := self._judged(shallow, is_whole=True)).objection:
+            return rerun
         if at(shallow.pipeline).still_shows(self._first):
-            return Attempt(shallow, objection=_STAYS)
+            return Rerun(shallow, objection=_STAYS)
         whole = at(shallow.pipeline).completed()
-        trial = self._judged(whole, is_whole=True)
+        rerun = self._judged(whole, is_whole=True)
         doubt = self._doubt(whole if self._first.is_hidden else shallow)
-        return trial if trial.objection else Attempt(whole, objection=doubt)
+        return rerun if rerun.objection else Rerun(whole, objection=doubt)
 
-    def _judged(self, checked: CheckedPipeline, is_whole: bool = False) -> Attempt:
+    def _judged(self, checked: CheckedPipeline, is_whole: bool = False) -> Rerun:
         """Until the pipeline is whole, an old error may still be waiting for its repair."""
         new = tuple(
             finding
             for finding in checked.findings
-            if _sort(finding) not in self._known
+            if _key(finding) not in self._known
             or (
-                is_whole
-                and finding.severity == "error"
-                and _sort(finding) not in self._known_errors
+                is_whole and finding.severity == "error" and _key(finding) not in self._known_errors
             )
         )
         if not new:
-            return Attempt(checked)
-        if _sort(new[0]) in self._targets:
-            return Attempt(checked, new, _STAYS)
-        return Attempt(checked, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
+            return Rerun(checked)
+        if _key(new[0]) in self._targets:
+            return Rerun(checked, new, _STAYS)
+        return Rerun(checked, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
 
     def _doubt(self, checked: CheckedPipeline) -> str:
         """A fault that merely can no longer be seen is not gone."""
@@ -129,5 +130,5 @@ class Prover:
         return ""
 
 
-def _sort(finding: Finding) -> tuple[str, str, bool]:
+def _key(finding: Finding) -> tuple[str, str, bool]:
     return finding.stage, finding.kind, finding.severity == "error" or bool(finding.repaired_by)

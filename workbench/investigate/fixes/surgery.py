@@ -1,4 +1,4 @@
-"""Small edits to a graph whose nodes are known by name. Each repair is itself an FX pass."""
+"""Small edits to a graph whose nodes are known by name. Each patch is itself an FX pass."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from workbench.recording.capture.export import quiet
 from workbench.tensors.values import map_tensors, tensors_in
 
 aten = torch.ops.aten
-Repair = Callable[[GraphModule], None]
+Patch = Callable[[GraphModule], None]
 AS_RESHAPE: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
@@ -36,15 +36,19 @@ def nodes_named(module: GraphModule, names: Iterable[str]) -> list[Node]:
 
 @dataclass(frozen=True)
 class InBody:
+    """A patch for a nested graph, such as a branch of a `cond`."""
+
     path: str
-    repair: Repair
+    patch: Patch
 
     def __call__(self, module: GraphModule) -> None:
-        self.repair(attribute(module, self.path))
+        self.patch(attribute(module, self.path))
 
 
 @dataclass(frozen=True)
 class UseReshape:
+    """A patch that turns views into reshapes."""
+
     sites: tuple[str, ...]
 
     def __call__(self, module: GraphModule) -> None:
@@ -54,7 +58,7 @@ class UseReshape:
 
 @dataclass(frozen=True)
 class CopyInputs:
-    """Give each reader its own copy of a source. `edges` are (source, reader)."""
+    """A patch that gives each reader its own copy of a source. `edges` are (source, reader)."""
 
     edges: tuple[tuple[str, str], ...]
     memory_format: torch.memory_format
@@ -67,6 +71,8 @@ class CopyInputs:
 
 @dataclass(frozen=True)
 class CopyOutputs:
+    """A patch that returns copies of some outputs."""
+
     positions: tuple[int, ...]
 
     def __call__(self, module: GraphModule) -> None:
@@ -115,6 +121,8 @@ def _infer_metadata(node: Node) -> None:
 
 @dataclass(frozen=True)
 class Reorder:
+    """A patch that puts the nodes in another order."""
+
     order: tuple[str, ...]
 
     def __call__(self, module: GraphModule) -> None:

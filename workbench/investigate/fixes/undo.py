@@ -19,7 +19,7 @@ from workbench.tensors.values import map_tensors
 
 @dataclass(frozen=True, eq=False)
 class Undo:
-    """Applied to the pass's result, which is `after` again under the same names."""
+    """A patch that takes back some edits. It is given `after` again, under the same names."""
 
     before: Program
     after: Program
@@ -32,6 +32,8 @@ class Undo:
 
 
 class _Splice:
+    """One application of an `Undo`: old nodes, spliced into the pass's result."""
+
     def __init__(self, undo: Undo, module: GraphModule) -> None:
         self._undo, self._module, self._graph = undo, module, module.graph
         self._before, self._lineage = undo.before, undo.lineage

@@ -34,7 +34,7 @@ function arrowhead([x, y], [tipX, tipY]) {
   });
 }
 
-function drawEdge({ from, to, points, tip, lines, at, w, h, gone, scattered }) {
+function drawEdge({ from, to, points, tip, lines, at, w, h, gone, noncontiguous }) {
   if (!points?.length) return null;
   const label = (lines ?? []).map((line, row) =>
     svg("text", { x: at[0] - w / 2 + 7, y: at[1] - h / 2 + 9 + row * 12 }, line),
@@ -42,7 +42,7 @@ function drawEdge({ from, to, points, tip, lines, at, w, h, gone, scattered }) {
   return svg(
     "g",
     {
-      class: `edge${gone ? " gone" : ""}${scattered ? " scattered" : ""}`,
+      class: `edge${gone ? " gone" : ""}${noncontiguous ? " noncontiguous" : ""}`,
       "data-from": from,
       "data-to": to,
     },

@@ -20,13 +20,13 @@ function section(title, ...content) {
 
 function tensor(facts) {
   if (!facts) return null;
-  const { type, strides, dimOrder, offsets, scattered } = facts;
+  const { type, strides, dimOrder, offsets, noncontiguous } = facts;
   return [
     h("div", {}, type),
     strides && h("div.muted", {}, `strides ${strides}`),
     dimOrder && h("div.muted", {}, `dim order ${dimOrder}`),
     offsets && h("div.muted", {}, `offsets ${offsets}`),
-    scattered && h("div.scattered", {}, "not contiguous"),
+    noncontiguous && h("div.caution", {}, "not contiguous"),
   ];
 }
 
@@ -81,10 +81,10 @@ export function createInspector(store) {
     return [
       !node.ran &&
         !node.raises &&
-        h("p.scattered", {}, "This node did not run, so nothing about it was checked."),
+        h("p.caution", {}, "This node did not run, so nothing about it was checked."),
       node.afterCrash &&
         h(
-          "p.scattered",
+          "p.caution",
           {},
           "An earlier node raises. This one ran on that node's value from the stage before.",
         ),
@@ -186,7 +186,7 @@ export function createInspector(store) {
           store.state.stage > 0 && ["pass", format.seconds(passSeconds)],
           ["check", format.seconds(checkSeconds)],
         ]),
-        notes.map((note) => h("p.scattered", {}, prose(note))),
+        notes.map((note) => h("p.caution", {}, prose(note))),
       ),
       noise(),
       section("Keys", h("div.keys", {}, pairs(KEYS))),

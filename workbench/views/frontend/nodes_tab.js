@@ -51,12 +51,12 @@ export function createNodesTab(store) {
     let text = value === undefined ? "" : measure ? measure(value) : String(value);
     if (column === "name")
       text = `${node.raises ? "✗" : (format.SIGNS[node.change] ?? " ")} ${text}`;
-    const scattered = column === "strides" && node.scattered;
-    const title = scattered ? `${text}, not contiguous` : text;
+    const noncontiguous = column === "strides" && node.noncontiguous;
+    const title = noncontiguous ? `${text}, not contiguous` : text;
     return h(
-      `span.${scattered ? "scattered" : `cell-${column}`}`,
+      `span.${noncontiguous ? "caution" : `cell-${column}`}`,
       { role: "gridcell", title },
-      scattered && "↯ ",
+      noncontiguous && "↯ ",
       text,
     );
   }

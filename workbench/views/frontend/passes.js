@@ -2,20 +2,8 @@
 import { button, h, onKeys, refill, scrollWithin } from "./dom.js";
 import * as format from "./format.js";
 
-const MEANINGS = {
-  failed: "brings in an error",
-  repaired: "brings in an error that a later pass repairs",
-  inherits: "keeps an earlier error",
-  "not run": "could not be run",
-  unchecked: "could not be fully checked",
-  unchanged: "changed nothing",
-  exact: "same results, bit for bit",
-  close: "same results, up to rounding",
-  lossy: "other results, within its bound on noise",
-};
-
-// A stage that was not fully checked is never passed off as idle.
-const isQuiet = (stage) => stage?.idle && ["unchanged", "inherits"].includes(stage.status);
+// A stage that was not fully checked is never passed off as unchanged.
+const isQuiet = (stage) => stage?.sameGraph && ["unchanged", "inherits"].includes(stage.status);
 
 export function createPasses(store) {
   let dragged = null;
@@ -26,7 +14,7 @@ export function createPasses(store) {
     "aria-label": "Filter passes",
     oninput: draw,
   });
-  const hidesIdle = h("input", { type: "checkbox", onchange: draw });
+  const hidesUnchanged = h("input", { type: "checkbox", onchange: draw });
   const list = h("ol.pass-list", {
     tabindex: 0,
     "aria-label": "Passes",
@@ -40,22 +28,22 @@ export function createPasses(store) {
     }),
   });
   const controls = h("div.bar.controls");
-  const idleLabel = h(
+  const hideLabel = h(
     "label",
     { title: "Hide passes that changed nothing" },
-    hidesIdle,
-    "Hide idle",
+    hidesUnchanged,
+    "Hide unchanged",
   );
-  const element = h("nav.passes", {}, h("div.bar.top", {}, filter, idleLabel), list, controls);
+  const element = h("nav.passes", {}, h("div.bar.top", {}, filter, hideLabel), list, controls);
 
   function visibleRows() {
     const { passes, stages, findings } = store.overview;
     const rows = passes.map((pass, position) => ({ ...pass, position }));
-    const isIdle = ({ stage }) =>
+    const isUnchanged = ({ stage }) =>
       isQuiet(stages[stage]) && !findings.some((f) => f.stage === stage);
     return [{ name: stages[0].name, enabled: true, stage: 0, position: null }, ...rows]
       .filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()))
-      .filter((row) => !(hidesIdle.checked && isIdle(row)));
+      .filter((row) => !(hidesUnchanged.checked && isUnchanged(row)));
   }
 
   function moveBy(steps) {
@@ -100,13 +88,10 @@ export function createPasses(store) {
 
   function figures(stage, index) {
     const counts = Object.entries(format.SIGNS).map(
-      ([change, sign], i) => stage.counts[i] > 0 && h(`span.${change}`, {}, sign + stage.counts[i]),
+      ([change, sign]) => stage[change] > 0 && h(`span.${change}`, {}, sign + stage[change]),
     );
-    const size = index
-      ? stage.counts.some(Boolean)
-        ? counts
-        : "no change"
-      : `${format.count(stage.nodes)} nodes`;
+    const edits = counts.some(Boolean) ? counts : "no change";
+    const size = index ? edits : `${format.count(stage.nodes)} nodes`;
     const drift = stage.drift === null ? "Δ ?" : `Δ ${format.error(stage.drift)}`;
     const driftMeaning =
       stage.drift === null ? "could not be compared with eager" : "drift from eager";
@@ -122,7 +107,7 @@ export function createPasses(store) {
   function tooltip(stage) {
     const times = `pass ${format.seconds(stage.passSeconds)}, check ${format.seconds(stage.checkSeconds)}`;
     return [
-      `${stage.name}: ${MEANINGS[stage.status]}`,
+      `${stage.name}: ${store.overview.statuses[stage.status].meaning}`,
       `${stage.nodes} nodes; ${times}`,
       ...stage.notes,
     ].join("\n");
@@ -130,8 +115,8 @@ export function createPasses(store) {
 
   function rowOf(row) {
     const stage = store.overview.stages[row.stage];
-    const status = stage?.status ?? (row.enabled ? "pending" : "off");
-    const word = isQuiet(stage) ? "idle" : status;
+    const status = stage?.status ?? (row.enabled ? "pending" : "disabled");
+    const { mark, colour } = store.overview.statuses[status];
     const toggle = h("input", {
       type: "checkbox",
       checked: row.enabled,
@@ -149,14 +134,15 @@ export function createPasses(store) {
       {
         "data-pass": row.name,
         "data-status": status,
+        style: `--tone: var(--${colour})`,
         "aria-current": row.stage === store.state.stage && "true",
         title: stage && tooltip(stage),
         onclick: () => stage && store.goTo(row.stage),
         ...dragging(row),
       },
-      h("span.mark", { "aria-hidden": "true" }, stage?.mark ?? (row.enabled ? "○" : "–")),
+      h("span.mark", { "aria-hidden": "true" }, mark),
       h("span.name", {}, row.name),
-      h("span.status", {}, word),
+      h("span.status", {}, status),
       store.live && row.position !== null ? toggle : h("span.no-switch"),
       stage && !isQuiet(stage) && figures(stage, row.stage),
     );

@@ -1,70 +1,96 @@
 """All that the widget asks of a lowering, in plain data, so that the two can live apart."""
 
 import uuid
-from typing import Any, Protocol
+from functools import cache
+from typing import Any
 
-from workbench.views.model.queries import Answers
+from workbench.investigate.repro.folder import FILES
 from workbench.views.model.overview import overview
-from workbench.views.model.remedies import REMEDIES, Investigated, Remedies
-from workbench.views.snapshot import Selection, Snapshot
+from workbench.views.model.queries import Queries
+from workbench.views.snapshot import LoweringSnapshot, Selection
 
-ACTIONS = ("step", "resume", "undo", "enable", "disable", "move", *REMEDIES)
-
-
-class Subject(Investigated, Protocol):
-    """What a controller needs of a lowering, besides the methods that `ACTIONS` names."""
-
-    _progress: bool | None
-
-    @property
-    def selection(self) -> Selection: ...
-    def select(self, stage: str, node: str | None = None) -> None: ...
+_LOWERING_METHODS = ("step", "resume", "undo", "enable", "disable", "move")
+_ON_FINDINGS = ("fixes", "use", "reduce", "save", "view")  # Given by position in the banner.
+ACTIONS = (*_LOWERING_METHODS, *_ON_FINDINGS)
+_MOST_EDITS, _MOST_LINES = 3, 8
 
 
 class Controller:
-    """The widget's way to one lowering: it answers questions, and carries out actions."""
+    """The widget's way to one lowering: it answers queries, and carries out actions."""
 
-    def __init__(self, lowering: Subject) -> None:
+    def __init__(self, lowering: Any) -> None:
         self._lowering = lowering
-        self._lay_out(lowering._view.snapshot)
+        self._start_from(lowering._view.snapshot)
 
-    def _lay_out(self, snapshot: Snapshot) -> None:
-        self._answers, self._remedies = Answers(snapshot), Remedies(self._lowering, snapshot)
-        self._stamp = uuid.uuid4().hex
+    def _start_from(self, snapshot: LoweringSnapshot) -> None:
+        lowering, findings = self._lowering, snapshot.findings
+        self._queries, self._stamp = Queries(snapshot), uuid.uuid4().hex
+        self._found_fixes = cache(lambda finding: lowering.fixes(findings[finding]))
+        self._repro = cache(lambda finding: lowering.reduce(findings[finding]))
 
-    def _catch_up(self) -> None:
+    def _catch_up(self) -> LoweringSnapshot:
         snapshot = self._lowering._view.snapshot
-        if not snapshot.same_as(self._answers.snapshot):
-            self._lay_out(snapshot)
+        if not snapshot.same_as(self._queries.snapshot):
+            self._start_from(snapshot)
+        return self._queries.snapshot
 
     def state(self, known: str) -> tuple[str, dict[str, Any] | None, dict[str, Any]]:
         """A stamp, the overview unless the stamp is the `known` one, and the selection."""
-        self._catch_up()
-        shown = None if known == self._stamp else overview(self._answers.snapshot)
+        snapshot = self._catch_up()
+        shown = None if known == self._stamp else overview(snapshot)
         return self._stamp, shown, self._lowering.selection._asdict()
 
     def choose(self, stage: str, node: str | None) -> None:
-        self._catch_up()
         chosen = Selection(stage, node)
         # A click may have been made on a stage that has gone since.
-        if chosen != self._lowering.selection and self._answers.snapshot.holds(chosen):
+        if self._catch_up().holds(chosen) and chosen != self._lowering.selection:
             self._lowering.select(*chosen)
 
     def ask(self, kind: str, parameters: dict[str, Any]) -> Any:
         """Whatever leaves the lowering as it is."""
         self._catch_up()
-        return (
-            self.act(kind, parameters) if kind in ACTIONS else self._answers.ask(kind, parameters)
-        )
+        return (self.act if kind in ACTIONS else self._queries.ask)(kind, parameters)
 
     def act(self, kind: str, parameters: dict[str, Any]) -> Any:
         self._catch_up()
         # A progress bar would have no cell to appear in.
         progress, self._lowering._progress = self._lowering._progress, False
         try:
-            if kind in REMEDIES:
-                return getattr(self._remedies, kind)(**parameters)
+            if kind in _ON_FINDINGS:
+                return getattr(self, f"_{kind}")(**parameters)
             getattr(self._lowering, kind)(**parameters)
         finally:
             self._lowering._progress = progress
         return None
+
+    def _fixes(self, finding: int) -> dict[str, Any]:
+        found = self._found_fixes(finding)
+        return {"fixes": [_fix(fix) for fix in found], "rejected": found.rejected}
+
+    def _use(self, finding: int, fix: int) -> None:
+        self._lowering.use(self._found_fixes(finding)[fix])
+
+    def _reduce(self, finding: int) -> dict[str, Any]:
+        repro = self._repro(finding)
+        symptom = repro.finding.cause.splitlines()[0]
+        return {"headline": repro.headline, "code": repro.code.splitlines(), "symptom": symptom}
+
+    def _save(self, finding: int, folder: str) -> dict[str, Any]:
+        return {"folder": str(self._repro(finding).save(folder).resolve()), "files": FILES}
+
+    def _view(self, finding: int | None = None) -> None:
+        findings = self._queries.snapshot.findings
+        self._lowering._view.show_run_on(None if finding is None else findings[finding].probe)
+
+
+def _fix(fix: Any) -> dict[str, Any]:
+    groups = fix.diff.folded
+    return {
+        "description": fix.description,
+        "counts": fix.diff.counts,
+        "proof": fix.proof,
+        "edits": [
+            {"code": g[0].code()[:_MOST_LINES], "count": len(g)} for g in groups[:_MOST_EDITS]
+        ],
+        "moreEdits": max(len(groups) - _MOST_EDITS, 0),
+    }

@@ -45,7 +45,7 @@ def offsets_text(value: Any) -> str:
     return repr(facts_of(value).offsets) if isinstance(value, Tensor) and value.is_nested else ""
 
 
-def is_scattered(value: Any) -> bool:
+def is_noncontiguous(value: Any) -> bool:
     return isinstance(value, Tensor) and is_plain(value) and not value.is_contiguous()
 
 
@@ -57,7 +57,7 @@ def facts(value: Any) -> dict[str, Any] | None:
         "strides": strides_text(value),
         "dimOrder": dim_order_text(value),
         "offsets": offsets_text(value),
-        "scattered": is_scattered(value),
+        "noncontiguous": is_noncontiguous(value),
     }
 
 

@@ -13,12 +13,14 @@ from workbench.graph.changes import Change, Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.graph.run import NodeRun
 
-Shown = Literal["after", "before", "both"]
+DiffSide = Literal["after", "before", "both"]
 GONE = "-"  # Starts the id of a removed node. Every other id is a full name in the later stage.
 
 
 @dataclass(slots=True)
 class Vertex:
+    """A node of either stage, with its value and its change."""
+
     id: str
     name: str  # Its full name in the stage that `side` belongs to.
     local: str  # Its name within its own body.
@@ -37,14 +39,14 @@ class Vertex:
         return self.name.removesuffix(self.local)
 
     @property
-    def step(self) -> NodeRun | None:
+    def node_run(self) -> NodeRun | None:
         return self.side.run.steps.get(self.local) if self.side.run else None
 
     @property
     def value(self) -> Any:
         """What the node itself gave. A value borrowed to get past a crash is not that."""
-        step = self.step
-        return step.value if step and not step.borrowed else None
+        node_run = self.node_run
+        return node_run.value if node_run and not node_run.borrowed else None
 
     @property
     def old_value(self) -> Any:
@@ -53,8 +55,8 @@ class Vertex:
         olds = lineage.counterparts.get(self.local, ())
         same = lineage.same.get(self.local)
         old = same if same in olds or not olds else olds[0]
-        step = run.steps.get(old) if run and old and not self.is_old else None
-        return step.value if step and not step.borrowed else None
+        node_run = run.steps.get(old) if run and old and not self.is_old else None
+        return node_run.value if node_run and not node_run.borrowed else None
 
     @property
     def change(self) -> Change | None:
@@ -72,8 +74,10 @@ class Vertex:
         return isinstance(self.side.program.attributes.get(self.local), Tensor)
 
 
-class Graph:
-    def __init__(self, changes: Changes, shown: Shown = "after") -> None:
+class FlatGraph:
+    """The nodes of a stage and of its bodies under their full names, with their edges."""
+
+    def __init__(self, changes: Changes, shown: DiffSide = "after") -> None:
         self.changes = changes
         self.vertices = {vertex.id: vertex for vertex in _vertices(changes, shown, "", "")}
         for vertex in self.vertices.values():  # A malformed graph may read nodes that it lacks.
@@ -107,7 +111,7 @@ class Graph:
     @cached_property
     def from_stand_ins(self) -> set[str]:
         """Nodes that gave nothing and took the earlier stage's value, and all that read it."""
-        return self._downstream(lambda vertex: bool(vertex.step and vertex.step.borrowed))
+        return self._downstream(lambda vertex: bool(vertex.node_run and vertex.node_run.borrowed))
 
     def _downstream(self, is_start: Callable[[Vertex], bool]) -> set[str]:
         reached: set[str] = set()
@@ -117,7 +121,7 @@ class Graph:
         return reached
 
 
-def _vertices(changes: Changes, shown: Shown, prefix: str, old_prefix: str) -> Iterator[Vertex]:
+def _vertices(changes: Changes, shown: DiffSide, prefix: str, old_prefix: str) -> Iterator[Vertex]:
     before, after, lineage = changes.before, changes.after, changes.lineage
 
     def id_of(old: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from workbench.graph.program import CALLS
-from workbench.views.model.flat_graph import Graph
+from workbench.views.model.flat_graph import FlatGraph
 
 MOST_BOXES = 300
 _MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 4
@@ -14,6 +14,8 @@ _MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 4
 
 @dataclass(eq=False)
 class Group:
+    """A module, or a range of nodes, that is drawn as one box until it is unfolded."""
+
     id: str
     label: str
     children: list["Group | str"] = field(default_factory=list)
@@ -21,8 +23,10 @@ class Group:
     parent: "Group | None" = None
 
 
-class Tree:
-    def __init__(self, graph: Graph) -> None:
+class GroupTree:
+    """The groups of one graph, nested as its modules are."""
+
+    def __init__(self, graph: FlatGraph) -> None:
         self.root = _by_module(graph)
         self.groups: dict[str, Group] = {}
         self.home: dict[str, Group] = {}
@@ -75,7 +79,7 @@ class Tree:
         return [*kept, *needed]
 
 
-def _by_module(graph: Graph) -> Group:
+def _by_module(graph: FlatGraph) -> Group:
     groups = {"": Group("/", "")}
 
     def group_at(path: str) -> Group:
@@ -93,7 +97,7 @@ def _by_module(graph: Graph) -> Group:
     return groups[""]
 
 
-def _gather_loose_nodes(root: Group, graph: Graph) -> None:
+def _gather_loose_nodes(root: Group, graph: FlatGraph) -> None:
     """Fold the top level's own stretches of nodes, as for a mask, which would bury its modules."""
 
     def is_loose(child: Group | str) -> bool:

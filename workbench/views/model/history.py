@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from workbench.graph.program import op_name
-from workbench.views.model.flat_graph import Graph, Vertex
+from workbench.views.model.flat_graph import FlatGraph, Vertex
 
 _BACK, _FORWARD = 0, 1
 
 
-class Histories:
-    def __init__(self, changed: Sequence[bool], graph_at: Callable[[int], Graph]) -> None:
+class NodeHistory:
+    """The names that a node has in every stage, and what each pass did to it."""
+
+    def __init__(self, changed: Sequence[bool], graph_at: Callable[[int], FlatGraph]) -> None:
         """`graph_at` gives a stage's graph against the stage before."""
         self._changed, self._graph_at = changed, graph_at
         self._links: dict[int, tuple[dict[str, str], dict[str, str]]] = {}
@@ -68,7 +70,7 @@ class Histories:
 
 
 def _event(vertex: Vertex, index: int, earlier: str | None) -> tuple[str, str]:
-    change, step = vertex.change, vertex.step
+    change, node_run = vertex.change, vertex.node_run
     if index == 0:
         kind, words = "traced", f"traced as {op_name(vertex.node)}"
     elif change is None:
@@ -80,7 +82,7 @@ def _event(vertex: Vertex, index: int, earlier: str | None) -> tuple[str, str]:
             "changed",
             "; ".join(f"{f.name} {f.before} → {f.after}" for f in change.fields),
         )
-    if step and step.error:
+    if node_run and node_run.error:
         run, old = vertex.changes.before.run, vertex.changes.lineage.same.get(vertex.local)
         if index == 0 or not (run and old and run.steps[old].error):
             return "raises", f"{words}; now raises" if words else "now raises"

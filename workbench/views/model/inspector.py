@@ -15,7 +15,7 @@ from workbench.tensors.values import tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts, number
-from workbench.views.model.flat_graph import Graph, Vertex
+from workbench.views.model.flat_graph import FlatGraph, Vertex
 from workbench.views.model.measures import bytes_of, seconds_of
 from workbench.views.model.statistics import error_map, statistics
 
@@ -23,14 +23,16 @@ _LONGEST_ARGUMENT, _MOST_LINKS = 200, 40
 
 
 class Inspector:
+    """The source of the inspector's data, with a cache of statistics and kernels."""
+
     def __init__(self, hides_weights: bool) -> None:
         self._hides_weights = hides_weights
         self._statistics = WeakIdKeyDictionary()  # Stages share most of their tensors.
         self._kernels: dict[Hashable, dict[str, Any]] = {}
 
-    def describe(self, graph: Graph, name: str, compares: bool) -> dict[str, Any]:
+    def describe(self, graph: FlatGraph, name: str, compares: bool) -> dict[str, Any]:
         vertex = graph.vertices[name]
-        node, step, value = vertex.node, vertex.step, vertex.value
+        node, node_run, value = vertex.node, vertex.node_run, vertex.value
         old, change = vertex.old_value if compares else None, vertex.change
         place = vertex.side.program.place(vertex.local)
         why = memory.failed_view(vertex.side, vertex.local)
@@ -50,8 +52,9 @@ class Inspector:
             "arguments": _arguments(vertex),
             "inputs": vertex.inputs[:_MOST_LINKS],
             "users": graph.users[name][:_MOST_LINKS],
-            "raises": str(step.error) if step and step.error else None,
-            "ran": node.op == "output" or bool(step and step.has_value and not step.borrowed),
+            "raises": str(node_run.error) if node_run and node_run.error else None,
+            "ran": node.op == "output"
+            or bool(node_run and node_run.has_value and not node_run.borrowed),
             "afterCrash": value is not None and name in graph.from_stand_ins,
             "after": facts(value),
             "before": facts(old),
@@ -72,7 +75,7 @@ class Inspector:
         operator = _torch.operator_of(vertex.node.target)
         if operator is None or not _torch.is_dispatched(operator):
             return None
-        tensors = tensors_in(vertex.step.inputs) if vertex.step else []
+        tensors = tensors_in(vertex.node_run.inputs) if vertex.node_run else []
         key = operator, *{(t.device, t.layout, t.is_nested, t.is_quantized) for t in tensors}
         if key not in self._kernels:
             table = dispatch_table(operator, *tensors)
@@ -91,7 +94,7 @@ class Inspector:
 
 
 def _arguments(vertex: Vertex) -> list[dict[str, Any]]:
-    given, step = named_arguments(vertex.node), vertex.step
+    given, node_run = named_arguments(vertex.node), vertex.node_run
     rows = []
     for name, argument in named_arguments(vertex.node, defaults=True).items():
         row: dict[str, Any] = {
@@ -100,7 +103,7 @@ def _arguments(vertex: Vertex) -> list[dict[str, Any]]:
         }
         if isinstance(argument, Node):
             row["node"] = vertex.prefix + argument.name
-            row["facts"] = facts(step.inputs.get(argument.name)) if step else None
+            row["facts"] = facts(node_run.inputs.get(argument.name)) if node_run else None
         elif name not in given:
             row["default"] = True
         rows.append(row)

@@ -8,19 +8,25 @@ from typing import Any
 from workbench.graph.changes import show_call
 from workbench.graph.program import op_name
 from workbench.views.diff import Diff, Rewrite
-from workbench.views.model.facts import clip, dim_order_text, is_scattered, strides_text, type_text
-from workbench.views.model.flat_graph import GONE, Graph, Vertex
+from workbench.views.model.facts import (
+    clip,
+    dim_order_text,
+    is_noncontiguous,
+    strides_text,
+    type_text,
+)
+from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
 
-_COLUMNS = "name op type strides order scattered module source change raises code".split()  # noqa: SIM905
+_COLUMNS = "name op type strides order noncontiguous module source change raises code".split()  # noqa: SIM905
 _MOST_SITES, _LONGEST_LINE = 200, 400
 
 
-def table(graph: Graph) -> dict[str, Any]:
+def table(graph: FlatGraph) -> dict[str, Any]:
     return {"columns": _COLUMNS, "rows": [_row(vertex) for vertex in graph.vertices.values()]}
 
 
 def _row(vertex: Vertex) -> list[Any]:
-    value, step, change = vertex.value, vertex.step, vertex.change
+    value, node_run, change = vertex.value, vertex.node_run, vertex.change
     place = vertex.side.program.place(vertex.local)
     return [
         vertex.name,
@@ -28,11 +34,11 @@ def _row(vertex: Vertex) -> list[Any]:
         type_text(value),
         strides_text(value),
         dim_order_text(value),
-        is_scattered(value),
+        is_noncontiguous(value),
         place.module,
         os.path.basename(place.source or ""),
         change.change if change else "",
-        bool(step and step.error),
+        bool(node_run and node_run.error),
         clip(show_call(vertex.node, lambda name: vertex.prefix + name), _LONGEST_LINE),
     ]
 

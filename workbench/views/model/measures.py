@@ -11,8 +11,8 @@ from workbench.graph.program import CALLS
 from workbench.tensors.comparison import has_data, relative_gap
 from workbench.tensors.values import identity, is_plain, storage_id, tensors_in
 from workbench.views.model.facts import number
-from workbench.views.model.folding import Tree
-from workbench.views.model.flat_graph import Graph, Vertex
+from workbench.views.model.flat_graph import FlatGraph, Vertex
+from workbench.views.model.folding import GroupTree
 
 
 def error_of(vertex: Vertex) -> float | None:
@@ -39,16 +39,20 @@ def _are_alike(new: Any, old: Any) -> bool:
 
 
 def seconds_of(vertex: Vertex) -> float | None:
-    step = vertex.step
-    return step.seconds if step and vertex.node.op in CALLS and vertex.value is not None else None
+    node_run = vertex.node_run
+    return (
+        node_run.seconds
+        if node_run and vertex.node.op in CALLS and vertex.value is not None
+        else None
+    )
 
 
 def bytes_of(vertex: Vertex) -> float | None:
     """The storage that a node's result has and its inputs do not, so none for a view."""
-    step = vertex.step
-    if step is None or vertex.value is None:
+    node_run = vertex.node_run
+    if node_run is None or vertex.value is None:
         return None
-    given = {storage_id(tensor) for tensor in tensors_in(list(step.inputs.values()))}
+    given = {storage_id(tensor) for tensor in tensors_in(list(node_run.inputs.values()))}
     made = {storage_id(t): t for t in tensors_in(vertex.value) if is_plain(t)}
     return sum(t.untyped_storage().nbytes() for key, t in made.items() if key not in given)
 
@@ -60,7 +64,7 @@ KINDS: dict[str, tuple[Callable[[Vertex], float | None], Callable[[list[float]],
 }
 
 
-def measure(graph: Graph, tree: Tree, kind: str) -> dict[str, Any]:
+def measure(graph: FlatGraph, tree: GroupTree, kind: str) -> dict[str, Any]:
     """By the id of each node and group that has one."""
     of_node, of_group = KINDS[kind]
     found = {name: of_node(vertex) for name, vertex in graph.vertices.items()}

@@ -8,12 +8,12 @@ from workbench.results.finding import Finding
 from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
 from workbench.views.model.facts import number
-from workbench.views.snapshot import Snapshot
-from workbench.views.notebook import MARKS
+from workbench.views.snapshot import LoweringSnapshot
+from workbench.views.statuses import STATUSES
 
 
-def overview(snapshot: Snapshot) -> dict[str, Any]:
-    *notes, closing = text.closing_lines(snapshot.records, snapshot.pending, snapshot.disabled)
+def overview(snapshot: LoweringSnapshot) -> dict[str, Any]:
+    *notes, closing = text.closing_lines(snapshot)
     headline = closing.removeprefix(f"{snapshot.outcome}: ")
     verdict = snapshot.verdict
     return {
@@ -23,7 +23,8 @@ def overview(snapshot: Snapshot) -> dict[str, Any]:
         "setting": " · ".join(filter(None, (snapshot.device, _main_dtype(snapshot)))),
         "input": snapshot.probe and snapshot.probe.description,
         "findings": [_finding(finding) for finding in snapshot.findings],
-        "stages": [_stage(snapshot, index) for index in range(len(snapshot.records))],
+        "stages": [_stage(snapshot, index) for index in range(len(snapshot.stages))],
+        "statuses": {name: style._asdict() for name, style in STATUSES.items()},
         "passes": [
             {"name": row.name, "enabled": row.enabled, "stage": row.stage}
             for row in snapshot.passes
@@ -31,8 +32,8 @@ def overview(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _main_dtype(snapshot: Snapshot) -> str:
-    first = snapshot.records[0]
+def _main_dtype(snapshot: LoweringSnapshot) -> str:
+    first = snapshot.stages[0]
     results = [result.value for result in first.run.results.values()] if first.run else []
     dtypes = Counter(tensor.dtype for tensor in tensors_in(results) if is_inexact(tensor))
     return dtype_name(dtypes.most_common(1)[0][0]) if dtypes else ""
@@ -54,24 +55,17 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _stage(snapshot: Snapshot, index: int) -> dict[str, Any]:
-    record, diff = snapshot.records[index], snapshot.diffs[index]
-    status = record.result.status(snapshot.records[-1].faults)
-    changed = index > 0 and record.changed
+def _stage(snapshot: LoweringSnapshot, index: int) -> dict[str, Any]:
+    stage = snapshot.stages[index]
+    result, noise = stage.result, stage.result.loss
     return {
-        "name": record.name,
-        "status": status,
-        "mark": MARKS[status][0],
-        "idle": index > 0 and record.step.gave_graph and not record.changed,
-        "nodes": sum(len(program.nodes) for _, program in record.program.walk()),
-        "counts": [len(diff.added), len(diff.removed), len(diff.changed)] if changed else [0, 0, 0],
-        "drift": number(record.result.drift),
-        "loss": record.result.loss
-        and {
-            "text": loss.caption(record.result.loss),
-            "bars": loss.bars(record.result.loss, record.program),
-        },
-        "passSeconds": number(record.result.pass_seconds),
-        "checkSeconds": number(record.result.check_seconds),
-        "notes": list(record.result.remarks),
+        "name": stage.name,
+        "status": snapshot.status(index),
+        "sameGraph": index > 0 and stage.step.gave_graph and not stage.changed,
+        **snapshot.counts(index),
+        "drift": number(result.drift),
+        "loss": noise and {"text": loss.caption(noise), "bars": loss.bars(noise, stage.program)},
+        "passSeconds": number(result.pass_seconds),
+        "checkSeconds": number(result.check_seconds),
+        "notes": list(result.remarks),
     }

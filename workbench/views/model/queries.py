@@ -1,4 +1,4 @@
-"""The questions that the front end may ask about one snapshot.
+"""What the front end may ask about one snapshot.
 
 Stages are given by position. `base`, the stage to compare with, is the one before unless named.
 """
@@ -14,44 +14,46 @@ from workbench.execution.conditions import working_conditions
 from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
 from workbench.views.model import listing, measures
-from workbench.views.model.folding import MOST_BOXES, Tree
-from workbench.views.model.flat_graph import GONE, Graph, Shown
-from workbench.views.model.history import Histories
+from workbench.views.model.flat_graph import GONE, DiffSide, FlatGraph
+from workbench.views.model.folding import MOST_BOXES, GroupTree
+from workbench.views.model.history import NodeHistory
 from workbench.views.model.inspector import Inspector
-from workbench.views.model.scene import Painter, neighbourhood
-from workbench.views.snapshot import Snapshot
+from workbench.views.model.scene import SceneBuilder, neighbourhood
+from workbench.views.snapshot import LoweringSnapshot
 
 Answer = dict[str, Any]
-_QUESTIONS = ("scene", "table", "measure", "node", "edits", "source")
+_KINDS = ("scene", "table", "measure", "node", "edits", "source")
 
 
-class Answers:
-    def __init__(self, snapshot: Snapshot, shareable: bool = False) -> None:
+class Queries:
+    """The front end's queries about one snapshot, with their results cached."""
+
+    def __init__(self, snapshot: LoweringSnapshot, shareable: bool = False) -> None:
         """Answers that are `shareable` tell nothing of the values of weights."""
         self.snapshot = snapshot
         self._inspector = Inspector(hides_weights=shareable)
-        self._histories = Histories([record.changed for record in snapshot.records], self.graph)
+        self._history = NodeHistory([stage.changed for stage in snapshot.stages], self.graph)
         self._diff = lru_cache(None)(self._make_diff)
-        self._graph = lru_cache(None)(lambda diff, shown: Graph(diff.changes, shown))
-        self._tree = lru_cache(None)(Tree)
+        self._graph = lru_cache(None)(lambda diff, shown: FlatGraph(diff.changes, shown))
+        self._tree = lru_cache(None)(GroupTree)
         self._measure = lru_cache(None)(measures.measure)
 
     def ask(self, kind: str, parameters: dict[str, Any]) -> Answer:
-        if kind not in _QUESTIONS:
+        if kind not in _KINDS:
             raise WorkbenchError(f"the view asked for `{kind}`", "reload the page")
         with working_conditions(), torch.no_grad():
             return getattr(self, kind)(**parameters)
 
     def _make_diff(self, stage: int, base: int | None) -> Diff:
-        records = self.snapshot.records
+        stages = self.snapshot.stages
         if base is None or base == stage - 1:
             return self.snapshot.diffs[stage]
-        return Diff(changes_between(records, base, stage), records[base].name, records[stage].name)
+        return Diff(changes_between(stages, base, stage), stages[base].name, stages[stage].name)
 
-    def graph(self, stage: int, base: int | None = None, shown: Shown = "after") -> Graph:
+    def graph(self, stage: int, base: int | None = None, shown: DiffSide = "after") -> FlatGraph:
         return self._graph(self._diff(stage, base), shown)
 
-    def tree(self, stage: int) -> Tree:
+    def tree(self, stage: int) -> GroupTree:
         return self._tree(self.graph(stage))
 
     def table(self, stage: int) -> Answer:
@@ -71,15 +73,15 @@ class Answers:
         return self._measure(graph, self._tree(graph), kind)
 
     def node(self, stage: int, name: str, base: int | None = None) -> Answer:
-        graph, trail = self.graph(stage, base), self._histories.trail(stage, name)
+        graph, trail = self.graph(stage, base), self._history.trail(stage, name)
         described = self._inspector.describe(graph, name, compares=stage != (base or 0))
-        return described | {"trail": trail, "history": self._histories.events(trail)}
+        return described | {"trail": trail, "history": self._history.events(trail)}
 
     def scene(
         self,
         stage: int,
         base: int | None = None,
-        side: Shown = "after",
+        side: DiffSide = "after",
         *,
         around: str | None = None,
         reach: int = 2,
@@ -100,16 +102,16 @@ class Answers:
                 return self._folded(stage, graph, opened, reveal, inside)
             names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
             names = [name for name in names if name in graph.vertices]
-            return self._painter(stage, graph).local(names, edit[-1])
+            return self._builder(stage, graph).local(names, edit[-1])
         except LayoutError as error:
             return {"failed": str(error)}
         except ImportError as error:
             return {"failed": f"The picture needs `{error.name}`: install it with pip."}
 
-    def _painter(self, stage: int, graph: Graph) -> Painter:
+    def _builder(self, stage: int, graph: FlatGraph) -> SceneBuilder:
         findings = [f for f in reversed(self.snapshot.findings) if f.stage_index == stage]
         faults = {site: f.severity for f in findings for site in (f.node, *f.sites) if site}
-        return Painter(graph, faults)
+        return SceneBuilder(graph, faults)
 
     def _around(self, stage: int, name: str, reach: int) -> Answer:
         """At a site of a finding, the picture also holds the nodes that its cause names."""
@@ -122,12 +124,12 @@ class Answers:
                     named += [*finding.related, *(GONE + old for old in finding.removed)]
         near = neighbourhood(graph, [name], reach, max(1, reach - 1))
         names = neighbourhood(graph, [*near, *named], 0, 0)
-        return self._painter(stage, graph).local(names, name)
+        return self._builder(stage, graph).local(names, name)
 
     def _folded(
         self,
         stage: int,
-        graph: Graph,
+        graph: FlatGraph,
         opened: Sequence[str] | None,
         reveal: str | None,
         inside: str | None,
@@ -138,6 +140,6 @@ class Answers:
         needed = [group.id for group in tree.path_to(inside or anchor or "")]
         wanted = tree.overview() if opened is None else [g for g in opened if g in tree.groups]
         kept = tree.within_budget(wanted, needed)
-        scene = self._painter(stage, graph).folded(tree, set(kept), weights)
+        scene = self._builder(stage, graph).folded(tree, set(kept), weights)
         note = f"Other modules were folded to keep the picture under {MOST_BOXES} boxes."
         return scene | {"opened": kept, "note": None if set(wanted) <= set(kept) else note}

@@ -8,10 +8,10 @@ from typing import Any
 from workbench.graph.changes import Change
 from workbench.graph.program import op_name
 from workbench.views.model import geometry
-from workbench.views.model.facts import clip, is_scattered, strides_text, type_text
-from workbench.views.model.folding import Group, Tree
+from workbench.views.model.facts import clip, is_noncontiguous, strides_text, type_text
+from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
+from workbench.views.model.folding import Group, GroupTree
 from workbench.views.model.geometry import Item
-from workbench.views.model.flat_graph import GONE, Graph, Vertex
 
 # Widths of one character of the monospace text that drawing.js sets at 12 px and at 10 px.
 _TITLE_CHARACTER, _SMALL_CHARACTER, _LINE = 7.3, 6.1, 13
@@ -20,7 +20,7 @@ _SIGNS = {"added": "+", "removed": "−", "changed": "~"}
 _FAULT_SIGNS = {"error": "✗", "warning": "!"}
 
 
-def neighbourhood(graph: Graph, seeds: Sequence[str], up: int, down: int) -> list[str]:
+def neighbourhood(graph: FlatGraph, seeds: Sequence[str], up: int, down: int) -> list[str]:
     """The seeds and what lies within so many steps before and after them, in graph order."""
 
     def is_drawn(name: str) -> bool:
@@ -44,8 +44,10 @@ def neighbourhood(graph: Graph, seeds: Sequence[str], up: int, down: int) -> lis
 
 
 @dataclass(frozen=True)
-class Painter:
-    graph: Graph
+class SceneBuilder:
+    """The maker of a graph's boxes and edges, around some nodes or folded by module."""
+
+    graph: FlatGraph
     faults: Mapping[str, str]  # The severity at each site of a finding.
 
     def local(self, names: Sequence[str], focus: str | None) -> Item:
@@ -57,7 +59,7 @@ class Painter:
             box["hidden"] = [sum(n not in drawn and n[0] != GONE for n in each) for each in around]
         return self._placed(boxes, {name: name for name in names}, [], focus)
 
-    def folded(self, tree: Tree, opened: Collection[str], extra: Sequence[str] = ()) -> Item:
+    def folded(self, tree: GroupTree, opened: Collection[str], extra: Sequence[str] = ()) -> Item:
         """`extra` has weights that are to have a box after all."""
         boxes = [self._node_box(self.graph.vertices[name]) for name in extra]
         box_of = {name: name for name in extra}
@@ -82,8 +84,8 @@ class Painter:
         return self._placed(boxes, box_of, list(frames.values()), None)
 
     def _fault(self, vertex: Vertex) -> str | None:
-        step = vertex.step
-        if step and step.error:
+        node_run = vertex.node_run
+        if node_run and node_run.error:
             return "error"
         return None if vertex.is_old else self.faults.get(vertex.id)
 
@@ -144,7 +146,12 @@ class Painter:
             giver = self.graph.vertices[next(iter(sources))]
             was_read = gone and not giver.is_old
             value = giver.old_value if was_read else giver.value
-            edge: Item = {"from": start, "to": end, "gone": gone, "scattered": is_scattered(value)}
+            edge: Item = {
+                "from": start,
+                "to": end,
+                "gone": gone,
+                "noncontiguous": is_noncontiguous(value),
+            }
             edge["value"] = giver.name
             lines = _edge_lines(value, len(sources) - 1)
             if lines and not was_read and giver.id not in labelled:
@@ -179,7 +186,7 @@ def _edge_lines(value: Any, others: int) -> list[str]:
     lines = [
         type_text(value) + f" and {others} more" * bool(others),
         f"strides {strides}" if strides not in ("", "()") else "",
-        "not contiguous" if is_scattered(value) else "",
+        "not contiguous" if is_noncontiguous(value) else "",
     ]
     return [clip(line, _LONGEST_TEXT) for line in lines if line]
 

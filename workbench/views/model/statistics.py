@@ -14,10 +14,8 @@ from workbench.views.model.facts import number
 _BINS, _MOST_ROWS, _MOST_COLUMNS = 24, 12, 32
 
 
-def statistics(value: Any) -> dict[str, Any] | None:
-    """Of a tensor, or of the first one in a tuple."""
-    tensor = next(iter(tensors_in(value)), None)
-    if tensor is None or not has_data(tensor) or not tensor.numel():
+def statistics(tensor: Tensor) -> dict[str, Any] | None:
+    if not has_data(tensor) or not tensor.numel():
         return None
     numbers = computable(numbers_of(tensor)).flatten()
     found: dict[str, Any] = {"count": numbers.numel(), "nan": 0, "inf": 0}
