@@ -96,10 +96,14 @@ class Notebook:
 
     def run(self, code: str) -> None:
         self.set_cell(code)
+        self.run_all()
+
+    def run_all(self) -> None:
         self.command("notebook:run-all-cells")
-        expect(self.page.locator("[data-mime-type='application/vnd.jupyter.error']")).to_have_count(
-            0
-        )
+        self.python("")  # It waits its turn behind the cells.
+        cells = self.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
+        errors = [o for cell in cells for o in cell.get("outputs", ()) if "ename" in o]
+        assert not errors, "\n".join(errors[0]["traceback"])
 
     def show(self, code: str) -> Locator:
         """Run a cell that displays a lowering, and return the workbench once it is drawn."""

@@ -55,7 +55,7 @@ def write(snapshot: LoweringSnapshot, path: str | os.PathLike[str]) -> Path:
 
 
 def _packed(snapshot: LoweringSnapshot, summary: dict[str, Any]) -> str:
-    """Equal answers, as those of unchanged stages, are stored once. They stay text until asked for."""
+    """Equal answers, as of unchanged stages, are stored once. They stay text until asked for."""
     queries = Queries(snapshot, shareable=True)
     places: dict[str, int] = {}
     index: dict[str, int] = {}
