@@ -2,10 +2,13 @@
 
 import difflib
 import os
+import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+_PASSING = re.compile(r" at 0x[0-9a-f]+|(?<=<eval_with_key>)\.\d+")  # Addresses and serial numbers.
 
 
 class WorkbenchError(Exception):
@@ -26,8 +29,8 @@ def unknown_name(what: str, name: object, known: Iterable[str], listing: str) ->
 
 
 def summarize(error: BaseException, limit: int = 300) -> str:
-    """An exception's type and the first line of its message."""
-    lines = str(error).strip().splitlines()
+    """An exception's type and the first line of its message, less what differs in every run."""
+    lines = _PASSING.sub("", str(error)).strip().splitlines()
     text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
