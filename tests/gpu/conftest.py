@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from tests.stand_in.machine import MACHINE
+from workbench.execution.hazards import LOST
 
 
 @pytest.fixture(autouse=True)
 def _working_stand_in():
     yield
     MACHINE.reset()
+    LOST.clear()
 
 
 @pytest.fixture

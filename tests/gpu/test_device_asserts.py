@@ -16,8 +16,8 @@ pytestmark = pytest.mark.cuda
 overshoot = editing(aten.add.Tensor, lambda node: node.update_arg(1, 99), "overshoot")
 
 
-def overshot(**options):
-    inputs = torch.ones(4), torch.tensor([0])
+def overshot(home="cpu", **options):
+    inputs = torch.ones(4, device=home), torch.tensor([0], device=home)
     return wb.debug(lambda x, i: x[i + 1].sin(), inputs, [overshoot], **options)
 
 
@@ -43,7 +43,7 @@ def test_an_assert_names_its_node_and_the_cpu_still_works(device, request):
 
 def test_an_isolated_assert_is_a_finding():
     pytest.importorskip("cloudpickle")
-    verdict = overshot(isolate=True).verdict
+    verdict = overshot("cuda", isolate=True).verdict
     assert (verdict.kind, verdict.stage, verdict.node) == ("crash", "overshoot", "index")
     assert "GPU" in verdict.cause
 

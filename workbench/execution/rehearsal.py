@@ -19,6 +19,7 @@ aten = torch.ops.aten
 _CHECK_VALUES = {aten._assert_async, aten.binary_cross_entropy, aten.masked_scatter_}
 _CHECK_VALUES |= {aten.masked_scatter, aten._functional_assert_async}
 _TAKE_ANY_INTEGER = {aten._to_copy, aten.copy_, aten._local_scalar_dense, aten.cat, aten.equal}
+_TAKE_ANY_INTEGER |= {aten.set_}
 
 
 def _may_assert(operator: Any, tensors: list[Tensor]) -> bool:
