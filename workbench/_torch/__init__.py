@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 import torch.utils._pytree as pytree
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx.graph import PythonCode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as modes_off
@@ -66,6 +66,24 @@ from workbench._torch.operators import (
     schema_mismatch,
     schema_of,
     symbolic_expression,
+)
+from workbench._torch.parts import (
+    HINTED_NAMES,
+    attach,
+    child_specs,
+    exported_from,
+    jagged_extent,
+    jagged_from,
+    mode_switches,
+    nested_from,
+    nested_parts,
+    own_modules,
+    own_tensors,
+    per_channel_quantized,
+    per_tensor_quantized,
+    ragged_id,
+    sparse_from,
+    sparse_parts,
 )
 from workbench._torch.precision import full_precision, without_tf32
 from workbench._torch.storage import (

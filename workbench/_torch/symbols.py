@@ -1,0 +1,134 @@
+"""Symbolic sizes as trees of plain data. Torch's own way to read one back calls `eval`."""
+
+import functools
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy import functions
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+_CONSTANTS = {"int_oo": int_oo, "-int_oo": -int_oo, "oo": sympy.oo, "-oo": -sympy.oo}
+_CONSTANTS |= {"True": sympy.true, "False": sympy.false}
+_ASSUMPTIONS = ("integer", "real", "positive", "nonnegative")
+_KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    own = [item for item in vars(functions).values() if isinstance(item, type)]
+    found = [sympy.Add, sympy.Mul, sympy.Pow, sympy.Mod, sympy.Abs, sympy.floor, sympy.ceiling]
+    found += [sympy.Eq, sympy.Ne, sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge]
+    found += [
+        sympy.And,
+        sympy.Or,
+        sympy.Not,
+        sympy.Piecewise,
+        sympy.functions.elementary.piecewise.ExprCondPair,
+    ]
+    found += [item for item in own if item.__module__ == functions.__name__]
+    return {item.__name__: item for item in found}
+
+
+class SymbolWriter:
+    """A writer of sizes, with the table of the symbols that they mention."""
+
+    def __init__(self) -> None:
+        self.table: dict[str, dict[str, Any]] = {}
+
+    def write(self, size: Any) -> Any:
+        if type(size) not in _KINDS:
+            return size
+        env = size.node.shape_env
+        for symbol in size.node.expr.free_symbols if env else ():
+            if symbol.name not in self.table:
+                hints = getattr(env, "backed_var_to_val", None)
+                hint = (env.var_to_val if hints is None else hints).get(symbol)
+                bounds = env.var_to_range.get(symbol, ValueRanges.unknown())
+                self.table[symbol.name] = {
+                    "is": [name for name in _ASSUMPTIONS if symbol.assumptions0.get(name)],
+                    "example": None if hint is None else self.tree(sympy.sympify(hint)),
+                    "range": [self.tree(bounds.lower), self.tree(bounds.upper)],
+                }
+        return {_KINDS[type(size)]: self.tree(size.node.expr)}
+
+    def tree(self, expression: Any) -> Any:
+        if expression.is_Integer or expression.is_Float:
+            return int(expression) if expression.is_Integer else float(expression)
+        if expression.is_Rational:
+            return ["Rational", expression.p, expression.q]
+        if not expression.args:
+            return str(expression)
+        return [type(expression).__name__, *map(self.tree, expression.args)]
+
+
+class SymbolReader:
+    """A reader of sizes, with the fake mode in which they live."""
+
+    def __init__(self, table: dict[str, dict[str, Any]]) -> None:
+        self._env = env = ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        self._symbols: dict[str, Any] = dict(_CONSTANTS)
+        self._examples: dict[Any, Any] = {}
+        self._sizes: dict[str, Any] = {}
+        for name, row in table.items():
+            if not (named := re.fullmatch(r"([a-z]{1,3})(\d{1,9})", name)):
+                raise ValueError(f"{name!r:.40} is not a symbol")
+            facts = {fact: True for fact in _ASSUMPTIONS if fact in row["is"]}
+            symbol = self._symbols[name] = sympy.Symbol(name, **facts)
+            env.var_to_range[symbol] = ValueRanges(*map(self.expression, row["range"]))
+            env.var_to_sources[symbol] = []
+            if row["example"] is not None:
+                self._examples[symbol] = self.expression(row["example"])
+                add = getattr(env, "add_backed_var_to_val", None) or env.add_var_to_val
+                add(symbol, self._examples[symbol])
+            else:  # Sizes that later passes find out from data need names of their own.
+                counter = f"unbacked_sym{'int' if named[1] == 'u' else 'float'}_counter"
+                setattr(env, counter, max(getattr(env, counter), int(named[2]) + 1))
+
+    def read(self, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if (key := repr(data)) not in self._sizes:
+            [(kind, tree)] = data.items()
+            expression = self.expression(tree)
+            example = expression.xreplace(self._examples)
+            convert = {"int": int, "float": float, "bool": bool}[kind]
+            hint = None if getattr(example, "free_symbols", None) else convert(example)
+            if kind == "bool":
+                self._sizes[key] = self._env.create_symboolnode(expression)
+            else:
+                make = (
+                    self._env.create_symintnode if kind == "int" else self._env.create_symfloatnode
+                )
+                self._sizes[key] = make(expression, hint=hint)
+        return self._sizes[key]
+
+    def expression(self, tree: Any) -> Any:
+        if isinstance(tree, str):
+            return self._symbols[tree]
+        if not isinstance(tree, list):
+            return sympy.Integer(tree) if isinstance(tree, int) else sympy.Float(float(tree))
+        name, *given = tree
+        arguments = list(map(self.expression, given))
+        return sympy.Rational(*arguments) if name == "Rational" else _functions()[name](*arguments)
+
+    def ranges(self, rows: list[list[Any]]) -> dict[Any, Any]:
+        """The `range_constraints` of a program."""
+        return {
+            self.expression(key): ValueRanges(*map(self.expression, ends)) for key, *ends in rows
+        }
+
+
+def meta_view(
+    storage: torch.Tensor, dtype: torch.dtype, offset: Any, shape: Any, strides: Any, mode: Any
+) -> torch.Tensor:
+    """A tensor on a meta storage. The sizes may be symbols, on which nothing is to be assumed."""
+    with mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        empty = torch.empty(0, dtype=dtype, device="meta")
+        return empty.set_(storage.untyped_storage(), offset, shape, strides)

@@ -1,0 +1,1 @@
+"""Saving a lowering or a recording as one file, and opening it in another process."""

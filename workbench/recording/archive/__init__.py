@@ -1,0 +1,1 @@
+"""The `.wb` file: steps and results as JSON, and tensors as safetensors."""
