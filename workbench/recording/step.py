@@ -10,7 +10,7 @@ from workbench.graph.lineage import Evidence, Lineage, inherit_places, lineage_b
 from workbench.graph.matching import match
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot
-from workbench.results.finding import Kind
+from workbench.results.finding import Finding, Kind
 from workbench.results.reasons import Reason
 
 
@@ -87,6 +87,7 @@ class Step:
     compiler: Compiler | None = None  # For a backend, which gives code in place of a graph.
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
+    warnings: tuple[Finding, ...] = ()  # Found while the step was made.
     random_state: int | RandomState = SEED  # What the next pass draws from.
     seconds: float = 0.0
     invocation: Invocation | None = None  # On the first step of what a compiler did.

@@ -95,7 +95,7 @@ class Overview:
         ranks = [(not row.has_verdict, not row.finding, row.outcome == "ok") for row in self.rows]
         return ranks.index(min(ranks))
 
-    def _closing(self) -> list[str]:
+    def closing(self) -> list[str]:
         lines = [f"note: {note}" for note in (*self.notes, *self.unchecked)]
         count = f"{len(self.rows)} lowering{'s' * (len(self.rows) != 1)}"
         for row in self.rows:
@@ -116,11 +116,11 @@ class Overview:
         hidden = clean if len(clean) > _MOST_CLEAN_REPORTS else []
         parts = [f"== {row.title} ==\n{row.report}" for row in self.rows if row not in hidden]
         parts += [f"== {len(hidden)} lowerings without a finding or a gap =="] * bool(hidden)
-        return "\n\n".join([*parts, "\n".join(self._closing())])
+        return "\n\n".join([*parts, "\n".join(self.closing())])
 
     def summary(self) -> str:
         lines = (f"[{i}] {row.title}: {row.line}" for i, row in enumerate(self.rows))
-        return "\n".join([*lines, *self._closing()])
+        return "\n".join([*lines, *self.closing()])
 
     def html(self) -> str:
         rows = []
@@ -132,7 +132,7 @@ class Overview:
             rows.append(f"<tr>{''.join(tags)}</tr>")
         style = "white-space:pre-wrap;margin:8px 0;padding:6px 12px;border-left:4px solid "
         style += _MARKS[self.outcome][1]
-        closing = f'<pre style="{style}">{escape(chr(10).join(self._closing()))}</pre>'
+        closing = f'<pre style="{style}">{escape(chr(10).join(self.closing()))}</pre>'
         table = f'<table style="margin:0;table-layout:auto">{"".join(rows)}</table>'
         return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{table}{closing}</div>'
 
@@ -153,7 +153,7 @@ class Overview:
             )
             for index, (row, page) in enumerate(zip(self.rows, pages, strict=False))
         )
-        closing = self._closing()
+        closing = self.closing()
         content = _PAGE.format(
             title=escape(closing[-1].replace("`", "")),
             closing=escape("\n".join(closing)),
@@ -161,7 +161,7 @@ class Overview:
         )
         target = Path(path).expanduser()
         try:
-            target.write_text(content, encoding="utf-8")
+            target.write_text(content, encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             raise WorkbenchError(
                 f"cannot write {target}: {error.strerror}",
