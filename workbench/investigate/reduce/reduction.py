@@ -73,7 +73,7 @@ class _Search:
         self._index = finding.stage_index
         self._trials = Trials(shown, finding)
         self._failures: deque[Failure] = deque(maxlen=1)  # The latest, which is the smallest.
-        self._to_home = Placement(shown.scenario.device, shown.scenario.home)
+        self._to_home = Placement(example.scenario.device, example.scenario.home)
 
     def run(self) -> Reduction:
         for origin, regions in self._attempts():
