@@ -7,12 +7,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import pandas as pd
 import torch
 
 from workbench import _torch
+from workbench.api.files import saving
 from workbench.api.fix import Fix, Fixes, sources_of
 from workbench.api.stage import Stage
 from workbench.engine.plan import Entry, Plan
@@ -286,8 +287,8 @@ class Lowering:
         drops_some = same < len(self._history)
         self._history[:] = stages
         self._stages[same:] = [Stage(stage, self._history) for stage in stages[same:]]
-        for shown, stage in zip(self._stages[:same], stages, strict=False):
-            shown._update(stage)
+        for shown, stage in zip(self._stages, stages, strict=True):
+            shown._update(stage, self._checked.pipeline.scenario)
         if drops_some and _torch.is_accelerator(self.device):
             gc.collect()  # Graphs are cyclic, and a full GPU does not set off a collection.
 
@@ -349,6 +350,20 @@ class Lowering:
         """Write the workbench as one file that needs no kernel or network, and holds no weights."""
         with self._lock:
             return html_file.write(self._snapshot(), path)
+
+    def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
+        """Write one file that `wb.load` opens without the model or the passes.
+
+        With `weights=False` it holds no tensor's data: no weights, inputs or results.
+        """
+        with self._lock:
+            return saving.write_lowering(self._checked, self._plan, path, weights)
+
+    def __reduce__(self) -> NoReturn:
+        raise WorkbenchError(
+            "a lowering cannot be pickled or copied",
+            'use lowering.save("bug.wb") and wb.load, or lowering.fork()',
+        )
 
     def __repr__(self) -> str:
         return text.report(self._snapshot())

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError, unknown_name
+from workbench.execution.scenario import Scenario
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module
@@ -35,8 +36,9 @@ class Stage:
         before, after = (Side(each.program, each.run) for each in (previous, judged))
         self._changes, self._previous_name = Changes(before, after, lineage), previous.name
 
-    def _update(self, judged: JudgedStage) -> None:
-        """Take a later judgement of the same step."""
+    def _update(self, judged: JudgedStage, scenario: Scenario) -> None:
+        """Take the latest judgement of the same step."""
+        self._scenario = scenario
         has_other_run, self._judged = judged.run is not self._judged.run, judged
         if has_other_run:
             self._link()

@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.graph.changes import show_call
 from workbench.graph.program import op_name
+from workbench.recording.finished import SavedCode
 from workbench.views.diff import Diff, Rewrite
 from workbench.views.model.facts import (
     clip,
@@ -64,6 +65,8 @@ def _site(rewrite: Rewrite) -> dict[str, Any]:
 
 def pass_source(function: Any) -> dict[str, Any]:
     """The source as pairs of a token's kind and its text, so that it is never read as HTML."""
+    if isinstance(function, SavedCode):
+        return function.listing
     while isinstance(function, functools.partial):
         function = function.func
     is_plain = inspect.isroutine(function) or inspect.isclass(function)
