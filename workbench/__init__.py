@@ -14,6 +14,7 @@ from workbench.integrations.inductor import debug_compile
 from workbench.integrations.quantization import quantization_passes
 from workbench.investigate.repro.repro import Repro
 from workbench.recording.backend import backend
+from workbench.recording.capture.sequence import Call
 from workbench.recording.passes.conventions import lossy
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
@@ -22,6 +23,7 @@ from workbench.views.dispatch import dispatch_table
 from workbench.views.memory import explain_view
 
 __all__ = [
+    "Call",
     "CompiledGraphs",
     "Diff",
     "Finding",

@@ -41,7 +41,7 @@ abs_to_relu = retarget(aten.abs.default, aten.relu.default, "abs_to_relu")
         "investigate.probes.admission.runner_for",
         "investigate.probes.admission._non_finite",
         "investigate.probes.probe_run.runner_for",
-        "recording.capture.capturer.Capturer._keep_results",
+        "recording.capture.capturer.Capturer._kept",
         "checks.values.Replay",  # Only a probe shows the fault, so only a probe gets this far.
     ],
 )

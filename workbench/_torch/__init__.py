@@ -16,7 +16,13 @@ from workbench._torch.accelerators import (
     is_accelerator,
     synchronize,
 )
+from workbench._torch.autograd import (
+    last_autograd_number,
+    running_autograd_number,
+    transforms_unwound,
+)
 from workbench._torch.exported import (
+    accepts,
     check_inputs,
     copy_exported,
     drop_input_checks,

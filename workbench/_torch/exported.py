@@ -9,14 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.fx._pytree as fx_pytree
 import torch.utils._pytree as pytree
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 
-def unlift(program: ExportedProgram) -> GraphModule:
-    """`program.module()` without a guards node. Calling it still checks the inputs."""
-    module = program.module(check_guards=False)
+def unlift(program: ExportedProgram, check_guards: bool = False) -> GraphModule:
+    """`program.module()`, by default without a guards node. Calling it still checks the inputs."""
+    module = program.module(check_guards=check_guards)
+    specs = program.graph_signature.output_specs
+    if any(spec.kind.name.startswith("GRADIENT") for spec in specs):
+        # A joint program declares its loss alone, and returns the gradients too.
+        codegen: Any = module.graph._codegen
+        returned = pytree.tree_structure(tuple(pytree.tree_leaves(module.graph.output_node().args)))
+        codegen.pytree_info = codegen.pytree_info._replace(out_spec=returned)
+        module.recompile()
     for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
         vars(module).pop(method, None)
     return module
@@ -38,6 +46,18 @@ def check_inputs(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[st
     from torch.export._unlift import _check_input_constraints_pre_hook
 
     _check_input_constraints_pre_hook(module, args, kwargs)
+
+
+def accepts(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the result of `unlift`, with its guards, holds for these inputs."""
+    unlifted: Any = module
+    try:
+        check_inputs(module, args, kwargs)
+        if hasattr(module, "_guards_fn"):
+            unlifted._guards_fn(*fx_pytree.tree_flatten_spec((args, kwargs), unlifted._in_spec))
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def drop_input_checks(module: GraphModule) -> None:

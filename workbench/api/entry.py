@@ -9,23 +9,18 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench.api.lowering import Lowering
+from workbench.api.tracing import Tracing
 from workbench.checks.malformed import malformed_findings
-from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
 from workbench.execution.cache import parse_budget
 from workbench.execution.conditions import working_conditions
-from workbench.execution.placement import resolve_device
-from workbench.execution.runner import Runner
-from workbench.execution.scenario import Scenario
+from workbench.execution.interpreter import reporting_nodes
 from workbench.graph.limits import MOST_PASSES
 from workbench.graph.program import Program
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.gradients.tracking import GradientChecks
-from workbench.investigate.probes.admission import Admission, parse_request
-from workbench.investigate.probes.probe_set import ProbeSet
-from workbench.recording.capture.capturer import Capturer
+from workbench.investigate.probes.admission import parse_request
+from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.decompose import decompose_pass, wants_decomposition
+from workbench.recording.decompose import wants_decomposition
 from workbench.recording.passes.conventions import expand
 from workbench.tensors.comparison import Tolerance
 from workbench.views.progress import Progress
@@ -44,7 +39,9 @@ def debug(
     passes: Any = (),
     *,
     kwargs: Mapping[str, Any] | None = None,
+    calls: Any = None,
     dynamic_shapes: Any = None,
+    strict: bool = False,
     device: Any = None,
     decompose: bool | Mapping[Any, Any] | None = None,
     tolerance: float | tuple[float, float] | None = None,
@@ -64,7 +61,10 @@ def debug(
         args: A tuple of inputs or one tensor. A program with example inputs needs none.
         passes: A pass, a list of them, or a manager with `.passes`.
         kwargs: Keyword inputs, as in `torch.export.export`.
+        calls: Calls to run in order, with state carried: a list of tuples or `Call`s, or a
+            function that is given the model and calls it. `args` may then be left out.
         dynamic_shapes: As in `torch.export.export`.
+        strict: As in `torch.export.export`.
         device: Where stages run. By default CUDA when present, else the model's own device.
         decompose: Whether to add a stage that lowers to core ATen, or the table for it. By default
             on, except for a model that is a graph already.
@@ -87,39 +87,31 @@ def debug(
     budget = parse_budget(memory_budget)
     bound, request = Tolerance.parse(tolerance), parse_request(probe)
     source = resolve_model(model)
-    arguments = resolve_arguments(source, args, kwargs)
+    sequence = parse_calls(calls)
+    has_example = sequence is None or args is not None or kwargs is not None
+    arguments = resolve_arguments(source, args, kwargs) if has_example else None
     decomposes = wants_decomposition(decompose, isinstance(source, (ExportedProgram, GraphModule)))
+    table = decompose if isinstance(decompose, Mapping) else None
     _require_well_formed(source)
-    with working_conditions(new_lowering=True), Progress(progress, 2) as bar:
-        bar.begin("trace")
-        capturer = Capturer(source, *arguments)
-        home, target = capturer.device, resolve_device(device, capturer.device)
-        step, inputs = capturer.capture(dynamic_shapes, as_is=not decomposes)
-        bar.end()
-
-        scenario = Scenario((inputs,), home, target, device_is_asked_for=device is not None)
-        runner = Runner(scenario, reuse)
-        run = runner.run(step.program)
-        eager = capturer.reference(step.program, run)
-        pipeline = Pipeline.start(step, runner, eager, bound, budget, run).asking_home()
-
-        table, probes = decompose if isinstance(decompose, Mapping) else None, None
-        if request is not None:
-            bar.begin("choosing probes")
-            admitted = Admission(capturer, pipeline).choose(
-                request, arguments[1], dynamic_shapes, bar.tick
-            )
-            probes = ProbeSet.of(admitted, trusts_table=table is None)
-
-    if decomposes:
-        items.insert(0, decompose_pass(table, inputs, capturer.recorded))
-    checked = CheckedPipeline(pipeline, probes, GradientChecks() if gradients else None)
-    lowering = Lowering(checked, items, progress, settings)
+    bar = Progress(progress, 2)
+    tracing = Tracing(
+        *(source, dynamic_shapes, strict, device, decomposes, table),
+        *(bound, request, gradients, budget, reuse, bar),
+    )
+    lowering = None
     try:
+        with working_conditions(new_lowering=True), bar, reporting_nodes(bar.tick):
+            checked = tracing.start(arguments, sequence)
+            if decomposes:
+                pending = [tracing.decomposition(checked), *items]
+                lowering = Lowering(checked, pending, progress, settings)
+                checked = tracing.decompose(checked)
+        lowering = Lowering(checked, items, progress, settings)
         return lowering.resume()
     except (KeyboardInterrupt, WorkbenchError) as error:
-        _unfinished.append(lowering)
-        error.add_note("workbench.unfinished() returns the stages that were finished.")
+        if lowering is not None:
+            _unfinished.append(lowering)
+            error.add_note("workbench.unfinished() returns the stages that were finished.")
         raise
 
 
@@ -131,6 +123,7 @@ def _isolated(options: dict[str, Any]) -> Lowering:
     # Each child goes through the passes again, and a generator would be spent.
     passes = options["passes"]
     passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
+    options["calls"] = parse_calls(options["calls"])
     progress, options["passes"], options["progress"] = options["progress"], passes, False
     spawn = isolate == "spawn" or proxy.must_spawn(options["device"], options["gradients"])
     return proxy.in_child(partial(debug, **options), spawn, timeout, progress)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from workbench.execution.execution import Execution
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.placement import Placement
-from workbench.execution.scenario import Scenario
+from workbench.execution.scenario import Scenario, StatefulInputs
 from workbench.graph.inputs import Inputs, call_arguments
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, named_tensors
@@ -31,12 +32,22 @@ class Runner:
         self.scenario, self.reuse = scenario, reuse
         self.placement = placement or Placement(scenario.home, scenario.device)
         self.device, self.inputs = scenario.device, scenario.inputs
+        # How the last call begins for a program, where the calls before it have been run already.
+        self.starts = WeakKeyDictionary[Program, StatefulInputs]()
 
     def but(self, **changes: Any) -> "Runner":
         """A runner for this scenario with some fields changed."""
         scenario = replace(self.scenario, **changes)
         stays = (scenario.home, scenario.device) == (self.scenario.home, self.device)
-        return Runner(scenario, self.reuse, self.placement if stays else None)
+        runner = Runner(scenario, self.reuse, self.placement if stays else None)
+        if "calls" not in changes:
+            runner.starts = self.starts
+        return runner
+
+    def earlier(self) -> list["Runner"]:
+        """A runner for each call before the last."""
+        calls = self.scenario.calls
+        return [self.but(calls=calls[:count]) for count in range(1, len(calls))]
 
     def on(self, device: torch.device) -> "Runner":
         """A run that nobody asked for, on another device."""
@@ -61,40 +72,55 @@ class Runner:
             if hook:
                 hook(execution, name)
 
-        state = {**self._carried_state(program), **(state or {})}
+        start = self._start(program)
+        start = replace(start, state={**start.state, **(state or {})})
         with self.scenario.entered():
-            execution = self._execution(program, self.inputs, previous, state)
+            execution = self._execution(program, start, previous)
             return execution.run(after_node).finish()
 
-    def run_plainly(self, program: Program) -> Run:
-        """Call the module, as a user would. Raises whatever it raises."""
-        carried, copier = self._carried_state(program), Copier()
+    def run_plainly(self, program: Program, hooks: bool = False) -> Run:
+        """Call the generated code, or with `hooks` the module. Raises whatever it raises."""
+        start, copier = self._start(program), Copier()
         with self.scenario.entered():
-            placed, inputs = self.placement.program(program), self._placed(self.inputs)
+            placed, inputs = self.placement.program(program), self._placed(start)
+            carried = dict(inputs.state)
             state = {id(placed.tensors[path]): value for path, value in carried.items()}
             module = copy_module(placed.module, lambda t: copier(state.get(id(t), t)))
             values = map_tensors(copier, inputs.values)
             args, kwargs = call_arguments(module, values)
             site = Site("whole", "the generated code")
-            output = guarded(site, (), lambda: module.forward(*args, **kwargs))
+            # Each GraphModule has a class of its own, whose `__call__` only rewords errors.
+            call = super(type(module), module).__call__ if hooks else module.forward
+            output = guarded(site, (), lambda: call(*args, **kwargs))
         return plain_run(output, inputs, values, placed.tensors | carried, named_tensors(module))
 
-    def _placed(self, inputs: Inputs) -> Inputs:
-        return replace(inputs, values=self.placement.value(inputs.values))
+    def _placed(self, inputs: StatefulInputs) -> StatefulInputs:
+        values, state = self.placement.value((inputs.values, dict(inputs.state)))
+        return replace(inputs, values=values, state=state)
 
     def _execution(
-        self, program: Program, inputs: Inputs, previous: Run | None, state: State
+        self, program: Program, inputs: StatefulInputs, previous: Run | None
     ) -> Execution:
         placed, previous = self.placement.program(program), previous if self.reuse else None
-        return Execution(placed, self._placed(inputs), self.scenario, previous, state)
+        inputs = self._placed(inputs)
+        return Execution(placed, inputs, self.scenario, previous, inputs.state)
 
-    def _carried_state(self, program: Program) -> dict[str, Tensor]:
-        """What the calls before the last leave in the program's attributes."""
+    def _start(self, program: Program) -> StatefulInputs:
+        """The last call's inputs, with what the calls before it leave in the attributes."""
+        if program in self.starts:
+            return self.starts[program]
         state: dict[str, Tensor] = {}
         for inputs in self.scenario.calls[:-1]:
             with self.scenario.entered():
-                results = self._execution(program, inputs, None, state).run().finish().results
+                execution = self._execution(program, _with_state(inputs, program, state), None)
+                results = execution.run().finish().results
             for slot, result in results.items():
                 if slot.kind == "attribute" and result.written:
                     state[str(slot.key)] = result.value
-        return state
+        return _with_state(self.inputs, program, state)
+
+
+def _with_state(inputs: Inputs, program: Program, carried: State) -> StatefulInputs:
+    known = inputs.state if isinstance(inputs, StatefulInputs) else {}
+    state = {path: tensor for path, tensor in known.items() if path in program.tensors}
+    return StatefulInputs(inputs.values, inputs.names, {**carried, **state})

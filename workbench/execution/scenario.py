@@ -1,7 +1,7 @@
 """Everything but the graph that decides what a run gives."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -27,7 +27,7 @@ def current_autocast() -> Autocast:
 
 
 @contextlib.contextmanager
-def _autocast_set(autocast: Autocast) -> Iterator[None]:
+def autocast_set(autocast: Autocast) -> Iterator[None]:
     """Also undoes what a graph leaves switched on."""
     wanted = dict(autocast)
     with contextlib.ExitStack() as stack:
@@ -40,6 +40,13 @@ def _autocast_set(autocast: Autocast) -> Iterator[None]:
         if wanted:
             stack.callback(torch.clear_autocast_cache)
         yield
+
+
+@dataclass(frozen=True)
+class StatefulInputs(Inputs):
+    """The inputs of a call that finds some attributes changed since the graph was traced."""
+
+    state: Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Scenario:
             working_conditions(),
             using([self.device], self.rehearses),
             seeded([self.device], self.random_start),
-            _autocast_set(tuple(autocast.items())),
+            autocast_set(tuple(autocast.items())),
             torch.set_grad_enabled(grad),
         ):
             yield

@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from workbench.graph.inputs import Inputs, call_arguments
 from workbench.recording.capture.dispatch_trace import record
 from workbench.recording.capture.export import export, quiet
 from workbench.recording.capture.saved_state import SavedState
-from workbench.recording.passes.conventions import Pass
+from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import to_exported
-from workbench.recording.step import Policy
+from workbench.recording.step import Policy, Step
+from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_storage, map_tensors, storage_id
 
@@ -36,7 +38,50 @@ def wants_decomposition(option: object, is_graph: bool) -> bool:
     return True
 
 
-def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Decomposition(Pass):
+    """The pass `decompose`, for one traced graph."""
+
+    table: Table
+    inputs: Inputs
+    kept: tuple[Any, ...] = ()  # Operators that are taken out of torch's default table.
+    fault: Finding | None = None  # What comes of leaving them in.
+    # A sequence of calls can need several graphs, which all get the same passes.
+    of_other_graphs: Mapping[Step, "Decomposition"] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: Table, inputs: Inputs, recorded: bool) -> "Decomposition":
+        form: Form = "module" if recorded else "program"
+        function, policy = _decomposer(table, inputs, recorded), Policy(is_builtin=True)
+        return cls("decompose", function, form, policy=policy, table=table, inputs=inputs)
+
+    def keeping(self, operators: tuple[Any, ...], fault: Finding) -> "Decomposition":
+        table = torch.export.default_decompositions()
+        for operator in operators:
+            del table[operator]
+        function = _decomposer(table, self.inputs, self.form == "module")
+        return replace(self, function=function, kept=operators, fault=fault)
+
+    def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
+        if other := self.of_other_graphs.get(earlier[0]):
+            return other.record(name, earlier, call)
+        step = call(self)
+        if self.fault is None or not step.gave_graph:
+            return step
+        nodes = (name for name, node in step.program.nodes.items() if node.target in self.kept)
+        kept = ", ".join(map(str, self.kept))
+        warning = Finding(
+            self.fault.kind,
+            f"the fault is torch's: with its default table, {self.fault.cause.splitlines()[0]}",
+            "warning",
+            node=next(nodes, None),
+            help="your passes get this operator whole; to lower it, give `decompose` a table",
+            title=f"`{name}` keeps {kept} whole",
+        )
+        return replace(step, warnings=(warning,))
+
+
+def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any], Any]:
     def run(program: ExportedProgram) -> ExportedProgram:
         with _torch.operators_listed_once():
             return program.run_decompositions(copy.copy(table))
@@ -72,9 +117,7 @@ def decompose_pass(table: Table, inputs: Inputs, recorded: bool) -> Pass:
         except Exception:
             return _record_decomposed(module, table, inputs)
 
-    if recorded:
-        return Pass("decompose", of_recording, "module", policy=Policy(is_builtin=True))
-    return Pass("decompose", of_export, "program", policy=Policy(is_builtin=True))
+    return of_recording if recorded else of_export
 
 
 def _sharing_memory(inputs: Inputs) -> str:

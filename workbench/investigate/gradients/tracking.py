@@ -76,10 +76,11 @@ class GradientChecks:
             f.finding.id == finding.id for result in self._at_home[-1:] for f in result.faults
         )
 
-    def account(self, index: int) -> str:
+    def account(self, index: int, on_probes: bool) -> str:
         done = sum(result.compared for result in self.results[1 : index + 1])
         passes = "pass" if index == 1 else "passes"
-        return f"gradients were compared for {done} of {index} {passes}, on the example only"
+        where = "on the example and the probes" if on_probes else "on the example only"
+        return f"gradients were compared for {done} of {index} {passes}, {where}"
 
 
 class _GradientJudge:

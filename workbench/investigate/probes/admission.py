@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,18 +13,19 @@ from workbench.checks import plain
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.runner import Runner
-from workbench.graph.inputs import call_arguments, placeholder_values
 from workbench.graph.run import Run
 from workbench.investigate.probes.candidates import Candidates
 from workbench.investigate.probes.probe_run import bodies_run, runner_for
 from workbench.recording.capture.capturer import Capturer, Rejected
+from workbench.recording.capture.objects import copy_arguments
+from workbench.recording.capture.sequence import Call, as_call
 from workbench.results.probe import Probe
 from workbench.tensors.comparison import computable, has_data, is_numeric, numbers_of
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import leaves, map_tensors
+from workbench.tensors.values import leaves
 
 DEFAULT_BUDGET = 48
-Request = int | Sequence[tuple[Any, ...]]  # A budget, or the user's own inputs.
+Request = int | Sequence[Call]  # A budget, or the user's own inputs.
 
 
 def parse_request(probe: object) -> Request | None:
@@ -31,11 +33,16 @@ def parse_request(probe: object) -> Request | None:
         return DEFAULT_BUDGET if probe else None
     if isinstance(probe, int) and probe >= 0:
         return probe or None
-    if isinstance(probe, list) and probe and all(isinstance(a, (tuple, Tensor)) for a in probe):
-        return [args if isinstance(args, tuple) else (args,) for args in probe]
+    if (
+        isinstance(probe, list)
+        and probe
+        and all(isinstance(a, (tuple, Tensor, Call)) for a in probe)
+    ):
+        return [as_call(item, "probe") for item in probe]
     raise WorkbenchError(
         f"`probe` is {probe!r:.60}",
-        "pass True, the most inputs to try, or a list of your own, each a tuple like `args`",
+        "pass True, the most inputs to try, or a list of your own, each a tuple like `args` "
+        "or a wb.Call",
     )
 
 
@@ -59,17 +66,14 @@ class Admission:
         self._admitted = Admitted()
         self._reached = bodies_run(self._first.run)
 
-    def choose(
-        self,
-        request: Request,
-        kwargs: dict[str, Any],
-        dynamic_shapes: Any,
-        tick: Callable[[], None],
-    ) -> Admitted:
+    def choose(self, request: Request, dynamic_shapes: Any, tick: Callable[[], None]) -> Admitted:
         first, admitted = self._first, self._admitted
         if first.run is None or first.run.crashes:
             return admitted
-        candidates = Candidates(first.program, first.run, self._runner.inputs, dynamic_shapes)
+        arguments = partial(self._capturer.arguments, first.program)
+        candidates = Candidates(
+            first.program, first.run, self._runner.inputs, dynamic_shapes, arguments
+        )
         if isinstance(request, int):
             remaining = iter(candidates)
             for probe in islice(remaining, request):
@@ -78,28 +82,29 @@ class Admission:
             admitted.untried = sum(1 for _ in remaining)
             self._seek_branches(candidates, request)
         else:
-            for number, args in enumerate(request):
-                values = self._given_values(number, args, kwargs)
-                self._consider(
-                    candidates.probe(f"the inputs are `probe[{number}]`", "given", values)
-                )
+            for number, call in enumerate(request):
+                self._consider(self._given(number, call))
         admitted.unreached = self._unreached()
         return admitted
 
-    def _given_values(
-        self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, ...]:
-        module = self._first.program.module
+    def _given(self, number: int, call: Call) -> Probe:
+        program = self._first.program
+        example = self._capturer.arguments(program, self._runner.inputs.values)
+        kwargs = example[1] | call.kwargs
+        arguments = copy_arguments((call.args, kwargs), Copier(Tensor.clone))
         try:
-            values = placeholder_values(module, args, kwargs)
-            if len(args) > len(call_arguments(module, tuple(values))[0]):
+            values = self._capturer.inputs(program, arguments).values
+            if len(call.args) > len(example[0]):
                 raise TypeError("too many arguments")
-        except Exception as error:
+            if unknown := kwargs.keys() - example[1].keys():
+                raise TypeError(f"the example has no keyword `{min(unknown)}`")
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
             raise WorkbenchError(
                 f"`probe[{number}]` is not structured like `args` ({summarize(error, 120)})",
-                "give each probe as a tuple like `args`",
+                "give each probe as a tuple like `args`, or as a wb.Call with the same keywords",
             ) from error
-        return tuple(map_tensors(Copier(Tensor.clone), values))
+        args, kwargs = copy_arguments(arguments, Copier())
+        return Probe(f"the inputs are `probe[{number}]`", "given", args, kwargs, values)
 
     def _unreached(self) -> list[str]:
         paths = [prefix.rstrip(".") for prefix, _ in self._first.program.walk() if prefix]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.graph.inputs import Inputs, call_arguments
+from workbench.graph.inputs import Inputs
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.investigate.probes.index_range import index_limit
@@ -15,6 +15,7 @@ from workbench.investigate.probes.layouts import layout_variants, show_layout
 from workbench.investigate.probes.roles import Role, role_of
 from workbench.investigate.probes.sizes import DynamicSizes
 from workbench.investigate.probes.values import Variant, far_variants, value_variants
+from workbench.recording.capture.interface import Arguments
 from workbench.results.probe import Family, Probe
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
@@ -31,7 +32,16 @@ _Variants = Callable[[str, Tensor], Iterable[Variant]]  # Of an input, given wit
 class Candidates:
     """The probes that can be made from one example."""
 
-    def __init__(self, program: Program, run: Run, inputs: Inputs, dynamic_shapes: Any) -> None:
+    def __init__(
+        self,
+        program: Program,
+        run: Run,
+        inputs: Inputs,
+        dynamic_shapes: Any,
+        arguments: Callable[[tuple[Any, ...]], Arguments],
+    ) -> None:
+        """`arguments` gives the model's call for the values of the graph's placeholders."""
+        self._arguments = arguments
         self._program, self._run, self._inputs = program, run, inputs
         self._sizes = DynamicSizes(program, inputs.values, dynamic_shapes)
         # A tensor that is passed twice stays one tensor, under its first name.
@@ -55,7 +65,7 @@ class Candidates:
 
     def probe(self, description: str, family: Family, values: tuple[Any, ...]) -> Probe:
         lent = map_tensors(Copier(), values)  # A user may call a model that writes to them.
-        return Probe(description, family, *call_arguments(self._program.module, lent), values)
+        return Probe(description, family, *self._arguments(lent), values)
 
     def _named(self, role: Role) -> list[str]:
         return [name for name, other in self._roles.items() if other == role]

@@ -8,13 +8,18 @@ from torch import Tensor
 from workbench.investigate.probes.values import Variant
 from workbench.tensors.values import facts_of, is_plain
 
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def layout_variants(value: Tensor) -> Iterator[Variant]:
     if not is_plain(value) or not value.dim() or not value.numel():
         return
-    for words, variant in _layouts(value):
+    # Not every dtype has the kernels that move elements about, and its bits do as well.
+    is_lazy = value.is_conj() or value.is_neg()
+    bits = value if is_lazy else value.view(_BITS.get(value.itemsize, value.dtype))
+    for words, moved_bits in _layouts(bits):
+        variant = moved_bits.view(value.dtype)
         moved = variant.storage_offset() != value.storage_offset()
         if moved or facts_of(variant).layout != facts_of(value).layout:
             yield words, variant

@@ -8,6 +8,7 @@ from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.runner import Runner
 from workbench.graph.run import Run
+from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.recording.step import Eager, Step
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
@@ -50,6 +51,7 @@ class ProbeRun:
 
     probe: Probe
     eager: Run
+    gradients: GradientChecks | None = None
     results: tuple[ProbeResult, ...] = ()
     _judged: Pipeline | None = None  # Without its values, as there are many probes.
 
@@ -80,9 +82,22 @@ class ProbeRun:
                 if refusal
                 else self._result(example, judged.stages)
             )
+        gradients, counted = self.gradients, sum(not result.refusal for result in results)
+        if judged and gradients and counted:
+            gradients = gradients.following(judged.up_to(counted - 1), lambda _: None)
         if judged:
             judged.free_values()
-        return replace(self, results=tuple(results), _judged=judged)
+        return replace(self, results=tuple(results), gradients=gradients, _judged=judged)
+
+    def faults(self, index: int) -> tuple[Fault, ...]:
+        """Of a stage and all before it. Torch's own work may choose another subgradient."""
+        result = self.results[index]
+        if result.refusal or not self.gradients:
+            return result.faults
+        found = self.gradients.results[index].faults
+        steps = [each.step for each in self.results]
+        own = (f for f in found if not steps[f.finding.stage_index].policy.is_builtin)
+        return (*result.faults, *own)
 
     def _result(self, example: Pipeline, stages: Stages) -> ProbeResult:
         stage, known = stages[-1], example.stages[len(stages) - 1].result.unchecked
@@ -110,7 +125,7 @@ class ProbeRun:
         both = stages[finding.stage_index - 1], stages[finding.stage_index]
         if finding.kind == "values" and both[1].result.is_lossy and family != "given":
             return "a lossy pass is not held to its bound on inputs unlike the example"
-        if finding.kind == family == "layout" and not _dropped_a_format(finding, *both):
+        if finding.kind == family == "layout" and not _changes_a_format(finding, *both):
             return "an output follows the input's strides in another way"
         return None
 
@@ -140,12 +155,14 @@ def _as_warning(fault: Fault) -> Fault:
     return replace(fault, finding=replace(fault.finding, severity="warning", cause=cause))
 
 
-def _dropped_a_format(finding: Finding, before: JudgedStage, after: JudgedStage) -> bool:
-    """Whether the old graph asked for a layout there, rather than happening to give one."""
+def _changes_a_format(finding: Finding, before: JudgedStage, after: JudgedStage) -> bool:
+    """Whether either graph asks for a layout there, rather than happening to give one."""
+    news = {finding.node or "", *finding.related}
     olds = {*finding.removed, *after.lineage.ancestors(finding.node or "")}
-    nodes = [before.program.nodes[old] for old in olds if old in before.program.nodes]
+    sides = (before.program.nodes, olds), (after.program.nodes, news)
     return any(
-        node.target is torch.ops.aten.contiguous.default
-        or node.kwargs.get("memory_format") not in (None, torch.preserve_format)
-        for node in nodes
+        nodes[name].target in (torch.ops.aten.contiguous.default, "contiguous")
+        or nodes[name].kwargs.get("memory_format") not in (None, torch.preserve_format)
+        for nodes, names in sides
+        for name in names & nodes.keys()
     )

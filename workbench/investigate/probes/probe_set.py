@@ -8,6 +8,7 @@ from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.changes import Changes
+from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.probes.admission import Admitted
 from workbench.investigate.probes.probe_run import ProbeRun, bodies_run
 from workbench.results.finding import Finding, Kind
@@ -33,10 +34,12 @@ class ProbeSet:
     trusts_table: bool  # Whether the decompositions are torch's own.
 
     @classmethod
-    def of(cls, admitted: Admitted, trusts_table: bool) -> "ProbeSet":
-        return cls(
-            admitted, tuple(ProbeRun(*item) for item in admitted.eager.items()), trusts_table
+    def of(cls, admitted: Admitted, trusts_table: bool, gradients: bool = False) -> "ProbeSet":
+        runs = (
+            ProbeRun(probe, eager, GradientChecks() if gradients and probe.calls == 1 else None)
+            for probe, eager in admitted.eager.items()
         )
+        return cls(admitted, tuple(runs), trusts_table)
 
     def following(self, pipeline: Pipeline, begin: Callable[[str], None]) -> "ProbeSet":
         runs = []
@@ -63,7 +66,7 @@ class ProbeSet:
         found = [
             (fault, run.probe)
             for run in self._counted(index)
-            for fault in run.results[index].faults
+            for fault in run.faults(index)
             if fault.finding.stage_index not in failed
             and (fault.is_open or fault.finding.stage_index not in repaired)
         ]
@@ -99,7 +102,7 @@ class ProbeSet:
                 for o in outcomes
                 for text in (*o.unchecked, *o.remarks)
             ]
-            errors = [fault.finding for fault in outcomes[-1].faults if fault.is_open]
+            errors = [fault.finding for fault in run.faults(len(outcomes) - 1) if fault.is_open]
             if refusal := outcomes[-1].refusal:
                 rows.append(Row(run.probe, "refused", refusal))
             elif errors:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from workbench import _torch
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.tensors.values import is_inexact, is_plain, leaves, tensors_in
+from workbench.tensors.values import is_inexact, is_packed, is_plain, leaves, tensors_in
 
 aten = torch.ops.aten
 Role = Literal["real", "mask", "integer", "index", "wrapping index"]
@@ -32,7 +32,7 @@ def role_of(name: str, program: Program, run: Run) -> Role | None:
     value = run.steps[name].value
     if not isinstance(value, Tensor) or not is_plain(value) or value.is_meta or not value.numel():
         return None
-    if value.is_complex():
+    if not _has_arithmetic(value.dtype):
         return None
     if value.dtype == torch.bool or _holds_two_mask_values(value):
         return "mask"
@@ -43,6 +43,13 @@ def role_of(name: str, program: Program, run: Run) -> Role | None:
         return "integer"
     wraps = all(user.target in _WRAPPING and user.args[0] is not node for user in node.users)
     return "wrapping index" if wraps else "index"
+
+
+def _has_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether torch has the kernels that make variants. Complex numbers have no order."""
+    is_narrow = dtype.is_floating_point and dtype.itemsize == 1
+    is_unsigned = dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return not (dtype.is_complex or is_packed(dtype) or is_narrow or is_unsigned)
 
 
 def _holds_two_mask_values(value: Tensor) -> bool:

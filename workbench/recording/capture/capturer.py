@@ -1,6 +1,8 @@
-"""Choosing how to get a graph, and running the eager model once."""
+"""Choosing how to get a graph, and running the eager model."""
 
-from functools import partial
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from workbench import _torch
 from workbench.errors import Fatal, WorkbenchError, summarize
 from workbench.execution.hazards import Site, guarded, using
 from workbench.execution.randomness import seeded
-from workbench.graph.inputs import Inputs, placeholder_values
+from workbench.graph.inputs import Inputs, call_arguments, placeholder_values
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
 from workbench.graph.overrides import override_of
@@ -20,12 +22,24 @@ from workbench.graph.program import Program
 from workbench.graph.run import Run, plain_run, same_results
 from workbench.graph.snapshot import snapshot
 from workbench.recording.capture.dispatch_trace import record
+from workbench.recording.capture.dynamic_shapes import NotDynamic
 from workbench.recording.capture.export import export, quiet
-from workbench.recording.capture.objects import copy_arguments, open_objects, tensors_inside
+from workbench.recording.capture.interface import Arguments, Interface, UnsupportedResult
+from workbench.recording.capture.objects import (
+    closed,
+    copy_arguments,
+    is_object,
+    opened,
+    tensors_inside,
+)
 from workbench.recording.capture.saved_state import SavedState
+from workbench.recording.capture.sequence import settings_of
+from workbench.recording.capture.source import is_taken_as_it_is
+from workbench.recording.capture.training import TrainingStep, training_refused
 from workbench.recording.step import Eager, Policy, Step
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
+from workbench.tensors.values import aspect, is_plain
 
 _NO_DATA = "the eager model cannot run without data, so the graph is not held against it"
 _VARIES = Reason("varies", "the model gives other results on every call, even when seeded")
@@ -42,93 +56,149 @@ class Rejected(WorkbenchError):
         )
 
 
+def _fresh(arguments: Arguments) -> Arguments:
+    return copy_arguments(arguments, Copier(Tensor.clone))
+
+
 class Capturer:
-    """The user's model, to trace and to run eagerly. It is left as it was."""
+    """The user's model, to trace once and to run eagerly. It is left as it was.
+
+    `model` is the source as a module, and `state` its present state, if that is saved already.
+    """
 
     def __init__(
-        self, source: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        source: nn.Module | ExportedProgram,
+        model: nn.Module,
+        arguments: Arguments,
+        state: SavedState | None = None,
     ) -> None:
-        if isinstance(source, (ExportedProgram, GraphModule)):
-            require_few_nodes(len(source.graph.nodes), "the graph")
+        self._source, self._model = source, model
         self._exported = source if isinstance(source, ExportedProgram) else None
-        with quiet():
-            self._model = _torch.unlift(source) if isinstance(source, ExportedProgram) else source
-        self._state = SavedState(self._model)
-        self._arguments = copy_arguments((args, kwargs), Copier(Tensor.clone))
-        tensors = [*named_tensors(self._model).values(), *tensors_inside(self._arguments).values()]
+        tensors = [*named_tensors(model).values(), *tensors_inside(arguments).values()]
+        if any(map(_torch.is_wrapper, tensors)):
+            raise WorkbenchError(
+                "an input or a weight is wrapped by vmap, grad or functionalization",
+                "call the workbench outside the transform, with the transformed function as model",
+            )
+        self._state = state or SavedState(self._model)
+        self._arguments = _fresh(arguments)
         self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
         self.device = next((d for d in self._devices if d.type != "cpu"), torch.device("cpu"))
-        self._opened: set[str] = set()
+        self._interface: Interface | None = None  # None for a graph that is taken as it is.
         self._notes: list[str] = []
+        self._traced: ExportedProgram | None = None
+        self._changed_settings: dict[str, Any] = {}  # What the last eager call made of them.
         self.recorded = False  # Whether the graph holds for these inputs only.
 
-    def capture(self, dynamic_shapes: Any, as_is: bool) -> tuple[Step, Inputs]:
+    def capture(
+        self, dynamic_shapes: Any, as_is: bool, strict: bool = False
+    ) -> tuple[Step, Inputs]:
         """`as_is` takes a source that is a graph already without tracing it again."""
-        if self._exported is not None or (as_is and isinstance(self._model, GraphModule)):
-            if dynamic_shapes is not None:
+        if is_taken_as_it_is(self._source, as_is):
+            if dynamic_shapes is not None or strict:
+                option = "strict" if strict else "dynamic_shapes"
                 raise WorkbenchError(
-                    "`dynamic_shapes` cannot change a model that is a graph already",
+                    f"`{option}` cannot change a model that is a graph already",
                     "give it to torch.export.export, or pass the original module",
                 )
             assert isinstance(self._model, GraphModule)
             program = snapshot(self._model, self._state.keep, self._exported)
         else:
-            program = self._trace(dynamic_shapes)
+            self._interface = Interface(self._model)
+            program = self._trace(self._interface, dynamic_shapes, strict)
             require_few_nodes(len(program.nodes), "the traced graph")
+            self._notes += self._interface.notes
         try:
             if self._exported is not None:
                 _torch.check_inputs(self._model, *self._arguments)
-            inputs = self._inputs(program, self._arguments)
+            inputs = self.inputs(program, self._arguments)
         except Exception as error:
             raise Rejected.by(error) from error
-        return Step("trace", program, policy=Policy(is_builtin=True), notes=self._all_notes), inputs
-
-    def reference(self, program: Program, run: Run) -> Eager:
-        """What the traced graph, which gave `run`, is to be held against."""
-        errors = [run.steps[name].error for name in run.crashes]
-        # A graph that kills its process at a node would kill it again as a model, and tell less.
-        if any(error and error.is_fatal for error in errors) or (self._is_graph and not errors):
-            return Eager()
-        try:
-            eager = self.run_eager(program)
-        except Rejected:
-            if self.device.type != "meta":
-                raise
-            return Eager(notes=(_NO_DATA,))
-        repeats = errors or same_results(eager, run) or same_results(eager, self.run_eager(program))
-        return Eager(eager, unchecked=() if repeats else (_VARIES,))
+        return Step("trace", program, policy=Policy(is_builtin=True), notes=(*self._notes,)), inputs
 
     @property
-    def _is_graph(self) -> bool:
-        """Whether the graph is its own reference. A plain call of one ignores its overrides."""
-        nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
-        return self._exported is not None or any(map(override_of, nodes))
+    def is_traced(self) -> bool:
+        return self._interface is not None
 
-    @property
-    def _all_notes(self) -> tuple[str, ...]:
-        opened = (
-            f"the model's {name} is no pytree, so the graph returns a dict of its tensors instead"
-            for name in sorted(self._opened)
+    def accepts(self, program: Program, arguments: Arguments) -> bool:
+        """Whether the graph holds for these sizes, given arguments of the traced structure."""
+        if self._checked_module is None:
+            given = (self.inputs(program, each).values for each in (arguments, self._arguments))
+            sizes = [aspect(values, "shape") for values in given]
+            return not self.recorded or sizes[0] == sizes[1]
+        return _torch.accepts(self._checked_module, *self._opened(arguments))
+
+    @cached_property
+    def _checked_module(self) -> nn.Module | None:
+        exported = self._exported or self._traced
+        with quiet():
+            return _torch.unlift(exported, check_guards=True) if exported else None
+
+    def inputs(self, program: Program, arguments: Arguments) -> Inputs:
+        values = placeholder_values(program.module, *self._opened(arguments))
+        return Inputs(tuple(values), tuple(program.placeholders))
+
+    def arguments(self, program: Program, values: tuple[Any, ...]) -> Arguments:
+        """The inverse of `inputs`."""
+        arguments = call_arguments(program.module, values)
+        return closed(arguments, self._arguments) if self._interface else arguments
+
+    def _opened(self, arguments: Arguments) -> Arguments:
+        return opened(arguments) if self._interface else arguments
+
+    # Tracing
+
+    def _trace(self, interface: Interface, dynamic_shapes: Any, strict: bool) -> Program:
+        exported = self._export(interface, dynamic_shapes, strict)
+        if isinstance(exported, ExportedProgram):
+            self._traced = exported
+            for constant in exported.constants.values():
+                self._state.keep_any(constant)
+            with quiet():
+                return snapshot(_torch.unlift(exported), self._state.keep, exported)
+        reason = summarize(exported, 140).removeprefix("NotImplementedError: ")
+        if dynamic_shapes is not None:
+            if isinstance(self._export(interface, None, strict), ExportedProgram):
+                raise NotDynamic(
+                    "torch.export accepts the model, but not with these `dynamic_shapes`:\n"
+                    f"{exported}",
+                    "correct `dynamic_shapes`, use torch.export.Dim.AUTO, or leave it out",
+                ) from exported
+            self._try_model()
+            raise NotDynamic(
+                f"`dynamic_shapes` needs torch.export, which refuses the model ({reason})",
+                "make the model exportable, or leave it out to record a run at the example's sizes",
+            ) from exported
+        if strict:
+            self._try_model()
+            raise WorkbenchError(
+                f"strict torch.export refuses the model ({reason})", "leave `strict` out"
+            ) from exported
+        module, self.recorded = self._record(interface, reason), True
+        why = f"torch.export refused the model ({reason})"
+        self._notes.append(
+            f"{exported if isinstance(exported, TrainingStep) else why}, so the graph is a "
+            "recording of one real run and holds for these inputs only"
         )
-        return (*self._notes, *opened)
+        return snapshot(module, lambda tensor: tensor)
 
-    def _fresh_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return copy_arguments(self._arguments, Copier(Tensor.clone))
-
-    def _open_results(self) -> None:
-        """Restoring the model's attributes removes this hook."""
-        self._model.register_forward_hook(lambda _, __, out: open_objects(out, self._opened))
-
-    def _export(self, dynamic_shapes: Any) -> ExportedProgram | Exception:
+    def _export(
+        self, interface: Interface, dynamic_shapes: Any, strict: bool
+    ) -> ExportedProgram | Exception:
         if any(tensor.is_nested for tensor in tensors_inside(self._arguments).values()):
             # Older versions accept some, and give a graph that nothing can decompose.
             return NotImplementedError("it takes no nested tensors")
+        has_objects = any(map(is_object, _torch.pytree.tree_leaves(self._arguments)))
         with self._state.attributes_restored(), seeded(self._devices):
             self._state.replace_inference_tensors()
-            self._open_results()
+            if has_objects or not strict:  # Dynamo would have to trace the hooks.
+                interface.install(self._arguments)
+            args, kwargs = opened(_fresh(self._arguments))
+            call = partial(export, self._model, args, kwargs, dynamic_shapes, strict)
             try:
-                call = partial(export, self._model, *self._fresh_arguments(), dynamic_shapes)
-                return guarded(Site("whole", "torch.export"), (), call)
+                with _torch.transforms_unwound(), training_refused(strict):
+                    return guarded(Site("whole", "torch.export"), (), call)
             except Fatal as error:
                 raise WorkbenchError(
                     f"while it is traced, the model {error}", "make model(*args) work first"
@@ -136,44 +206,72 @@ class Capturer:
             except Exception as error:
                 return error
 
-    def _trace(self, dynamic_shapes: Any) -> Program:
-        exported = self._export(dynamic_shapes)
-        if isinstance(exported, ExportedProgram):
-            for constant in exported.constants.values():
-                self._state.keep_any(constant)
-            with quiet():
-                return snapshot(_torch.unlift(exported), self._state.keep, exported)
-        if dynamic_shapes is not None and isinstance(self._export(None), ExportedProgram):
-            raise WorkbenchError(
-                f"torch.export accepts the model, but not with these `dynamic_shapes`:\n{exported}",
-                "correct `dynamic_shapes`, use torch.export.Dim.AUTO, or leave it out",
-            ) from exported
-        module = self._record(exported)
-        self.recorded = True
-        reason = summarize(exported, 140).removeprefix("NotImplementedError: ")
-        self._notes.append(
-            f"torch.export refused the model ({reason}), so the graph is a "
-            "recording of one real run and holds for these inputs only"
-        )
-        return snapshot(module, lambda tensor: tensor)
-
-    def _record(self, refusal: Exception) -> GraphModule:
+    def _record(self, interface: Interface, refusal: str) -> GraphModule:
         try:
-            with self._state.everything_restored(), seeded(self._devices):
-                self._open_results()
-                call = partial(record, self._model, *self._fresh_arguments(), self._state.keep_any)
-                with using(self._devices):
-                    return guarded(Site("whole", "the recording"), (), call)
+            with self._running(), using(self._devices):
+                interface.install(self._arguments)
+                args, kwargs = opened(_fresh(self._arguments))
+                call = partial(record, self._model, args, kwargs, self._state.keep_any)
+                return guarded(Site("whole", "the recording"), (), call)
+        except UnsupportedResult:
+            raise
         except Exception as error:
-            with self._state.everything_restored(), seeded(self._devices):
-                self._call(self._fresh_arguments())
+            self._try_model()
             raise WorkbenchError(
-                f"the model runs, but torch.export refuses it ({summarize(refusal, 140)}) "
+                f"the model runs, but torch.export refuses it ({refusal}) "
                 f"and it cannot be recorded ({summarize(error, 140)})",
                 "make the model exportable, or trace a smaller part of it",
             ) from error
 
-    def _call(self, arguments: tuple[Any, Any], rehearses: bool = False) -> Any:
+    # Running eagerly
+
+    def reference(self, program: Program, run: Run, arguments: Arguments | None = None) -> Eager:
+        """What the traced graph, which gave `run`, is to be held against."""
+        errors = [run.steps[name].error for name in run.crashes]
+        # A graph that kills its process at a node would kill it again as a model, and tell less.
+        if any(error and error.is_fatal for error in errors) or (self._is_graph and not errors):
+            return Eager()
+        try:
+            eager = self.run_eager(program, arguments)
+        except Rejected:
+            if self.device.type != "meta":
+                raise
+            return Eager(notes=(_NO_DATA,))
+        again = partial(self.run_eager, program, arguments)
+        if not (errors or same_results(eager, run) or same_results(eager, again())):
+            return Eager(eager, unchecked=(_VARIES,))
+        return Eager(eager, unchecked=() if arguments else self._untraced_state(program, eager))
+
+    def _untraced_state(self, program: Program, eager: Run) -> tuple[Reason, ...]:
+        """Tracing takes a Python number for a constant, even one that each call changes."""
+        changed = self._changed_settings
+        if not changed:
+            return ()
+        with self._state.attributes_restored(), contextlib.suppress(Rejected):
+            for path, value in changed.items():
+                owner, _, name = path.rpartition(".")
+                vars(self._model.get_submodule(owner))[name] = value
+            if same_results(eager, self.run_eager(program)):
+                return ()
+        text = f"a call changes `{next(iter(changed))}`, which the next call notices"
+        return (Reason("calls", f"{text} and the graph does not; keep such state in a buffer"),)
+
+    @property
+    def _is_graph(self) -> bool:
+        """Whether the graph is its own reference. A plain call of one ignores its overrides."""
+        nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
+        return self._exported is not None or any(map(override_of, nodes))
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._state.everything_restored(), seeded(self._devices), _torch.transforms_unwound():
+            yield
+
+    def _try_model(self) -> None:
+        with self._running():
+            self._call(_fresh(self._arguments))
+
+    def _call(self, arguments: Arguments, rehearses: bool = False) -> Any:
         try:
             call = partial(self._model, *arguments[0], **arguments[1])
             with using(self._devices, rehearses):
@@ -181,37 +279,51 @@ class Capturer:
         except Exception as error:
             raise Rejected.by(error) from error
 
-    def _inputs(self, program: Program, arguments: tuple[Any, Any]) -> Inputs:
-        values = placeholder_values(program.module, *arguments)
-        return Inputs(tuple(values), tuple(program.placeholders))
-
     def run_eager(
-        self, program: Program, arguments: tuple[Any, Any] | None = None, calls: int = 1
+        self, program: Program, arguments: Arguments | None = None, calls: int = 1
     ) -> Run:
         """On the example, or on other `(args, kwargs)`. Of several calls, the last is kept."""
-        initial = arguments or self._arguments
-        with self._state.everything_restored(), seeded(self._devices):
+        initial, interface = arguments or self._arguments, self._interface
+        with self._running():
+            state = program.tensors | (self.changed_tensors(program) if arguments else {})
+            settings = settings_of(self._model)
             for _ in range(calls):
-                fresh = copy_arguments(initial, Copier(Tensor.clone))
-                given = self._inputs(program, fresh)
+                fresh = _fresh(initial)
+                given, begun = self.inputs(program, fresh), interface and interface.begin(fresh)
                 with seeded(self._devices):
                     output = self._call(fresh, rehearses=arguments is not None)
-            output = open_objects(output, self._opened)
-            return self._keep_results(program, output, given, self._inputs(program, initial))
+            now = settings_of(self._model)
+            self._changed_settings = {p: v for p, v in now.items() if settings.get(p, v) != v}
+            if interface and begun:
+                output = interface.result(begun, output)
+            kept = self._kept((output, given.values, self._live_tensors(program)))
+            return plain_run(kept[0], self.inputs(program, initial), kept[1], state, kept[2])
 
-    def _keep_results(self, program: Program, output: Any, given: Inputs, initial: Inputs) -> Run:
-        """Copy the results before the model's state is put back, keeping who aliases whom."""
-        detach = Copier(Tensor.clone)
-        state = named_tensors(self._model)
+    def _live_tensors(self, program: Program) -> dict[str, Tensor]:
+        """The model's tensors. Those of a closure are known only by the names that tracing gave."""
+        traced = {path: self._state.original_of(kept) for path, kept in program.tensors.items()}
+        return {path: t for path, t in traced.items() if t is not None} | named_tensors(self._model)
+
+    def changed_tensors(self, program: Program) -> dict[str, Tensor]:
+        """Copies of those of the graph's attributes that the model now holds other values for."""
+        live = self._live_tensors(program)
+        changed = {
+            path: live[path]
+            for path, kept in program.tensors.items()
+            if path in live and is_plain(kept)
+            if live[path] is not self._state.original_of(kept)
+            or not self._state.is_intact(live[path])
+        }
+        return self._kept(changed)
+
+    def _kept(self, values: Any) -> Any:
+        """Copies that outlast the restoring of the model's state, and alias as the values do."""
+        copy, made = Copier(Tensor.clone), dict[int, Tensor]()
 
         def kept(tensor: Tensor) -> Tensor:
-            intact = self._state.is_intact(tensor)
-            return (self._state.keep(tensor) if intact else detach(tensor)).detach()
+            if id(tensor) not in made:
+                intact = self._state.is_intact(tensor)
+                made[id(tensor)] = (self._state.keep(tensor) if intact else copy(tensor)).detach()
+            return made[id(tensor)]
 
-        final = {path: kept(tensor) for path, tensor in state.items()}
-        # Tensors of a closure are known only under the names that tracing gave them.
-        for path, traced in program.tensors.items():
-            if path not in final and (live := self._state.original_of(traced)) is not None:
-                final[path] = kept(live)
-        output, values = _torch.pytree.tree_map_only(Tensor, kept, (output, given.values))
-        return plain_run(output, initial, values, program.tensors, final)
+        return _torch.pytree.tree_map_only(Tensor, kept, values)

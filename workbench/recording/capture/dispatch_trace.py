@@ -1,8 +1,8 @@
 """Recording the ATen calls of a real run, for models that `torch.export` refuses."""
 
 import contextlib
-import inspect
 import operator
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +15,9 @@ from workbench import _torch, operator_facts
 from workbench._torch import pytree
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import model_frame_filter
+from workbench.recording.capture.interface import argument_names
+from workbench.recording.capture.objects import tensors_inside
+from workbench.recording.capture.training import PhaseTracker
 from workbench.tensors.nested import is_jagged
 from workbench.tensors.storage import rebase, whole_storage
 from workbench.tensors.values import has_storage, map_tensors, tensors_in
@@ -42,7 +45,8 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         self._generators: dict[int, Node] = {}
         self.module_stack: dict[str, tuple[str, str]] = {}
         self._keep, self._table = keep, table
-        self._paths = {id(t): path for path, t in reversed(named_tensors(model).items())}
+        self._paths = _paths_of(model)
+        self.phases = PhaseTracker()
         self._nodes: dict[int, tuple[Tensor, Node]] = {}  # Holding the tensor keeps its id taken.
         self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
         self._is_model_frame = model_frame_filter()
@@ -121,8 +125,19 @@ class _DispatchTracer(_torch.TorchDispatchMode):
             frames = [frame for frame in traceback.extract_stack() if self._is_model_frame(frame)]
             node.meta["stack_trace"] = "".join(traceback.format_list(frames))
             node.meta["nn_module_stack"] = dict(self.module_stack)
+            self.phases.note(node)
             self.bind(node, result)
         return result
+
+
+def _paths_of(model: nn.Module) -> dict[int, str]:
+    """A name for each tensor of the model, its gradients, and objects such as an optimizer."""
+    own = named_tensors(model)
+    grads = {f"{path}.grad": t.grad for path, t in own.items() if t.is_leaf and t.grad is not None}
+    held = tensors_inside({k: v for k, v in vars(model).items() if k not in vars(nn.Module())})
+    flat = {re.sub(r"\W", "_", p.removeprefix("_held.")): t for p, t in (grads | held).items()}
+    free = {name: t for name, t in flat.items() if name.isidentifier() and not hasattr(model, name)}
+    return {id(tensor): path for path, tensor in [*free.items(), *reversed(own.items())]}
 
 
 @contextlib.contextmanager
@@ -139,12 +154,6 @@ def _modules_followed(model: nn.Module, stack: dict[str, tuple[str, str]]) -> It
     hooks = nn.modules.module
     with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
         yield
-
-
-def _argument_names(model: nn.Module, count: int) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [names[i] if i < len(names) else f"arg_{i}" for i in range(count)]
 
 
 def _drop_nested_bookkeeping(graph: Graph) -> None:
@@ -164,7 +173,7 @@ def record(
     """`keep` sees each outside tensor or generator before its first use, and gives a copy."""
     tracer = _DispatchTracer(model, keep, decompositions or {})
     graph = tracer.graph
-    names = [*_argument_names(model, len(args)), *kwargs]
+    names = [*argument_names(model, len(args)), *kwargs]
     for name, argument in zip(names, [*args, *kwargs.values()], strict=True):
         flat = pytree.tree_leaves(argument)
         for index, leaf in enumerate(flat):
@@ -172,7 +181,8 @@ def record(
             node.target = node.name
             tracer.bind(node, leaf)
     state = named_tensors(model)
-    with _modules_followed(model, tracer.module_stack), tracer:
+    followed = _modules_followed(model, tracer.module_stack)
+    with followed, tracer.phases.following_optimizers(), tracer:
         result = model(*args, **kwargs)
     for path, tensor in named_tensors(model).items():
         old = state.get(path, tensor)
@@ -182,5 +192,6 @@ def record(
     outputs, out_spec = pytree.tree_flatten(result)
     graph.output(tuple(map_tensors(tracer.node_of, outputs)))
     _drop_nested_bookkeeping(graph)
+    tracer.phases.label(graph)
     _torch.set_call_specs(graph, names, pytree.tree_structure((args, kwargs)), out_spec)
     return GraphModule(tracer.attributes, graph)

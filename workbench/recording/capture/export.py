@@ -45,7 +45,13 @@ def model_frame_filter() -> Callable[[traceback.FrameSummary], bool]:
 
 
 def export(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    strict: bool = False,
 ) -> ExportedProgram:
     with quiet(), _torch.global_hooks_restored(), _torch.stack_frames_kept(model_frame_filter()):
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        return torch.export.export(
+            model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
+        )

@@ -1,54 +1,128 @@
-"""Tensors inside objects that are not pytrees, such as a key-value cache."""
+"""Tensors inside objects that are no pytrees, such as a key-value cache."""
 
+import contextlib
 import copy
 import enum
 import inspect
-from collections.abc import Callable
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from workbench._torch import pytree
 
+_CONTAINERS = (tuple, list, deque, dict)
+_TORCH_HOLDERS = ("torch.optim", "torch.distributions", "torch.amp")
 
-def tensors_inside(value: Any, path: str = "", seen: set[int] | None = None) -> dict[str, Tensor]:
-    seen = set() if seen is None else seen
-    if isinstance(value, Tensor):
-        return {path.lstrip("."): value}
-    opaque = isinstance(value, (type, enum.Enum, nn.Module)) or inspect.ismodule(value)
-    if id(value) in seen or opaque or inspect.isroutine(value):
-        return {}
-    seen.add(id(value))
-    if isinstance(value, (list, tuple)):
-        parts = dict(enumerate(value))
+
+def is_object(value: Any) -> bool:
+    """Whether a value keeps data in its attributes, and is not Python's or torch's machinery."""
+    if isinstance(value, (Tensor, nn.Module, type, enum.Enum, str, int, float)):
+        return False
+    home = type(value).__module__ or ""
+    if home.partition(".")[0] in sys.stdlib_module_names or home.partition(".")[0] == "torch":
+        return isinstance(value, SimpleNamespace) or home.startswith(_TORCH_HOLDERS)
+    return not inspect.ismodule(value) and (hasattr(value, "__dict__") or bool(_slots(value)))
+
+
+def _slots(value: Any) -> list[str]:
+    members = (item for kind in type(value).__mro__[:-1] for item in vars(kind).items())
+    has_slots = hasattr(type(value), "__slots__")
+    return [name for name, item in members if has_slots and inspect.ismemberdescriptor(item)]
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """A container's items or an object's attributes. None for anything else."""
+    if isinstance(value, _CONTAINERS):
+        return dict(value.items() if isinstance(value, dict) else enumerate(value))
+    if not is_object(value):
+        return None
+    slots = {name: getattr(value, name) for name in _slots(value) if hasattr(value, name)}
+    return getattr(value, "__dict__", {}) | slots
+
+
+def set_parts(holder: Any, parts: dict[Any, Any]) -> None:
+    """The inverse of `parts_of`, for all but a tuple."""
+    if isinstance(holder, (list, deque)):
+        holder.clear()
+        holder.extend(parts.values())
+    elif isinstance(holder, dict):
+        holder.clear()
+        for key, part in parts.items():
+            holder[key] = part
     else:
-        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    found: dict[str, Tensor] = {}
-    for name, part in parts.items():
-        found |= tensors_inside(part, f"{path}.{name}", seen)
-    return found
+        slots = _slots(holder)
+        getattr(holder, "__dict__", {}).clear()
+        for name in slots:
+            with contextlib.suppress(AttributeError):
+                object.__delattr__(holder, name)
+        for name, part in parts.items():
+            if name in slots:
+                object.__setattr__(holder, name, part)
+            else:
+                vars(holder)[name] = part
 
 
-def open_objects(result: Any, opened: set[str]) -> Any:
-    """Replace each such object in a result by a dict of its tensors, so that they get checked."""
+def walk(value: Any) -> Iterator[tuple[str, Any]]:
+    """Everything inside a value, with its path. What is held twice is entered once."""
+    pending, seen = [("", value)], {}
+    while pending:
+        path, item = pending.pop()
+        yield path.lstrip("."), item
+        if id(item) in seen:
+            continue
+        parts = parts_of(item)
+        if parts is None and not pytree.tree_is_leaf(item):
+            parts = dict(enumerate(pytree.tree_leaves(item)))
+        if parts:
+            seen[id(item)] = item
+            names = (key if isinstance(key, (str, int)) else i for i, key in enumerate(parts))
+            inner = [(f"{path}.{n}", part) for n, part in zip(names, parts.values(), strict=True)]
+            pending += reversed(inner)
 
-    def open_one(leaf: Any) -> Any:
-        inside = {} if isinstance(leaf, Tensor) else tensors_inside(leaf)
-        if inside:
-            opened.add(type(leaf).__name__)
-        return inside or leaf
 
-    flat, spec = pytree.tree_flatten(result)
-    replaced = [open_one(leaf) for leaf in flat]
-    untouched = all(a is b for a, b in zip(flat, replaced, strict=True))
-    return result if untouched else pytree.tree_unflatten(replaced, spec)
+def tensors_inside(value: Any) -> dict[str, Tensor]:
+    return {path: item for path, item in walk(value) if isinstance(item, Tensor)}
 
 
-def copy_arguments(arguments: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return copy_tensor(leaf)
-        inside = tensors_inside(leaf).values()
-        return copy.deepcopy(leaf, {id(t): copy_tensor(t) for t in inside}) if inside else leaf
+def copy_arguments(value: Any, new_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """A copy with other tensors. What the value holds twice, the copy holds twice."""
+    made: dict[int, Any] = {}
 
-    return pytree.tree_map(copy_leaf, arguments)
+    def rebuild(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return new_tensor(item)
+        if id(item) in made:
+            return made[id(item)]
+        parts = parts_of(item)
+        if parts is None or type(item).__module__.startswith("torch.fx"):
+            return item if pytree.tree_is_leaf(item) else pytree.tree_map(rebuild, item)
+        if isinstance(item, tuple):
+            return getattr(type(item), "_make", type(item))([rebuild(part) for part in item])
+        new = made[id(item)] = copy.copy(item)
+        if new is not item:  # Or it is a singleton.
+            set_parts(new, {key: rebuild(part) for key, part in parts.items()})
+        return new
+
+    return rebuild(value)
+
+
+def opened(value: Any) -> Any:
+    """A pytree in which each object is a dict of its tensors, by path."""
+    return pytree.tree_map(lambda leaf: tensors_inside(leaf) if is_object(leaf) else leaf, value)
+
+
+def closed(tree: Any, like: Any) -> Any:
+    """The inverse of `opened`: objects like those of `like`, around the tensors of `tree`."""
+    leaves, spec = pytree.tree_flatten(like)
+    if not any(map(is_object, leaves)):
+        return tree
+    given = spec.flatten_up_to(tree)
+    pairs = [pair for pair in zip(leaves, given, strict=True) if is_object(pair[0])]
+    new = {id(t): inside[path] for old, inside in pairs for path, t in tensors_inside(old).items()}
+    objects = iter(copy_arguments([old for old, _ in pairs], lambda tensor: new[id(tensor)]))
+    filled = [next(objects) if is_object(a) else b for a, b in zip(leaves, given, strict=True)]
+    return pytree.tree_unflatten(filled, spec)

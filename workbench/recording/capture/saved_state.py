@@ -6,34 +6,98 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench import _torch
 from workbench.graph.modules import named_tensors
+from workbench.recording.capture.objects import parts_of, set_parts
 from workbench.tensors.storage import Copier, same_bytes, whole_storage
 from workbench.tensors.values import is_plain, storage_id
+
+
+class Attributes:
+    """The contents of every module, container and object that can be reached from some roots."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Any, Any]] = {}
+
+    def save(self, root: Any) -> list[Tensor]:
+        """Returns the tensors that were found. What was saved before stays as it was then."""
+        pending, tensors, seen = [root], [], set[int]()
+        while pending:
+            item = pending.pop()
+            item = vars(item) if isinstance(item, nn.Module) else item
+            if isinstance(item, Tensor):
+                tensors.append(item)
+            elif id(item) in self._saved or id(item) in seen:
+                continue
+            elif isinstance(item, torch.Generator):
+                self._saved[id(item)] = item, item.get_state()
+            elif isinstance(item, set):
+                self._saved[id(item)] = item, set(item)
+            elif (parts := parts_of(item)) is not None:
+                pending += parts.values()
+                if isinstance(item, tuple):
+                    seen.add(id(item))
+                else:
+                    self._saved[id(item)] = item, parts
+        return tensors
+
+    def restore(self) -> None:
+        for holder, content in self._saved.values():
+            if isinstance(holder, torch.Generator):
+                holder.set_state(content)
+            elif isinstance(holder, set):
+                holder.intersection_update(content)
+                holder.update(content)
+            elif not _same_parts(parts_of(holder) or {}, content):
+                set_parts(holder, content)
+
+
+def _same_parts(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+    pairs = zip(a.items(), b.items(), strict=False)
+    return len(a) == len(b) and all(
+        x is y and (k is m or (isinstance(k, (str, int)) and k == m)) for (k, x), (m, y) in pairs
+    )
 
 
 class SavedState:
     """A model's state as it was first seen: the one real copy of the weights, which stages share.
 
     Copy-on-write cannot share memory with the user's tensors: mapped files do not allow it.
+    `earlier` is the same model's, and lends its copies of all that has not changed since.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, earlier: "SavedState | None" = None) -> None:
         self._model = model
+        self._earlier = earlier._copier.storages if earlier else {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._copier = Copier(Tensor.clone)
+        self._copier: Copier = Copier(self._copy_storage)
         self._stand_ins: set[int] = set()  # Storages of ours that export was shown.
-        self._watched: dict[int, tuple[Tensor, Tensor]] = {}
+        self._watched: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}
+        self._attributes = Attributes()
         for tensor in named_tensors(model).values():
+            self.keep(tensor)
+        self.watch(model)
+
+    def _copy_storage(self, data: Tensor) -> Tensor:
+        _, known = self._earlier.get(storage_id(data), (None, None))
+        return known if known is not None and same_bytes(data, known) else data.clone()
+
+    def watch(self, holder: Any) -> None:
+        """Make what an object holds part of the state."""
+        for tensor in filter(is_plain, self._attributes.save(holder)):
             self.keep(tensor)
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """A tensor's value as first seen. From now on, writes to it are undone."""
+        """A tensor's value as first seen. From now on, writes to it and its `.grad` are undone."""
         if storage_id(tensor) in self._stand_ins:
             return tensor
         if id(tensor) not in self._watched:
-            self._watched[id(tensor)] = tensor, tensor.data
+            grad = tensor.grad if tensor.is_leaf else None
+            self._watched[id(tensor)] = tensor, tensor.data, grad
+            if grad is not None:
+                self.keep(grad)
         return self._copier(tensor)
 
     def keep_any(self, value: Any) -> Any:
@@ -61,23 +125,22 @@ class SavedState:
 
     @contextlib.contextmanager
     def attributes_restored(self) -> Iterator[None]:
-        saved: dict[int, tuple[Any, Any]] = {}
-        _save(self._model, saved)
+        attributes = Attributes()
+        attributes.save(self._model)
+
+        def save_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            for tensor in filter(is_plain, attributes.save(optimizer)):
+                self.keep(tensor)
+
         try:
-            yield
+            with register_optimizer_step_pre_hook(save_optimizer):
+                yield
         finally:
-            for holder, content in saved.values():
-                if isinstance(holder, torch.Generator):
-                    holder.set_state(content)
-                elif isinstance(holder, list):
-                    holder[:] = content
-                else:
-                    holder.clear()
-                    holder.update(content)
+            attributes.restore()
 
     @contextlib.contextmanager
     def everything_restored(self) -> Iterator[None]:
-        watched = [tensor for tensor, _ in self._watched.values()]
+        watched = [tensor for tensor, *_ in self._watched.values()]
         # A model that was built in inference mode can write to its state only there.
         inference = any(tensor.is_inference() for tensor in watched)
         mode = torch.inference_mode() if inference else contextlib.nullcontext()
@@ -86,28 +149,20 @@ class SavedState:
                 yield
             finally:
                 self._restore_tensors()
-                for generator, state in self._generators:
-                    generator.set_state(state)
+
+    def restore(self) -> None:
+        """Put the model into this state."""
+        self._attributes.restore()
+        self._restore_tensors()
 
     def _restore_tensors(self) -> None:
-        for tensor, data in self._watched.values():
+        for tensor, data, grad in self._watched.values():
             if is_plain(tensor) and not tensor.is_meta and not tensor.is_set_to(data):
                 tensor.data = data
+            if tensor.is_leaf and tensor.grad is not grad:
+                tensor.grad = grad
         for live, saved in self._copier.storages.values():
             if not same_bytes(live, saved):
                 whole_storage(live)[: len(saved)].copy_(saved)
-
-
-def _save(value: Any, saved: dict[int, tuple[Any, Any]]) -> None:
-    if isinstance(value, nn.Module):
-        value = vars(value)
-    if id(value) in saved:
-        return
-    if isinstance(value, torch.Generator):
-        saved[id(value)] = value, value.get_state()
-    elif isinstance(value, (dict, list, set, tuple)):
-        is_dict = isinstance(value, dict)
-        if type(value).__module__ in ("builtins", "collections") and not isinstance(value, tuple):
-            saved[id(value)] = value, dict(value) if is_dict else list(value)
-        for item in value.values() if isinstance(value, dict) else value:
-            _save(item, saved)
+        for generator, state in self._generators:
+            generator.set_state(state)

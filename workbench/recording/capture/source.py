@@ -5,16 +5,20 @@ import inspect
 import os
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench.errors import WorkbenchError, summarize
+from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import quiet
+from workbench.recording.capture.objects import tensors_inside
 
 _SOURCES = "an nn.Module, a function, an ExportedProgram, a GraphModule or the path of a .pt2 file"
 
@@ -24,8 +28,13 @@ class FunctionModule(nn.Module):
 
     def __init__(self, function: Any) -> None:
         super().__init__()
-        for name, module in _modules_used_by(function).items():
-            self.add_module(f"{name}_" if hasattr(self, name) else name, module)
+        used = _used_by(function)
+        for name, module in used.items():
+            if isinstance(module, nn.Module):
+                self.add_module(f"{name}_" if hasattr(self, name) else name, module)
+        # An optimizer or a cache is state too, to be put back after each call.
+        held = {name: value for name, value in used.items() if tensors_inside(value)}
+        self._held = SimpleNamespace(**held)
         try:
             inspect.signature(function)
         except ValueError:  # A built-in such as torch.relu.
@@ -34,11 +43,11 @@ class FunctionModule(nn.Module):
             self.forward = functools.wraps(function)(lambda *a, **k: function(*a, **k))
 
 
-def _modules_used_by(function: Any) -> dict[str, nn.Module]:
+def _used_by(function: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if isinstance(function, functools.partial):
         found = {f"argument_{index}": arg for index, arg in enumerate(function.args)}
-        found |= function.keywords | _modules_used_by(function.func)
+        found |= function.keywords | _used_by(function.func)
     elif inspect.ismethod(function):
         found = {"model": function.__self__, **getattr(function.__self__, "__dict__", {})}
         found = {"model": function.__self__} if isinstance(found["model"], nn.Module) else found
@@ -47,7 +56,7 @@ def _modules_used_by(function: Any) -> dict[str, nn.Module]:
         found = {**variables.globals, **variables.nonlocals}
     elif hasattr(function, "__dict__"):
         found = dict(vars(function))
-    return {name: value for name, value in found.items() if isinstance(value, nn.Module)}
+    return found
 
 
 def resolve_model(model: object) -> nn.Module | ExportedProgram:
@@ -74,6 +83,18 @@ def resolve_model(model: object) -> nn.Module | ExportedProgram:
             "the model has lazy parameters without a shape", "call it once to initialise them"
         )
     return module
+
+
+def module_of(source: nn.Module | ExportedProgram) -> nn.Module:
+    if isinstance(source, (ExportedProgram, GraphModule)):
+        require_few_nodes(len(source.graph.nodes), "the graph")
+    with quiet():
+        return _torch.unlift(source) if isinstance(source, ExportedProgram) else source
+
+
+def is_taken_as_it_is(source: nn.Module | ExportedProgram, as_is: bool) -> bool:
+    """Whether a source is not traced. For a GraphModule, `as_is` decides."""
+    return isinstance(source, ExportedProgram) or (as_is and isinstance(source, GraphModule))
 
 
 def _load(path: Path) -> ExportedProgram:

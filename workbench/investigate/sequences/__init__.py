@@ -1,0 +1,1 @@
+"""Sequences of calls, with state carried from each to the next."""

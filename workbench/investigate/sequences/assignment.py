@@ -1,0 +1,125 @@
+"""Giving each call a graph. One that no graph takes, such as a prefill, gets its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from workbench.checks import plain
+from workbench.engine.pipeline import Pipeline
+from workbench.errors import WorkbenchError
+from workbench.execution.scenario import StatefulInputs
+from workbench.graph.run import Run, Slot, same_results
+from workbench.investigate.sequences.call_run import CallRun, RecordedCall
+from workbench.investigate.sequences.call_sequence import CallSequence, describe_call
+from workbench.recording.capture.capturer import Capturer
+from workbench.recording.capture.objects import copy_arguments
+from workbench.recording.capture.sequence import CallStart
+from workbench.results.probe import Probe
+from workbench.results.reasons import Reason
+from workbench.tensors.comparison import equal
+from workbench.tensors.storage import Copier
+
+MOST_GRAPHS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class TracedGraph:
+    """A graph, and the call that it was traced with."""
+
+    capturer: Capturer
+    pipeline: Pipeline
+    start: CallStart
+
+
+class Assignment:
+    """The graphs that a sequence needs, and each call's record. It moves the model's state about.
+
+    `trace` makes a graph of the first of some calls, with the sizes that vary among them left open.
+    """
+
+    def __init__(
+        self, trace: Callable[[Sequence[CallStart]], TracedGraph], given: TracedGraph | None
+    ) -> None:
+        self._trace, self._given = trace, given
+        self.graphs = [given] if given else []
+        self._calls: list[RecordedCall] = []
+        self._left: list[dict[Slot, Any]] = []  # What each call returned or wrote.
+
+    def sequence(self, starts: Sequence[CallStart], begin: Callable[[str], None]) -> CallSequence:
+        unchecked = []
+        for position, start in enumerate(starts):
+            begin(words := describe_call(position, len(starts)))
+            if any(self._take(graph, start, words) for graph in reversed(self.graphs)):
+                continue
+            if self.graphs and not self.graphs[0].capturer.is_traced:
+                raise WorkbenchError(
+                    f"the given graph does not take the inputs of {words}",
+                    "export it with `dynamic_shapes` that cover every call, or pass the module",
+                )
+            if len(self.graphs) == MOST_GRAPHS:
+                text = (
+                    f"{words} and those after it did not run: they need over {MOST_GRAPHS} graphs"
+                )
+                unchecked.append(Reason("calls", text))
+                break
+            self.graphs.append(self._trace([s for s in starts[position:] if s.form == start.form]))
+            self._take(self.graphs[-1], start, words)
+        given = self._given.pipeline.steps[0] if self._given else None
+        return CallSequence(tuple(map(CallRun, self._calls)), given, tuple(unchecked))
+
+    def _take(self, graph: TracedGraph, start: CallStart, words: str) -> bool:
+        capturer, judge, trace = graph.capturer, graph.pipeline.judge, graph.pipeline.steps[0]
+        program, is_own = trace.program, start is graph.start
+        may_fit = start.form == graph.start.form or not capturer.is_traced
+        if not (is_own or (may_fit and capturer.accepts(program, start.arguments))):
+            return False
+        given = capturer.inputs(program, start.arguments)
+        with start.entered():
+            inputs = StatefulInputs(given.values, given.names, capturer.changed_tensors(program))
+            runner = judge.runner.but(calls=(inputs,), is_example=False)
+            runner = runner.on(runner.scenario.home) if runner.scenario.is_away else runner
+            run = runner.run(program)
+            eager = capturer.reference(program, run, start.arguments)
+        findings = []
+        if eager.run and not (run.crashes or eager.unchecked):
+            findings = plain.against_eager(
+                eager.run, program, run, runner, judge.tolerance
+            ).findings
+        # A recording holds for one run, and has the Python branches and numbers of that.
+        is_same = eager.run is None or eager.unchecked or same_results(eager.run, run)
+        if capturer.recorded and (run.crashes or not is_same) and not is_own:
+            return False
+        args, kwargs = copy_arguments(start.arguments, Copier())
+        probe = Probe(words, "call", args, kwargs, inputs.values, call=len(self._calls))
+        sources = self._sources(run)
+        self._calls.append(RecordedCall(probe, trace, inputs, eager, tuple(findings), sources))
+        results = (eager.run or run).results
+        left = (slot for slot, r in run.results.items() if r.written or slot.kind == "output")
+        self._left.append({slot: results[slot].value for slot in left if slot in results})
+        return True
+
+    def _sources(self, run: Run) -> dict[Slot, tuple[int, Slot]]:
+        """Known by value, which also follows a tensor that the caller has detached or cloned."""
+        found = {}
+        for slot, result in run.results.items():
+            if slot.kind == "output" or not isinstance(result.initial, Tensor):
+                continue
+            candidates = (
+                (position, other)
+                for position, left in reversed(list(enumerate(self._left)))
+                for other in ([slot] * (slot in left) + _others(slot, left))
+                if _is_same(left[other], result.initial)
+            )
+            if source := next(candidates, None):
+                found[slot] = source
+        return found
+
+
+def _others(slot: Slot, left: dict[Slot, Any]) -> list[Slot]:
+    return [other for other in left if other.kind != "attribute"] if slot.kind == "input" else []
+
+
+def _is_same(value: Any, tensor: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.dtype == tensor.dtype and equal(value, tensor)
