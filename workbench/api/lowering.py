@@ -299,12 +299,15 @@ class Lowering:
         """A row for each other input that `probe` tried, and what came of it."""
         return data.probe_table(self._checked.tried_probes().rows())
 
+    @property
+    def calls(self) -> pd.DataFrame:
+        """A row for each of the `calls`, and what came of it. `on` shows one."""
+        return data.probe_table(self._checked.tried_calls().rows())
+
     def on(self, probe: Probe) -> "Lowering":
-        """These stages as they run on another input: a `finding.probe`, or one of `probes`."""
+        """These stages on another input: a `finding.probe`, or one of `probes` or `calls`."""
         with self._lock, working_conditions():
-            run = self._checked.tried_probes().run_of(probe)
-            checked = CheckedPipeline(run.whole(self._checked.pipeline.graphs))
-            return Lowering(checked, [], self._progress, self._settings)
+            return Lowering(self._checked.on(probe), [], self._progress, self._settings)
 
     def fixes(self, finding: Finding | None = None) -> Fixes:
         """The fixes that a rerun proves, the smallest first. By default, for the verdict."""

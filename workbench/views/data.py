@@ -29,6 +29,7 @@ def probe_table(rows: Sequence[Row]) -> pd.DataFrame:
 def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, Any]:
     stages, verdict = snapshot.stages, snapshot.verdict
     probes, gradients = (checked.probes, checked.gradients) if checked.is_complete else (None, None)
+    calls = checked.calls if checked.is_complete else None
     findings = sorted(snapshot.findings, key=lambda finding: finding.stage_index)
     return {
         "version": VERSION,
@@ -39,6 +40,7 @@ def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, A
         "pending": snapshot.pending,
         "disabled": snapshot.disabled,
         "probes": probes and [_probe(row) for row in probes.rows()],
+        "calls": calls and [_probe(row) for row in calls.rows()],
         "gradients": gradients and [r.step.name for r in gradients.results[1:] if r.compared],
         "report": text.report(snapshot),
         "environment": versions(torch.device(snapshot.device)),
@@ -49,6 +51,8 @@ def _finding(finding: Finding) -> dict[str, Any]:
     own = {name: getattr(finding, name) for name in _FINDING_FIELDS}
     return own | {
         "sites": list(finding.sites),
+        "call": finding.call,
+        "ranks": list(finding.ranks),
         "input": finding.probe and finding.probe.description,
     }
 
