@@ -3,7 +3,9 @@
 import importlib
 from types import ModuleType
 
+from workbench.api.comparing import compare
 from workbench.api.entry import debug, trace, unfinished
+from workbench.api.files.loading import load
 from workbench.api.fix import Fix
 from workbench.api.lowering import Lowering
 from workbench.api.recording import CompiledGraphs, Recording
@@ -35,10 +37,12 @@ __all__ = [
     "Stage",
     "WorkbenchError",
     "backend",
+    "compare",
     "debug",
     "debug_compile",
     "dispatch_table",
     "explain_view",
+    "load",
     "lossy",
     "quantization_passes",
     "run_as",

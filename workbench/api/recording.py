@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from workbench.api.files import saving
+from workbench.api.files.layout import SavedFile
 from workbench.api.lowering import Lowering
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
@@ -77,6 +79,15 @@ class Recording(list[Lowering]):
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write one file with the workbench of every lowering. It needs no kernel or network."""
         return self._overview().write(path, [lowering.to_html for lowering in self])
+
+    def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
+        """Write one file that `wb.load` opens. With `weights=False` it holds no tensor's data."""
+        from workbench.api.files.loading import in_this_process  # That module makes recordings.
+
+        local = map(in_this_process, self)
+        saved = tuple(saving.saved_lowering(each._checked, each._plan) for each in local)
+        titles = (*self.titles, *[""] * len(self))[: len(self)]
+        return saving.write(SavedFile(saved, titles, self.notes, self.unchecked), path, weights)
 
     def __repr__(self) -> str:
         return self._overview().text()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workbench import examples
 from workbench.api.entry import debug
-from workbench.cli import check
+from workbench.cli import check, sharing
 from workbench.errors import WorkbenchError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -62,6 +62,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.add_arguments(
         commands.add_parser("check", help="check a lowering, and exit with 1 if it has an error")
     )
+    sharing.add_open_arguments(commands.add_parser("open", help="show a .wb file in a browser"))
+    sharing.add_diff_arguments(
+        commands.add_parser("diff", help="name the first node at which two programs diverge")
+    )
     lab_parser = commands.add_parser(
         "lab",
         help="copy the notebooks to a folder and open them in JupyterLab",
@@ -88,6 +92,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return demo()
         if parsed.command == "check":
             return check.run(parsed)
+        if parsed.command == "open":
+            return sharing.run_open(parsed)
+        if parsed.command == "diff":
+            return sharing.run_diff(parsed)
         return lab(parsed.folder, [word for word in arguments[split:] if word != "--"])
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)

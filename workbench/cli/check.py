@@ -30,14 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gradients", action="store_true", help="also compare gradients")
     add("--isolate", action="store_true", help="survive a pass or kernel that kills its process")
     add("--timeout", type=float, metavar="SECONDS", help="with --isolate, when a call is a hang")
+    add_report_arguments(parser)
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--strict", action="store_true", help="also fail on warnings and on unchecked stages")
     add("--html", type=Path, metavar="FILE", help="write the workbench as one file")
     add("--json", type=Path, metavar="FILE", help="write lowering.to_dict()")
+    add("--save", type=Path, metavar="FILE", help="write a .wb file, for `workbench open`")
     add("--repro", type=Path, metavar="DIR", help="on an error, save a reduced repro there")
 
 
 def run(parsed: argparse.Namespace) -> int:
-    _require_places(parsed)
+    require_places(parsed)
     # Passes come first: their module may register operators that a .pt2 file needs.
     passes = load_object(parsed.passes) if parsed.passes else ()
     model, args, options = load_model(parsed.model)
@@ -46,6 +52,11 @@ def run(parsed: argparse.Namespace) -> int:
     lowering = debug(
         model, args, passes, **options | {k: v for k, v in flags.items() if is_given(v)}
     )
+    return report(lowering, parsed)
+
+
+def report(lowering: Lowering, parsed: argparse.Namespace) -> int:
+    """Print the result, write the files that were asked for, and give the exit status."""
     print(lowering, flush=True)
     objection = objection_to(lowering, parsed.strict)
     if objection and not lowering.verdict:
@@ -54,6 +65,8 @@ def run(parsed: argparse.Namespace) -> int:
         print(f"wrote {lowering.to_html(parsed.html)}")
     if parsed.json:
         _write_json(parsed.json, lowering.to_dict())
+    if parsed.save:
+        print(f"wrote {lowering.save(parsed.save)}")
     if parsed.repro and lowering.verdict:
         _save_repro(lowering, parsed.repro)
     return 1 if objection else 0
@@ -64,11 +77,11 @@ def is_given(flag: object) -> bool:
     return flag is not None and flag is not False
 
 
-def _require_places(parsed: argparse.Namespace) -> None:
+def require_places(parsed: argparse.Namespace) -> None:
     """Refuse now, not after minutes of work."""
     if parsed.repro:
         require_room(parsed.repro)
-    for path in filter(None, (parsed.html, parsed.json)):
+    for path in filter(None, (parsed.html, parsed.json, parsed.save)):
         if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
             raise WorkbenchError(f"cannot write {path}", "name a file in a folder that exists")
 

@@ -28,7 +28,7 @@ def load_object(reference: str) -> Any:
         raise WorkbenchError(
             f"`{reference}` names no object", "write it as module:name, or as file.py:name"
         )
-    found: Any = _import(home)
+    found: Any = import_module(home)
     for name in path.split("."):
         if not hasattr(found, name):
             raise unknown_name(f"object in `{home}`", name, dir(found), "the module")
@@ -36,7 +36,7 @@ def load_object(reference: str) -> Any:
     return found
 
 
-def _import(home: str) -> ModuleType:
+def import_module(home: str) -> ModuleType:
     file = Path(home).expanduser().resolve() if home.endswith(".py") else None
     if file and not file.is_file():
         raise WorkbenchError(f"there is no file at {home}", "give its path from this folder")

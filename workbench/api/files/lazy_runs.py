@@ -80,7 +80,7 @@ class LazyRuns:
             lineage = lineage_between(self.stages, start, end)
             return self._judge.runner.run(stage.program, previous, lineage)
         steps = {name: NodeRun() for name in stage.program.nodes}
-        if stage.program is self.stages[start].program:
+        if self.stages[end - 1].run is previous:
             given = (
                 n for n, node in stage.program.nodes.items() if node.op not in (*CALLS, "output")
             )

@@ -1,6 +1,7 @@
 """`load`: from a file to a lowering or a recording. Nothing runs until a value is asked for."""
 
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -74,6 +75,14 @@ def load(
         return Recording(zip(saved.titles, lowerings, strict=True), saved.notes, saved.unchecked)
 
 
+def in_this_process(lowering: Lowering) -> Lowering:
+    """An isolated lowering has its graphs in its child, and a file brings them here."""
+    if issubclass(type(lowering), Lowering):  # A proxy only claims to be one.
+        return lowering
+    with tempfile.TemporaryDirectory() as folder:
+        return load(lowering.save(os.path.join(folder, "isolated.wb")))
+
+
 def _scenario(saved: Scenario, device: Any, has_tensors: bool) -> Scenario:
     # Whatever a file's graphs do, they must not end this process's use of its GPU.
     saved = replace(saved, rehearses=True)
@@ -137,9 +146,8 @@ def _limits(stage: JudgedStage, of_file: Sequence[str]) -> Iterator[str]:
             module = body.attributes.get(name)
             target = module.function if isinstance(module, UnavailableModule) else node.target
             as_aten |= isinstance(target, DialectOperator)
-            for item in (target, *node.args):
-                if isinstance(item, Unavailable):
-                    missing[item.why][str(item)] = None
+            if isinstance(target, Unavailable):
+                missing[target.why][str(target)] = None
     for why, names in missing.items():
         each = "each of " * (len(names) > 1)
         yield f"some values cannot be computed here: {each}{listed(names)} {why}"

@@ -58,11 +58,12 @@ def with_recorded_result(subgraph: Subgraph, changes: Changes) -> Subgraph | Non
 def _splits_a_rewrite(inside: set[str], changes: Changes) -> bool:
     """A node that absorbed others differs from its old self alone, even if the pass is right."""
     before, lineage = changes.before.program, changes.lineage
+    gone = set(changes.removed).difference(*lineage.counterparts.values())
     for new, olds in lineage.counterparts.items():
         if changes.is_edited(new) and not inside.isdisjoint(olds):
             absorbed = [old for old in olds if before.nodes[old].op in CALLS]
             users = (user.name for old in olds for user in before.nodes[old].users)
-            absorbed += filter(changes.removed.__contains__, users) if new in lineage.same else ()
+            absorbed += filter(gone.__contains__, users) if new in lineage.same else ()
             if not inside.issuperset(absorbed):
                 return True
     return False

@@ -287,6 +287,9 @@ class GraphReader:
             return
         if objects:
             node.target = self._unavailable(op_name(node), f"takes {objects[0]}, which is not data")
+        elif missing := [a for a in leaves([args, kwargs]) if isinstance(a, Unavailable)]:
+            why = f"takes `{missing[0]}`, which {missing[0].why}"
+            node.target = self._unavailable(op_name(node), why, row["target"])
         elif "override" in row and override_of(node) is None:
             why = f"has an override that is not in force here: {row['override']}"
             node.target = self._unavailable(op_name(node), why, row["target"])
