@@ -22,6 +22,7 @@ from workbench.investigate.sequences.assignment import Assignment, TracedGraph
 from workbench.recording.capture.capturer import Capturer
 from workbench.recording.capture.dynamic_shapes import NotDynamic, resolve_shapes, varying_shapes
 from workbench.recording.capture.interface import Arguments
+from workbench.recording.capture.joint import label_joint
 from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.sequence import Calls, CallStart, record_calls
 from workbench.recording.capture.source import is_taken_as_it_is, module_of
@@ -121,6 +122,7 @@ class Tracing:
         scenario = Scenario((inputs,), home, target, device_is_asked_for=self.device is not None)
         runner = Runner(scenario, self.reuse)
         run = runner.run(step.program)
+        label_joint(step.program, run, runner)
         eager = capturer.reference(step.program, run)
         pipeline = Pipeline.start(step, runner, eager, self.tolerance, self.budget, run)
         pipeline, probes = pipeline.asking_home(), None

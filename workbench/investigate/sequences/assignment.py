@@ -81,7 +81,7 @@ class Assignment:
             runner = judge.runner.but(calls=(inputs,), is_example=False)
             runner = runner.on(runner.scenario.home) if runner.scenario.is_away else runner
             run = runner.run(program)
-            eager = capturer.reference(program, run, start.arguments)
+        eager = capturer.reference(program, run, start)
         findings = []
         if eager.run and not (run.crashes or eager.unchecked):
             findings = plain.against_eager(

@@ -33,7 +33,7 @@ from workbench.recording.capture.objects import (
     tensors_inside,
 )
 from workbench.recording.capture.saved_state import SavedState
-from workbench.recording.capture.sequence import settings_of
+from workbench.recording.capture.sequence import CallStart, settings_of
 from workbench.recording.capture.source import is_taken_as_it_is
 from workbench.recording.capture.training import TrainingStep, training_refused
 from workbench.recording.step import Eager, Policy, Step
@@ -225,22 +225,26 @@ class Capturer:
 
     # Running eagerly
 
-    def reference(self, program: Program, run: Run, arguments: Arguments | None = None) -> Eager:
-        """What the traced graph, which gave `run`, is to be held against."""
+    def reference(self, program: Program, run: Run, start: CallStart | None = None) -> Eager:
+        """What the traced graph, which gave `run` on the example or on a call, is held against."""
+
+        def again() -> Run:
+            with start.entered() if start else contextlib.nullcontext():
+                return self.run_eager(program, start and start.arguments)
+
         errors = [run.steps[name].error for name in run.crashes]
         # A graph that kills its process at a node would kill it again as a model, and tell less.
         if any(error and error.is_fatal for error in errors) or (self._is_graph and not errors):
             return Eager()
         try:
-            eager = self.run_eager(program, arguments)
+            eager = again()
         except Rejected:
             if self.device.type != "meta":
                 raise
             return Eager(notes=(_NO_DATA,))
-        again = partial(self.run_eager, program, arguments)
         if not (errors or same_results(eager, run) or same_results(eager, again())):
             return Eager(eager, unchecked=(_VARIES,))
-        return Eager(eager, unchecked=() if arguments else self._untraced_state(program, eager))
+        return Eager(eager, unchecked=() if start else self._untraced_state(program, eager))
 
     def _untraced_state(self, program: Program, eager: Run) -> tuple[Reason, ...]:
         """Tracing takes a Python number for a constant, even one that each call changes."""
