@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,6 +36,14 @@ def summarize(error: BaseException, limit: int = 300) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def short_path(place: str) -> str:
+    """`path` or `path:line` with the file's name alone, or with the notebook cell that it holds."""
+    path = re.sub(r":\d+$", "", place)
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell.compile.format_code_name(path) if shell else None
+    return (" ".join(cell) if cell else os.path.basename(path)) + place[len(path) :]
+
+
 class Fatal(Exception):
     """An error raised in place of a call that is known to kill its process, or to hang."""
 
@@ -52,7 +61,7 @@ class TracebackLine(NamedTuple):
     code: str
 
     def __str__(self) -> str:
-        place = f"in {self.function}, {os.path.basename(self.path)}:{self.line}"
+        place = f"in {self.function}, {short_path(self.path)}:{self.line}"
         return f"{place}: {self.code}" if self.code else place
 
 

@@ -1,12 +1,11 @@
 """A diagnostic, as data."""
 
 import hashlib
-import os
 import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
 
-from workbench.errors import Raised
+from workbench.errors import Raised, short_path
 from workbench.graph.run import Slot
 from workbench.results.probe import Probe
 
@@ -87,7 +86,7 @@ class Finding:
 
     def __str__(self) -> str:
         lines = self.cause.splitlines()
-        place = [f"at {os.path.basename(self.source)}"] if self.source else []
+        place = [f"at {short_path(self.source)}"] if self.source else []
         place += [f"in {self.module}"] if self.module else []
         lines += [", ".join(place)] if place else []
         lines += [f"  {self.source_code}"] if self.source_code else []
