@@ -41,6 +41,22 @@ def gpt2(layers=2, attention="eager"):
     return transformers.GPT2Model(config).eval(), (_tokens(),)
 
 
+def llama():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        intermediate_size=64,
+        initializer_range=0.15,
+        use_cache=False,
+        attn_implementation="eager",
+    )
+    return transformers.LlamaModel(config).eval(), (_tokens(),)
+
+
 def resnet():
     import torchvision  # A GPU box may lack it.
 

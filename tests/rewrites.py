@@ -33,7 +33,16 @@ def square_to_mul(gm: GraphModule) -> GraphModule:
 def emit(before, op, *args, **kwargs):
     with before.graph.inserting_before(before):
         new = before.graph.call_function(op, args, kwargs)
-    new.meta["val"] = op(*torch.fx.map_arg(args, lambda a: a.meta["val"]), **kwargs)
+    modes = [getattr(source.meta["val"], "fake_mode", None) for source in new.all_input_nodes]
+
+    def value(source):  # make_fx gives each node a fake mode of its own.
+        val = source.meta["val"]
+        if modes[0] is None or getattr(val, "fake_mode", modes[0]) is modes[0]:
+            return val
+        with modes[0]:
+            return torch.empty_strided(val.shape, val.stride(), dtype=val.dtype)
+
+    new.meta["val"] = op(*torch.fx.map_arg(args, value), **kwargs)
     return new
 
 

@@ -110,7 +110,7 @@ def test_the_sign_of_a_zero():
         return torch.zeros_like(x).sub(x).reciprocal()
 
     finding = only_finding(model, torch.zeros(2), editing(aten.sub.Tensor, negate))
-    check(finding, "nonfinite", "reciprocal", "aten.neg.default")
+    check(finding, "nonfinite", "neg", "starts at `reciprocal`", "a zero's sign")
 
 
 def test_integers_too_large_for_a_float():

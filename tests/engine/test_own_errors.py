@@ -56,6 +56,7 @@ def test_in_a_probe(break_at, target):
     "target",
     [
         "execution.region.widen_tensor",
+        "execution.float64.widen_arguments",
         "execution.float64._prepared",
     ],
 )

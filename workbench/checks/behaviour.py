@@ -4,19 +4,27 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
 
+from workbench import _torch
 from workbench.checks.aliasing import aliasing_findings
 from workbench.checks.explain.edits import explain_edit
-from workbench.checks.explain.explanation import finding_at, listed
+from workbench.checks.explain.explanation import listed
 from workbench.checks.form import (
     form_findings,
     layout_symptoms,
     meta_layout_doubt,
-    output_count_line,
+    output_count,
+    structure_findings,
 )
+from workbench.checks.hooks import findings_with_hooks
 from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.locate.symptoms import paired_results, symptoms_in
 from workbench.checks.lossy import loss_report
-from workbench.checks.mutation import carried_state_findings, is_write_change, write_finding
+from workbench.checks.mutation import (
+    carried_state_findings,
+    faint_write_changes,
+    is_write_change,
+    write_finding,
+)
 from workbench.checks.values import value_findings
 from workbench.graph.changes import Changes
 from workbench.graph.run import Run, Slot
@@ -27,15 +35,21 @@ from workbench.tensors.snr import NoiseBound
 
 
 def compare_behaviour(pair: Pair) -> Report:
+    report = _compare_graphs(pair)
+    return replace(report, findings=findings_with_hooks(pair, report.findings))
+
+
+def _compare_graphs(pair: Pair) -> Report:
     before, after = pair.before_run, pair.after_run
-    counts = [len(run.outputs) + len(run.blocked) for run in (before, after)]
-    if counts[0] != counts[1]:
-        return Report([_output_count_finding(pair, *counts)], exact=False)
+    of_structure = [_explained(pair, f) for f in structure_findings(before, after, pair.after)]
+    if output_count(before) != output_count(after):
+        return Report(of_structure, exact=False)
     renamed = _renamed_attributes(pair)
     results = paired_results(before, after, renamed)
     results = {slot: both for slot, both in results.items() if not _is_scratch(pair, slot)}
     findings, numeric = [], []
-    for symptom in symptoms_in(results, pair.tolerance, has_formulas=True):
+    symptoms = symptoms_in(results, pair.tolerance, has_formulas=True)
+    for symptom in [*symptoms, *faint_write_changes(pair, results, symptoms)]:
         if is_write_change(symptom):
             crashed = after.crashes or before.crashes  # A node that crashed has not written.
             findings += [] if crashed else [write_finding(pair, symptom)]
@@ -61,7 +75,7 @@ def compare_behaviour(pair: Pair) -> Report:
         findings += carried_state_findings(pair, known)
     exact = all(equal(new.value, old.value) for new, old in results.values())
     unchecked = [*report.unchecked, *_not_compared(pair)]
-    return Report(one_per_cause(findings), unchecked, exact, report.loss)
+    return Report([*of_structure, *one_per_cause(findings)], unchecked, exact, report.loss)
 
 
 def _is_scratch(pair: Pair, slot: Slot) -> bool:
@@ -72,12 +86,19 @@ def _is_scratch(pair: Pair, slot: Slot) -> bool:
     return any(str(slot.key).startswith(f"{node.target}.") for node in called)
 
 
-def _output_count_finding(pair: Pair, before: int, after: int) -> Finding:
-    output = pair.after.output or ""
-    lines = [output_count_line(before, after)]
-    finding = finding_at("shape", pair.after, output, lines, explain_edit(pair, output))
-    slots = frozenset(Slot("output", index) for index in range(max(before, after)))
-    return replace(finding, slots=slots, help="return the same values as before, in the same order")
+def _explained(pair: Pair, of_structure: Finding) -> Finding:
+    specs = [_torch.call_specs(program.module.graph) for program in (pair.before, pair.after)]
+    if specs[0] and not specs[1]:
+        remedy = "the new Graph has no pytree codegen: give it the old one's with graph.set_codegen"
+        return replace(of_structure, help=remedy)
+    why = explain_edit(pair, pair.after.output or "")
+    return replace(
+        of_structure,
+        cause="\n".join([of_structure.cause, *why.lines]),
+        related=tuple(why.related),
+        removed=tuple(why.removed),
+        help="return the same values as before, in the same order and containers",
+    )
 
 
 def _renamed_attributes(pair: Pair) -> dict[str, str]:

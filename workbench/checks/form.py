@@ -1,5 +1,6 @@
 """Findings of an output's shape, dtype or strides."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -9,12 +10,15 @@ from torch import Tensor
 
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at, inside_body
+from workbench.checks.locate.blame import behind_getitem
 from workbench.checks.locate.pair import Pair
 from workbench.checks.locate.symptoms import Symptom, paired_results, symptoms_in
-from workbench.graph.run import Result, Slot
-from workbench.results.finding import Finding
+from workbench.graph.program import Program
+from workbench.graph.run import Result, Run, Slot
+from workbench.results.finding import Finding, Severity
 from workbench.tensors.values import aspect, is_plain, show_aspect
 
+_DICT_CLASS = re.compile(r"\w+(?=\{)")
 _FORMATS = {
     "contiguous": torch.contiguous_format,
     "channels_last": torch.channels_last,
@@ -77,7 +81,7 @@ def form_findings(pair: Pair, symptom: Symptom) -> list[Finding]:
         is_new = pair.differs(producer, name) is not False and pair.after.calls[producer].inputs
         roots = [producer if is_new else pair.after.output or producer]
     groups: dict[Hashable, list[str]] = defaultdict(list)
-    for root in roots:
+    for root in dict.fromkeys(behind_getitem(pair, root) for root in roots):
         groups[explain(pair, root).pattern].append(root)
     findings = []
     for first, *others in groups.values():
@@ -108,6 +112,29 @@ def _in_body(pair: Pair, name: str, symptom: Symptom) -> Finding | None:
                 finding = replace(found[0], cause=f"inside `{path}`, {found[0].cause}")
                 return inside_body(finding, path, pair.lineage.bodies[path][0])
     return None
+
+
+def output_count(run: Run) -> int:
+    return len(run.outputs) + len(run.blocked)
+
+
+def structure_findings(before: Run, after: Run, program: Program) -> list[Finding]:
+    """For an output with other containers, other keys or another number of values."""
+    now, was = after.structure, before.structure
+    severity: Severity = "error"
+    if output_count(before) != output_count(after):
+        line = output_count_line(output_count(before), output_count(after))
+    elif now is None or was is None or now == was:
+        return []
+    else:
+        shown = ["one bare value" if each == "_" else f"{each:.120}" for each in (now, was)]
+        line = f"the graph returns {shown[0]}; it returned {shown[1]}"
+        if _DICT_CLASS.sub("", now) == _DICT_CLASS.sub("", was):
+            line, severity = f"{line}\nthe keys are the same, and the class is not", "warning"
+    slots = frozenset([*before.outputs, *before.blocked, *after.outputs, *after.blocked])
+    finding = finding_at("shape", program, program.output, [line])
+    slots = slots if severity == "error" else frozenset()
+    return [replace(finding, severity=severity, slots=slots, detail="structure")]
 
 
 def output_count_line(before: int, after: int) -> str:

@@ -1,5 +1,6 @@
 """Findings of writes to inputs and buffers that appear or vanish."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from workbench.checks.explain.edits import explain_edit
@@ -7,11 +8,14 @@ from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.checks.locate.pair import Pair
 from workbench.checks.locate.symptoms import Symptom, describe_gap, paired_results, symptoms_in
 from workbench.checks.operators import undeclared_write
+from workbench.checks.rounding import region_of
+from workbench.execution.region import Float64Reference
 from workbench.graph.changes import show_call
-from workbench.graph.run import Result, Slot
+from workbench.graph.program import Program
+from workbench.graph.run import Result, Run, Slot
 from workbench.results.finding import Finding
-from workbench.tensors.comparison import equal
-from workbench.tensors.values import storage_id, tensors_in
+from workbench.tensors.comparison import equal, has_data
+from workbench.tensors.values import epsilon, is_inexact, storage_id, tensors_in
 
 
 def is_write_change(symptom: Symptom) -> bool:
@@ -19,9 +23,40 @@ def is_write_change(symptom: Symptom) -> bool:
     return symptom.slot.kind != "output" and symptom.new.written != symptom.old.written
 
 
+def faint_write_changes(
+    pair: Pair, results: Mapping[Slot, tuple[Result, Result]], known: list[Symptom]
+) -> list[Symptom]:
+    """Writes that came or went, with an update too small to show. It would over many calls."""
+    found, slots = [], {symptom.slot for symptom in known}
+    for slot, (new, old) in results.items():
+        symptom = Symptom("values", slot, new, old)
+        if slot not in slots and is_write_change(symptom):
+            side = (pair.after, pair.after_run) if new.written else (pair.before, pair.before_run)
+            if _updates(pair, *side, new if new.written else old):
+                found.append(symptom)
+    return found
+
+
+def _updates(pair: Pair, program: Program, run: Run, result: Result) -> bool:
+    """Whether a write changes the state, or would but for rounding. `x.mul_(1)` does not."""
+    if not equal(result.value, result.initial):
+        return True
+    region = region_of(pair.runner.placement.program(program), run, result)
+    if region is None or not (is_inexact(result.value) and has_data(result.value)):
+        return False
+    exact = Float64Reference(region, None, epsilon(result.value.dtype), pair.runner.scenario).value
+    return not equal(exact, result.initial)
+
+
 def write_finding(pair: Pair, symptom: Symptom) -> Finding:
     finding = _new_write(pair, symptom) if symptom.new.written else _lost_write(pair, symptom)
     return replace(finding, slots=frozenset([symptom.slot]))
+
+
+def _gap(symptom: Symptom) -> str:
+    if equal(symptom.new.value, symptom.old.value):
+        return "differs by less than its rounding, on these inputs"
+    return describe_gap(symptom.new.value, symptom.old.value)
 
 
 def _first_writer(pair: Pair, result: Result) -> str:
@@ -37,7 +72,8 @@ def _new_write(pair: Pair, symptom: Symptom) -> Finding:
     written = pair.after_run.steps[name].wrote
     through = [i for i in written if pair.after.nodes[i].op not in ("placeholder", "get_attr")]
     way = f", through its alias `{through[0]}`" if through else ""
-    lines = [symptom.describe(), f"`{name}` writes to {label}{way}; nothing did before"]
+    lines = [f"after the call, {label} {_gap(symptom)}"]
+    lines.append(f"`{name}` writes to {label}{way}; nothing did before")
     why = explain_edit(pair, name)
     for source in through:
         why.extend(explain_edit(pair, source))
@@ -52,8 +88,7 @@ def _new_write(pair: Pair, symptom: Symptom) -> Finding:
 
 def _lost_write(pair: Pair, symptom: Symptom) -> Finding:
     writer, old = symptom.old.node or "", symptom.old
-    difference = describe_gap(symptom.new.value, old.value)
-    lines = [f"{old.label} is no longer updated; after a call it {difference}"]
+    lines = [f"{old.label} is no longer updated; after a call it {_gap(symptom)}"]
     lines += undeclared_write(pair.before.nodes[writer], pair.before_run.steps[writer]).lines
     for name, olds in pair.lineage.counterparts.items():
         if writer in olds and pair.changes.is_edited(name):

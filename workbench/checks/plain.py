@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from workbench.checks.aliasing import sharing_changes
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.form import describe_form, layout_symptoms, output_count_line
+from workbench.checks.form import describe_form, layout_symptoms, structure_findings
 from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import paired_results, symptoms_in
 from workbench.checks.rounding import beyond_rounding
@@ -21,9 +21,9 @@ def differences_from(
     plain: Run, program: Program, run: Run, scenario: Scenario, tolerance: Tolerance | None
 ) -> Report:
     """A plain call has no nodes to compare, so a finding names the one that gives the result."""
-    if len(plain.outputs) != len(run.outputs):
-        line = output_count_line(len(plain.outputs), len(run.outputs))
-        return Report([finding_at("shape", program, program.output, [line])])
+    of_structure = structure_findings(plain, run, program)
+    if any(finding.severity == "error" for finding in of_structure):
+        return Report(of_structure)
     results = paired_results(plain, run)
     symptoms, unchecked = symptoms_in(results, tolerance), list[Reason]()
     if tolerance is None:
@@ -45,10 +45,8 @@ def drift(eager: Run, run: Run) -> float | None:
     """How far the outputs are from eager's, relative to their magnitude."""
     if run.crashes or eager.outputs.keys() != run.outputs.keys():
         return None
-    gaps = [
-        relative_gap(result.value, eager.outputs[slot].value)
-        for slot, result in run.outputs.items()
-    ]
+    pairs = (pair for slot, pair in paired_results(eager, run).items() if slot.kind == "output")
+    gaps = [relative_gap(new.value, old.value) for new, old in pairs]
     return None if None in gaps else max(filter(None, gaps), default=0.0)
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from workbench.checks.explain.edits import explain, explain_or_look_back
+from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.checks.locate import chance
 from workbench.checks.locate.amplified import amplified_finding
+from workbench.checks.locate.blame import behind_getitem, overlooked_edit, past_relayout
 from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.locate.replay import Replay
 from workbench.checks.locate.symptoms import (
@@ -53,6 +54,7 @@ class _Search:
         self._pair, self._symptoms = pair, symptoms
         self._faults: dict[Hashable, _Fault] = {}
         self._pinned: set[str] = set()
+        self._blamed: dict[str, str] = {}  # For a node that differs first, the edited one.
         self._unchecked: list[Reason] = []
         self._gaps: list[Reason] = []  # Limits of a judgement that was made all the same.
         self._redrawn = False
@@ -92,15 +94,17 @@ class _Search:
         if name in self._pinned:
             return False
         self._pinned.add(name)
+        root, producers = name, [s.new.node for s in symptoms if s.new.node]
+        name = past_relayout(pair, replay, root, producers)
         if self._is_chance(name):
             return True
         pattern = self._pattern(name)
         if pattern in self._faults:
             self._faults[pattern].sites.append(name)
             return True
-        caused = [symptom for symptom in symptoms if name in starts[symptom.slot]]
+        caused = [symptom for symptom in symptoms if root in starts[symptom.slot]]
         fault = self._faults[pattern] = _Fault(self._finding(replay, name, caused), [name])
-        if name not in replay.diverged:
+        if name not in replay.diverged or name != root:
             return False
         # Try all sites at once. Where the pass also makes such an edit correctly and makes up for
         # it later, pinning that site breaks the result, and the sites are found one by one.
@@ -149,9 +153,17 @@ class _Search:
         if finding is None:
             local = describe_node(name, replay.run.steps[name].value, pair.old_value(name))
             lines = [] if name == first.new.node or name == pair.after.output else local
-            finding = finding_at(
-                first.kind, pair.after, name, lines, explain_or_look_back(pair, name)
-            )
+            blamed = behind_getitem(pair, name)
+            if not explain(pair, blamed).lines and (
+                edit := overlooked_edit(pair, replay.run, name)
+            ):
+                what = "in a zero's sign, its strides or its offset"
+                lines = [*local, f"`{edit}` has the old numbers, and differs {what}"]
+                blamed = edit
+            why = explain(pair, blamed)
+            why.related += [name] * (blamed != name)
+            finding = finding_at(first.kind, pair.after, blamed, lines, why)
+            self._blamed[name] = blamed
         cause = "\n".join(filter(None, [first.describe(), finding.cause]))
         slots = frozenset(symptom.slot for symptom in symptoms)
         return replace(finding, kind=first.kind, cause=cause, slots=slots)
@@ -172,9 +184,8 @@ class _Search:
     def _with_sites(self, fault: _Fault) -> Finding:
         if fault.finding.node not in self._pair.after.nodes:
             return fault.finding
-        return replace(
-            fault.finding, sites=tuple(dict.fromkeys([*fault.finding.sites, *fault.sites]))
-        )
+        sites = (self._blamed.get(s) or behind_getitem(self._pair, s) for s in fault.sites)
+        return replace(fault.finding, sites=tuple(dict.fromkeys([*fault.finding.sites, *sites])))
 
     def _faint_findings(self, replay: Replay) -> list[Finding]:
         """The results differ, and no single region is beyond rounding."""

@@ -13,7 +13,7 @@ from workbench.engine.faults import BEHAVIOUR, FaultTracker
 from workbench.engine.stage import JudgedStage, Stages, last_that_ran
 from workbench.execution.runner import Runner
 from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import lineage_between
+from workbench.graph.lineage import inherit_places, lineage_between
 from workbench.graph.matching import match_by_values
 from workbench.graph.run import Run
 from workbench.recording.step import Eager
@@ -71,7 +71,10 @@ class Comparison:
         lineage = lineage_between(self._stages, last.index, stage.index)
         run = self._runner.run(stage.program, last_run, lineage)
         if adjacent:
-            stage = replace(stage, lineage=match_by_values(stage.lineage, last_run, run))
+            sides = Side(last.program, last_run), Side(stage.program, run)
+            stage = replace(stage, lineage=match_by_values(stage.lineage, *sides))
+            if lineage.guessed:
+                inherit_places(stage.program, last.program, stage.lineage)
         self._stage = stage.with_run(run).but(drift=plain.drift(self._terms.baseline, run))
         pair = self._pair(last)
         blocked = {name for name, s in last_run.steps.items() if s.borrowed or not s.has_value}

@@ -90,7 +90,9 @@ class FaultTracker:
             if not any(is_fault(i)(finding) for i in known)
             and not any(_same_fault(f, finding) for f in found)
         ]
-        unclear = {slot for finding in unexplained for slot in finding.slots}
+        # Where values have come or gone, the rest could not be compared.
+        hiding = [finding for finding in lasting if finding.detail == "structure"]
+        unclear = {slot for finding in (*unexplained, *hiding) for slot in finding.slots}
         self.repair(
             i
             for i in known

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.crash import crashes_in
+from workbench.checks.drift import drift_note, unexplained_drift
 from workbench.checks.locate.pair import Pair
 from workbench.checks.malformed import malformed_findings
+from workbench.checks.opaque import opaque_work
 from workbench.checks.operators import registration_findings, unrun_notes, unrunnable_nodes
 from workbench.checks.raised import raised_finding
 from workbench.engine.backends.stage import BackendJudge
@@ -24,7 +26,7 @@ from workbench.graph.run import Run
 from workbench.recording.step import Eager, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.results.stage import Fault
+from workbench.results.stage import Fault, outcome_of
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.snr import NoiseBound
 
@@ -81,13 +83,13 @@ class Judge:
             )
             if stage.step.policy.is_repeatable and not metadata.describes_inputs(program, stale):
                 notes += ("the graph has no metadata for these inputs, so metadata is not checked",)
-        drift = plain.drift(self.baseline, run)
-        return stage.but(
+        distance = plain.drift(self.baseline, run)
+        return stage.doubted(*opaque_work(program)).but(
             faults=tuple(tracker.faults),
             notes=notes,
             stale=stale,
-            drift=drift,
-            exact=drift == 0,
+            drift=distance,
+            exact=distance == 0,
             check_seconds=time.perf_counter() - started,
         )
 
@@ -109,6 +111,7 @@ class Judge:
 
     def _judged(self, earlier: Stages, stage: JudgedStage) -> JudgedStage:
         step, tracker = stage.step, FaultTracker(earlier, stage)
+        tracker.add(step.warnings)
         if step.compiler is not None:
             bound = NoiseBound.across([step.policy.min_snr]) or self.tolerance
             stage = BackendJudge(earlier, step.compiler, self.runner, self.baseline, bound).judged(
@@ -120,6 +123,7 @@ class Judge:
             stage = stage.doubted(*reasons)
         else:
             stage = Comparison(earlier, stage, tracker, self).judged()
+            stage = stage.doubted(*opaque_work(step.program))
         return stage.but(faults=tuple(tracker.faults))
 
     def _obstacles(
@@ -163,7 +167,27 @@ class Judge:
             ).findings[:1]:
                 text = f"a plain run does not repeat the checked one: {finding.cause}"
                 stage = stage.doubted(Reason("plain_run", text))
-        return stage
+            with self.cache.in_use():
+                return self._held_against_eager([*stages[:-1], stage])
+
+    def _held_against_eager(self, stages: Stages) -> JudgedStage:
+        """Drift needs no word where a finding or a gap in some stage may account for it."""
+        first, last, results = stages[0], stages[-1], [stage.result for stage in stages]
+        is_open = any(fault.is_open and fault.finding.slots for fault in last.faults)
+        is_excused = any(stage.step.policy.excused for stage in stages)
+        if is_open or is_excused or outcome_of(results) != "ok" or not (first.run and last.run):
+            return last
+        bound = NoiseBound.across(stage.step.policy.min_snr for stage in stages if stage.changed)
+        if sum(not result.exact for result in results[1:]) > 1:
+            sides = first.program, first.run, last.run
+            try:
+                reasons = unexplained_drift(*sides, self.runner, bound or self.tolerance)
+            except OutOfMemory as error:
+                reasons = [memory_reason(error)]
+            if reasons:
+                return last.doubted(*reasons)
+        note = drift_note(last.result.drift, self.tolerance, bound is not None)
+        return last.but(notes=(*last.result.notes, *note))
 
     def _with_code_at_fault(self, stages: Stages, raised: Raised) -> JudgedStage:
         """Blame the first of the stages at the end whose generated code raises."""

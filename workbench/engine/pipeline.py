@@ -83,7 +83,12 @@ class Pipeline:
         return longer._with_home()
 
     def confirmed(self) -> "Pipeline":
-        last = self.judge.confirmed(self.judged)
+        """With a plain call of the last graph. If that disagrees, nothing reused is trusted."""
+        last, runner = self.judge.confirmed(self.judged), self.judge.runner
+        if runner.reuse and any(reason.kind == "plain_run" for reason in last.result.unchecked):
+            afresh = Runner(runner.scenario, False, runner.placement)
+            again = self.restarted(afresh, self.judge.eager).following(self)
+            return replace(self, judge=again.judge, judged=again.judged).confirmed()
         whole = replace(self, judged=(*self.judged[:-1], last))._with_home()
         is_covered = whole.home and len(whole.home.judged) == len(self.judged)
         return replace(whole, home=whole.home.confirmed()) if whole.home and is_covered else whole

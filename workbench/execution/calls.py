@@ -1,5 +1,6 @@
 """Calling one node, and overhearing the calls that it makes to its bodies."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from workbench import _torch
+from workbench._torch.batching import unbatched
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.randomness import RandomState
 from workbench.execution.scenario import Scenario, current_autocast
@@ -45,10 +46,6 @@ def bound_call(
     return partial(guarded, Site("node", op_name(node), node.name), (args, kwargs), call)
 
 
-def call_node(*arguments: Any) -> Any:
-    return bound_call(*arguments)()
-
-
 def overhear(
     body: nn.Module, names: list[str], device: torch.device, calls: list[BodyCall]
 ) -> None:
@@ -56,10 +53,13 @@ def overhear(
     forward = body.forward
 
     def noting_forward(*args: Any, **kwargs: Any) -> Any:
-        real = all(is_plain(t) and not _torch.is_wrapper(t) for t in tensors_in(args))
-        if real and not kwargs and len(args) == len(names) and len(calls) < MOST_BODY_CALLS:
-            inputs = Inputs(map_tensors(Copier(Tensor.clone), args), tuple(names))
-            calls.append(BodyCall(inputs, RandomState.current([device]), current_autocast()))
+        wanted = MOST_BODY_CALLS - len(calls) if not kwargs and len(args) == len(names) else 0
+        with unbatched(args) as samples:
+            for sample in itertools.islice(samples, wanted):
+                if all(map(is_plain, tensors_in(sample))):
+                    inputs = Inputs(map_tensors(Copier(Tensor.clone), sample), tuple(names))
+                    state = RandomState.current([device])
+                    calls.append(BodyCall(inputs, state, current_autocast()))
         return forward(*args, **kwargs)
 
     body.forward = noting_forward

@@ -14,7 +14,7 @@ from torch.fx import Node
 from workbench import _torch
 from workbench.errors import NotTried, Raised
 from workbench.execution import randomness
-from workbench.execution.calls import body_scenario, call_node, overhear
+from workbench.execution.calls import body_scenario, bound_call, overhear
 from workbench.execution.copy_on_write import CopyOnWrite
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.live_values import LiveValues
@@ -24,7 +24,7 @@ from workbench.graph.inputs import Inputs
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, Program
-from workbench.graph.run import BodyCall, NodeRun, Result, Run, Slot, output_labels
+from workbench.graph.run import BodyCall, NodeRun, Result, Run, Slot, output_labels, structure_of
 from workbench.tensors.nested import components
 from workbench.tensors.storage import Block, Copier, Pool, rebase
 from workbench.tensors.values import is_plain, map_tensors, storage_id, tensors_in
@@ -171,9 +171,9 @@ class Execution(Interpreter):
                 values[name] = self._private_copy(*modules, cow, heard)
             module = values.get(node.name)
         before = randomness.state_of(self._generators) if effects.may_draw else None
-        started = time.perf_counter()
+        call, started = bound_call(node, values.__getitem__, module), time.perf_counter()
         try:
-            value = call_node(node, values.__getitem__, module)
+            value = call()
         except Exception as error:
             is_excused = self._device.type == "meta" and needs_data(node, error)
             step.error = Raised.of(NotTried("cannot run without data") if is_excused else error)
@@ -183,7 +183,7 @@ class Execution(Interpreter):
         if effects.may_draw and randomness.state_of(self._generators) != before:
             step.drew_from = before
         for path, calls in heard.items():
-            step.bodies[path] = [self._run_body(path, call) for call in calls]
+            step.bodies[path] = [self._run_body(path, each) for each in calls]
         if step.error is not None:
             return
         if effects.uninitialised:
@@ -193,6 +193,7 @@ class Execution(Interpreter):
             cow.commit(node.name, self._memory, self._pool)
             value = map_tensors(cow.settle, value)
             step.wrote = tuple(name for name in held if cow.written.keys() & held[name])
+            step.written = tuple(self._memory.values[name] for name in step.wrote)
             step.blocks = tuple(cow.written.values())
         step.value, step.has_value = self._intern(value, step), True
         wrote = bool(cow and cow.written)
@@ -254,7 +255,8 @@ class Execution(Interpreter):
 
     def finish(self) -> Run:
         memory, results, blocked = self._memory, {}, set()
-        for index, (label, item) in enumerate(self._returned()):
+        flat, returned = self._returned()
+        for index, (label, item) in enumerate(zip(output_labels(returned), flat, strict=True)):
             slot = Slot("output", index)
             if not isinstance(item, Node):
                 results[slot] = Result(label, item)
@@ -268,18 +270,21 @@ class Execution(Interpreter):
             label = f"input `{self._inputs.names[int(slot.key)]}`" if is_input else f"`{slot.key}`"
             last = writers[-1] if writers else None
             results[slot] = Result(label, memory.values[slot], last, initial, bool(writers))
-        return Run(self.steps, results, frozenset(blocked)).with_outputs_flattened()
+        run = Run(self.steps, results, frozenset(blocked), structure=structure_of(returned))
+        return run.with_outputs_flattened()
 
-    def _returned(self) -> list[tuple[str, Any]]:
+    def _returned(self) -> tuple[list[Any], Any]:
+        """What the output node holds: flat, and in the containers that a caller gets it in."""
         output = self.program.nodes[self.program.output or ""]
         returned = output.args[0] if output.args else None
         flat = _torch.pytree.tree_leaves(returned)
         specs = _torch.call_specs(self.program.module.graph)
         if specs and specs[1] is not None and specs[1].num_leaves == len(flat):
             with contextlib.suppress(Exception):  # A user's class may reject stand-in leaves.
-                labels = output_labels(_torch.pytree.tree_unflatten(range(len(flat)), specs[1]))
-                return list(zip(labels, flat, strict=True))
-        return list(zip(output_labels(returned), flat, strict=True))
+                whole = _torch.pytree.tree_unflatten(range(len(flat)), specs[1])
+                if len(output_labels(whole)) == len(flat):
+                    return flat, whole
+        return flat, returned
 
 
 def _detached(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.execution.calls import call_node
+from workbench.execution.calls import bound_call
 from workbench.graph.effects import effects_of
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.tensors.storage import Copier, rebase, whole_storage
@@ -122,7 +122,7 @@ def _prepared(
     target = function if module is None else widen_module(module, on_cpu)
     is_wrapper = isinstance(node.target, _torch.HigherOrderOperator)  # Autocast keeps its dtype.
     rewrite = None if is_wrapper else partial(widen_arguments, on_cpu=on_cpu)
-    return partial(call_node, node, inputs.__getitem__, target, rewrite)
+    return bound_call(node, inputs.__getitem__, target, rewrite)
 
 
 def _by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

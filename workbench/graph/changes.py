@@ -20,6 +20,8 @@ ABSENT = "(absent)"
 
 @dataclass(frozen=True)
 class Field:
+    """One respect in which a node has changed."""
+
     kind: Literal["op", "argument", "input", "attribute", "override", "shape", "dtype", "strides"]
     name: str
     before: str
@@ -33,6 +35,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Change:
+    """A node that was added, removed or changed."""
+
     change: Literal["added", "removed", "changed"]
     node: str  # In the later graph, unless it was removed.
     op: str
@@ -46,6 +50,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Side:
+    """One of two graphs that are compared, with its run if it has one."""
+
     program: Program
     run: Run | None = None
 
@@ -86,6 +92,8 @@ def show_call(node: Node, rename: Callable[[str], str] = str) -> str:
 
 
 class _Bare(str):
+    """A name that prints without quotes."""
+
     __repr__ = str.__str__
 
 
@@ -258,13 +266,20 @@ def _holds_node(argument: Any) -> bool:
     return bool(found)
 
 
-def pattern_of(rewrite: list[Change], program: Program, before: Program) -> Hashable:
-    """Equal for rewrites that differ only in where they are. Sizes and constants may differ too."""
+def pattern_of(
+    rewrite: list[Change], program: Program, before: Program, with_values: bool = False
+) -> Hashable:
+    """Equal for rewrites that differ only in place and, unless `with_values`, in constants."""
 
     def shape_of(change: Change) -> tuple[str, ...]:
         node = (before if change.change == "removed" else program).nodes[change.node]
         edits = [f"{item.kind} {item.name}" for item in change.fields if item.is_edit]
         edits += [item.before for item in change.fields if item.kind == "op"]
+        if with_values:
+            edits += [f"{f.before} {f.after}" for f in change.fields if f.kind == "argument"]
+            is_whole = change.change != "changed" or any(f.kind == "op" for f in change.fields)
+            if is_whole and node.op != "get_attr":
+                edits.append(show_call(node, lambda _: "_").partition("(")[2])
         op = node.op if node.op in ("get_attr", "call_module") else change.op
         return change.change, op, *(edits or [item.kind for item in change.fields])
 

@@ -31,6 +31,11 @@ _BY_OPERATOR: dict[str, tuple[str, Callable[..., Any] | None]] = {
 }
 
 
+def is_delegate(attribute: Any) -> bool:
+    """Whether it is a subgraph that ExecuTorch has compiled for a backend."""
+    return all(hasattr(type(attribute), name) for name in ("processed_bytes", "original_module"))
+
+
 def is_stand_in(target: Any) -> bool:
     """Whether one of Inductor's lowering functions has been taught to run on tensors."""
     return hasattr(target, "replaced_nodes")

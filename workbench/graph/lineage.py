@@ -14,12 +14,13 @@ Names = dict[str, tuple[str, ...]]
 
 @dataclass
 class Lineage:
-    """Every mapping goes from a name in the later graph to names in the earlier one."""
+    """Which node became which. Each mapping goes from later names to earlier ones."""
 
     same: dict[str, str] = field(default_factory=dict)  # The same node, perhaps edited.
     counterparts: Names = field(default_factory=dict)  # Nodes whose value it stands for.
     origins: dict[str, str] = field(default_factory=dict)  # The node it was made for.
     bodies: dict[str, tuple[str, "Lineage"]] = field(default_factory=dict)
+    guessed: tuple[str, ...] = ()  # Nodes of which a retrace left no evidence.
 
     @classmethod
     def unchanged(cls, program: Program) -> "Lineage":

@@ -2,16 +2,18 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 
-from torch import Tensor
-
+from workbench.graph.changes import Side
+from workbench.graph.likeness import alike
 from workbench.graph.lineage import Evidence, Lineage
 from workbench.graph.program import CALLS, Program
-from workbench.graph.run import Run
 from workbench.graph.structure import match_by_structure
-from workbench.tensors.storage import Block, same_bytes
-from workbench.tensors.values import identity, is_plain
+from workbench.tensors.comparison import equal
+from workbench.tensors.values import identity
+
+_ALIKE = 0.1  # Of a tensor's spread. Unrelated tensors are about 1.4 apart.
 
 
 def match(before: Program, after: Program, evidence: Mapping[str, Evidence]) -> Lineage:
@@ -36,6 +38,8 @@ def _match(
 
 
 class _Matcher:
+    """The lineage of one graph, as it is being worked out."""
+
     def __init__(self, before: Program, after: Program, evidence: Evidence, path: str) -> None:
         self.before, self.after = before, after
         self.same: dict[str, str] = {}
@@ -75,8 +79,35 @@ class _Matcher:
         self._match_interface()
         self._match_replacements()
         self._match_stamps()
-        settled = {new for new, olds in self.stands_for.items() if olds} | self.origins.keys()
-        match_by_structure(self.before, self.after, self.same, self.taken, settled, self.pair)
+        open_ = [n for n in self.after.nodes if n == self.after.output or not self._is_settled(n)]
+        calls = [name for name, node in self.after.nodes.items() if node.op in CALLS]
+        is_retraced = self._kept.keys().isdisjoint(calls)
+        return replace(self._completed(), guessed=tuple(open_ if is_retraced else ()))
+
+    def rematched(self, first: Lineage, by_value: Mapping[str, str]) -> Lineage:
+        """Start again from what was more than a guess, with values as evidence."""
+        for new in self.after.nodes.keys() - set(first.guessed):
+            if new in first.same:
+                self.pair(new, first.same[new])
+            olds = first.counterparts.get(new, ())
+            self.stands_for[new] = [old for old in olds if old != first.same.get(new)]
+            self.origins.update({new: first.origins[new]} if new in first.origins else {})
+        self._match_interface()
+        for new, old in by_value.items():
+            self._stand_in(new, old)
+        inner = set(by_value)
+        for name in reversed(first.guessed):
+            users = [user.name for user in self.after.nodes[name].users]
+            if users and inner.issuperset(users):
+                inner.add(name)
+        return self._completed(inner)
+
+    def _is_settled(self, name: str) -> bool:
+        return bool(self._values_of(name)) or name in self.origins
+
+    def _completed(self, inner: Collection[str] = ()) -> Lineage:
+        known = {new: olds[0] for new, olds in self.stands_for.items() if olds} | self.same
+        match_by_structure(self.before, self.after, known, self.origins, inner, self.pair)
         self._match_by_users()
         self._match_insertions()
         counterparts = {name: self._counterparts(name) for name in self.after.nodes}
@@ -132,8 +163,17 @@ class _Matcher:
             if old is not None and self._same_op(name, old):
                 old_inputs = self.before.calls[old].inputs
                 if len(old_inputs) == len(new_inputs):
-                    return list(zip(new_inputs, old_inputs, strict=True))
+                    return self._aligned(new_inputs, old_inputs)
         return []
+
+    def _aligned(self, news: tuple[str, ...], olds: tuple[str, ...]) -> list[tuple[str, str]]:
+        """By position, unless two operands are known to have changed places."""
+
+        def known(order: tuple[str, ...]) -> int:
+            return sum(old in self._values_of(new) for new, old in zip(news, order, strict=True))
+
+        order = max((olds, olds[::-1]), key=known) if len(olds) == 2 else olds
+        return list(zip(news, order, strict=True))
 
     def _match_by_users(self) -> None:
         for name in reversed(self.after.nodes):
@@ -197,29 +237,36 @@ def _attribute_value(program: Program, name: str) -> Hashable:
     return identity(program.attributes[name])
 
 
-def match_by_values(lineage: Lineage, before: Run, after: Run) -> Lineage:
-    """Pair the nodes that are still without a counterpart if they computed the very same thing."""
-    claimed = {old for olds in lineage.counterparts.values() for old in olds}
-    unpaired = [name for name in after.steps if name not in lineage.counterparts]
-    old_blocks = _made_by(
-        before, [name for name in before.steps if name not in claimed and unpaired]
-    )
-    free = {(block.tensor.shape, block.fingerprint): name for name, block in old_blocks.items()}
-    found = {}
-    for new, block in _made_by(after, unpaired if free else []).items():
-        old = free.get((block.tensor.shape, block.fingerprint))
-        if old is not None and same_bytes(block.data, old_blocks[old].data):
-            found[new] = free.pop((block.tensor.shape, block.fingerprint))
-    if not found:
+def match_by_values(lineage: Lineage, before: Side, after: Side) -> Lineage:
+    """Put what the nodes computed ahead of guesses, and give equal values to those left over."""
+    if before.run is None or after.run is None:
         return lineage
-    counterparts = lineage.counterparts | {new: (old,) for new, old in found.items()}
-    return Lineage(lineage.same, counterparts, found | lineage.origins, lineage.bodies)
-
-
-def _made_by(run: Run, names: list[str]) -> dict[str, Block]:
-    values = {name: run.steps[name].value for name in names if run.steps[name].blocks}
-    return {
-        name: Block(value)
-        for name, value in values.items()
-        if isinstance(value, Tensor) and is_plain(value) and not value.is_meta
+    bodies = {
+        path: (old, match_by_values(inner, before.body(old), after.body(path)))
+        for path, (old, inner) in lineage.bodies.items()
     }
+    guessed = set(lineage.guessed)
+    sure = {new: olds for new, olds in lineage.counterparts.items() if new not in guessed}
+    claimed = {old for olds in sure.values() for old in olds}
+    news = _calls_besides(after.program, sure)
+    olds = _calls_besides(before.program, claimed) if news else []
+    matcher = _Matcher(before.program, after.program, Evidence(), "")
+    found = alike(before.run, olds, after.run, news, _ALIKE * bool(guessed), matcher._same_op)
+    if guessed:
+        # A retrace also hides that a node took over another's users, as in conv-bn folding.
+        taken = set(found.values())
+        olds, news = [old for old in olds if old not in taken], _calls_besides(after.program, news)
+        found |= alike(before.run, olds, after.run, news, _ALIKE, matcher._same_op)
+        lineage = matcher.rematched(lineage, found)
+    found = {
+        new: old
+        for new, old in found.items()
+        if new not in lineage.counterparts and equal(after.value(new), before.value(old))
+    }
+    counterparts = lineage.counterparts | {new: (old,) for new, old in found.items()}
+    return Lineage(lineage.same, counterparts, found | lineage.origins, bodies)
+
+
+def _calls_besides(program: Program, names: Collection[str]) -> list[str]:
+    known = set(names)
+    return [n for n, node in program.nodes.items() if node.op in CALLS and n not in known]

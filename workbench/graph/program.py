@@ -48,7 +48,7 @@ def call_of(node: Node) -> Call:
 
 
 class Program:
-    """`module` has its weights as attributes. `exported` is the same graph with a signature."""
+    """A graph with its weights as attributes. `exported` is the same graph with a signature."""
 
     def __init__(self, module: GraphModule, exported: ExportedProgram | None = None) -> None:
         self.module, self.exported = module, exported
@@ -64,6 +64,22 @@ class Program:
     @cached_property
     def overrides(self) -> dict[str, Override]:
         return {name: call.override for name, call in self.calls.items() if call.override}
+
+    @cached_property
+    def wrappers(self) -> dict[Hashable, str]:
+        """What a call of the module runs besides its graph, each with words for it."""
+        module, base = self.module, type(self.module).__mro__[1]
+        found = {
+            "the forward pre-hook": module._forward_pre_hooks.values(),
+            "the forward hook": module._forward_hooks.values(),
+            "the replacement for forward": filter(None, [vars(module).get("forward")]),
+            "the method": {base.__call__} - {GraphModule.__call__},
+        }
+        return {
+            (word, id(each)): f"{word} `{getattr(each, '__name__', type(each).__name__)}`"
+            for word, functions in found.items()
+            for each in functions
+        }
 
     @cached_property
     def order(self) -> dict[str, int]:
@@ -151,6 +167,8 @@ class Program:
         if not self.same_graph(other) or self.attributes.keys() != other.attributes.keys():
             return False
         if _torch.call_specs(self.module.graph) != _torch.call_specs(other.module.graph):
+            return False
+        if self.wrappers.keys() != other.wrappers.keys():
             return False
         return all(self.same_attribute(name, other, name) for name in self.attributes)
 

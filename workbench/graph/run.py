@@ -9,6 +9,7 @@ import torch
 
 from workbench._torch import pytree
 from workbench.errors import Raised
+from workbench.graph.allocations import Allocations, allocations_of
 from workbench.graph.inputs import Inputs
 from workbench.tensors.comparison import equal
 from workbench.tensors.nested import is_jagged
@@ -16,6 +17,7 @@ from workbench.tensors.storage import Block
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
 
 _CONTAINERS = (tuple, list, dict)
+_PLAIN_DICTS = ("builtins", "collections", "torch.fx")  # The modules that define them.
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class NodeRun:
     reusable: bool = False
     blocks: tuple[Block, ...] = ()  # Storages that the node made or wrote.
     wrote: tuple[str, ...] = ()  # Inputs that it wrote to.
+    written: tuple[Any, ...] = ()  # Those inputs afterwards.
     writers: tuple[str, ...] = ()  # In-place nodes whose writes it saw in its inputs.
     drew_from: int | None = None  # The generator state, if it drew random numbers.
     seconds: float = 0.0
@@ -46,6 +49,8 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """The value in one slot after a call."""
+
     label: str
     value: Any
     node: str | None = None  # The node that produced it, or last wrote to it.
@@ -64,12 +69,13 @@ class BodyCall:
 
 @dataclass
 class Run:
-    """A plain call, such as the eager model's, has results and no steps."""
+    """The values of one call of a graph. A plain call, such as eager's, has results alone."""
 
     steps: dict[str, NodeRun]
     results: dict[Slot, Result]
     blocked: frozenset[Slot] = frozenset()  # Results that a crash kept from being computed.
     body_call: BodyCall | None = None
+    structure: str | None = None  # The containers and keys of the output, where they are known.
     restore: Callable[["Run"], None] | None = field(default=None, repr=False, compare=False)
     outline: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -77,7 +83,8 @@ class Run:
         """Drop the values until they are read again. `outline` keeps their forms, without data."""
         steps = self.steps.items() if keeps_outline else ()
         self.outline = {name: map_tensors(_without_data, step.value) for name, step in steps}
-        _ = self.crashes, self.has_jagged  # Cached, since answering them needs the steps.
+        # Cached, since answering them needs the steps.
+        _ = self.crashes, self.has_jagged, keeps_outline and self.allocations
         for name in ("steps", "results", "outputs"):
             vars(self).pop(name, None)
 
@@ -100,6 +107,10 @@ class Run:
     @cached_property
     def outputs(self) -> dict[Slot, Result]:
         return {slot: result for slot, result in self.results.items() if slot.kind == "output"}
+
+    @cached_property
+    def allocations(self) -> Allocations:
+        return allocations_of(self.steps)
 
     @cached_property
     def has_jagged(self) -> bool:
@@ -147,6 +158,23 @@ def output_labels(output: Any) -> list[str]:
     return [f"output{path}" if path else "the output" for path in paths]
 
 
+def structure_of(output: Any) -> str:
+    """The containers and keys around an output's values. A list counts as a tuple, as in FX."""
+    children = pytree.tree_flatten_with_path(output, lambda item: item is not output)[0]
+    if [path for path, _ in children] == [()]:
+        return "_"
+    if isinstance(output, (tuple, list)) and not hasattr(output, "_fields"):
+        return (
+            f"({', '.join(structure_of(item) for _, item in children)}{',' * (len(output) == 1)})"
+        )
+    keys = (pytree.keystr(path).strip("[].") for path, _ in children)
+    items = [f"{key}: {structure_of(item)}" for key, (_, item) in zip(keys, children, strict=True)]
+    if isinstance(output, dict):
+        is_plain_dict = type(output).__module__.startswith(_PLAIN_DICTS)
+        return f"{'' if is_plain_dict else type(output).__name__}{{{', '.join(sorted(items))}}}"
+    return f"{type(output).__name__}({', '.join(items)})"
+
+
 def plain_run(
     output: Any,
     inputs: Inputs,
@@ -163,7 +191,7 @@ def plain_run(
     for path, after in final_state.items():
         before = state.get(path, after)
         results[Slot("attribute", path)] = Result(f"`{path}`", after, None, before, path in state)
-    return Run({}, results)
+    return Run({}, results, structure=structure_of(output))
 
 
 def same_results(a: Run, b: Run) -> bool:

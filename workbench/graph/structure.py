@@ -1,7 +1,7 @@
 """Matching nodes by their operator and their place in the graph, when a pass leaves no trace."""
 
 import heapq
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 
 from workbench.graph.program import CALLS, Program
 from workbench.tensors.values import aspect
@@ -12,43 +12,55 @@ _REACH = 64  # Nodes to look through for the other side of one rewritten region.
 def match_by_structure(
     before: Program,
     after: Program,
-    same: Mapping[str, str],
-    taken: Mapping[str, str],
+    known: dict[str, str],
     settled: Collection[str],
+    inner: Collection[str],
     pair: Callable[[str, str], None],
 ) -> None:
-    """Pair equal calls that hang from the same matched nodes. `pair` updates `same` and `taken`."""
-    free = {
-        _kind(before, name)
-        for name, node in before.nodes.items()
-        if name not in taken and node.op in CALLS
-    }
-    if not free:
+    """Pair calls of one operator that hang from the same `known` nodes, and add them to those.
+
+    `settled` nodes stay as they are. `inner` ones are steps of a rewrite whose result is known,
+    and are paired only if they read just what the old node read.
+    """
+    taken = set(known.values())
+    free = {_operator(before, name) for name in before.nodes if name not in taken}
+    if not any(_operator(after, name) in free for name in after.nodes if name not in known):
         return
     constant = constant_nodes(before)
     anchors: dict[str, frozenset[str]] = {}
+
+    def find(name: str) -> str | None:
+        inputs = after.calls[name].inputs
+        mapped = tuple(known.get(source) for source in inputs)
+        ranked = [
+            (before.calls[old].inputs != mapped, before.calls[old].literals != literals, at, old)
+            for literals in [after.calls[name].literals]
+            for at, old in enumerate(_below(before, anchors[name], taken, constant, bool(inputs)))
+            if _operator(before, old) == _operator(after, name)
+        ]
+        for is_rewired, is_edited, _, old in sorted(ranked):
+            if (is_edited and (is_rewired or not inputs)) or (is_rewired and name in inner):
+                continue
+            if _fits(before, old, after, name):
+                return old
+        return None
+
     for name, node in after.nodes.items():
-        if name not in same:
-            inputs = after.calls[name].inputs
-            reach = frozenset().union(*(anchors.get(source, ()) for source in inputs))
+        if name not in known:
+            reach = frozenset().union(*(anchors.get(i, ()) for i in after.calls[name].inputs))
             anchors[name] = frozenset(sorted(reach, key=before.order.__getitem__)[-_REACH:])
-            if node.op in CALLS and name not in settled and _kind(after, name) in free:
-                found = [
-                    old
-                    for old in _below(before, anchors[name], taken, constant, bool(inputs))
-                    if _kind(before, old) == _kind(after, name) and _fits(before, old, after, name)
-                ]
-                mapped = tuple(same.get(source) for source in inputs)
-                found.sort(key=lambda old: before.calls[old].inputs != mapped)
-                if found:
-                    pair(name, found[0])
-        if name in same:
-            anchors[name] = frozenset([same[name]])
+            is_open = node.op in CALLS and name not in settled and _operator(after, name) in free
+            if is_open and (old := find(name)):
+                pair(name, old)
+                known[name] = old
+                taken.add(old)
+        if name in known:
+            anchors[name] = frozenset([known[name]])
 
 
-def _kind(program: Program, name: str) -> Hashable:
+def _operator(program: Program, name: str) -> Hashable:
     node = program.nodes[name]
-    return node.op, str(node.target), program.calls[name].literals
+    return node.op, str(node.target)
 
 
 def _fits(before: Program, old: str, after: Program, new: str) -> bool:
@@ -72,7 +84,7 @@ def constant_nodes(program: Program) -> set[str]:
 def _below(
     program: Program,
     anchors: frozenset[str],
-    taken: Mapping[str, str],
+    taken: Collection[str],
     constant: set[str],
     has_inputs: bool,
 ) -> list[str]:

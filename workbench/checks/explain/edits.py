@@ -1,5 +1,7 @@
 """Saying in words what a pass did at a node."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +25,7 @@ from workbench.tensors.values import (
     tensors_in,
 )
 
-_MOST_LINES = 4
+_MOST_LINES = 6
 
 
 def explain(pair: Pair, name: str) -> Explanation:
@@ -32,16 +34,6 @@ def explain(pair: Pair, name: str) -> Explanation:
     for other in (_changed_attributes, _overwritten_inputs, _shifted_draws):
         why.extend(other(pair, name))
     return why if why.lines else _reshaped_inputs(pair, name)
-
-
-def explain_or_look_back(pair: Pair, name: str) -> Explanation:
-    """An input can look the same and not be: a zero has a sign, and a view has an offset."""
-    why = explain(pair, name)
-    edited = [i for i in pair.after.calls[name].inputs if pair.changes.is_edited(i)]
-    if why.lines or not edited:
-        return why
-    line = f"its input `{edited[0]}` compares equal to the old one, and was edited"
-    return Explanation([line], related=edited[:1]).extend(explain_edit(pair, edited[0]))
 
 
 def explain_edit(pair: Pair, name: str) -> Explanation:
@@ -71,27 +63,44 @@ def _replacement(pair: Pair, change: Change, rewrite: list[Change]) -> Explanati
     why = Explanation(related=[name for name in made if name != change.node])
     why.removed = [name for name in gone if name in pair.changes.removed]
     if not gone:
-        why.lines = ["the pass inserted", *_code("+", new_nodes)]
-        why.help = f"check what is inserted at `{change.node}`"
+        why.lines = ["the pass inserted", *_code("+", new_nodes, [change.node])]
         return why
-    why.lines = ["the pass rewrote", *_code("-", old_nodes), *_code("+", new_nodes)]
-    why.help = f"make the replacement compute what {op_name(old_nodes[-1])} does, or skip this case"
+    key = [change.node, *_with_other_numbers(new_nodes, old_nodes)]
+    old_key = [change.origin or "", *_with_other_numbers(old_nodes, new_nodes)]
+    why.lines = ["the pass rewrote", *_code("-", old_nodes, old_key), *_code("+", new_nodes, key)]
     kept = {identity(leaf) for node in new_nodes for leaf in leaves((node.args, node.kwargs))}
     for old in old_nodes:
-        for key, value in _options(old).items():
+        for name, value in _options(old).items():
             if not kept.issuperset(map(identity, leaves(value))):
-                option = f"{key}={show_argument(value)}"
+                option = f"{name}={show_argument(value)}"
                 why.lines.append(
                     f"`{old.name}` had {option}, which appears in none of the new nodes"
                 )
-                why.help = f"carry {option} over, or leave nodes that set `{key}` alone"
+                why.help = f"carry {option} over, or leave nodes that set `{name}` alone"
     return why
 
 
-def _code(sign: str, nodes: list[Node]) -> list[str]:
-    lines = [f"  {sign} {show_call(node)}" for node in nodes[-_MOST_LINES:]]
-    hidden = len(nodes) - len(lines)
-    return [f"  {sign} … {hidden} more", *lines] if hidden else lines
+def _with_other_numbers(nodes: list[Node], others: list[Node]) -> list[str]:
+    """The nodes that hold a number which none of the others has, real numbers first."""
+
+    def numbers(node: Node) -> set[float]:
+        return {x for x in (*node.args, *node.kwargs.values()) if type(x) in (int, float)}
+
+    theirs = set().union(*map(numbers, others))
+    own = {node.name: numbers(node) - theirs for node in nodes}
+    return sorted(filter(own.get, own), key=lambda n: all(type(x) is int for x in own[n]))
+
+
+def _code(sign: str, nodes: list[Node], key: Sequence[str] = ()) -> list[str]:
+    """A few lines of code, among them those of the `key` nodes."""
+    names = [node.name for node in nodes]
+    wanted = list(dict.fromkeys(name for name in (*key, *names[::-1]) if name in names))
+    shown = set(wanted[: _MOST_LINES + (len(names) == _MOST_LINES + 1)])
+    lines = []
+    for is_shown, group in itertools.groupby(nodes, lambda node: node.name in shown):
+        texts = list(map(show_call, group))
+        lines += texts if is_shown else [f"… {len(texts)} more"]
+    return [f"  {sign} {line}" for line in lines]
 
 
 def _options(node: Node) -> dict[str, Any]:
@@ -123,7 +132,11 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
         if item.kind == "argument":
             now = "is gone" if item.after == ABSENT else f"is now {item.after}"
             why.lines.append(f"{subject} was {item.before} and {now}")
-            why.help = why.help or f"restore {item.name}={item.before} at `{name}`"
+            if sum(other.is_edit for other in change.fields) == 1:  # Or another may be the fault.
+                was = f"restore {item.name}={item.before}"
+                why.help = (
+                    f"{f'leave {item.name} out' if item.before == ABSENT else was} at `{name}`"
+                )
         elif item.kind == "input":
             why.lines.append(_rewired_line(name, item))
         elif item.kind == "override":
@@ -144,8 +157,6 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
         if new not in pair.lineage.same and pair.after.nodes[new].op != "get_attr":
             why.lines.append(f"the pass added {show_call(pair.after.nodes[new])}")
             why.related.append(new)
-            why.help = why.help or f"check what is inserted at `{new}`"
-    why.help = why.help or f"check which node `{name}` should read"
     return why
 
 
@@ -206,9 +217,7 @@ def _changed_attributes(pair: Pair, name: str) -> Explanation:
         else:
             was = pair.counterparts(source)[0]
             why.lines.append(f"it reads `{node.target}`, which differs from `{was}` ({detail})")
-        why.extend(
-            Explanation([], ("attribute",), [source], [], f"check how `{node.target}` is made")
-        )
+        why.extend(Explanation([], ("attribute",), [source]))
     return why
 
 

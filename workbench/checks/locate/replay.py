@@ -74,7 +74,10 @@ class Replay:
         inherited = not self._tainted.isdisjoint(sources)
         self._age[name] = max((self._age[s] + 1 for s in sources if s in self._tainted), default=0)
         olds = pair.counterparts(name) if step.has_value else []
-        if olds and not self._match(name, step.value, olds, sources, is_call):
+        if olds and step.wrote and step.value is None:  # Its result is what it wrote.
+            if not self._match_writes(name, olds[0]):
+                self._tainted.add(name)
+        elif olds and not self._match(name, step.value, olds, sources, is_call):
             if is_call and not inherited and self._is_pinned(name):
                 self._pin(name)
             elif is_call:
@@ -105,6 +108,15 @@ class Replay:
                 return True
         self.diverged[name] = nearest
         return False
+
+    def _match_writes(self, name: str, old: str) -> bool:
+        new, was = self._execution.steps[name].written, self._pair.before_run.steps[old].written
+        pairs = zip(leaves(new), leaves(was), strict=True) if _comparable(new, was) else None
+        if pairs and all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs):
+            self._agree(name, old)
+        else:
+            self.diverged[name] = math.inf
+        return name in self.matched
 
     def _may_have_come_back(self, name: str, old: str, apart: float, sources: list[str]) -> bool:
         """A node that merely passes a difference on is not worth a float64 run.

@@ -70,12 +70,16 @@ def paired_results(
     `renamed` gives the new path of an old attribute.
     """
     pairs = {}
+    by_label = {result.label: result for result in after.outputs.values()}
+    has_keys = len(by_label) == len(after.outputs) and by_label.keys() == {
+        result.label for result in before.outputs.values()
+    }
     for slot, old in before.results.items():
         moved = Slot(slot.kind, (renamed or {}).get(str(slot.key), slot.key))
         new = after.results.get(moved if slot.kind == "attribute" else slot)
         if slot.kind == "output":
             if new is not None:
-                pairs[slot] = new, old
+                pairs[slot] = by_label[old.label] if has_keys else new, old
         elif old.written and (new is None or not new.written):
             pairs[slot] = Result(old.label, old.initial), old
         elif new is not None and new.written:

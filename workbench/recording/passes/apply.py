@@ -31,6 +31,7 @@ from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors
 
 _TYPES: dict[Form, type] = {"program": ExportedProgram, "graph": Graph}
+_GRAPH_ATTRIBUTES = ("exported_program", "graph_module")
 _ATEN_DIALECTS = ("ATEN", "TRAINING")
 
 
@@ -97,7 +98,7 @@ class PassCaller:
         watcher = Watcher(module_of(held), restamp=held is working.subject)
         given: Any = held if form == "program" else module_of(held)
         subject = held.graph if form == "graph" else given
-        call = partial(pass_, subject, held) if as_program else partial(pass_, subject)
+        call = partial(pass_, subject, held, earlier) if as_program else partial(pass_, subject)
         known = [
             r for r in referents(pass_.function) if isinstance(r, (GraphModule, ExportedProgram))
         ]
@@ -109,7 +110,7 @@ class PassCaller:
         except (Exception, SystemExit) as error:
             if other := _form_asked_for(error) if pass_.form is None and form == "module" else None:
                 return self._call(name, earlier, pass_, other)
-            failure = pass_error(error, earlier[-1].program)
+            failure = pass_error(error, earlier[-1].program, pass_.hint)
             seconds = time.perf_counter() - started
             return step_without_graph(
                 earlier, name, policy=pass_.policy, error=failure, seconds=seconds
@@ -128,6 +129,7 @@ class PassCaller:
         if problem is None and not is_users_own:
             self._keep(result, made, working, loan)
         fields = {"policy": pass_.policy, "reported_change": modified, "seconds": seconds}
+        fields["unchecked"] = _unrun_parts(returned)
         return next_step(earlier, name, made, evidence, signature_error=problem, **fields)
 
     def _keep(self, result: Subject, made: Program, working: WorkingCopy, loan: Loan) -> None:
@@ -170,11 +172,21 @@ def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
         return to_exported(module, values)
 
 
+def _unrun_parts(returned: Any) -> tuple[Reason, ...]:
+    """A pass's result, or a manager that takes more passes, only holds a graph. Others do more."""
+    holds_graph = any(hasattr(returned, name) for name in _GRAPH_ATTRIBUTES)
+    is_plain = isinstance(returned, (GraphModule, ExportedProgram, tuple))
+    if not holds_graph or is_plain or any(hasattr(returned, n) for n in ("modified", "transform")):
+        return ()
+    text = f"the pass returned a {type(returned).__name__}, of which only the graph inside was run"
+    return (Reason("opaque", f"{text}; wb.backend checks the rest"),)
+
+
 def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool | None]:
     """The module or program that a pass means, and whether it says that it changed anything."""
     modified = getattr(returned, "modified", None)
     if not isinstance(returned, (GraphModule, ExportedProgram)):
-        for name in ("exported_program", "graph_module"):
+        for name in _GRAPH_ATTRIBUTES:
             if hasattr(returned, name):
                 returned = getattr(returned, name)
                 returned = returned() if inspect.ismethod(returned) else returned

@@ -9,12 +9,15 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
+
+from workbench.graph.program import Program
+from workbench.tensors.comparison import equal
 
 _NOT_ENTERED = (types.ModuleType, ExportedProgram, nn.Module, Node, Tensor)
 _MOST_ITEMS = 256
@@ -57,19 +60,23 @@ def referents(function: Any, depth: int = 3) -> list[Any]:
     return list(found.values())
 
 
-def rebound(function: Any, program: ExportedProgram) -> Any:
-    """A program with other inputs, such as a pattern to match, is left in place."""
+def rebound(function: Any, program: ExportedProgram, forms: Sequence[ExportedProgram]) -> Any:
+    """The pass with `program` in place of any of that program's earlier `forms`.
+
+    Another program, such as a pattern to match or one that the pass returns, is left in place.
+    """
 
     def swap(item: Any) -> Any:
-        return (
-            program if isinstance(item, ExportedProgram) and _same_inputs(item, program) else item
-        )
+        is_own = isinstance(item, ExportedProgram) and any(_is_same(item, form) for form in forms)
+        return program if is_own else item
 
     return _mapped(function, swap) if _refers_to_program(function) else function
 
 
-def _same_inputs(a: ExportedProgram, b: ExportedProgram) -> bool:
-    return a.graph_signature.user_inputs == b.graph_signature.user_inputs
+def _is_same(a: ExportedProgram, b: ExportedProgram) -> bool:
+    first, second = (dict(sorted((p.state_dict | p.constants).items())) for p in (a, b))
+    programs = (Program(p.graph_module) for p in (a, b))
+    return Program.same_computation(*programs) and equal(first, second)
 
 
 def _mapped(function: Any, change: Callable[[Any], Any]) -> Any:

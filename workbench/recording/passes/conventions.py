@@ -62,8 +62,20 @@ class Pass(StepSource):
             or _is_export_pass(_innermost(self.function))
         )
 
-    def __call__(self, subject: Any, program: ExportedProgram | None = None) -> Any:
-        function = self.function if program is None else rebound(self.function, program)
+    @property
+    def hint(self) -> str:
+        """Why it is given a Graph, if only a name says so."""
+        named = [p for p in _parameters(self.function)[:1] if p.annotation is p.empty]
+        if self.form != "graph" or not named:
+            return ""
+        why = f"it was given a Graph, because its parameter is named `{named[0].name}`"
+        return f"{why}; annotate that as GraphModule to get the module"
+
+    def __call__(
+        self, subject: Any, program: ExportedProgram | None = None, earlier: Sequence[Step] = ()
+    ) -> Any:
+        forms = [step.program.exported for step in earlier if step.program.exported]
+        function = self.function if program is None else rebound(self.function, program, forms)
         if parameter := _program_parameter(function):
             function = function(**{parameter: program})
         elif _is_class(function):

@@ -1,0 +1,40 @@
+"""Holding the last stage against eager, since differences that each stage excuses add up."""
+
+from workbench.checks.locate.symptoms import paired_results, symptoms_in
+from workbench.checks.rounding import beyond_rounding
+from workbench.execution.runner import Runner
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.results.reasons import Reason
+from workbench.tensors import rounding
+from workbench.tensors.comparison import Tolerance
+
+_LARGE = 0.01  # Of the outputs' magnitude. A reader would not take this much for rounding.
+
+
+def unexplained_drift(
+    first: Program, first_run: Run, run: Run, runner: Runner, tolerance: Tolerance | None
+) -> list[Reason]:
+    """The first graph stands for eager here, as only a graph can be run in float64."""
+    symptoms = symptoms_in(paired_results(first_run, run), tolerance)
+    unchecked = list[Reason]()
+    if tolerance is None:
+        symptoms = [s for s in symptoms if not rounding.is_near("loose", s.new.value, s.old.value)]
+        placed = runner.placement.program(first)
+        symptoms, unchecked = beyond_rounding(symptoms, placed, first_run, runner.scenario, True)
+    limit = "what rounding explains" if tolerance is None else "the bound that each has"
+    text = f"each stage is close to the one before, and together they go beyond {limit}"
+    return [Reason("drift", f"{text}: {s.describe()}") for s in symptoms[:1]] or unchecked
+
+
+def drift_note(distance: float | None, tolerance: Tolerance | None, is_lossy: bool) -> list[str]:
+    """Why a large distance from eager is no finding."""
+    if distance is None or distance < _LARGE:
+        return []
+    if is_lossy:
+        why = "the lossy passes' bounds allow"
+    elif tolerance:
+        why = "`tolerance` allows"
+    else:
+        why = "rounding explains: the model's own steps move the result that much"
+    return [f"the outputs are {distance:.0%} from eager's, which {why}"]

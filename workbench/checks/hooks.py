@@ -1,0 +1,42 @@
+"""Findings of what a call of the module does around its graph, as through hooks."""
+
+from dataclasses import replace
+
+from workbench.checks.explain.explanation import finding_at
+from workbench.checks.locate.pair import Pair
+from workbench.checks.plain import differences_from
+from workbench.errors import Raised
+from workbench.results.finding import Finding
+
+_REMEDY = "keep the module's hooks and class, or put what they do into the graph"
+
+
+def findings_with_hooks(pair: Pair, of_graphs: list[Finding]) -> list[Finding]:
+    """Whole calls decide where a pass changed the hooks, which may also make an edit good."""
+    before, after = pair.before.wrappers, pair.after.wrappers
+    if before.keys() == after.keys() or pair.before_run.crashes or pair.after_run.crashes:
+        return of_graphs
+    edits = [f"added {after[key]}" for key in after if key not in before]
+    edits += [f"dropped {before[key]}" for key in before if key not in after]
+    line = f"the pass {' and '.join(edits)}"
+    runs = []
+    for program in (pair.before, pair.after):
+        try:
+            runs.append(pair.runner.run_plainly(program, hooks=True))
+        except Exception as error:  # The hook's own.
+            if program is pair.before:
+                return of_graphs
+            raised = Raised.of(error)
+            crash = finding_at("crash", program, program.output, [f"a call {raised.outcome}", line])
+            return [replace(crash, help=_REMEDY, detail=raised.type_name, raised=raised)]
+    found = differences_from(runs[0], pair.after, runs[1], pair.runner.scenario, pair.tolerance)
+    if of_graphs or not found.findings:
+        return of_graphs if found.findings else []
+    return [
+        replace(
+            finding_at(f.kind, pair.after, pair.after.output, [f.cause, line]),
+            help=_REMEDY,
+            slots=f.slots,
+        )
+        for f in found.findings[:1]
+    ]
