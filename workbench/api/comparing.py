@@ -30,7 +30,7 @@ from workbench.graph.pairing import evidence_between, same_up_to_names
 from workbench.graph.program import Program
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.finished import finished
+from workbench.recording.finished import Finished
 from workbench.recording.step import Eager, Policy, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
@@ -216,7 +216,8 @@ def _judged(first: _Subject, second: _Subject, runner: Runner, bound: Tolerance 
         second.name, program, lineage, _POLICY, notes=second.notes, unchecked=second.unchecked
     )
     del after
-    pipeline = pipeline.with_step(step, finished(second.name, first.program, step)).confirmed()
+    source = Finished(second.name, policy=_POLICY, steps={first.program: step})
+    pipeline = pipeline.with_step(step, source).confirmed()
     return Lowering(CheckedPipeline(_titled(pipeline, first.name)).completed(), [], None)
 
 

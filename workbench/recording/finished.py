@@ -18,20 +18,15 @@ class SavedCode:
 
 @dataclass(frozen=True, kw_only=True)
 class Finished(StepSource):
-    """A step whose pass is not at hand. It holds only for the graph that it was `given`."""
+    """A pass that is not at hand, and the step that it made of each graph that it was given."""
 
-    given: Program | None = field(default=None, compare=False, repr=False)
-    step: Step | None = field(default=None, compare=False, repr=False)
+    steps: dict[Program, Step] = field(default_factory=dict, compare=False, repr=False)
 
     def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
-        if self.step is None or self.step.compiler or earlier[-1].program is not self.given:
+        step = self.steps.get(earlier[-1].program)
+        if step is None or step.compiler:
             raise WorkbenchError(
                 f"`{self.name}` cannot be run: this lowering does not have its code",
                 "undo back to the stage before it, and apply the pass itself",
             )
-        return replace(self.step, name=name)
-
-
-def finished(name: str, given: Program, step: Step, code: SavedCode | None = None) -> Finished:
-    policy = replace(step.policy, is_repeatable=False)
-    return Finished(name, code, policy=policy, given=given, step=step)
+        return replace(step, name=name)

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.engine.judge import Judge
-from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage
 from workbench.execution.cache import RunCache
 from workbench.execution.runner import Runner
-from workbench.execution.scenario import Scenario
+from workbench.execution.scenario import Scenario, StatefulInputs
+from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.recording.finished import SavedCode
+from workbench.recording.step import Policy, StepSource
 from workbench.results.reasons import Reason
 
-LIVE = (Pipeline, Runner, RunCache)  # Fields of these types are not saved, and are made again.
+LIVE = (Runner, RunCache)  # Fields of these types are not saved, and are made again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,26 +27,42 @@ class SavedRun:
 
 
 @dataclass(frozen=True)
-class SavedPass:
-    """One place in the order of passes."""
+class SavedSource:
+    """What a file has in place of a `StepSource`."""
 
     name: str
-    code: SavedCode
+    listing: dict[str, Any] = field(default_factory=dict)  # Its code, as text to show.
+    policy: Policy = field(default_factory=Policy)
+
+
+@dataclass(frozen=True)
+class SavedPipeline:
+    """What a file has in place of a `Pipeline`."""
+
+    scenario: Scenario
+    judge: Judge
+    stages: tuple[JudgedStage, ...]
+    runs: tuple[SavedRun | None, ...]
+    sources: tuple[StepSource, ...]
+    reuse: bool = True
+    starts: dict[Program, StatefulInputs] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SavedEntry:
+    """One place in the order of passes."""
+
+    source: StepSource
     enabled: bool = True
     is_done: bool = True
 
 
 @dataclass(frozen=True)
 class SavedLowering:
-    """A lowering without its code and its activations."""
+    """What a file has in place of a `Lowering`."""
 
-    scenario: Scenario
-    judge: Judge
-    stages: tuple[JudgedStage, ...]
-    runs: tuple[SavedRun | None, ...]
-    passes: tuple[SavedPass, ...]
-    checks: CheckedPipeline
-    reuse: bool = True
+    checked: CheckedPipeline
+    plan: tuple[SavedEntry, ...]
 
 
 @dataclass(frozen=True)

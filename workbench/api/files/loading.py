@@ -4,13 +4,13 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 
-from workbench.api.files.layout import LIVE, SavedFile, SavedLowering
+from workbench.api.files.layout import LIVE, SavedFile, SavedLowering, SavedPipeline, SavedSource
 from workbench.api.files.lazy_runs import LazyRuns
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
@@ -29,10 +29,11 @@ from workbench.graph.overrides import Override
 from workbench.graph.program import op_name
 from workbench.recording.archive import container
 from workbench.recording.archive.graphs import UnavailableModule
-from workbench.recording.archive.records import Reader
+from workbench.recording.archive.records import Conversion, Reader
 from workbench.recording.archive.targets import DialectOperator, Unavailable
-from workbench.recording.finished import Finished, finished
+from workbench.recording.finished import Finished, SavedCode
 from workbench.recording.passes.apply import PassCaller
+from workbench.recording.step import StepSource
 
 _NO_TENSORS = "the file was saved without tensors, so there are shapes and no values"
 _AS_ATEN = (
@@ -56,19 +57,15 @@ def load(
     """
     budget = parse_budget(memory_budget)
     with working_conditions(), container.reading(container.as_path(path)) as contents:
-        reader = Reader(contents, LIVE)
+        maker = _PipelineMaker(device, budget, contents.data["weights"])
+        conversions = {
+            Pipeline: Conversion(SavedPipeline, maker.pipeline),
+            StepSource: Conversion(SavedSource, _source),
+        }
+        reader = Reader(contents, LIVE, conversions)
+        maker.absent_devices = reader.tensors.absent_devices
         saved: SavedFile = reader.read(contents.data["root"], SavedFile)
-        absent, has_tensors = sorted(reader.tensors.absent_devices), contents.data["weights"]
-        notes = [f"the CPU computes the values here, in place of {name}" for name in absent[:1]]
-        lowerings = [
-            _lowering(
-                each,
-                _scenario(each.scenario, device, has_tensors),
-                budget,
-                notes if has_tensors else [_NO_TENSORS],
-            )
-            for each in saved.lowerings
-        ]
+        lowerings = list(map(_lowering, saved.lowerings))
         if saved.titles is None:
             [lowering] = lowerings
             return lowering
@@ -83,50 +80,69 @@ def in_this_process(lowering: Lowering) -> Lowering:
         return load(lowering.save(os.path.join(folder, "isolated.wb")))
 
 
-def _scenario(saved: Scenario, device: Any, has_tensors: bool) -> Scenario:
-    # Whatever a file's graphs do, they must not end this process's use of its GPU.
-    saved = replace(saved, rehearses=True)
-    if not has_tensors:
-        return replace(saved, device=torch.device("meta"), random_start=SEED)
-    if device is not None:
-        return replace(saved, device=resolve_device(device, saved.home), device_is_asked_for=True)
-    return saved if saved.device_is_asked_for else replace(saved, device=saved.home)
-
-
-def _lowering(
-    saved: SavedLowering, scenario: Scenario, budget: int | None, notes: Sequence[str]
-) -> Lowering:
-    _require_consistent(saved)
-    runner, cache = Runner(scenario, saved.reuse), RunCache(scenario.device, budget)
-    judge = replace(saved.judge, runner=runner, cache=cache)
-    stages = [
-        stage.but(notes=tuple(dict.fromkeys([*stage.result.notes, *_limits(stage, notes)])))
-        for stage in saved.stages
-    ]
-    _keep_from_running(stages)
-    entries, done, made = [], dict[Entry, bool](), pairwise(stages)
-    for each in saved.passes:
-        source = Finished(each.name, each.code)
-        if each.enabled and each.is_done:
-            before, stage = next(made)
-            source = finished(each.name, before.program, stage.step, each.code)
-        entries.append(Entry(source, each.enabled))
-        done |= {entries[-1]: False} if each.is_done else {}
-    sources = tuple(entry.source for entry in done if entry.enabled)
-    judged = LazyRuns(stages, saved.runs, judge).stages
-    pipeline = Pipeline(judge, PassCaller(scenario), judged, sources)
-    lowering = Lowering(saved.checks.at(pipeline), [], None)
+def _lowering(saved: SavedLowering) -> Lowering:
+    require_few_passes(len(saved.plan))
+    entries = [Entry(each.source, each.enabled) for each in saved.plan]
+    done = {entry: False for entry, each in zip(entries, saved.plan, strict=True) if each.is_done}
+    if tuple(entry.source for entry in done if entry.enabled) != saved.checked.pipeline.sources:
+        raise ValueError("its passes and its stages do not agree")
+    lowering = Lowering(saved.checked, [], None)
     lowering._plan = Plan([*entries], done)
     return lowering
 
 
-def _require_consistent(saved: SavedLowering) -> None:
+def _source(saved: SavedSource) -> Finished:
+    policy = replace(saved.policy, is_repeatable=False)
+    return Finished(saved.name, SavedCode(saved.listing), policy=policy)
+
+
+@dataclass
+class _PipelineMaker:
+    """The maker of a file's pipelines, for this machine."""
+
+    device: Any
+    budget: int | None
+    has_tensors: bool
+    absent_devices: set[str] = field(default_factory=set)
+
+    def pipeline(self, saved: SavedPipeline) -> Pipeline:
+        _require_consistent(saved)
+        scenario, notes = self._scenario(saved.scenario), self._notes()
+        runner = Runner(scenario, saved.reuse)
+        runner.starts.update(saved.starts)
+        judge = replace(saved.judge, runner=runner, cache=RunCache(scenario.device, self.budget))
+        stages = [
+            stage.but(notes=tuple(dict.fromkeys([*stage.result.notes, *_limits(stage, notes)])))
+            for stage in saved.stages
+        ]
+        _keep_from_running(stages)
+        for (before, stage), source in zip(pairwise(stages), saved.sources, strict=True):
+            assert isinstance(source, Finished)
+            source.steps[before.program] = stage.step
+        judged = LazyRuns(stages, saved.runs, judge).stages
+        return Pipeline(judge, PassCaller(scenario), judged, saved.sources)
+
+    def _notes(self) -> list[str]:
+        absent = sorted(self.absent_devices)[:1]
+        moved = [f"the CPU computes the values here, in place of {name}" for name in absent]
+        return moved if self.has_tensors else [_NO_TENSORS]
+
+    def _scenario(self, saved: Scenario) -> Scenario:
+        # Whatever a file's graphs do, they must not end this process's use of its GPU.
+        saved = replace(saved, rehearses=True)
+        if not self.has_tensors:
+            return replace(saved, device=torch.device("meta"), random_start=SEED)
+        if self.device is not None:
+            device = resolve_device(self.device, saved.home)
+            return replace(saved, device=device, device_is_asked_for=True)
+        return saved if saved.device_is_asked_for else replace(saved, device=saved.home)
+
+
+def _require_consistent(saved: SavedPipeline) -> None:
     """Every name and position must mean something, since the views look them up much later."""
     stages = saved.stages
-    require_few_passes(len(saved.passes))
-    is_whole = sum(each.enabled and each.is_done for each in saved.passes) == len(stages) - 1
-    if not (is_whole and saved.runs[0] and saved.scenario.calls):
-        raise ValueError("its passes, stages and inputs do not agree")
+    if not (saved.runs[0] and saved.scenario.calls):
+        raise ValueError("it has no inputs")
     for index, stage in enumerate(stages):
         before, lineage = stages[max(index - 1, 0)].program, stage.lineage
         pairs = [*lineage.same.items(), *lineage.origins.items()]

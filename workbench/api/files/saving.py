@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.api.files.layout import LIVE, SavedFile, SavedLowering, SavedPass, SavedRun
+from workbench.api.files.layout import (
+    LIVE,
+    SavedEntry,
+    SavedFile,
+    SavedLowering,
+    SavedPipeline,
+    SavedRun,
+    SavedSource,
+)
+from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Plan
 from workbench.engine.stage import JudgedStage
 from workbench.execution.conditions import working_conditions
@@ -16,8 +25,8 @@ from workbench.graph.run import Run
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.repro.report import versions
 from workbench.recording.archive import container
-from workbench.recording.archive.records import Writer
-from workbench.recording.finished import SavedCode
+from workbench.recording.archive.records import Conversion, Writer
+from workbench.recording.step import StepSource
 from workbench.tensors.values import is_plain, leaves, map_tensors
 from workbench.views.model.listing import pass_source
 
@@ -27,34 +36,41 @@ def write_lowering(checked: CheckedPipeline, plan: Plan, path: object, weights: 
 
 
 def write(saved: SavedFile, path: object, weights: bool) -> Path:
-    target = container.require_writable(path)
-    device = saved.lowerings[0].scenario.device if saved.lowerings else torch.device("cpu")
+    target, first = container.require_writable(path), next(iter(saved.lowerings), None)
+    device = first.checked.pipeline.scenario.device if first else torch.device("cpu")
+    conversions = {
+        Pipeline: Conversion(SavedPipeline, functools.partial(_saved_pipeline, _Outliner())),
+        StepSource: Conversion(SavedSource, _saved_source),
+    }
     with working_conditions():
         whole = replace(saved, environment=versions(device))
-        container.write(target, Writer(bool(weights), LIVE).contents(whole, SavedFile))
+        container.write(target, Writer(bool(weights), LIVE, conversions).contents(whole, SavedFile))
     return target
 
 
 def saved_lowering(checked: CheckedPipeline, plan: Plan) -> SavedLowering:
-    pipeline, outliner = checked.pipeline, _Outliner()
+    entries = (SavedEntry(e.source, e.enabled, e in plan.done) for e in plan.entries)
+    return SavedLowering(checked, tuple(entries))
+
+
+def _saved_source(source: StepSource) -> SavedSource:
+    return SavedSource(source.name, pass_source(source.function), source.policy)
+
+
+def _saved_pipeline(outliner: "_Outliner", pipeline: Pipeline) -> SavedPipeline:
     runs: dict[int, SavedRun] = {}  # Stages that change nothing share one.
     for stage in pipeline.stages:
         if stage.run is not None and id(stage.run) not in runs:
             runs[id(stage.run)] = outliner.saved(stage, stage.run)
-    passes = (
-        SavedPass(
-            e.source.name, SavedCode(pass_source(e.source.function)), e.enabled, e in plan.done
-        )
-        for e in plan.entries
-    )
-    return SavedLowering(
+    runner, programs = pipeline.judge.runner, [step.program for step in pipeline.steps]
+    return SavedPipeline(
         pipeline.scenario,
         pipeline.judge,
         tuple(replace(stage, run=None) for stage in pipeline.stages),
         tuple(runs.get(id(stage.run)) for stage in pipeline.stages),
-        tuple(passes),
-        checked,
-        pipeline.judge.runner.reuse,
+        pipeline.sources,
+        runner.reuse,
+        {program: runner.starts[program] for program in programs if program in runner.starts},
     )
 
 

@@ -10,8 +10,8 @@ import enum
 import functools
 import types
 import typing
-from collections.abc import Collection
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 
@@ -31,6 +31,16 @@ _SIMPLE = (bool, int, str)
 _LEFT_OUT = {(Run, "steps"), (Run, "outline"), (Step, "random_state")}
 _LIFTED_AGAIN = ("ATEN", "TRAINING")  # A program in these dialects is made anew from its module.
 _Parts = tuple[ExportGraphSignature, list[ModuleCallEntry], dict[str, Any], dict[str, Any]]
+
+
+class Conversion(NamedTuple):
+    """The dataclass that a file has in place of another class, and the way between the two."""
+
+    saved_as: type
+    convert: Callable[[Any], Any]
+
+
+Conversions = Mapping[type, Conversion]
 
 
 @functools.cache
@@ -67,6 +77,12 @@ def _form(hint: Any) -> tuple[str, Any, tuple[Any, ...]]:
     return "program" if origin is Program else "value", origin, ()
 
 
+def _variants(kind: type) -> list[type]:
+    """A record and our own subclasses of it. A file tells them apart by their fields."""
+    own = (sub for sub in kind.__subclasses__() if sub.__module__.startswith("workbench."))
+    return [kind, *(sub for sub in own if not sub.__module__.startswith("workbench.views"))]
+
+
 def _member_name(hint: Any) -> str:
     return str(getattr(get_origin(hint) or hint, "__name__", "value"))
 
@@ -74,8 +90,8 @@ def _member_name(hint: Any) -> str:
 class Writer:
     """The contents of a file that is being written. Fields of the `live` types are left out."""
 
-    def __init__(self, weights: bool, live: Collection[type] = ()) -> None:
-        self._weights, self._live = weights, live
+    def __init__(self, weights: bool, live: Collection[type], conversions: Conversions) -> None:
+        self._weights, self._live, self._conversions = weights, live, conversions
         self._tensors = TensorWriter(weights)
         self._values = ValueWriter(self._tensors)
         self._graphs = GraphWriter(self._values)
@@ -98,7 +114,7 @@ class Writer:
                 return self._union(value, given)
             case "record" | "program":
                 if id(value) not in self._known:
-                    row = self._program(value) if form == "program" else self._row(value, kind)
+                    row = self._program(value) if form == "program" else self._record(value, kind)
                     self._known[id(value)] = value, len(self._records)
                     self._records.append(row)
                 return self._known[id(value)][1]
@@ -115,6 +131,12 @@ class Writer:
             case "items":
                 return [self._write(item, given[0]) for item in value]
         return self._values.described(float(value) if kind is float else value)
+
+    def _record(self, value: Any, kind: type) -> dict[str, Any]:
+        if kind in self._conversions:
+            saved_as, convert = self._conversions[kind]
+            return self._row(convert(value), saved_as)
+        return self._row(value, type(value) if type(value) in _variants(kind) else kind)
 
     def _row(self, value: Any, kind: type) -> dict[str, Any]:
         return {name: self._write(getattr(value, name), h) for name, h in _fields(kind).items()}
@@ -159,13 +181,15 @@ class Writer:
 class Reader:
     """The objects of a file. Data of another type than the hints say raises TypeError."""
 
-    def __init__(self, contents: Contents, live: Collection[type] = ()) -> None:
-        self._live = live
+    def __init__(
+        self, contents: Contents, live: Collection[type], conversions: Conversions
+    ) -> None:
+        self._live, self._conversions = live, conversions
         self.tensors = TensorReader(*contents)
         self._values = ValueReader(self.tensors)
         self._graphs = GraphReader(contents.data, self._values)
         self._records = contents.data["records"]
-        self._known: dict[tuple[int, type], Any] = {}
+        self._known: dict[int, Any] = {}
 
     def read(self, data: Any, hint: Any) -> Any:
         form, kind, given = _form(hint)
@@ -175,11 +199,11 @@ class Reader:
             case "union":
                 return self._union(data, hint, given)
             case "record" | "program":
-                if (data, kind) not in self._known:
+                if (known := self._known.get(data)) is None:
                     row = self._records[_typed(data, int)]
-                    made = self._program(row) if form == "program" else self._row(row, kind)
-                    self._known[data, kind] = made
-                return self._known[data, kind]
+                    made = self._program(row) if form == "program" else self._record(row, kind)
+                    known = self._known[data] = made
+                return _typed(known, kind)
             case "row":
                 return self._row(data, kind)
             case "literal":
@@ -197,6 +221,12 @@ class Reader:
             case "items":
                 return kind(self.read(item, given[0]) for item in _typed(data, list))
         return _typed(self._values.read(data), kind)
+
+    def _record(self, row: dict[str, Any], kind: type) -> Any:
+        if kind in self._conversions:
+            saved_as, convert = self._conversions[kind]
+            return convert(self._row(row, saved_as))
+        return self._row(row, max(_variants(kind), key=lambda k: len(row.keys() & _fields(k))))
 
     def _row(self, row: dict[str, Any], kind: type) -> Any:
         fields = {n: self.read(row[n], hint) for n, hint in _fields(kind).items() if n in row}
