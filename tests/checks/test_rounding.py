@@ -1,5 +1,6 @@
 """Telling rounding from wrong numbers."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -129,3 +130,52 @@ def test_rounding_inside_one_operator_is_no_fault_of_its_decomposition():
         return torch.nn.functional.interpolate(x, (333, 217), mode="bicubic")
 
     assert not wb.debug(shrink, torch.randn(1, 1, 500, 375)).findings
+
+
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+@HALVES
+def test_shared_inputs_excuse_nothing(dtype):
+    to_cos = editing(aten.sin.default, lambda n: setattr(n, "target", aten.cos.default))
+    check(only_finding(torch.sin, torch.arange(1000.0).to(dtype), to_cos), "values", "cos")
+    biased = editing(aten.var.correction, lambda n: n.update_kwarg("correction", 0))
+    x = (torch.randn(64, 8) + 30).to(dtype)
+    finding = only_finding(lambda x: x.var(-1, correction=1), x, biased, decompose=False)
+    check(finding, "values", "var")
+
+
+@HALVES
+def test_small_columns_beside_large_ones(dtype):
+    def head(x):
+        return torch.cat([x[:, :4].abs() * 320 + 100, x[:, 4:].sigmoid()], -1)
+
+    invert = editing(
+        aten.sigmoid.default, lambda n: n.update_arg(0, emit(n, aten.neg.default, n.args[0]))
+    )
+    assert only_finding(head, torch.randn(100, 6).to(dtype), invert).kind == "values"
+
+
+@HALVES
+def test_another_formula_that_moves_less_than_rounding(dtype):
+    approximate = editing(aten.gelu.default, lambda n: n.update_kwarg("approximate", "tanh"))
+    check(only_finding(F.gelu, torch.randn(512).to(dtype), approximate), "values", "gelu")
+
+
+def test_stages_within_a_tolerance_that_together_are_not():
+    nudge = editing(aten.mul.Tensor, lambda n: n.update_arg(1, n.args[1] * 1.01))
+    lowering = wb.debug(lambda x: x * 1.5, X, [nudge] * 30, tolerance=(0.02, 0))
+    assert lowering.verdict is None and lowering.to_dict()["outcome"] == "incomplete"
+    assert "together they go beyond" in lowering[-1].notes[0]
+
+
+def test_a_large_distance_from_eager_is_explained():
+    nudge = editing(aten.mul.Tensor, lambda n: n.update_arg(1, n.args[1] * 1.05))
+    text = str(wb.debug(lambda x: x * 1.5, X, [nudge], tolerance=0.1))
+    assert "5% from eager's, which `tolerance` allows" in text and "\nok: " in text
+
+
+def test_a_fault_ahead_of_an_mkldnn_tensor():
+    to_cos = editing(aten.sin.default, lambda n: setattr(n, "target", aten.cos.default))
+    model = torch.fx.symbolic_trace(lambda x: aten.sin.default(x).to_mkldnn().relu().to_dense())
+    check(only_finding(model, X, to_cos), "values", "cos")

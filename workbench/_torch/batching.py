@@ -11,10 +11,17 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils import _pytree as pytree
 
+is_batched = _functorch.is_functorch_wrapped_tensor
+
+
+def whole_batch(tensor: torch.Tensor) -> torch.Tensor:
+    """The ordinary tensor inside any wrappers of functorch."""
+    return whole_batch(_functorch.get_unwrapped(tensor)) if is_batched(tensor) else tensor
+
 
 def _picked(tensor: torch.Tensor, number: int) -> torch.Tensor:
     """One element of each batch that a tensor stands for. Tensors of one batch agree on which."""
-    if not _functorch.is_functorch_wrapped_tensor(tensor):
+    if not is_batched(tensor):
         return tensor
     level, dim = _functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor)
     inner = _picked(_functorch.get_unwrapped(tensor), number)
@@ -29,7 +36,7 @@ def unbatched(args: tuple[Any, ...]) -> Iterator[Iterator[tuple[Any, ...]]]:
     tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     if any(map(torch._is_functional_tensor, tensors)):
         yield iter(())
-    elif not any(map(_functorch.is_functorch_wrapped_tensor, tensors)):
+    elif not any(map(is_batched, tensors)):
         yield iter([args])
     else:
         with temporarily_clear_interpreter_stack():

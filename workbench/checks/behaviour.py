@@ -63,7 +63,7 @@ def _compare_graphs(pair: Pair) -> Report:
         report = value_findings(pair, numeric)
     findings += report.findings
     if not (before.crashes or after.crashes):  # A borrowed value has borrowed strides and storage.
-        explained = {slot for finding in findings for slot in finding.slots}
+        explained = {slot for f in findings if f.kind in ("shape", "dtype") for slot in f.slots}
         for symptom in layout_symptoms(results):
             if symptom.slot not in explained:
                 if doubt := meta_layout_doubt(pair):

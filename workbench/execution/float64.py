@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
+from workbench._torch.batching import whole_batch
 from workbench.execution.calls import bound_call
 from workbench.graph.effects import effects_of
 from workbench.graph.modules import copy_module, graph_modules
@@ -42,7 +43,7 @@ def _place(device: torch.device, on_cpu: bool) -> torch.device:
 
 def widen_tensor(tensor: Tensor, on_cpu: bool = False) -> Tensor:
     """In float64, with the same strides, and on the CPU if its own device has no float64."""
-    device = _place(tensor.device, on_cpu)
+    tensor, device = whole_batch(tensor), _place(tensor.device, on_cpu)
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()
     if tensor.device == device and _wide(tensor.dtype) == tensor.dtype:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench._torch.batching import is_batched
 from workbench.execution.float64 import NoFloat64, call_in_float64, widen_tensor
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.scenario import Scenario
@@ -77,8 +78,9 @@ class Region:
     def is_fixed(self, name: str) -> bool:
         """Whether a node cannot be computed again, so that its real value stands."""
         node, step = self.program.nodes[name], self.steps[name]
-        drew = step.drew_from is not None
-        return node.op not in CALLS or step.borrowed or drew or is_collective(node)
+        if node.op not in CALLS or step.borrowed or step.drew_from is not None:
+            return True
+        return is_collective(node) or any(map(is_batched, tensors_in([step.value, step.inputs])))
 
     def is_cast(self, name: str) -> bool:
         return getattr(self.program.nodes[name].target, "overloadpacket", None) in _CASTS

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
+from workbench._torch.batching import whole_batch
 from workbench.errors import WorkbenchError
 from workbench.tensors.nested import components
 from workbench.tensors.values import aspect, identity, is_packed, leaves
@@ -19,7 +20,7 @@ def numbers_of(value: Any) -> Tensor:
     """Any tensor or number as an ordinary real tensor, on a device that has float64."""
     if not isinstance(value, Tensor):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    tensor = value.detach()
+    tensor = whole_batch(value).detach()
     if tensor.is_nested:
         parts = [part.flatten() for part in components(tensor)]
         tensor = torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
+from workbench._torch.batching import is_batched
 from workbench.tensors.nested import is_jagged
 from workbench.tensors.values import has_storage, storage_id
 
@@ -69,6 +70,8 @@ class Copier:
         return self._originals.get(id(made))
 
     def _copy(self, tensor: Tensor) -> Tensor:
+        if is_batched(tensor):  # It means something only inside its own vmap.
+            return tensor
         if not has_storage(tensor):
             if isinstance(tensor, torch.nn.Parameter):
                 return copy.deepcopy(tensor)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
+from workbench._torch.batching import is_batched
 from workbench.tensors.nested import Ragged, is_jagged, offsets_of, ragged_shape
 
 
@@ -18,7 +19,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_nested or tensor.is_quantized or is_batched(tensor))
     )
 
 

@@ -62,10 +62,10 @@ def _replacement(pair: Pair, change: Change, rewrite: list[Change]) -> Explanati
     old_nodes = [pair.before.nodes[name] for name in gone]
     why = Explanation(related=[name for name in made if name != change.node])
     why.removed = [name for name in gone if name in pair.changes.removed]
-    if not gone:
-        why.lines = ["the pass inserted", *_code("+", new_nodes, [change.node])]
-        return why
     key = [change.node, *_with_other_numbers(new_nodes, old_nodes)]
+    if not gone:
+        why.lines = ["the pass inserted", *_code("+", new_nodes, key)]
+        return why
     old_key = [change.origin or "", *_with_other_numbers(old_nodes, new_nodes)]
     why.lines = ["the pass rewrote", *_code("-", old_nodes, old_key), *_code("+", new_nodes, key)]
     kept = {identity(leaf) for node in new_nodes for leaf in leaves((node.args, node.kwargs))}

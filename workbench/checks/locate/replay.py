@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench._torch.batching import is_batched
 from workbench.checks.locate.pair import Pair, roots_of
 from workbench.checks.locate.symptoms import Symptom, difference_between
 from workbench.checks.rounding import judge_rounding
@@ -21,7 +22,7 @@ from workbench.graph.run import Run
 from workbench.results.reasons import Reason
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal, is_numeric, same_shape
-from workbench.tensors.values import identity, is_inexact, leaves
+from workbench.tensors.values import identity, is_inexact, leaves, tensors_in
 
 _FADED = 1024  # Epsilons. An inherited difference that is larger has not been made good.
 _SMALL_REGION = 32
@@ -29,6 +30,8 @@ _SMALL_REGION = 32
 
 def take_numbers(execution: Execution, name: str, old_value: Any) -> None:
     pairs = list(zip(leaves(execution.steps[name].value), leaves(old_value), strict=True))
+    if any(map(is_batched, tensors_in(old_value))):
+        return
     if all(isinstance(a, Tensor) for a, _ in pairs if a is not None):
         execution.overwrite(name, [(a, b) for a, b in pairs if a is not None and not equal(a, b)])
     else:

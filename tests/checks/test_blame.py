@@ -1,0 +1,146 @@
+"""Naming the edit that causes a symptom, and not a node that merely shows it."""
+
+import operator
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
+
+import workbench as wb
+from tests.checks.subjects import X, check, only_finding
+from tests.rewrites import append, aten, calls, done, editing, emit, retarget, swap
+
+
+def to_nhwc(gm, undo=True):
+    graph, first = gm.graph, gm.graph.find_nodes(op="placeholder")[0]
+    with graph.inserting_after(first):
+        moved = graph.call_function(aten.permute.default, (first, [0, 2, 3, 1]))
+    first.replace_all_uses_with(moved, lambda user: user is not moved)
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        for last in output.all_input_nodes if undo else ():
+            back = graph.call_function(aten.permute.default, (last, [0, 3, 1, 2]))
+            output.replace_input_with(last, back)
+    for node in graph.nodes:
+        if node.op == "call_function":
+            node.meta.pop("val", None)
+
+
+def verdict_of(model, x, *edits):
+    def together(gm):
+        for edit in edits:
+            edit(gm)
+
+    return wb.debug(model, x, [together], decompose=False).verdict
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (3, 3, 3, 3)])
+def test_a_fault_inside_a_change_of_layout(shape):
+    def chain(x):
+        return ((x * 2).relu().sqrt() - 0.5).sigmoid()
+
+    x, wrong = torch.randn(shape), editing(aten.sub.Tensor, lambda n: n.update_arg(1, 0.6))
+    assert verdict_of(chain, x, to_nhwc) is None
+    assert verdict_of(chain, x, to_nhwc, wrong).node == "sub"
+    assert verdict_of(lambda x: (x * 2).softmax(1).exp(), x, to_nhwc).node == "softmax"
+
+
+def test_a_change_of_layout_that_is_never_undone():
+    x = torch.randn(3, 3, 3, 3)
+    verdict = verdict_of(lambda x: (x * 2).softmax(1), x, lambda gm: to_nhwc(gm, undo=False))
+    assert "permute" in verdict.op
+
+
+@pytest.mark.parametrize(("dim", "index", "op"), [(0, 1, "var_mean"), (1, 0, "getitem")])
+def test_a_fused_operator_or_its_getitem(dim, index, op):
+    def fuse(node):
+        both = emit(node, aten.var_mean.correction, node.args[0], [dim])
+        swap(node, emit(node, operator.getitem, both, index))
+
+    model, x = (lambda x: x.mean([1]).exp()), torch.randn(4, 4)
+    check(only_finding(model, x, editing(aten.mean.dim, fuse)), "values", op)
+
+
+def test_wrong_values_do_not_repair_wrong_strides():
+    def transposed(node):
+        append(append(append(node, aten.t.default), aten.contiguous.default), aten.t.default)
+
+    passes = [editing(aten.exp.default, transposed), retarget(aten.sin.default, aten.cos.default)]
+    findings = wb.debug(lambda x: x.sin().exp(), X, passes).findings
+    assert [(f.kind, f.severity) for f in findings] == [("layout", "error"), ("values", "error")]
+
+
+def test_a_fault_inside_vmap():
+    def model(x):
+        return torch.vmap(lambda row: (row * 3).sin().sum())(x).exp()
+
+    wrong = editing(aten.mul.Tensor, lambda n: n.update_arg(1, 4))
+    check(only_finding(model, X, wrong, decompose=False), "values", "mul")
+    crash = editing(aten.sin.default, lambda n: setattr(n, "target", aten.mm.default))
+    assert wb.debug(model, X, [crash], decompose=False).verdict.kind == "crash"
+    assert torch._C._functorch.peek_interpreter_stack() is None
+
+
+def test_an_offset_that_an_untouched_node_reads():
+    def model(x):
+        return (x * 2)[1:].clone().as_strided((2,), (1,), 0)
+
+    drop = editing(aten.clone.default, lambda n: setattr(n, "target", aten.alias.default))
+    check(only_finding(model, X, drop, decompose=False), "values", "alias", "offset")
+
+
+def test_a_write_to_a_list_of_tensors():
+    def model(x):
+        parts = [x.sin(), x.cos()]
+        torch._foreach_mul_(parts, 2.0)
+        return torch.cat(parts).exp()
+
+    wrong = editing(aten._foreach_mul_.Scalar, lambda n: n.update_arg(1, 3.0))
+    finding = only_finding(make_fx(model)(X), X, wrong)
+    check(finding, "values", "_foreach_mul_", "was 2.0")
+
+
+def test_inside_a_score_mod():
+    def attend(q):
+        return flex_attention(
+            q, q, q, score_mod=lambda s, b, h, i, j: (s / 4).tanh() + (i - j) * 0.1
+        )
+
+    def wrong(gm):
+        for body in gm.children():
+            for node in calls(body, aten.div.Tensor):
+                node.update_arg(1, 2)
+            body.recompile()
+
+    with torch.no_grad():
+        lowering = wb.debug(attend, torch.randn(1, 2, 16, 16), [wrong], decompose=False)
+    check(lowering.verdict, "values", "div", "was 4 and is now 2")
+    assert lowering[0].status == "exact" and len(lowering.findings) == 1
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_an_edit_and_then_make_fx(which):
+    torch.manual_seed(0)
+    model = nn.Sequential(*[layer for _ in range(3) for layer in (nn.Linear(8, 8), nn.GELU())])
+    x = torch.randn(2, 4, 8)
+
+    def approximate(gm):
+        calls(gm, aten.gelu.default)[which].update_kwarg("approximate", "tanh")
+        return make_fx(done(gm))(x)
+
+    lowering = wb.debug(model, (x,), [approximate], decompose=False)
+    edited = [node.name for node in lowering[-1].graph_module.graph.nodes if node.kwargs]
+    assert [(f.node, f.module) for f in lowering.findings] == [(*edited, str(2 * which + 1))]
+
+
+def test_a_long_rewrite_shows_the_line_with_the_new_number():
+    def expand(node):
+        value = emit(node, aten.mul.Tensor, node.args[0], 1.0625)
+        for _ in range(10):
+            value = emit(node, aten.neg.default, value)
+        swap(node, emit(node, aten.sin.default, value))
+
+    finding = only_finding(torch.sin, X, editing(aten.sin.default, expand))
+    assert "1.0625" in finding.cause and "more" in finding.cause and not finding.help
