@@ -12,8 +12,10 @@ from workbench.api.recording import CompiledGraphs, Recording
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.graph.overrides import run_as
-from workbench.integrations.inductor import debug_compile
+from workbench.integrations.inductor.entry import debug_compile
+from workbench.integrations.magic import load_ipython_extension
 from workbench.integrations.quantization import quantization_passes
+from workbench.integrations.watch import watch
 from workbench.investigate.repro.repro import Repro
 from workbench.recording.backend import backend
 from workbench.recording.capture.sequence import Call
@@ -43,11 +45,13 @@ __all__ = [
     "dispatch_table",
     "explain_view",
     "load",
+    "load_ipython_extension",
     "lossy",
     "quantization_passes",
     "run_as",
     "trace",
     "unfinished",
+    "watch",
 ]
 
 

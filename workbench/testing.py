@@ -5,6 +5,7 @@ from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.lowering import Lowering
+from workbench.api.recording import Recording
 
 __all__ = ["IncompleteCheckWarning", "assert_lowering"]
 
@@ -39,3 +40,13 @@ def objection_to(lowering: Lowering, strict: bool) -> str | None:
         if strict and stage.status == "unchecked":
             return f"`{stage.name}` was not fully checked"
     return f"warning: {lowering.findings[0].headline}" if strict and lowering.findings else None
+
+
+def objection_to_recording(recording: Recording, strict: bool) -> str | None:
+    """A delegate's own dialect may have no way to run, which fails only a strict check."""
+    if recording.verdict:
+        return recording.verdict.headline
+    if not recording or (strict and recording.unchecked):
+        return recording.unchecked[0].text
+    objections = (objection_to(lowering, strict) for lowering in recording if strict)
+    return next(filter(None, objections), None)

@@ -221,7 +221,8 @@ def test_an_output_that_aliases_a_written_input_is_no_alarm(x):
 
 def test_inputs_that_autograd_merges_split_the_lowering(x):
     before, after = wb.debug_compile(lambda a, b: a.add_(1) * b, (x[:2], x[1:3]))
-    assert before[0].status == "unchecked"
+    assert_clean(before)
+    assert before[-1].name == "aot_autograd"
     assert_clean(after)
 
 
@@ -305,7 +306,7 @@ def test_a_torch_without_the_hooks_is_named(x, monkeypatch):
 
 
 def test_hooks_that_are_never_called_are_no_clean_result(x, monkeypatch):
-    monkeypatch.setattr(compile_fx, "compile_fx", lambda gm, inputs, inner_compile: gm.forward)
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda gm, inputs, **_: gm.forward)
     with pytest.raises(wb.WorkbenchError, match="cannot be watched"):
         wb.debug_compile(wave, x)
 

@@ -21,6 +21,14 @@ from workbench._torch.autograd import (
     running_autograd_number,
     transforms_unwound,
 )
+from workbench._torch.backward import (
+    after_this_backward,
+    computes_all_gradients,
+    next_node_number,
+    node_number,
+    version_of,
+    view_base,
+)
 from workbench._torch.exported import (
     accepts,
     check_inputs,
@@ -103,3 +111,4 @@ from workbench._torch.storage import (
     version_kept,
     with_flags,
 )
+from workbench._torch.tracing import is_importing_library, make_fx_trace, program_holding

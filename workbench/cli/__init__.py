@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workbench import examples
 from workbench.api.entry import debug
-from workbench.cli import check, sharing
+from workbench.cli import check, run, sharing
 from workbench.errors import WorkbenchError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -62,6 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.add_arguments(
         commands.add_parser("check", help="check a lowering, and exit with 1 if it has an error")
     )
+    run.add_arguments(
+        commands.add_parser("run", help="run a program, and check every compiler that it calls")
+    )
     sharing.add_open_arguments(commands.add_parser("open", help="show a .wb file in a browser"))
     sharing.add_diff_arguments(
         commands.add_parser("diff", help="name the first node at which two programs diverge")
@@ -92,6 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return demo()
         if parsed.command == "check":
             return check.run(parsed)
+        if parsed.command == "run":
+            return run.run(parsed, arguments[1:])
         if parsed.command == "open":
             return sharing.run_open(parsed)
         if parsed.command == "diff":

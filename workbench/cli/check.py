@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.lowering import Lowering
+from workbench.api.recording import Recording
 from workbench.cli.loading import load_model, load_object
 from workbench.errors import WorkbenchError
 from workbench.investigate.repro.folder import require_room
@@ -25,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(model, args, options) or an ExportedProgram; a module may also be a path to a .py file",
     )
     add("--passes", metavar="module:PASSES", help="a pass, a list of passes or a manager")
+    add_check_arguments(parser)
+
+
+def add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--device", help="where stages run (default: CUDA when present)")
     add("--probe", action="store_true", help="also try other legal inputs")
     add("--gradients", action="store_true", help="also compare gradients")
@@ -61,15 +67,22 @@ def report(lowering: Lowering, parsed: argparse.Namespace) -> int:
     objection = objection_to(lowering, parsed.strict)
     if objection and not lowering.verdict:
         print(f"failed: {objection}")
-    if parsed.html:
-        print(f"wrote {lowering.to_html(parsed.html)}")
-    if parsed.json:
-        _write_json(parsed.json, lowering.to_dict())
-    if parsed.save:
-        print(f"wrote {lowering.save(parsed.save)}")
-    if parsed.repro and lowering.verdict:
-        _save_repro(lowering, parsed.repro)
+    write_files(lowering, lowering, parsed)
     return 1 if objection else 0
+
+
+def write_files(
+    result: Lowering | Recording, guilty: Lowering | None, parsed: argparse.Namespace
+) -> None:
+    """`guilty` is the lowering to reduce."""
+    if parsed.html:
+        print(f"wrote {result.to_html(parsed.html)}")
+    if parsed.json:
+        _write_json(parsed.json, result.to_dict())
+    if parsed.save:
+        print(f"wrote {result.save(parsed.save)}")
+    if parsed.repro and guilty is not None and guilty.verdict:
+        _save_repro(guilty, parsed.repro)
 
 
 def is_given(flag: object) -> bool:

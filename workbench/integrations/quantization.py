@@ -1,6 +1,7 @@
 """torchao's pt2e flow as passes. Importing this does not import torchao."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,8 +10,32 @@ from torch.fx import GraphModule
 
 from workbench.errors import WorkbenchError
 from workbench.graph.modules import named_tensors
+from workbench.integrations.exported import ExportWatcher
 from workbench.recording.passes.conventions import lossy
 from workbench.tensors.values import map_tensors
+
+_PT2E = "torchao.quantization.pt2e.quantize_pt2e"
+_NOT_WATCHED = (
+    "the quantized model is the reference for what follows it; wb.quantization_passes judges "
+    "what quantizing costs"
+)
+
+
+def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
+    """Quantizing changes a model on purpose, so a watch takes up the quantized model's export."""
+
+    def unwatched(run: Any, *args: Any, **kwargs: Any) -> Any:
+        watcher.remarks.append(_NOT_WATCHED)
+        with watcher.muted():
+            result = run(*args, **kwargs)
+        watcher.forget(result)
+        return result
+
+    def install() -> None:
+        for name in ("prepare_pt2e", "prepare_qat_pt2e", "convert_pt2e"):
+            watcher.intercept(getattr(sys.modules[_PT2E], name), unwatched)
+
+    return {_PT2E: install}
 
 
 def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float = 20.0) -> list[Any]:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from workbench.errors import WorkbenchError
-from workbench.graph.lineage import Lineage
+from workbench.graph.lineage import lineage_between
 from workbench.graph.program import Program
 from workbench.recording.step import CompiledCall, Compiler, Step, StepSource
 
@@ -23,11 +23,16 @@ class Backend(StepSource):
 
     # What came of graphs that were compiled and called before this stage is judged.
     seen: Mapping[Program, CompiledCall] = field(default_factory=dict, compare=False, repr=False)
+    # An earlier graph to hold it against, where it cannot take the last one or its subgraphs.
+    given: Program | None = field(default=None, compare=False, repr=False)
 
     def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
-        program = earlier[-1].program
-        compiler = Compiler(self.function, self.seen.get(program))
-        return Step(name, program, Lineage.unchanged(program), self.policy, compiler=compiler)
+        programs = [step.program for step in earlier]
+        last = len(earlier) - 1
+        index = programs.index(self.given) if self.given in programs else last
+        compiler = Compiler(self.function, self.seen.get(programs[index]))
+        lineage = lineage_between(earlier, last, index)
+        return Step(name, programs[index], lineage, self.policy, compiler=compiler)
 
 
 def backend(compile_function: CompileFunction, name: str | None = None) -> Backend:

@@ -5,21 +5,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from workbench import _torch
 from workbench.errors import WorkbenchError
 from workbench.graph.lineage import Evidence
 from workbench.graph.modules import copy_module, graph_modules, named_tensors
 from workbench.graph.program import CALLS, Program, call_of
 from workbench.recording.step import PassError, Step, StepSource, next_step, step_without_graph
 from workbench.recording.tracebacks import pass_error
-from workbench.recording.watcher import Watcher, remove_stamps
+from workbench.recording.watcher import Watcher
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
+from workbench.tensors.values import identity
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Frame:
     """A graph as one step left it. A step that changed nothing shares the module before it."""
 
@@ -52,20 +55,15 @@ class Recorded(StepSource):
         return next_step(earlier, name, self.program, self.frame.evidence, **fields)
 
 
-def _version(tensor: Tensor) -> Hashable:
-    return id(tensor), None if tensor.is_inference() else tensor._version
-
-
-def _contents(root: GraphModule) -> list[Any]:
-    """Equal only while no node, argument or constant has changed."""
-    return [
-        [(n, n.name, n.op, id(n.target), call_of(n)) for n in module.graph.nodes]
-        for _, module in graph_modules(root)
-    ] + [[(path, _version(tensor)) for path, tensor in named_tensors(root).items()]]
+def version_of(tensor: Tensor) -> Hashable:
+    return id(tensor), identity(tensor), _torch.version_of(tensor)
 
 
 class Recorder:
-    """The frames of one graph that someone else's code edits. Hooks tell it when to look."""
+    """The frames of one graph that someone else's code edits. Hooks tell it when to look.
+
+    It writes nothing into the graph, so that the compiler gives what it would give without us.
+    """
 
     def __init__(self, root: GraphModule, level: str) -> None:
         self.frames: list[Frame] = []
@@ -86,13 +84,14 @@ class Recorder:
         return inputs[0] == inputs[1]
 
     def mark(self, name: str, even_if_idle: bool = False) -> None:
-        if self.root.graph is not self._graph:
-            self._copied(self.root, name, self.level)
-        elif _contents(self.root) != self._contents:
-            self._snapshot(name, self._watcher.finish(self.root))
-        elif even_if_idle:
-            seconds = time.perf_counter() - self._since
-            self.frames.append(Frame(name, self.level, self.frames[-1].module, seconds=seconds))
+        with _torch.modes_off():
+            if self.root.graph is not self._graph:
+                self._copied(self.root, name, self.level)
+            elif self.contents() != self._contents:
+                self._snapshot(name, self._watcher.finish(self.root))
+            elif even_if_idle:
+                seconds = time.perf_counter() - self._since
+                self.frames.append(Frame(name, self.level, self.frames[-1].module, seconds=seconds))
         self._since = time.perf_counter()
 
     def move_to(self, root: GraphModule, name: str, level: str | None = None) -> None:
@@ -104,20 +103,24 @@ class Recorder:
 
     def _copied(self, root: GraphModule, name: str, level: str) -> None:
         self.close()
-        stamped = {
-            node.name: ("", source)
-            for node in root.graph.nodes
-            if node.op in CALLS and (source := self.source_of(node, level))
-        }
+        stamped = {name: ("", old) for name, old in self.sources_of(root, level).items()}
         self.root, self.level = root, level
         self._snapshot(name, {"": Evidence(stamped=stamped)})
 
-    def source_of(self, node: Node, level: str) -> str | None:
-        """The node of the present graph that one of a copy was made from."""
-        return node.name
+    def sources_of(self, copy: GraphModule, level: str) -> dict[str, str]:
+        """For the calls of a copy, the nodes of the present graph that they were made from."""
+        return {node.name: node.name for node in copy.graph.nodes if node.op in CALLS}
 
-    def annotate(self, snapshot: GraphModule) -> None:
-        """Complete a snapshot that is about to become the next frame."""
+    def contents(self) -> list[Any]:
+        """Equal only while no node, argument or constant has changed."""
+        return [
+            [(n, n.name, n.op, id(n.target), call_of(n), _claim(n)) for n in module.graph.nodes]
+            for _, module in graph_modules(self.root)
+        ] + [[(path, version_of(tensor)) for path, tensor in named_tensors(self.root).items()]]
+
+    def copy_root(self) -> GraphModule:
+        """The module of the next frame."""
+        return copy_module(self.root, self.keep)
 
     def fail(self, error: BaseException) -> None:
         last = self.frames[-1]
@@ -125,22 +128,29 @@ class Recorder:
         self.frames.append(replace(last, name=self.doing, evidence={}, error=failure))
 
     def close(self) -> None:
+        """Take the hooks off the graph."""
         self._watcher.finish(self.root)
+
+    def open(self) -> None:
+        self._watcher: Watcher = Watcher(self.root, stamps=False)
 
     def _snapshot(self, name: str, evidence: Mapping[str, Evidence]) -> None:
         seconds = time.perf_counter() - self._since
-        module = copy_module(self.root, self._keep)
-        self.annotate(module)
-        self.frames.append(Frame(name, self.level, module, evidence, seconds=seconds))
+        with _torch.modes_off(), torch.inference_mode(False):  # To copy real constants.
+            self.frames.append(Frame(name, self.level, self.copy_root(), evidence, seconds=seconds))
+            self._contents: list[Any] = self.contents()
         self._graph: Graph = self.root.graph
-        self._contents: list[Any] = _contents(self.root)
-        self._watcher: Watcher = Watcher(self.root)
-        remove_stamps(self.root)  # Compilers read that metadata.
+        self.open()
         self._since = time.perf_counter()
 
-    def _keep(self, tensor: Tensor) -> Tensor:
+    def keep(self, tensor: Tensor) -> Tensor:
         if tensor.is_mkldnn:  # A packed weight, which does not survive being copied.
             return tensor
-        if _version(tensor) not in self._constants:
-            self._constants[_version(tensor)] = tensor, Copier(Tensor.clone)(tensor)
-        return self._constants[_version(tensor)][1]
+        if (version := version_of(tensor)) not in self._constants:
+            self._constants[version] = tensor, Copier(Tensor.clone)(tensor)
+        return self._constants[version][1]
+
+
+def _claim(node: Node) -> int:
+    """A pass may change nothing but what a node is said to give."""
+    return id(node.meta.get("val"))

@@ -42,6 +42,7 @@ class CompiledCall:
     state: Mapping[Slot, Any] = field(default_factory=dict)  # Inputs and attributes afterwards.
     error: Raised | None = None
     compiled: bool = True
+    kernels: tuple[tuple[str, str], ...] = ()  # The name and source of each that was generated.
 
     @property
     def failure(self) -> tuple[bool, str] | None:
@@ -53,7 +54,7 @@ class CompiledCall:
 class Compiler:
     """A backend's function, and what the real compile of the whole graph gave, if it was seen."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] | None  # None where subgraphs cannot be compiled alike.
     seen: CompiledCall | None = None
 
 

@@ -56,8 +56,11 @@ class _Hook:
 class Watcher:
     """The collector of lineage evidence while one pass runs."""
 
-    def __init__(self, root: GraphModule, restamp: bool = True) -> None:
-        """Without `restamp`, nodes stand for those whose stamps they already carry."""
+    def __init__(self, root: GraphModule, restamp: bool = True, stamps: bool = True) -> None:
+        """Without `restamp`, nodes stand for those whose stamps they already carry.
+
+        Without `stamps`, nothing is written into the graph, and only edits in place are followed.
+        """
         self._origins: dict[Node, Origin] = {}
         self._replaced: dict[tuple[Graph, str], dict[Origin, None]] = defaultdict(dict)
         self._modules = [module for _, module in graph_modules(root)]
@@ -67,7 +70,7 @@ class Watcher:
             _torch.replace_hooks(module).append(self._hook)
             for node in module.graph.nodes:
                 # Export copies the `custom` of placeholders by name, and asserts where names moved.
-                if restamp and node.op in CALLS:
+                if restamp and stamps and node.op in CALLS:
                     stamp = {_STAMP: f"{path}/{node.name}"}
                     node.meta["custom"] = {**node.meta.get("custom", {}), **stamp}
                 if restamp or _stamp_of(node) == (path, node.name):

@@ -62,7 +62,7 @@ class Narrower:
 
     def _try(self, subgraph: Subgraph) -> CompiledSubgraph:
         reference = self._reference(subgraph)
-        if reference.crashes or not subgraph.results:
+        if reference.crashes or not (subgraph.results or self._watches_state):
             return CompiledSubgraph(subgraph, CompiledCall(), None)
         called = compile_and_call(self._compile, subgraph, self._runner)
         results = None if called.error else results_of(called, reference)

@@ -44,17 +44,30 @@ class BackendJudge:
         self._base, self._reference = last_that_ran(earlier)
 
     def judged(self, stage: JudgedStage, tracker: FaultTracker) -> JudgedStage:
+        if stage.program is not self._given.program:
+            stage = self._go_back(stage)
         if obstacle := self._obstacle():
             return stage.doubted(obstacle)
         started = time.perf_counter()
-        called = self._compiler.seen or self._call()
+        called = self._placed(self._compiler.seen) if self._compiler.seen else self._call()
         stage = stage.but(pass_seconds=time.perf_counter() - started)
         report, run = self._judge(called)
         tracker.add(report.findings)
         if run is not None:
             drift = plain.drift(self._baseline, run)
-            stage = stage.with_run(run).but(notes=(_ONLY_RESULTS,), drift=drift, exact=report.exact)
+            stage = stage.with_run(run).but(
+                notes=(*stage.result.notes, _ONLY_RESULTS), drift=drift, exact=report.exact
+            )
         return stage.doubted(*report.unchecked)
+
+    def _go_back(self, stage: JudgedStage) -> JudgedStage:
+        self._given = next(each for each in self._earlier if each.program is stage.program)
+        self._base, self._reference = last_that_ran(self._earlier[: self._given.index + 1])
+        return stage.but(notes=(f"it is held against the graph of `{self._given.name}`",))
+
+    def _placed(self, called: CompiledCall) -> CompiledCall:
+        place = self._runner.placement.value
+        return replace(called, outputs=place(called.outputs), state=place(dict(called.state)))
 
     def _obstacle(self) -> Reason | None:
         for fault in self._given.faults:
@@ -67,6 +80,7 @@ class BackendJudge:
 
     def _call(self) -> CompiledCall:
         program = self._given.program
+        assert self._compiler.function is not None
         subgraph = whole(program, self._runner.placement.value(self._runner.inputs.values))
         called = compile_and_call(self._compiler.function, subgraph, self._runner)
         # The subgraph takes tensors only, so its inputs have other positions.
@@ -80,8 +94,9 @@ class BackendJudge:
 
     def _judge(self, called: CompiledCall) -> tuple[Report, Run | None]:
         reference, can_narrow = self._reference, self._base is self._given
+        can_compile = self._compiler.function is not None
         if called.error is not None:
-            search = self._search(called, False) if can_narrow else None
+            search = self._search(called, False) if can_narrow and can_compile else None
             return Report(
                 [search.where_it_raises(called) if search else findings.raised(called)]
             ), None
@@ -95,7 +110,9 @@ class BackendJudge:
         symptoms, gaps = differences(
             results, self._base.program, reference, self._runner, self._tolerance
         )
-        if symptoms:
+        if symptoms and not can_compile:
+            report = Report([findings.differing(symptoms)])
+        elif symptoms:
             search = self._search(called, all(s.kind == "mutation" for s in symptoms))
             report = search.where_it_differs(symptoms)
             if not can_narrow:
@@ -110,6 +127,7 @@ class BackendJudge:
 
     def _search(self, called: CompiledCall, watches_state: bool) -> findings.FaultSearch:
         runner, tolerance = self._runner, self._tolerance
+        assert self._compiler.function is not None
         cutter = Cutter(self._base.program, self._reference, flat=True)
         narrower = Narrower(
             self._compiler.function, cutter, runner, tolerance, called.failure, watches_state

@@ -1,6 +1,6 @@
 """Compiling one graph, calling the result, and comparing that with an eager run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,19 +11,22 @@ from torch import Tensor
 
 from workbench._torch import pytree
 from workbench.checks.locate.symptoms import Symptom, symptoms_in
-from workbench.checks.rounding import beyond_rounding
+from workbench.checks.rounding import beyond_rounding, region_of
 from workbench.errors import Raised
 from workbench.execution.hazards import Site, guarded
+from workbench.execution.region import Float64Reference
 from workbench.execution.runner import Runner
+from workbench.execution.scenario import Scenario
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
 from workbench.graph.run import Result, Run, Slot
 from workbench.graph.subgraph import Subgraph
 from workbench.recording.step import CompiledCall
 from workbench.results.reasons import Reason
-from workbench.tensors.comparison import Tolerance, equal, is_numeric
+from workbench.tensors import rounding
+from workbench.tensors.comparison import Tolerance, equal, gap, is_numeric, same_shape
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import map_tensors
+from workbench.tensors.values import map_tensors, tensors_in
 
 
 def compile_and_call(
@@ -42,19 +45,43 @@ def compile_and_call(
             call = partial(compile_function, module, examples)
             compiled = _callable(guarded(Site("whole", "compiling"), (), call))
         with runner.scenario.entered():
-            site = Site("whole", "the compiled graph")
-            returned = guarded(site, (), partial(compiled, *given))
-            outputs = tuple(_own(leaf, runner.device) for leaf in pytree.tree_leaves(returned))
+            outputs = _outputs(compiled, given, runner.device)
     except (Exception, SystemExit) as error:
         return CompiledCall(error=Raised.of(error), compiled=compiled is not None)
     state = {Slot("input", index): value for index, value in enumerate(given)}
-    return CompiledCall(outputs, state | {Slot("attribute", p): t for p, t in attributes.items()})
+    state |= {Slot("attribute", path): tensor for path, tensor in attributes.items()}
+    return CompiledCall(
+        outputs, state, kernels=getattr(compiled, "__dict__", {}).get("kernels", ())
+    )
+
+
+def call_compiled(compiled: Callable[..., Any], values: Sequence[Any]) -> CompiledCall:
+    """One call of a runtime that holds its own state, on copies of these values."""
+    device = next((t.device for t in tensors_in(list(values))), torch.device("cpu"))
+    try:
+        return CompiledCall(_outputs(compiled, map_tensors(_lender(), list(values)), device))
+    except Exception as error:
+        return CompiledCall(error=Raised.of(error))
+
+
+def _outputs(
+    compiled: Callable[..., Any], given: Sequence[Any], device: torch.device
+) -> tuple[Any, ...]:
+    returned = guarded(Site("whole", "the compiled graph"), (), partial(compiled, *given))
+    return tuple(_own(leaf, device) for leaf in pytree.tree_leaves(returned))
 
 
 def _lender() -> Callable[[Tensor], Tensor]:
     """A copy of a packed weight crashes its kernel, since the packing depends on the address."""
     copy = Copier()
-    return lambda tensor: tensor if tensor.is_mkldnn else copy(tensor)
+
+    def lend(tensor: Tensor) -> Tensor:
+        if tensor.is_mkldnn:
+            return tensor
+        # A copy of what may be offsets is tied to a ragged size, which compilers cannot fake.
+        return copy(tensor) if tensor.is_floating_point() else copy(tensor).detach()
+
+    return lend
 
 
 def _callable(compiled: Any) -> Callable[..., Any]:
@@ -107,3 +134,24 @@ def differences(
         return symptoms, []
     placed = runner.placement.program(program)
     return beyond_rounding(symptoms, placed, reference, runner.scenario, is_old=True)
+
+
+def rounding_note(
+    results: Mapping[Slot, Result], program: Program, reference: Run, scenario: Scenario
+) -> str | None:
+    """For results that passed and are still far from eager's: how far each is from float64."""
+    for slot, old in reference.outputs.items():
+        new = results[slot].value if slot in results else None
+        if not (rounding.can_round(new) and rounding.can_round(old.value)):
+            continue
+        region = region_of(program, reference, old)
+        if region and same_shape(new, old.value) and not rounding.is_near("loose", new, old.value):
+            exact = Float64Reference(region, None, region.coarsest_epsilon, scenario).value
+            gaps = [gap(value, exact) for value in (old.value, new)]
+            eager, compiled = (each.largest if each else 0.0 for each in gaps)
+            who = "eager is the less accurate" if eager > compiled else "the graph magnifies it"
+            return (
+                f"{old.label} differs from eager's by rounding, and {who}: against float64, "
+                f"eager is off by {eager:.2g} and the compiled code by {compiled:.2g}"
+            )
+    return None

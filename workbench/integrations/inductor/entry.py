@@ -1,28 +1,27 @@
-"""`debug_compile`: from a model to one `Lowering` for each graph of a real `torch.compile`."""
+"""`debug_compile`: one watched `torch.compile`, made privately and on copies."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from workbench.api.recording import CompiledGraphs
+from workbench.api.isolation import proxy
+from workbench.api.recording import Recording
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
-from workbench.graph.modules import named_tensors
 from workbench.integrations.inductor import internals
-from workbench.integrations.inductor.interface import Adapter
-from workbench.integrations.inductor.lowerings import LoweringBuilder
-from workbench.integrations.inductor.session import WatchingBackend
-from workbench.recording.capture.objects import copy_arguments, tensors_inside
-from workbench.recording.capture.saved_state import SavedState
+from workbench.integrations.inductor.internals import Compiled
+from workbench.integrations.watch import Watch, parse_options
+from workbench.recording.capture.objects import tensors_inside
+from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.tensors.comparison import Tolerance
-from workbench.tensors.storage import Copier
-from workbench.tensors.values import is_plain
+from workbench.recording.reachable import Copies, Loan, NotRepeatable, SavedCall
 
 
 def debug_compile(
@@ -30,140 +29,168 @@ def debug_compile(
     args: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    calls: Any = None,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
     gradients: bool = False,
     tolerance: float | tuple[float, float] | None = None,
+    isolate: bool | Literal["spawn"] = False,
+    timeout: float | None = None,
     reuse: bool = True,
     progress: bool | None = None,
-) -> CompiledGraphs:
-    """Run `torch.compile(model)` once, and check every pass of Inductor and the compiled result.
+) -> Recording:
+    """Call `torch.compile(model)` as `watch` would see it, and leave no mark on anything.
 
     Args:
-        model: An nn.Module or a function. It is compiled in the grad mode that you call from.
+        model: An nn.Module or a function. It is compiled in the grad mode that you call from. One
+            that is compiled already keeps its backend and options, below those given here.
         args: A tuple of inputs or one tensor.
         kwargs: Keyword inputs.
+        calls: As in `debug`.
         mode: As in `torch.compile`.
         options: As in `torch.compile`. `fallback_random` is on unless it is given here.
         dynamic: As in `torch.compile`.
         fullgraph: As in `torch.compile`.
         gradients: Also run backward, which adds lowerings for the joint and backward graphs.
         tolerance: As in `debug`.
+        isolate: As in `debug`.
+        timeout: As in `debug`.
         reuse: As in `debug`.
         progress: As in `debug`.
     """
-    bound = Tolerance.parse(tolerance)
-    target, holder = _resolve(model)
-    arguments = resolve_arguments(holder, args, kwargs)
+    given = dict(locals())
+    if isolate or timeout is not None:
+        proxy.require_isolation_options(isolate, timeout)
+        spawn = isolate == "spawn" or proxy.must_spawn(None, gradients)
+        given |= {"isolate": False, "timeout": None, "progress": False}
+        make: Any = partial(_parts, given)
+        parts: Any = proxy.in_child(make, spawn, timeout, progress)
+        return Recording(*parts)
+    watch = Watch(parse_options(tolerance=tolerance, reuse=reuse, progress=progress), True)
     api = internals.load()
-    config = internals.settings(api, mode, options, dynamic)
-    with working_conditions():
-        saved = SavedState(holder)
-        session = WatchingBackend(api, config, saved, gradients)
-        caller = _Caller(saved, holder, arguments)
-        with internals.dynamo_restored(api), session.hooks.installed():
-            compiled = torch.compile(
-                target,
-                backend=session.backend,
-                dynamic=dynamic,
-                fullgraph=fullgraph,
-                **internals.isolation(),
-            )
-            error = caller.attempt(compiled, session.leaves if gradients else None)
-        # Dynamo may hold on to the backend, and need not hold the recordings with it.
-        records = [record for record in session.compiles if "dynamo" in record.calls]
-        hooks = session.hooks
-        vars(session).clear()
-        if hooks.failure:
-            raise internals.hooks_not_found(summarize(hooks.failure)) from hooks.failure
-        if error is not None and (rejection := caller.attempt(target, None)):
-            raise WorkbenchError(
-                f"the model itself rejects these inputs: {summarize(rejection)}",
-                "make model(*args, **kwargs) work first",
-            ) from rejection
-        builder = LoweringBuilder(
-            Adapter(api, hooks.stand_ins),
-            internals.kernels_only(api, config),
-            bound,
-            reuse,
-            progress,
-        )
-        graphs = CompiledGraphs(
-            (f"graph {number}, {part}".removesuffix(", "), lowering)
-            for number, record in enumerate(records, 1)
-            for part, lowering in builder.lowerings(record)
-        )
-    _require_results(graphs, error)
-    return graphs
+    compiled = _compiled(api, model, mode, options, dynamic, fullgraph)
+    holder = resolve_model(compiled.target)
+    arguments = _calls(holder, args, kwargs, calls)
+    with working_conditions(), _privately(api, compiled.target, arguments) as loan, watch.hooked():
+        error = _call(compiled.privately(api), loan, gradients)
+    recording = watch.judged()
+    _require_results(watch, recording, error)
+    return recording
 
 
-def _resolve(model: Any) -> tuple[Callable[..., Any], nn.Module]:
-    """What to compile, and a module that holds its state."""
-    for compiled_from in ("_orig_mod", "_torchdynamo_orig_callable"):
-        model = getattr(model, compiled_from, model)
-    holder = resolve_model(model)
-    if isinstance(holder, ExportedProgram):
+def _parts(given: dict[str, Any]) -> tuple[Any, ...]:
+    """A recording is a list, which lives in the parent. Its lowerings stay in the child."""
+    found = debug_compile(**given)
+    return list(zip(found.titles, found, strict=True)), found.notes, found.unchecked
+
+
+def _calls(holder: Any, args: Any, kwargs: Any, calls: Any) -> Any:
+    """A function that makes the calls, or the args and kwargs of each."""
+    if (parsed := parse_calls(calls)) is None:
+        return [resolve_arguments(holder, args, kwargs)]
+    if callable(parsed):
+        return parsed
+    first = [resolve_arguments(holder, args, kwargs)] if args is not None or kwargs else []
+    return [*first, *((call.args, call.kwargs) for call in parsed)]
+
+
+def _compiled(
+    api: SimpleNamespace, model: Any, mode: Any, options: Any, dynamic: Any, fullgraph: bool
+) -> Compiled:
+    wrapper = internals.compiled_function_of(model)
+    own = wrapper and Compiled.behind(api, wrapper)
+    if not own and (isinstance(holder := resolve_model(model), ExportedProgram) or model is None):
         raise WorkbenchError(
-            "torch.compile takes no exported program", "pass the model, or program.module()"
+            f"torch.compile takes no {type(holder).__name__}", "pass the model, or program.module()"
         )
-    return model, holder
+    backend = internals.inductor_with(api, mode, options, dynamic)
+    config = {
+        "fallback_random": True,  # Inductor's own generator draws other numbers than eager.
+        **getattr(own and own.backend, "config", {}),
+        **backend.config,
+        "freezing_discard_parameters": False,  # It would empty the user's model.
+    }
+    found = own or Compiled(model, backend)
+    return replace(
+        found,
+        backend=internals.with_options(found.backend, config),
+        fullgraph=fullgraph or found.fullgraph,
+        dynamic=found.dynamic if dynamic is None else dynamic,
+    )
 
 
-class _Caller:
-    """A caller of the model, on copies of the inputs, that leaves no mark on it."""
+@contextlib.contextmanager
+def _privately(api: SimpleNamespace, model: Any, arguments: Any) -> Iterator[Loan]:
+    try:
+        saved = SavedCall(model, (arguments,), {}, Copies())
+    except NotRepeatable as obstacle:
+        raise WorkbenchError(
+            f"the call {obstacle}, so it cannot be made on copies",
+            "make the call yourself, inside `with wb.watch():`",
+        ) from None
+    loan = saved.loan()
+    with (
+        internals.dynamo_restored(api),
+        internals.shape_history(api, None),
+        internals.graph_caches_off(api),
+        loan.in_place(),
+        seeded(saved.devices),
+    ):
+        try:
+            yield loan
+        finally:
+            loan.undo_stray_writes()
 
-    def __init__(self, saved: SavedState, holder: nn.Module, arguments: Any) -> None:
-        self._saved, self._arguments = saved, arguments
-        tensors = [*named_tensors(holder).values(), *tensors_inside(arguments).values()]
-        self._devices = {tensor.device for tensor in tensors}
 
-    def attempt(
-        self, function: Callable[..., Any], leaves: Mapping[int, Tensor] | None
-    ) -> Exception | None:
-        """With `leaves`, also takes their gradients."""
-        args, kwargs = copy_arguments(self._arguments, partial(_copied, Copier(Tensor.clone)))
-        with self._saved.everything_restored(), seeded(self._devices):
-            try:
-                output = function(*args, **kwargs)
-                if leaves is not None:
-                    _run_backward(output, list(leaves.values()))
-            except WorkbenchError:
-                raise
-            except Exception as error:
-                return error
+def _call(function: Callable[..., Any], loan: Loan, gradients: bool) -> Exception | None:
+    if callable(calls := loan.args[0]):
+        try:
+            calls(function)
+        except Exception as error:
+            return error
         return None
+    for args, kwargs in calls:
+        try:
+            output = function(*args, **kwargs)
+        except Exception as error:
+            return error
+        if gradients:
+            _run_backward(output, loan)
+    return None
 
 
-def _run_backward(output: Any, leaves: list[Tensor]) -> None:
+def _run_backward(output: Any, loan: Loan) -> None:
     outputs = [tensor for tensor in tensors_inside(output).values() if tensor.requires_grad]
-    if not (outputs and leaves):
+    if not outputs:
         raise WorkbenchError(
             "`gradients` is set, and no output of a compiled graph has a gradient",
             "call outside torch.no_grad(), with a parameter or input that requires one",
         )
     weights = [torch.randn_like(tensor) for tensor in outputs]
-    torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
+    with contextlib.suppress(RuntimeError):  # The watch has seen it, and says whose it is.
+        torch.autograd.grad(outputs, loan.leaves, weights, allow_unused=True)
 
 
-def _require_results(graphs: CompiledGraphs, error: Exception | None) -> None:
+def _require_results(watch: Watch, recording: Recording, error: Exception | None) -> None:
     """A model that stops because a graph gave it wrong values is explained by that verdict."""
-    if error is not None and graphs.verdict is None:
+    assert watch.compiles is not None
+    calls = watch.compiles.calls.calls
+    if not all(each.graph.is_seen for call in calls for each in call.graphs):
+        raise internals.hooks_not_found("it compiled without calling its post-grad phase")
+    if error is not None and recording.verdict is None:
+        if calls and (rejection := calls[-1].eager.error):
+            raise WorkbenchError(
+                f"the model itself rejects these inputs: {rejection}",
+                "make model(*args, **kwargs) work first",
+            ) from error
         raise WorkbenchError(
             f"the model runs, but under torch.compile it raises {summarize(error)}",
             "no pass is at fault: make torch.compile(model, backend='eager') work first",
         ) from error
-    if not graphs:
+    if not recording:
         raise WorkbenchError(
             "torch.compile captured no graph, so there is nothing to check",
             "give a model that calls torch operators, and see that Dynamo is not switched off",
         )
-
-
-def _copied(copy: Copier, tensor: Tensor) -> Tensor:
-    """A view stays one, since AOTAutograd compiles overlapping inputs by way of their base."""
-    base = tensor._base
-    if base is None or tensor.requires_grad or not is_plain(tensor) or base.dtype != tensor.dtype:
-        return copy(tensor)
-    return copy(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

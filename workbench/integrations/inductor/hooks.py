@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
+from workbench import _torch
+from workbench.execution.hazards import Site
 from workbench.integrations.inductor import internals, overrides
 from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.recording.intercept import announced, intercepted
+from workbench.recording.pass_calls import PassCall, PassCalls, pass_name
 
 _Original = Callable[..., Any]
 
@@ -25,47 +30,46 @@ class _Position:
     observer: Any = None  # The outermost one that is open. Those inside it are part of its pass.
     function: Any = None  # The pass that an observer is about to call.
     in_body: bool = False
-
-
-def _name_of(function: Any) -> str:
-    function = getattr(function, "func", function)
-    owner = getattr(function, "__self__", function)
-    return str(
-        getattr(owner, "__name__", None)
-        or getattr(owner, "pass_name", None)
-        or type(owner).__name__
-    )
+    in_listed: bool = False  # Inside one pass of a manager.
+    was_split: bool = False  # The open observer's pass has proved to be a manager.
 
 
 def _stage_name(phase: str, label: str, function: Any) -> str:
     if "custom" not in label or function is None:
         return f"{phase}.{label}"
     # Inductor runs its own batch fusions under the label of the custom pre-pass.
-    return f"{phase if internals.is_inductor_code(function) else label}.{_name_of(function)}"
+    return f"{phase if internals.is_inductor_code(function) else label}.{pass_name(function)}"
+
+
+def _pattern_name(entry: Any) -> str:
+    handler = getattr(entry, "handler", None)
+    code = getattr(getattr(handler, "__wrapped__", handler), "__code__", None)
+    if code is None:
+        return f"`{getattr(entry, 'pattern_name', None) or entry.pattern}`"
+    return f"`{code.co_name}` ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
 
 class Hooks:
-    """The patches through which Inductor's passes are seen."""
+    """The interceptions through which Inductor's passes are seen."""
 
     def __init__(self, api: SimpleNamespace) -> None:
         self._api, self._local = api, threading.local()
         self.stand_ins: dict[Any, Any] = {}  # For the targets of lowering patterns.
-        self.failure: Exception | None = None  # Of the recording itself, which is no pass's fault.
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def install(self, stack: contextlib.ExitStack, pass_calls: PassCalls) -> None:
+        self._pass_calls = pass_calls
         wrappers: dict[str, _Original] = {
             "enter": self._enter,
             "exit": self._exit,
             "graph_pass": self._call_pass,
             "module_pass": self._call_pass,
             "lowering_pattern": self._lower_pattern,
+            "graph_pattern": self._apply_pattern,
+            "replacement_pattern": self._apply_pattern,
             **{p: functools.partial(self._phase, p) for p in ("pre_grad", "joint", "post_grad")},
         }
-        with contextlib.ExitStack() as stack:
-            for key, wrapper in wrappers.items():
-                stack.enter_context(internals.wrapped(key, wrapper))
-            yield
+        for key, wrapper in wrappers.items():
+            stack.enter_context(intercepted(getattr(self._api, key), wrapper))
 
     @contextlib.contextmanager
     def following(self, recorder: InductorRecorder | None) -> Iterator[None]:
@@ -77,19 +81,13 @@ class Hooks:
             if recorder:
                 recorder.close()
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        """Leave the compiler's fake mode, to copy real constants."""
-        try:
-            with self._api.without_modes():
-                yield
-        except Exception as error:
-            self.failure = self.failure or error
-            raise
-
     @property
     def _at(self) -> _Position | None:
         return getattr(self._local, "at", None)
+
+    @property
+    def recorder(self) -> InductorRecorder | None:
+        return self._at.recorder if self._at else None
 
     def _phase(self, phase: str, run: _Original, module: GraphModule, *args: Any, **kw: Any) -> Any:
         at = self._at
@@ -100,32 +98,36 @@ class Hooks:
             result = run(module, *args, **kw)
         finally:
             at.phase = None
-        with self.recording():
-            at.recorder.move_to(result or module, f"{phase}.end")
+        at.recorder.move_to(result or module, f"{phase}.end")
         at.recorder.phases.append(phase)
-        at.recorder.doing = "aot_autograd" if phase == "pre_grad" else f"after_{phase}"
+        is_joint = phase == "joint" and at.recorder.level == "joint"
+        after = "aot_autograd" if phase == "pre_grad" else f"after_{phase}"
+        at.recorder.doing = "partition" if is_joint else after
         return result
 
     def _begin(self, recorder: InductorRecorder, phase: str, module: GraphModule) -> bool:
         """False for a body that is compiled by itself."""
-        with self.recording():
-            is_traced = any("desc" in node.meta for node in module.graph.find_nodes(op="output"))
-            if phase == "joint" and recorder.level == "dynamo" and is_traced:
-                described = (
-                    node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")
-                )
-                has_backward = any(each and each.is_tangent() for each in described)
-                recorder.move_to(module, "aot_autograd", "joint" if has_backward else "aten")
-            elif phase not in recorder.phases and (phase == "pre_grad" or module is recorder.root):
-                recorder.move_to(module, f"before_{phase}")
-            else:
-                return False
-        return True
+        if phase == "joint" and recorder.follow_tracing(module):
+            return True
+        if phase not in recorder.phases and (phase == "pre_grad" or module is recorder.root):
+            recorder.move_to(module, f"before_{phase}")
+            return True
+        return False
 
     def _call_pass(self, run: _Original, observer: Any, function: Any) -> Any:
-        if (at := self._at) and at.observer is None:
-            at.function = function
-        return run(observer, function)
+        at = self._at
+        if at is None or at.observer is not None:
+            return run(observer, function)
+        at.function, name = (
+            function,
+            _stage_name(at.phase or "freezing", observer.passname, function),
+        )
+
+        def call(subject: Any) -> Any:
+            with self._pass_calls.split(function), announced(Site("pass", name)):
+                return function(subject)
+
+        return run(observer, call)
 
     def _enter(self, run: _Original, observer: Any) -> Any:
         at = self._at
@@ -135,10 +137,9 @@ class Hooks:
             is_copy = path is None and phase == "pre_grad" and at.recorder.is_copied_as(observer.gm)
             if is_copy or path is not None:  # Patterns are traced with passes of their own.
                 name = _stage_name(phase, observer.passname, function)
-                with self.recording():
-                    root = observer.gm if is_copy else at.recorder.root
-                    at.recorder.move_to(root, f"{phase}.before_{name.removeprefix(f'{phase}.')}")
-                at.observer, at.in_body = observer, bool(path)
+                root = observer.gm if is_copy else at.recorder.root
+                at.recorder.move_to(root, f"{phase}.before_{name.removeprefix(f'{phase}.')}")
+                at.observer, at.in_body, at.was_split = observer, bool(path), False
                 at.recorder.doing = f"{name}@{path}" if path else name
         return run(observer)
 
@@ -148,16 +149,53 @@ class Hooks:
             at.observer = None
             if kind is None:
                 name, phase = at.recorder.doing, at.phase or "freezing"
-                with self.recording():
-                    at.recorder.mark(name, even_if_idle=not at.in_body)
+                at.recorder.mark(name, even_if_idle=not (at.in_body or at.was_split))
                 at.recorder.doing = f"{phase}.after_{name.removeprefix(f'{phase}.')}"
         return result
 
+    def call_pass(self, call: PassCall) -> Any:
+        """A pass of a manager, in a custom pass or in the user's own backend, is a stage."""
+        at, subject = self._at, call.subject
+        module = subject.owning_module if isinstance(subject, Graph) else subject
+        if at is None or at.in_listed or call.is_manager or not isinstance(module, GraphModule):
+            return call.run()
+        recorder = at.recorder
+        if at.phase is None and at.observer is None:
+            recorder.follow_tracing(module)
+        if (path := recorder.holds(module)) is None:
+            return call.run()
+        outer = recorder.doing
+        name = f"{outer.partition('.')[0]}.{call.name}" if at.observer else call.name
+        recorder.mark(outer)
+        recorder.doing, at.in_listed = f"{name}@{path}" if path else name, True
+        try:
+            with announced(Site("pass", name)):
+                result = call.run()
+        finally:
+            at.in_listed = False
+        made = getattr(result, "graph_module", result)
+        if isinstance(made, GraphModule) and made is not module and not (path or at.observer):
+            recorder.move_to(made, name)
+        else:
+            recorder.mark(recorder.doing, even_if_idle=not path)
+        recorder.doing, at.was_split = outer, True
+        return result
+
+    def _apply_pattern(self, run: _Original, entry: Any, match: Any, graph: Any, node: Any) -> None:
+        if self._at is None or self._at.recorder.holds(graph.owning_module) is None:
+            return run(entry, match, graph, node)
+        recorder, before = self._at.recorder, set(graph.nodes)
+        touched = [each.name for each in (*match.nodes, *node.users)]
+        run(entry, match, graph, node)
+        made = [each.name for each in graph.nodes if each not in before]
+        recorder.matches.append((len(recorder.frames), _pattern_name(entry), made or touched))
+        return None
+
     def _lower_pattern(self, run: _Original, entry: Any, match: Any, graph: Any, node: Any) -> None:
-        with self.recording():
+        with _torch.modes_off():
             replaced = overrides.replaced_nodes(match) if self._at else None
         users = list(node.users)
-        run(entry, match, graph, node)
+        self._apply_pattern(run, entry, match, graph, node)
         for new in users[0].all_input_nodes if users else ():
             if replaced and any(bound is match for bound in getattr(new.target, "args", ())):
                 self.stand_ins[new.target] = overrides.stand_in(new.target, replaced)

@@ -16,12 +16,16 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 
+from workbench import _torch
 from workbench.graph.modules import copy_module, graph_modules, set_attribute
+from workbench.graph.overrides import run_as
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
+from workbench.integrations.inductor import overrides
 from workbench.recording.recorder import Frame
 
 aten = torch.ops.aten
+_GIVES_LIST = "workbench_gives"
 
 
 @dataclass(frozen=True)
@@ -102,13 +106,17 @@ class Adapter:
             _take_attributes(module, interface)
             self._take_inputs(module.graph, interface, frame.level == "joint")
         _under_autocast(module.graph, autocast or {})
-        return snapshot(module, lambda tensor: tensor)
+        with run_as(_GIVES_LIST, overrides.returning_its_list):
+            return snapshot(module, lambda tensor: tensor)
 
     def _make_runnable(self, graph: Graph, level: str) -> None:
         graph.set_codegen(CodeGen())
         for node in graph.nodes:
             if node.op == "call_function" and node.target in self._stand_ins:
                 node.target = self._stand_ins[node.target]
+            schema = _torch.schema_of(node.target)
+            if schema and schema.is_mutable and not schema.returns and node.users:
+                node.meta[_GIVES_LIST] = "the list that it writes to"
             # Saved values have the strides that Inductor chose, for which it takes any view.
             if level == "backward" and node.target is aten.view.default:
                 node.target = aten.reshape.default

@@ -1,24 +1,40 @@
-"""The private parts of Dynamo and Inductor that are read or patched, and their restoration."""
+"""The private parts of Dynamo and Inductor that are read or intercepted."""
 
 import contextlib
+import copy
+import functools
+import gc
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
+from dataclasses import dataclass
+from types import CodeType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import GraphModule
 
 from workbench.errors import WorkbenchError, summarize
 
 _COMPILE_FX = "torch._inductor.compile_fx"
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_PATTERNS = "torch._inductor.pattern_matcher"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
 _NEEDED = {
+    "wrap": f"{_EVAL_FRAME}:_TorchDynamoContext.__call__",
+    "compiling_context": f"{_EVAL_FRAME}:OptimizeContext",
+    "innermost_backend": f"{_EVAL_FRAME}:innermost_backend",
+    "skip_code": f"{_EVAL_FRAME}:skip_code",
+    "optimize": "torch._dynamo:optimize",
+    "lookup_backend": "torch._dynamo.backends.registry:lookup_backend",
+    "new_frame": "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
+    "call_backend": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    "install": "torch._dynamo.output_graph:OutputGraph.install_global_unsafe",
+    "inductor": "torch:_TorchCompileInductorWrapper",
     "compile_fx": f"{_COMPILE_FX}:compile_fx",
     "compile_fx_inner": f"{_COMPILE_FX}:compile_fx_inner",
+    "call_code": "torch._inductor.output_code:CompiledFxGraph.__call__",
     "pre_grad": f"{_COMPILE_FX}:_recursive_pre_grad_passes",
     "joint": f"{_COMPILE_FX}:_recursive_joint_graph_passes",
     "post_grad": f"{_COMPILE_FX}:_recursive_post_grad_passes",
@@ -26,23 +42,28 @@ _NEEDED = {
     "exit": f"{_OBSERVER}.__exit__",
     "graph_pass": f"{_OBSERVER}.apply_graph_pass",
     "module_pass": f"{_OBSERVER}.apply_gm_pass",
-    "lowering_pattern": "torch._inductor.pattern_matcher:LoweringPatternEntry.apply",
-    "sort": "torch._inductor.pattern_matcher:stable_topological_sort",
+    "lowering_pattern": f"{_PATTERNS}:LoweringPatternEntry.apply",
+    "graph_pattern": f"{_PATTERNS}:GraphPatternEntry.apply",
+    "replacement_pattern": f"{_PATTERNS}:ReplacementPatternEntry.apply",
+    "sort": f"{_PATTERNS}:stable_topological_sort",
     "config": "torch._inductor:config",
-    "mode_options": "torch._inductor:list_mode_options",
     "aot_config": "torch._functorch:config",
-    "descriptors": "torch._functorch._aot_autograd:descriptors",
     "dynamo_config": "torch._dynamo:config",
+    "descriptors": "torch._functorch._aot_autograd:descriptors",
+    "counters": "torch._dynamo.utils:counters",
+    "compiled_autograd": "torch._dynamo:compiled_autograd",
+    "operator_utils": "torch._higher_order_ops:utils",
     "fallbacks": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
     "restart": "torch._dynamo.exc:RestartAnalysis",
     "skip_frame": "torch._dynamo.exc:SkipFrame",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "seen_code": "torch._dynamo.convert_frame:input_codes",
-    "shape_history": "torch._dynamo.pgo:_CODE_STATE",
+    "shape_history": "torch._dynamo:pgo",
     "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
-    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
 }
+# What Dynamo raises, by design, for a program that it is told to capture whole and cannot.
+REFUSALS = ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
 
 
 def hooks_not_found(detail: str) -> WorkbenchError:
@@ -52,52 +73,200 @@ def hooks_not_found(detail: str) -> WorkbenchError:
     )
 
 
-def _locate(key: str) -> tuple[Any, str]:
-    module, _, path = _NEEDED[key].partition(":")
-    *owners, name = path.split(".")
-    holder: Any = importlib.import_module(module)
-    for owner in owners:
-        holder = getattr(holder, owner)
-    return holder, name
-
-
 def load() -> SimpleNamespace:
     """Everything in `_NEEDED`, or an error that names what this torch lacks."""
     found = {}
     for key, place in _NEEDED.items():
+        module, _, path = place.partition(":")
         try:
-            found[key] = getattr(*_locate(key))
+            found[key] = functools.reduce(getattr, path.split("."), importlib.import_module(module))
         except (ImportError, AttributeError) as error:
-            raise hooks_not_found(f"it has no {place.replace(':', '.')}") from error
-    if "inner_compile" not in inspect.signature(found["compile_fx"]).parameters:
-        raise hooks_not_found("its compile_fx takes no `inner_compile`")
+            raise hooks_not_found(f"it has no {module}.{path}") from error
     return SimpleNamespace(**found)
 
 
-def wrapped(key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """Send the calls of a function to `wrapper`, with the function as first argument."""
-    holder, name = _locate(key)
-    original = getattr(holder, name)
-    return mock.patch.object(holder, name, lambda *a, **k: wrapper(original, *a, **k))
+# Compiled functions
 
 
-def settings(api: SimpleNamespace, mode: Any, options: Any, dynamic: Any) -> dict[str, Any]:
-    """Inductor's configuration for these arguments of `torch.compile`."""
+def _wrapper_code(api: SimpleNamespace) -> CodeType:
+    constants = inspect.unwrap(api.wrap).__code__.co_consts
+    return next(c for c in constants if isinstance(c, CodeType) and c.co_name == "compile_wrapper")
+
+
+def compiled_functions(api: SimpleNamespace) -> list[Any]:
+    """All that `torch.compile` has returned so far. A compiled module has one as its `forward`."""
+    return list(filter(inspect.isfunction, gc.get_referrers(_wrapper_code(api))))
+
+
+def compiled_function_of(compiled: Any) -> Any:
+    """The function through which the calls of a compiled object go. None for any other object."""
+    own = getattr(compiled, "__dict__", {})
+    found = (compiled, *map(own.get, ("_forward", "forward", "_compiled_call_impl")))
+    is_wrapper = (
+        f for f in found if inspect.isfunction(f) and f.__code__.co_name == "compile_wrapper"
+    )
+    return next(is_wrapper, None)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What `torch.compile` was given."""
+
+    function: Callable[..., Any]
+    backend: Any
+    fullgraph: bool = False
+    dynamic: bool | None = None
+
+    @classmethod
+    def behind(cls, api: SimpleNamespace, wrapper: Any) -> "Compiled | None":
+        """None for Dynamo's other wrappers, as that of an export."""
+        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
+        context = cells["self"].cell_contents
+        if not isinstance(context, api.compiling_context) or context.export:
+            return None
+        backend = api.innermost_backend(context.callback)
+        return cls(cells["fn"].cell_contents, backend, context.fullgraph, context._dynamic)
+
+    @property
+    def target(self) -> Any:
+        """The user's own module or function."""
+        function: Any = self.function
+        if inspect.isfunction(function) and "external_utils" in function.__code__.co_filename:
+            function = vars(function)["__wrapped__"]
+        is_module_call = getattr(function, "__name__", "").endswith("call_impl")
+        return function.__self__ if is_module_call else function
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.target, "__name__", type(self.target).__name__))
+
+    def starts_with(self, code: CodeType) -> bool:
+        """Whether a call has done nothing yet when it enters this code."""
+        if code is self.function.__code__:
+            return True
+        forward = getattr(self.target, "forward", None)
+        return code is getattr(forward, "__code__", None) and not self.target._forward_pre_hooks
+
+    def privately(self, api: SimpleNamespace) -> Callable[..., Any]:
+        """The same compile, sharing no compiled code with the user's or with an earlier one."""
+        known = inspect.signature(torch.compile).parameters
+        isolation = {name: True for name in ("isolate_recompiles",) if name in known}
+        keywords = {"nopython": self.fullgraph, "dynamic": self.dynamic, **isolation}
+        return api.optimize(_Private(self.backend), **keywords)(self.function)
+
+
+class _Private:
+    """A backend that Dynamo takes for another one than that which it wraps."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend, self.__name__ = backend, backend_name(backend)
+
+    def __call__(self, module: Any, inputs: Any) -> Any:
+        return self.backend(module, inputs)
+
+
+def backend_of(api: SimpleNamespace, output_graph: Any) -> Any:
+    backend = api.innermost_backend(output_graph.compiler_fn)
+    return backend.backend if isinstance(backend, _Private) else backend
+
+
+def backend_name(backend: Any) -> str:
+    names = (getattr(backend, key, None) for key in ("compiler_name", "__name__"))
+    return str(next(filter(None, names), type(backend).__name__))
+
+
+def inductor_with(api: SimpleNamespace, mode: Any, options: Any, dynamic: Any) -> Any:
+    """The backend that `torch.compile` makes of these arguments."""
     try:
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"`options` is a {type(options).__name__}, not a dict")
-        torch.compile(lambda: None, mode=mode, options=dict(options or {}) or None, dynamic=dynamic)
+        given = dict(options or {}) or None
+        compiled = torch.compile(lambda: None, mode=mode, options=given, dynamic=dynamic)
     except (RuntimeError, TypeError, AttributeError) as error:
         raise WorkbenchError(
             f"torch.compile refuses this `mode` or these `options`: {summarize(error, 120)}",
             "torch._inductor.list_options() and list_mode_options() list the known ones",
         ) from error
-    given = api.mode_options(mode, dynamic) if mode else options or {}
+    wrapper = compiled_function_of(compiled)
+    if wrapper is None or (found := Compiled.behind(api, wrapper)) is None:
+        raise WorkbenchError("Dynamo is switched off", "unset TORCHDYNAMO_DISABLE")
+    return found.backend
+
+
+def with_options(backend: Any, options: Mapping[str, Any]) -> Any:
+    """Inductor's own backend holds options that outrank the global settings."""
+    if not isinstance(getattr(backend, "config", None), dict):
+        return backend
+    changed = copy.copy(backend)
+    changed.config = {**backend.config, **options}
+    return changed
+
+
+def is_helper_compile(api: SimpleNamespace) -> bool:
+    """Whether Dynamo works for an export, or for an operator such as `cond` in eager code."""
+    in_operator = getattr(api.operator_utils, "_in_hop_compile", bool)
+    return torch.compiler.is_exporting() or in_operator()
+
+
+# Settings
+
+
+def _values(config: Any) -> dict[str, Any]:
+    """Without the deep copy that `get_config_copy` makes of the user's passes."""
+    entries = config._config.items()
     return {
-        "fallback_random": True,  # Inductor's own generator draws other numbers than eager.
-        **{key.replace("-", "_"): value for key, value in given.items()},
-        "freezing_discard_parameters": False,  # It would empty the user's model.
+        key: getattr(config, key)
+        for key, entry in entries
+        if entry.alias is None and not getattr(entry, "deprecated", False)
     }
+
+
+def has_setting(config: Any, key: str) -> bool:
+    return key in config._config
+
+
+def changed_settings(config: Any) -> dict[str, Any]:
+    defaults = config._config
+    return {k: v for k, v in _values(config).items() if not _same(v, defaults[k].default)}
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and a == b)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The configuration of Dynamo, AOTAutograd and Inductor, and the sizes seen to vary."""
+
+    values: tuple[dict[str, Any], ...]
+    shape_history: Any
+
+    @classmethod
+    def current(cls, api: SimpleNamespace) -> "Settings":
+        values = tuple(map(_values, (api.dynamo_config, api.aot_config, api.config)))
+        return cls(values, copy.deepcopy(api.shape_history._CODE_STATE))
+
+    @contextlib.contextmanager
+    def restored(self, api: SimpleNamespace) -> Iterator[None]:
+        configs = api.dynamo_config, api.aot_config, api.config
+        with contextlib.ExitStack() as stack:
+            for config, saved in zip(configs, self.values, strict=True):
+                other = {k: v for k, v in saved.items() if not _same(v, getattr(config, k))}
+                stack.enter_context(config.patch(other))
+            stack.enter_context(shape_history(api, copy.deepcopy(self.shape_history)))
+            yield
+
+
+@contextlib.contextmanager
+def shape_history(api: SimpleNamespace, history: Any) -> Iterator[None]:
+    """Dynamo makes the sizes dynamic that it has seen to vary. With None, it has seen none."""
+    with (
+        mock.patch.object(api.shape_history, "_CODE_STATE", history),
+        api.dynamo_config.patch(
+            automatic_dynamic_local_pgo=False, automatic_dynamic_remote_pgo=False
+        ),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -117,30 +286,26 @@ def graph_caches_off(api: SimpleNamespace) -> Iterator[None]:
             yield
 
 
-def isolation() -> dict[str, Any]:
-    """Arguments that keep a compile from using up the recompiles of the user's own."""
-    name = "isolate_recompiles"
-    return {name: True} if name in inspect.signature(torch.compile).parameters else {}
+def cache_hits(api: SimpleNamespace) -> dict[str, int]:
+    """By the setting that switches each cache on."""
+    counters = api.counters
+    return {
+        "enable_autograd_cache": counters.get("aot_autograd", {}).get("autograd_cache_hit", 0),
+        "fx_graph_cache": counters.get("inductor", {}).get("fxgraph_cache_hit", 0),
+    }
 
 
 @contextlib.contextmanager
 def dynamo_restored(api: SimpleNamespace) -> Iterator[None]:
-    """Start with no memory of earlier shapes, and keep what the user has compiled."""
+    """Keep what the user has compiled, and forget the rest."""
 
     def seen() -> list[Any]:
         return [code for reference in api.seen_code.seen if (code := reference())]
 
     in_use = {id(code): code for code in seen() if api.cache_entries(code)}
+    most = max((len(api.cache_entries(code)) for code in in_use.values()), default=0)
     try:
-        with (
-            mock.patch.object(*_locate("shape_history"), None),
-            api.dynamo_config.patch(
-                recompile_limit=api.dynamo_config.recompile_limit
-                + max((len(api.cache_entries(code)) for code in in_use.values()), default=0),
-                automatic_dynamic_local_pgo=False,
-                automatic_dynamic_remote_pgo=False,
-            ),
-        ):
+        with api.dynamo_config.patch(recompile_limit=api.dynamo_config.recompile_limit + most):
             yield
     finally:
         with api.compile_lock:
@@ -151,13 +316,9 @@ def dynamo_restored(api: SimpleNamespace) -> Iterator[None]:
 
 def steers_dynamo(api: SimpleNamespace, error: BaseException) -> bool:
     """Whether an exception asks Dynamo to trace again or to break the graph."""
-    return isinstance(error, (api.restart, api.skip_frame, *api.fallbacks))
-
-
-def innermost(error: BaseException) -> BaseException:
-    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
-        error = inner
-    return error
+    return isinstance(error, (api.restart, api.skip_frame)) or (
+        type(error).__name__ in REFUSALS and isinstance(error.__context__, api.fallbacks)
+    )
 
 
 def is_inductor_code(function: Any) -> bool:
@@ -165,22 +326,3 @@ def is_inductor_code(function: Any) -> bool:
     module = sys.modules.get(getattr(function, "__module__", ""))
     is_function = inspect.isfunction(function)
     return is_function and module is not None and module.__name__.startswith("torch._inductor")
-
-
-def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..., Any]:
-    """A backend that lowers a graph and generates its code, with no pass before that."""
-
-    def inductor(module: GraphModule, inputs: list[Any]) -> Any:
-        for node in module.graph.nodes:  # These belong to the fake mode of a finished compile.
-            node.meta = {}
-        with (
-            graph_caches_off(api),
-            api.config.patch({**config, "use_post_grad_passes": False}),
-        ):
-            try:
-                compiled = api.compile_fx_inner(module, inputs, is_inference=True)
-            except Exception as error:
-                raise innermost(error) from None
-        return lambda *values: compiled(list(values))
-
-    return inductor

@@ -41,3 +41,9 @@ def stand_in(handler: Callable[..., Any], replaced: GraphModule) -> Callable[...
     call.__name__ = call.__qualname__ = getattr(handler, "__name__", "lowering")
     vars(call).update(_inductor_lowering_function=True, replaced_nodes=replaced)
     return call
+
+
+def returning_its_list(_: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Inductor reads the results of an in-place `_foreach_` operator, which has none eagerly."""
+    op(*args, **kwargs)
+    return list(args[0])

@@ -1,0 +1,167 @@
+"""The places in ExecuTorch where passes are called, and where a delegate gets its partition."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from workbench.integrations.executorch import runtime
+from workbench.integrations.executorch.dialect import Edge, open_delegates
+from workbench.integrations.executorch.partitions import inputs_of_partition
+from workbench.integrations.exported import ExportWatcher
+from workbench.integrations.tracks import Example, Track
+from workbench.recording.intercept import subclasses
+from workbench.recording.step import Invocation
+
+# Plain functions that `exir.program._program` calls as passes.
+_FUNCTIONS = (
+    "remove_unused_parameters_pass",
+    "lift_constant_tensor_pass",
+    "quant_fusion_and_const_prop_pass",
+    "reinplace_pass",
+    "weights_to_outputs_pass",
+    "unsafe_remove_auto_functionalized_pass",
+    "insert_write_back_for_buffers_pass",
+    "dead_code_elimination_pass",
+    "_apply_pre_decomposition_transforms",
+)
+
+
+def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
+    return {"executorch.exir": _ExecuTorch(watcher).install}
+
+
+class _ExecuTorch:
+    """The hooks on ExecuTorch."""
+
+    def __init__(self, watcher: ExportWatcher) -> None:
+        self._watcher = watcher
+        self._parents: list[Track] = []  # Those that are being partitioned.
+        self._backends: set[Any] = set()
+        self._is_preprocessing = False
+
+    def install(self) -> None:
+        from executorch.exir import pass_base
+        from executorch.exir.backend import backend_api
+        from executorch.exir.program import _program
+
+        watcher, calls = self._watcher, self._watcher.pass_calls
+        watcher.preparers.append(open_delegates)
+        calls.hook_class(pass_base.ExportedProgramPassBase)
+        for name in _FUNCTIONS:
+            if inspect.isfunction(function := getattr(_program, name, None)):
+                calls.hook_function(function, name.lstrip("_"))
+        watcher.intercept(_program._generate_edge_program, self._to_edge)
+        watcher.intercept(backend_api.to_backend, self._to_backend)
+        watcher.intercept(_program.EdgeProgramManager.to_executorch, self._to_executorch)
+
+    def _claim(self, program: ExportedProgram, name: str) -> Track | None:
+        if (track := self._watcher.track_of(program, name)) and track.title == "graph":
+            track.title, track.dialect = "executorch", Edge()
+            track.invocation = Invocation("executorch", {})
+        return track
+
+    def _to_edge(self, run: Any, config: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._watcher.is_busy:
+            self._claim(program, "to_edge")
+        edge = run(config, program, *args, **kwargs)
+        if not self._watcher.is_busy:
+            self._claim(edge, "to_edge")
+        return edge
+
+    def _to_backend(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        """It takes a backend's name, a program, or several methods with a partitioner each."""
+        from executorch.exir.backend.backend_details import BackendDetails
+
+        for backend in set(subclasses(BackendDetails)[1:]) - self._backends:
+            self._backends.add(backend)
+            if method := vars(backend).get("preprocess"):
+                wrapper = partial(self._preprocess, backend.__name__)
+                self._watcher.intercept(getattr(method, "__func__", method), wrapper)
+        first, watcher = args[0], self._watcher
+        if isinstance(first, str) or watcher.is_busy:
+            return run(*args, **kwargs)
+        is_one = isinstance(first, ExportedProgram)
+        programs = {"": first} if is_one else first.method_to_edge_program
+        partitioners = {"": [*args, *kwargs.values()][1]} if is_one else first.method_to_partitioner
+        tracks = {name: self._claim(programs[name], "to_backend") for name in partitioners}
+        self._parents = list(filter(None, tracks.values()))
+        try:
+            with watcher.inside("to_backend"):
+                result = run(*args, **kwargs)
+        except Exception as error:
+            is_known = any(t.parent in self._parents and t.has_failed for t in watcher.tracks)
+            for parent in () if is_known else self._parents:
+                parent.fail("to_backend", error)
+            raise
+        finally:
+            self._parents = []
+        for name, track in tracks.items():
+            if track and track.invocation:
+                watcher.advance(track, result if is_one else result[name], "to_backend")
+                known = track.invocation.options.get("partitioner", [])
+                keywords = {"partitioner": [*known, partitioners[name]]}
+                track.invocation = Invocation("executorch", keywords)
+        return result
+
+    def _preprocess(self, backend: str, run: Any, *args: Any, **kwargs: Any) -> Any:
+        """One backend may call another's, as Arm's do with that for TOSA."""
+        given = (*args, *kwargs.values())
+        program, watcher = next(a for a in given if isinstance(a, ExportedProgram)), self._watcher
+        if self._is_preprocessing or (watcher.is_busy and not self._parents):
+            return run(*args, **kwargs)
+        with watcher.apart():
+            track = (
+                self._partition(program) if self._parents else watcher.track_of(program, backend)
+            )
+            if track is None:
+                return run(*args, **kwargs)
+            track.title, track.dialect = f"{backend} partition", Edge()
+            self._is_preprocessing = True
+            try:
+                result = run(*args, **kwargs)
+            except Exception as error:
+                track.fail(backend, error)
+                raise
+            finally:
+                self._is_preprocessing = False
+        track.last = partial(runtime.after_partition, backend, result.processed_bytes)
+        return result
+
+    def _partition(self, program: ExportedProgram) -> Track | None:
+        track = self._watcher.track_of(program, example=Example(None))
+        assert track is not None
+        first = track.recorder.frames[0].module
+        track.parent = max(self._parents, key=lambda each: _likeness(first, each))
+        track.inputs_from = partial(inputs_of_partition, first, track.parent.recorder.last)
+        track.invocation = track.parent.invocation
+        return track
+
+    def _to_executorch(self, run: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._watcher.is_busy:
+            return run(manager, *args, **kwargs)
+        programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
+        tracks = {name: self._claim(each, "to_executorch") for name, each in programs.items()}
+        try:
+            result = run(manager, *args, **kwargs)
+        except Exception as error:
+            known = list(filter(None, tracks.values()))
+            if known and not any(each.has_failed for each in known):
+                known[0].fail("to_executorch", error)
+            raise
+        for name, track in tracks.items():
+            if track:
+                track.last = partial(runtime.after_program, result, name, track)
+        return result
+
+
+def _likeness(partition: Any, parent: Track) -> int:
+    """A partition's calls keep the names and the metadata that they have in their method."""
+    nodes = {node.name: node for node in parent.recorder.last.module.graph.nodes}
+    return sum(
+        1 + (str(nodes[node.name].meta.get("val")) == str(node.meta.get("val")))
+        for node in partition.graph.nodes
+        if node.name in nodes and nodes[node.name].target == node.target
+    )

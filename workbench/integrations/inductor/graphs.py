@@ -1,0 +1,316 @@
+"""Each graph that Dynamo hands to a backend: its compile, and what goes in and out of its calls."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.errors import Raised
+from workbench.execution.hazards import Site
+from workbench.execution.randomness import RandomState
+from workbench.execution.scenario import Autocast, current_autocast
+from workbench.graph.modules import copy_module
+from workbench.graph.run import Slot
+from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.hooks import Hooks
+from workbench.integrations.inductor.kernels import padded_buffers
+from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.recording.intercept import announced, intercepted
+from workbench.recording.reachable import Copies, has_own_data
+from workbench.recording.real_call import innermost_error
+from workbench.recording.step import CompiledCall
+from workbench.tensors.values import map_tensors, tensors_in
+
+
+@dataclass(eq=False)
+class GraphCompile:
+    """The compile of one of Dynamo's graphs."""
+
+    backend: Any
+    forward: InductorRecorder
+    backward: InductorRecorder | None = None
+    config: dict[str, Any] | None = None  # Inductor's settings, if Inductor had a part in it.
+    cache: str | None = None  # The setting of the cache that served it.
+    errors: dict[str, Raised] = field(default_factory=dict)  # Of code generation, by direction.
+    was_called: bool = False
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether its passes ran here. A cache hides them, and so does another process."""
+        recorders = filter(None, (self.forward, self.backward)) if self.config is not None else ()
+        return not self.cache and all(recorder.has_ended for recorder in recorders)
+
+
+@dataclass(eq=False)
+class Exchange:
+    """The values that went into compiled code, and what came of it."""
+
+    inputs: tuple[Any, ...]
+    random_state: RandomState
+    called: CompiledCall | None = None  # None if the compile failed.
+
+
+@dataclass(eq=False)
+class GraphCall:
+    """One call of a compiled graph. `forward` and `backward` are those inside AOTAutograd."""
+
+    graph: GraphCompile
+    whole: Exchange
+    autocast: Autocast
+    needs_grad: tuple[bool, ...]  # For each input.
+    is_first: bool
+    forward: Exchange | None = None
+    backward: Exchange | None = None
+    autograd_nodes: range = range(0)
+
+
+class GraphWatcher:
+    """The interceptions around Dynamo's backend and around the code that it returns.
+
+    In a private compile, a graph that fails is run eagerly, so that those after it are reached.
+    """
+
+    def __init__(
+        self, api: SimpleNamespace, hooks: Hooks, copies: Copies, is_on: Callable[[], bool]
+    ) -> None:
+        self._api, self._hooks, self._copies, self._is_on = api, hooks, copies, is_on
+        self._local = threading.local()
+        self._by_number: dict[Any, GraphCompile] = {}  # Inductor's `graph_id`.
+        self._codes: dict[int, tuple[Any, str]] = {}  # Generated code, and its direction.
+        self._awaiting_backward: list[GraphCall] = []
+        self.is_private = False
+        self.strays: list[GraphCall] = []  # First calls that no checked call took.
+
+    def install(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        wrappers: dict[str, Callable[..., Any]] = {
+            "call_backend": self._compile,
+            "install": self._install,
+            "compile_fx": self._inductor,
+            "compile_fx_inner": self._generate,
+            "call_code": self._call_code,
+        }
+        for key, wrapper in wrappers.items():
+            stack.enter_context(intercepted(getattr(self._api, key), wrapper))
+        stack.callback(self._codes.clear)
+
+    def intercept_untraced(self, function: Any, wrapper: Callable[..., Any]) -> None:
+        """For a function that is called while Dynamo looks for frames to compile."""
+        self._stack.enter_context(intercepted(function, torch.compiler.disable(wrapper)))
+        self._api.skip_code(function.__code__)
+
+    @property
+    def sink(self) -> list[GraphCall] | None:
+        """Where this thread's graph calls go. Without one, only first calls are kept."""
+        return getattr(self._local, "sink", None)
+
+    @sink.setter
+    def sink(self, calls: list[GraphCall] | None) -> None:
+        self._local.sink = calls
+
+    @property
+    def compiling(self) -> GraphCompile | None:
+        return getattr(self._local, "compiling", None)
+
+    def forget(self, calls: Sequence[GraphCall]) -> None:
+        self._awaiting_backward = [c for c in self._awaiting_backward if c not in calls]
+
+    def _compile(self, run: Any, output: Any, module: GraphModule, examples: Any) -> Any:
+        self._local.compiled = None
+        is_helper = output.export or internals.is_helper_compile(self._api)
+        if self.compiling or is_helper or not self._is_on():
+            with self._hooks.following(None):
+                return run(output, module, examples)
+        record = GraphCompile(internals.backend_of(self._api, output), InductorRecorder(module))
+        name, hits = internals.backend_name(record.backend), internals.cache_hits(self._api)
+        self._local.compiling, record.forward.doing = record, name
+        try:
+            with self._hooks.following(record.forward), announced(Site("whole", name)):
+                compiled = run(output, module, examples)
+        except Exception as error:
+            if internals.steers_dynamo(self._api, error):
+                raise
+            _note_failure(record, record.forward, "forward", error)
+            if not self.is_private:
+                self._begin_call(record, [_hint(example) for example in examples])
+                raise
+            compiled = _eager(record.forward)
+        finally:
+            self._local.compiling = None
+        record.cache = _cache_hit_since(self._api, hits)
+        self._local.compiled = record
+        return compiled
+
+    def _install(self, run: Any, output: Any, name: str, value: Any) -> None:
+        """Dynamo's bytecode calls a compiled graph through a global."""
+        record = getattr(self._local, "compiled", None)
+        if record and name.startswith("__compiled_fn"):
+            self._local.compiled = None
+            self.intercept_untraced(value, functools.partial(self._call_graph, record))
+        run(output, name, value)
+
+    def _inductor(self, run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """With options, `compile_fx` applies them and calls itself."""
+        record = self.compiling
+        if record and self._hooks.recorder and record.forward.is_copied_as(module):
+            record.config = internals.changed_settings(self._api.config)
+            record.forward.move_to(module, record.forward.doing)
+            record.forward.doing = "aot_autograd"
+        elif record:  # A part of the graph, which the user's own backend has split off.
+            with self._hooks.following(None):
+                return run(module, *args, **kwargs)
+        return run(module, *args, **kwargs)
+
+    def _generate(self, run: Any, module: GraphModule, *args: Any, **kw: Any) -> Any:
+        generate = functools.partial(run, module, *args, **kw)
+        if kw.get("is_backward"):
+            record = self._by_number.get(kw.get("graph_id"))
+            return self._generate_backward(record, module, generate) if record else generate()
+        record, recorder = self.compiling, self._hooks.recorder
+        if record is None or recorder is None or record.config is None or recorder.has_ended:
+            return generate()
+        self._by_number[kw.get("graph_id")] = record
+        if recorder.level == "joint":
+            recorder.move_to(module, "partition", "forward")
+        elif recorder.level == "dynamo":  # The joint passes are switched off.
+            recorder.move_to(module, "aot_autograd", "aten")
+        else:
+            recorder.move_to(module, "before_compile_fx_inner")
+        recorder.doing = "inductor"
+        return self._overheard(generate(), "forward")
+
+    def _generate_backward(self, record: GraphCompile, module: GraphModule, generate: Any) -> Any:
+        recorder = record.backward = InductorRecorder(module, "backward")
+        recorder.doing, hits = "inductor", internals.cache_hits(self._api)
+        record.errors.pop("backward", None)
+        try:
+            with self._hooks.following(recorder), announced(Site("whole", "inductor")):
+                code = generate()
+        except Exception as error:
+            _note_failure(record, recorder, "backward", error)
+            if not self.is_private:
+                raise
+            eager = _eager(recorder)
+
+            def code(inputs: list[Any]) -> Any:
+                return eager(*inputs)
+
+            vars(code)["_boxed_call"] = True
+        record.cache = record.cache or _cache_hit_since(self._api, hits)
+        return self._overheard(code, "backward")
+
+    def _overheard(self, code: Any, direction: str) -> Any:
+        """A graph without calls gets a plain function. The caches pickle any other code object."""
+        self._codes[id(code)] = code, direction
+        if hasattr(code, "__code__"):
+            call = functools.partial(self._run_code, code)
+            self._stack.enter_context(intercepted(code, call))
+        return code
+
+    def _call_code(self, run: Any, code: Any, inputs: list[Any]) -> Any:
+        return self._run_code(code, functools.partial(run, code), inputs)
+
+    def _run_code(self, code: Any, run: Any, inputs: list[Any]) -> Any:
+        """Generated code takes one list, and empties it."""
+        _, direction = self._codes.get(id(code), (None, ""))
+        call: GraphCall | None = getattr(self._local, "call", None)
+        if direction == "backward":
+            number = _torch.running_autograd_number()
+            call = next((c for c in self._awaiting_backward if number in c.autograd_nodes), None)
+        if call is None or not direction or getattr(call, direction):
+            return run(inputs)
+        given, exchange = tuple(inputs), self._exchange(inputs)
+        setattr(call, direction, exchange)
+        if direction == "backward":  # It may use its saved inputs as scratch space.
+            self._awaiting_backward.remove(call)
+            given = ()
+        with padded_buffers(code) if self.is_private else contextlib.nullcontext():
+            return self._run(exchange, given, lambda: run(inputs), call.graph)
+
+    def _exchange(self, inputs: Sequence[Any]) -> Exchange:
+        devices = {tensor.device for tensor in tensors_in(list(inputs))}
+        copied = map_tensors(self._copies.copier(), tuple(inputs))
+        return Exchange(tuple(copied), RandomState.current(devices))
+
+    def _begin_call(self, record: GraphCompile, inputs: Sequence[Any]) -> GraphCall | None:
+        sink = self.sink
+        is_wanted = sink is not None or not record.was_called
+        if not (is_wanted and self._is_on() and all(map(has_own_data, tensors_in(list(inputs))))):
+            return None
+        grad = torch.is_grad_enabled()
+        needs_grad = tuple(grad and isinstance(v, Tensor) and v.requires_grad for v in inputs)
+        exchange = self._exchange(inputs)
+        call = GraphCall(record, exchange, current_autocast(), needs_grad, not record.was_called)
+        record.was_called = True
+        (self.strays if sink is None else sink).append(call)
+        return call
+
+    def _call_graph(self, record: GraphCompile, run: Any, *inputs: Any) -> Any:
+        outer, call = getattr(self._local, "call", None), self._begin_call(record, inputs)
+        self._local.call, first = call, _torch.next_node_number()
+        try:
+            if call is None:
+                with announced(_site_of(record)):
+                    return run(*inputs)
+            outputs = self._run(call.whole, inputs, lambda: run(*inputs), record)
+        finally:
+            self._local.call = outer
+        call.autograd_nodes = range(first, _torch.next_node_number())
+        self._awaiting_backward += [call] * bool(call.autograd_nodes)
+        return outputs
+
+    def _run(self, exchange: Exchange, inputs: Any, run: Any, record: GraphCompile) -> Any:
+        try:
+            with announced(_site_of(record)):
+                outputs = run()
+        except Exception as error:
+            exchange.called = CompiledCall(error=Raised.of(error))
+            raise
+        copy = self._copies.copier()
+        state = {Slot("input", i): value for i, value in enumerate(map_tensors(copy, inputs))}
+        exchange.called = CompiledCall(map_tensors(copy, tuple(outputs or ())), state)
+        return outputs
+
+
+def _site_of(record: GraphCompile) -> Site:
+    """Its code is running, which `node` says."""
+    return Site("whole", internals.backend_name(record.backend), "code")
+
+
+def _cache_hit_since(api: SimpleNamespace, hits: dict[str, int]) -> str | None:
+    return next((key for key, now in internals.cache_hits(api).items() if now > hits[key]), None)
+
+
+def _hint(example: Any) -> Any:
+    """A backend's examples are the real inputs, but for sizes."""
+    return example.node.hint if isinstance(example, (torch.SymInt, torch.SymFloat)) else example
+
+
+def _eager(recorder: InductorRecorder) -> Callable[..., Any]:
+    """The graph as it was before any pass."""
+
+    def call(*inputs: Any) -> Any:
+        module = copy_module(recorder.frames[0].module, lambda tensor: tensor)
+        return torch.fx.Interpreter(module).run(*inputs, enable_io_processing=False)
+
+    return call
+
+
+def _note_failure(
+    record: GraphCompile, recorder: InductorRecorder, direction: str, error: BaseException
+) -> None:
+    error = innermost_error(error)
+    is_backend = recorder.doing == internals.backend_name(record.backend) and not recorder.phases
+    if "post_grad" in recorder.phases or is_backend:
+        record.errors[direction] = Raised.of(error)
+    else:
+        recorder.fail(error)
+    recorder.has_failed = True

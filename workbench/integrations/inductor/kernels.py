@@ -1,0 +1,63 @@
+"""Inductor's code generation by itself, and the code that it makes."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import GraphModule
+
+from workbench.integrations.inductor import internals
+from workbench.recording.real_call import innermost_error
+
+_MARGIN = 4096  # Elements.
+_BOILERPLATE = re.compile(r"^.*(#include|integer_div_error|^import |^from ).*\n", re.MULTILINE)
+_KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(.*?'''\n(.*?)'''", re.DOTALL | re.MULTILINE)
+
+
+def _with_margin(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    storage = torch.empty(max(span, 0) + _MARGIN, dtype=dtype).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(storage, 0, size, stride)
+
+
+def padded_buffers(code: Any) -> contextlib.AbstractContextManager[Any]:
+    """A CPU kernel that writes a little past its buffer then spoils no memory but its own."""
+    names = getattr(getattr(code, "current_callable", None), "__globals__", {})
+    return mock.patch.dict(names, {n: _with_margin for n in ("empty_strided_cpu",) if n in names})
+
+
+def _kernels_of(code: Any) -> Iterator[tuple[str, str]]:
+    """The name and file of each kernel, and its text with less boilerplate."""
+    for match in _KERNEL.finditer(getattr(code, "source_code", "")):
+        text = re.sub(r"\n\s*\{$", " {", _BOILERPLATE.sub("", match[2]), flags=re.MULTILINE)
+        text = re.sub(r"static_cast<int64_t>\((\w+)\)", r"\1", text).replace("    ", " ")
+        yield f"`{match[1]}`, in {code.current_callable.__globals__['__file__']},", text.strip()
+
+
+def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..., Any]:
+    """A backend that lowers a graph and generates its code, with no pass before that."""
+
+    def inductor(module: GraphModule, inputs: list[Any]) -> Any:
+        for node in module.graph.nodes:  # These belong to the fake mode of a finished compile.
+            node.meta = {}
+        with (
+            api.config.patch({**config, "use_post_grad_passes": False}),
+            internals.graph_caches_off(api),
+        ):
+            try:
+                code = api.compile_fx_inner(module, inputs, is_inference=True)
+            except Exception as error:
+                raise innermost_error(error) from None
+
+        def call(*values: Any) -> Any:
+            with padded_buffers(code):
+                return code(list(values))
+
+        vars(call)["kernels"] = tuple(_kernels_of(code))
+        return call
+
+    return inductor

@@ -1,0 +1,181 @@
+"""The history of one exported graph, and its judgement."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from workbench.api.lowering import Lowering
+from workbench.engine.pipeline import Pipeline
+from workbench.execution.randomness import seeded
+from workbench.execution.scenario import Autocast
+from workbench.graph.inputs import Inputs
+from workbench.graph.program import Program
+from workbench.graph.run import plain_run
+from workbench.graph.snapshot import snapshot
+from workbench.integrations.judging import WATCHED, Options, Remark, blaming_spans, with_remarks
+from workbench.recording.exported_recorder import ExportedRecorder
+from workbench.recording.real_call import CallResult, RealCall
+from workbench.recording.recorder import Frame, Recorded
+from workbench.recording.step import Eager, Invocation, Policy, Step, StepSource
+from workbench.results.reasons import Reason
+from workbench.tensors.values import identity
+
+_MADE_UP = Reason("no_data", "the graph's real inputs were not seen, so it ran on random ones")
+
+
+@dataclass(frozen=True)
+class Example:
+    """The inputs that a graph was exported on, and what the eager model gives for them."""
+
+    values: tuple[Any, ...] | None
+    autocast: Autocast = ()
+    call: RealCall | None = None
+    eager: CallResult | None = None
+    obstacle: str = ""  # Why the eager model was not run.
+    is_helper: bool = False
+
+
+class Dialect:
+    """What the graphs of one compiler mean beyond what eager execution makes of them."""
+
+    def program(self, frame: Frame) -> Program:
+        return snapshot(frame.module, lambda tensor: tensor)
+
+    def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
+        return replace(WATCHED, is_builtin=frame.name == "run_decompositions")
+
+    def finished(self, pipeline: Pipeline, track: "Track") -> Pipeline:
+        return pipeline
+
+
+@dataclass(eq=False)
+class Track:
+    """One graph on its way through passes, from its example to whatever runs it in the end."""
+
+    recorder: ExportedRecorder
+    example: Example
+    title: str = "graph"
+    dialect: Dialect = field(default_factory=Dialect)
+    invocation: Invocation | None = None
+    # The last stage, given the judged stages before it and the pipelines of its partitions.
+    last: Callable[[Pipeline, Sequence[Pipeline], Options], Pipeline] | None = None
+    parent: "Track | None" = None
+    # For a partition: its inputs, from the judged stages of its parent.
+    inputs_from: Callable[[Pipeline], tuple[Any, ...] | None] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.recorder.last.error is not None
+
+    def fail(self, name: str, error: BaseException) -> None:
+        """An exception is the fault of the innermost stage that it passes through."""
+        if not self.has_failed:
+            self.recorder.doing = name
+            self.recorder.fail(error)
+
+    def forked(self, count: int, root: GraphModule) -> "Track":
+        return replace(self, recorder=self.recorder.forked(count, root), last=None)
+
+
+def judged_tracks(
+    tracks: Sequence[Track], options: Options
+) -> Iterator[tuple[str, Lowering] | Remark]:
+    """A track is left out if another goes on from its end. So is an export that went no further."""
+    inner = {id(frame) for track in tracks for frame in track.recorder.frames[:-1]}
+    ends = {id(t.recorder.last): t for t in tracks if id(t.recorder.last) not in inner or t.last}
+    wanted = [
+        t for t in tracks if t in ends.values() or t.last or any(c.parent is t for c in tracks)
+    ]
+    has_passes = any(len(track.recorder.frames) > 1 for track in wanted)
+    counts = Counter[str]()
+    for track in (each for each in wanted if each.parent is None):
+        for member, pipeline in _family(track, wanted, track.example.values, options):
+            if isinstance(pipeline, Reason):
+                yield pipeline
+            elif len(pipeline.judged) > 1 or pipeline.judged[0].faults or not has_passes:
+                counts[member.title] += 1
+                yield f"{member.title} {counts[member.title]}", options.lowering(pipeline)
+
+
+def _family(
+    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: Options
+) -> list[tuple[Track, Pipeline | Reason]]:
+    """A track, and then its partitions. Its last stage is judged after those."""
+    pipeline = _judged(track, values, options)
+    if isinstance(pipeline, Reason):
+        return [(track, pipeline)]
+    members = [
+        member
+        for child in tracks
+        if child.parent is track and child.inputs_from
+        for member in _family(child, tracks, child.inputs_from(pipeline), options)
+    ]
+    if track.last and not track.has_failed:
+        parts = [each for _, each in members if isinstance(each, Pipeline)]
+        pipeline = track.last(pipeline, parts, options)
+    return [(track, blaming_spans(track.dialect.finished(pipeline, track))), *members]
+
+
+def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> Pipeline | Reason:
+    frames, dialect, example = track.recorder.frames, track.dialect, track.example
+    program = dialect.program(frames[0])
+    is_real = values is not None and len(values) == len(program.placeholders)
+    values = values if is_real else _made_up(program)
+    if values is None:
+        text = f"`{frames[-1].name}` ran on a graph whose inputs are unknown, so it was not checked"
+        return Reason("no_data", f"{text}; call that graph once inside the block")
+    step = Step("trace", program, policy=WATCHED, invocation=track.invocation)
+    modes: dict[str, Any] = {"autocast": example.autocast}
+    modes |= {"random_start": example.call.random_state} if example.call else {}
+    start = options.start(step, values, _eager(example, program), **modes)
+    sources: list[StepSource] = []
+    for before, frame in pairwise(frames):
+        given = program
+        made = program if frame.module is before.module else dialect.program(frame)
+        if frame.level == "between" and frame.error is None and made.same_computation(given):
+            continue
+        program, policy = made, dialect.policy(frame, given, made)
+        sources.append(Recorded(frame.name, policy=policy, frame=frame, given=given, program=made))
+    return with_remarks(options.extended(start, sources), 0, *[_MADE_UP] * (not is_real))
+
+
+def _eager(example: Example, program: Program) -> Eager:
+    result, values = example.eager, example.values
+    if example.obstacle or (result and result.error):
+        why = example.obstacle or f"the eager model raises {result and result.error}"
+        return Eager(unchecked=(Reason("untried", f"{why}, so the graph is not held against it"),))
+    if result is None or example.call is None or values is None:
+        return Eager()
+    before, after = example.call.saved.before, result.state
+    places = {identity(tensor): path for path, tensor in reversed(before.items())}
+    finals = [
+        after.get(places.get(identity(v), ""), v) if isinstance(v, Tensor) else v for v in values
+    ]
+    state = {p: after[f"self.{p}"] for p in program.tensors if f"self.{p}" in after}
+    outputs = tuple(v for path, v in result.outputs.items() if path.endswith("]"))
+    inputs = Inputs(values, tuple(program.placeholders))
+    return Eager(plain_run(outputs, inputs, finals, program.tensors, state))
+
+
+def _made_up(program: Program) -> tuple[Any, ...] | None:
+    """Random inputs like those that the graph's metadata describes."""
+    values = []
+    with seeded():
+        for name in program.placeholders:
+            meta = program.nodes[name].meta
+            like: Any = meta.get("val", meta.get("example_value", meta.get("tensor_meta")))
+            if hasattr(like, "shape"):
+                shape = [getattr(getattr(size, "node", None), "hint", size) for size in like.shape]
+                is_real = like.dtype.is_floating_point
+                values.append((torch.randn if is_real else torch.zeros)(shape).to(like.dtype))
+            elif like is None:
+                return None
+            else:
+                values.append(getattr(getattr(like, "node", None), "hint", like))
+    return tuple(values)

@@ -1,0 +1,155 @@
+"""`watch`: recording every compiler that runs inside a block, and judging on leaving it."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from workbench.api.entry import debug
+from workbench.api.lowering import Lowering
+from workbench.api.recording import Recording
+from workbench.errors import WorkbenchError, unknown_name
+from workbench.execution.cache import parse_budget
+from workbench.execution.conditions import is_working, working_conditions
+from workbench.execution.placement import resolve_device
+from workbench.integrations import executorch, onnx, quantization
+from workbench.integrations.exported import ExportWatcher
+from workbench.integrations.inductor import results
+from workbench.integrations.inductor.watcher import CompileWatcher
+from workbench.integrations.judging import Options
+from workbench.investigate.probes.admission import parse_request
+from workbench.recording.intercept import after_imports
+from workbench.recording.pass_calls import PassCall, PassCalls
+from workbench.recording.reachable import Copies
+from workbench.results.reasons import Reason
+from workbench.tensors.comparison import Tolerance
+
+_OPTIONS = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")
+_WATCHES: list["Watch"] = []  # Only the innermost one records.
+
+
+def parse_options(**given: Any) -> Options:
+    for name in sorted(given.keys() - set(_OPTIONS)):
+        if name in ("isolate", "timeout") and not given[name]:
+            continue
+        if name in ("isolate", "timeout"):
+            raise WorkbenchError(
+                f"a `with` block cannot move to a child process, so it takes no `{name}`",
+                "use `workbench run script.py`, or wb.debug_compile(..., isolate=True)",
+            )
+        if name in inspect.signature(debug).parameters:
+            raise WorkbenchError(
+                f"`{name}` is the business of the code inside the block",
+                f"leave it out; `watch` takes {', '.join(_OPTIONS)}",
+            )
+        raise unknown_name("option", name, _OPTIONS, "help(workbench.watch)")
+    if given.get("device") is not None:
+        resolve_device(given["device"], torch.device("cpu"))
+    return Options(
+        Tolerance.parse(given.get("tolerance")),
+        given.get("device"),
+        parse_request(given.get("probe")),
+        bool(given.get("gradients")),
+        parse_budget(given.get("memory_budget")),
+        given.get("reuse", True),
+        given.get("progress"),
+    )
+
+
+class Watch:
+    """The hooks on every compiler, and what they have recorded."""
+
+    def __init__(self, options: Options, is_private: bool = False) -> None:
+        """`is_private` is for a compile of our own, whose results nobody reads."""
+        self._options, self._is_private, self._copies = options, is_private, Copies()
+        self.compiles: CompileWatcher | None = None
+        self._exports = ExportWatcher(self._copies, self._is_idle)
+
+    def _is_on(self) -> bool:
+        """A `debug` inside the block does its own tracing, and calls its own passes."""
+        is_innermost = bool(_WATCHES) and _WATCHES[-1] is self
+        return is_innermost and (self._is_private or not is_working())
+
+    def _is_idle(self) -> bool:
+        """Whether no torch.compile is at work, whose helpers export graphs too."""
+        return self._is_on() and not (self.compiles and self.compiles.graphs.compiling)
+
+    def _watches_compiles(self) -> bool:
+        return self._is_on() and not self._exports.is_busy
+
+    def _call_pass(self, call: PassCall) -> Any:
+        if self.compiles and self.compiles.hooks.recorder:
+            return self.compiles.hooks.call_pass(call)
+        return self._exports.call_pass(call)
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self.compiles = CompileWatcher(
+                self._copies, self._watches_compiles, self._options.tolerance
+            )
+            pass_calls = PassCalls(stack, self._call_pass)
+            self.compiles.install(stack, pass_calls, self._is_private)
+            self._exports.install(stack, pass_calls)
+            integrations = (executorch, onnx, quantization)
+            later = {
+                m: hook for each in integrations for m, hook in each.hooks(self._exports).items()
+            }
+            stack.enter_context(after_imports(later))
+            _WATCHES.append(self)
+            stack.callback(_WATCHES.remove, self)
+            yield
+
+    def judged(self) -> Recording:
+        assert self.compiles is not None
+        with working_conditions(new_lowering=True):
+            found = [
+                *results.lowerings(self.compiles, self._options),
+                *self._exports.lowerings(self._options),
+            ]
+        unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
+        return Recording(
+            (each for each in found if type(each) is tuple and isinstance(each[1], Lowering)),
+            (each for each in unique if isinstance(each, str)),
+            (each for each in unique if isinstance(each, Reason)),
+        )
+
+
+@contextlib.contextmanager
+def _watching(options: Options) -> Iterator[Recording]:
+    watch = Watch(options)
+    recording = Recording(unchecked=[Reason("interrupted", "the block has not ended yet")])
+
+    def judge() -> None:
+        judged = watch.judged()
+        recording[:] = judged
+        vars(recording).update(vars(judged))
+
+    try:
+        with watch.hooked():
+            yield recording
+    except KeyboardInterrupt:
+        recording.unchecked = (Reason("interrupted", "the block was interrupted"),)
+        raise
+    except BaseException as error:  # Also `SystemExit`, and the outcomes of pytest.
+        if watch.compiles is not None:
+            judge()
+        if recording.verdict:
+            error.add_note(f"the workbench found: {recording.verdict}")
+        raise
+    judge()
+
+
+def watch(**options: Any) -> contextlib.AbstractContextManager[Recording]:
+    """Record every compiler that runs inside a `with` block, and judge it on leaving.
+
+    This sees `torch.compile`, `torch.export`, ExecuTorch, `torch.onnx.export`, and any `torch.fx`
+    `PassManager` or `PassBase`. The code inside gives what it would give without the block.
+
+    Args:
+        **options: `tolerance`, `device`, `probe`, `gradients`, `memory_budget`, `reuse` and
+            `progress`, as in `debug`. A backward pass that runs in the block is always checked.
+    """
+    return _watching(parse_options(**options))
