@@ -124,7 +124,8 @@ def test_using_a_fix_keeps_passes_that_are_off_or_pending():
     skip = lowering.fixes()[-1]
     assert skip.passes == [examples.fold_views]
     lowering.use(skip)
-    assert (lowering.disabled, lowering.pending, len(lowering)) == (["off"], ["fold_views"], 1)
+    assert lowering.disabled == ["remove_clones", "off"]
+    assert (lowering.pending, len(lowering)) == (["fold_views"], 1)
 
 
 def test_a_fix_on_another_model_says_what_it_was_made_for():

@@ -15,16 +15,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import nbformat
+from nbformat.sign import NotebookNotary
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE_MS = 120_000
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-_SETTINGS = {
-    "notebook-extension/tracker": {"windowingMode": "none"},
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "docmanager-extension/plugin": {"autosave": False},
-}
+# All else is as JupyterLab comes. These would reach for the network.
+_SETTINGS = {"apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False}}
 _KERNEL_IS_IDLE = """() => {
     const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
     return kernel?.status === "idle" && kernel.connectionStatus === "connected"
@@ -91,8 +89,7 @@ class Notebook:
         return self.page.evaluate(_EXECUTE, code)
 
     def set_cell(self, code: str) -> None:
-        script = "c => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(c)"
-        self.page.evaluate(script, code)
+        self.set_cells([{"cell_type": "code", "source": code}])
 
     def run(self, code: str) -> None:
         self.set_cell(code)
@@ -101,13 +98,33 @@ class Notebook:
     def run_all(self) -> None:
         self.command("notebook:run-all-cells")
         self.python("")  # It waits its turn behind the cells.
-        cells = self.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
-        errors = [o for cell in cells for o in cell.get("outputs", ()) if "ename" in o]
+        errors = [
+            o for cell in self.content().cells for o in cell.get("outputs", ()) if "ename" in o
+        ]
         assert not errors, "\n".join(errors[0]["traceback"])
+
+    def content(self) -> nbformat.NotebookNode:
+        """What saving would write."""
+        saved = self.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON()")
+        return nbformat.reads(json.dumps(saved), 4)
+
+    def set_cells(self, cells: list[dict]) -> None:
+        script = """(cells) => {
+            const shared = jupyterapp.shell.currentWidget.model.sharedModel;
+            const count = shared.cells.length;
+            const bare = cells.map(({ cell_type, source }) => ({ cell_type, source }));
+            shared.insertCells(count, bare);
+            shared.deleteCellRange(0, count);
+        }"""
+        self.page.evaluate(script, cells)
+
+    def cell(self, index: int) -> Locator:
+        """JupyterLab draws a cell only once it is in sight."""
+        self.page.evaluate("i => jupyterapp.shell.currentWidget.content.scrollToItem(i)", index)
+        return self.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')
 
     def show(self, code: str) -> Locator:
         """Run a cell that displays a lowering, and return the workbench once it is drawn."""
-        self.command("notebook:clear-all-cell-outputs")
         self.run(code)
         return settled(self.page.locator(".aten-workbench-live"))
 
@@ -128,10 +145,14 @@ class Lab:
     token: str
     folder: Path
 
-    def open(self, page: Page, content=None) -> Notebook:
+    def open(self, page: Page, content=None, trusted=False) -> Notebook:
+        """A notebook is `trusted` if its outputs were made on this machine."""
         name = uuid.uuid4().hex[:8]
         content = content or nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()])
         content.metadata["kernelspec"] = {"name": "python3", "display_name": "Python 3"}
+        if trusted:
+            with NotebookNotary(data_dir=str(self.folder.parent / "jupyter_data_dir")) as notary:
+                notary.sign(content)
         nbformat.write(content, self.folder / f"{name}.ipynb")
         page.goto(f"{self.url}lab/workspaces/{name}/tree/{name}.ipynb?token={self.token}")
         notebook = Notebook(page)

@@ -1,5 +1,7 @@
 """Small lowerings, built the same way in tests and in the kernels that they start."""
 
+import time
+
 import torch
 from torch import nn
 
@@ -67,3 +69,25 @@ def chain(nodes, with_modules):
             last.meta["nn_module_stack"] = {path: (path, "Module")}
     graph.output(last)
     return wb.trace(torch.fx.GraphModule(nn.Module(), graph), torch.ones(2))
+
+
+def slow_and_loud(gm):
+    print("working on", len(gm.graph.nodes), "nodes", flush=True)
+    time.sleep(100)
+
+
+def slow():
+    return wb.trace(torch.sin, torch.ones(2), decompose=False).load([slow_and_loud, idle])
+
+
+def small_crash():
+    def merge(x):
+        return x.t().contiguous().view(-1)
+
+    return wb.debug(merge, torch.ones(2, 3), [examples.remove_clones])
+
+
+def recording():
+    """As from `debug_compile`, which would take a minute."""
+    clean = wb.trace(torch.sin, torch.ones(2))
+    return wb.CompiledGraphs([("clean", clean), ("broken", small_crash())])

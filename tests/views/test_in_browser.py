@@ -1,9 +1,7 @@
 """One JupyterLab and one kernel serve all of these tests, and each displays a fresh lowering."""
 
-import json
 import re
 
-import nbformat
 import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
@@ -93,6 +91,10 @@ def test_reducing_saving_and_applying_a_fix(notebook, lab):
     press(workbench, "Reduce")
     repro = workbench.locator("[data-job=reduce]")
     expect(repro).to_contain_text("crash in 1 op after remove_clones")
+    workbench.get_by_label("Folder").fill(" ")
+    press(workbench, "Save")
+    expect(repro.get_by_role("alert")).to_contain_text("the folder has no name")
+    assert not (lab.folder / "repro.py").exists()
     (lab.folder / "taken").touch()
     workbench.get_by_label("Folder").fill("taken")
     press(workbench, "Save")
@@ -106,9 +108,14 @@ def test_reducing_saving_and_applying_a_fix(notebook, lab):
     expect(workbench.locator("[data-job=fixes] .card").first).to_contain_text("use reshape")
     press(workbench, "Apply fix 1")
     expect(workbench).to_have_attribute("data-outcome", "ok")
-    assert (
-        notebook.python("print(low['remove_clones'].nodes.op['view_9'])") == "aten.reshape.default"
-    )
+    assert notebook.python("print(low[3].nodes.op['view_9'])") == "aten.reshape.default"
+    expect(row(workbench, "remove_clones")).to_contain_text("patched")
+    press(workbench, "Diff", "tab")
+    press(workbench, "Pass source")
+    expect(workbench.locator(".source")).to_contain_text("def remove_clones(")
+    expect(workbench.locator(".source [data-change=added]").first).to_contain_text("aten.reshape")
+    press(workbench, "Revert")
+    expect_the_clone_bug(workbench)
 
 
 def test_showing_the_run_on_the_input_that_brings_a_fault_out(notebook):
@@ -130,8 +137,10 @@ def test_stepping_undoing_and_running_all(notebook):
     expect(row(workbench, "split_addmm")).to_have_attribute("data-status", "pending")
     press(workbench, "Step")
     expect(workbench).to_have_attribute("data-stage", "split_addmm")
+    places = [middle(workbench.get_by_role("button", name=name)) for name in ("Step", "Undo")]
     press(workbench, "Step")
     expect_the_clone_bug(workbench)
+    assert [middle(workbench.get_by_role("button", name=n)) for n in ("Step", "Undo")] == places
     press(workbench, "Undo")
     assert notebook.python("print(*low.pending)") == "remove_clones fold_views"
     press(workbench, "Run all")
@@ -185,13 +194,16 @@ def test_the_diff_in_each_form(notebook):
     expect(workbench.locator(".edit[aria-current]")).to_contain_text("same edit ×2")
     box(workbench, "-clone").click()
     expect(workbench.locator(".inspector .badge")).to_have_text("removed")
-    assert notebook.python("print(*low.selection)") == "split_addmm clone"
+    assert notebook.python("print(*low.selection)") == "remove_clones None"
 
     press(workbench, "Side by side")
     before, after = (workbench.locator(f"[data-side={side}]") for side in ("before", "after"))
     expect(box(after, "-clone")).to_have_count(0)
     box(before, "permute_3").click()
     expect(after.locator(".box.selected")).to_have_attribute("data-id", "permute_3")
+    box(before, "view_9").click()
+    expect(workbench.locator(".inspector header")).to_contain_text("As it was in split_addmm")
+    expect(workbench.locator("[data-section=Raises]")).to_have_count(0)
     press(workbench, "Whole graph")
     box(after, "/layers.0").click()
     expect(box(before, "/layers.0.attention")).to_contain_text("−1")
@@ -201,15 +213,24 @@ def test_the_diff_in_each_form(notebook):
     workbench.get_by_label("From stage").select_option(label="decompose")
     expect(workbench.locator(".source")).to_contain_text("aten.mm.default")
     press(workbench, "Pass source")
-    expect(workbench.locator(".source")).to_contain_text("def remove_clones")
+    expect(workbench.locator(".source pre")).to_have_text(
+        [re.compile("^def split_addmm"), re.compile("^def remove_clones")]
+    )
+    expect(workbench.locator(".totals")).to_contain_text("2 passes: +8 −2")
+    workbench.get_by_label("From stage").select_option(label="split_addmm")
+    workbench.get_by_label("To stage").select_option(label="trace")
+    expect(settled(workbench).get_by_label("From stage")).to_have_value("2")
+    press(workbench, "Nodes", "tab")
+    expect(workbench.get_by_label("Error against")).to_have_value("2")
+    expect(workbench.locator(".plot")).to_contain_text("split_addmm")
 
 
 def test_unfolding_searching_overlays_and_the_camera(notebook):
     workbench = show(notebook, "clone_bug")
     press(workbench, "model")
     expect(box(workbench, "/layers.1")).to_have_attribute("data-fault", "error")
-    box(workbench, "/layers.0").click()
-    expect(box(workbench, "/layers.0.attention")).to_have_count(1)
+    box(workbench, "/layers.0").dblclick(delay=150)
+    expect(box(settled(workbench), "/layers.0.attention")).to_have_count(1)
     workbench.locator('[data-frame="/layers.0"]').click()
     expect(box(workbench, "/layers.0.attention")).to_have_count(0)
 
@@ -289,6 +310,148 @@ def test_a_layout_that_runs_long_falls_back_to_the_listing(notebook):
     expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("view_9 = ")
 
 
+def test_search_takes_what_python_prints_and_reaches_every_result(notebook):
+    workbench = show(notebook, "clone_bug")
+    row(workbench, "decompose").click()
+    search, found = workbench.get_by_label("Search nodes"), workbench.get_by_role("listbox")
+    for query, condition in {
+        "(1, 6, 4, 8)": "n['shape'].map(str) == '(1, 6, 4, 8)'",
+        "torch.Size([6, 32])": "n['shape'].map(str) == '(6, 32)'",
+        "torch.ops.aten.addmm": "n.op == 'aten.addmm.default'",
+        "context.permute(0, 2, 1, 3)": "n.source == n.source['clone']",
+        "aten::": "n.op.str.startswith('aten.')",
+    }.items():
+        names = notebook.python(f"n = low[1].nodes; print(*n.index[{condition}])").split()
+        search.fill(query)
+        expect(found).to_contain_text(f"{len(names)} nodes match")
+    for _ in range(0, len(names), 10):
+        search.press("PageDown")
+    search.press("Enter")
+    expect(workbench).to_have_attribute("data-node", names[-1])
+
+
+def test_costs_are_plotted_and_times_wait_to_be_asked_for(notebook):
+    workbench = show(notebook, "wrong_numbers")
+    flops = int(notebook.python("print(int(low.summary.flops[3]))"))
+    expect(workbench.locator("[data-section=Result]")).to_contain_text("measure")
+    assert notebook.python("print('node_seconds' in vars(low[3]._cost))") == "False"
+    press(workbench, "measure")
+    expect(workbench.locator("[data-section=Result]")).to_contain_text(re.compile("[µm]s"))
+    press(workbench, "model")
+    expect(box(workbench, "/layers.0")).to_contain_text(f"{flops / 2000:.0f} kFLOP")
+    workbench.get_by_label("Overlay").select_option("flops")
+    expect(box(workbench, "/layers.0").locator(".measure")).to_contain_text(f"{flops / 2000:.0f} k")
+    press(workbench, "Cost", "tab")
+    expect(workbench.locator("[data-figure=flops] h3")).to_contain_text(f"{flops / 1000:.0f} kFLOP")
+    workbench.locator("[data-figure=peak_bytes] [data-stage=decompose]").click()
+    expect(workbench.get_by_role("row", name="aten.linear.default")).to_have_text(
+        re.compile("80−8")
+    )
+
+
+def test_no_label_is_printed_over_another(notebook):
+    overlaps = """(canvas) => {
+        const texts = [...canvas.querySelectorAll("svg text")];
+        const places = texts.map((text) => text.getBoundingClientRect());
+        const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+            && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 0.3 * a.height;
+        return texts.flatMap((text, i) => texts.slice(0, i)
+            .filter((_, j) => meet(places[i], places[j]))
+            .map((other) => [text.textContent, other.textContent]));
+    }"""
+    workbench = show(notebook, "clone_bug")
+    workbench.get_by_label("Overlay").select_option("memory")
+    for view in ("Neighbours", "Modules"):
+        press(workbench, view)
+        assert workbench.locator(".canvas").evaluate(overlaps) == []
+
+
+def test_a_recording_is_one_workbench_with_a_chooser(notebook):
+    workbench = show(notebook, "recording")
+    chooser = workbench.get_by_label("Lowering")
+    expect(chooser.locator("option")).to_have_text(["✓ [0] clean", "✗ [1] broken"])
+    expect(chooser).to_have_value("1")
+    expect(workbench).to_have_attribute("data-node", "view")
+    chooser.select_option("0")
+    expect(box(workbench, "sin")).to_be_visible()
+    expect(workbench.locator(".chooser")).to_contain_text("verdict: remove_clones")
+    notebook.python("low[1].skip('remove_clones')")
+    expect(chooser.locator("option").last).to_have_text("✓ [1] broken")
+    assert (
+        "ok: no error in 2 lowerings" in notebook.content().cells[0].outputs[-1].data["text/html"]
+    )
+
+
+def test_a_pass_from_a_cell_has_its_source_and_the_cells_name(notebook):
+    workbench = notebook.show(
+        "import workbench as wb\n"
+        "def model(x): return x.sin()\n"
+        "class ARatherLongNameForAPassThatSwapsSineForCosine:\n"
+        "    def __call__(self, gm): list(gm.graph.nodes)[1].target = torch.ops.aten.cos.default\n"
+        "wb.debug(model, torch.ones(2), [ARatherLongNameForAPassThatSwapsSineForCosine()])"
+    )
+    cell = f"Cell In[{notebook.content().cells[0].execution_count}]"
+    expect(workbench.locator("[data-section=Source]")).to_contain_text(f"{cell}:2")
+    name = workbench.locator(".pass-list .name").last
+    assert name.evaluate("name => name.scrollWidth <= name.clientWidth")
+    press(workbench, "Diff", "tab")
+    press(workbench, "Pass source")
+    expect(workbench.locator(".source")).to_contain_text(f"{cell}, line 3")
+    expect(workbench.locator(".source pre")).to_contain_text("def __call__")
+
+
+def test_a_step_shows_what_it_prints_and_an_interrupt_unlocks_the_controls(notebook):
+    workbench = show(notebook, "slow")
+    workbench.get_by_role("button", name="Step").click()
+    expect(workbench.get_by_label("Printed")).to_have_text("working on 3 nodes")
+    notebook.command("notebook:interrupt-kernel")
+    expect(settled(workbench).get_by_role("alert")).to_contain_text("Interrupted")
+    press(workbench, "Run slow_and_loud", "checkbox")
+    press(workbench, "Step")
+    expect(row(workbench, "idle")).to_have_attribute("data-status", "unchanged")
+
+
+def test_jupyterlab_keeps_its_keys_to_run_and_save_and_we_keep_ours(notebook, lab):
+    workbench = show(notebook, "small_crash")
+    box(workbench, "view").click()
+    for modifiers in ({"altKey": True}, {"altKey": True, "ctrlKey": True}):  # Option and AltGr.
+        event = {"key": "[", "bubbles": True, "composed": True} | modifiers
+        settled(workbench).locator(".canvas").dispatch_event("keydown", event)
+    expect(workbench).to_have_attribute("data-stage", "trace")
+    notebook.page.keyboard.press("5")
+    expect(workbench).to_have_attribute("data-tab", "cost")
+    notebook.page.keyboard.press("1")
+    assert notebook.content().cells[0].cell_type == "code"
+
+    with notebook.page.expect_request(
+        lambda request: request.method == "PUT" and ".ipynb" in request.url
+    ):
+        notebook.page.keyboard.press("Control+s")
+    count = notebook.content().cells[0].execution_count
+    notebook.page.keyboard.press("Shift+Enter")
+    expect(notebook.page.locator(".jp-InputPrompt").first).to_have_text(f"[{count + 1}]:")
+
+
+def test_a_widget_that_starts_late_recovers(session):
+    notebook, problems = session
+    notebook.page.evaluate("""() => {
+        const usual = URL.createObjectURL;
+        URL.createObjectURL = (blob) => {
+            URL.createObjectURL = usual;
+            const delay = "await new Promise((done) => setTimeout(done, 2500));";
+            return usual(new Blob([delay, blob], { type: blob.type }));
+        };
+    }""")
+    notebook.run("low = subjects.small_crash(); low")
+    expect(notebook.page.get_by_text("This is the static view")).to_be_visible()
+    workbench = settled(notebook.page.locator(".aten-workbench-live"))
+    press(workbench, "Undo")
+    expect(workbench).to_have_attribute("data-outcome", "incomplete")
+    expect(notebook.show("low")).to_have_attribute("data-stage", "decompose")
+    assert problems and all("Failed to initialize model" in problem for problem in problems)
+    problems.clear()
+
+
 def expect_markup_as_text(workbench):
     expect(workbench.locator(".banner")).to_contain_text(subjects.HOSTILE)
     expect(workbench.locator(".pass-list .name").last).to_have_text(subjects.HOSTILE)
@@ -311,15 +474,36 @@ def test_the_verdict_and_picture_outlive_the_kernel(notebook, lab, page, tmp_pat
         expect(picture).to_be_visible()
         assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
 
-    show(notebook, "clone_bug")
-    saved = notebook.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON()")
-    content = nbformat.reads(json.dumps(saved), 4)
+    workbench = show(notebook, "loaded")
+    notebook.python("low.step()")
+    press(workbench, "Step")
+    content = notebook.content()
     converted, _ = HTMLExporter(template_name="basic").from_notebook_node(content)
     (tmp_path / "converted.html").write_text(converted, encoding="utf-8")
     page.goto((tmp_path / "converted.html").as_uri())
     expect_static_view()
-    lab.open(page, content)
+    reopened = lab.open(page, content, trusted=True)
     expect_static_view()
+    expect(page.get_by_text("Error displaying widget")).to_be_attached()
+    expect(page.get_by_text("Error displaying widget")).to_be_hidden()
+    assert reopened.content().cells[0].outputs[-1].data["text/plain"].startswith("error[crash]")
+
+
+def test_the_saved_view_follows_after_a_reload_and_a_restart_is_announced(notebook):
+    """This test comes after all others that use the kernel."""
+    show(notebook, "small_crash")
+    notebook.command("docmanager:save")
+    notebook.page.reload()
+    notebook.wait_for_kernel()
+    press(settled(notebook.page.locator(".aten-workbench-live")), "Run remove_clones", "checkbox")
+    static = notebook.page.locator(".aten-workbench")
+    expect(static).to_contain_text("switched off")
+    assert "switched off" in notebook.content().cells[0].outputs[-1].data["text/plain"]
+
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(notebook.page.get_by_text("The kernel that made this workbench is gone")).to_be_visible()
+    expect(notebook.page.locator(".aten-workbench-live")).to_have_count(0)
+    expect(static).to_be_visible()
 
 
 def open_file(page, lowering, folder):
@@ -349,8 +533,21 @@ def test_the_html_file_works_alone(page, broken, tmp_path):
     expect(workbench.locator(".message")).to_contain_text("does not hold that view")
     expect(workbench.locator(".row[aria-selected=true]")).to_contain_text("gelu_1 = ")
     expect(workbench.locator(".inspector .histogram")).to_be_visible()
+    press(workbench, "Modules")
+    box(workbench, "/layers.0").click()
+    expect(box(workbench, "/layers.0.attention")).to_have_count(1)
     page.emulate_media(color_scheme="dark")
     expect(workbench).to_have_attribute("data-theme", "dark")
+
+
+def test_the_html_file_holds_the_run_on_a_findings_probe(page, tmp_path):
+    workbench = open_file(page, subjects.hidden_by_the_example(), tmp_path)
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
+    press(workbench, "Run on this input")
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 1")
+    expect(workbench.locator(".error-map")).to_be_visible()
+    workbench.get_by_label("Input").select_option(label="the example")
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
 
 
 def test_markup_in_the_html_file_is_text(page, tmp_path):

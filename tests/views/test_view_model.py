@@ -1,5 +1,6 @@
 import base64
 import gc
+import graphlib
 import gzip
 import importlib
 import json
@@ -8,6 +9,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import types
 import weakref
 
 import pytest
@@ -17,7 +19,8 @@ import workbench as wb
 from tests import cases
 from tests.views import subjects
 from workbench import examples
-from workbench.views import layout
+from workbench.results.loss import Loss, NodeLoss
+from workbench.views import layout, loss
 from workbench.views.model import geometry
 from workbench.views.model.folding import MOST_BOXES
 from workbench.views.model.overview import overview
@@ -64,9 +67,9 @@ def test_the_file_tells_nothing_of_weights_or_of_what_is_made_from_them_alone(br
     weight = next(name for name in broken[1].nodes.index if name.endswith("qkv_weight"))
     [transposed] = ask("node", stage=1, name=weight)["users"]
     for name in (weight, transposed):
-        assert ask("node", stage=1, name=name)["statistics"] is None
-        assert answers_of(broken).node(1, name)["statistics"]["histogram"]
-    assert ask("node", stage=1, name="bmm")["statistics"]["histogram"]
+        assert ask("node", stage=1, name=name)["statistics"] == []
+        assert answers_of(broken).node(1, name)["statistics"][0]["histogram"]
+    assert ask("node", stage=1, name="bmm")["statistics"][0]["histogram"]
 
 
 def test_a_node_that_feeds_itself_is_drawn_with_its_loop():
@@ -134,7 +137,106 @@ def test_statistics_count_what_is_not_finite_and_survive_a_mask():
     lowest = torch.finfo(torch.float32).min
     found = statistics(torch.tensor([lowest, lowest, 0, 0, torch.nan, torch.inf]))
     assert (found["nan"], found["inf"], sum(found["histogram"])) == (1, 1, 4)
-    assert found["mean"] == pytest.approx(lowest / 2, rel=1e-3)
+    assert float(found["mean"]) == pytest.approx(lowest / 2, rel=1e-3)
+
+
+def test_figures_equal_torchs_for_each_tensor_of_a_tuple():
+    ids = torch.tensor([[3, 50256, 2**53 + 1, 7]])
+    queries = answers_of(wb.trace(lambda ids: ids.topk(3), ids, decompose=False))
+    values, indices = queries.node(0, "topk")["statistics"]
+    assert (values["index"], values["min"], values["max"]) == ("[0]", "7", str(2**53 + 1))
+    assert (indices["index"], indices["std"]) == ("[1]", "1")  # Of 1, 2 and 3.
+    assert statistics(torch.tensor([0.5, 50256.0]))["max"] == "50256"
+
+
+def has_cycle(scene):
+    order = graphlib.TopologicalSorter()
+    for edge in scene["edges"]:
+        order.add(edge["to"], edge["from"])
+    try:
+        order.prepare()
+    except graphlib.CycleError:
+        return True
+    return False
+
+
+class Shares(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.other = (
+            torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()) for _ in range(2)
+        )
+
+    def forward(self, x):
+        return self.shared(self.shared(self.other(self.shared(x))))
+
+
+@pytest.mark.parametrize("knows_calls", [True, False])
+def test_a_module_is_a_box_for_each_call_and_draws_no_cycle(knows_calls):
+    module = torch.export.export(Shares(), (torch.ones(1, 2),)).module()
+    for node in module.graph.nodes if not knows_calls else ():
+        stack = node.meta.get("nn_module_stack", {})
+        node.meta["nn_module_stack"] = {key.partition("@")[0]: item for key, item in stack.items()}
+    scene = answers_of(wb.trace(module, torch.ones(1, 2))).scene(0, opened=[])
+    titles = [box["lines"][0] for box in scene["boxes"] if box["kind"] == "group"]
+    assert titles == ["▸ shared", "▸ other", "▸ shared #2", *["▸ shared #3"] * knows_calls]
+    assert not has_cycle(scene)
+
+
+def test_llama_opens_on_its_layers():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, use_cache=False, **sizes)).eval()
+    ids = torch.zeros(1, 4, dtype=torch.long)
+    scene = answers_of(wb.trace(model, ids, decompose=False)).scene(0)
+    assert {f"/model.layers.{i}" for i in range(3)} <= boxes_of(scene).keys()
+    assert len(scene["boxes"]) <= 14
+    assert not has_cycle(scene)
+
+
+def test_side_by_side_the_left_half_has_the_old_node_alone():
+    queries = answers_of(subjects.wrong_numbers())
+    old, new = (
+        boxes_of(queries.scene(3, side=side, edit=["gelu_1"]))["gelu_1"]["lines"][-1]
+        for side in ("before", "after")
+    )
+    assert (old, new) == ("approximate: 'none'", "approximate: 'none' → 'tanh'")
+
+
+def test_the_bars_of_a_lossy_stage_are_as_their_caption_says():
+    nodes = NodeLoss("sin", 40.0, 40.0), NodeLoss("cos", 10.0, 10.0)
+    noise, program = Loss(30.0, 20.0, nodes), wb.trace(lambda x: x.sin().cos(), torch.ones(1))
+    first, second = loss.bars(noise, program._history[0].program)
+    assert "A longer bar is more noise" in loss.caption(noise)
+    assert (first["text"], second["text"]) == ("10.0 dB", "40.0 dB")
+    assert first["share"] > second["share"]
+    assert not first["over"]  # The bound is on the outputs, which keep to it.
+
+
+def test_any_text_of_an_exception_reaches_the_file_and_the_notebook(tmp_path):
+    def raises(gm):
+        raise ValueError("a name from os.listdir: \udcff \x00 {braces}")
+
+    lowering = wb.debug(torch.sin, torch.ones(2), [raises])
+    assert "\\udcff" in lowering.to_html(tmp_path / "report.html").read_text(encoding="utf-8")
+    sent = json.dumps([lowering._repr_html_(), lowering.widget.overview], ensure_ascii=False)
+    assert sent.encode().count(b"{braces}") >= 2
+    lowering.widget.close()
+
+
+def test_the_display_carries_the_metadata_that_colab_needs(broken, monkeypatch):
+    output = types.SimpleNamespace(
+        enable_custom_widget_manager=lambda: None,
+        _widgets=types.SimpleNamespace(_installed_url="manager.js"),
+    )
+    monkeypatch.setitem(sys.modules, "google.colab.output", output)
+    shown = []
+    monkeypatch.setattr("workbench.views.widget.display", lambda data, **how: shown.append(how))
+    broken.widget.show()
+    [metadata] = shown[0]["metadata"].values()
+    assert metadata == {"colab": {"custom_widget_manager": {"url": "manager.js"}}}
+    broken.widget.close()
 
 
 def test_the_error_map_finds_the_row_that_differs():

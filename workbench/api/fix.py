@@ -5,9 +5,9 @@ from typing import Any
 
 from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Pipeline
+from workbench.engine.plan import Plan
 from workbench.errors import WorkbenchError
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
-from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 from workbench.views.diff import Diff
 
@@ -18,11 +18,13 @@ class Fix:
     def __init__(self, proven: ProvenFix, finding: Finding, pending: list[Any]) -> None:
         self._proven, self.finding = proven, finding
         self.description, self.scope = proven.description, proven.scope
-        self.passes = [
-            source.as_given for source in proven.sources if not source.policy.is_builtin
-        ] + pending
+        sources = dict(proven.passes)
+        self.passes = [s.as_given for s in sources.values() if not s.policy.is_builtin] + pending
         self.remaining = list(proven.remaining)
         self.diff = Diff(proven.changes, finding.stage, "fixed")
+        if proven.scope == "sites":
+            patched = sources[finding.stage].function
+            patched.code = "\n".join(filter(None, (patched.code, self.diff.code)))
 
     @property
     def proof(self) -> str:
@@ -50,12 +52,18 @@ class Fix:
         return f'<div class="tex2jax_ignore mathjax_ignore">{head}{self.diff._repr_html_()}</div>'
 
 
-def sources_of(fix: object, pipeline: Pipeline) -> tuple[StepSource, ...]:
+def put_in_plan(fix: object, pipeline: Pipeline, plan: Plan) -> None:
+    """A pass that the fix skips is switched off, so that it can be switched on again."""
     if not isinstance(fix, Fix):
         raise WorkbenchError(f"a {type(fix).__name__} is not a fix", "pass one of lowering.fixes()")
-    if list(map(id, fix._proven.in_place_of)) != list(map(id, pipeline.sources)):
+    old, new = dict(fix._proven.in_place_of), dict(fix._proven.passes)
+    if list(map(id, old.values())) != list(map(id, pipeline.sources)):
         raise WorkbenchError("that fix was proven for another pipeline", "call fixes() again")
-    return fix._proven.sources
+    plan.adopt(list((old | new if fix.scope == "skip" else new).values()))
+    enabled = [entry for entry in plan.entries if entry.enabled]
+    for name, entry in zip(old, enabled, strict=False):
+        if name not in new:
+            plan.switch(entry, False)
 
 
 class Fixes(list[Fix]):

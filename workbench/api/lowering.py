@@ -6,6 +6,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -14,24 +15,28 @@ import torch
 
 from workbench import _torch
 from workbench.api.files import saving
-from workbench.api.fix import Fix, Fixes, sources_of
+from workbench.api.fix import Fix, Fixes, put_in_plan
 from workbench.api.stage import Stage
 from workbench.engine.plan import Entry, Plan
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.execution.conditions import working_conditions
+from workbench.execution.hazards import CALL_OBSERVERS
 from workbench.execution.interpreter import reporting_nodes
 from workbench.execution.placement import resolve_device
 from workbench.graph.limits import require_few_passes
+from workbench.investigate.cost import Cost, FlopCounter
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.devices import diverging_finding
 from workbench.investigate.fixes.finder import find_fixes
+from workbench.investigate.fixes.patched import PatchedPass
 from workbench.investigate.reduce.reduction import reduce_finding
 from workbench.investigate.repro.repro import Repro
 from workbench.recording.passes.conventions import Item, expand
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.results.stage import verdict_of
+from workbench.tensors.comparison import equal
 from workbench.views import data, display, html_file, notebook, tables, text
 from workbench.views.diff import Diff, changes_between
 from workbench.views.model.controller import Controller
@@ -57,6 +62,7 @@ class Lowering:
         self._progress, self._settings = progress, settings
         self._history: list[JudgedStage] = []
         self._stages: list[Stage] = []
+        self._flop_counter = FlopCounter()
         # JupyterLab delivers a widget's messages on a thread of their own, even while a cell runs.
         self._lock, self._view = threading.RLock(), ViewState(self)
         self._publish()
@@ -138,6 +144,19 @@ class Lowering:
         return Diff(changes_between(self._history, start.index, end.index), start.name, end.name)
 
     # Stepping
+
+    def fork(self) -> "Lowering":
+        """A lowering with these stages and passes, to edit while this one stays as it is.
+
+        Nothing is run or copied: the two share their graphs, weights and activations.
+        """
+        with self._lock:
+            checked = self._checked.at(self._checked.pipeline.up_to(len(self) - 1))
+            fork = Lowering(checked, [], self._progress, self._settings)
+            fork._plan = self._plan.copy()
+            for own, forked in zip(self._stages, fork._stages, strict=True):
+                forked._cost_before, forked._cost = own._cost_before, own._cost
+            return fork
 
     def apply(self, pass_: Any) -> Stage:
         """Apply a pass, or each pass of a manager or list. Returns the last new stage."""
@@ -268,8 +287,10 @@ class Lowering:
                 raise
             finally:
                 del checked
+                names = [stage.name for stage in self._history]
+                verdict = verdict_of(self._history[-1].faults)
                 self._publish()
-                self._view.after_edit()
+                self._view.after_edit(names, verdict)
 
     @contextlib.contextmanager
     def _redoing(self) -> Iterator[Plan]:
@@ -286,11 +307,23 @@ class Lowering:
         same = [*kept, False].index(False)
         drops_some = same < len(self._history)
         self._history[:] = stages
-        self._stages[same:] = [Stage(stage, self._history) for stage in stages[same:]]
+        del self._stages[same:]
+        for stage in stages[same:]:
+            self._stages.append(self._public(stage))
         for shown, stage in zip(self._stages, stages, strict=True):
             shown._update(stage, self._checked.pipeline.scenario)
         if drops_some and _torch.is_accelerator(self.device):
             gc.collect()  # Graphs are cyclic, and a full GPU does not set off a collection.
+
+    def _public(self, stage: JudgedStage) -> Stage:
+        """The `Stage` that follows those published so far. An unchanged graph keeps its cost."""
+        pipeline, previous = self._checked.pipeline, self._stages[-1] if self._stages else None
+        cost = Cost(stage, pipeline.judge.runner, self._flop_counter)
+        if previous is None:
+            return Stage(stage, self._history, None, (cost, cost))
+        is_same = not stage.changed and stage.run is not None and not stage.step.compiler
+        costs = previous._cost, previous._cost if is_same else cost
+        return Stage(stage, self._history, pipeline.sources[stage.index - 1].function, costs)
 
     # Investigating
 
@@ -307,6 +340,11 @@ class Lowering:
     def on(self, probe: Probe) -> "Lowering":
         """These stages on another input: a `finding.probe`, or one of `probes` or `calls`."""
         with self._lock, working_conditions():
+            own = [*self._other_inputs(), *(finding.probe for finding in self.findings)]
+            if probe in own and not any(_is_same_probe(probe, each) for each in filter(None, own)):
+                raise WorkbenchError(
+                    "that probe belongs to another lowering", "see lowering.probes"
+                )
             return Lowering(self._checked.on(probe), [], self._progress, self._settings)
 
     def fixes(self, finding: Finding | None = None) -> Fixes:
@@ -320,7 +358,25 @@ class Lowering:
     def use(self, fix: Fix) -> "Lowering":
         """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
         with self._redoing() as plan:
-            plan.adopt(sources_of(fix, self._checked.pipeline))
+            put_in_plan(fix, self._checked.pipeline, plan)
+        return self
+
+    def revert(self, name: str | None = None) -> Self:
+        """Take a fix's patch off a pass, or off every pass, and redo the stages from there."""
+        with self._redoing() as plan:
+            entries = plan.entries if name is None else [plan.find(name)]
+            entries = [e for e in entries if isinstance(e.source.function, PatchedPass)]
+            if not entries:
+                raise WorkbenchError(
+                    "no pass is patched" if name is None else f"`{name}` is not patched",
+                    "`enable` takes back a fix that skips a pass, and `move` one that moves it",
+                )
+            for entry in reversed(entries):
+                original = replace(entry.source, function=entry.source.function.source.function)
+                position = plan.entries.index(entry)
+                plan.put(entry, [original])
+                if not entry.enabled:
+                    plan.switch(plan.entries[position], False)
         return self
 
     def reduce(self, finding: Finding | None = None) -> Repro:
@@ -352,7 +408,7 @@ class Lowering:
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the workbench as one file that needs no kernel or network, and holds no weights."""
         with self._lock:
-            return html_file.write(self._snapshot(), path)
+            return html_file.write(self._snapshot(), self._view.snapshot_on, path)
 
     def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
         """Write one file that `wb.load` opens without the model or the passes.
@@ -375,7 +431,7 @@ class Lowering:
         return notebook.lowering_html(self._snapshot())
 
     def _ipython_display_(self) -> None:
-        display.show(repr(self), self._repr_html_, lambda: self.widget)
+        display.show_lowering(self)
 
     @property
     def widget(self) -> "Workbench":
@@ -397,14 +453,35 @@ class Lowering:
             found._require_node(node)
         self._view.select(Selection(found.name, node))
 
+    def _follow(self, follower: Callable[[], None]) -> None:
+        """Call `follower` after every edit and every change of the selection."""
+        self._view.followers.append(follower)
+
     def _controller(self) -> Controller:
         return Controller(self)
 
     def _snapshot(self) -> LoweringSnapshot:
         stages = {stage.name: stage.index for stage in self._stages}
         rows = [
-            PassRow(name, entry.source.function, entry.enabled, stages.get(name))
+            PassRow(name, entry.enabled, stages.get(name))
             for entry, name in self._plan.names().items()
         ]
-        diffs = tuple(stage.diff for stage in self._stages)
-        return LoweringSnapshot(tuple(self._history), diffs, tuple(rows), str(self.device))
+        stage_rows = tuple(stage._row() for stage in self._stages)
+        return LoweringSnapshot(
+            tuple(self._history), stage_rows, tuple(rows), str(self.device), self._other_inputs()
+        )
+
+    def _other_inputs(self) -> tuple[Probe, ...]:
+        """Those that `on` takes."""
+        checked = self._checked
+        if not checked.is_complete:
+            return ()
+        rows = (row for each in (checked.calls, checked.probes) if each for row in each.rows())
+        return tuple(row.probe for row in rows if row.outcome != "refused")
+
+
+def _is_same_probe(given: Probe, own: Probe) -> bool:
+    """Probes of two lowerings may be equal. Only an isolated lowering is sent a copy of its own."""
+    if given is own or not CALL_OBSERVERS:
+        return given is own
+    return given == own and equal(given.values, own.values)

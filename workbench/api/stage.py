@@ -12,20 +12,33 @@ from workbench.execution.scenario import Scenario
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module
+from workbench.investigate.cost import Cost
+from workbench.investigate.fixes.patched import PatchedPass
+from workbench.recording.finished import SavedCode
 from workbench.results.finding import Finding
 from workbench.results.stage import Fault, Status
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
 from workbench.views import loss, notebook, tables, text
+from workbench.views.cost import growth_notes
 from workbench.views.diff import Diff
 from workbench.views.finding import ShownFinding
+from workbench.views.snapshot import StageRow
 
 
 class Stage:
     """The graph after one pass, and what running it showed."""
 
-    def __init__(self, judged: JudgedStage, history: list[JudgedStage]) -> None:
-        self._judged, self._history = judged, history
+    def __init__(
+        self,
+        judged: JudgedStage,
+        history: list[JudgedStage],
+        function: Any,
+        costs: tuple[Cost, Cost],
+    ) -> None:
+        """`function` is the pass. `costs` are those of the stage before and of this one."""
+        self._judged, self._history, self._function = judged, history, function
+        self._cost_before, self._cost = costs
         self._shown_findings: dict[Finding, Finding] = {}
         self._link()
 
@@ -73,8 +86,20 @@ class Stage:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What limits the check of this stage."""
-        return self._judged.result.remarks
+        """What limits the check of this stage, a fix's patch, and costs that more than double."""
+        return *self._judged.result.remarks, *self._own_notes()
+
+    def _own_notes(self) -> list[str]:
+        patch = [f"the pass is patched: {self.patched}"] if self.patched else []
+        is_torchs = self._judged.step.policy.is_builtin
+        return patch + ([] if is_torchs else growth_notes(self._cost_before, self._cost))
+
+    @property
+    def patched(self) -> str | None:
+        """If a fix has patched the pass, what the patch does. The status is that of both."""
+        if isinstance(self._function, SavedCode):
+            return self._function.listing.get("patch", {}).get("description")
+        return self._function.description if isinstance(self._function, PatchedPass) else None
 
     @cached_property
     def graph_module(self) -> GraphModule:
@@ -130,8 +155,18 @@ class Stage:
         if node_name not in names:
             raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
 
+    def _heading(self) -> str:
+        status = self.status + ", patched" * bool(self.patched)
+        return text.stage_heading(self._judged, status, self.notes, self.diff)
+
+    def _row(self) -> StageRow:
+        function, patched = self._function, self.patched
+        return StageRow(self.diff, self._cost, function, patched, self._own_notes)
+
     def __repr__(self) -> str:
-        return text.stage_text(self._judged, self.status, self.findings, self.diff)
+        return "\n".join([self._heading(), *map(str, self.findings)])
 
     def _repr_html_(self) -> str:
-        return notebook.stage_html(self._judged, self.status, self.findings, self.diff)
+        return notebook.stage_html(
+            self._judged, self.status, self._heading(), self.findings, self.diff
+        )

@@ -26,12 +26,14 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """One encoder layer."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.attention = Attention(width, heads)
         self.feed_forward = nn.Sequential(
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
+        if dropout:
+            self.feed_forward.append(nn.Dropout(dropout))
         self.norm_1, self.norm_2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,17 +44,26 @@ class Block(nn.Module):
 class TinyTransformer(nn.Module):
     """An embedding and a stack of encoder layers."""
 
-    def __init__(self, layers: int = 12, width: int = 32, heads: int = 4, words: int = 100) -> None:
+    def __init__(
+        self,
+        layers: int = 12,
+        width: int = 32,
+        heads: int = 4,
+        words: int = 100,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
-        self.layers = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.layers = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.layers(self.embedding(tokens))
 
 
-def tiny_transformer(layers: int = 12) -> tuple[TinyTransformer, tuple[Tensor]]:
+def tiny_transformer(
+    layers: int = 12, dropout: float = 0.0
+) -> tuple[TinyTransformer, tuple[Tensor]]:
     """A model and its inputs, the same on every call."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return TinyTransformer(layers).eval(), (torch.randint(0, 100, (1, 6)),)
+        return TinyTransformer(layers, dropout=dropout).eval(), (torch.randint(0, 100, (1, 6)),)

@@ -11,6 +11,7 @@ import pandas as pd
 from workbench.engine.stage import JudgedStage
 from workbench.graph.changes import Change, Changes, Side, pattern_of, show_call
 from workbench.graph.lineage import lineage_between
+from workbench.graph.program import CALLS, op_name
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30
@@ -83,6 +84,11 @@ def _all_rewrites(changes: Changes, prefix: str = "") -> Iterator[Rewrite]:
         yield from _all_rewrites(body, f"{prefix}{path}.")
 
 
+def _operator_counts(side: Side) -> Counter[str]:
+    nodes = (node for _, program in side.program.walk() for node in program.nodes.values())
+    return Counter(op_name(node) for node in nodes if node.op in CALLS)
+
+
 class Diff:
     """What changes between two stages. A node that was only renamed has not changed."""
 
@@ -96,7 +102,7 @@ class Diff:
         groups: dict[Hashable, list[Rewrite]] = defaultdict(list)
         for rewrite in _all_rewrites(self.changes):
             programs = rewrite.changes.after.program, rewrite.changes.before.program
-            groups[pattern_of(rewrite.parts, *programs)].append(rewrite)
+            groups[pattern_of(rewrite.parts, *programs, with_values=True)].append(rewrite)
         return sorted(groups.values(), key=lambda g: not any(part.is_edit for part in g[0].parts))
 
     def _names(self, change: str) -> list[str]:
@@ -145,6 +151,14 @@ class Diff:
         """A row for each distinct edit, with how often and where it was made."""
         rows = [(g[0].describe(), len(g), [rewrite.site for rewrite in g]) for g in self.folded]
         return pd.DataFrame(rows, columns=["edit", "count", "sites"])
+
+    @property
+    def operators(self) -> pd.DataFrame:
+        """A row for each operator, with its calls before and after. The largest change is first."""
+        before, after = map(_operator_counts, (self.changes.before, self.changes.after))
+        rows = [(op, before[op], after[op], after[op] - before[op]) for op in before | after]
+        rows.sort(key=lambda row: (-abs(row[3]), -row[2], row[0]))
+        return pd.DataFrame(rows, columns=["op", "before", "after", "change"]).set_index("op")
 
     @property
     def code(self) -> str:

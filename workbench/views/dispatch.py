@@ -1,7 +1,6 @@
 """An operator's dispatch table, as people read it."""
 
 import html
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import pandas as pd
 import torch
 
 from workbench import _torch
-from workbench.errors import WorkbenchError, unknown_name
+from workbench.errors import WorkbenchError, short_path, unknown_name
 from workbench.graph.dispatch import Kernel, Route, kernels_of, route_of, serving_kernels
 from workbench.tensors.values import leaves
 
@@ -40,7 +39,7 @@ class KernelRow:
         if self.kernel is None:
             return "none"
         shared = f" (as {self.kernel.key})" * (self.kernel.key != self.key)
-        return os.path.basename(self.kernel.place) + shared
+        return short_path(self.kernel.place) + shared
 
 
 @dataclass(frozen=True, repr=False)

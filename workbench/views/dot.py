@@ -33,7 +33,9 @@ class Neighbourhood:
 
 
 def around_finding(changes: Changes, finding: Finding) -> Neighbourhood | None:
-    if finding.node is None:
+    """None if the finding has no node here, as one from another rank or call may not."""
+    names = [prefix + name for prefix, body in changes.after.program.walk() for name in body.nodes]
+    if finding.node is None or finding.node not in names:
         return None
     *_, focus = finding.node.rpartition(".")
     rest = finding.node

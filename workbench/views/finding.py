@@ -24,7 +24,7 @@ class ShownFinding(Finding):
         return shown
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Finding) and _values(self) == _values(other)
+        return isinstance(other, Finding) and Finding(*_values(self)) == Finding(*_values(other))
 
     __hash__ = Finding.__hash__
 

@@ -4,12 +4,14 @@ import base64
 import gzip
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.results.probe import Probe
 from workbench.views import assets, text
 from workbench.views.model.measures import KINDS
 from workbench.views.model.overview import overview
@@ -17,7 +19,7 @@ from workbench.views.model.queries import Queries
 from workbench.views.snapshot import LoweringSnapshot
 
 Query = tuple[str, dict[str, Any]]
-_MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED = 12, 24, 32
+_MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED, _MOST_INPUTS = 12, 24, 32, 4
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -30,23 +32,33 @@ _PAGE = """<!doctype html>
 <pre id="report" style="margin:16px;white-space:pre-wrap">{report}</pre>
 <div id="workbench"></div>
 <script type="text/plain" id="answers">{answers}</script>
-<script type="module">{script}await entry.start();</script>
+<script type="module">{script}</script>
 </html>
 """
 
 
-def write(snapshot: LoweringSnapshot, path: str | os.PathLike[str]) -> Path:
+def write(
+    snapshot: LoweringSnapshot,
+    snapshot_on: Callable[[Probe], LoweringSnapshot],
+    path: str | os.PathLike[str],
+) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise WorkbenchError(f"{path!r:.60} is not a path", 'give one such as "report.html"')
-    target, summary = Path(path).expanduser(), overview(snapshot)
+    probes = dict.fromkeys(f.probe for f in snapshot.findings if f.probe in snapshot.inputs)
+    inputs = tuple(filter(None, probes))[:_MOST_INPUTS]
+    places: dict[str, int] = {}
+    content = _packed(replace(snapshot, inputs=inputs), places)
+    others = [_packed(replace(snapshot_on(probe), inputs=inputs), places) for probe in inputs]
+    data = _json(content | {"others": others, "answers": list(places)}).encode()
     page = _PAGE.format(
-        title=escape(summary["headline"].replace("`", "")),
+        title=escape(content["overview"]["headline"].replace("`", "")),
         report=escape(text.report(snapshot)),
-        answers=_packed(snapshot, summary),
-        script=assets.script("file.js"),
+        answers=base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
+        script=assets.file_script(),
     )
+    target = Path(path).expanduser()
     try:
-        target.write_text(page, encoding="utf-8")
+        target.write_text(text.printable(page), encoding="utf-8")
     except OSError as error:
         raise WorkbenchError(
             f"cannot write {target}: {error.strerror}", "name a file in a folder you can write to"
@@ -54,22 +66,15 @@ def write(snapshot: LoweringSnapshot, path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _packed(snapshot: LoweringSnapshot, summary: dict[str, Any]) -> str:
-    """Equal answers, as of unchanged stages, are stored once. They stay text until asked for."""
+def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any]:
+    """One run of the stages. `places` numbers the answers, so that equal ones are stored once."""
     queries = Queries(snapshot, shareable=True)
-    places: dict[str, int] = {}
     index: dict[str, int] = {}
     for kind, parameters in _all_queries(queries):
         if (key := _key(kind, parameters)) not in index:
             answer = _json(queries.ask(kind, parameters))
             index[key] = places.setdefault(answer, len(places))
-    content = {
-        "overview": summary,
-        "selection": snapshot.opening._asdict(),
-        "index": index,
-        "answers": list(places),
-    }
-    return base64.b64encode(gzip.compress(_json(content).encode(), 6, mtime=0)).decode()
+    return {"overview": overview(snapshot), "selection": snapshot.opening._asdict(), "index": index}
 
 
 def _json(value: Any) -> str:
@@ -85,7 +90,7 @@ def _all_queries(queries: Queries) -> Iterator[Query]:
     findings = queries.snapshot.findings
     for stage in range(len(queries.snapshot.stages)):
         at = {"stage": stage}
-        yield from ((kind, at) for kind in ("scene", "table", "edits", "source"))
+        yield from ((kind, at) for kind in ("scene", "table", "edits", "source", "operators"))
         yield from (("measure", at | {"kind": kind}) for kind in KINDS)
         yield from (("node", at | {"name": name}) for name in queries.graph(stage).vertices)
         edits = queries.edits(stage)["edits"]
@@ -99,8 +104,9 @@ def _all_queries(queries: Queries) -> Iterator[Query]:
         for name in nearest[1 : _MOST_UNFOLDED + 1]:
             yield "scene", {"stage": stage, "inside": name}
     for finding in findings:
-        for site in filter(None, (finding.node, *finding.sites[:_MOST_SITES])):
+        sites = queries.snapshot.sites(finding)
+        for site in sites[:_MOST_SITES]:
             yield "scene", {"stage": finding.stage_index, "around": site}
-        if finding.node:
-            trail = queries.node(finding.stage_index, finding.node)["trail"]
+        if finding.node in sites:
+            trail = queries.node(finding.stage_index, sites[0])["trail"]
             yield from (("scene", {"stage": i, "around": n}) for i, n in enumerate(trail) if n)

@@ -27,6 +27,7 @@ def to_svg(source: str) -> str:
 def render(source: str, form: str, seconds: float) -> str:
     """Graphviz's output in one of its text formats."""
     commands = [[dot, f"-T{form}"]] if (dot := shutil.which("dot")) else []
+    data = source.encode(errors="backslashreplace")
     problem = (
         "Graphviz is needed for the picture: install it with `apt install graphviz`, "
         "`brew install graphviz` or `conda install graphviz`."
@@ -34,7 +35,7 @@ def render(source: str, form: str, seconds: float) -> str:
     for command in [*commands, [sys.executable, "-c", _PYGRAPHVIZ, form]]:
         try:
             done = subprocess.run(
-                command, input=source.encode(), capture_output=True, timeout=seconds, check=True
+                command, input=data, capture_output=True, timeout=seconds, check=True
             )
         except subprocess.TimeoutExpired:
             raise LayoutError(f"Graphviz took over {seconds} s to lay the picture out.") from None

@@ -39,18 +39,20 @@ def bars(loss: Loss, program: Program) -> list[dict[str, Any]]:
             "module": program.place(name).module,
             "share": round(min(max(1 - ratio / _FAINTEST, 0.01), 1), 3),
             "text": f"{ratio:.1f} dB",
-            "over": ratio < loss.min_snr,
+            "over": bool(traced) and ratio < loss.min_snr,  # The bound is on outputs alone.
         }
-        for name, ratio in list(ratios.items())[:_DRAWN]
+        for name, ratio in sorted(ratios.items(), key=lambda item: item[1])[:_DRAWN]
     ]
 
 
 def caption(loss: Loss) -> str:
     traced = any(each.output_snr is not None for each in loss.nodes)
-    each = (
-        "what the output keeps with that node's noise alone" if traced else "a node on old inputs"
+    figure = (
+        "what the output keeps with that node's noise alone"
+        if traced
+        else "what that node's result keeps when its inputs are the old ones"
     )
-    return f"Here {loss}. Each bar is {each}."
+    return f"Here {loss}. A longer bar is more noise. Its figure is {figure}."
 
 
 def loss_html(loss: Loss, program: Program) -> str:

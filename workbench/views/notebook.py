@@ -9,6 +9,7 @@ from workbench.graph.changes import Changes, show_call
 from workbench.results.finding import Finding
 from workbench.results.stage import Status
 from workbench.views import dot, loss, memory, text
+from workbench.views.cost import bytes_text, flops_text
 from workbench.views.diff import Diff
 from workbench.views.layout import LayoutError, to_svg
 from workbench.views.snapshot import LoweringSnapshot
@@ -21,13 +22,17 @@ _CELL = 'style="text-align:left;padding:2px 10px;white-space:nowrap'
 def lowering_html(snapshot: LoweringSnapshot) -> str:
     blocks, verdict = [_diagnostic(finding) for finding in snapshot.findings], snapshot.verdict
     closing = _block("\n".join(text.closing_lines(snapshot)), "grey")
-    pictures = _pictures(verdict, snapshot.diffs[verdict.stage_index].changes) if verdict else []
+    pictures = (
+        _pictures(verdict, snapshot.rows[verdict.stage_index].diff.changes) if verdict else []
+    )
     return _frame(*blocks[:1], _row(_stage_table(snapshot), *pictures), *blocks[1:], closing)
 
 
-def stage_html(stage: JudgedStage, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
+def stage_html(
+    stage: JudgedStage, status: Status, heading: str, findings: Sequence[Finding], diff: Diff
+) -> str:
     mark, colour, _ = STATUSES[status]
-    head = _block(f"{mark} {text.stage_text(stage, status, (), diff)}", colour)
+    head = _block(f"{mark} {heading}", colour)
     found = [finding_html(finding, diff.changes) for finding in findings]
     found += [loss.loss_html(stage.result.loss, stage.program)] if stage.result.loss else []
     return _frame(head, *found, diff._repr_html_() if len(diff) else "")
@@ -38,7 +43,8 @@ def finding_html(finding: Finding, changes: Changes) -> str:
 
 
 def _frame(*parts: str) -> str:
-    return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    content = text.printable("".join(parts))
+    return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def _row(*panels: str) -> str:
@@ -66,16 +72,23 @@ def _block(content: str, colour: str) -> str:
 
 
 def _stage_table(snapshot: LoweringSnapshot) -> str:
-    titles = ("", "stage", "status", "nodes", "drift")
+    titles = ("", "stage", "status", "nodes", "drift", "FLOPs", "peak memory")
     rows = ["".join(f'<th {_CELL}">{title}</th>' for title in titles)]
-    for index, stage in enumerate(snapshot.stages):
-        status, drift = snapshot.status(index), stage.result.drift
+    for index, (stage, row) in enumerate(zip(snapshot.stages, snapshot.rows, strict=True)):
+        status, drift, cost = snapshot.status(index), stage.result.drift, row.cost
         mark, colour, _ = STATUSES[status]
-        counts = snapshot.diffs[index].counts if stage.changed else "no change"
-        nodes = counts if index else snapshot.counts(0)["nodes"]
-        figures = index, stage.name, nodes, f"{drift:.1e}" if drift else "0" * (drift == 0)
+        counts = row.diff.counts if stage.changed else "no change"
+        figures = (
+            index,
+            stage.name,
+            counts if index else snapshot.counts(0)["nodes"],
+            f"{drift:.1e}" if drift else "0" * (drift == 0),
+            "" if cost.flops is None else flops_text(cost.flops),
+            "" if cost.peak_bytes is None else bytes_text(cost.peak_bytes),
+        )
         cells = [f'<td {_CELL}">{escape(str(figure))}</td>' for figure in figures]
-        cells.insert(2, f'<td {_CELL};color:{_COLOURS[colour]}">{mark} {status}</td>')
+        patch = f', <b style="color:{_COLOURS["amber"]}">patched</b>' * bool(row.patched)
+        cells.insert(2, f'<td {_CELL};color:{_COLOURS[colour]}">{mark} {status}{patch}</td>')
         rows.append("".join(cells))
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return f'<table style="margin:0;table-layout:auto">{body}</table>'

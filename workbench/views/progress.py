@@ -3,7 +3,6 @@
 import sys
 import threading
 import time
-import warnings
 from typing import Any
 
 _PATIENCE = 1.5  # Seconds.
@@ -29,8 +28,6 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._timer.cancel()
         if self._bar is not None:
-            # In a notebook, a bar closed short of its total stays behind, in red.
-            self._bar.total = self._bar.n
             self._bar.close()
 
     def begin(self, label: str) -> None:
@@ -55,11 +52,33 @@ class Progress:
             self._bar.update(0)
 
 
+class _CellOutput:
+    """A file that shows its last line in a cell. A widget would leave "model not found" behind."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        bundle = {"text/plain": line} if (line := text.strip()) else {}
+        if self._handle:
+            self._handle.update(bundle, raw=True)
+        elif bundle:
+            self._handle = display(bundle, raw=True, display_id=True)
+
+    def flush(self) -> None:
+        pass
+
+
 def _make_bar(total: int, wanted: bool | None) -> Any:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            from tqdm.auto import tqdm
+        from tqdm import tqdm
     except ImportError:  # A machine with torch and pandas alone.
         return None
-    return tqdm(total=total, unit="step", leave=False, miniters=0, delay=0 if wanted else _PATIENCE)
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
+    file: Any = _CellOutput() if hasattr(shell, "kernel") else None
+    delay = 0 if wanted else _PATIENCE
+    return tqdm(total=total, unit="step", leave=False, miniters=0, delay=delay, file=file)

@@ -1,9 +1,11 @@
 """A lowering at one moment, as the views read it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workbench.engine.stage import JudgedStage
+from workbench.investigate.cost import Cost
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.results.stage import Outcome, Status, outcome_of, verdict_of
@@ -22,9 +24,19 @@ class PassRow:
     """One line of the pass list."""
 
     name: str
-    function: Any
     enabled: bool
     stage: int | None  # None if it has not run.
+
+
+@dataclass(frozen=True)
+class StageRow:
+    """What the views show of a stage besides its result. The slow parts are lazy."""
+
+    diff: Diff
+    cost: Cost
+    function: Any  # The pass.
+    patched: str | None
+    notes: Callable[[], list[str]]
 
 
 @dataclass(frozen=True)
@@ -32,9 +44,10 @@ class LoweringSnapshot:
     """The stages and passes of a lowering at one moment."""
 
     stages: tuple[JudgedStage, ...]
-    diffs: tuple[Diff, ...]
+    rows: tuple[StageRow, ...]
     passes: tuple[PassRow, ...]
     device: str
+    inputs: tuple[Probe, ...] = ()  # Those besides the example that the stages can be shown on.
     probe: Probe | None = None  # The input that the stages ran on, if not the example.
 
     @property
@@ -63,19 +76,35 @@ class LoweringSnapshot:
     def opening(self) -> Selection:
         """Where the workbench opens: on the answer, or else on the last stage."""
         if verdict := self.verdict:
-            return Selection(verdict.stage, verdict.node)
+            at_fault = Selection(verdict.stage, verdict.node)
+            return at_fault if self.holds(at_fault) else Selection(verdict.stage, None)
         return Selection(self.stages[-1].name, None)
 
     def status(self, index: int) -> Status:
         return self.stages[index].result.status(self.stages[-1].faults)
 
+    def position_of(self, probe: Probe | None) -> int | None:
+        return self.inputs.index(probe) if probe in self.inputs else None
+
+    def notes(self, index: int) -> list[str]:
+        return [*self.stages[index].result.remarks, *self.rows[index].notes()]
+
+    def costs(self, index: int) -> dict[str, int | None]:
+        cost = self.rows[index].cost
+        return {"flops": cost.flops, "peak_bytes": cost.peak_bytes}
+
     def counts(self, index: int) -> dict[str, int]:
         """A stage's nodes, with those of its bodies, and how many its pass touched."""
-        stage, diff = self.stages[index], self.diffs[index]
+        stage, diff = self.stages[index], self.rows[index].diff
         has_diff = index > 0 and stage.changed  # Working out an empty diff takes as long as any.
         touched = {c: getattr(diff, c) if has_diff else () for c in ("added", "removed", "changed")}
         nodes = sum(len(program.nodes) for _, program in stage.program.walk())
         return {"nodes": nodes} | {change: len(names) for change, names in touched.items()}
+
+    def sites(self, finding: Finding) -> list[str]:
+        """Those that its stage has, its node first. One from another rank or call may have none."""
+        names = dict.fromkeys(filter(None, (finding.node, *finding.sites)))
+        return [name for name in names if self.holds(Selection(finding.stage, name))]
 
     def holds(self, selection: Selection) -> bool:
         stage = next((r for r in self.stages if r.name == selection.stage), None)
@@ -89,7 +118,7 @@ class LoweringSnapshot:
 
     def same_as(self, other: "LoweringSnapshot") -> bool:
         def marks(snapshot: LoweringSnapshot) -> tuple[Any, ...]:
-            rows = [(row.name, id(row.function), row.enabled) for row in snapshot.passes]
-            return [(r.step, id(r.run), r.result) for r in snapshot.stages], rows
+            rows = [(row.name, row.enabled) for row in snapshot.passes]
+            return [(r.step, id(r.run), r.result) for r in snapshot.stages], rows, snapshot.probe
 
         return marks(self) == marks(other)

@@ -1,15 +1,16 @@
 """Stages and nodes as pandas DataFrames."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 from torch import Tensor
 
+from workbench.errors import short_path
 from workbench.graph.changes import Changes
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
+from workbench.graph.training import forward_nodes, phase_of
 from workbench.tensors.comparison import relative_gap
 from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.snapshot import LoweringSnapshot
@@ -34,14 +35,19 @@ def summary_table(snapshot: LoweringSnapshot) -> pd.DataFrame:
                 "findings": ", ".join(f"{f.severity}[{f.kind}]" for f in own),
                 "pass_seconds": result.pass_seconds,
                 "check_seconds": result.check_seconds,
-                "notes": "; ".join(result.remarks),
+                "notes": "; ".join(snapshot.notes(index)),
+                **snapshot.costs(index),
+                "patched": snapshot.rows[index].patched or "",
             }
         )
-    return pd.DataFrame(rows).astype({"drift": float})
+    return pd.DataFrame(rows).astype(dict.fromkeys(["drift", "flops", "peak_bytes"], float))
 
 
 def node_table(changes: Changes) -> pd.DataFrame:
     table = pd.DataFrame(_node_rows(changes, ""), columns=_NODE_COLUMNS)
+    program = changes.after.program
+    if any(phases := [phase_of(program, name) for name in table["name"]]):
+        table = table.assign(phase=phases, forward=table["name"].map(forward_nodes(program)))
     return table.astype({"error": float}).set_index("name")
 
 
@@ -59,7 +65,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
             op_name(node),
             *facts[:4],
             place.module,
-            os.path.basename(place.source) if place.source else None,
+            short_path(place.source) if place.source else None,
             change.change if change else "",
             changes.lineage.origins.get(name),
             min((gap for gap in gaps if gap is not None), default=None),

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 from workbench.engine.stage import JudgedStage
-from workbench.results.finding import Finding
-from workbench.results.stage import Status
 from workbench.views.diff import Diff
 from workbench.views.snapshot import LoweringSnapshot
 
@@ -19,7 +17,7 @@ def closing_lines(snapshot: LoweringSnapshot) -> list[str]:
     last = stages[-1]
     reasons: dict[str, list[str]] = {}
     for stage in stages:
-        for reason in stage.result.remarks:
+        for reason in snapshot.notes(stage.index):
             reasons.setdefault(reason, []).append(stage.name)
     lines = [f"note: in {_stages(names)}, {reason}" for reason, names in reasons.items()]
     lines += [f"note: {line}" for line in last.result.coverage]
@@ -33,6 +31,8 @@ def closing_lines(snapshot: LoweringSnapshot) -> list[str]:
     if disabled:
         lines.append(f"note: switched off, and so not checked: {_stages(disabled)}")
     count = f"{len(stages)} stage{'s' * (len(stages) > 1)}"
+    patched = [s.name for s, row in zip(stages, snapshot.rows, strict=True) if row.patched]
+    proviso = f", with {_stages(patched)} patched" if patched else ""
     if verdict := snapshot.verdict:
         return [*lines, f"verdict: `{verdict.stage}` ({verdict.kind}), of {count}"]
     incomplete = sum(bool(r.result.unchecked) or not r.result.ran for r in stages)
@@ -42,15 +42,19 @@ def closing_lines(snapshot: LoweringSnapshot) -> list[str]:
         return [*lines, f"incomplete: no error found in {count}, with {' and '.join(left)}"]
     drift = "" if last.result.drift is None else f"; the last is {last.result.drift:.1e} from eager"
     drift = "; the last equals eager" if last.result.drift == 0 else drift
-    return [*lines, f"ok: no error in {count} on these inputs{drift}"]
+    return [*lines, f"ok: no error in {count} on these inputs{proviso}{drift}"]
 
 
 def _stages(names: Sequence[str]) -> str:
     return f"`{names[0]}`" + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
-def stage_text(stage: JudgedStage, status: Status, findings: Sequence[Finding], diff: Diff) -> str:
+def stage_heading(stage: JudgedStage, status: str, notes: Sequence[str], diff: Diff) -> str:
     head = f"stage {stage.index} `{stage.name}`: {status}, {len(stage.program.nodes)} nodes"
-    lines = [f"{head}, {diff.counts}" if stage.index else head]
-    lines += [f"note: {note}" for note in stage.result.remarks]
-    return "\n".join([*lines, *map(str, findings)])
+    head += f", {diff.counts}" if stage.index else ""
+    return "\n".join([head, *(f"note: {note}" for note in notes)])
+
+
+def printable(words: str) -> str:
+    """An exception's text may hold lone surrogates, which no file or message can."""
+    return words.encode(errors="backslashreplace").decode()

@@ -13,7 +13,7 @@ from workbench.graph.matching import match
 from workbench.graph.program import Program
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.candidates import candidate_chains
-from workbench.investigate.fixes.proof import FixChecker, Rerun, patched
+from workbench.investigate.fixes.proof import REFRESH, FixChecker, Rerun, patched
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 
@@ -27,8 +27,8 @@ class ProvenFix:
 
     description: str
     scope: Scope
-    sources: tuple[StepSource, ...]
-    in_place_of: tuple[StepSource, ...]
+    passes: tuple[Named, ...]
+    in_place_of: tuple[Named, ...]
     changes: Changes  # From the faulty graph to the one that takes its place.
     remaining: tuple[Finding, ...]  # Errors of other passes, which were there before.
     drift: float | None
@@ -91,7 +91,8 @@ class _FixSearch:
             changes = self._checked.showing(self._finding).changes(self._index)
             for chain in candidate_chains(self._targets, changes):
                 sources = (
-                    (c.description, patched(self._source, self._given, c.patches)) for c in chain
+                    (c.description, patched(self._source, self._given, c.description, c.patches))
+                    for c in chain
                 )
                 self._first_proven(
                     "sites", (v for source in sources for v in self._in_place(*source))
@@ -147,10 +148,10 @@ class _FixSearch:
             if not fresh:
                 break
             hidden += fresh
-            source = patched(self._source, self._given, hidden=hidden)
+            words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"
+            source = patched(self._source, self._given, words, hidden=hidden)
             stage = before.then(source, self._finding.stage).stages[-1]
         if hidden:
-            words = f"keep {listed(hidden, most=2)} out of `{self._finding.stage}`"
             self._first_proven("sites", self._in_place(words, source))
 
     def _first_proven(self, scope: Scope, options: Iterable[tuple[str, list[Named]]]) -> None:
@@ -183,10 +184,10 @@ class _FixSearch:
             back = lineage_between(old, faulty.index, fork)
             lineage = back.then(lineage_between(new, fork, fixed.index))
         return ProvenFix(
-            description + ", and refresh the metadata" * bool(rerun.refreshed),
+            description + f", and {REFRESH}" * bool(rerun.refreshed),
             scope,
-            rerun.checked.pipeline.sources,
-            self._pipeline.sources,
+            tuple(rerun.checked.pipeline.named),
+            tuple(self._pipeline.named),
             Changes(Side(faulty.program), Side(fixed.program), lineage),
             tuple(f for f in rerun.checked.findings if f.severity == "error"),
             new[-1].result.drift,

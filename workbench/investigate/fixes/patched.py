@@ -37,7 +37,10 @@ class PatchedPass:
         patches: Sequence[Patch],
         hidden: Sequence[str],
         program: ExportedProgram | None,
+        description: str,
+        code: str = "",
     ) -> None:
+        self.description, self.code = description, code  # The patch, in words and as a diff.
         self.source, self.patches, self.hidden = source, tuple(patches), tuple(hidden)
         # A pass that holds a program is given the working copy in its place.
         self.program = program if source.needs_program else None

@@ -15,22 +15,24 @@ from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 
-_STAYS = "the finding stays"
+_STAYS, REFRESH = "the finding stays", "refresh the metadata"
 
 
 def patched(
     source: StepSource,
     given: ExportedProgram | None,
+    description: str,
     patches: Sequence[Patch] = (),
     hidden: Sequence[str] = (),
 ) -> Pass:
     """`given` is the program that the pass got, for one that is built from it or holds it."""
     assert isinstance(source, Pass)
-    inner = source
+    inner, code = source, ""
     if isinstance(earlier := source.function, PatchedPass):
-        inner = earlier.source
+        inner, code = earlier.source, earlier.code
+        description = f"{earlier.description}, and {description}"
         patches, hidden = (*earlier.patches, *patches), (*earlier.hidden, *hidden)
-    return replace(source, function=PatchedPass(inner, patches, hidden, given))
+    return replace(source, function=PatchedPass(inner, patches, hidden, given, description, code))
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class FixChecker:
             passes = [
                 (
                     name,
-                    patched(source, given[name], [refresh_metadata]) if name in stale else source,
+                    patched(source, given[name], REFRESH, [refresh_metadata])
+                    if name in stale
+                    else source,
                 )
                 for name, source in passes
             ]

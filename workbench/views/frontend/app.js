@@ -1,6 +1,8 @@
 // The frame: the banner, the pass list, the tabs and the inspector.
 import { createBanner } from "./banner.js";
+import { createChooser } from "./chooser.js";
 import { createCodeTab } from "./code_tab.js";
+import { createCostTab } from "./cost_tab.js";
 import { createDiffTab } from "./diff_tab.js";
 import { button, fill, h, onKeys, refill } from "./dom.js";
 import { createFixTab } from "./fix_tab.js";
@@ -10,29 +12,38 @@ import { createNodesTab } from "./nodes_tab.js";
 import { createPasses } from "./passes.js";
 import { createSearch } from "./search.js";
 import { Store } from "./store.js";
+import costStyle from "./cost.css";
 import fixStyle from "./fix.css";
 import frameStyle from "./frame.css";
 import graphStyle from "./graph.css";
 import panelStyle from "./panels.css";
 
-const TITLES = { graph: "Graph", diff: "Diff", code: "Code", nodes: "Nodes", fix: "Fix" };
+const TITLES = {
+  graph: "Graph",
+  diff: "Diff",
+  code: "Code",
+  nodes: "Nodes",
+  cost: "Cost",
+  fix: "Fix",
+};
 
 export function mount(parent, source, overview, selection) {
-  // JupyterLab would take our keys for its own commands.
-  const host = h("div.aten-workbench-live", { "data-lm-suppress-shortcuts": "true" });
+  const host = h("div.aten-workbench-live", { "data-workbench": "live" });
   const store = new Store(source, overview, (busy) => (host.dataset.busy = busy));
   const tabs = {
     graph: createGraphTab(store),
     diff: createDiffTab(store),
     code: createCodeTab(store),
     nodes: createNodesTab(store),
+    cost: createCostTab(store),
     ...(source.live && { fix: createFixTab(store) }),
   };
-  const [banner, passes, search, inspector] = [
+  const [chooser, banner, passes, search, inspector] = [
+    createChooser(store),
     createBanner(store),
     createPasses(store),
     createSearch(store),
-    createInspector(store),
+    createInspector(store, Object.keys(tabs).length),
   ];
   const tabList = h("div.tabs", { role: "tablist" });
   const page = h("div.page", { role: "tabpanel" });
@@ -48,12 +59,12 @@ export function mount(parent, source, overview, selection) {
   const frame = h(
     source.live ? "div.frame" : "div.frame.whole-page",
     { tabindex: -1, onkeydown },
-    banner.element,
-    h("div.panels", {}, passes.element, centre, inspector.element),
+    chooser.element,
+    h("div.panels", {}, passes.element, banner.element, centre, inspector.element),
   );
   fill(
     host.attachShadow({ mode: "open" }),
-    h("style", {}, frameStyle, graphStyle, panelStyle, fixStyle),
+    h("style", {}, frameStyle, graphStyle, panelStyle, fixStyle, costStyle),
     frame,
   );
   parent.append(host);
@@ -73,19 +84,35 @@ export function mount(parent, source, overview, selection) {
       fill(page, tabs[tab].element);
       if (hadFocus) frame.focus({ preventScroll: true });
     }
-    for (const panel of [banner, passes, tabs[tab], inspector]) panel.update();
+    for (const panel of [chooser, banner, passes, tabs[tab], inspector]) panel.update();
   });
   store.open(selection);
 
+  const life = new AbortController();
+  followTheme(host, life.signal);
+  shareKeys(host, life.signal);
   return {
-    setOverview: (next) => store.setOverview(next),
+    setOverview: (next, selected) => store.setOverview(next, selected),
     setSelection: (next) => store.setSelection(next),
-    dispose: followTheme(host),
+    dispose: () => life.abort(),
   };
 }
 
-/** Follow JupyterLab's or VS Code's theme, and elsewhere the system's. Returns how to stop. */
-function followTheme(host) {
+/** JupyterLab would take `1` or `d d` for its own commands. It keeps those that run and save. */
+function shareKeys(host, signal) {
+  function decide(event) {
+    const [target] = event.composedPath();
+    const isCommand = (event.ctrlKey || event.metaKey) && !event.altKey; // Ctrl+Alt is AltGr.
+    const runs = event.key === "Enter" && (isCommand || event.shiftKey || event.altKey);
+    const edits = target.matches?.("input[type=search]") && event.key !== "s";
+    if (runs || (isCommand && !edits)) host.removeAttribute("data-lm-suppress-shortcuts");
+    else host.setAttribute("data-lm-suppress-shortcuts", "true");
+  }
+  window.addEventListener("keydown", decide, { capture: true, signal });
+}
+
+/** Follow JupyterLab's or VS Code's theme, and elsewhere the system's. */
+function followTheme(host, signal) {
   const system = matchMedia("(prefers-color-scheme: dark)");
   function apply() {
     const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
@@ -94,10 +121,7 @@ function followTheme(host) {
   }
   const observer = new MutationObserver(apply);
   observer.observe(document.body, { attributes: true });
-  system.addEventListener("change", apply);
+  system.addEventListener("change", apply, { signal });
+  signal.addEventListener("abort", () => observer.disconnect());
   apply();
-  return () => {
-    observer.disconnect();
-    system.removeEventListener("change", apply);
-  };
 }

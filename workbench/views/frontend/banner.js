@@ -1,8 +1,7 @@
 // The verdict in words, the other findings, and whatever limits the check.
 import { editLines } from "./code.js";
 import { button, h, prose, refill } from "./dom.js";
-
-const MARKS = { error: "✗", warning: "!", incomplete: "?", ok: "✓" };
+import { OUTCOMES } from "./format.js";
 
 function causeLine(line) {
   return /^\s*[-+] /.test(line) ? editLines([line.trimStart()]) : h("p", {}, prose(line));
@@ -21,7 +20,7 @@ export function createBanner(store) {
       "span.stepper",
       {},
       button("‹", go(Math.max(at, 0) - 1), { "aria-label": "Previous site" }),
-      at < 0 ? `${sites.length} sites` : `site ${at + 1} of ${sites.length}`,
+      h("span", {}, at < 0 ? `${sites.length} sites` : `site ${at + 1} of ${sites.length}`),
       button("›", go(at + 1), { "aria-label": "Next site" }),
     );
   }
@@ -39,7 +38,7 @@ export function createBanner(store) {
         h("p", {}, finding.help && [h("b", {}, "Help: "), prose(finding.help)]),
         siteStepper(finding, index),
         button("Show", () => store.showFinding(index), { title: "Go to this finding" }),
-        store.live && !store.overview.input && remedies(finding, index),
+        store.overview.input === null && remedies(finding, index),
       ),
     );
   }
@@ -47,12 +46,14 @@ export function createBanner(store) {
   function remedies(finding, index) {
     const open = (job) => () => store.request(job, index);
     return [
-      finding.hasProbe &&
-        button("Run on this input", () => store.act("view", { finding: index }), {
+      finding.input !== null &&
+        button("Run on this input", () => store.act("view", { input: finding.input }), {
           title: "Show every stage as it runs on the input that brings this out",
         }),
-      button("Find fixes", open("fixes"), { title: "Try repairs, and keep those that hold" }),
-      button("Reduce", open("reduce"), { title: "Cut down to the smallest graph that fails" }),
+      store.live && [
+        button("Find fixes", open("fixes"), { title: "Try fixes, and keep those that hold" }),
+        button("Reduce", open("reduce"), { title: "Cut down to the smallest graph that fails" }),
+      ],
     ];
   }
 
@@ -65,10 +66,23 @@ export function createBanner(store) {
     );
   }
 
+  function patch({ name, patched }, index) {
+    return h(
+      "div.patch",
+      {},
+      h("p", {}, h("b", {}, prose(`\`${name}\` is patched: `)), prose(patched)),
+      store.live &&
+        button("Revert", () => store.act("revert", { name }), {
+          "data-key": `revert ${index}`,
+          title: "Run the pass as you wrote it",
+        }),
+    );
+  }
+
   function chip(finding, index) {
     const stage = store.overview.stages[finding.stage].name;
     return button(
-      `${MARKS[finding.severity]} ${stage}: ${finding.kind}`,
+      `${OUTCOMES[finding.severity]} ${stage}: ${finding.kind}`,
       () => store.showFinding(index),
       {
         class: `chip ${finding.severity}`,
@@ -79,9 +93,10 @@ export function createBanner(store) {
   }
 
   function update() {
-    const { outcome, headline, findings, notes, setting, revision, input } = store.overview;
-    const { finding: index, problem, stage, node } = store.state;
-    const key = JSON.stringify([revision, index, problem, stage, node]);
+    const { outcome, headline, findings, notes, setting, revision, input, inputs, stages } =
+      store.overview;
+    const { finding: index, problem, printed, stage, node } = store.state;
+    const key = JSON.stringify([revision, index, problem, printed, stage, node]);
     if (key === drawn) return;
     drawn = key;
     const finding = findings[index];
@@ -92,15 +107,17 @@ export function createBanner(store) {
       h(
         "div.headline",
         {},
-        h("span.verdict", {}, `${MARKS[outcome]} ${kind}`),
+        h("span.verdict", {}, `${OUTCOMES[outcome]} ${kind}`),
         h("h2", {}, prose(headline)),
         h("span.setting", {}, setting),
       ),
-      input && otherInput(input),
+      problem && h("p.problem", { role: "alert" }, "✗ ", prose(problem)),
+      printed && h("pre.printed", { "aria-label": "Printed", tabindex: 0 }, printed),
+      input !== null && otherInput(inputs[input]),
+      stages.filter(({ patched }) => patched).map(patch),
       findings.length > 1 && h("div.chips", {}, findings.map(chip)),
       finding && explanation(finding, index, outcome === "error" && index === 0),
       notes.map((note) => h("p.note", {}, "Note: ", prose(note))),
-      problem && h("p.problem", { role: "alert" }, "✗ ", prose(problem)),
     );
   }
 

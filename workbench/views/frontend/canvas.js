@@ -3,15 +3,22 @@ import { button, fill, h, onKeys, svg } from "./dom.js";
 import { drawOverlay, drawScene } from "./drawing.js";
 
 const [LEAST_SCALE, READABLE_SCALE, MOST_SCALE, MARGIN, DRAG] = [0.02, 0.8, 3, 22, 4];
+const OVERVIEW_SCALE = 0.55; // Titles can still be read, and seeing the whole is worth the rest.
 
 /** `actions` has `pick(box)`, and may have `open(box)` and `fold(id)`. */
 export function createCanvas(label, actions) {
   let scene = { boxes: [], edges: [], frames: [], w: 1, h: 1 };
   let camera = { x: 0, y: 0, scale: 1 };
   let selected = null;
+  let clicks = 0; // 2 on the second press of a double click.
+  let picked = null; // The node that the first press selected.
   let framing = null; // Redone when the size changes, until the user moves the picture.
   const world = svg("g");
-  const surface = svg("svg", { onpointerdown, ondblclick }, world);
+  const surface = svg(
+    "svg",
+    { onpointerdown, onmousedown: (event) => (clicks = event.detail) },
+    world,
+  );
   const keys = onKeys({
     ArrowUp: () => walk((from) => linked(from, "to", "from")),
     ArrowDown: () => walk((from) => linked(from, "from", "to")),
@@ -130,15 +137,13 @@ export function createCanvas(label, actions) {
       drag.abort();
       element.focus({ preventScroll: true });
       if (moved) return;
+      // A group is unfolded by the first click, and the second would land on what replaced it.
+      if (clicks > 1) return picked && picked === box?.id && actions.open?.(box);
+      picked = box?.kind === "group" ? null : box?.id;
       if (folded) actions.fold?.(folded);
       else if (box?.kind === "group") actions.open?.(box);
       else if (box) actions.pick(boxOf(box.stands) ?? box);
     });
-  }
-
-  function ondblclick(event) {
-    const box = boxAt(event.target);
-    if (box && box.id === selected && box.kind !== "group") actions.open?.(box);
   }
 
   function linked(box, here, there) {
@@ -208,7 +213,12 @@ export function createCanvas(label, actions) {
       const top = point && topOf(keep[1]);
       const box = boxOf(focus) ?? topOf(focus);
       if (top) move({ x: point.x - top.x * camera.scale, y: point.y - top.y * camera.scale });
-      else frame(box ? () => centre(box) : () => fit(READABLE_SCALE));
+      else
+        frame(
+          box
+            ? () => centre(box)
+            : () => fit(fittingScale(0) < OVERVIEW_SCALE ? READABLE_SCALE : OVERVIEW_SCALE),
+        );
     },
   };
 }

@@ -1,5 +1,5 @@
 // Code with its parts coloured: a node's line, an edit's lines and a pass's source.
-import { h, message } from "./dom.js";
+import { h, message, prose } from "./dom.js";
 import { SIGNS } from "./format.js";
 
 const PARTS =
@@ -41,16 +41,21 @@ export function editLines(lines) {
   });
 }
 
-export function passSource({ missing, place, tokens }) {
-  if (missing) return message(missing);
-  return h(
-    "div.source",
-    { tabindex: 0 },
-    h("p.muted", {}, place),
+export function passSource({ name, missing, place, tokens, patch }) {
+  const pieces = tokens?.map(([kind, text]) => token(kind, text));
+  return [
     h(
-      "pre",
+      "section",
       {},
-      tokens.map(([kind, text]) => token(kind, text)),
+      h("h4", {}, h("b", {}, name), place && ` · ${place}`),
+      missing ? message(missing) : h("pre", {}, pieces),
     ),
-  );
+    patch &&
+      h(
+        "section",
+        {},
+        h("h4", {}, h("b.caution", {}, "patched"), " · ", prose(patch.description)),
+        editLines(patch.code),
+      ),
+  ];
 }

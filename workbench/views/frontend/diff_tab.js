@@ -2,9 +2,16 @@
 import { createCanvas } from "./canvas.js";
 import { editLines, passSource } from "./code.js";
 import { button, fill, h, menu, message, refill, scrollWithin, toggles } from "./dom.js";
+import * as format from "./format.js";
 
 const MODES = { both: "One graph", split: "Side by side", code: "Code", source: "Pass source" };
 const [WHOLE, MOST_EDITS] = [-1, 200];
+
+/** The stages whose passes lie between two. Of a stage against itself, its own. */
+function passesBetween(stage, base) {
+  const [first, last] = [base ?? stage, stage].toSorted((a, b) => a - b);
+  return first === last ? [stage] : Array.from({ length: last - first }, (_, i) => first + 1 + i);
+}
 
 export function createDiffTab(store) {
   let mode = "both";
@@ -22,11 +29,15 @@ export function createDiffTab(store) {
   };
   const canvases = {
     both: createCanvas("Both stages", actions),
-    before: createCanvas("Before", actions),
+    before: createCanvas("Before", {
+      ...actions,
+      pick: (box) => box.kind !== "group" && store.select(box.id, { old: box.oldName }),
+    }),
     after: createCanvas("After", actions),
   };
   const [bar, list, body] = [h("div.bar"), h("div.edits", { tabindex: -1 }), h("div.body")];
-  const element = h("div.tab", {}, bar, list, body);
+  const totals = h("p.totals");
+  const element = h("div.tab", {}, bar, totals, list, body);
 
   function change(patch) {
     view = { ...view, ...patch };
@@ -61,7 +72,7 @@ export function createDiffTab(store) {
         ),
         "→",
         menu("To stage", stages, stage, (value) =>
-          store.goTo(Number(value), { base: base === null ? null : baseFor(base, Number(value)) }),
+          store.goTo(Number(value), { base: store.live ? baseFor(from, Number(value)) : null }),
         ),
       ),
       toggles("Show the diff as", MODES, mode, setMode),
@@ -92,7 +103,7 @@ export function createDiffTab(store) {
           "span.stepper",
           {},
           button("‹", go(-1), { "aria-label": "Previous place" }),
-          `${view.site + 1}`,
+          h("span", {}, `${view.site + 1} of ${length}`),
           button("›", go(1), { "aria-label": "Next place" }),
         ),
     );
@@ -148,9 +159,25 @@ export function createDiffTab(store) {
     toggled = null;
   }
 
-  function draw({ edits, site, source, scenes }) {
-    list.hidden = Boolean(source) || !edits.length;
-    if (source) return fill(body, passSource(source));
+  function drawTotals(counts) {
+    const { stage, base } = store.state;
+    const [from, to] = [store.overview.stages[base ?? Math.max(0, stage - 1)], store.stage];
+    const pair = (key, show, unit = "") =>
+      from[key] !== null && to[key] !== null && `${unit}${show(from[key])} → ${show(to[key])}`;
+    const { length } = passesBetween(stage, base);
+    const parts = [
+      length > 1 ? `${length} passes: ${counts}` : counts,
+      `${pair("nodes", format.count)} nodes`,
+      pair("flops", format.flops),
+      pair("peak_bytes", format.bytes, "peak "),
+    ];
+    fill(totals, parts.filter(Boolean).join(" · "));
+  }
+
+  function draw({ edits, counts, site, sources, scenes }) {
+    drawTotals(counts);
+    list.hidden = Boolean(sources) || !edits.length;
+    if (sources) return fill(body, h("div.source", { tabindex: 0 }, sources.map(passSource)));
     if (!edits.length)
       return fill(
         body,
@@ -179,19 +206,26 @@ export function createDiffTab(store) {
   }
 
   async function fetchDiff(stage, base) {
-    if (mode === "source") return { source: await store.ask("source", { stage }) };
     const [mine, sides] = [view, { both: ["both"], split: ["before", "after"] }[mode]];
-    const { edits } = await store.ask("edits", { stage, base });
+    const wantsSources = mode === "source";
+    const { edits, counts } = await store.ask("edits", { stage, base });
+    if (wantsSources) {
+      const named = async (index) => ({
+        name: store.overview.stages[index].name,
+        ...(await store.ask("source", { stage: index })),
+      });
+      return { edits, counts, sources: await Promise.all(passesBetween(stage, base).map(named)) };
+    }
     if (mine.edit === null) Object.assign(mine, startingPoint(edits));
     const site = edits[mine.edit]?.sites[mine.site];
-    if (!sides || !edits.length) return { edits, site };
+    if (!sides || !edits.length) return { edits, counts, site };
     const part = site ? { edit: site.nodes } : { opened: mine.opened };
     const sceneOf = (side) =>
       store
         .ask("scene", { stage, base, side, ...part })
         .catch((error) => ({ failed: error.message }));
     const scenes = await Promise.all(sides.map(async (side) => [side, await sceneOf(side)]));
-    return { edits, site, scenes: Object.fromEntries(scenes) };
+    return { edits, counts, site, scenes: Object.fromEntries(scenes) };
   }
 
   const load = store.loader(draw, (error) => fill(body, message(error.message)));

@@ -62,6 +62,11 @@ export function prose(sentence) {
   return sentence.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }
 
+/** A long name, with places to break it after `_` and `.`, and before a capital. */
+export function breakable(name) {
+  return name.split(/(?<=[_.])|(?<=[a-z])(?=[A-Z])/).map((part, i) => [i > 0 && h("wbr"), part]);
+}
+
 export function message(text) {
   return h("p.message", { role: "status" }, prose(text));
 }
@@ -77,8 +82,11 @@ export function scrollWithin(list, item) {
 /** A keydown listener that runs the handler named after the key, and keeps the key from others. */
 export function onKeys(handlers) {
   return (event) => {
-    const handler = handlers[(event.altKey ? "Alt+" : "") + event.key];
-    if (!handler || event.ctrlKey || event.metaKey) return;
+    // Many keyboards need Alt, or AltGr, which is Ctrl+Alt, to type `[` or `/`.
+    const isCharacter = event.key.length === 1;
+    const held = isCharacter ? "" : (event.altKey ? "Alt+" : "") + (event.shiftKey ? "Shift+" : "");
+    const handler = handlers[held + event.key];
+    if (!handler || event.metaKey || (event.ctrlKey && !(isCharacter && event.altKey))) return;
     event.preventDefault();
     event.stopPropagation();
     handler(event);

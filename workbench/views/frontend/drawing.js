@@ -52,12 +52,9 @@ function drawEdge({ from, to, points, tip, lines, at, w, h, gone, noncontiguous 
   );
 }
 
-function drawBox({ id, kind, lines, x, y, w, h, fault, change, hidden = [0, 0] }) {
+function drawBox({ id, kind, lines, x, y, w, h, fault, change }) {
   const radius = kind === "port" || kind === "stub" ? Math.min(h / 2, 14) : 5;
   const top = (h - lines.length * LINE) / 2 + 10;
-  const more = (count, noun, at) =>
-    count > 0 &&
-    svg("text", { class: "more", x: w / 2 + 8, y: at }, `+${count} ${noun}${count > 1 ? "s" : ""}`);
   return svg(
     "g",
     {
@@ -73,8 +70,6 @@ function drawBox({ id, kind, lines, x, y, w, h, fault, change, hidden = [0, 0] }
     lines.map((line, row) =>
       svg("text", { class: row ? "detail" : "title", x: w / 2, y: top + row * LINE }, line),
     ),
-    more(hidden[0], "input", -6),
-    more(hidden[1], "user", h + 13),
   );
 }
 

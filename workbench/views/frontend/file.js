@@ -15,12 +15,17 @@ async function unpack(base64) {
 
 export async function start() {
   const content = await unpack(document.getElementById("answers").textContent);
+  let run = content; // The example's, or one of `others`.
   async function ask(kind, parameters) {
-    const place = content.index[keyOf(kind, parameters)];
+    if (kind === "view") {
+      run = content.others[parameters.input] ?? content;
+      return shown.setOverview({ ...run.overview, revision: parameters.input }, run.selection);
+    }
+    const place = run.index[keyOf(kind, parameters)];
     if (place === undefined) throw new Error(ABSENT);
     return JSON.parse(content.answers[place]);
   }
   const source = { live: false, ask, publish() {} };
-  mount(document.getElementById("workbench"), source, content.overview, content.selection);
+  const shown = mount(document.getElementById("workbench"), source, run.overview, run.selection);
   document.getElementById("report").hidden = true;
 }

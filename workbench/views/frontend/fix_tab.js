@@ -104,8 +104,8 @@ export function createFixTab(store) {
   const fixes = {
     title: "Fixes",
     label: "Try fixes",
-    about: "Derive repairs from the finding, and keep those that a rerun proves.",
-    waiting: "Rerunning the pipeline with each repair…",
+    about: "Derive fixes from the finding, and keep those that a rerun proves.",
+    waiting: "Rerunning the pipeline with each candidate…",
   };
   const repro = {
     title: "Repro",
@@ -117,7 +117,7 @@ export function createFixTab(store) {
 
   function update() {
     const { findings, input } = store.overview;
-    if (input) return fill(page, message("Go back to the example to fix or reduce."));
+    if (input !== null) return fill(page, message("Go back to the example to fix or reduce."));
     if (!findings.length) return fill(page, message("There is no finding to fix."));
     if (page.firstChild !== sections[0].element) fill(page, ...sections.map((s) => s.element));
     for (const part of sections) part.update();

@@ -1,13 +1,8 @@
 // Numbers as people read them.
 
 export const INFINITE = 1e308; // JSON's stand-in for infinity.
+export const OUTCOMES = { error: "✗", warning: "!", incomplete: "?", ok: "✓" };
 export const SIGNS = { added: "+", removed: "−", changed: "~" };
-
-export function number(value) {
-  if (value >= INFINITE) return "∞";
-  const size = Math.abs(value);
-  return size && (size < 1e-3 || size >= 1e5) ? value.toExponential(2) : String(value);
-}
 
 export function error(value) {
   if (value >= INFINITE) return "∞";
@@ -19,13 +14,22 @@ export function seconds(value) {
   return value >= 1e-3 ? `${Math.round(value * 1e3)} ms` : `${Math.round(value * 1e6)} µs`;
 }
 
+function scaled(value, base, units) {
+  const fits = units.findIndex((_, power) => value < 999.5 * base ** power);
+  const power = fits < 0 ? units.length - 1 : fits;
+  return `${Number((value / base ** power).toPrecision(3))} ${units[power]}`;
+}
+
 export function bytes(value) {
-  const power = Math.min(3, Math.floor(Math.log2(value || 1) / 10));
-  return `${Number((value / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB"][power]}`;
+  return scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+}
+
+export function flops(value) {
+  return scaled(value, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
 }
 
 export function count(value) {
   return value.toLocaleString("en-US");
 }
 
-export const MEASURES = { error, time: seconds, memory: bytes };
+export const MEASURES = { error, time: seconds, memory: bytes, flops };

@@ -11,12 +11,14 @@ const OVERLAYS = [
   ["error", "Error"],
   ["time", "Time"],
   ["memory", "Memory"],
+  ["flops", "FLOPs"],
 ];
 const LEGENDS = {
   error:
     "Largest difference from the stage before, over the largest value. No figure: not compared.",
-  time: "Time of one run. On a GPU, only the time to launch.",
+  time: "Time in one run of this stage alone, with no value reused.",
   memory: "Storage that each node allocates.",
+  flops: "As torch.utils.flop_counter counts them: products, convolutions and attention.",
 };
 
 const troubled = (scene) => scene.boxes.find((box) => box.fault === "error")?.id;
@@ -79,7 +81,10 @@ export function createGraphTab(store) {
       const path = parts.slice(0, end + 1).join(".");
       return [
         "›",
-        button(part, () => showModule(path), { "data-key": `/${path}`, disabled: !store.live }),
+        button(part.split("@")[0], () => showModule(path), {
+          "data-key": `/${path}`,
+          disabled: !store.live,
+        }),
       ];
     };
     const overview = () => showModules({ opened: null, reveal: null });
@@ -90,8 +95,9 @@ export function createGraphTab(store) {
   function drawTools() {
     const { around, reach, overlay, node } = store.state;
     const own = node?.startsWith(GONE) ? null : node;
+    const whole = store.live ? {} : { opened: null }; // The one picture that a file always has.
     const choose = (view) =>
-      view === "around" ? centreOn(own ?? around) : showModules({ reveal: own });
+      view === "around" ? centreOn(own ?? around) : showModules({ reveal: own, ...whole });
     const views = toggles(
       "View",
       { modules: "Modules", around: "Neighbours" },
@@ -102,11 +108,12 @@ export function createGraphTab(store) {
     const reaches = Array.from({ length: MOST_REACH }, (_, i) => [i + 1, `${i + 1} deep`]);
     refill(
       tools,
-      around &&
-        store.live &&
-        menu("Depth", reaches, reach, (value) => store.set({ reach: Number(value) })),
+      store.live &&
+        menu("Depth", reaches, reach, (value) => store.set({ reach: Number(value) }), !around),
       views,
-      menu("Overlay", OVERLAYS, overlay, (value) => store.set({ overlay: value })),
+      menu("Overlay", OVERLAYS, overlay, (value) =>
+        store.set({ overlay: value, timed: store.state.timed || value === "time" }),
+      ),
     );
   }
 
@@ -159,7 +166,7 @@ export function createGraphTab(store) {
 
   const loadPicture = store.loader(draw, (error) => place(message(error.message)));
   const loadModule = store.loader((found) => {
-    module = found?.module ?? "";
+    module = found?.group ?? "";
     drawCrumbs();
   }, drawCrumbs);
 

@@ -4,14 +4,18 @@ import * as format from "./format.js";
 import { GONE } from "./store.js";
 import { errorMap, pairs, statistics } from "./values.js";
 
-const KEYS = [
-  ["[ ]", "previous and next stage"],
-  ["1 – 4", "switch tab"],
-  ["/", "search"],
-  ["arrows", "walk the graph"],
-  ["Enter", "unfold, or show neighbours"],
-  ["+ − f", "zoom and fit (also Ctrl+wheel)"],
-];
+function keyHelp(tabs, isLive) {
+  return [
+    ["[ ]", "previous and next stage"],
+    [`1 – ${tabs}`, "switch tab"],
+    ["/", "search"],
+    ["arrows", "walk the graph, or the list in focus"],
+    ["Enter", "unfold, or show neighbours"],
+    ["Backspace", "fold the module around"],
+    ["+ − f", "zoom and fit (also Ctrl+wheel)"],
+    isLive && ["Alt+↑ ↓", "move the pass, in the pass list"],
+  ];
+}
 
 function section(title, ...content) {
   const parts = content.flat(Infinity).filter(Boolean);
@@ -44,7 +48,7 @@ function memoryPicture(html) {
   return holder;
 }
 
-export function createInspector(store) {
+export function createInspector(store, tabs) {
   const element = h("aside.inspector", { tabindex: 0, "aria-label": "Inspector" });
 
   function link(name, stage) {
@@ -76,6 +80,12 @@ export function createInspector(store) {
     return loss && section("Noisiest nodes", h("p.muted", {}, loss.text), loss.bars.map(bar));
   }
 
+  function time(seconds) {
+    if (store.state.timed) return seconds === undefined ? "unknown" : format.seconds(seconds);
+    const title = "Run this stage alone, with no value reused";
+    return button("measure", () => store.set({ timed: true }), { class: "link", title });
+  }
+
   function result(node, against) {
     const alike = JSON.stringify(node.before) === JSON.stringify(node.after);
     return [
@@ -93,17 +103,18 @@ export function createInspector(store) {
         node.after && [node.before && !alike ? "after" : "type", tensor(node.after)],
         node.same !== null && ["values", `${node.same ? "same as in" : "differ from"} ${against}`],
         node.device && ["device", node.device],
-        node.seconds !== null && [
-          "cost",
-          `${format.seconds(node.seconds)}, ${format.bytes(node.bytes)} new`,
-        ],
+        node.bytes !== null && ["allocates", format.bytes(node.bytes)],
+        node.flops > 0 && ["computes", format.flops(node.flops)],
+        node.flops !== null && node.ran && ["time", time(node.seconds)],
       ]),
     ];
   }
 
-  function drawNode(node, stage, removed) {
-    const against = store.overview.stages[(removed ? null : store.base) ?? stage - 1]?.name;
-    const change = removed ? "removed" : node.change;
+  /** An `earlier` node is shown as it was in the stage compared with, and without any change. */
+  function drawNode(node, stage, earlier) {
+    const against = store.overview.stages[(earlier ? null : store.base) ?? stage - 1]?.name;
+    const isRemoved = store.state.node?.startsWith(GONE);
+    const change = earlier ? isRemoved && "removed" : node.change;
     const argument = ({ name, text, node: source, facts, default: unset }) => [
       name,
       source ? link(source, stage) : [text, unset && h("span.muted", {}, " (default)")],
@@ -121,11 +132,12 @@ export function createInspector(store) {
         {},
         title,
         h("div.code.muted", {}, node.op),
-        removed && h("p.muted", {}, `As it was in ${store.overview.stages[stage].name}.`),
+        node.phase && h("p", {}, node.phase, node.forward && [" of ", link(node.forward, stage)]),
+        earlier && h("p.muted", {}, `As it was in ${store.overview.stages[stage].name}.`),
       ),
       node.memory ? section("Why this view is impossible", memoryPicture(node.memory)) : null,
       section("Raises", node.raises && h("p.bad", {}, node.raises)),
-      !removed &&
+      !earlier &&
         node.fields.length > 0 &&
         section(
           "Changed",
@@ -138,13 +150,14 @@ export function createInspector(store) {
             ]),
           ),
         ),
-      !removed && noise(),
+      !earlier && noise(),
       section("Where it differs", node.errorMap && errorMap(node.errorMap)),
       node.arguments.length > 0 && section("Arguments", pairs(node.arguments.map(argument))),
       (node.after || node.before || !node.ran) && section("Result", result(node, against)),
       section(
         "Values",
-        node.statistics && statistics(node.statistics),
+        node.statistics.map(statistics),
+        node.moreTensors > 0 && h("p.muted", {}, `and ${node.moreTensors} more tensors`),
         node.withheld &&
           h("p.muted", {}, "Left out of this file, since they may tell of the weights."),
       ),
@@ -172,6 +185,7 @@ export function createInspector(store) {
 
   function drawStage() {
     const { name, status, nodes, drift, passSeconds, checkSeconds, notes } = store.stage;
+    const { flops, peak_bytes: peak } = store.stage;
     return [
       h("header", {}, h("h3", {}, name), h("div.muted", {}, "Select a node to inspect it.")),
       section(
@@ -183,13 +197,15 @@ export function createInspector(store) {
             "drift",
             drift === null ? "not compared with eager" : `${format.error(drift)} from eager`,
           ],
+          flops !== null && ["FLOPs", format.flops(flops)],
+          peak !== null && ["peak memory", format.bytes(peak)],
           store.state.stage > 0 && ["pass", format.seconds(passSeconds)],
           ["check", format.seconds(checkSeconds)],
         ]),
         notes.map((note) => h("p.caution", {}, prose(note))),
       ),
       noise(),
-      section("Keys", h("div.keys", {}, pairs(KEYS))),
+      section("Keys", h("div.keys", {}, pairs(keyHelp(tabs, store.live)))),
     ];
   }
 
@@ -201,14 +217,21 @@ export function createInspector(store) {
     (error) => fill(element, message(error.message)),
   );
 
+  async function fetchNode({ stage, name }, earlier) {
+    const [node, times] = await Promise.all([
+      store.ask("node", { stage, name, base: earlier ? null : store.base }),
+      store.state.timed ? store.ask("measure", { stage, kind: "time" }) : {},
+    ]);
+    const seconds = Object.hasOwn(times, name) ? times[name] : undefined;
+    return drawNode({ ...node, seconds }, stage, earlier);
+  }
+
   function update() {
     const { selected } = store;
-    const removed = store.state.node?.startsWith(GONE);
-    const base = removed ? null : store.base;
-    load([store.state.stage, store.state.node, store.base], async () =>
-      selected
-        ? drawNode(await store.ask("node", { ...selected, base }), selected.stage, removed)
-        : drawStage(),
+    const { stage, node, old, timed } = store.state;
+    const earlier = Boolean(old) || node?.startsWith(GONE);
+    load([stage, node, old, timed, store.base], async () =>
+      selected ? fetchNode(selected, earlier) : drawStage(),
     );
   }
 

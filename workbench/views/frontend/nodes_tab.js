@@ -1,8 +1,9 @@
 // A stage's nodes as a table to sort and filter, under the plot of their error.
-import { button, fill, h, menu, message, refill } from "./dom.js";
+import { button, fill, h, menu, refill } from "./dom.js";
 import * as format from "./format.js";
 import { createPlot } from "./plot.js";
-import { createRows, matching, nodesOf } from "./rows.js";
+import { matching } from "./query.js";
+import { createRows, nodesOf } from "./rows.js";
 
 const COLUMNS = {
   position: "#",
@@ -12,6 +13,7 @@ const COLUMNS = {
   error: "Error",
   time: "Time",
   memory: "Memory",
+  flops: "FLOPs",
   strides: "Strides",
   order: "Dim order",
   module: "Module",
@@ -64,6 +66,7 @@ export function createNodesTab(store) {
   function sortBy(column) {
     const first = column in format.MEASURES ? -1 : 1;
     order = { column, sign: order.column === column ? -order.sign : first };
+    if (column === "time") store.set({ timed: true });
     draw(null);
   }
 
@@ -76,7 +79,10 @@ export function createNodesTab(store) {
   function heading([column, title]) {
     const direction = order.column === column && (order.sign > 0 ? "ascending" : "descending");
     const arrow = { ascending: " ↑", descending: " ↓" }[direction] ?? "";
-    const sorter = button(title + arrow, () => sortBy(column), { "data-key": column });
+    const waits = column === "time" && !store.state.timed; // Sorting by it asks for the run.
+    const sorter = button(waits ? "Time it" : title + arrow, () => sortBy(column), {
+      "data-key": column,
+    });
     return h(`span.cell-${column}`, { role: "columnheader", "aria-sort": direction }, sorter);
   }
 
@@ -88,11 +94,12 @@ export function createNodesTab(store) {
   }
 
   async function fetchNodes(stage, base) {
-    const [plain, error, time, memory] = await Promise.all([
+    const [plain, error, time, memory, flops] = await Promise.all([
       nodesOf(store, stage),
       store.ask("measure", { stage, kind: "error", base }),
-      store.ask("measure", { stage, kind: "time" }),
+      store.state.timed ? store.ask("measure", { stage, kind: "time" }) : {},
       store.ask("measure", { stage, kind: "memory" }),
+      store.ask("measure", { stage, kind: "flops" }),
     ]);
     const of = (values, { name }) => (Object.hasOwn(values, name) ? values[name] : undefined);
     return plain.map((node) => ({
@@ -100,6 +107,7 @@ export function createNodesTab(store) {
       error: of(error, node),
       time: of(time, node),
       memory: of(memory, node),
+      flops: of(flops, node),
     }));
   }
 
@@ -110,22 +118,28 @@ export function createNodesTab(store) {
       plot.show(nodes, store.overview.stages[base ?? stage - 1]?.name);
       draw();
     },
-    (error) => fill(plot.element, message(error.message)),
+    (error) => {
+      nodes = [];
+      plot.fail(error.message);
+      draw();
+    },
   );
 
   function update() {
     const { stage, base } = store.state;
-    const earlier = store.overview.stages.slice(0, stage).map(({ name }, index) => [index, name]);
+    const stages = store.overview.stages.map(({ name }, index) => [index, name]);
+    const from = base ?? Math.max(0, stage - 1); // The Diff tab may have chosen any stage.
+    const others = stages.filter(([index]) => index !== stage || index === from);
     const choose = (value) =>
       store.set({ base: Number(value) === stage - 1 ? null : Number(value) });
     refill(
       against,
-      stage > 0 && [
+      stages.length > 1 && [
         "Error against",
-        menu("Error against", earlier, base ?? stage - 1, choose, !store.live),
+        menu("Error against", others, from, choose, !store.live),
       ],
     );
-    load([stage, base], () => fetchNodes(stage, base));
+    load([stage, base, store.state.timed], () => fetchNodes(stage, base));
     rows.update();
     plot.update();
   }

@@ -1,9 +1,10 @@
 // The pass list, and the controls that run and rearrange the pipeline.
-import { button, h, onKeys, refill, scrollWithin } from "./dom.js";
+import { breakable, button, h, onKeys, refill, scrollWithin } from "./dom.js";
 import * as format from "./format.js";
 
 // A stage that was not fully checked is never passed off as unchanged.
-const isQuiet = (stage) => stage?.sameGraph && ["unchanged", "inherits"].includes(stage.status);
+const isQuiet = (stage) =>
+  stage?.sameGraph && !stage.patched && ["unchanged", "inherits"].includes(stage.status);
 
 export function createPasses(store) {
   let dragged = null;
@@ -141,8 +142,12 @@ export function createPasses(store) {
         ...dragging(row),
       },
       h("span.mark", { "aria-hidden": "true" }, mark),
-      h("span.name", {}, row.name),
-      h("span.status", {}, status),
+      h(
+        "span.label",
+        {},
+        h("span.name", {}, breakable(row.name)),
+        h("span.status", {}, stage?.patched && h("b.caution", {}, "patched, "), status),
+      ),
       store.live && row.position !== null ? toggle : h("span.no-switch"),
       stage && !isQuiet(stage) && figures(stage, row.stage),
     );

@@ -1,5 +1,5 @@
 // Error along the graph, on a log scale, with a mark where it enters.
-import { fill, h, svg } from "./dom.js";
+import { fill, h, message, svg } from "./dom.js";
 import * as format from "./format.js";
 
 const JUMP = 100;
@@ -16,12 +16,13 @@ function entryOf(differing) {
 }
 
 export function createPlot(store) {
-  let shown = { nodes: [], against: null };
+  let shown = {};
   const element = h("div.plot");
   new ResizeObserver(draw).observe(element);
 
   function draw() {
-    const { nodes, against } = shown;
+    const { nodes, against, problem } = shown;
+    if (!nodes) return fill(element, problem && message(problem));
     const compared = nodes.filter((node) => node.error !== undefined);
     const differing = compared.filter((node) => node.error > 0);
     const first = entryOf(differing);
@@ -96,6 +97,10 @@ export function createPlot(store) {
   return {
     element,
     update: draw,
+    fail(problem) {
+      shown = { problem };
+      draw();
+    },
     show(nodes, against) {
       shown = { nodes, against };
       draw();

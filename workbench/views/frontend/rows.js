@@ -12,14 +12,6 @@ export async function nodesOf(store, stage) {
   return table.nodes;
 }
 
-export function matching(nodes, query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  return nodes.filter(({ name, op, module, type, source, change }) => {
-    const text = `${name} ${op} ${module} ${type} ${source} ${change}`.toLowerCase();
-    return words.every((word) => text.includes(word));
-  });
-}
-
 export function createRows(store, label, cellsOf, head = null) {
   let nodes = [];
   let marked = null;

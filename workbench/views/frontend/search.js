@@ -1,13 +1,24 @@
-// Finding a node of the shown stage by name, op, module or shape, even inside a folded module.
-import { fill, h, onKeys } from "./dom.js";
-import { matching, nodesOf } from "./rows.js";
+// Finding a node of the shown stage by name, op, module, shape or source, also in folded modules.
+import { fill, h, onKeys, scrollWithin } from "./dom.js";
+import { matching } from "./query.js";
+import { nodesOf } from "./rows.js";
 
-const MOST_RESULTS = 10;
+const PAGE = 50; // Results are put in the list as it is scrolled.
 
 export function createSearch(store) {
   let found = [];
-  let at = 0;
-  const results = h("div.results", { role: "listbox", hidden: true });
+  let [at, listed] = [0, PAGE];
+  const results = h("div.results", {
+    role: "listbox",
+    hidden: true,
+    onmousedown: (event) => event.preventDefault(), // A blur would close the list.
+    onscroll() {
+      const isNearEnd = results.scrollHeight - results.scrollTop < 2 * results.clientHeight;
+      if (!isNearEnd || listed >= found.length) return;
+      listed += PAGE;
+      draw();
+    },
+  });
   const input = h("input", {
     type: "search",
     placeholder: "Search nodes  /",
@@ -18,6 +29,8 @@ export function createSearch(store) {
     onkeydown: onKeys({
       ArrowDown: () => highlight(at + 1),
       ArrowUp: () => highlight(at - 1),
+      PageDown: () => highlight(at + 10),
+      PageUp: () => highlight(at - 10),
       Enter: () => searching.then(() => choose(found[at])),
       Escape: close,
     }),
@@ -25,12 +38,12 @@ export function createSearch(store) {
   let searching = Promise.resolve();
 
   function search() {
-    const listed = nodesOf(store, store.state.stage).catch(() => []);
+    const all = nodesOf(store, store.state.stage).catch(() => []);
     searching = store.track(
-      listed.then((nodes) => {
+      all.then((nodes) => {
         const query = input.value.trim();
-        const rank = ({ name }) => (name === query ? 0 : name.startsWith(query) ? 1 : 2);
-        found = query ? matching(nodes, query).sort((a, b) => rank(a) - rank(b)) : [];
+        found = query ? matching(nodes, query).sort((a, b) => a.rank - b.rank) : [];
+        listed = PAGE;
         results.hidden = !query || !input.matches(":focus");
         highlight(0);
       }),
@@ -38,29 +51,26 @@ export function createSearch(store) {
   }
 
   function highlight(index) {
-    const shown = found.slice(0, MOST_RESULTS);
-    at = Math.max(0, Math.min(shown.length - 1, index));
-    const option = (node, position) => {
-      // A click would come after the blur that closes the list.
-      const onmousedown = (event) => {
-        event.preventDefault();
-        choose(node);
-      };
-      const properties = { role: "option", "aria-selected": String(position === at), onmousedown };
-      return h(
+    at = Math.max(0, Math.min(found.length - 1, index));
+    listed = Math.max(listed, at + PAGE / 2);
+    draw();
+    scrollWithin(results, results.querySelector("[aria-selected=true]"));
+  }
+
+  function draw() {
+    const option = (node, position) =>
+      h(
         "div",
-        properties,
+        { role: "option", "aria-selected": String(position === at), onclick: () => choose(node) },
         h("b", {}, node.name),
         h("span", {}, node.op),
-        h("span.muted", {}, node.module),
+        h("span.muted", {}, node.type, " ", node.module),
       );
-    };
-    const rest = found.length - shown.length;
+    const tally = found.length === 1 ? "1 node matches." : `${found.length} nodes match.`;
     fill(
       results,
-      shown.map(option),
-      rest > 0 && h("p.muted", {}, `and ${rest} more`),
-      !found.length && h("p.muted", {}, "No node matches."),
+      h("p.muted", {}, found.length ? tally : "No node matches."),
+      found.slice(0, listed).map(option),
     );
   }
 

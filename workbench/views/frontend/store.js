@@ -2,6 +2,8 @@
 
 export const GONE = "-"; // Starts the id of a node that the shown stage no longer has.
 
+const MOST_PRINTED = 20_000;
+
 export class Store {
   state = {
     stage: 0,
@@ -18,7 +20,10 @@ export class Store {
     base: null, // The stage to compare with, or null for the one before.
     finding: 0,
     requested: [], // The slow jobs asked for on this pipeline, such as "fixes 0".
+    timed: false, // Whether times were asked for. Each stage then gets a run of its own.
+    old: null, // The earlier name of the selected node, if it was picked in the earlier graph.
     running: false,
+    printed: "", // By the passes, during the last action.
     problem: null,
   };
   #listeners = [];
@@ -26,10 +31,10 @@ export class Store {
   #work = 0;
   #published = "";
   #moves = 0;
-  #arrival = null;
 
   constructor(source, overview, onBusy) {
     Object.assign(this, { source, overview, onBusy, live: source.live });
+    this.state.timed = !source.live;
   }
 
   get stage() {
@@ -43,10 +48,10 @@ export class Store {
 
   /** The stage and name of the selected node. A removed one lies in the stage compared with. */
   get selected() {
-    const { node, stage } = this.state;
+    const { node, stage, old } = this.state;
     if (node === null) return null;
-    if (!node.startsWith(GONE)) return { stage, name: node };
-    return { stage: this.base ?? stage - 1, name: node.slice(1) };
+    const earlier = node.startsWith(GONE) ? node.slice(1) : old;
+    return earlier ? { stage: this.base ?? stage - 1, name: earlier } : { stage, name: node };
   }
 
   subscribe(listener) {
@@ -57,8 +62,10 @@ export class Store {
     const before = this.base;
     Object.assign(this.state, patch);
     if (this.base !== before && this.state.node?.startsWith(GONE)) this.state.node = null;
-    const { stage, name = null } = this.selected ?? { stage: this.state.stage };
-    const selection = { stage: this.overview.stages[stage].name, node: name };
+    if (this.base !== before || this.state.tab !== "diff") this.state.old = null;
+    // Python is told of the stage in the list, which lacks a node that was removed.
+    const node = this.state.node?.startsWith(GONE) ? null : this.state.node;
+    const selection = { stage: this.stage.name, node };
     if (JSON.stringify(selection) !== this.#published) {
       this.#published = JSON.stringify(selection);
       this.source.publish(selection);
@@ -102,7 +109,7 @@ export class Store {
   select(node, patch = {}) {
     this.#moves++;
     this.state.lostCentre = false;
-    Object.assign(this.state, patch, { node });
+    Object.assign(this.state, { old: null }, patch, { node });
     this.set({ anchor: this.selected });
   }
 
@@ -146,59 +153,55 @@ export class Store {
     if (!this.overview.stages[stage]) return;
     const move = ++this.#moves;
     const { anchor } = this.state;
-    const arrive = (node) => {
-      if (move !== this.#moves) return;
-      const finding = this.overview.findings.findIndex((found) => found.stage === stage);
-      if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
-      const isLocal = this.state.around !== null || this.state.lostCentre;
-      const around = isLocal ? node : null;
-      this.state.lostCentre = isLocal && !node;
-      const chosen = finding >= 0 ? { finding } : {};
-      const opened = this.live ? this.state.opened : null;
-      this.set({ stage, node, around, opened, reveal: node, base: null, ...chosen, ...patch });
-    };
+    const arrive = (node) => move === this.#moves && this.#arrive(stage, node, patch);
     if (!anchor) return arrive(null);
     const followed = this.ask("node", anchor).then(({ trail }) => trail[stage]);
-    this.#arrival = this.track(followed.catch(() => null).then(arrive));
+    this.track(followed.catch(() => null).then(arrive));
   }
 
-  /** The pipeline has changed. Show a new verdict, or else the stage that is new. */
-  setOverview(overview) {
-    const old = this.overview;
-    const stageName = this.stage.name;
-    const anchor = this.state.anchor;
-    const indexOf = (name) => overview.stages.findIndex((stage) => stage.name === name);
-    const anchored = anchor ? indexOf(old.stages[anchor.stage].name) : -1;
-    const last = overview.stages.length - 1;
-    const stays = old.stages.length === overview.stages.length && indexOf(stageName) >= 0;
-    const stage = stays ? indexOf(stageName) : last;
+  #arrive(stage, node, patch = {}) {
+    const finding = this.overview.findings.findIndex((found) => found.stage === stage);
+    if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
+    const isLocal = this.state.around !== null || this.state.lostCentre;
+    const around = isLocal ? node : null;
+    Object.assign(this.state, { lostCentre: isLocal && !node, old: null });
+    const chosen = finding >= 0 ? { finding } : {};
+    const opened = this.live ? this.state.opened : null;
+    this.set({ stage, node, around, opened, reveal: node, base: null, ...chosen, ...patch });
+  }
+
+  /** The pipeline, the input or the lowering has changed, and Python says what is selected. */
+  setOverview(overview, selection) {
+    const identity = ({ headline, input, chooser }) => [headline, input, chooser?.chosen].join();
+    const isOtherRun = identity(overview) !== identity(this.overview);
+    const isOtherModel = overview.chooser?.chosen !== this.overview.chooser?.chosen;
+    const stage = Math.max(
+      0,
+      overview.stages.findIndex(({ name }) => name === selection.stage),
+    );
+    const { node } = selection;
     this.overview = overview;
     this.#answers = new Map();
-    Object.assign(this.state, {
-      stage,
-      node: null,
-      base: null,
-      finding: 0,
-      requested: [],
-      anchor: anchored < 0 ? null : { stage: anchored, name: anchor.name },
-    });
-    const isOtherRun = overview.headline !== old.headline || overview.input !== old.input;
-    if (overview.outcome === "error" && isOtherRun) this.showFinding(0);
-    else this.goTo(stage);
+    this.#published = JSON.stringify({ stage: selection.stage, node });
+    this.#moves++;
+    const anchor = node && { stage, name: node };
+    Object.assign(this.state, { stage, node: null, anchor, base: null, finding: 0, requested: [] });
+    if (isOtherModel) Object.assign(this.state, { around: null, lostCentre: false, opened: null });
+    if (isOtherModel) this.state.centred++;
+    const [verdict] = overview.outcome === "error" ? overview.findings : [];
+    if (isOtherRun && verdict?.stage === stage && verdict.node === node) this.showFinding(0);
+    else this.#arrive(stage, node);
   }
 
   /** Have the kernel change the pipeline. The new overview arrives by `setOverview`. */
   async act(action, parameters = {}) {
     if (this.state.running) return;
-    this.set({ running: true, problem: null });
-    const outcome = this.source.ask(action, parameters).then(
+    this.set({ running: true, problem: null, printed: "" });
+    const print = (text) => this.set({ printed: (this.state.printed + text).slice(-MOST_PRINTED) });
+    const outcome = this.source.ask(action, parameters, print).then(
       () => null,
       (error) => error.message,
     );
-    const finish = async (problem) => {
-      await this.#arrival;
-      this.set({ running: false, problem });
-    };
-    await this.track(outcome.then(finish));
+    await this.track(outcome.then((problem) => this.set({ running: false, problem })));
   }
 }

@@ -10,7 +10,8 @@ export function pairs(entries) {
   );
 }
 
-export function statistics({ count, nan, inf, min, max, mean, std, histogram = [] }) {
+export function statistics(figures) {
+  const { index, complex, count, nan, inf, min, max, mean, std, histogram = [] } = figures;
   const tallest = Math.max(...histogram);
   const bar = (value, index) => {
     const height = value ? Math.max(1, (40 * value) / tallest) : 0;
@@ -25,17 +26,17 @@ export function statistics({ count, nan, inf, min, max, mean, std, histogram = [
     viewBox: `0 0 ${histogram.length} 40`,
     preserveAspectRatio: "none",
   };
-  const ends = [min, max].map((end) => h("span", {}, end !== undefined && format.number(end)));
+  const ends = [min, max].map((end) => h("span", {}, end));
   return [
+    index && h("div.code.element", {}, `element ${index}`),
+    complex && h("p.muted.small", {}, "Real and imaginary parts together."),
+    nan + inf > 0 && min !== undefined && h("p.muted.small", {}, "Of the finite elements."),
     histogram.length > 0 && [
       svg("svg", { ...box, role: "img", "aria-label": "Histogram" }, histogram.map(bar)),
       h("div.ends", {}, ends),
     ],
     pairs([
-      min !== undefined &&
-        (histogram.length
-          ? ["mean", `${format.number(mean)}, std ${format.number(std)}`]
-          : ["all", format.number(min)]),
+      min !== undefined && (histogram.length ? ["mean", `${mean}, std ${std}`] : ["all", min]),
       [
         "count",
         format.count(count),

@@ -4,14 +4,15 @@ import uuid
 from functools import cache
 from typing import Any
 
+from workbench.errors import WorkbenchError
 from workbench.investigate.repro.folder import FILES
 from workbench.views.model.overview import overview
 from workbench.views.model.queries import Queries
 from workbench.views.snapshot import LoweringSnapshot, Selection
 
-_LOWERING_METHODS = ("step", "resume", "undo", "enable", "disable", "move")
-_ON_FINDINGS = ("fixes", "use", "reduce", "save", "view")  # Given by position in the banner.
-ACTIONS = (*_LOWERING_METHODS, *_ON_FINDINGS)
+_LOWERING_METHODS = ("step", "resume", "undo", "enable", "disable", "move", "revert")
+_OWN_METHODS = ("fixes", "use", "reduce", "save", "view")  # Findings and inputs go by position.
+ACTIONS = (*_LOWERING_METHODS, *_OWN_METHODS)
 _MOST_EDITS, _MOST_LINES = 3, 8
 
 
@@ -56,7 +57,7 @@ class Controller:
         # A progress bar would have no cell to appear in.
         progress, self._lowering._progress = self._lowering._progress, False
         try:
-            if kind in _ON_FINDINGS:
+            if kind in _OWN_METHODS:
                 return getattr(self, f"_{kind}")(**parameters)
             getattr(self._lowering, kind)(**parameters)
         finally:
@@ -76,11 +77,13 @@ class Controller:
         return {"headline": repro.headline, "code": repro.code.splitlines(), "symptom": symptom}
 
     def _save(self, finding: int, folder: str) -> dict[str, Any]:
-        return {"folder": str(self._repro(finding).save(folder).resolve()), "files": FILES}
+        if not folder.strip():
+            raise WorkbenchError("the folder has no name", "type one, such as repro")
+        return {"folder": str(self._repro(finding).save(folder.strip()).resolve()), "files": FILES}
 
-    def _view(self, finding: int | None = None) -> None:
-        findings = self._queries.snapshot.findings
-        self._lowering._view.show_run_on(None if finding is None else findings[finding].probe)
+    def _view(self, input: int | None = None) -> None:
+        inputs = self._queries.snapshot.inputs
+        self._lowering._view.show_run_on(None if input is None else inputs[input])
 
 
 def _fix(fix: Any) -> dict[str, Any]:

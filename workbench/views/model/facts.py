@@ -62,10 +62,10 @@ def facts(value: Any) -> dict[str, Any] | None:
 
 
 def number(value: float | None) -> float | None:
-    """Four digits. JSON has no infinity, so the front end reads the largest float as one."""
+    """Six digits. JSON has no infinity, so the front end reads the largest float as one."""
     if value is None:
         return None
-    return float(f"{value:.4g}") if math.isfinite(value) else _LARGEST
+    return float(f"{value:.6g}") if math.isfinite(value) else _LARGEST
 
 
 def clip(words: str, limit: int) -> str:

@@ -12,6 +12,7 @@ from torch.fx import Node
 from workbench.graph.changes import Change, Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.graph.run import NodeRun
+from workbench.graph.training import forward_nodes, phase_of
 
 DiffSide = Literal["after", "before", "both"]
 GONE = "-"  # Starts the id of a removed node. Every other id is a full name in the later stage.
@@ -70,6 +71,10 @@ class Vertex:
         return self.side.program.place(self.local).module
 
     @property
+    def phase(self) -> str:
+        return phase_of(self.side.program, self.local)
+
+    @property
     def is_weight(self) -> bool:
         return isinstance(self.side.program.attributes.get(self.local), Tensor)
 
@@ -78,7 +83,7 @@ class FlatGraph:
     """The nodes of a stage and of its bodies under their full names, with their edges."""
 
     def __init__(self, changes: Changes, shown: DiffSide = "after") -> None:
-        self.changes = changes
+        self.changes, self.shown = changes, shown
         self.vertices = {vertex.id: vertex for vertex in _vertices(changes, shown, "", "")}
         for vertex in self.vertices.values():  # A malformed graph may read nodes that it lacks.
             vertex.inputs = [name for name in vertex.inputs if name in self.vertices]
@@ -103,6 +108,10 @@ class FlatGraph:
         }
 
     @cached_property
+    def forward_nodes(self) -> dict[str, str]:
+        return forward_nodes(self.changes.after.program)
+
+    @cached_property
     def from_weights(self) -> set[str]:
         """Nodes that no input of the model reaches, so that their values tell of the weights."""
         reached = self._downstream(lambda v: v.node.op == "placeholder" and not v.prefix)
@@ -112,6 +121,12 @@ class FlatGraph:
     def from_stand_ins(self) -> set[str]:
         """Nodes that gave nothing and took the earlier stage's value, and all that read it."""
         return self._downstream(lambda vertex: bool(vertex.node_run and vertex.node_run.borrowed))
+
+    def outermost(self, names: list[str]) -> list[str]:
+        """Without those in the bodies of others, whose cost is part of their caller's."""
+        depths = [self.vertices[name].prefix.count(".") for name in names]
+        least = min(depths, default=0)
+        return [name for name, depth in zip(names, depths, strict=True) if depth == least]
 
     def _downstream(self, is_start: Callable[[Vertex], bool]) -> set[str]:
         reached: set[str] = set()

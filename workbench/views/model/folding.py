@@ -1,15 +1,16 @@
 """A graph as a tree of groups: its modules, and ranges of nodes where a module is too large."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from typing import NamedTuple
 
 from workbench.graph.program import CALLS
-from workbench.views.model.flat_graph import FlatGraph
+from workbench.views.model.flat_graph import FlatGraph, Vertex
 
 MOST_BOXES = 300
-_MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 4
+_MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 3
 
 
 @dataclass(eq=False)
@@ -27,16 +28,48 @@ class GroupTree:
     """The groups of one graph, nested as its modules are."""
 
     def __init__(self, graph: FlatGraph) -> None:
-        self.root = _by_module(graph)
+        self._graph, self._paths = graph, dict(_module_paths(graph))
         self.groups: dict[str, Group] = {}
         self.home: dict[str, Group] = {}
-        if len(graph.vertices) - len(graph.inlined) > _SHOWN_WHOLE:
-            _gather_loose_nodes(self.root, graph)
+        self.module_of: dict[str, str] = {}  # The path of each node's module, with its call.
+        self.root = Group("/", "", self._children("", list(self._paths), 0))
         self._settle(self.root)
+
+    def _children(self, outer: str, names: list[str], depth: int) -> list[Group | str]:
+        """A group for each call of a submodule, and for loose nodes that would bury them."""
+        total, paths = len(self._paths), self._paths
+        has_modules = any(len(paths[name]) > depth for name in names)
+        gathers = has_modules and total > _SHOWN_WHOLE and len(names) > total / 2
+
+        def place(name: str) -> _ModuleCall | None:
+            if len(paths[name]) > depth:
+                return paths[name][depth]
+            self.module_of[name] = outer
+            return _LOOSE if gathers and self._graph.vertices[name].node.op in CALLS else None
+
+        children: list[Group | str] = []
+        seen = Counter[str]()
+        for part in _partition(self._graph, {name: place(name) for name in names}):
+            members, module = part.members, part.module
+            if module is None or (module == _LOOSE.name and len(members) <= _MOST_LOOSE):
+                children += members
+                continue
+            number, seen[module] = seen[module], seen[module] + 1
+            if module == _LOOSE.name:
+                label = f"{members[0]} … {members[-1]}"
+                children.append(Group(f"/{outer}({number + 1})", label, list(members)))
+            else:
+                path = outer + "." * bool(outer) + module + f"@{number}" * bool(number)
+                children.append(Group(f"/{path}", module, self._children(path, members, depth + 1)))
+        return children
 
     def _settle(self, group: Group) -> None:
         self.groups[group.id] = group
-        group.children = _in_ranges(group, [_unwrapped(child) for child in group.children])
+        children, labels = list(map(_unwrapped, group.children)), Counter[str]()
+        for inner in (child for child in children if isinstance(child, Group)):
+            labels[inner.label] += 1
+            inner.label += f" #{labels[inner.label]}" * (labels[inner.label] > 1)
+        group.children = _in_ranges(group, children)
         for child in group.children:
             if isinstance(child, Group):
                 child.parent = group
@@ -79,38 +112,94 @@ class GroupTree:
         return [*kept, *needed]
 
 
-def _by_module(graph: FlatGraph) -> Group:
-    groups = {"": Group("/", "")}
+class _ModuleCall(NamedTuple):
+    """One part of a module's path, and which call of that module a node was traced in."""
 
-    def group_at(path: str) -> Group:
-        if path not in groups:
-            outer, _, label = path.rpartition(".")
-            groups[path] = Group(f"/{path}", label)
-            group_at(outer).children.append(groups[path])
-        return groups[path]
+    name: str
+    call: str | None = None  # None where the metadata does not say.
 
+
+_LOOSE = _ModuleCall(".")  # No module can have this name.
+_Path = tuple[_ModuleCall, ...]
+
+
+def _own_path(vertex: Vertex) -> _Path:
+    """The phases of a training step are the outermost groups."""
+    stack = vertex.node.meta.get("nn_module_stack")
+    entries = stack.items() if isinstance(stack, dict) else ()
+    calls = {str(v[0]): str(k).partition("@")[2] for k, v in entries if isinstance(v, tuple)}
+    parts = vertex.module.split(".") if vertex.module else []
+    modules = (
+        _ModuleCall(part, calls.get(".".join(parts[: i + 1]))) for i, part in enumerate(parts)
+    )
+    return (_ModuleCall(vertex.phase), *modules) if vertex.phase else tuple(modules)
+
+
+def _module_paths(graph: FlatGraph) -> Iterator[tuple[str, _Path]]:
+    """Every node after its inputs. A body lies in the module of the node that calls it."""
+    by_body: dict[str, list[Vertex]] = defaultdict(list)
     for name, vertex in graph.vertices.items():
         if name not in graph.inlined:
-            at_edge = vertex.node.op in ("placeholder", "output")
-            path = vertex.prefix.rstrip(".") or ("" if at_edge else vertex.module)
-            group_at(path).children.append(name)
-    return groups[""]
+            by_body[vertex.prefix].append(vertex)
+
+    def walk(prefix: str, outer: _Path) -> Iterator[tuple[str, _Path]]:
+        for vertex in by_body.pop(prefix, ()):
+            is_port = vertex.node.op in ("placeholder", "output")
+            bodies = [p for name in vertex.inputs if (p := graph.vertices[name].prefix) != prefix]
+            users = graph.users[vertex.id] if bodies and vertex.node.op == "get_attr" else []
+            placed = graph.vertices[users[0]] if users else vertex
+            path = outer if prefix or is_port else _own_path(placed)
+            for body in bodies:
+                yield from walk(body, (*path, _ModuleCall(body[len(prefix) : -1])))
+            yield vertex.id, path
+
+    yield from walk("", ())
+    for prefix in list(by_body):
+        yield from walk(prefix, (_ModuleCall(prefix[:-1]),))
 
 
-def _gather_loose_nodes(root: Group, graph: FlatGraph) -> None:
-    """Fold the top level's own stretches of nodes, as for a mask, which would bury its modules."""
+@dataclass(eq=False)
+class _Part:
+    """Nodes that can be drawn as one box, and the parts that read them."""
 
-    def is_loose(child: Group | str) -> bool:
-        return isinstance(child, str) and graph.vertices[child].node.op in CALLS
+    module: str | None
+    call: str | None
+    members: list[str] = field(default_factory=list)
+    readers: set["_Part"] = field(default_factory=set)
 
-    if any(isinstance(child, Group) for child in root.children):
-        stretches = [(loose, list(part)) for loose, part in groupby(root.children, is_loose)]
-        root.children, count = [], 0
-        for loose, part in stretches:
-            if loose and len(part) > _MOST_LOOSE:
-                count += 1
-                part = [Group(f"/({count})", f"{part[0]} … {part[-1]}", part)]
-            root.children += part
+    def reaches(self, others: set["_Part"]) -> bool:
+        seen, pending = {self}, [self] if others else []
+        while pending:
+            fresh = pending.pop().readers - seen
+            if fresh & others:
+                return True
+            seen |= fresh
+            pending += fresh
+        return False
+
+
+def _partition(graph: FlatGraph, places: Mapping[str, _ModuleCall | None]) -> list[_Part]:
+    """A node joins its module's latest part, unless it is of another call or closes a cycle."""
+    parts: list[_Part] = []
+    latest: dict[str, _Part] = {}
+    part_of: dict[str, _Part] = {}
+    for name, place in places.items():
+        sources = {part_of[i] for i in graph.vertices[name].inputs if i in part_of}
+        module, call = place or (None, None)
+        part = latest.get(module) if module else None
+        if (
+            part is None
+            or (call != part.call and None not in (call, part.call))
+            or part.reaches({s for s in sources if s is not part and part not in s.readers})
+        ):
+            parts.append(part := _Part(module, call))
+            latest[module or ""] = part
+        part.call = part.call if call is None else call
+        part.members.append(name)
+        part_of[name] = part
+        for source in sources - {part}:
+            source.readers.add(part)
+    return parts
 
 
 def _unwrapped(child: Group | str) -> Group | str:
@@ -121,7 +210,7 @@ def _unwrapped(child: Group | str) -> Group | str:
             inner.label = f"{child.label}.{inner.label}"
         child = inner
     if isinstance(child, Group) and child.label.isdigit():
-        child.label = ".".join(child.id[1:].split(".")[-2:])
+        child.label = ".".join(part.partition("@")[0] for part in child.id[1:].split(".")[-2:])
     return child
 
 

@@ -71,7 +71,9 @@ def _to_dot(boxes: list[Item], edges: list[Item], frames: list[Item]) -> str:
             target.node(f"n{index}", width=width, height=height)
         for index in frames_in[frame_id]:
             with target.subgraph(name=f"cluster{index}") as cluster:
-                cluster.attr(label=_blank(frames[index]["w"], _TITLE_HEIGHT), margin="12")
+                cluster.attr(
+                    label=_blank(frames[index]["w"], _TITLE_HEIGHT), margin="12", labeljust="l"
+                )
                 fill(cluster, frames[index]["id"])
 
     fill(graph, None)

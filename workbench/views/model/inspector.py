@@ -1,25 +1,26 @@
 """Everything that the inspector shows of one node."""
 
-import os
 from collections.abc import Hashable
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
+from workbench.errors import short_path
 from workbench.graph.changes import show_argument
 from workbench.graph.program import named_arguments, op_name
 from workbench.tensors.comparison import equal, has_data
 from workbench.tensors.values import tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
-from workbench.views.model.facts import clip, facts, number
+from workbench.views.model.facts import clip, facts
 from workbench.views.model.flat_graph import FlatGraph, Vertex
-from workbench.views.model.measures import bytes_of, seconds_of
+from workbench.views.model.measures import bytes_of
 from workbench.views.model.statistics import error_map, statistics
 
-_LONGEST_ARGUMENT, _MOST_LINKS = 200, 40
+_LONGEST_ARGUMENT, _MOST_LINKS, _MOST_TENSORS = 200, 40, 8
 
 
 class Inspector:
@@ -59,15 +60,17 @@ class Inspector:
             "after": facts(value),
             "before": facts(old),
             "device": str(tensors[0].device) if tensors else None,
-            "seconds": number(seconds_of(vertex)),
             "bytes": bytes_of(vertex),
             "same": same,
             "withheld": withheld,
-            "statistics": None if withheld else self._statistics_of(value),
+            "statistics": [] if withheld else self._statistics_of(value),
+            "moreTensors": max(len(tensors) - _MOST_TENSORS, 0),
             "errorMap": error_map(value, old) if same is False and not withheld else None,
             "memory": why and why._repr_html_(),
+            "phase": vertex.phase,
+            "forward": graph.forward_nodes.get(name),
             "module": place.module,
-            "source": os.path.basename(place.source or ""),
+            "source": short_path(place.source or ""),
             "code": place.code,
         }
 
@@ -85,12 +88,18 @@ class Inspector:
             self._kernels[key] = {"rows": rows, "outcome": table.outcome}
         return self._kernels[key]
 
-    def _statistics_of(self, value: Any) -> Any:
-        for tensor in tensors_in(value)[:1]:
+    def _statistics_of(self, value: Any) -> list[dict[str, Any]]:
+        """Of each tensor in a value, under the index that reaches it."""
+        leaves = _torch.pytree.tree_flatten_with_path(value)[0]
+        found = []
+        for path, tensor in [leaf for leaf in leaves if isinstance(leaf[1], Tensor)][
+            :_MOST_TENSORS
+        ]:
             if tensor not in self._statistics:
                 self._statistics[tensor] = statistics(tensor)
-            return self._statistics[tensor]
-        return None
+            if figures := self._statistics[tensor]:
+                found.append(figures | {"index": _torch.pytree.keystr(path)})
+        return found
 
 
 def _arguments(vertex: Vertex) -> list[dict[str, Any]]:

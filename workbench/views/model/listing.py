@@ -1,12 +1,15 @@
 """A stage as rows, a diff as folded edits, and a pass as source code."""
 
+import ast
 import functools
 import inspect
-import os
+import linecache
 from typing import Any
 
+from workbench.errors import short_path
 from workbench.graph.changes import show_call
 from workbench.graph.program import op_name
+from workbench.investigate.fixes.patched import PatchedPass
 from workbench.recording.finished import SavedCode
 from workbench.views.diff import Diff, Rewrite
 from workbench.views.model.facts import (
@@ -18,7 +21,7 @@ from workbench.views.model.facts import (
 )
 from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
 
-_COLUMNS = "name op type strides order noncontiguous module source change raises code".split()  # noqa: SIM905
+_COLUMNS = "name op type strides order noncontiguous module source line change raises code".split()  # noqa: SIM905
 _MOST_SITES, _LONGEST_LINE = 200, 400
 
 
@@ -37,7 +40,8 @@ def _row(vertex: Vertex) -> list[Any]:
         dim_order_text(value),
         is_noncontiguous(value),
         place.module,
-        os.path.basename(place.source or ""),
+        short_path(place.source or ""),
+        place.code,
         change.change if change else "",
         bool(node_run and node_run.error),
         clip(show_call(vertex.node, lambda name: vertex.prefix + name), _LONGEST_LINE),
@@ -46,6 +50,7 @@ def _row(vertex: Vertex) -> list[Any]:
 
 def edits(diff: Diff) -> dict[str, Any]:
     return {
+        "counts": diff.counts,
         "edits": [
             {
                 "text": clip(group[0].describe(), _LONGEST_LINE),
@@ -54,7 +59,7 @@ def edits(diff: Diff) -> dict[str, Any]:
                 "sites": [_site(rewrite) for rewrite in group[:_MOST_SITES]],
             }
             for group in diff.folded
-        ]
+        ],
     }
 
 
@@ -67,18 +72,41 @@ def pass_source(function: Any) -> dict[str, Any]:
     """The source as pairs of a token's kind and its text, so that it is never read as HTML."""
     if isinstance(function, SavedCode):
         return function.listing
+    if isinstance(function, PatchedPass):
+        patch = {"description": function.description, "code": function.code.splitlines()}
+        return pass_source(function.source.function) | {"patch": patch}
     while isinstance(function, functools.partial):
         function = function.func
     is_plain = inspect.isroutine(function) or inspect.isclass(function)
     subject = inspect.unwrap(function) if is_plain else type(function)
+    found = None if function is None else _class_in_cell(subject) or _source_lines(subject)
+    if found is None:
+        return {"missing": "Python does not have the source of this pass."}
+    file, start, lines = found
+    return {"place": f"{short_path(file)}, line {start}", "tokens": _tokens("".join(lines))}
+
+
+def _source_lines(subject: Any) -> tuple[str, int, list[str]] | None:
     try:
         lines, start = inspect.getsourcelines(subject)
-        file = os.path.basename(inspect.getsourcefile(subject) or "")
+        return inspect.getfile(subject), start, lines
     except (OSError, TypeError):
-        return {"missing": "Python does not have the source of this pass."}
-    # The file of a notebook's cell is named by a hash.
-    place = "a notebook cell" if file.removesuffix(".py").isdigit() else file
-    return {"place": f"{place}, line {start}", "tokens": _tokens("".join(lines))}
+        return None
+
+
+def _class_in_cell(kind: Any) -> tuple[str, int, list[str]] | None:
+    """`inspect` looks for a class in its module's file. A notebook has none, so ask a method."""
+    if not inspect.isclass(kind) or kind.__module__ != "__main__":
+        return None
+    members = (getattr(member, "__func__", member) for member in vars(kind).values())
+    for code in (inspect.unwrap(m).__code__ for m in members if inspect.isfunction(m)):
+        lines = linecache.getlines(code.co_filename)
+        for node in ast.walk(ast.parse("".join(lines))):
+            if isinstance(node, ast.ClassDef) and node.name == kind.__name__:
+                start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+                if start <= code.co_firstlineno <= (node.end_lineno or start):
+                    return code.co_filename, start, lines[start - 1 : node.end_lineno]
+    return None
 
 
 def _tokens(code: str) -> list[tuple[str, str]]:

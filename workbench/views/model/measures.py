@@ -1,15 +1,15 @@
-"""A number for each node: its error, its time or its memory."""
+"""A number for each node: its error, time, memory or FLOPs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.graph.program import CALLS
+from workbench.investigate.cost import Cost
 from workbench.tensors.comparison import has_data, relative_gap
-from workbench.tensors.values import identity, is_plain, storage_id, tensors_in
+from workbench.tensors.values import identity, is_plain
 from workbench.views.model.facts import number
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 from workbench.views.model.folding import GroupTree
@@ -38,38 +38,28 @@ def _are_alike(new: Any, old: Any) -> bool:
     )
 
 
-def seconds_of(vertex: Vertex) -> float | None:
-    node_run = vertex.node_run
-    return (
-        node_run.seconds
-        if node_run and vertex.node.op in CALLS and vertex.value is not None
-        else None
-    )
-
-
 def bytes_of(vertex: Vertex) -> float | None:
-    """The storage that a node's result has and its inputs do not, so none for a view."""
-    node_run = vertex.node_run
-    if node_run is None or vertex.value is None:
+    """The storage that a node allocates, so none for a view or an in-place operator."""
+    run = vertex.side.run
+    if run is None or vertex.value is None:
         return None
-    given = {storage_id(tensor) for tensor in tensors_in(list(node_run.inputs.values()))}
-    made = {storage_id(t): t for t in tensors_in(vertex.value) if is_plain(t)}
-    return sum(t.untyped_storage().nbytes() for key, t in made.items() if key not in given)
+    return sum(found.size for found in run.allocations[vertex.local] if found.node == vertex.local)
 
 
-KINDS: dict[str, tuple[Callable[[Vertex], float | None], Callable[[list[float]], float]]] = {
-    "error": (error_of, max),
-    "time": (seconds_of, sum),
-    "memory": (bytes_of, sum),
-}
+KINDS = ("error", "time", "memory", "flops")
 
 
-def measure(graph: FlatGraph, tree: GroupTree, kind: str) -> dict[str, Any]:
-    """By the id of each node and group that has one."""
-    of_node, of_group = KINDS[kind]
-    found = {name: of_node(vertex) for name, vertex in graph.vertices.items()}
+def measure(graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost) -> dict[str, Any]:
+    """By the id of each node and group that has one. A group has its worst error, or the sum."""
+    found: Mapping[str, float | None]
+    if kind in ("time", "flops"):
+        found = cost.node_seconds if kind == "time" else cost.node_flops
+    else:
+        of_node = {"error": error_of, "memory": bytes_of}[kind]
+        found = {name: of_node(vertex) for name, vertex in graph.vertices.items()}
     known = {name: value for name, value in found.items() if value is not None}
     for group in tree.groups.values():
-        if values := [known[name] for name in group.members if name in known]:
-            known[group.id] = of_group(values)
+        names = group.members if kind == "error" else graph.outermost(group.members)
+        if values := [known[name] for name in names if name in known]:
+            known[group.id] = max(values) if kind == "error" else sum(values)
     return {name: number(value) for name, value in known.items()}

@@ -1,6 +1,5 @@
 """The banner and the pass list."""
 
-import os
 from collections import Counter
 from typing import Any
 
@@ -21,8 +20,9 @@ def overview(snapshot: LoweringSnapshot) -> dict[str, Any]:
         "headline": verdict.headline if verdict else headline,
         "notes": [note.removeprefix("note: ") for note in notes],
         "setting": " · ".join(filter(None, (snapshot.device, _main_dtype(snapshot)))),
-        "input": snapshot.probe and snapshot.probe.description,
-        "findings": [_finding(finding) for finding in snapshot.findings],
+        "inputs": [probe.description for probe in snapshot.inputs],
+        "input": snapshot.position_of(snapshot.probe),
+        "findings": [_finding(snapshot, finding) for finding in snapshot.findings],
         "stages": [_stage(snapshot, index) for index in range(len(snapshot.stages))],
         "statuses": {name: style._asdict() for name, style in STATUSES.items()},
         "passes": [
@@ -39,19 +39,18 @@ def _main_dtype(snapshot: LoweringSnapshot) -> str:
     return dtype_name(dtypes.most_common(1)[0][0]) if dtypes else ""
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def _finding(snapshot: LoweringSnapshot, finding: Finding) -> dict[str, Any]:
+    sites = snapshot.sites(finding)
     return {
         "kind": finding.kind,
         "severity": finding.severity,
         "stage": finding.stage_index,
-        "node": finding.node,
+        "node": finding.node if finding.node in sites else None,
         "headline": finding.headline,
         "cause": finding.cause.splitlines(),
         "help": finding.help,
-        "sites": list(finding.sites),
-        "source": os.path.basename(finding.source or ""),
-        "module": finding.module,
-        "hasProbe": finding.probe is not None,
+        "sites": sites,
+        "input": snapshot.position_of(finding.probe),
     }
 
 
@@ -67,5 +66,7 @@ def _stage(snapshot: LoweringSnapshot, index: int) -> dict[str, Any]:
         "loss": noise and {"text": loss.caption(noise), "bars": loss.bars(noise, stage.program)},
         "passSeconds": number(result.pass_seconds),
         "checkSeconds": number(result.check_seconds),
-        "notes": list(result.remarks),
+        **snapshot.costs(index),
+        "patched": snapshot.rows[index].patched,
+        "notes": snapshot.notes(index),
     }

@@ -22,7 +22,7 @@ from workbench.views.model.scene import SceneBuilder, neighbourhood
 from workbench.views.snapshot import LoweringSnapshot
 
 Answer = dict[str, Any]
-_KINDS = ("scene", "table", "measure", "node", "edits", "source")
+_KINDS = ("scene", "table", "measure", "node", "edits", "source", "operators")
 
 
 class Queries:
@@ -47,7 +47,7 @@ class Queries:
     def _make_diff(self, stage: int, base: int | None) -> Diff:
         stages = self.snapshot.stages
         if base is None or base == stage - 1:
-            return self.snapshot.diffs[stage]
+            return self.snapshot.rows[stage].diff
         return Diff(changes_between(stages, base, stage), stages[base].name, stages[stage].name)
 
     def graph(self, stage: int, base: int | None = None, shown: DiffSide = "after") -> FlatGraph:
@@ -62,20 +62,30 @@ class Queries:
     def edits(self, stage: int, base: int | None = None) -> Answer:
         return listing.edits(self._diff(stage, base))
 
+    def operators(self, stage: int, base: int | None = None) -> Answer:
+        table = self._diff(stage, base).operators
+        return {"rows": table.reset_index().to_numpy().tolist()}
+
     def source(self, stage: int) -> Answer:
-        row = next((row for row in self.snapshot.passes if row.stage == stage), None)
-        return listing.pass_source(row.function) if row else {"missing": "Tracing is not a pass."}
+        if not stage:
+            return {"missing": "Tracing is not a pass."}
+        return listing.pass_source(self.snapshot.rows[stage].function)
 
     def measure(self, stage: int, kind: str, base: int | None = None) -> Answer:
         if kind == "error" and stage == (base or 0):  # A stage is no witness to itself.
             return {}
         graph = self.graph(stage, base)
-        return self._measure(graph, self._tree(graph), kind)
+        return self._measure(graph, self._tree(graph), kind, self.snapshot.rows[stage].cost)
 
     def node(self, stage: int, name: str, base: int | None = None) -> Answer:
         graph, trail = self.graph(stage, base), self._history.trail(stage, name)
         described = self._inspector.describe(graph, name, compares=stage != (base or 0))
-        return described | {"trail": trail, "history": self._history.events(trail)}
+        return described | {
+            "flops": self.snapshot.rows[stage].cost.node_flops.get(name),
+            "group": self.tree(stage).module_of.get(name, ""),
+            "trail": trail,
+            "history": self._history.events(trail),
+        }
 
     def scene(
         self,
@@ -99,7 +109,8 @@ class Queries:
                 return self._around(stage, around, reach)
             graph = self.graph(stage, base, side)
             if edit is None:
-                return self._folded(stage, graph, opened, reveal, inside)
+                costed = stage if side != "before" else max(stage - 1, 0) if base is None else base
+                return self._folded(stage, graph, costed, opened, reveal, inside)
             names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
             names = [name for name in names if name in graph.vertices]
             return self._builder(stage, graph).local(names, edit[-1])
@@ -130,16 +141,18 @@ class Queries:
         self,
         stage: int,
         graph: FlatGraph,
+        costed: int,
         opened: Sequence[str] | None,
         reveal: str | None,
         inside: str | None,
     ) -> Answer:
-        tree = self._tree(graph)
+        """`costed` is the stage whose FLOPs the folded groups show."""
+        tree, flops = self._tree(graph), self.snapshot.rows[costed].cost.node_flops
         weights = [reveal] if reveal and reveal in graph.inlined else []
         anchor = next(iter(graph.users[weights[0]]), None) if weights else reveal
         needed = [group.id for group in tree.path_to(inside or anchor or "")]
         wanted = tree.overview() if opened is None else [g for g in opened if g in tree.groups]
         kept = tree.within_budget(wanted, needed)
-        scene = self._builder(stage, graph).folded(tree, set(kept), weights)
+        scene = self._builder(stage, graph).folded(tree, set(kept), weights, flops)
         note = f"Other modules were folded to keep the picture under {MOST_BOXES} boxes."
         return scene | {"opened": kept, "note": None if set(wanted) <= set(kept) else note}

@@ -7,6 +7,8 @@ from typing import Any
 
 from workbench.graph.changes import Change
 from workbench.graph.program import op_name
+from workbench.investigate.cost import Flops
+from workbench.views.cost import flops_text
 from workbench.views.model import geometry
 from workbench.views.model.facts import clip, is_noncontiguous, strides_text, type_text
 from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
@@ -51,22 +53,26 @@ class SceneBuilder:
     faults: Mapping[str, str]  # The severity at each site of a finding.
 
     def local(self, names: Sequence[str], focus: str | None) -> Item:
-        boxes = [self._node_box(self.graph.vertices[name]) for name in names]
-        drawn = {*names, *self.graph.inlined}
-        for box in boxes:
-            vertex = self.graph.vertices[box["id"]]
-            around = vertex.inputs, self.graph.users[vertex.id]
-            box["hidden"] = [sum(n not in drawn and n[0] != GONE for n in each) for each in around]
+        boxes, drawn = [], {*names, *self.graph.inlined}
+        for vertex in map(self.graph.vertices.__getitem__, names):
+            around = {"input": vertex.inputs, "user": self.graph.users[vertex.id]}
+            hidden = {k: sum(n not in drawn and n[0] != GONE for n in v) for k, v in around.items()}
+            more = [
+                f"+{count} {noun}{'s' * (count > 1)}" for noun, count in hidden.items() if count
+            ]
+            boxes.append(self._node_box(vertex, ", ".join(more)))
         return self._placed(boxes, {name: name for name in names}, [], focus)
 
-    def folded(self, tree: GroupTree, opened: Collection[str], extra: Sequence[str] = ()) -> Item:
+    def folded(
+        self, tree: GroupTree, opened: Collection[str], extra: Sequence[str], flops: Flops
+    ) -> Item:
         """`extra` has weights that are to have a box after all."""
         boxes = [self._node_box(self.graph.vertices[name]) for name in extra]
         box_of = {name: name for name in extra}
         frames: dict[str, Item] = {}
         for shown in tree.boxes(opened):
             if isinstance(shown, Group):
-                box, holder = self._group_box(shown), shown.parent
+                box, holder = self._group_box(shown, flops), shown.parent
                 box_of.update(dict.fromkeys(shown.members, shown.id))
             else:
                 box, holder = self._node_box(self.graph.vertices[shown]), tree.home[shown]
@@ -93,12 +99,13 @@ class SceneBuilder:
         change = vertex.change
         return change.change if change else None
 
-    def _node_box(self, vertex: Vertex) -> Item:
+    def _node_box(self, vertex: Vertex, more: str = "") -> Item:
         fault, change, node = self._fault(vertex), self._change(vertex), vertex.node
         sign = _FAULT_SIGNS.get(fault or "") or _SIGNS.get(change or "")
         lines = [f"{sign} {vertex.local}" if sign else vertex.local]
         if node.op != "output":
             lines.append("input" if node.op == "placeholder" else op_name(node))
+        lines += [vertex.phase] * (vertex.phase in ("backward", "update"))
         weights = [
             self.graph.vertices[name] for name in vertex.inputs if name in self.graph.inlined
         ]
@@ -106,17 +113,23 @@ class SceneBuilder:
             short = (str(weight.node.target).rpartition(".")[2] for weight in weights)
             lines.append(f"with {', '.join(short)}")
         if change == "changed" and (edit := vertex.change):
-            lines += _edit_lines(edit, vertex.is_old)
+            lines += _old_lines(edit) if vertex.is_old else _edit_lines(edit)
         kind = "port" if node.op in ("placeholder", "output") else "node"
-        return _box(vertex.id, kind, lines) | {"fault": fault, "change": change}
+        old_name = {"oldName": vertex.name} if vertex.is_old else {}
+        box = _box(vertex.id, kind, lines + [more] * bool(more))
+        return box | {"fault": fault, "change": change} | old_name
 
-    def _group_box(self, group: Group) -> Item:
+    def _group_box(self, group: Group, flops: Flops) -> Item:
         members = [self.graph.vertices[name] for name in group.members]
         faults, changes = Counter(map(self._fault, members)), Counter(map(self._change, members))
         fault = next((severity for severity in _FAULT_SIGNS if faults[severity]), None)
         counts = [f"{sign}{changes[change]}" for change, sign in _SIGNS.items() if changes[change]]
         counts += [f"{_FAULT_SIGNS[fault]}{faults[fault]}"] if fault else []
         lines = [f"▸ {group.label}", "  ".join([f"{len(members)} nodes", *counts])]
+        counted = map(self.graph.vertices.__getitem__, self.graph.outermost(group.members))
+        shows_old = self.graph.shown == "before"
+        total = sum(flops.get(v.name) or 0 for v in counted if v.is_old == shows_old)
+        lines[1] += f"  {flops_text(total)}" if total else ""
         change = "changed" if changes.keys() - {None} else None
         extra = {"fault": fault, "change": change, "first": group.members[0]}
         return _box(group.id, "group", lines) | extra
@@ -153,7 +166,8 @@ class SceneBuilder:
                 "noncontiguous": is_noncontiguous(value),
             }
             edge["value"] = giver.name
-            lines = _edge_lines(value, len(sources) - 1)
+            is_coarse = start != giver.id or end not in self.graph.vertices  # At a folded group.
+            lines = _edge_lines(value, len(sources) - 1, is_coarse)
             if lines and not was_read and giver.id not in labelled:
                 labelled.add(giver.id)
                 width = max(map(len, lines)) * _SMALL_CHARACTER + 12
@@ -173,16 +187,23 @@ def _box(name: str, kind: str, lines: list[str]) -> Item:
     return {"id": name, "kind": kind, "lines": lines} | size
 
 
-def _edit_lines(change: Change, is_old: bool) -> list[str]:
+def _old_lines(change: Change) -> list[str]:
+    """The arguments that the pass is about to change, as they were."""
+    if any(field.kind == "op" for field in change.fields):
+        return []
+    return [f"{f.name}: {f.before}" for f in change.fields if f.kind == "argument"][:2]
+
+
+def _edit_lines(change: Change) -> list[str]:
     """Another op has other arguments, which would only be noise."""
     for field in change.fields:
         if field.kind == "op":
-            return [f"becomes {field.after}" if is_old else f"was {field.before}"]
+            return [f"was {field.before}"]
     return [f"{f.name}: {f.before} → {f.after}" for f in change.fields if f.kind == "argument"][:2]
 
 
-def _edge_lines(value: Any, others: int) -> list[str]:
-    strides = strides_text(value)
+def _edge_lines(value: Any, others: int, is_coarse: bool) -> list[str]:
+    strides = "" if is_coarse and not is_noncontiguous(value) else strides_text(value)
     lines = [
         type_text(value) + f" and {others} more" * bool(others),
         f"strides {strides}" if strides not in ("", "()") else "",

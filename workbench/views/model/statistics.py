@@ -15,26 +15,36 @@ _BINS, _MOST_ROWS, _MOST_COLUMNS = 24, 12, 32
 
 
 def statistics(tensor: Tensor) -> dict[str, Any] | None:
+    """Torch's own figures of the finite elements, as text. Integers are exact."""
     if not has_data(tensor) or not tensor.numel():
         return None
-    numbers = computable(numbers_of(tensor)).flatten()
+    plain = numbers_of(tensor)
+    numbers = computable(plain).flatten()
     found: dict[str, Any] = {"count": numbers.numel(), "nan": 0, "inf": 0}
+    found["complex"] = tensor.is_complex()
     if not numbers.sum().isfinite():
         found.update(nan=int(numbers.isnan().sum()), inf=int(numbers.isinf().sum()))
         numbers = numbers[numbers.isfinite()]
     if not numbers.numel():
         return found
-    low, high = (bound.item() for bound in numbers.aminmax())
-    scale = max(abs(low), abs(high)) or 1.0  # A mask of -3e38 would overflow every sum.
-    scaled = numbers / scale if scale > 1e15 else numbers
-    unit = scale if scale > 1e15 else 1.0
+    exact = plain if plain.dtype == torch.int64 else numbers  # A double holds every narrower one.
+    low, high = (bound.item() for bound in exact.aminmax())
+    scale = max(abs(low), abs(high))  # A mask of -3e38 would overflow every sum.
+    unit = float(scale) if scale > 1e15 else 1.0
+    scaled = numbers / unit if unit > 1 else numbers
+    is_spread = low < high
     return found | {
-        "min": number(low),
-        "max": number(high),
-        "mean": number(scaled.mean().item() * unit),
-        "std": number(scaled.std(correction=0).item() * unit),
-        "histogram": scaled.cpu().histc(_BINS).long().tolist() if low < high else [],
+        "min": _figure(low, plain),
+        "max": _figure(high, plain),
+        "mean": f"{scaled.mean().item() * unit:.6g}",
+        "std": f"{scaled.std().item() * unit:.6g}" if is_spread else "0",
+        "histogram": scaled.cpu().histc(_BINS).long().tolist() if is_spread else [],
     }
+
+
+def _figure(value: float, tensor: Tensor, digits: int = 6) -> str:
+    is_whole = not tensor.is_floating_point() or (abs(value) < 1e9 and value == int(value))
+    return str(int(value)) if is_whole else f"{value:.{digits}g}"
 
 
 def error_map(new: Any, old: Any) -> dict[str, Any] | None:
@@ -56,8 +66,8 @@ def error_map(new: Any, old: Any) -> dict[str, Any] | None:
     return {
         "largest": number(worst.largest),
         "where": list(worst.where),
-        "old": f"{worst.old:.7g}",
-        "new": f"{worst.new:.7g}",
+        "old": _figure(worst.old, y, 7),
+        "new": _figure(worst.new, x, 7),
         "count": worst.count,
         "total": worst.total,
         "shape": list(shares.shape),
