@@ -1,43 +1,76 @@
+"""Every shipped notebook goes through Run All in a real JupyterLab, with its default settings."""
+
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
+from playwright.sync_api import expect
 
-ROOT = Path(__file__).parents[2]
-FIRST, *LATER = sorted((ROOT / "notebooks").glob("*.ipynb"))
+from tests.views.browser import ROOT, jupyterlab, settled, watched_page
+from tests.views.conftest import browser  # noqa: F401
+
+# For each notebook, what its text says of each workbench (outcome, stage, node), and of the rest.
+EXPECTED = {
+    "01": (
+        [("error", "remove_clones", "view_9"), ("ok", "fold_views", "")],
+        ["view size is not compatible", "same edit ×12", "`approximate_one_gelu` breaks `gelu_6`"],
+    ),
+    "02": ([("ok", "decompose", "")], ["`softmax_over_queries` breaks `_softmax`"]),
+    "03": ([], ["`sub_to_add` breaks `sub_1`", "solved"]),
+    "04": ([("ok", "mm_to_broadcast", "")], ["error[pass_raised]", "to 8.19 MiB"]),
+    "05": ([("error", "remove_dim_order_clones", None)], ["equal: True"]),
+    "06": ([("error", "lower_resize_with_pytorch_half_pixel", None)], ["ok: no error"]),
+    "07": ([("error", "to_jagged_with_even_offsets", None)], ["same memory: True"]),
+    "08": ([("error", "fuse_swish_without_kernel", None)], ["ok: no error"]),
+    "09": ([("error", "remove_clones", None)], ["in 1 op", "with `remove_clones` patched"]),
+    "10": ([("error", "FuseActivationPass", None)], ["the example hides this"]),
+}
 
 
-def outputs_of(path, folder):
-    notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
-    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+@pytest.fixture(scope="module")
+def session(browser, tmp_path_factory):  # noqa: F811
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        with jupyterlab(tmp_path_factory.mktemp("jupyter")) as lab:
+            page, problems = watched_page(browser)
+            yield lab.open(page), problems
 
 
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def text_of(output):
+    return output.get("text") or output.get("data", {}).get("text/plain", "")
 
 
-@pytest.mark.parametrize("path", LATER, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_a_diagnostic(path, tmp_path):
-    shown = [
-        o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs_of(path, tmp_path)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_after_run_all_each_workbench_shows_what_the_text_describes(session, path):
+    (notebook, problems), (workbenches, phrases) = session, EXPECTED[path.name[:2]]
+    notebook.python("%reset -f")  # A kernel for each would spend its time on imports.
+    notebook.set_cells(nbformat.read(path, as_version=4).cells)
+    notebook.run_all()
+
+    outputs = [cell.get("outputs", []) for cell in notebook.content().cells]
+    printed = "\n".join(text_of(output) for cell in outputs for output in cell)
+    assert [phrase for phrase in phrases if phrase not in printed] == []
+    widgets = [
+        index
+        for index, cell in enumerate(outputs)
+        for output in cell
+        if "application/vnd.jupyter.widget-view+json" in output.get("data", {})
     ]
-    assert re.search(r"error\[\w+\]: |ok: no error", "\n".join(shown))
-
-
-def test_the_first_notebook(tmp_path):
-    outputs = outputs_of(FIRST, tmp_path)
-    text = "\n".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
-    assert "view size is not compatible" in text
-    assert "pass 3 `remove_clones` breaks `view_9`" in text
-    assert "same edit ×12" in text
-    assert "`approximate_one_gelu` breaks `gelu_6`" in text
-    assert text.strip().splitlines()[-1].startswith("ok: no error in 5 stages")
-    assert any("view_9" in o.get("data", {}).get("text/html", "") for o in outputs)
+    for index, (outcome, stage, node) in zip(widgets, workbenches, strict=True):
+        workbench = settled(notebook.cell(index).locator(".aten-workbench-live"))
+        expect(workbench).to_have_attribute("data-outcome", outcome)
+        expect(workbench).to_have_attribute("data-stage", stage)
+        if node is not None:
+            expect(workbench).to_have_attribute("data-node", node)
+        expect(workbench.locator(".box.selected[data-fault=error]")).to_have_count(
+            int(outcome == "error")
+        )
+        closing = text_of(outputs[index][-1]).splitlines()[-1]
+        assert closing.startswith(f"verdict: `{stage}`" if outcome == "error" else "ok")
+    if path.name.startswith("01"):  # The fixed pass still removes something.
+        assert notebook.python("print(len(fixed['remove_contiguous_clones'].diff.removed))") == "12"
+    assert problems == []
 
 
 def test_the_readme_example_prints_what_the_readme_shows(capsys):
