@@ -14,7 +14,7 @@ from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
-from workbench.views import data, recording
+from workbench.views import data, display, recording
 
 NOTHING_SEEN = Reason("no_result", "no compiler ran, so nothing was checked")
 
@@ -96,13 +96,7 @@ class Recording(list[Lowering]):
         printer.text(repr(self))
 
     def _ipython_display_(self) -> None:
-        """The table of lowerings, and below it the workbench of the one that matters most."""
-        from IPython.display import display
-
-        overview = self._overview()
-        display({"text/plain": overview.summary(), "text/html": overview.html()}, raw=True)
-        if self:
-            display(self[overview.opening])
+        display.show_recording(self)
 
 
 CompiledGraphs = Recording
