@@ -8,6 +8,7 @@ from workbench.api.entry import debug, trace, unfinished
 from workbench.api.files.loading import load
 from workbench.api.fix import Fix
 from workbench.api.lowering import Lowering
+from workbench.api.ranks import debug_ranks
 from workbench.api.recording import CompiledGraphs, Recording
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
@@ -42,6 +43,7 @@ __all__ = [
     "compare",
     "debug",
     "debug_compile",
+    "debug_ranks",
     "dispatch_table",
     "explain_view",
     "load",

@@ -29,6 +29,17 @@ from workbench._torch.backward import (
     version_of,
     view_base,
 )
+from workbench._torch.distributed import (
+    default_store,
+    dtensor_like,
+    group_ranks,
+    group_timeout,
+    has_distributed_types,
+    is_dtensor,
+    is_faking,
+    local_tensor,
+    wait,
+)
 from workbench._torch.exported import (
     accepts,
     check_inputs,

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 from torch import nn
@@ -11,7 +12,10 @@ from torch.export import ExportedProgram
 
 from workbench.engine.decomposition import decomposed
 from workbench.engine.pipeline import Pipeline
+from workbench.engine.ranks import together
+from workbench.errors import WorkbenchError
 from workbench.execution.placement import resolve_device
+from workbench.execution.ranks.lockstep import works_together
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
 from workbench.investigate.deep_checks import CheckedPipeline
@@ -119,11 +123,20 @@ class Tracing:
         home, target = capturer.device, resolve_device(self.device, capturer.device)
         step, inputs = capturer.capture(shapes, not self.decomposes, self.strict)
         self.bar.end()
+        program = step.program
+        if works_together(program) and target != home:
+            if self.device is not None:
+                raise WorkbenchError(
+                    f"the model's collectives run on {home}, and cannot move to {target}",
+                    "leave `device` out",
+                )
+            target = home
         scenario = Scenario((inputs,), home, target, device_is_asked_for=self.device is not None)
         runner = Runner(scenario, self.reuse)
-        run = runner.run(step.program)
-        label_joint(step.program, run, runner)
-        eager = capturer.reference(step.program, run)
+        run = together(runner, program, partial(runner.run, program))
+        label_joint(program, run, runner)
+        reference = partial(capturer.reference, program, run)
+        eager = together(runner, program, reference, partial(capturer.run_eager, program))
         pipeline = Pipeline.start(step, runner, eager, self.tolerance, self.budget, run)
         pipeline, probes = pipeline.asking_home(), None
         # The user's own probes are for the first graph.

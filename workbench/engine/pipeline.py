@@ -12,9 +12,11 @@ from typing import Literal
 from workbench.checks.locate.pair import Pair
 from workbench.engine.home import is_in_doubt, settled
 from workbench.engine.judge import Judge, first_broken
+from workbench.engine.ranks import RankJudge
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
+from workbench.execution.ranks.peers import peers
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
 from workbench.graph.changes import Changes, Side
@@ -51,7 +53,8 @@ class Pipeline:
         budget: int | None = None,
         run: Run | None = None,
     ) -> "Pipeline":
-        judge, first = Judge.start(step, runner, eager, tolerance, budget, run)
+        kind = RankJudge if peers() else Judge
+        judge, first = kind.start(step, runner, eager, tolerance, budget, run)
         return cls(judge, PassCaller(runner.scenario), (first,))
 
     def then(self, source: StepSource, name: str) -> "Pipeline":
@@ -87,6 +90,7 @@ class Pipeline:
         last, runner = self.judge.confirmed(self.judged), self.judge.runner
         if runner.reuse and any(reason.kind == "plain_run" for reason in last.result.unchecked):
             afresh = Runner(runner.scenario, False, runner.placement)
+            afresh.starts = runner.starts
             again = self.restarted(afresh, self.judge.eager).following(self)
             return replace(self, judge=again.judge, judged=again.judged).confirmed()
         whole = replace(self, judged=(*self.judged[:-1], last))._with_home()

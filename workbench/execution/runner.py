@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from workbench.execution.execution import Execution
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.placement import Placement
+from workbench.execution.ranks.lockstep import run_nodes, run_whole, without_peers
 from workbench.execution.scenario import Scenario, StatefulInputs
 from workbench.graph.inputs import Inputs, call_arguments
 from workbench.graph.lineage import Lineage
@@ -37,7 +39,8 @@ class Runner:
 
     def but(self, **changes: Any) -> "Runner":
         """A runner for this scenario with some fields changed."""
-        scenario = replace(self.scenario, **changes)
+        fresh: dict[str, Any] = {"received": WeakKeyDictionary()} if "calls" in changes else {}
+        scenario = replace(self.scenario, **changes, **fresh)
         stays = (scenario.home, scenario.device) == (self.scenario.home, self.device)
         runner = Runner(scenario, self.reuse, self.placement if stays else None)
         if "calls" not in changes:
@@ -70,13 +73,17 @@ class Runner:
             if previous and lineage:
                 execution.borrow(name, previous, lineage)
             if hook:
-                hook(execution, name)
+                with without_peers():
+                    hook(execution, name)
+
+        def work() -> Run:
+            with self.scenario.entered():
+                return self._execution(program, start, previous).run(after_node).finish()
 
         start = self._start(program)
         start = replace(start, state={**start.state, **(state or {})})
-        with self.scenario.entered():
-            execution = self._execution(program, start, previous)
-            return execution.run(after_node).finish()
+        purpose = getattr(hook, "__qualname__", "")
+        return run_nodes(program, purpose, work, self.scenario.received)
 
     def run_plainly(self, program: Program, hooks: bool = False) -> Run:
         """Call the generated code, or with `hooks` the module. Raises whatever it raises."""
@@ -91,7 +98,8 @@ class Runner:
             site = Site("whole", "the generated code")
             # Each GraphModule has a class of its own, whose `__call__` only rewords errors.
             call = super(type(module), module).__call__ if hooks else module.forward
-            output = guarded(site, (), lambda: call(*args, **kwargs))
+            work = partial(run_whole, "plain", program, partial(call, *args, **kwargs))
+            output = guarded(site, (), work)
         return plain_run(output, inputs, values, placed.tensors | carried, named_tensors(module))
 
     def _placed(self, inputs: StatefulInputs) -> StatefulInputs:
@@ -111,9 +119,7 @@ class Runner:
             return self.starts[program]
         state: dict[str, Tensor] = {}
         for inputs in self.scenario.calls[:-1]:
-            with self.scenario.entered():
-                execution = self._execution(program, _with_state(inputs, program, state), None)
-                results = execution.run().finish().results
+            results = self.but(calls=(_with_state(inputs, program, state),)).run(program).results
             for slot, result in results.items():
                 if slot.kind == "attribute" and result.written:
                     state[str(slot.key)] = result.value

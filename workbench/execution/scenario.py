@@ -1,8 +1,10 @@
 """Everything but the graph that decides what a run gives."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -11,6 +13,7 @@ from workbench.execution.conditions import working_conditions
 from workbench.execution.hazards import using
 from workbench.execution.randomness import SEED, RandomState, seeded
 from workbench.graph.inputs import Inputs
+from workbench.graph.program import Program
 
 Autocast = tuple[tuple[str, torch.dtype], ...]  # For each type of device on which it is on.
 
@@ -62,6 +65,10 @@ class Scenario:
     device_is_asked_for: bool = False
     is_example: bool = True  # The graph's metadata describes these inputs.
     rehearses: bool = False  # The user did not ask for this run, so it must not assert on a GPU.
+    # What each graph's collectives gave, for the runs that one rank makes by itself.
+    received: MutableMapping[Program, list[Any]] = field(
+        default_factory=WeakKeyDictionary, compare=False, repr=False
+    )
 
     @property
     def inputs(self) -> Inputs:
@@ -83,5 +90,6 @@ class Scenario:
             seeded([self.device], self.random_start),
             autocast_set(tuple(autocast.items())),
             torch.set_grad_enabled(grad),
+            _torch.transforms_unwound(),
         ):
             yield

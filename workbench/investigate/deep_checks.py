@@ -7,6 +7,8 @@ from functools import cached_property
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError
+from workbench.execution.ranks.peers import has_fake_group
+from workbench.graph.collectives import communicates
 from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.probes.probe_run import ProbeRun
 from workbench.investigate.probes.probe_set import ProbeSet
@@ -144,6 +146,11 @@ class CheckedPipeline:
             )
         if finding is None:
             return None
+        if any(communicates(step.program) for step in self.pipeline.steps) and not has_fake_group():
+            raise WorkbenchError(
+                "fixes and reduction try graphs on one rank, where collectives cannot run",
+                "debug the part of the model between two collectives by itself",
+            )
         call = self.calls.run_of(finding.probe) if self.calls and finding.probe else None
         if call and call.call.trace is not self._trace:
             raise WorkbenchError(

@@ -62,7 +62,7 @@ class Compiler:
 class Invocation:
     """The user's call of the compiler that made some steps, for a repro to make it again."""
 
-    compiler: Literal["torch.compile", "executorch", "onnx"]
+    compiler: Literal["torch.export", "torch.compile", "executorch", "onnx"]
     options: Mapping[str, Any]  # Its keywords, as live objects.
     model: Any = None
     calls: tuple[tuple[tuple[Any, ...], dict[str, Any]], ...] = ()  # The model's args and kwargs.

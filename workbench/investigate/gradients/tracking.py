@@ -10,6 +10,7 @@ from workbench.engine.faults import placed_in
 from workbench.engine.home import only_away
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage
+from workbench.graph.collectives import communicates
 from workbench.investigate.gradients.backward import Backward, CannotDifferentiate, run_backward
 from workbench.investigate.gradients.comparison import GradientComparison
 from workbench.investigate.gradients.locate import gradient_finding
@@ -102,6 +103,8 @@ class _GradientJudge:
             return skipped  # Its status says so already.
         if not has_data([each.value for each in stage.run.outputs.values()]):
             return skipped.lacking("gradients were not compared: there is no data")
+        if communicates(stage.program):
+            return skipped.lacking("gradients do not cross collectives; trace the training step")
         if stage.result.is_lossy:
             return skipped.lacking("gradients are not compared across a lossy pass")
         try:

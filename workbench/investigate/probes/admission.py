@@ -1,6 +1,6 @@
 """Choosing the probes. One counts only if the eager model and the traced graph agree on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from workbench.checks import plain
 from workbench.engine.pipeline import Pipeline
+from workbench.engine.ranks import from_all_ranks, together
 from workbench.errors import WorkbenchError, summarize
+from workbench.execution.ranks.lockstep import works_together
 from workbench.execution.runner import Runner
 from workbench.graph.run import Run
 from workbench.investigate.probes.candidates import Candidates
@@ -68,14 +70,14 @@ class Admission:
 
     def choose(self, request: Request, dynamic_shapes: Any, tick: Callable[[], None]) -> Admitted:
         first, admitted = self._first, self._admitted
-        if first.run is None or first.run.crashes:
+        if first.run is None or any(from_all_ranks(first.program, bool(first.run.crashes))):
             return admitted
         arguments = partial(self._capturer.arguments, first.program)
         candidates = Candidates(
             first.program, first.run, self._runner.inputs, dynamic_shapes, arguments
         )
         if isinstance(request, int):
-            remaining = iter(candidates)
+            remaining = self._on_every_rank(candidates)
             for probe in islice(remaining, request):
                 self._consider(probe)
                 tick()
@@ -86,6 +88,15 @@ class Admission:
                 self._consider(self._given(number, call))
         admitted.unreached = self._unreached()
         return admitted
+
+    def _on_every_rank(self, candidates: Candidates) -> Iterator[Probe]:
+        program = self._first.program
+        if not works_together(program):
+            return iter(candidates)
+        first, *others = from_all_ranks(program, [probe.description for probe in candidates])
+        shared = set(first).intersection(*others)
+        own = {probe.description: probe for probe in candidates if probe.description in shared}
+        return (own[description] for description in first if description in shared)
 
     def _given(self, number: int, call: Call) -> Probe:
         program = self._first.program
@@ -112,7 +123,8 @@ class Admission:
 
     def _seek_branches(self, candidates: Candidates, budget: int) -> None:
         """Only the traced graph runs, until an input enters a body that none has yet."""
-        for probe in islice(candidates.far_values(), budget) if self._unreached() else ():
+        seeks = self._unreached() and not works_together(self._first.program)
+        for probe in islice(candidates.far_values(), budget) if seeks else ():
             run = runner_for(probe, self._runner).run(self._first.program)
             if bodies_run(run) - self._reached:
                 self._consider(probe)
@@ -121,19 +133,24 @@ class Admission:
 
     def _consider(self, probe: Probe) -> None:
         program, runner = self._first.program, runner_for(probe, self._runner)
-        try:
-            eager = self._capturer.run_eager(program, (probe.args, probe.kwargs), probe.calls)
-        except Rejected as error:
-            self._admitted.refused[probe] = (
-                f"the model raises {summarize(error.__cause__ or error)}"
-            )
-            return
-        run = runner.run(program)
-        if reason := self._objection(probe, eager, run, runner):
+        call = partial(self._capturer.run_eager, program, (probe.args, probe.kwargs), probe.calls)
+
+        def refusal() -> str | None:
+            try:
+                eager = self._admitted.eager[probe] = call()
+            except Rejected as error:
+                return f"the model raises {summarize(error.__cause__ or error)}"
+            run = runner.run(program)
+            entered.update(bodies_run(run))
+            return self._objection(probe, eager, run, runner)
+
+        entered = set[str]()
+        refusals = from_all_ranks(program, together(runner, program, refusal, call))
+        if reason := next(filter(None, refusals), None):
             self._admitted.refused[probe] = reason
-            return
-        self._admitted.eager[probe] = eager
-        self._reached |= bodies_run(run)
+            self._admitted.eager.pop(probe, None)
+        else:
+            self._reached |= entered
 
     def _objection(self, probe: Probe, eager: Run, run: Run, runner: Runner) -> str | None:
         for name in run.crashes:

@@ -76,10 +76,9 @@ class ProbeRun:
                 own = judged.stages[-1].own_findings if step.gave_graph else []
                 if own and excuses_torch and step.policy.is_builtin:
                     refusal = f"`{step.name}` differs from the traced graph ({own[0].kind})"
-            assert judged is not None
             results.append(
                 ProbeResult(step, refusal=refusal)
-                if refusal
+                if refusal or judged is None
                 else self._result(example, judged.stages)
             )
         gradients, counted = self.gradients, sum(not result.refusal for result in results)
@@ -135,6 +134,8 @@ def _is_faint(finding: Finding, stages: Stages, example: Pipeline) -> bool:
     index = finding.stage_index
     runs = [stage.run for stage in (stages[index], stages[index - 1], example.stages[index])]
     if finding.kind != "values" or example.judge.tolerance or not finding.slots:
+        return False
+    if finding.ranks:  # This rank's values alone must not decide.
         return False
     for slot in finding.slots:
         results = [run.results[slot].value for run in runs if run and slot in run.results]

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from workbench.checks import plain
 from workbench.engine.pipeline import Pipeline
+from workbench.engine.ranks import from_all_ranks, together
 from workbench.errors import WorkbenchError
 from workbench.execution.scenario import StatefulInputs
 from workbench.graph.run import Run, Slot, same_results
@@ -73,15 +75,17 @@ class Assignment:
         capturer, judge, trace = graph.capturer, graph.pipeline.judge, graph.pipeline.steps[0]
         program, is_own = trace.program, start is graph.start
         may_fit = start.form == graph.start.form or not capturer.is_traced
-        if not (is_own or (may_fit and capturer.accepts(program, start.arguments))):
+        fits = is_own or (may_fit and capturer.accepts(program, start.arguments))
+        if not all(from_all_ranks(program, fits)):
             return False
         given = capturer.inputs(program, start.arguments)
         with start.entered():
             inputs = StatefulInputs(given.values, given.names, capturer.changed_tensors(program))
             runner = judge.runner.but(calls=(inputs,), is_example=False)
             runner = runner.on(runner.scenario.home) if runner.scenario.is_away else runner
-            run = runner.run(program)
-        eager = capturer.reference(program, run, start)
+            run = together(runner, program, partial(runner.run, program))
+        reference = partial(capturer.reference, program, run, start)
+        eager = together(runner, program, reference, partial(capturer.run_call, program, start))
         findings = []
         if eager.run and not (run.crashes or eager.unchecked):
             findings = plain.against_eager(
@@ -89,7 +93,8 @@ class Assignment:
             ).findings
         # A recording holds for one run, and has the Python branches and numbers of that.
         is_same = eager.run is None or eager.unchecked or same_results(eager.run, run)
-        if capturer.recorded and (run.crashes or not is_same) and not is_own:
+        fits = is_own or not capturer.recorded or bool(is_same and not run.crashes)
+        if not all(from_all_ranks(program, fits)):
             return False
         args, kwargs = copy_arguments(start.arguments, Copier())
         probe = Probe(words, "call", args, kwargs, inputs.values, call=len(self._calls))

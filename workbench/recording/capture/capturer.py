@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from workbench import _torch
 from workbench.errors import Fatal, WorkbenchError, summarize
 from workbench.execution.hazards import Site, guarded, using
 from workbench.execution.randomness import seeded
+from workbench.execution.ranks.lockstep import run_whole
 from workbench.graph.inputs import Inputs, call_arguments, placeholder_values
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
@@ -28,7 +30,9 @@ from workbench.recording.capture.interface import Arguments, Interface, Unsuppor
 from workbench.recording.capture.objects import (
     closed,
     copy_arguments,
+    has_dtensors,
     is_object,
+    local_state,
     opened,
     tensors_inside,
 )
@@ -36,7 +40,7 @@ from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.sequence import CallStart, settings_of
 from workbench.recording.capture.source import is_taken_as_it_is
 from workbench.recording.capture.training import TrainingStep, training_refused
-from workbench.recording.step import Eager, Policy, Step
+from workbench.recording.step import Eager, Invocation, Policy, Step
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import aspect, is_plain
@@ -75,12 +79,13 @@ class Capturer:
     ) -> None:
         self._source, self._model = source, model
         self._exported = source if isinstance(source, ExportedProgram) else None
-        tensors = [*named_tensors(model).values(), *tensors_inside(arguments).values()]
+        tensors = [*local_state(model).values(), *tensors_inside(arguments).values()]
         if any(map(_torch.is_wrapper, tensors)):
             raise WorkbenchError(
                 "an input or a weight is wrapped by vmap, grad or functionalization",
                 "call the workbench outside the transform, with the transformed function as model",
             )
+        self._is_sharded = has_dtensors([named_tensors(model), arguments])
         self._state = state or SavedState(self._model)
         self._arguments = _fresh(arguments)
         self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
@@ -102,6 +107,11 @@ class Capturer:
                     f"`{option}` cannot change a model that is a graph already",
                     "give it to torch.export.export, or pass the original module",
                 )
+            if self._is_sharded:
+                raise WorkbenchError(
+                    "the graph has DTensors, whose operators hide their collectives",
+                    "pass the module itself, or for a GraphModule decompose=True",
+                )
             assert isinstance(self._model, GraphModule)
             program = snapshot(self._model, self._state.keep, self._exported)
         else:
@@ -115,7 +125,10 @@ class Capturer:
             inputs = self.inputs(program, self._arguments)
         except Exception as error:
             raise Rejected.by(error) from error
-        return Step("trace", program, policy=Policy(is_builtin=True), notes=(*self._notes,)), inputs
+        options = {"dynamic_shapes": dynamic_shapes, "strict": strict}
+        invocation = Invocation("torch.export", options, self._model, (self._arguments,))
+        step = Step("trace", program, policy=Policy(is_builtin=True), notes=tuple(self._notes))
+        return replace(step, invocation=invocation) if self._traced else step, inputs
 
     @property
     def is_traced(self) -> bool:
@@ -189,6 +202,8 @@ class Capturer:
         if any(tensor.is_nested for tensor in tensors_inside(self._arguments).values()):
             # Older versions accept some, and give a graph that nothing can decompose.
             return NotImplementedError("it takes no nested tensors")
+        if self._is_sharded:
+            return NotImplementedError("it keeps DTensors whole, and hides their collectives")
         has_objects = any(map(is_object, _torch.pytree.tree_leaves(self._arguments)))
         with self._state.attributes_restored(), seeded(self._devices):
             self._state.replace_inference_tensors()
@@ -227,11 +242,9 @@ class Capturer:
 
     def reference(self, program: Program, run: Run, start: CallStart | None = None) -> Eager:
         """What the traced graph, which gave `run` on the example or on a call, is held against."""
-
-        def again() -> Run:
-            with start.entered() if start else contextlib.nullcontext():
-                return self.run_eager(program, start and start.arguments)
-
+        again = (
+            partial(self.run_call, program, start) if start else partial(self.run_eager, program)
+        )
         errors = [run.steps[name].error for name in run.crashes]
         # A graph that kills its process at a node would kill it again as a model, and tell less.
         if any(error and error.is_fatal for error in errors) or (self._is_graph and not errors):
@@ -279,7 +292,9 @@ class Capturer:
         try:
             call = partial(self._model, *arguments[0], **arguments[1])
             with using(self._devices, rehearses):
-                return guarded(Site("whole", "the model"), (), call)
+                return guarded(
+                    Site("whole", "the model"), (), partial(run_whole, "eager", None, call)
+                )
         except Exception as error:
             raise Rejected.by(error) from error
 
@@ -303,10 +318,14 @@ class Capturer:
             kept = self._kept((output, given.values, self._live_tensors(program)))
             return plain_run(kept[0], self.inputs(program, initial), kept[1], state, kept[2])
 
+    def run_call(self, program: Program, start: CallStart) -> Run:
+        with start.entered():
+            return self.run_eager(program, start.arguments)
+
     def _live_tensors(self, program: Program) -> dict[str, Tensor]:
         """The model's tensors. Those of a closure are known only by the names that tracing gave."""
         traced = {path: self._state.original_of(kept) for path, kept in program.tensors.items()}
-        return {path: t for path, t in traced.items() if t is not None} | named_tensors(self._model)
+        return {path: t for path, t in traced.items() if t is not None} | local_state(self._model)
 
     def changed_tensors(self, program: Program) -> dict[str, Tensor]:
         """Copies of those of the graph's attributes that the model now holds other values for."""

@@ -13,10 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch, operator_facts
 from workbench._torch import pytree
+from workbench.graph.collectives import collective_name
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import model_frame_filter
 from workbench.recording.capture.interface import argument_names
-from workbench.recording.capture.objects import tensors_inside
+from workbench.recording.capture.objects import local_state, tensors_inside
 from workbench.recording.capture.training import PhaseTracker
 from workbench.tensors.nested import is_jagged
 from workbench.tensors.storage import rebase, whole_storage
@@ -102,6 +103,12 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _torch.has_distributed_types(types):
+            return NotImplemented
+        if _torch.is_faking():
+            return func(*args, **kwargs)
+        if collective_name(func) == "_wrap_tensor_autograd":  # Export too waits at once.
+            func = torch.ops._c10d_functional.wait_tensor.default
         if func is torch.ops.higher_order.cond:
             predicate, if_true, if_false, operands = args
             branch = if_true if predicate else if_false
@@ -135,9 +142,14 @@ def _paths_of(model: nn.Module) -> dict[int, str]:
     own = named_tensors(model)
     grads = {f"{path}.grad": t.grad for path, t in own.items() if t.is_leaf and t.grad is not None}
     held = tensors_inside({k: v for k, v in vars(model).items() if k not in vars(nn.Module())})
-    flat = {re.sub(r"\W", "_", p.removeprefix("_held.")): t for p, t in (grads | held).items()}
+    flat = {
+        re.sub(r"\W", "_", p.removeprefix("_held.")): t
+        for p, t in (tensors_inside(grads) | held).items()
+    }
     free = {name: t for name, t in flat.items() if name.isidentifier() and not hasattr(model, name)}
-    return {id(tensor): path for path, tensor in [*free.items(), *reversed(own.items())]}
+    return {
+        id(tensor): path for path, tensor in [*free.items(), *reversed(local_state(model).items())]
+    }
 
 
 @contextlib.contextmanager
@@ -180,11 +192,11 @@ def record(
             node = graph.placeholder(name if leaf is argument else f"{name}_{index}")
             node.target = node.name
             tracer.bind(node, leaf)
-    state = named_tensors(model)
+    state = local_state(model)
     followed = _modules_followed(model, tracer.module_stack)
     with followed, tracer.phases.following_optimizers(), tracer:
         result = model(*args, **kwargs)
-    for path, tensor in named_tensors(model).items():
+    for path, tensor in local_state(model).items():
         old = state.get(path, tensor)
         if old is not tensor and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
             write = (tracer.node_of(old), tracer.node_of(tensor))  # `self.total = ...`

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from workbench import _torch
 from workbench._torch import pytree
 from workbench.errors import WorkbenchError
 from workbench.graph.modules import named_tensors
@@ -77,7 +78,7 @@ class Interface:
     def _in_reach(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
         leaves = {path: t for path, t in named_tensors(self._model).items() if t.is_leaf}
         grads = {f"{path}.grad": t.grad for path, t in leaves.items() if t.grad is not None}
-        return tensors_inside(arguments) | grads
+        return tensors_inside(arguments) | {p: _torch.local_tensor(g) for p, g in grads.items()}
 
     def result(self, call: OpenCall, output: Any, is_traced: bool = False) -> Any:
         now = self._in_reach(call.arguments)
@@ -94,7 +95,7 @@ class Interface:
                     "return the tensor, and call .numpy() on it outside the model",
                 )
             if not is_object(leaf):
-                return leaf
+                return _torch.local_tensor(leaf)
             inside = tensors_inside(leaf)
             if id(leaf) in given:  # Its other tensors are inputs, and are compared as such.
                 inside = {path: tensor for path, tensor in inside.items() if id(tensor) in new}

@@ -7,12 +7,15 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
+from workbench import _torch
 from workbench._torch import pytree
+from workbench.graph.modules import named_tensors
 
 _CONTAINERS = (tuple, list, deque, dict)
 _TORCH_HOLDERS = ("torch.optim", "torch.distributions", "torch.amp")
@@ -85,7 +88,17 @@ def walk(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def tensors_inside(value: Any) -> dict[str, Tensor]:
-    return {path: item for path, item in walk(value) if isinstance(item, Tensor)}
+    """A DTensor counts as this rank's shard."""
+    tensors = ((path, item) for path, item in walk(value) if isinstance(item, Tensor))
+    return {path: _torch.local_tensor(tensor) for path, tensor in tensors}
+
+
+def local_state(model: nn.Module) -> dict[str, Tensor]:
+    return {path: _torch.local_tensor(tensor) for path, tensor in named_tensors(model).items()}
+
+
+def has_dtensors(value: Any) -> bool:
+    return any(_torch.is_dtensor(item) for _, item in walk(value))
 
 
 def copy_arguments(value: Any, new_tensor: Callable[[Tensor], Tensor]) -> Any:
@@ -94,7 +107,8 @@ def copy_arguments(value: Any, new_tensor: Callable[[Tensor], Tensor]) -> Any:
 
     def rebuild(item: Any) -> Any:
         if isinstance(item, Tensor):
-            return new_tensor(item)
+            new = new_tensor(_torch.local_tensor(item))
+            return _torch.dtensor_like(item, new) if _torch.is_dtensor(item) else new
         if id(item) in made:
             return made[id(item)]
         parts = parts_of(item)
@@ -102,27 +116,33 @@ def copy_arguments(value: Any, new_tensor: Callable[[Tensor], Tensor]) -> Any:
             return item if pytree.tree_is_leaf(item) else pytree.tree_map(rebuild, item)
         if isinstance(item, tuple):
             return getattr(type(item), "_make", type(item))([rebuild(part) for part in item])
-        new = made[id(item)] = copy.copy(item)
-        if new is not item:  # Or it is a singleton.
-            set_parts(new, {key: rebuild(part) for key, part in parts.items()})
-        return new
+        holder = made[id(item)] = copy.copy(item)
+        if holder is not item:  # Or it is a singleton.
+            set_parts(holder, {key: rebuild(part) for key, part in parts.items()})
+        return holder
 
     return rebuild(value)
 
 
 def opened(value: Any) -> Any:
-    """A pytree in which each object is a dict of its tensors, by path."""
-    return pytree.tree_map(lambda leaf: tensors_inside(leaf) if is_object(leaf) else leaf, value)
+    """A pytree in which each object is a dict of its tensors, by path, and a DTensor its shard."""
+
+    def open_one(leaf: Any) -> Any:
+        return tensors_inside(leaf) if is_object(leaf) else _torch.local_tensor(leaf)
+
+    return pytree.tree_map(open_one, value)
 
 
 def closed(tree: Any, like: Any) -> Any:
     """The inverse of `opened`: objects like those of `like`, around the tensors of `tree`."""
     leaves, spec = pytree.tree_flatten(like)
-    if not any(map(is_object, leaves)):
+    wraps = [is_object(leaf) or _torch.is_dtensor(leaf) for leaf in leaves]
+    if not any(wraps):
         return tree
     given = spec.flatten_up_to(tree)
-    pairs = [pair for pair in zip(leaves, given, strict=True) if is_object(pair[0])]
-    new = {id(t): inside[path] for old, inside in pairs for path, t in tensors_inside(old).items()}
-    objects = iter(copy_arguments([old for old, _ in pairs], lambda tensor: new[id(tensor)]))
-    filled = [next(objects) if is_object(a) else b for a, b in zip(leaves, given, strict=True)]
+    olds, news = (list(compress(each, wraps)) for each in (leaves, given))
+    pairs = zip(pytree.tree_leaves(opened(olds)), pytree.tree_leaves(news), strict=True)
+    tensors = {id(old): new for old, new in pairs}
+    made = iter(copy_arguments(olds, lambda old: tensors[id(old)]))
+    filled = [next(made) if wrapped else leaf for wrapped, leaf in zip(wraps, given, strict=True)]
     return pytree.tree_unflatten(filled, spec)

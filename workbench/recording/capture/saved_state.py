@@ -74,7 +74,8 @@ class SavedState:
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._copier: Copier = Copier(self._copy_storage)
         self._stand_ins: set[int] = set()  # Storages of ours that export was shown.
-        self._watched: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}
+        self._watched: dict[int, tuple[Tensor, Tensor]] = {}
+        self._grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._attributes = Attributes()
         for tensor in named_tensors(model).values():
             self.keep(tensor)
@@ -86,19 +87,25 @@ class SavedState:
 
     def watch(self, holder: Any) -> None:
         """Make what an object holds part of the state."""
-        for tensor in filter(is_plain, self._attributes.save(holder)):
-            self.keep(tensor)
+        self._keep_plain(self._attributes.save(holder))
+
+    def _keep_plain(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if is_plain(_torch.local_tensor(tensor)):
+                self.keep(tensor)
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A tensor's value as first seen. From now on, writes to it and its `.grad` are undone."""
-        if storage_id(tensor) in self._stand_ins:
+        shard = _torch.local_tensor(tensor)
+        if storage_id(shard) in self._stand_ins:
             return tensor
-        if id(tensor) not in self._watched:
-            grad = tensor.grad if tensor.is_leaf else None
-            self._watched[id(tensor)] = tensor, tensor.data, grad
-            if grad is not None:
-                self.keep(grad)
-        return self._copier(tensor)
+        if id(tensor) not in self._grads and tensor.is_leaf:
+            self._grads[id(tensor)] = tensor, tensor.grad
+            if tensor.grad is not None:
+                self.keep(tensor.grad)
+        if id(shard) not in self._watched:
+            self._watched[id(shard)] = shard, shard.data
+        return self._copier(shard)
 
     def keep_any(self, value: Any) -> Any:
         """Like `keep`, and also for a generator that the model uses without holding it."""
@@ -129,8 +136,7 @@ class SavedState:
         attributes.save(self._model)
 
         def save_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            for tensor in filter(is_plain, attributes.save(optimizer)):
-                self.keep(tensor)
+            self._keep_plain(attributes.save(optimizer))
 
         try:
             with register_optimizer_step_pre_hook(save_optimizer):
@@ -140,7 +146,7 @@ class SavedState:
 
     @contextlib.contextmanager
     def everything_restored(self) -> Iterator[None]:
-        watched = [tensor for tensor, *_ in self._watched.values()]
+        watched = [tensor for tensor, _ in self._watched.values()]
         # A model that was built in inference mode can write to its state only there.
         inference = any(tensor.is_inference() for tensor in watched)
         mode = torch.inference_mode() if inference else contextlib.nullcontext()
@@ -156,9 +162,10 @@ class SavedState:
         self._restore_tensors()
 
     def _restore_tensors(self) -> None:
-        for tensor, data, grad in self._watched.values():
+        for tensor, data in self._watched.values():
             if is_plain(tensor) and not tensor.is_meta and not tensor.is_set_to(data):
                 tensor.data = data
+        for tensor, grad in self._grads.values():
             if tensor.is_leaf and tensor.grad is not grad:
                 tensor.grad = grad
         for live, saved in self._copier.storages.values():

@@ -1,0 +1,175 @@
+"""`debug_ranks`: a model on several ranks, from one process."""
+
+import datetime
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from workbench.api.entry import debug
+from workbench.api.files.loading import load
+from workbench.api.isolation.child import Request
+from workbench.api.isolation.process import ChildDied, ChildProcess
+from workbench.api.isolation.proxy import must_spawn, require_isolation_options
+from workbench.api.isolation.watchdog import FatalCalls
+from workbench.api.recording import Recording
+from workbench.errors import WorkbenchError, summarize
+from workbench.execution.hazards import Site, guarded
+from workbench.execution.ranks.peers import WAITING, peers
+from workbench.graph.limits import MOST_PASSES
+from workbench.recording.capture.sequence import Call, parse_calls
+from workbench.results.finding import Finding
+from workbench.views.progress import Progress
+
+MOST_RANKS = 16
+_MOST_STARTS = 8
+_BUILD = Site("whole", "`build`")
+
+
+class RankLowerings(Recording):
+    """A list with each rank's `Lowering`. They all have the same findings."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self[0].findings
+
+    def __repr__(self) -> str:
+        return f"{self[0]!r}, on {len(self)} rank{'s' * (len(self) > 1)}"
+
+
+def debug_ranks(
+    build: Callable[[int], tuple[Any, Any]],
+    passes: Any = (),
+    *,
+    world_size: int = 2,
+    timeout: float = 60,
+    **options: Any,
+) -> RankLowerings:
+    """Run `debug` on each of several local gloo ranks. Their processes end before this returns.
+
+    Args:
+        build: Called in each process with its rank, once the default group is set up. Returns
+            `(model, args)`, where `args` may also be a `Call`.
+        passes: As in `debug`. Every rank applies them to its own graph.
+        world_size: The number of ranks.
+        timeout: The seconds after which one pass or node counts as hanging.
+        **options: Other keywords of `debug`.
+    """
+    _require_usable(build, world_size, timeout, options)
+    passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
+    progress = options.pop("progress", None)
+    options |= {"calls": parse_calls(options.get("calls")), "progress": False}
+    work = partial(_work, build, passes, options, world_size, timeout)
+    spawn = dist.is_initialized() or must_spawn(options.get("device"), gradients=True)
+    fatal = [FatalCalls() for _ in range(world_size)]
+    for _ in range(_MOST_STARTS):
+        with tempfile.TemporaryDirectory() as folder, Progress(progress, 0) as bar:
+            if _run(partial(work, Path(folder)), fatal, spawn, timeout, bar):
+                files = (Path(folder, f"{rank}.wb") for rank in range(world_size))
+                return RankLowerings((f"rank {n}", load(file)) for n, file in enumerate(files))
+    raise WorkbenchError(
+        f"ranks died {_MOST_STARTS} times in a row", "debug fewer passes at a time"
+    )
+
+
+def _require_usable(build: Any, world_size: Any, timeout: Any, options: dict[str, Any]) -> None:
+    if not callable(build) or isinstance(build, torch.nn.Module):
+        raise WorkbenchError(
+            f"`build` is a {type(build).__name__}",
+            "pass a function that is given a rank, and returns (model, args)",
+        )
+    if type(world_size) is not int or not 1 <= world_size <= MOST_RANKS:
+        raise WorkbenchError(
+            f"`world_size` is {world_size!r:.60}",
+            f"pass 1 to {MOST_RANKS}; for more ranks, call wb.debug under torchrun",
+        )
+    if unknown := options.keys() - (debug.__kwdefaults__ or {}).keys() | options.keys() & {
+        "isolate"
+    }:
+        raise WorkbenchError(f"debug_ranks has no option `{min(unknown)}`", "leave it out")
+    if os.name != "posix" or not dist.is_available():
+        raise WorkbenchError("debug_ranks needs torch.distributed, on Linux or macOS")
+    require_isolation_options(True, timeout or 0)
+
+
+def _run(
+    work: Callable[[int], None], fatal: list[FatalCalls], spawn: bool, timeout: float, bar: Progress
+) -> bool:
+    """Whether all ranks finished. The successor of one that died raises in place of that call."""
+    children: list[ChildProcess] = []
+
+    def follow(rank: int) -> None:
+        try:
+            reply = children[rank].wait(timeout, lambda call: rank or bar.begin(str(call.site)))
+        except ChildDied as death:
+            if death.running is None or death.running.site in (_BUILD, WAITING):
+                where = f"in {death.running.site}" if death.running else "outside any pass or node"
+                raise WorkbenchError(
+                    f"{where}, rank {rank} {death.how}", "make build(rank) work on every rank first"
+                ) from None
+            fatal[rank].deaths[death.running.key] = death.how
+            raise
+        if isinstance(reply.error, WorkbenchError):
+            raise WorkbenchError(f"on rank {rank}, {reply.error.cause}", reply.error.remedy)
+        if reply.error is not None:
+            raise reply.error
+
+    with ThreadPoolExecutor(len(fatal)) as threads:
+        try:
+            for rank, known in enumerate(fatal):  # All before any thread, which a fork would lose.
+                request = Request(0, None, work, (rank,), grad=torch.is_grad_enabled())
+                children.append(ChildProcess([request], known, spawn))
+            followed = [threads.submit(follow, rank) for rank in range(len(fatal))]
+            done = wait(followed, return_when=FIRST_EXCEPTION).done
+            errors = [
+                error for future in followed if future in done and (error := future.exception())
+            ]
+        finally:
+            for child in children:
+                child.end()
+    if errors and not any(isinstance(error, ChildDied) for error in errors):
+        raise errors[0]
+    return not errors
+
+
+def _work(
+    build: Callable[[int], Any],
+    passes: Any,
+    options: dict[str, Any],
+    world_size: int,
+    timeout: float,
+    folder: Path,
+    rank: int,
+) -> None:
+    """The life of one rank. Its parent notices a death or hang well before the group would."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(str(folder / "store"), world_size),
+        rank=rank,
+        world_size=world_size,
+        timeout=datetime.timedelta(seconds=max(20 * timeout, 60)),
+    )
+    ranks = peers()
+    assert ranks is not None
+    ranks.always = True
+    try:
+        built = guarded(_BUILD, (), partial(build, rank))
+    except Exception as error:
+        raise WorkbenchError(f"`build` raises {summarize(error)}", "make it work first") from error
+    if not (isinstance(built, tuple) and len(built) == 2):
+        raise WorkbenchError(f"`build` returns a {type(built).__name__}", "return (model, args)")
+    model, args = built
+    if isinstance(args, Call):
+        args, options = args.args, options | {"kwargs": args.kwargs}
+    debug(model, args, passes, **options).save(folder / f"{rank}.wb")
+    ranks.exchange(None)  # No rank leaves while another may still need it.

@@ -1,0 +1,1 @@
+"""Running graphs with collectives, on every rank of torch.distributed at once."""

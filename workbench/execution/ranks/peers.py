@@ -1,0 +1,76 @@
+"""The other ranks, and a channel to them that the model's own groups know nothing of."""
+
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from workbench import _torch
+from workbench.errors import summarize
+from workbench.execution.hazards import Site, guarded
+
+WAITING = Site("whole", "the wait for the other ranks")
+_PEERS = weakref.WeakKeyDictionary[Any, "Peers"]()
+
+
+def show_ranks(ranks: Iterable[int]) -> str:
+    *others, last = sorted(ranks)
+    return f"ranks {', '.join(map(str, others))} and {last}" if others else f"rank {last}"
+
+
+def has_fake_group() -> bool:
+    """Its collectives return at once, and need no other rank."""
+    return dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake"
+
+
+def peers() -> "Peers | None":
+    """Those of the default process group, if there is a real one."""
+    if not (dist.is_available() and dist.is_initialized()) or has_fake_group():
+        return None
+    if dist.group.WORLD not in _PEERS:
+        _PEERS[dist.group.WORLD] = Peers()
+    return _PEERS[dist.group.WORLD]
+
+
+class Peers:
+    """All ranks of the default group. They talk over gloo, whatever the model uses."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.always = False  # They are known to work together, even on graphs with no collective.
+        self.lost = ""  # What became of a rank. After that, nothing more is sent.
+        self.silent: tuple[int, ...] = ()
+        self._group: Any = None
+        self._round = 0
+
+    def exchange(self, message: Any) -> list[Any] | None:
+        """Every rank's message, by rank. None once a rank is lost."""
+        if self.lost:
+            return None
+        messages: list[Any] = [None] * self.size
+        self._round += 1
+        try:
+            guarded(WAITING, (), partial(self._gather, messages, message))
+        except RuntimeError as error:
+            self.silent = self._behind()
+            seconds = _torch.group_timeout().total_seconds()
+            who = show_ranks(self.silent) if self.silent else "a rank"
+            self.lost = f"{who} died, or did not answer in {seconds:g} s ({summarize(error, 100)})"
+            return None
+        return messages
+
+    def _gather(self, messages: list[Any], message: Any) -> None:
+        _torch.default_store().add(f"workbench/rounds/{self.rank}", 1)
+        if self._group is None:
+            self._group = dist.new_group(backend="gloo", timeout=_torch.group_timeout())
+        dist.all_gather_object(messages, message, group=self._group)
+
+    def _behind(self) -> tuple[int, ...]:
+        store = _torch.default_store()
+        try:
+            rounds = [store.add(f"workbench/rounds/{rank}", 0) for rank in range(self.size)]
+        except RuntimeError:  # The store lived in the rank that died.
+            return ()
+        return tuple(rank for rank, count in enumerate(rounds) if count < self._round)
