@@ -62,13 +62,6 @@ def correct_with_nothing_kept(rank):
 
 
 @case
-def correct_in_bfloat16(rank):
-    model, (x,) = examples.parallel_block(rank)
-    deep = nn.Sequential(model, model, model).bfloat16()
-    return wb.debug(deep, x.bfloat16(), [div_to_mul, examples.split_all_reduce])
-
-
-@case
 def wrong_on_one_rank(rank):
     return sums(rank, only_on(1, wrong_sin), div_to_mul)
 

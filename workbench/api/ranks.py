@@ -19,6 +19,7 @@ from workbench.api.files.loading import load
 from workbench.api.isolation.child import Request
 from workbench.api.isolation.process import ChildDied, ChildProcess
 from workbench.api.isolation.proxy import must_spawn, require_isolation_options
+from workbench.api.isolation.shared_call import RunningCall
 from workbench.api.isolation.watchdog import FatalCalls
 from workbench.api.recording import Recording
 from workbench.errors import WorkbenchError, summarize
@@ -106,9 +107,13 @@ def _run(
     """Whether all ranks finished. The successor of one that died raises in place of that call."""
     children: list[ChildProcess] = []
 
+    def show(rank: int, call: RunningCall) -> None:
+        if not rank:
+            bar.begin(str(call.site))
+
     def follow(rank: int) -> None:
         try:
-            reply = children[rank].wait(timeout, lambda call: rank or bar.begin(str(call.site)))
+            reply = children[rank].wait(timeout, partial(show, rank))
         except ChildDied as death:
             if death.running is None or death.running.site in (_BUILD, WAITING):
                 where = f"in {death.running.site}" if death.running else "outside any pass or node"
@@ -170,6 +175,6 @@ def _work(
         raise WorkbenchError(f"`build` returns a {type(built).__name__}", "return (model, args)")
     model, args = built
     if isinstance(args, Call):
-        args, options = args.args, options | {"kwargs": args.kwargs}
+        options, args = options | {"kwargs": args.kwargs}, args.args
     debug(model, args, passes, **options).save(folder / f"{rank}.wb")
     ranks.exchange(None)  # No rank leaves while another may still need it.

@@ -221,10 +221,11 @@ class RankJudge(Judge):
 def _in_lockstep(step: Step) -> Any:
     """The step's compiler, whose code meets the other ranks' when it is called."""
     compiler = step.compiler
-    assert compiler is not None
+    if compiler is None or (function := compiler.function) is None:
+        return compiler
 
     def compile_function(module: Any, inputs: Any) -> Any:
-        needs_peers, compiled = communicates(Program(module)), compiler.function(module, inputs)
+        needs_peers, compiled = communicates(Program(module)), function(module, inputs)
         if not (needs_peers and callable(compiled)):
             return compiled
         return lambda *args: run_whole("compiled", step.program, partial(compiled, *args))

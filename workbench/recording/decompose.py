@@ -68,13 +68,14 @@ class Decomposition(Pass):
         step = call(self)
         if self.fault is None or not step.gave_graph:
             return step
-        nodes = (name for name, node in step.program.nodes.items() if node.target in self.kept)
+        node = next((n for n in step.program.nodes.values() if n.target in self.kept), None)
         kept = ", ".join(map(str, self.kept))
         warning = Finding(
             self.fault.kind,
             f"the fault is torch's: with its default table, {self.fault.cause.splitlines()[0]}",
             "warning",
-            node=next(nodes, None),
+            node=node.name if node else None,
+            op=str(node.target) if node else None,
             help="your passes get this operator whole; to lower it, give `decompose` a table",
             title=f"`{name}` keeps {kept} whole",
         )

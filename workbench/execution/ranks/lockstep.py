@@ -234,7 +234,7 @@ def run_nodes(
 def run_whole(kind: str, program: Program | None, work: Callable[[], T]) -> T:
     """Call a model, generated code or compiled code with the others."""
     lockstep = _LOCKSTEP.get()
-    stage = lockstep and (0 if program is None else lockstep.stage_of(program))
+    stage = lockstep.stage_of(program) if lockstep and program else 0
 
     def intercepted() -> T:
         with _Intercepting():
