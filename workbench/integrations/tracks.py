@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from workbench.api.lowering import Lowering
 from workbench.engine.pipeline import Pipeline
+from workbench.engine.stage import JudgedStage
 from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast
 from workbench.graph.inputs import Inputs
@@ -50,8 +51,9 @@ class Dialect:
     def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
         return replace(WATCHED, is_builtin=frame.name == "run_decompositions")
 
-    def finished(self, pipeline: Pipeline, track: "Track") -> Pipeline:
-        return pipeline
+    def learns_from(self, pipeline: Pipeline) -> bool:
+        """Whether the stages have shown a node to mean something else, and must be judged again."""
+        return False
 
 
 @dataclass(eq=False)
@@ -119,7 +121,7 @@ def _family(
     if track.last and not track.has_failed:
         parts = [each for _, each in members if isinstance(each, Pipeline)]
         pipeline = track.last(pipeline, parts, options)
-    return [(track, blaming_spans(track.dialect.finished(pipeline, track))), *members]
+    return [(track, blaming_spans(_with_spans_named(pipeline))), *members]
 
 
 def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> Pipeline | Reason:
@@ -142,7 +144,26 @@ def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> P
             continue
         program, policy = made, dialect.policy(frame, given, made)
         sources.append(Recorded(frame.name, policy=policy, frame=frame, given=given, program=made))
-    return with_remarks(options.extended(start, sources), 0, *[_MADE_UP] * (not is_real))
+    pipeline = options.extended(start, sources)
+    if dialect.learns_from(pipeline):
+        return _judged(track, values if is_real else None, options)
+    return with_remarks(pipeline, 0, *[_MADE_UP] * (not is_real))
+
+
+def _with_spans_named(pipeline: Pipeline) -> Pipeline:
+    """Give a run of stages that cannot be run one reason, in place of one for each operator."""
+    stages: list[JudgedStage] = []
+    for is_span, group in groupby(pipeline.judged, _is_in_dialect):
+        span = list(group)
+        why = span[0].result.unchecked[:1]
+        text = f"the graph is in a dialect that eager execution cannot run: {why and why[0]}"
+        stages += [s.but(unchecked=(Reason("not_runnable", text),)) if is_span else s for s in span]
+    return replace(pipeline, judged=tuple(stages))
+
+
+def _is_in_dialect(stage: JudgedStage) -> bool:
+    is_unrun = {reason.kind for reason in stage.result.unchecked} == {"not_runnable"}
+    return is_unrun and not any(fault.is_open for fault in stage.faults)
 
 
 def _eager(example: Example, program: Program) -> Eager:

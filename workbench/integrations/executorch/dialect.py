@@ -1,11 +1,17 @@
 """What ExecuTorch's graphs mean, where eager execution would make something else of them."""
 
 import contextlib
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.fx import GraphModule
 
 from workbench import _torch
+from workbench.engine.pipeline import Pipeline
 from workbench.graph.modules import attribute, graph_modules, set_attribute
 from workbench.graph.overrides import run_as
 from workbench.graph.program import Program
@@ -16,14 +22,29 @@ from workbench.recording.step import Policy
 
 # Integer kernels and fused rescaling move results by a step of the quantization.
 QUANTIZED_SNR = 20.0
-_QUANTIZED = ("quantized_decomposed", "cortex_m", "cadence", "torchao")
+_QUANTIZED = re.compile(r"quant|qparams|^cortex_m::|_q(cs|s|d?\d)|::q\d")
+_OWN_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed")
+_MOVES = re.compile(r"(view|permute|squeeze|transpose|slice|select|expand|alias)_copy|clone")
+_ANNOTATIONS = (
+    "input_qparams",
+    "output_qparams",
+)  # They turn a float operator into an integer one.
 
 
-def is_quantized(program: Program) -> bool:
-    schemas = (
-        _torch.schema_of(n.target) for _, body in program.walk() for n in body.nodes.values()
-    )
-    return any(schema.name.partition("::")[0] in _QUANTIZED for schema in filter(None, schemas))
+def _schema_names(program: Program) -> Iterator[str]:
+    nodes = (node for _, body in program.walk() for node in body.nodes.values())
+    return (schema.name for node in nodes if (schema := _torch.schema_of(node.target)))
+
+
+def quantized_operators(program: Program) -> Counter[str]:
+    return Counter(filter(_QUANTIZED.search, _schema_names(program)))
+
+
+def _with_float_bounds(_: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Vulkan's fused clamps write "no bound" as the largest double, which eager refuses."""
+    is_huge = (isinstance(each, float) and abs(each) == sys.float_info.max for each in args)
+    bounded = (each * math.inf if huge else each for each, huge in zip(args, is_huge, strict=True))
+    return op(*bounded, **kwargs)
 
 
 def open_delegates(root: GraphModule, recorder: ExportedRecorder) -> None:
@@ -44,13 +65,42 @@ def open_delegates(root: GraphModule, recorder: ExportedRecorder) -> None:
 class Edge(Dialect):
     """The edge dialect and those of the delegates."""
 
+    def __init__(self) -> None:
+        self._without_kernel: list[Any] = []
+
     def program(self, frame: Frame) -> Program:
+        for _, module in graph_modules(frame.module):
+            for node in module.graph.nodes:
+                name = getattr(_torch.schema_of(node.target), "name", "")
+                if name.startswith("tosa::") and node.target not in self._without_kernel:
+                    self._without_kernel.append(node.target)  # Its kernel is a fake one.
+                if name.endswith("_with_clamp"):
+                    node.meta["fused_clamp"] = "inf for the largest double"
+                is_float = name.startswith("aten::") and not _MOVES.search(name)
+                for key in _ANNOTATIONS:
+                    if key in node.meta and not (node.meta[key] and is_float):
+                        del node.meta[key]
         with contextlib.ExitStack() as stack:
-            for key in ("input_qparams", "output_qparams"):
-                stack.enter_context(run_as(key, None))
+            stack.enter_context(run_as("fused_clamp", _with_float_bounds))
+            for subject in (*_ANNOTATIONS, *self._without_kernel):
+                stack.enter_context(run_as(subject, None))
             return super().program(frame)
 
     def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
         """Edge operators copy where ATen's give views, and the runtime lays out its own memory."""
-        min_snr = QUANTIZED_SNR if is_quantized(given) or is_quantized(program) else None
+        requantizes = quantized_operators(given) != quantized_operators(program)
+        min_snr = QUANTIZED_SNR if requantizes else None
         return Policy(True, False, min_snr, excused=("layout", "aliasing", "stale_meta"))
+
+    def learns_from(self, pipeline: Pipeline) -> bool:
+        """A backend's operator that raises has a kernel for show, or for some arguments only."""
+        known = len(self._without_kernel)
+        for finding in (fault.finding for fault in pipeline.judged[-1].faults):
+            if finding.kind == "crash" and finding.node and finding.stage_index:
+                body, name = pipeline.steps[finding.stage_index].program.find(finding.node)
+                target = body.nodes[name].target
+                schema = _torch.schema_of(target)
+                is_foreign = schema and schema.name.partition("::")[0] not in _OWN_NAMESPACES
+                if is_foreign and target not in self._without_kernel:
+                    self._without_kernel.append(target)
+        return len(self._without_kernel) > known

@@ -1,6 +1,7 @@
 """The places in ExecuTorch where passes are called, and where a delegate gets its partition."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from workbench.integrations.tracks import Example, Track
 from workbench.recording.intercept import subclasses
 from workbench.recording.step import Invocation
 
+_VULKAN = "executorch.backends.vulkan._passes.insert_prepack_nodes"
 # Plain functions that `exir.program._program` calls as passes.
 _FUNCTIONS = (
     "remove_unused_parameters_pass",
@@ -30,7 +32,10 @@ _FUNCTIONS = (
 
 
 def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
-    return {"executorch.exir": _ExecuTorch(watcher).install}
+    def hook_vulkan() -> None:
+        watcher.pass_calls.hook_function(sys.modules[_VULKAN].insert_prepack_nodes)
+
+    return {"executorch.exir": _ExecuTorch(watcher).install, _VULKAN: hook_vulkan}
 
 
 class _ExecuTorch:

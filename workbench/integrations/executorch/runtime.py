@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from workbench.engine.backends.trial import call_compiled
 from workbench.engine.pipeline import Pipeline
-from workbench.integrations.executorch.dialect import QUANTIZED_SNR, is_quantized
+from workbench.integrations.executorch.dialect import QUANTIZED_SNR, quantized_operators
 from workbench.integrations.judging import Options, errors_of, with_remarks
 from workbench.integrations.tracks import Track
 from workbench.recording.backend import Backend
@@ -68,7 +68,7 @@ def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]
 def _against(pipeline: Pipeline, index: int, name: str, function: Any, called: Any) -> Backend:
     """A compiler's stage that is held against an earlier graph, and narrowed down in that."""
     program = pipeline.steps[index].program
-    policy = Policy(min_snr=QUANTIZED_SNR if is_quantized(program) else None)
+    policy = Policy(min_snr=QUANTIZED_SNR if quantized_operators(program) else None)
     return Backend(name, function, {program: called}, given=program, policy=policy)
 
 
@@ -88,7 +88,7 @@ def after_program(
     names = [stage.name for stage in pipeline.judged]
     starts = ("to_backend", "weights_to_outputs_pass")
     index = next((i for i, name in enumerate(names) if name in starts), len(names)) - 1
-    if is_quantized(pipeline.steps[index].program):
+    if quantized_operators(pipeline.steps[index].program):
         importlib.import_module("executorch.kernels.quantized")
     called = call_compiled(_method(manager, method), pipeline.scenario.inputs.values)
     if called.error and "0x14" in called.error.summary.replace(":", ""):

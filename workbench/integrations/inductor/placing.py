@@ -70,6 +70,9 @@ class CallJudge:
         if real.error and (call.eager.error or real.error.type_name in internals.REFUSALS):
             return self._found  # The user's own error, or what `fullgraph` asks for.
         is_random = self._draws_own_numbers()
+        if is_random and not call.shows_graphs:
+            call.function.checked -= 1  # The first call has said why.
+            return self._found
         replay = self._replay({"fallback_random": True} if is_random else {})
         result, graphs = (replay.result, replay.graphs) if replay else (real, call.graphs)
         found = self._judge(result, graphs, replay is None)

@@ -1,0 +1,303 @@
+"""Compiler bugs from public reports, each written anew from its report's facts.
+
+The expected stages and operators are model-labelled, from the cause that each report gives.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Report:
+    """A function that a compiler gets wrong, and where the fault lies."""
+
+    issue: str
+    function: Callable[..., Any]
+    calls: Callable[[], list[tuple[Any, ...]]]
+    stage: (
+        str  # A regular expression for the stage's name. Empty where the right answer is rounding.
+    )
+    operator: str  # Likewise for the node's operator. Empty where no node is at fault.
+    backward: bool = False
+    compiler: str = "torch.compile"
+    is_held_out: bool = True  # It was found after the workbench could watch compilers.
+
+
+REPORTS: dict[str, Report] = {}
+
+
+def report(issue: str, stage: str, operator: str, args: Callable[[], Any], **more: Any) -> Any:
+    def add(function: Callable[..., Any]) -> Callable[..., Any]:
+        def calls() -> list[tuple[Any, ...]]:
+            torch.manual_seed(0)
+            return made if isinstance(made := args(), list) else [made]
+
+        REPORTS[function.__name__] = Report(issue, function, calls, stage, operator, **more)
+        return function
+
+    return add
+
+
+def known(*args: Any, **more: Any) -> Any:
+    return report(*args, is_held_out=False, **more)
+
+
+def randn(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: tuple(map(torch.randn, shapes))
+
+
+# Those that the work began with
+
+
+@known(
+    "pytorch#193757", "aot_autograd", "mean|binary", lambda: (torch.rand(5), torch.full([5], 3.0))
+)
+def bce_range_check(probabilities: Tensor, target: Tensor) -> Tensor:
+    return F.binary_cross_entropy(probabilities, target)
+
+
+@known("pytorch#198033", "inductor", "foreach", randn((6, 8)))
+def foreach_reads_itself(x: Tensor) -> Tensor:
+    torch._foreach_add_([x], [x.flip(0)])
+    return x
+
+
+_NORMS = nn.Sequential(nn.BatchNorm1d(6), nn.ELU(), nn.GroupNorm(6, 6)).eval().requires_grad_(False)
+
+
+@known("pytorch#181696", "", "", lambda: (torch.ones(4, 6, 12),))
+def norm_of_a_constant(x: Tensor) -> Tensor:
+    return _NORMS(x).clamp(min=1e-6).log()
+
+
+@known("pytorch#198270", "inductor", "copy_|add|rev", randn((4, 8)))
+def write_then_mirror(x: Tensor) -> Tensor:
+    x.index_put_((torch.arange(4),), x * 2.0)
+    return x.add_(x.flip(0))
+
+
+def _weight_and_scale() -> tuple[Tensor, Tensor]:
+    return torch.randn(8, 16, requires_grad=True), torch.randn(16)
+
+
+@known("pytorch#197039", "partition", "add", _weight_and_scale, backward=True)
+def recomputed_after_a_write(x: Tensor, scale: Tensor) -> Tensor:
+    result = (x * (scale + 1)).sin()
+    scale.mul_(0.5)
+    return result
+
+
+@known("pytorch#196468", "joint", "scaled_dot", randn(*[(2, 3, 5, 8)] * 3))
+def softmax_over_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return ((q @ k.transpose(-2, -1)) / 4.0).softmax(1) @ v
+
+
+@known("pytorch#196467", "trace", "Tensor", randn((3, 5)))
+def size_as_data(x: Tensor) -> Tensor:
+    return torch.Tensor(x.size()).fill_(1.0) * x.sum()
+
+
+@known(
+    "pytorch#197889", "cache", "", lambda: [(torch.randn(3, 6), s) for s in (0.2, 0.4, 0.8, 1.6)]
+)
+def cached_float(x: Tensor, s: float) -> Tensor:
+    return F.layer_norm(x * s, (6,), eps=s / 2)
+
+
+def _overlapping() -> tuple[Tensor, Tensor]:
+    return (whole := torch.randn(5, 3)), whole[2:]
+
+
+@known("pytorch#198095", "aot_autograd", "", _overlapping)
+def view_of_merged_inputs(whole: Tensor, tail: Tensor) -> Tensor:
+    whole.mul_(2)
+    return tail[1]
+
+
+def _channels_last() -> tuple[Tensor]:
+    return (torch.randn(1, 8, 34, 34).contiguous(memory_format=torch.channels_last),)
+
+
+@known("pytorch#196681", "inductor", "bmm", _channels_last)
+def store_past_a_tile(x: Tensor) -> Tensor:
+    y = x * torch.erf(x)
+    left = F.pad(y, (0, 0, 0, 0, 0, 26), value=0.25)
+    return left @ F.pad(y.permute(3, 2, 1, 0), (0, 0, 0, 26), value=0.25)
+
+
+# Found later
+
+
+@report("pytorch#195320", "joint", "scaled_dot", randn(*[(2, 4, 4, 8)] * 3))
+def attention_with_permuted_keys(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return ((q @ k.permute(0, 2, 3, 1)) / math.sqrt(8)).softmax(-1) @ v
+
+
+@report("pytorch#188223", "joint", "index|randperm", randn((4, 32)))
+def take_at_random(x: Tensor) -> Tensor:
+    return torch.take(x.sigmoid_(), torch.randperm(10)).sum() * 0
+
+
+@report("pytorch#175855", "trace", "stack|sum", randn((2,)))
+def list_grows_in_its_loop(x: Tensor) -> Tensor:
+    items = [x.sum()]
+
+    def growing() -> Any:
+        for item in items:
+            if len(items) < 3:
+                items.append(item + 1)
+            yield item
+
+    return torch.stack(list(growing())).sum()
+
+
+@report("pytorch#176854", "trace", "", lambda: (torch.randn(4, requires_grad=True),))
+def detach_in_place(x: Tensor) -> tuple[Tensor, bool]:
+    y = (x * 2.0).detach_()
+    return y + 1.0, y.requires_grad
+
+
+def _matrix_and_diagonal() -> tuple[Tensor, Tensor]:
+    return torch.zeros(5, 5, requires_grad=True), torch.ones(5, requires_grad=True)
+
+
+@report("pytorch#183602", "inductor|post_grad", "scatter|copy", _matrix_and_diagonal, backward=True)
+def diagonal_scatter_gradient(x: Tensor, diagonal: Tensor) -> Tensor:
+    return torch.diagonal_scatter(x, diagonal, 0).sum()
+
+
+@report(
+    "pytorch#198101",
+    "inductor|post_grad",
+    "view|copy|scatter|mul|sub",
+    lambda: (torch.arange(24).view(4, 6),),
+)
+def dtype_view_read_late(x: Tensor) -> Tensor:
+    y = x.view(torch.int32) * 2
+    y.sub_(-4)
+    x[:, 2:5] = 2
+    return y.view(torch.int64)
+
+
+@report("pytorch#183894", "inductor", "argmin", randn((5, 7)))
+def argmin_of_a_transpose(x: Tensor) -> Tensor:
+    return x.sin_().t().argmin()
+
+
+@report("pytorch#197807", "inductor", "logcumsumexp", lambda: (torch.tensor(0, dtype=torch.uint8),))
+def logcumsumexp_of_a_byte(x: Tensor) -> Tensor:
+    return torch.logcumsumexp(x, dim=0)
+
+
+@report("pytorch#194501", "aot_autograd", "mean|smooth", randn((3,), (3,)))
+def negative_beta(a: Tensor, b: Tensor) -> Tensor:
+    return F.smooth_l1_loss(a, b, beta=-1.0)
+
+
+@report(
+    "pytorch#196596",
+    "aot_autograd",
+    "mul|add",
+    lambda: (torch.full([4], math.nan), *randn((1, 4), (4, 4))()),
+)
+def addmm_without_its_bias(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.addmm(bias, a, b, beta=0)
+
+
+@report(
+    "pytorch#177630",
+    "aot_autograd|inductor",
+    "mm",
+    lambda: (torch.randn(2, 3, 4).half(), torch.randn(2, 4, 5)),
+)
+def matmul_of_two_dtypes(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@report("pytorch#183763", "inductor", "sinh", lambda: (torch.tensor([88.85, 89.2, 88.95, -89.0]),))
+def sinh_overflows_early(x: Tensor) -> Tensor:
+    return torch.sinh(x)
+
+
+@report(
+    "pytorch#194347", "inductor", "minimum", lambda: (torch.tensor([-0.0]), torch.tensor([0.0]))
+)
+def minimum_of_signed_zeros(a: Tensor, b: Tensor) -> Tensor:
+    return torch.minimum(a, b)
+
+
+@report("pytorch#197893", "joint", "div|output", randn((4, 4)))
+def division_by_one_aliases(logits: Tensor) -> Tensor:
+    return logits / 1.0
+
+
+@report(
+    "pytorch#138908",
+    "inductor|post_grad",
+    "index_put",
+    lambda: (torch.zeros(1, 2, dtype=torch.long), torch.randn(2, 32)),
+)
+def repeated_index_doubles(index: Tensor, y: Tensor) -> None:
+    y[index] += y[index]
+
+
+@report(
+    "pytorch#141865",
+    "aot_autograd|inductor",
+    "mm|mul|add",
+    lambda: (torch.randn(1, 1).half(), *randn((1, 1), (1,))()),
+)
+def linear_of_two_dtypes(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+@report("pytorch#145466", "", "", lambda: (torch.randn(32, 32).half(),))
+def floor_of_a_half_cosine(x: Tensor) -> Tensor:
+    return x.cos().floor()
+
+
+@report("pytorch#143566", "inductor", "shift", lambda: (torch.tensor(1000), torch.tensor(64)))
+def shift_by_the_width(x: Tensor, bits: Tensor) -> Tensor:
+    return torch.bitwise_left_shift(x, bits)
+
+
+@report("pytorch#183769", "inductor|aot_autograd", "select", randn((3, 4)))
+def select_out_of_range(x: Tensor) -> Tensor:
+    return torch.cat([x.unsqueeze(1).select(1, 0), x.unsqueeze(1).select(1, 1)], -1)
+
+
+@report("pytorch#150114", "", "", lambda: (torch.ones(2, 2),))
+def condition_of_a_singular_matrix(x: Tensor) -> Tensor:
+    return torch.linalg.cond(x.arctan())
+
+
+@report("pytorch#189808", "inductor", "sqrt", lambda: (-torch.rand(32),))
+def sign_of_a_nan(x: Tensor) -> Tensor:
+    return x.sqrt()
+
+
+@report(
+    "pytorch#181581",
+    "trace|aot_autograd",
+    "",
+    lambda: (torch.randn(3, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)),
+)
+def gradient_loses_its_graph(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.autograd.grad((x @ weight).sum(), x, create_graph=True)[0]
+
+
+@report("executorch#11684", "runtime", "sub", randn((10,), (10,)), compiler="executorch")
+def sub_ignores_alpha(a: Tensor, b: Tensor) -> Tensor:
+    return torch.sub(a, b, alpha=10)
+
+
+@report("executorch#19152", "XnnpackBackend", "", randn((2, 3, 5)), compiler="executorch")
+def permute_with_two_readers(x: Tensor) -> tuple[Tensor, Tensor]:
+    y = x.permute(0, 2, 1)
+    return y.reshape(2, -1), y.sum(dim=1)
