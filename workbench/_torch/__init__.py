@@ -37,6 +37,7 @@ from workbench._torch.distributed import (
     has_distributed_types,
     is_dtensor,
     is_faking,
+    is_fully_sharded,
     local_tensor,
     wait,
 )

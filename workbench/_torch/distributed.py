@@ -54,3 +54,8 @@ def dtensor_like(like: Any, shard: Tensor) -> Tensor:
 def is_faking() -> bool:
     """DTensor works out shapes by running operators on fake tensors."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    names = (kind.__name__ for kind in type(module).__mro__)
+    return not {"FSDPModule", "FullyShardedDataParallel"}.isdisjoint(names)

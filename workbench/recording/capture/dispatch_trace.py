@@ -201,6 +201,11 @@ def record(
         if old is not tensor and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
             write = (tracer.node_of(old), tracer.node_of(tensor))  # `self.total = ...`
             graph.call_function(aten.copy_.default, write)
+    if any(getattr(node.target, "namespace", "") == "c10d" for node in graph.nodes):
+        raise NotImplementedError(
+            "it calls a process group directly, as DDP does, and a graph holds only functional "
+            "collectives"
+        )
     outputs, out_spec = pytree.tree_flatten(result)
     graph.output(tuple(map_tensors(tracer.node_of, outputs)))
     _drop_nested_bookkeeping(graph)

@@ -82,6 +82,11 @@ def resolve_model(model: object) -> nn.Module | ExportedProgram:
         raise WorkbenchError(
             "the model has lazy parameters without a shape", "call it once to initialise them"
         )
+    if any(map(_torch.is_fully_sharded, module.modules())):
+        raise WorkbenchError(
+            "FSDP frees and refills the memory of weights in hooks, which no graph can do",
+            "debug the model before it is sharded, or shard it with DTensor alone",
+        )
     return module
 
 
