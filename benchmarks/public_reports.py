@@ -26,7 +26,7 @@ class Report:
     operator: str  # Likewise for the node's operator. Empty where no node is at fault.
     backward: bool = False
     compiler: str = "torch.compile"
-    is_held_out: bool = True  # It was found after the workbench could watch compilers.
+    is_held_out: bool = True  # It is none of those that the work began with.
 
 
 REPORTS: dict[str, Report] = {}

@@ -26,12 +26,12 @@ from workbench.recording.reachable import Copies
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
 
-_OPTIONS = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")
+OPTIONS = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")
 _WATCHES: list["Watch"] = []  # Only the innermost one records.
 
 
 def parse_options(**given: Any) -> Options:
-    for name in sorted(given.keys() - set(_OPTIONS)):
+    for name in sorted(given.keys() - set(OPTIONS)):
         if name in ("isolate", "timeout") and not given[name]:
             continue
         if name in ("isolate", "timeout"):
@@ -42,9 +42,9 @@ def parse_options(**given: Any) -> Options:
         if name in inspect.signature(debug).parameters:
             raise WorkbenchError(
                 f"`{name}` is the business of the code inside the block",
-                f"leave it out; `watch` takes {', '.join(_OPTIONS)}",
+                f"leave it out; `watch` takes {', '.join(OPTIONS)}",
             )
-        raise unknown_name("option", name, _OPTIONS, "help(workbench.watch)")
+        raise unknown_name("option", name, OPTIONS, "help(workbench.watch)")
     if given.get("device") is not None:
         resolve_device(given["device"], torch.device("cpu"))
     return Options(
@@ -65,7 +65,7 @@ class Watch:
         """`is_private` is for a compile of our own, whose results nobody reads."""
         self._options, self._is_private, self._copies = options, is_private, Copies()
         self.compiles: CompileWatcher | None = None
-        self._exports = ExportWatcher(self._copies, self._is_idle)
+        self.exports = ExportWatcher(self._copies, self._is_idle)
 
     def _is_on(self) -> bool:
         """A `debug` inside the block does its own tracing, and calls its own passes."""
@@ -77,12 +77,12 @@ class Watch:
         return self._is_on() and not (self.compiles and self.compiles.graphs.compiling)
 
     def _watches_compiles(self) -> bool:
-        return self._is_on() and not self._exports.is_busy
+        return self._is_on() and not self.exports.is_busy
 
     def _call_pass(self, call: PassCall) -> Any:
         if self.compiles and self.compiles.hooks.recorder:
             return self.compiles.hooks.call_pass(call)
-        return self._exports.call_pass(call)
+        return self.exports.call_pass(call)
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -92,10 +92,10 @@ class Watch:
             )
             pass_calls = PassCalls(stack, self._call_pass)
             self.compiles.install(stack, pass_calls, self._is_private)
-            self._exports.install(stack, pass_calls)
+            self.exports.install(stack, pass_calls)
             integrations = (executorch, onnx, quantization)
             later = {
-                m: hook for each in integrations for m, hook in each.hooks(self._exports).items()
+                m: hook for each in integrations for m, hook in each.hooks(self.exports).items()
             }
             stack.enter_context(after_imports(later))
             _WATCHES.append(self)
@@ -107,7 +107,7 @@ class Watch:
         with working_conditions(new_lowering=True):
             found = [
                 *results.lowerings(self.compiles, self._options),
-                *self._exports.lowerings(self._options),
+                *self.exports.lowerings(self._options),
             ]
         unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
         return Recording(

@@ -24,6 +24,8 @@ from workbench.recording.step import Policy
 QUANTIZED_SNR = 20.0
 _QUANTIZED = re.compile(r"quant|qparams|^cortex_m::|_q(cs|s|d?\d)|::q\d")
 _OWN_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed")
+# Their Python kernels are for tracing, and disagree with the stock passes on correct models.
+_NO_REFERENCE = "cadence.quantized_"
 _MOVES = re.compile(r"(view|permute|squeeze|transpose|slice|select|expand|alias)_copy|clone")
 _ANNOTATIONS = (
     "input_qparams",
@@ -96,7 +98,8 @@ class Edge(Dialect):
         """A backend's operator that raises has a kernel for show, or for some arguments only."""
         known = len(self._without_kernel)
         for finding in (fault.finding for fault in pipeline.judged[-1].faults):
-            if finding.kind == "crash" and finding.node and finding.stage_index:
+            is_unsound = finding.kind == "crash" or _NO_REFERENCE in (finding.op_name or "")
+            if is_unsound and finding.node and finding.stage_index:
                 body, name = pipeline.steps[finding.stage_index].program.find(finding.node)
                 target = body.nodes[name].target
                 schema = _torch.schema_of(target)

@@ -1,0 +1,66 @@
+"""`debug` for managers that build their own passes: they are run as they are, and watched."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from workbench.api.lowering import Lowering
+from workbench.errors import WorkbenchError, summarize
+from workbench.execution.conditions import working_conditions
+from workbench.integrations.executorch.dialect import Edge
+from workbench.integrations.watch import OPTIONS, Watch, parse_options
+from workbench.recording.capture.source import resolve_arguments, resolve_model
+
+_Runner = Callable[[ExportedProgram], Any]
+
+
+def runner_of(passes: Any) -> _Runner | None:
+    """For Arm's, Qualcomm's and Cortex-M's managers, the call by which their backends run them."""
+    is_one = isinstance(passes, (list, tuple)) and len(passes) == 1
+    given = passes[0] if is_one else passes
+
+    def manager(**attributes: Any) -> Any:
+        own = copy.copy(given)
+        vars(own).update({"passes": list(given.passes), **attributes})
+        return own
+
+    if isinstance(given, type) or not hasattr(given, "passes"):
+        return None
+    if hasattr(given, "transform_to_backend_pipeline"):
+        return lambda ep: manager().transform_to_backend_pipeline(ep, ep.graph_module)
+    if hasattr(given, "transform_for_preprocess_pipeline"):
+        return lambda ep: manager().transform_for_preprocess_pipeline(ep)
+    if hasattr(given, "transform") and hasattr(given, "target_config"):
+        return lambda ep: manager(exported_program=ep).transform()
+    return None
+
+
+def debug_manager(run: _Runner, given: Mapping[str, Any]) -> Lowering:
+    """`given` has the arguments of `debug`."""
+    source = resolve_model(given["model"])
+    if not isinstance(source, ExportedProgram):
+        raise WorkbenchError(
+            "this manager builds its passes from an edge program",
+            "pass to_edge(torch.export.export(model, args)), or lower inside `with wb.watch():`",
+        )
+    for name in ("calls", "dynamic_shapes", "decompose", "settings"):
+        if given.get(name):
+            raise WorkbenchError(f"this manager runs itself, and takes no `{name}`", "leave it out")
+    program = copy.deepcopy(source)
+    program.example_inputs = resolve_arguments(source, given["args"], given["kwargs"])
+    watch = Watch(parse_options(**{name: given[name] for name in OPTIONS}), is_private=True)
+    with working_conditions(), watch.hooked():
+        track = watch.exports.track_of(program)
+        assert track is not None
+        track.dialect = Edge()
+        try:
+            run(program)
+        except Exception as error:
+            if not track.has_failed:
+                raise WorkbenchError(
+                    f"outside any pass, the manager raises {summarize(error)}",
+                    "give it the kind of program that its backend would",
+                ) from error
+    return watch.judged()[0]
