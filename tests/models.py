@@ -41,12 +41,12 @@ def gpt2(layers=2, attention="eager"):
     return transformers.GPT2Model(config).eval(), (_tokens(),)
 
 
-def llama():
+def llama(layers=2):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=100,
         hidden_size=32,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
         intermediate_size=64,

@@ -211,6 +211,14 @@ FAULTS = {
 }
 
 
+def gpt2():
+    return models.gpt2(layers=1)
+
+
+def llama():
+    return models.llama(layers=1)
+
+
 @functools.cache
 def exported(build, dtype):
     model, args = build()
@@ -329,7 +337,7 @@ class Trial:
 
     @property
     def build(self):
-        builds = models.bert, models.gpt2, models.llama, models.resnet
+        builds = models.bert, gpt2, llama, models.resnet
         return random.Random(f"model {self.seed}").choice(builds)
 
     def __str__(self):

@@ -39,7 +39,7 @@ def summarize(error: BaseException, limit: int = 300) -> str:
 def short_path(place: str) -> str:
     """`path` or `path:line` with the file's name alone, or with the notebook cell that it holds."""
     path = re.sub(r":\d+$", "", place)
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
     cell = shell.compile.format_code_name(path) if shell else None
     return (" ".join(cell) if cell else os.path.basename(path)) + place[len(path) :]
 

@@ -23,6 +23,7 @@ class Judgement:
     is_rounding: bool
     changes_formula: bool = False  # The two also differ in float64.
     unchecked: tuple[Reason, ...] = ()
+    is_strict: bool = False  # No constant that a pass rounded blurs the two formulas.
 
 
 def region_of(program: Program, run: Run, result: Result) -> Region | None:
@@ -60,13 +61,14 @@ def judge_rounding(
         of_new = None  # Real values stood in, and their rounding would look like another formula.
         if is_plain():
             return Judgement(True, False, unchecked)
+    is_strict = of_new is not None and not any(r.unshared for r in both)
     for index, (a, b) in differing.items():
         references = _leaf(of_old, index), _leaf(of_new, index) if of_new else None
         if not all(same_shape(each.value, b) for each in references if each):
             return Judgement(False, False, unchecked)
         if (cause := rounding.judge(a, b, references[0], references[1], eps)) != "rounding":
-            return Judgement(False, cause == "formula", unchecked)
-    return Judgement(True, False, unchecked)
+            return Judgement(False, cause == "formula", unchecked, is_strict)
+    return Judgement(True, False, unchecked, is_strict)
 
 
 def _leaf(reference: Float64Reference, index: int) -> rounding.Reference:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Self
 
-from workbench import _torch
 from workbench.graph.program import Program
 
 _ON_NODE = ContextVar[Callable[[], None]]("on_node", default=lambda: None)
@@ -47,13 +46,12 @@ class Interpreter:
             *names[-1:],
             *(calls[self.program.output].inputs if self.program.output in names else ()),
         }
-        with _torch.transforms_unwound():
-            for name in names:
-                self.evaluate(name)
-                if hook:
-                    hook(self, name)
-                for used in (name, *calls[name].inputs):
-                    if last_use.get(used, name) == name and used not in kept:
-                        self.release(used)
-                tick()
+        for name in names:
+            self.evaluate(name)
+            if hook:
+                hook(self, name)
+            for used in (name, *calls[name].inputs):
+                if last_use.get(used, name) == name and used not in kept:
+                    self.release(used)
+            tick()
         return self

@@ -50,15 +50,19 @@ class Region:
         steps: Mapping[str, NodeRun],
         end: str,
         is_given: Callable[[str], bool] = lambda _: False,
+        is_empty: bool = False,
     ) -> None:
-        self.program, self.steps, self.end = program, steps, end
+        """If `is_empty`, the end itself is given, as when the other region only adds to it."""
+        self.program, self.steps, self.end, self._is_empty = program, steps, end, is_empty
         self.given: dict[Hashable, tuple[str, Any]] = {}  # By identity, with the node that gave it.
         self.stand_ins: set[Hashable] = set()  # Those of them that the region would have computed.
         inside, pending = {end}, [end]
         while pending:
             name = pending.pop()
             if self.is_fixed(name):
-                self._give(name, steps[name].value, program.nodes[name].op in CALLS)
+                self._give(
+                    name, steps[name].value, program.nodes[name].op in CALLS and not is_empty
+                )
                 continue
             for source, value in steps[name].inputs.items():
                 is_call = program.nodes[source].op in CALLS
@@ -78,7 +82,7 @@ class Region:
     def is_fixed(self, name: str) -> bool:
         """Whether a node cannot be computed again, so that its real value stands."""
         node, step = self.program.nodes[name], self.steps[name]
-        if node.op not in CALLS or step.borrowed or step.drew_from is not None:
+        if self._is_empty or node.op not in CALLS or step.borrowed or step.drew_from is not None:
             return True
         return is_collective(node) or any(map(is_batched, tensors_in([step.value, step.inputs])))
 

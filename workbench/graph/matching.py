@@ -9,7 +9,7 @@ from workbench.graph.changes import Side
 from workbench.graph.likeness import alike
 from workbench.graph.lineage import Evidence, Lineage
 from workbench.graph.program import CALLS, Program
-from workbench.graph.structure import match_by_structure
+from workbench.graph.structure import fits, leading_only_to, match_by_structure
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import identity
 
@@ -95,12 +95,7 @@ class _Matcher:
         self._match_interface()
         for new, old in by_value.items():
             self._stand_in(new, old)
-        inner = set(by_value)
-        for name in reversed(first.guessed):
-            users = [user.name for user in self.after.nodes[name].users]
-            if users and inner.issuperset(users):
-                inner.add(name)
-        return self._completed(inner)
+        return self._completed(leading_only_to(self.after, by_value))
 
     def _is_settled(self, name: str) -> bool:
         return bool(self._values_of(name)) or name in self.origins
@@ -110,6 +105,8 @@ class _Matcher:
         match_by_structure(self.before, self.after, known, self.origins, inner, self.pair)
         self._match_by_users()
         self._match_insertions()
+        if inner:
+            self._match_by_inputs(inner)
         counterparts = {name: self._counterparts(name) for name in self.after.nodes}
         counterparts = {name: olds for name, olds in counterparts.items() if olds}
         return Lineage(self.same, counterparts, self._origins(counterparts))
@@ -199,6 +196,25 @@ class _Matcher:
             old = next(iter(olds))
             if len(olds) == 1 and old in self.before.nodes and not self._values_of(new):
                 self.stands_for[new].append(old)
+
+    def _match_by_inputs(self, inner: Collection[str]) -> None:
+        """A node that values could not place stands for the one old node that read the same."""
+        claimed = {old for name in self.after.nodes for old in self._values_of(name)}
+        for name, call in self.after.calls.items():
+            given = list(map(self._values_of, call.inputs))
+            if name in inner or self._values_of(name) or not (given and all(given)):
+                continue
+            readers = {user.name for old in given[0] for user in self.before.nodes[old].users}
+            found = [
+                old
+                for old in readers - claimed
+                if len(inputs := self.before.calls[old].inputs) == len(given)
+                and all(map(operator.contains, given, inputs))
+                and fits(self.before, old, self.after, name)
+            ]
+            if len(found) == 1:
+                self._stand_in(name, found[0])
+                claimed.update(found)
 
     def _values_of(self, name: str) -> list[str]:
         return [*self.stands_for.get(name, ()), *([self.same[name]] if name in self.same else [])]

@@ -27,6 +27,7 @@ def match_by_structure(
     if not any(_operator(after, name) in free for name in after.nodes if name not in known):
         return
     constant = constant_nodes(before)
+    spent = leading_only_to(before, taken) if inner else set()
     anchors: dict[str, frozenset[str]] = {}
 
     def find(name: str) -> str | None:
@@ -38,10 +39,11 @@ def match_by_structure(
             for at, old in enumerate(_below(before, anchors[name], taken, constant, bool(inputs)))
             if _operator(before, old) == _operator(after, name)
         ]
+        latest = max((before.order[a] for a in anchors[name] if a not in constant), default=-1)
         for is_rewired, is_edited, _, old in sorted(ranked):
-            if (is_edited and (is_rewired or not inputs)) or (is_rewired and name in inner):
-                continue
-            if _fits(before, old, after, name):
+            is_elsewhere = name in inner or old in spent or before.order[old] < latest
+            is_doubtful = is_edited or is_elsewhere if is_rewired else is_edited and not inputs
+            if not is_doubtful and fits(before, old, after, name):
                 return old
         return None
 
@@ -58,12 +60,21 @@ def match_by_structure(
             anchors[name] = frozenset([known[name]])
 
 
+def leading_only_to(program: Program, ends: Collection[str]) -> set[str]:
+    """These nodes, and those that are read by none but them."""
+    found = set(ends)
+    for name, node in reversed(program.nodes.items()):
+        if node.users and found.issuperset(user.name for user in node.users):
+            found.add(name)
+    return found
+
+
 def _operator(program: Program, name: str) -> Hashable:
     node = program.nodes[name]
     return node.op, str(node.target)
 
 
-def _fits(before: Program, old: str, after: Program, new: str) -> bool:
+def fits(before: Program, old: str, after: Program, new: str) -> bool:
     values = before.nodes[old].meta.get("val"), after.nodes[new].meta.get("val")
     if values[0] is None or values[1] is None:
         return True

@@ -64,6 +64,8 @@ class Replay:
         self.own_values: dict[str, Any] = {}  # Of nodes that took other numbers afterwards.
         self._matched_old: set[str] = set()
         self._tainted: set[str] = set()
+        # Nodes under another formula that is as small as rounding. Any blur would hide it again.
+        self._faint: set[str] = set()
         self._judged: set[tuple[str, str]] = set()
         self.unchecked: list[Reason] = []
         self._age: dict[str, int] = {}  # How many nodes ago a difference began.
@@ -76,6 +78,8 @@ class Replay:
         sources = [*pair.after.calls[name].inputs, *step.writers]
         inherited = not self._tainted.isdisjoint(sources)
         self._age[name] = max((self._age[s] + 1 for s in sources if s in self._tainted), default=0)
+        if not self._faint.isdisjoint(sources):
+            self._faint.add(name)
         olds = pair.counterparts(name) if step.has_value else []
         if olds and step.wrote and step.value is None:  # Its result is what it wrote.
             if not self._match_writes(name, olds[0]):
@@ -141,19 +145,24 @@ class Replay:
         pair, execution = self._pair, self._execution
         self._judged.add((name, old))
         before = pair.runner.placement.program(pair.before)
-        judgement = judge_rounding(
-            execution.steps[name].value,
-            pair.before_run.steps[old].value,
-            Region(execution.program, execution.steps, name, self.matched.__contains__),
-            Region(before, pair.before_run.steps, old, self._matched_old.__contains__),
-            pair.runner.scenario,
-        )
+        values = execution.steps[name].value, pair.before_run.steps[old].value
+        region = Region(execution.program, execution.steps, name, self.matched.__contains__)
+        is_read = any(self.matched.get(source) == old for source, _ in region.given.values())
+        was = Region(before, pair.before_run.steps, old, self._matched_old.__contains__, is_read)
+        judgement = judge_rounding(*values, region, was, pair.runner.scenario)
         self.unchecked += judgement.unchecked
+        if name in self._faint:
+            return judgement.is_rounding and judgement.is_strict
+        if judgement.changes_formula and judgement.is_strict:
+            pairs = zip(leaves(values[0]), leaves(values[1]), strict=True)
+            if all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs):
+                self._faint.add(name)
         return judgement.is_rounding
 
     def _agree(self, name: str, old: str) -> None:
         self.matched[name] = old
         self._matched_old.add(old)
+        self._faint.discard(name)
 
     def _pin(self, name: str) -> None:
         pair, step = self._pair, self._execution.steps[name]

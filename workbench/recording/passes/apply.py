@@ -196,6 +196,8 @@ def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool
     if isinstance(returned, (GraphModule, ExportedProgram)):
         return returned, modified
     if isinstance(returned, Graph) and isinstance(held, GraphModule):
+        if _torch.call_specs(returned) is None:  # The way to call it belongs to the module.
+            returned.set_codegen(_torch.codegen_of(held.graph))
         _torch.adopt_graph(held, returned)
         return held, modified
     if isinstance(returned, bool) or (form == "graph" and isinstance(returned, int)):
