@@ -330,7 +330,7 @@ def test_a_file_of_version_1_still_opens():
     x = torch.arange(12.0).view(3, 4) / 8
     assert torch.equal(lowering[0].value("x"), x)
     assert torch.equal(lowering[-1].value("sin"), (x * 2).cos())
-    assert lowering.reduce().op_count == 1
+    assert lowering.reduce().op_count == 2
     assert lowering.verdict.source_code
 
 

@@ -9,7 +9,7 @@ from workbench.investigate.repro import folder
 def quick_save():
     """Have `save` try its script in this process. Starting torch afresh takes seconds each time."""
 
-    def run_here(place):
+    def run_here(place, *_):
         found = runpy.run_path(str(place / "repro.py"))["symptom"]()
         return bool(found), found or "not reproduced"
 

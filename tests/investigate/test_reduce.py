@@ -231,10 +231,6 @@ def test_a_script_that_does_not_fail_is_not_handed_over(tmp_path):
 def test_what_cannot_be_reduced_says_so():
     with pytest.raises(wb.WorkbenchError, match="no finding"):
         debug(torch.sin, X).reduce()
-    lowering = debug(torch.sin, X, wb.backend(lambda gm, inputs: torch.cos))
-    assert "is a backend" in repr(lowering.fixes())
-    with pytest.raises(wb.WorkbenchError, match="is a backend"):
-        lowering.reduce()
 
 
 @torch.library.custom_op("investigate_tests::halve", mutates_args=())

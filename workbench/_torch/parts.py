@@ -111,3 +111,25 @@ def attach(module: torch.nn.Module, sort: str, name: str, item: Any) -> None:
     holders.get(sort, module._buffers)[name] = item
     if sort == "volatile":
         module._non_persistent_buffers_set.add(name)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[tuple[str, Any, bool]]:
+    """For each, the method that registers it, and whether it takes the call's keywords."""
+    sorts = {
+        "register_forward_pre_hook": (
+            module._forward_pre_hooks,
+            module._forward_pre_hooks_with_kwargs,
+        ),
+        "register_forward_hook": (module._forward_hooks, module._forward_hooks_with_kwargs),
+    }
+    return [
+        (m, hook, key in named)
+        for m, (hooks, named) in sorts.items()
+        for key, hook in hooks.items()
+    ]
+
+
+def custom_op_functions(operator: Any) -> tuple[Any, Any]:
+    """The kernel and the fake kernel of a `custom_op`. Either may be None."""
+    definition = torch._library.custom_ops.OPDEFS.get(operator.name())
+    return (definition._init_fn, definition._abstract_fn) if definition else (None, None)

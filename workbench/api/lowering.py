@@ -416,7 +416,7 @@ class Lowering:
         With `weights=False` it holds no tensor's data: no weights, inputs or results.
         """
         with self._lock:
-            return saving.write_lowering(self._checked, self._plan, path, weights)
+            return saving.write_lowering(self, path, weights)
 
     def __reduce__(self) -> NoReturn:
         raise WorkbenchError(

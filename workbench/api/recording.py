@@ -85,7 +85,7 @@ class Recording(list[Lowering]):
         from workbench.api.files.loading import in_this_process  # That module makes recordings.
 
         local = map(in_this_process, self)
-        saved = tuple(saving.saved_lowering(each._checked, each._plan) for each in local)
+        saved = tuple(map(saving.saved_lowering, local))
         titles = (*self.titles, *[""] * len(self))[: len(self)]
         return saving.write(SavedFile(saved, titles, self.notes, self.unchecked), path, weights)
 

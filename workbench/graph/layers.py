@@ -4,6 +4,8 @@ from typing import Any, TypeGuard
 
 from torch import nn
 
+from workbench import _torch
+
 _HOMES = (
     *("torch.nn.modules.", "torch.ao.quantization.observer", "torch.ao.quantization.fake_quantize"),
     *("torchao.quantization.pt2e.observer", "torchao.quantization.pt2e.fake_quantize"),
@@ -22,8 +24,7 @@ def is_library_class(kind: object) -> TypeGuard[type[nn.Module]]:
 
 
 def is_library_layer(module: nn.Module) -> bool:
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    return is_library_class(type(module)) and not has_hooks
+    return is_library_class(type(module)) and not _torch.forward_hooks(module)
 
 
 def layer_fields(module: nn.Module) -> dict[str, Any]:

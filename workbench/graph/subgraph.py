@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.fx import Graph, GraphModule, Node
 from workbench.graph.inputs import Inputs
 from workbench.graph.modules import copy_containers, set_attribute
 from workbench.graph.program import CALLS, Program
-from workbench.graph.run import Run
-from workbench.tensors.values import is_plain, leaves, map_tensors, tensors_in
+from workbench.graph.run import Run, Slot
+from workbench.tensors.values import identity, is_plain, leaves, map_tensors, tensors_in
+
+State = Mapping[str, Tensor]  # Attributes by path, in place of a program's own.
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Subgraph:
     sources: tuple[str, ...]  # For each input, the node of the whole graph that it stands for.
     results: tuple[str, ...]  # Likewise for each output.
     recorded: GraphModule | None = None  # What a pass made of these nodes in the whole graph.
+    earlier: tuple[tuple[Any, ...], ...] = ()  # The values of the calls before this one.
 
     @property
     def inputs(self) -> Inputs:
@@ -35,7 +39,8 @@ class Subgraph:
 class SubgraphBuilder:
     """A subgraph under construction. If `flat`, it takes tensors only, as backends require."""
 
-    def __init__(self, program: Program, flat: bool = False) -> None:
+    def __init__(self, program: Program, flat: bool = False, state: State | None = None) -> None:
+        self._state = state or {}
         self.copies: dict[str, Any] = {}  # What stands for each node of `program`.
         self._program, self._flat, self._graph = program, flat, Graph()
         self._given: dict[Node, tuple[str, Any, Any]] = {}
@@ -72,7 +77,8 @@ class SubgraphBuilder:
         self._graph.output(tuple(outputs or (self.copies[name] for name in results)))
         for name in self._originals.values():
             if name in whole.attributes:
-                set_attribute(root, str(whole.nodes[name].target), whole.attributes[name])
+                path = str(whole.nodes[name].target)
+                set_attribute(root, path, self._state.get(path, whole.attributes[name]))
         root.training = not self._flat  # A graph's calls do not read it, and exporters warn.
         program = Program(GraphModule(root, self._graph))
         for new, old in self._originals.items():  # The rules that gave overrides may be gone.
@@ -121,6 +127,19 @@ class Cutter:
         self._kept = self.upstream(ends, program.nodes) if flat else set(program.nodes)
         self.units = self.units_of(self._kept)
 
+    @cached_property
+    def state(self) -> State:
+        """The attributes that earlier calls have changed, as this run found them."""
+        own, results = self.program.tensors, self.run.results
+        found = {p: results[slot].initial for p in own if (slot := Slot("attribute", p)) in results}
+        return {
+            path: tensor
+            for path, tensor in found.items()
+            if tensor is not None
+            and not isinstance(own[path], nn.Parameter)
+            and identity(tensor) != identity(own[path])
+        }
+
     def units_of(self, names: Iterable[str]) -> list[str]:
         """The units that these nodes belong to, in order, less those with nothing to compare."""
         steps = {unit: self.run.steps[unit] for unit in map(self.unit_of.get, names) if unit}
@@ -143,12 +162,13 @@ class Cutter:
         *groups: Collection[str],
         values: Mapping[str, Any] | None = None,
         inputs: Collection[str] = (),
+        state: State | None = None,
     ) -> Subgraph:
         """Groups of units, side by side and unconnected.
 
         `values` replace recorded ones, and `inputs` are taken even if no unit reads them.
         """
-        builder, outputs, results = SubgraphBuilder(self.program, self._flat), [], []
+        builder, outputs, results = SubgraphBuilder(self.program, self._flat, state), [], []
         for group in map(set, groups):
             names = (n for n, unit in self.unit_of.items() if unit in group and n in self._kept)
             members = {name: self.program.nodes[name] for name in names}

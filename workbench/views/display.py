@@ -40,10 +40,6 @@ def show_recording(recording: Any) -> None:
     _show(recording, (lambda: widget_of(recording)) if recording else None)
 
 
-def show(plain: str, static_html: Any, live_widget: Callable[[], Any]) -> None:
-    _show(static_html.__self__, live_widget)
-
-
 def _show(subject: Any, live_widget: "Callable[[], Workbench] | None") -> None:
     """Two outputs: the widget, and a static view that the widget hides once a kernel answers it.
 

@@ -1,5 +1,6 @@
 """The top of a `.wb` file. These fields, and those of the classes they name, are its format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +11,9 @@ from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario, StatefulInputs
 from workbench.graph.program import Program
 from workbench.graph.run import Run
+from workbench.investigate.cost import CostFigures
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.recording.step import Policy, StepSource
+from workbench.recording.step import Invocation, Policy, StepSource
 from workbench.results.reasons import Reason
 
 LIVE = (Runner, RunCache)  # Fields of these types are not saved, and are made again.
@@ -63,6 +65,7 @@ class SavedLowering:
 
     checked: CheckedPipeline
     plan: tuple[SavedEntry, ...]
+    costs: tuple[CostFigures, ...] = ()  # One for each stage.
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,15 @@ class SavedFile:
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+
+
+def harmless(invocation: Invocation) -> Invocation:
+    """With its switches and numbers only. Text may name a program, as Inductor's `cpp.cxx` does."""
+
+    def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+        inner = {key: plain(item) for key, item in options.items() if isinstance(item, Mapping)}
+        return inner | {
+            key: item for key, item in options.items() if type(item) in (bool, int, float)
+        }
+
+    return Invocation(invocation.compiler, plain(invocation.options))

@@ -42,7 +42,7 @@ class LazyRuns:
 
     def _waiting(self, saved: SavedRun, number: int) -> Run:
         run, outline = Run({}, {}), _Outline(saved.outline)
-        run.evict()
+        run.evict(keeps_outline=False)
         run.outline, outline.run, run.restore = outline, run, partial(self._compute, number)
         vars(run).update(crashes=list(saved.crashes))
         del vars(run)["has_jagged"]

@@ -10,7 +10,14 @@ from typing import Any
 
 import torch
 
-from workbench.api.files.layout import LIVE, SavedFile, SavedLowering, SavedPipeline, SavedSource
+from workbench.api.files.layout import (
+    LIVE,
+    SavedFile,
+    SavedLowering,
+    SavedPipeline,
+    SavedSource,
+    harmless,
+)
 from workbench.api.files.lazy_runs import LazyRuns
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
@@ -33,7 +40,7 @@ from workbench.recording.archive.records import Conversion, Reader
 from workbench.recording.archive.targets import DialectOperator, Unavailable
 from workbench.recording.finished import Finished, SavedCode
 from workbench.recording.passes.apply import PassCaller
-from workbench.recording.step import StepSource
+from workbench.recording.step import Invocation, StepSource
 
 _NO_TENSORS = "the file was saved without tensors, so there are shapes and no values"
 _AS_ATEN = (
@@ -61,6 +68,7 @@ def load(
         conversions = {
             Pipeline: Conversion(SavedPipeline, maker.pipeline),
             StepSource: Conversion(SavedSource, _source),
+            Invocation: Conversion(Invocation, harmless),
         }
         reader = Reader(contents, LIVE, conversions)
         maker.absent_devices = reader.tensors.absent_devices
@@ -88,6 +96,8 @@ def _lowering(saved: SavedLowering) -> Lowering:
         raise ValueError("its passes and its stages do not agree")
     lowering = Lowering(saved.checked, [], None)
     lowering._plan = Plan([*entries], done)
+    for stage, figures in zip(lowering, saved.costs, strict=False):
+        stage._cost.figures = figures
     return lowering
 
 

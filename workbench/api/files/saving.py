@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,23 +16,21 @@ from workbench.api.files.layout import (
     SavedPipeline,
     SavedRun,
     SavedSource,
+    harmless,
 )
 from workbench.engine.pipeline import Pipeline
-from workbench.engine.plan import Plan
 from workbench.engine.stage import JudgedStage
 from workbench.execution.conditions import working_conditions
 from workbench.graph.run import Run
-from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.repro.report import versions
 from workbench.recording.archive import container
 from workbench.recording.archive.records import Conversion, Writer
-from workbench.recording.step import StepSource
+from workbench.recording.step import Invocation, StepSource
 from workbench.tensors.values import is_plain, leaves, map_tensors
 from workbench.views.model.listing import pass_source
 
-
-def write_lowering(checked: CheckedPipeline, plan: Plan, path: object, weights: bool) -> Path:
-    return write(SavedFile((saved_lowering(checked, plan),)), path, weights)
+if TYPE_CHECKING:
+    from workbench.api.lowering import Lowering
 
 
 def write(saved: SavedFile, path: object, weights: bool) -> Path:
@@ -41,6 +39,7 @@ def write(saved: SavedFile, path: object, weights: bool) -> Path:
     conversions = {
         Pipeline: Conversion(SavedPipeline, functools.partial(_saved_pipeline, _Outliner())),
         StepSource: Conversion(SavedSource, _saved_source),
+        Invocation: Conversion(Invocation, harmless),
     }
     with working_conditions():
         whole = replace(saved, environment=versions(device))
@@ -48,9 +47,15 @@ def write(saved: SavedFile, path: object, weights: bool) -> Path:
     return target
 
 
-def saved_lowering(checked: CheckedPipeline, plan: Plan) -> SavedLowering:
+def write_lowering(lowering: "Lowering", path: object, weights: bool) -> Path:
+    container.require_writable(path)
+    return write(SavedFile((saved_lowering(lowering),)), path, weights)
+
+
+def saved_lowering(lowering: "Lowering") -> SavedLowering:
+    plan, costs = lowering._plan, tuple(stage._cost.figures for stage in lowering)
     entries = (SavedEntry(e.source, e.enabled, e in plan.done) for e in plan.entries)
-    return SavedLowering(checked, tuple(entries))
+    return SavedLowering(lowering._checked, tuple(entries), costs)
 
 
 def _saved_source(source: StepSource) -> SavedSource:

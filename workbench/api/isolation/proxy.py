@@ -70,7 +70,10 @@ class LoweringProxy(Proxy):
         return self._widget
 
     def _ipython_display_(self) -> None:
-        display.show(repr(self), self._repr_html_, lambda: self.widget)
+        display.show_lowering(self)
+
+    def _follow(self, follower: Callable[[], None]) -> None:
+        self._supervisor.followers.append(follower)
 
 
 @functools.cache

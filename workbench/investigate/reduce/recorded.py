@@ -14,6 +14,7 @@ from workbench.graph.subgraph import Subgraph, SubgraphBuilder
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import StepSource
 from workbench.tensors.storage import Copier
+from workbench.tensors.values import identity
 
 _ORIGIN = "cut_origin"
 
@@ -21,7 +22,9 @@ _ORIGIN = "cut_origin"
 def with_recorded_result(subgraph: Subgraph, changes: Changes) -> Subgraph | None:
     """None if the pass's work on the subgraph reaches outside it."""
     after, lineage = changes.after.program, changes.lineage
-    builder = SubgraphBuilder(after)
+    own, old = subgraph.program.tensors, changes.before.program.tensors
+    kept = (p for p in own if p in after.tensors and identity(after.tensors[p]) == identity(old[p]))
+    builder = SubgraphBuilder(after, state={path: own[path] for path in kept})
     inputs = zip(subgraph.program.placeholders, subgraph.values, subgraph.example, strict=True)
     given = {name: builder.take(subgraph.program.nodes[name], *values) for name, *values in inputs}
     copies = builder.copies = {}  # A name of the old graph may mean another node in the new one.

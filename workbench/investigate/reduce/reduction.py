@@ -12,7 +12,7 @@ from workbench.execution.placement import Placement
 from workbench.graph.changes import Changes, Side
 from workbench.graph.minimise import minimise
 from workbench.graph.program import CALLS
-from workbench.graph.subgraph import Cutter
+from workbench.graph.subgraph import Cutter, Subgraph
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
@@ -28,9 +28,26 @@ _MOST_TRIALS = 600
 class Reduction:
     """The smallest failure that was found, and how it was reached."""
 
-    failure: Failure
-    start: str  # The stage that the graph was cut from.
-    trials: int
+    finding: Finding
+    pipeline: Pipeline  # Up to the finding's stage, on the input that shows it.
+    failure: Failure | None = None  # None where no edit of a graph brings the finding about.
+    start: str = ""  # The stage that the graph was cut from.
+    trials: int = 0
+
+    def obstacle(self) -> WorkbenchError:
+        """Why there is no failure."""
+        index, remedy = self.finding.stage_index, "attach the file of lowering.save(path) instead"
+        if not index:
+            return WorkbenchError(
+                "this finding is of the model itself, which is not at hand", remedy
+            )
+        if not self.pipeline.sources[-1].policy.is_repeatable or self.pipeline.steps[-1].compiler:
+            cause = f"`{self.finding.stage}` cannot be run again: this lowering lacks its code"
+            return WorkbenchError(cause, "reduce the finding in the process that has the pass")
+        return WorkbenchError(
+            f"`{self.finding.stage}` does not fail in the same way when it is run again",
+            f"a pass that keeps state cannot be reduced: {remedy}",
+        )
 
 
 @dataclass(frozen=True)
@@ -42,27 +59,22 @@ class _Origin:
     seeds: frozenset[str]
     passes: tuple[Named, ...]
     replayed: Changes | None = None
+    earlier: tuple[Cutter, ...] = ()  # For each call before the last, if those are needed.
     inputs: Sequence[str] = ()  # Of the graph, to keep even if a subgraph does not read them.
 
 
 def reduce_finding(checked: CheckedPipeline, finding: Finding) -> Reduction:
     pipeline = checked.pipeline
-    if not finding.stage_index:
-        raise WorkbenchError(
-            "this finding lies between the model and its trace, so there is no graph to cut",
-            "report it to PyTorch with the model, or choose another of lowering.findings",
-        )
-    if finding.stage_index >= len(pipeline.graphs.stages):
-        raise WorkbenchError(
-            f"`{finding.stage}` is a backend, and its finding is narrowed to a subgraph already",
-            "see finding.sites and finding.related",
-        )
     placement = pipeline.judge.runner.placement
     if placement.moves and placement.device.type == "meta":
         raise WorkbenchError(
-            "a run on the meta device has no values to put in a repro", "debug on a real device"
+            "a run on the meta device has no values to put in a repro",
+            "debug on a real device, or save with weights",
         )
-    return _Search(pipeline, checked.showing(finding), finding).run()
+    shown = checked.showing(finding)
+    if not finding.stage_index or shown.steps[-1].compiler:
+        return Reduction(finding, shown)
+    return _Search(pipeline, shown, finding).run()
 
 
 class _Search:
@@ -76,28 +88,44 @@ class _Search:
         self._to_home = Placement(example.scenario.device, example.scenario.home)
 
     def run(self) -> Reduction:
-        for origin, regions in self._attempts():
-            for units in regions:
-                for passes in dict.fromkeys([origin.passes[-1:], origin.passes]):
-                    if self._fails(origin, passes, units):
-                        failure = self._trials.on_cpu_if_it_shows(self._minimal(origin, units))
-                        failure = shrunk(failure, self._trials)
-                        return Reduction(failure, origin.stage, self._trials.count)
-        raise WorkbenchError(
-            f"`{self._finding.stage}` does not fail in the same way when it is run again",
-            "a pass that keeps state, or that raised inside a compiler, cannot be reduced: "
-            "attach lowering.to_html(path) to the report instead",
-        )
+        """A failure with the very numbers of the original is preferred to any of its kind."""
+        for is_strict in (True, False) if self._trials.knows_numbers else (False,):
+            self._trials.is_strict = is_strict
+            for origin, regions in self._attempts():
+                for units in regions:
+                    for passes in dict.fromkeys([origin.passes[-1:], origin.passes]):
+                        if self._fails(origin, passes, units):
+                            return self._finished(self._minimal(origin, units), origin.stage)
+        return self._unreduced()
+
+    def _finished(self, failure: Failure, start: str) -> Reduction:
+        self._trials.is_strict = False  # Other sizes and devices give other numbers.
+        failure = shrunk(self._trials.on_cpu_if_it_shows(failure), self._trials)
+        return Reduction(self._finding, self._shown, failure, start, self._trials.count)
+
+    def _unreduced(self) -> Reduction:
+        """A recorded edit that cannot be cut up still holds for its whole graph."""
+        shown, failure = self._shown, None
+        before, values = shown.stages[-2], shown.scenario.inputs.values
+        if not shown.sources[-1].policy.is_repeatable and shown.steps[-1].gave_graph:
+            subgraph = Subgraph(
+                before.program, values, values, tuple(before.program.placeholders), ()
+            )
+            failure = self._trials.failure(subgraph, shown.named[-1:])
+        return Reduction(self._finding, shown, failure, before.name, self._trials.count)
 
     def _attempts(self) -> Iterator[tuple[_Origin, Iterable[list[str]]]]:
         """Small regions that the passes fail on, then the recorded edit, then large regions."""
         origins = self._origins()
         for origin in origins:
-            regions = _regions(origin.cutter, origin.seeds)
+            regions = regions_around(origin.cutter, origin.seeds)
             limited = origin.replayed is None
             yield origin, takewhile(lambda u: len(u) <= _NEARBY, regions) if limited else regions
         for origin in reversed([origin for origin in origins if origin.replayed is None]):
-            yield origin, (u for u in _regions(origin.cutter, origin.seeds) if len(u) > _NEARBY)
+            yield (
+                origin,
+                (u for u in regions_around(origin.cutter, origin.seeds) if len(u) > _NEARBY),
+            )
 
     def _origins(self) -> list[_Origin]:
         shown, index, finding = self._shown, self._index, self._finding
@@ -118,7 +146,15 @@ class _Search:
         if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
             stage, inputs = stages[index - 1].name, cutter.program.placeholders
             called.append(_Origin(stage, cutter, places[-1][2], guilty, inputs=inputs))
-        return replayed if not guilty[0][1].policy.is_repeatable else called + replayed
+        origins = replayed if not guilty[0][1].policy.is_repeatable else called + replayed
+        return origins + list(filter(None, map(self._with_earlier_calls, origins)))
+
+    def _with_earlier_calls(self, origin: _Origin) -> _Origin | None:
+        """State that a pass adds or bakes in goes wrong only over several calls."""
+        program, runners = origin.cutter.program, self._shown.judge.runner.earlier()
+        if not runners or all(step.program is not program for step in self._shown.steps):
+            return None
+        return replace(origin, earlier=tuple(Cutter(program, r.run(program)) for r in runners))
 
     def _traced_origin(self, seeds: frozenset[str]) -> _Origin | None:
         """The graph that the user's passes start from, on which a failure may need several."""
@@ -138,9 +174,11 @@ class _Search:
     def _fails(self, origin: _Origin, passes: Sequence[Named], units: Sequence[str]) -> bool:
         if self._failures and self._trials.count >= _MOST_TRIALS:
             return False
-        subgraph = origin.cutter.cut(units, inputs=origin.inputs)
-        values, example = self._to_home.value((subgraph.values, subgraph.example))
-        subgraph = replace(subgraph, values=values, example=example)
+        home, first = self._to_home.value, (*origin.earlier, origin.cutter)[0]
+        subgraph = origin.cutter.cut(units, inputs=origin.inputs, state=home(first.state))
+        earlier = tuple(c.cut(units, inputs=origin.inputs).values for c in origin.earlier)
+        values, example, earlier = home((subgraph.values, subgraph.example, earlier))
+        subgraph = replace(subgraph, values=values, example=example, earlier=earlier)
         ready = with_recorded_result(subgraph, origin.replayed) if origin.replayed else subgraph
         if failure := ready and self._trials.failure(ready, passes):
             self._failures.append(failure)
@@ -161,7 +199,7 @@ def _cutter(side: Side, example: Side) -> Cutter | None:
     return Cutter(side.program, side.run, example.run) if side.run else None
 
 
-def _regions(cutter: Cutter, seeds: Iterable[str]) -> Iterator[list[str]]:
+def regions_around(cutter: Cutter, seeds: Iterable[str]) -> Iterator[list[str]]:
     """The units of the seeds, then ever more of their surroundings, and last the whole graph."""
     nodes = cutter.program.nodes
     reached = {name for name in seeds if name in nodes and name != cutter.program.output}

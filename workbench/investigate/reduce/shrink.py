@@ -63,8 +63,10 @@ def _is_loose(tensor: Tensor) -> bool:
 
 def _can_shrink(failure: Failure) -> bool:
     subgraph, tensors = failure.subgraph, _tensors(failure.subgraph)
-    if not all(isinstance(value, Tensor) for value in subgraph.values) or not all(
-        map(is_plain, tensors)
+    if (
+        subgraph.earlier
+        or not all(isinstance(value, Tensor) for value in subgraph.values)
+        or not all(map(is_plain, tensors))
     ):
         return False
     calls_modules = any(

@@ -1,9 +1,10 @@
 """Whether a subgraph, put through some passes, fails in the way that the whole graph did."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from workbench import _torch
 from workbench.checks.raised import shown_frames
@@ -16,6 +17,8 @@ from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.reduce.recorded import replaying
 from workbench.recording.step import Eager, Policy, Step
 from workbench.results.finding import Finding
+from workbench.tensors.comparison import has_data
+from workbench.tensors.values import is_plain
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Failure:
     passes: tuple[Named, ...]  # The user's, also where `subgraph.recorded` stands in for the last.
     pipeline: Pipeline
     finding: Finding
+
+    @property
+    def calls_its_passes(self) -> bool:
+        return self.subgraph.recorded is None and self.passes[-1][1].policy.is_repeatable
 
 
 class Trials:
@@ -38,7 +45,14 @@ class Trials:
         self._runner, self._tolerance = pipeline.judge.runner, pipeline.judge.tolerance
         self._finding = finding
         self._signs = _signs(finding, pipeline)
+        self._known = {(f.stage, f.kind) for f in CheckedPipeline(pipeline).findings}
+        self._numbers = _numbers_at(finding, pipeline)
+        self.is_strict = False  # Whether the faulty node must also give the numbers that it gave.
         self.count = 0
+
+    @property
+    def knows_numbers(self) -> bool:
+        return self._numbers is not None
 
     def failure(self, subgraph: Subgraph, passes: Sequence[Named]) -> Failure | None:
         self.count += 1
@@ -57,10 +71,26 @@ class Trials:
             checked = CheckedPipeline(pipeline, gradients=GradientChecks()).completed()
         elif self._finding.kind != "pass_raised" and self._finding.node is None:
             checked = CheckedPipeline(pipeline.confirmed())
+        # An earlier pass that fails only now, as calibration does on other inputs, skips its work.
+        if any(
+            f.stage != guilty and f.raised and (f.stage, f.kind) not in self._known
+            for f in checked.findings
+        ):
+            return None
         for finding in checked.findings:
-            if finding.stage == guilty and _signs(finding, pipeline) & self._signs:
+            is_alike = finding.stage == guilty and _signs(finding, pipeline) & self._signs
+            if is_alike and self._keeps_numbers(finding, pipeline):
                 return Failure(subgraph, tuple(passes), pipeline, finding)
         return None
+
+    def _keeps_numbers(self, finding: Finding, pipeline: Pipeline) -> bool:
+        """Without an earlier pass or a neighbour, the same node may go wrong for another reason."""
+        if not self.is_strict or self._numbers is None:
+            return True
+        found, (old, new) = _numbers_at(finding, pipeline), self._numbers
+        if found is None or found[1].shape != new.shape:
+            return False
+        return max(_apart(found[0], old), _apart(found[1], new)) <= _apart(new, old) / 2
 
     def on_cpu_if_it_shows(self, failure: Failure) -> Failure:
         """Whoever gets a repro may have no GPU. Later trials stay where this one ends."""
@@ -74,13 +104,37 @@ class Trials:
         return failure
 
     def _start(self, subgraph: Subgraph) -> Pipeline | None:
-        calls = (subgraph.inputs,) * len(self._runner.scenario.calls)
+        calls = tuple(
+            replace(subgraph.inputs, values=v) for v in (*subgraph.earlier, subgraph.values)
+        )
         runner = self._runner.but(calls=calls, is_example=True, rehearses=True)
         run = runner.run(subgraph.program)
         step = Step("trace", subgraph.program, policy=Policy(is_builtin=True))
         return (
             None if run.crashes else Pipeline.start(step, runner, Eager(), self._tolerance, run=run)
         )
+
+
+def _numbers_at(finding: Finding, pipeline: Pipeline) -> tuple[Tensor, Tensor] | None:
+    """What the faulty node gave before the pass, and after. None where that says nothing."""
+    index, name = finding.stage_index, finding.node or ""
+    before, after = pipeline.stages[index - 1 : index + 1]
+    if finding.kind != "values" or not (before.run and after.run and name in after.run.steps):
+        return None
+    old, step = pipeline.pair(index - 1, index).old_value(name), after.run.steps[name]
+    both = old, step.value
+    if step.drew_from or not all(
+        isinstance(t, Tensor) and is_plain(t) and has_data(t) for t in both
+    ):
+        return None
+    return both if old.shape == step.value.shape and _apart(*both) else None
+
+
+def _apart(a: Tensor, b: Tensor) -> float:
+    a, b = (
+        t.detach().cpu().to(torch.complex128 if t.is_complex() else torch.float64) for t in (a, b)
+    )
+    return (a - b).abs().nan_to_num(0, 0, 0).norm().item()
 
 
 def _signs(finding: Finding, pipeline: Pipeline) -> set[Hashable]:

@@ -1,12 +1,17 @@
 """Writing a repro's files. They are handed over once they have failed in a scratch folder."""
 
+import contextlib
 import os
+import pickle
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,12 +19,13 @@ import torch
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.randomness import seeded
 from workbench.investigate.reduce.reduction import Reduction
-from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import regression
+from workbench.investigate.repro.compiler_case import CompilerCase
+from workbench.investigate.repro.compiler_script import compiler_scripts
 from workbench.investigate.repro.python_source import NoSource, PythonSource
 from workbench.investigate.repro.report import write_report
-from workbench.investigate.repro.script import REPRODUCED, Script, write_script
-from workbench.results.finding import Finding
+from workbench.investigate.repro.script import REPRODUCED, Saveable, Script, write_script
+from workbench.tensors.values import map_tensors
 
 FILES = ("repro.py", "tensors.pt", "test_repro.py", "README.md")
 _PATIENCE = 600  # Seconds.
@@ -40,12 +46,15 @@ def require_room(folder: object, overwrite: bool = False) -> Path:
     return target
 
 
-def save(reduction: Reduction, original: Finding, graphs: str, target: Path) -> None:
+def save(reduction: Reduction, case: CompilerCase | None, graphs: str, target: Path) -> str:
+    """Returns a sentence on what the test runs."""
     with tempfile.TemporaryDirectory() as temporary:
-        scratch = Path(temporary)
-        script, output = _failing_script(reduction.failure, original, scratch)
-        about_test = _failing_test(reduction.failure, original, script, scratch)
-        report = write_report(reduction, original, graphs, output, about_test)
+        scratch, draft = Path(temporary), _Draft(reduction, case, Path(temporary), target.resolve())
+        script, output = draft.failing_script()
+        about_test = draft.failing_test(script)
+        report = write_report(
+            reduction, case if script.options is not None else None, graphs, output, about_test
+        )
         _write(scratch / "README.md", report)
         try:
             target.mkdir(parents=True, exist_ok=True)
@@ -56,49 +65,105 @@ def save(reduction: Reduction, original: Finding, graphs: str, target: Path) -> 
             raise WorkbenchError(
                 f"cannot write to {target}: {error.strerror}", "name a folder that you can write to"
             ) from error
+    return about_test
 
 
 def _write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def _failing_script(failure: Failure, original: Finding, folder: Path) -> tuple[Script, str]:
-    """The user's code is copied in if that works, so that the script needs torch alone."""
-    problem, tried = "", set()
-    for imports_first in (False, True):
-        try:
-            script = write_script(
-                failure, original.probe.calls if original.probe else 1, imports_first
+class _Draft:
+    """The files of a repro in a scratch folder, written anew until they fail."""
+
+    def __init__(
+        self, reduction: Reduction, case: CompilerCase | None, scratch: Path, target: Path
+    ) -> None:
+        self._failure, self._finding, self._case = reduction.failure, reduction.finding, case
+        self._scenario, self._scratch = reduction.pipeline.scenario, scratch
+        self._constants: list[torch.Tensor] = []
+        self._source = partial(PythonSource, target, self._constants)
+
+    def _scripts(self) -> Iterator[Callable[[], Script]]:
+        """The user's code is copied in if that works, so that the script needs none of it."""
+        if self._case:
+            yield from compiler_scripts(self._case, self._finding, self._scenario, self._source)
+        for imports_first in (False, True) if self._failure else ():
+            yield partial(write_script, self._failure, self._source, imports_first)
+
+    def failing_script(self) -> tuple[Script, str]:
+        problems, tried = [], set()
+        for write in self._scripts():
+            self._constants.clear()
+            try:
+                script = write()
+            except (NoSource, RecursionError) as error:
+                problems.append(f"no code can be written for {error}")
+                continue
+            if script.text in tried:
+                continue
+            tried.add(script.text)
+            _write(self._scratch / "repro.py", script.text)
+            self._write_tensors(script)
+            is_fatal = bool(self._finding.raised and self._finding.raised.is_fatal)
+            fails, output = _run_afresh(self._scratch, script.source.roots, is_fatal)
+            if fails:
+                return script, output
+            problems.append(
+                f"in a fresh process, the script ends with: {output.splitlines()[-1]:.200}"
             )
-        except (NoSource, RecursionError) as error:
-            problem = f"no code can be written for {error}"
-            continue
-        if script.text in tried:
-            continue
-        tried.add(script.text)
-        _write(folder / "repro.py", script.text)
+        why = "; ".join(dict.fromkeys(problems)) or "the model is not at hand"
+        raise WorkbenchError(
+            f"the repro was not saved: {why}",
+            "define the pass and any custom operator in a module that can be imported; meanwhile, "
+            "repro.before, repro.graph_module and repro.args hold the reduced case",
+        )
+
+    def _write_tensors(self, script: Script) -> None:
+        tensors = map_tensors(Saveable(), script.tensors | {"constants": self._constants})
         try:
-            torch.save(script.tensors, folder / "tensors.pt")
-        except Exception as error:
-            problem = f"its tensors cannot be saved ({summarize(error, 160)})"
-            break
-        fails, output = _run_afresh(folder)
-        if fails:
-            return script, output
-        problem = f"in a fresh process, the script ends with: {output.splitlines()[-1]:.200}"
-    raise WorkbenchError(
-        f"the repro was not saved: {problem}",
-        "define the pass and any custom operator in a module that can be imported; meanwhile, "
-        "repro.before, repro.graph_module and repro.args hold the reduced case",
-    )
+            torch.save(tensors, self._scratch / "tensors.pt")
+        except (RuntimeError, TypeError, AttributeError, pickle.PickleError) as error:
+            raise WorkbenchError(
+                f"the repro was not saved: its tensors cannot be ({summarize(error, 160)})",
+                "repro.before, repro.graph_module and repro.args hold the reduced case",
+            ) from error
+
+    def failing_test(self, script: Script) -> str:
+        """Write the best test that does fail, and say what it runs."""
+        path, failure = self._scratch / "test_repro.py", self._failure
+        source = self._source(regression.RESERVED, True, is_script=False)
+        with contextlib.suppress(NoSource, RecursionError):
+            if script.options is not None:  # The script has just failed with equal options.
+                _write(path, regression.compiler_test(script, source))
+                self._write_tensors(script)
+                own = " with a copy of your code" * source.copies_code
+                return f"It calls the compiler{own or ' with your own code' * bool(source.roots)}."
+            if failure and failure.calls_its_passes:
+                _write(path, regression.live_test(failure, self._finding, script, source))
+                self._write_tensors(script)
+                if _fails_with(path, f"[{self._finding.kind}]"):
+                    copied = "a copy of the pass" if source.copies_code else "the pass itself"
+                    return f"It runs {copied}, and needs aten-workbench."
+        if script.options is not None:
+            _write(path, regression.frozen_test("Fails until the compiler is fixed."))
+            return (
+                "It calls the compiler as `repro.py` does, with the copies of your code in there."
+            )
+        summary = "Fails until `After` in repro.py is fixed. It does not call the pass itself."
+        _write(path, regression.frozen_test(summary))
+        return (
+            "It runs the graphs in `repro.py`, as the pass could not be made to fail from a file."
+        )
 
 
-def _run_afresh(folder: Path) -> tuple[bool, str]:
+def _run_afresh(folder: Path, roots: Iterable[Path], is_fatal: bool) -> tuple[bool, str]:
+    """The script finds `roots` by itself only once it is in its place."""
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *map(str, roots)]))
     try:
         done = subprocess.run(
             [sys.executable, "repro.py"],
             cwd=folder,
-            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            env=os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONPATH": search_path},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -107,25 +172,11 @@ def _run_afresh(folder: Path) -> tuple[bool, str]:
         )
     except subprocess.TimeoutExpired:
         return False, f"no answer in {_PATIENCE} s"
+    if is_fatal and done.returncode < 0:
+        return True, f"killed by {signal.Signals(-done.returncode).name}"
     fails = done.returncode == 1 and REPRODUCED in done.stdout
     output = done.stdout if fails or not done.returncode else done.stderr
     return fails, output.strip() or f"exit status {done.returncode}"
-
-
-def _failing_test(failure: Failure, original: Finding, script: Script, folder: Path) -> str:
-    """Write the best test that does fail, and say what it runs."""
-    path = folder / "test_repro.py"
-    source = PythonSource({"wb", "runpy", regression.TEST_FUNCTION}, imports_first=True)
-    try:
-        if failure.subgraph.recorded is None:
-            _write(path, regression.live_test(failure, original, script, source))
-            if _fails_with(path, f"[{original.kind}]"):
-                copied = "a copy of the pass" if source.copies_code else "the pass itself"
-                return f"It runs {copied}, and needs aten-workbench."
-    except NoSource:
-        pass
-    _write(path, regression.frozen_test())
-    return "It runs the graphs in `repro.py`, as the pass could not be made to fail from a file."
 
 
 def _fails_with(path: Path, words: str) -> bool:

@@ -1,9 +1,11 @@
 """A graph as the source of a plain `nn.Module`."""
 
+import ast
 import keyword
 import operator
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.fx import Node
 from workbench.graph.overrides import Override
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.investigate.repro.python_source import NoSource, PythonSource, Verbatim
+from workbench.investigate.repro.python_source import PythonSource, Verbatim
 from workbench.tensors.values import is_plain, show_value
 
 _TAKEN = ("aten", "torch", "self", "operator")
@@ -40,6 +42,20 @@ def _assignment(path: str, value: str) -> str:
     if _is_name(name):
         return f"{_reference(path)} = {value}"
     return f"setattr({_reference(owner)}, {name!r}, {value})"
+
+
+def _is_built_by_its_repr(module: nn.Module) -> bool:
+    """Whether it is a layer of `torch.nn` that prints as a call on literals."""
+    name = type(module).__name__
+    if getattr(nn, name, None) is not type(module) or any(module.children()):
+        return False
+    try:
+        call: Any = ast.parse(repr(module), mode="eval").body
+        for argument in (*call.args, *(named.value for named in call.keywords)):
+            ast.literal_eval(argument)
+    except (SyntaxError, ValueError, AttributeError):
+        return False
+    return getattr(call.func, "id", None) == name and ast.unparse(call) == repr(module)
 
 
 class GraphSource:
@@ -93,8 +109,9 @@ class GraphSource:
             self._write(kind, program.bodies[path], f"{key}.")
             return _assignment(path, f"{kind}(weights)")
         if isinstance(value, nn.Module):
-            if getattr(nn, type(value).__name__, None) is not type(value) or any(value.children()):
-                raise NoSource(f"the {type(value).__name__} at `{path}`")
+            if not _is_built_by_its_repr(value):  # An observer changes as it runs, so it is copied.
+                copy, made = map(self._source.expression, (deepcopy, value))
+                return _assignment(path, f"{copy}({made})")
             self.weights[key] = dict(value.state_dict())
             built = _assignment(path, f"torch.nn.{value!r}.train({value.training})")
             return f"{built}\n{_reference(path)}.load_state_dict(weights[{key!r}], assign=True)"

@@ -12,18 +12,18 @@ def load_tensors() -> dict[str, Any]:
     return torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)
 
 
-def run_graph(graph: Any, calls: int = 1) -> SimpleNamespace:
-    module = graph(load_tensors()[graph.__name__])
-    for _ in range(calls):
-        args = load_tensors()["args"]
+def run_graph(graph: Any) -> SimpleNamespace:
+    tensors = load_tensors()
+    module = graph(tensors[graph.__name__])
+    for args in [*tensors["earlier"], tensors["args"]]:
         torch.manual_seed(20_240_229)
         with torch.no_grad():
             outputs = module(*args)
     return SimpleNamespace(module=module, args=args, outputs=outputs)
 
 
-def paired_outputs(before: Any, after: Any, calls: int) -> list[tuple[str, Any, Any]]:
-    olds, news = run_graph(before, calls).outputs, run_graph(after, calls).outputs
+def paired_outputs(before: Any, after: Any) -> list[tuple[str, Any, Any]]:
+    olds, news = run_graph(before).outputs, run_graph(after).outputs
     pairs = enumerate(zip(olds, news, strict=True))
     return [(f"output {i}", torch.as_tensor(old), torch.as_tensor(new)) for i, (old, new) in pairs]
 
@@ -43,10 +43,10 @@ def gap_between(old: Any, new: Any, tolerance: float) -> str | None:
     return f"differs in {int(wrong.sum())} of {wrong.numel()} elements: {example}"
 
 
-def check_crash(before: Any, after: Any, error: str, calls: int = 1) -> str | None:
-    run_graph(before, calls)
+def check_crash(before: Any, after: Any, error: str) -> str | None:
+    run_graph(before)
     try:
-        run_graph(after, calls)
+        run_graph(after)
     except Exception as raised:
         if type(raised).__name__ != error:
             raise
@@ -63,38 +63,38 @@ def check_malformed(before: Any, after: Any) -> str | None:
     return "the graph returns nothing" if outputs is None else None
 
 
-def check_shape(before: Any, after: Any, calls: int = 1) -> str | None:
+def check_shape(before: Any, after: Any) -> str | None:
     old, new = (
-        [tuple(getattr(output, "shape", ())) for output in run_graph(graph, calls).outputs]
+        [tuple(getattr(output, "shape", ())) for output in run_graph(graph).outputs]
         for graph in (before, after)
     )
     return f"the outputs have shapes {new}; they had {old}" if new != old else None
 
 
-def check_dtype(before: Any, after: Any, calls: int = 1) -> str | None:
-    for label, old, new in paired_outputs(before, after, calls):
+def check_dtype(before: Any, after: Any) -> str | None:
+    for label, old, new in paired_outputs(before, after):
         if new.dtype != old.dtype:
             return f"{label} has dtype {new.dtype}; it had {old.dtype}"
     return None
 
 
-def check_nonfinite(before: Any, after: Any, calls: int = 1) -> str | None:
-    for label, old, new in paired_outputs(before, after, calls):
+def check_nonfinite(before: Any, after: Any) -> str | None:
+    for label, old, new in paired_outputs(before, after):
         odd = ~(old.isfinite() & new.isfinite())
         if found := gap_between(old[odd], new[odd], 0):
             return f"where it is or was not finite, {label} {found}"
     return None
 
 
-def check_values(before: Any, after: Any, tolerance: float, calls: int = 1) -> str | None:
-    for label, old, new in paired_outputs(before, after, calls):
+def check_values(before: Any, after: Any, tolerance: float) -> str | None:
+    for label, old, new in paired_outputs(before, after):
         if found := gap_between(old, new, tolerance):
             return f"{label} {found}"
     return None
 
 
-def check_layout(before: Any, after: Any, calls: int = 1) -> str | None:
-    for label, old, new in paired_outputs(before, after, calls):
+def check_layout(before: Any, after: Any) -> str | None:
+    for label, old, new in paired_outputs(before, after):
         if new.device != old.device:
             return f"{label} is on {new.device}; it was on {old.device}"
         if any(
@@ -104,9 +104,9 @@ def check_layout(before: Any, after: Any, calls: int = 1) -> str | None:
     return None
 
 
-def check_aliasing(before: Any, after: Any, calls: int = 1) -> str | None:
+def check_aliasing(before: Any, after: Any) -> str | None:
     def sharing(graph: Any) -> set[str]:
-        run = run_graph(graph, calls)
+        run = run_graph(graph)
         holders = [(f"input {i}", arg) for i, arg in enumerate(run.args)]
         holders += [("a weight", weight) for weight in run.module.state_dict().values()]
         holders += [(f"output {i}", output) for i, output in enumerate(run.outputs)]
@@ -125,9 +125,9 @@ def check_aliasing(before: Any, after: Any, calls: int = 1) -> str | None:
     return "; ".join(sorted(changes)) or None
 
 
-def check_mutation(before: Any, after: Any, tolerance: float, calls: int = 1) -> str | None:
+def check_mutation(before: Any, after: Any, tolerance: float) -> str | None:
     def written(graph: Any) -> dict[str, tuple[Any, Any]]:
-        run, fresh = run_graph(graph, calls), load_tensors()
+        run, fresh = run_graph(graph), load_tensors()
         state = {
             f"input {i}": pair for i, pair in enumerate(zip(fresh["args"], run.args, strict=True))
         }

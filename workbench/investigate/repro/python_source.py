@@ -1,21 +1,37 @@
 """Python source for live objects: literals, operators, and the user's own functions."""
 
 import ast
+import copyreg
 import functools
 import inspect
 import math
 import sys
 import sysconfig
 import textwrap
-from itertools import groupby
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
+from itertools import chain, groupby
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench.graph.dispatch import kernels_of
+from workbench.graph.layers import layer_fields
+from workbench.graph.places import is_user_file
+from workbench.investigate.repro.definitions import (
+    functions_in,
+    global_names,
+    text_of,
+    without_decorators,
+)
+from workbench.investigate.repro.search_path import path_statements
+from workbench.recording.archive.graphs import UnavailableModule
+from workbench.recording.archive.targets import Unavailable
 from workbench.recording.passes.conventions import Lossy
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -29,6 +45,10 @@ _BY_REPR = (
     torch.dtype,
     torch.layout,
     torch.memory_format,
+    torch.qscheme,
+)
+_LOAD_CONSTANTS = (
+    'CONSTANTS = torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)["constants"]'
 )
 
 
@@ -42,22 +62,31 @@ class PythonSource:
     A function of the user's is copied in, or with `imports_first` imported where that is possible.
     """
 
-    def __init__(self, reserved: set[str], imports_first: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        constants: list[torch.Tensor],
+        reserved: Collection[str],
+        imports_first: bool = False,
+        is_script: bool = True,
+    ) -> None:
+        """`folder` is where the code will lie. `constants` collects tensors, for `tensors.pt`."""
+        self._folder, self._constants, self._is_script = folder, constants, is_script
         self._imports_first = imports_first
         self._at_hand = {"torch", "torch.fx", *reserved}
-        self._bound: dict[str, Any] = dict.fromkeys(reserved, NoSource)
+        self._bound: dict[str, Any] = dict.fromkeys([*reserved, "CONSTANTS"], NoSource)
         self._bound |= {"torch": torch, "aten": torch.ops.aten, "sys": sys, "Path": Path}
         self._names: dict[int, tuple[Any, str]] = {}
-        self._folders: dict[str, None] = {}
         self._imports: dict[str, None] = {}
         self._registered: set[Any] = set()
         self._definitions: list[str] = []
+        self.roots: dict[Path, None] = {}  # The folders that hold the user's imported modules.
         self.copies_code = False
 
     @property
     def statements(self) -> str:
-        paths = [f"sys.path.insert(0, {folder!r})" for folder in self._folders]
-        blocks = ["\n".join([*paths, *self._imports])]
+        ways = (path_statements(root, self._folder, self._is_script) for root in self.roots)
+        blocks = ["\n".join([*chain(*ways), *self._imports])]
         for is_line, group in groupby(self._definitions, lambda text: "\n" not in text):
             blocks.append(("\n" if is_line else "\n\n\n").join(group))
         return "\n\n\n".join(filter(None, blocks))
@@ -87,6 +116,8 @@ class PythonSource:
             items = (f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
             return f"{{{', '.join(items)}}}"
         listing = ", ".join(map(self.expression, value))
+        if hasattr(value, "_fields") and type(value).__module__ != "torch.return_types":
+            return f"{self.expression(type(value))}({listing})"
         if isinstance(value, tuple):
             return f"({listing}{',' * (len(value) == 1)})"
         return f"[{listing}]" if isinstance(value, list) else f"{type(value).__name__}([{listing}])"
@@ -111,11 +142,10 @@ class PythonSource:
     def _register(self, operator: Any) -> None:
         """Copy the definition of a `custom_op`, or import the modules that register an operator."""
         modules = list(sys.modules.values())
-        values = (v for module in modules for v in list(getattr(module, "__dict__", {}).values()))
-        for value in values if not self._imports_first else ():
-            if type(value) is torch.library.CustomOpDef and _torch.operator_of(value) is operator:
-                self._copied(vars(value)["_init_fn"])
-                return
+        kernel, fake = _torch.custom_op_functions(operator)
+        if kernel and not self._imports_first and is_user_file(kernel.__code__.co_filename):
+            self._copy_operator(operator, kernel, fake)
+            return
         kernels = kernels_of(operator) if _torch.is_dispatched(operator) else []
         files = {kernel.place.rpartition(":")[0] for kernel in kernels}
         for module in modules:
@@ -123,6 +153,20 @@ class PythonSource:
             is_named_so = getattr(module, "__dict__", {}).get("__name__") == operator.namespace
             if is_named_so or (file in files and not module.__name__.startswith("torch.")):
                 self._module(module.__name__)
+
+    def _copy_operator(self, operator: Any, kernel: FunctionType, fake: Any) -> None:
+        """Defining it again would break it in a process that has it, as that of a test does."""
+        is_written_out = type(fake) is FunctionType and is_user_file(fake.__code__.co_filename)
+        name = fake and (self._copied(fake, False) if is_written_out else self.expression(fake))
+        own = self._copied(kernel)
+        lines = [self._definitions.pop(), *[f"{own}.register_fake({name})"] * bool(name)]
+        if f"custom_op({operator.name()!r}" not in lines[0].replace('"', "'"):
+            raise NoSource(f"{operator}, whose definition is not one decorated function")
+        self._bound[own], packet = operator, operator.overloadpacket
+        self._definitions.append(
+            f"if hasattr(torch.ops.{operator.namespace}, {packet.__name__!r}):\n"
+            f"    {own} = torch.ops.{packet}\nelse:\n" + textwrap.indent("\n".join(lines), "    ")
+        )
 
     def _object(self, value: Any) -> str:
         if isinstance(value, ModuleType):
@@ -134,6 +178,14 @@ class PythonSource:
         if isinstance(value, Lossy):  # By its public name, which every release has.
             given = [self.expression(item) for item in (value.passes, value.min_snr)]
             return f"{self._module('workbench')}.lossy({', '.join(given)})"
+        if isinstance(value, Constructed):
+            return f"{self.expression(value.kind)}()"
+        if isinstance(value, Unavailable | UnavailableModule | GraphModule):
+            raise NoSource(f"`{getattr(value, '__name__', type(value).__name__)}`")
+        if isinstance(value, SimpleNamespace):
+            return f"{self._module('types')}.SimpleNamespace(**{self.expression(vars(value))})"
+        if isinstance(value, Enum):
+            return f"{self.expression(type(value))}({self.expression(value.value)})"
         if inspect.ismethod(value):
             return f"{self.expression(value.__self__)}.{value.__name__}"
         if id(value) in self._names:
@@ -146,9 +198,9 @@ class PythonSource:
         file = getattr(sys.modules.get(name), "__file__", None)
         if name == "__main__":
             raise NoSource("something of `__main__`")
-        if file and not file.startswith(_LIBRARIES):
+        if file and not file.startswith(_LIBRARIES) and name.split(".")[0] != "workbench":
             depth = name.count(".") + (Path(file).stem == "__init__")
-            self._folders[str(Path(file).resolve().parents[depth])] = None
+            self.roots[Path(file).resolve().parents[depth]] = None
         if name not in self._at_hand:
             self._imports[f"import {name}"] = None
         return name
@@ -168,15 +220,23 @@ class PythonSource:
         scope = getattr(value, "__globals__", {})
         file = Path(scope.get("__file__") or "")
         was_run = home not in sys.modules and file.is_file()  # By its path, as with runpy.
-        if self._imports_first and was_run and scope.get(name) is value:
-            return f"{self._module('runpy')}.run_path({str(file.resolve())!r})[{name!r}]"
+        if (
+            self._imports_first
+            and was_run
+            and scope.get(name) is value
+            and file.stem.isidentifier()
+        ):
+            self.roots[file.resolve().parent] = self._imports[f"import {file.stem}"] = None
+            return f"{file.stem}.{name}"
         return None
 
-    def _copied(self, value: Any) -> str:
+    def _copied(self, value: Any, decorated: bool = True) -> str:
         definition = inspect.unwrap(value)
-        text = _text_of(definition)
+        if (text := text_of(definition)) is None:
+            raise NoSource(f"`{definition.__name__}`, whose source is not at hand")
+        text = text if decorated else without_decorators(text)
         is_lambda = definition.__name__ == "<lambda>"
-        functions = [f for f in (definition, *vars(definition).values()) if type(f) is FunctionType]
+        functions = functions_in(definition)
         scope = functions[0].__globals__ if functions else vars(sys.modules[value.__module__])
         cells = {
             name: cell.cell_contents
@@ -191,7 +251,7 @@ class PythonSource:
         is_nested = bool(cells) or is_lambda or self._bound.get(own, value) is not value
         name = self._fresh_name(value, own or "function") if is_nested else own
         self._bound[name], self._names[id(value)] = value, (value, name)
-        for used in _global_names(text):
+        for used in global_names(text):
             if used in scope and used not in cells and used != own:
                 self._bind(used, scope[used])
         if (
@@ -218,22 +278,88 @@ class PythonSource:
 
     def _bind(self, name: str, value: Any) -> None:
         if name in self._bound:
-            if self._bound[name] is not value:
+            known = self._bound[name]
+            if known is not value and known is not (_torch.operator_of(value) or value):
                 raise NoSource(f"`{name}`, a name that has two meanings")
             return
-        self._bound[name] = value
-        if (expression := self.expression(value)) != name:
+        if not isinstance(value, torch.library.CustomOpDef):  # Its copy takes the name itself.
+            self._bound[name] = value
+        expression = self.expression(value)
+        self._bound.setdefault(name, value)
+        if expression != name:
             self._definitions.append(f"{name} = {expression}")
 
     def _instance(self, value: Any) -> str:
-        if isinstance(value, (torch.Tensor, torch.nn.Module)) or not hasattr(value, "__dict__"):
-            raise NoSource(f"a {type(value).__name__}")
         if type(value).__module__ == "logging":
             return f"{self._module('logging')}.getLogger({value.name!r})"
-        name = self._fresh_name(value, "instance")
-        kind, state = self.expression(type(value)), self.expression(dict(vars(value)))
-        self._definitions.append(f"{name} = object.__new__({kind})\nvars({name}).update({state})")
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, torch.nn.Module):
+            return self._layer(value)
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            parts: Any = reducer(value) if reducer else value.__reduce_ex__(2)
+        except TypeError:  # As pickle would.
+            raise NoSource(f"a {type(value).__name__}") from None
+        if isinstance(parts, str) or any(parts[3:]):
+            raise NoSource(f"a {type(value).__name__}")
+        name, (make, given, *state) = self._fresh_name(value, "instance"), parts
+        is_new = make.__name__ == "__newobj__"
+        maker = f"{self.expression(given[0])}.__new__" if is_new else self.expression(make)
+        self._definitions.append(f"{name} = {maker}({', '.join(map(self.expression, given))})")
+        if state and state[0] is not None:
+            self._definitions.append(self._restoring(name, value, state[0]))
         return name
+
+    def _restoring(self, name: str, value: Any, state: Any) -> str:
+        if hasattr(value, "__setstate__"):
+            return f"{name}.__setstate__({self.expression(state)})"
+        fields, slots = state if isinstance(state, tuple) else (state, {})
+        lines = [f"vars({name}).update({self.expression(fields)})"] if fields else []
+        given = (f"{name}, {key!r}, {self.expression(item)}" for key, item in slots.items())
+        return "\n".join([*lines, *(f"object.__setattr__({each})" for each in given)])
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        if _LOAD_CONSTANTS not in self._definitions:
+            self._definitions.append(_LOAD_CONSTANTS)
+        self._constants.append(tensor)
+        code = f"CONSTANTS[{len(self._constants) - 1}]"
+        if not tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+            return self._names.setdefault(id(tensor), (tensor, code))[1]
+        name, is_weight = self._fresh_name(tensor, "tensor"), isinstance(tensor, torch.nn.Parameter)
+        made = f"torch.nn.Parameter({code}, {tensor.requires_grad})"
+        self._definitions.append(f"{name} = {made if is_weight else f'{code}.requires_grad_()'}")
+        return name
+
+    def _layer(self, module: torch.nn.Module) -> str:
+        """Its constructor's arguments are not known, so it is put together from its state."""
+        name, write = self._fresh_name(module, "module"), self.expression
+        lines = [
+            f"{name} = object.__new__({write(type(module))})",
+            f"torch.nn.Module.__init__({name})",
+        ]
+        lines.append(
+            f"vars({name}).update({write(layer_fields(module) | {'training': module.training})})"
+        )
+        for sort, named in _torch.own_tensors(module).items():
+            method = "register_parameter" if sort == "parameters" else "register_buffer"
+            more = ", persistent=False" * (sort == "volatile")
+            lines += [
+                f"{name}.{method}({key!r}, {write(item)}{more})" for key, item in named.items()
+            ]
+        children = _torch.own_modules(module).items()
+        lines += [f"{name}.add_module({key!r}, {write(child)})" for key, child in children]
+        for method, hook, with_kwargs in _torch.forward_hooks(module):
+            lines.append(f"{name}.{method}({write(hook)}, with_kwargs={with_kwargs})")
+        self._definitions.append("\n".join(lines))
+        return name
+
+
+@dataclass(frozen=True)
+class Constructed:
+    """An instance of a class that is to be made anew, without arguments."""
+
+    kind: type
 
 
 class Verbatim:
@@ -241,30 +367,3 @@ class Verbatim:
 
     def __init__(self, text: str) -> None:
         self.text = text
-
-
-def _text_of(definition: Any) -> str:
-    try:
-        if definition.__name__ != "<lambda>":
-            text = textwrap.dedent(inspect.getsource(definition)).rstrip()
-            ast.parse(text)
-            return text
-        code, lines = definition.__code__, inspect.findsource(definition)[0]
-        names = list(code.co_varnames[: code.co_argcount])
-        return next(
-            ast.unparse(node)
-            for node in ast.walk(ast.parse("".join(lines)))
-            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
-            if [argument.arg for argument in node.args.args] == names
-        )
-    except (OSError, TypeError, SyntaxError, StopIteration):
-        raise NoSource(f"`{definition.__name__}`, whose source is not at hand") from None
-
-
-def _global_names(text: str) -> list[str]:
-    """Names that the code reads and never assigns."""
-    nodes = list(ast.walk(ast.parse(text)))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    local = {node.id for node in names if not isinstance(node.ctx, ast.Load)}
-    local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return list(dict.fromkeys(node.id for node in names if node.id not in local))

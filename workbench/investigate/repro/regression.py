@@ -1,76 +1,94 @@
-"""`test_repro.py`: a test that fails until the pass is fixed."""
+"""`test_repro.py`: a test that fails until the pass or the compiler is fixed."""
+
+import textwrap
 
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro.python_source import PythonSource
-from workbench.investigate.repro.script import Script, dynamic_shapes_code
+from workbench.investigate.repro.script import Script, autocast_blocks, dynamic_shapes_code
 from workbench.results.finding import Finding
 
 TEST_FUNCTION = "test_regression"
-_HEAD = '''\
+RESERVED = {"wb", "runpy", "repro", "tensors", "pytest_generate_tests", TEST_FUNCTION}
+_TEMPLATE = '''\
 """{summary}"""
 
 import runpy
 import sys
 from pathlib import Path
+{head}
 
-import torch
+def pytest_generate_tests(metafunc):
+    sys.modules.pop(__name__, None)  # So that pytest can go on to another test_repro.py.
+
+
+def test_regression():
+    repro = runpy.run_path(str(Path(__file__).with_name("repro.py")))
+{body}
 '''
-_LIVE = """
-import workbench as wb
-
-aten = torch.ops.aten{statements}
-
-
-def test_regression():
-    repro = runpy.run_path(str(Path(__file__).with_name("repro.py")))
-    tensors = repro["load_tensors"]()
-    lowering = wb.testing.assert_lowering(
-        repro["{graph}"](tensors["{graph}"]),
-        tuple(tensors["example"]),
-        [{passes}],
+_LIVE = """\
+{result}wb.testing.assert_lowering(
+    repro["{graph}"](tensors["{graph}"]),
+    {args},
+    [{passes}],
 {options}
-    )
-{more}"""
-_FROZEN = """
+)"""
+_COPY = " It cannot be imported, so this is a copy: import yours in its place."
 
-def test_regression():
-    repro = runpy.run_path(str(Path(__file__).with_name("repro.py")))
-    found = repro["symptom"]()
-    assert not found, found
-"""
+
+def _test(summary: str, head: str, *body: str) -> str:
+    lines = textwrap.indent("\n".join(filter(None, body)), "    ")
+    return _TEMPLATE.format(summary=summary, head=head, body=lines)
+
+
+def _head(source: PythonSource, imports: str = "") -> str:
+    statements = source.statements and f"\n{source.statements}\n"
+    return f"\nimport torch\n{imports}\naten = torch.ops.aten\n{statements}"
 
 
 def live_test(failure: Failure, original: Finding, script: Script, source: PythonSource) -> str:
     """Runs the user's passes on the reduced graph. Raises NoSource."""
-    steps = [step for _, step in failure.passes]
+    steps, subgraph = [step for _, step in failure.passes], failure.subgraph
     passes = ", ".join(
         source.expression(step.as_given) for step in steps if not step.policy.is_builtin
     )
     options = {"decompose": repr(any(step.policy.is_builtin for step in steps))}
     options["device"] = repr(str(failure.pipeline.judge.runner.device))
-    if (shapes := dynamic_shapes_code(failure.subgraph.program)) != "None":
+    if (shapes := dynamic_shapes_code(subgraph.program)) != "None":
         options["dynamic_shapes"] = shapes
     if tolerance := failure.pipeline.judge.tolerance:
         options["tolerance"] = source.expression((tolerance.rtol, tolerance.atol))
-    if original.probe:
-        options["probe"] = "True" if original.probe.calls > 1 else '[tuple(tensors["args"])]'
+    if subgraph.earlier:
+        options["calls"] = '[*map(tuple, tensors["earlier"]), tuple(tensors["args"])]'
+    elif original.probe:
+        options["probe"] = '[tuple(tensors["args"])]'
     if original.kind == "gradient":
         options["gradients"] = "True"
-    summary = "Fails until the pass is fixed."
-    if source.copies_code:
-        summary += " It cannot be imported, so this is a copy: import yours in its place."
     is_warning = failure.finding.severity == "warning"
-    text = _HEAD.format(summary=summary) + _LIVE.format(
-        statements=source.statements and f"\n\n{source.statements}",
+    call = _LIVE.format(
+        result="lowering = " * is_warning,
         graph=script.first_graph,
+        args="None" if subgraph.earlier else 'tuple(tensors["example"])',
         passes=passes,
-        options="\n".join(f"        {key}={value}," for key, value in options.items()),
-        more="    assert not lowering.findings, lowering\n" * is_warning,
+        options="\n".join(f"    {key}={value}," for key, value in options.items()),
     )
-    return text if is_warning else text.replace("lowering = wb.testing", "wb.testing")
+    if blocks := autocast_blocks(failure.pipeline.scenario):
+        call = f"with {', '.join(blocks)}:\n{textwrap.indent(call, '    ')}"
+    return _test(
+        "Fails until the pass is fixed." + _COPY * source.copies_code,
+        _head(source, "\nimport workbench as wb\n"),
+        'tensors = repro["load_tensors"]()',
+        call,
+        "assert not lowering.findings, lowering" * is_warning,
+    )
 
 
-def frozen_test() -> str:
-    summary = "Fails until `After` in repro.py is fixed. It does not call the pass itself."
-    head = _HEAD.format(summary=summary).replace("import sys\n", "").replace("\nimport torch\n", "")
-    return head + _FROZEN
+def compiler_test(script: Script, source: PythonSource) -> str:
+    """Calls the compiler, with the user's own passes or backend in place of the script's copies."""
+    options = source.expression(script.options)
+    summary = "Fails until the compiler, or your pass in it, is fixed." + _COPY * source.copies_code
+    call = f'found = repro["symptom"]({options})'
+    return _test(summary, _head(source), call, "assert not found, found")
+
+
+def frozen_test(summary: str) -> str:
+    return _test(summary, "", 'found = repro["symptom"]()', "assert not found, found")

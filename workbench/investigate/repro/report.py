@@ -7,17 +7,22 @@ import re
 import torch
 
 from workbench.investigate.reduce.reduction import Reduction
-from workbench.results.finding import Finding
+from workbench.investigate.repro.compiler_case import CompilerCase
+
+_PACKAGES = {"executorch": ("executorch",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def versions(device: torch.device) -> dict[str, str]:
-    try:
-        own = importlib.metadata.version("aten-workbench")
-    except importlib.metadata.PackageNotFoundError:
-        own = "unknown"
     return {
         "torch": str(torch.__version__),
-        "aten-workbench": own,
+        "aten-workbench": _version("aten-workbench"),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
@@ -34,23 +39,32 @@ def _plain(text: str) -> str:
     return re.sub(r"([^\w .,-]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
+def _origin(reduction: Reduction, case: CompilerCase | None) -> str:
+    if case or not reduction.failure:
+        return "`repro.py` calls the compiler itself, and compares the result with eager."
+    passes = [_plain(name) for name, _ in reduction.failure.passes]
+    needs = "It takes these passes together" if len(passes) > 1 else "It takes one pass"
+    return (
+        f"The graph is cut from stage {_plain(reduction.start)}. {needs}: {', then '.join(passes)}."
+    )
+
+
 def write_report(
-    reduction: Reduction, original: Finding, graphs: str, output: str, about_test: str
+    reduction: Reduction, case: CompilerCase | None, graphs: str, output: str, about_test: str
 ) -> str:
-    failure = reduction.failure
-    passes = ", then ".join(_plain(name) for name, _ in failure.passes)
-    needs = "It takes these passes together" if len(failure.passes) > 1 else "It takes one pass"
-    found = versions(failure.pipeline.judge.runner.device)
+    original, shown = reduction.finding, reduction.failure or reduction
+    found = versions(shown.pipeline.scenario.device)
+    found |= {name: _version(name) for name in _PACKAGES.get(case.name if case else "", ())}
     parts = [
         f"# {_plain(original.stage)}: {original.kind.replace('_', ' ')}"
         + (f" at {_plain(original.op)}" if original.op else ""),
         "## In the whole model",
         _fenced(str(original)),
         "## Reduced",
-        f"The graph is cut from stage {_plain(reduction.start)}. {needs}: {passes}.",
+        _origin(reduction, case),
         _fenced(graphs, "python"),
         "## To reproduce",
-        "`repro.py` reads its inputs from `tensors.pt`. In a fresh process it exited with 1:",
+        "Keep `tensors.pt` beside `repro.py`. In a fresh process it failed:",
         _fenced(f"$ python repro.py\n{output}", "console"),
         f"`test_repro.py` is a pytest test that fails now. {about_test}",
         "## Versions",

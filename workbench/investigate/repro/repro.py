@@ -7,70 +7,90 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from workbench.engine.stage import JudgedStage
+from workbench.execution.conditions import working_conditions
 from workbench.graph.changes import show_call
 from workbench.graph.modules import copy_module
+from workbench.graph.program import Program
 from workbench.graph.subgraph import operator_count
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import folder as files
+from workbench.investigate.repro.compiler_case import CompilerCase, calls_a_compiler, compiler_case
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors, show_value, tensors_in
 
 
 class Repro:
-    """A reduced failure: `before(*args)` works, and `graph_module(*args)` shows the symptom."""
+    """A reduced failure: `before(*args)` works, and `graph_module(*args)` shows the symptom.
+
+    Of a fault that only compiling brings about, both are the graph to compile.
+    """
 
     def __init__(self, reduction: Reduction, original: Finding) -> None:
-        self._reduction, self._original = reduction, original
-        failure = reduction.failure
-        self._before, self._after = failure.pipeline.stages[-2:]
-        self.finding = failure.finding
+        self._reduction, failure = reduction, reduction.failure
+        self.finding = failure.finding if failure else original
+        self.about_test = ""  # After `save`, a sentence on what `test_repro.py` runs.
+        sources = [source for _, source in failure.passes] if failure else []
         self.passes = [
-            s.as_given for _, s in failure.passes if s.function and not s.policy.is_builtin
+            s.as_given for s in sources if callable(s.function) and not s.policy.is_builtin
         ]
-        self.op_count = operator_count(self._after.program)
+        if failure:
+            self._subgraph = failure.subgraph
+            self._before, self._after = (step.program for step in failure.pipeline.steps[-2:])
+        elif self._case:
+            self._subgraph = self._case.subgraph
+            self._before = self._after = self._subgraph.program
+        else:
+            raise reduction.obstacle()
+        self.op_count = operator_count(self._after)
+
+    @cached_property
+    def _case(self) -> CompilerCase | None:
+        pipeline, finding = self._reduction.pipeline, self._reduction.finding
+        with working_conditions():
+            return compiler_case(pipeline, finding) if calls_a_compiler(pipeline, finding) else None
 
     @cached_property
     def before(self) -> GraphModule:
-        return copy_module(self._before.program.module, Copier())
+        return copy_module(self._before.module, Copier())
 
     @cached_property
     def graph_module(self) -> GraphModule:
         """After the pass. If the pass raises, the graph that it was given."""
-        return copy_module(self._after.program.module, Copier())
+        return copy_module(self._after.module, Copier())
 
     @cached_property
     def args(self) -> tuple[Any, ...]:
-        return map_tensors(Copier(), self._reduction.failure.subgraph.values)
+        return map_tensors(Copier(), self._subgraph.values)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write repro.py, tensors.pt, test_repro.py and README.md, once a fresh process fails."""
         target = files.require_room(folder, overwrite)
-        files.save(self._reduction, self._original, self.code, target)
+        self.about_test = files.save(self._reduction, self._case, self.code, target)
         return target
 
     @property
     def code(self) -> str:
         """The inputs, and the graph before and after the pass."""
-        names = self._before.program.placeholders
-        values = self._reduction.failure.subgraph.values
-        lines = [f"# {name}: {_describe(v)}" for name, v in zip(names, values, strict=False)]
-        stage = " ".join(self.finding.stage.split())
-        lines += [f"# before `{stage}`", *_listing(self._before)]
-        lines += (
-            [f"# after `{stage}`", *_listing(self._after)] if self._after.step.gave_graph else []
-        )
+        given = zip(self._before.placeholders, self._subgraph.values, strict=False)
+        lines = [f"# {name}: {_describe(value)}" for name, value in given]
+        stage, failure = " ".join(self.finding.stage.split()), self._reduction.failure
+        lines += [*[f"# before `{stage}`"] * bool(failure), *_listing(self._before)]
+        if failure and failure.pipeline.steps[-1].gave_graph:
+            lines += [f"# after `{stage}`", *_listing(self._after)]
         return "\n".join(lines)
 
     @property
     def headline(self) -> str:
-        failure = self._reduction.failure
+        failure, case = self._reduction.failure, None if self._reduction.failure else self._case
+        what = f"{self.finding.kind} in {self.op_count} op{'s' * (self.op_count != 1)}"
+        if case:
+            how = f"cut from stage `{case.stage}`" if case.is_reduced else "not reduced"
+            return f"{what} under {case.name}, {how}"
+        assert failure is not None
         names = " and ".join(f"`{name}`" for name, _ in failure.passes)
-        how = " (its recorded edit)" if failure.subgraph.recorded is not None else ""
-        size = f"{self.op_count} op{'s' * (self.op_count != 1)}"
-        start = self._reduction.start
-        return f"{self.finding.kind} in {size} after {names}{how}, cut from stage `{start}`"
+        how = "" if failure.calls_its_passes else " (its recorded edit)"
+        return f"{what} after {names}{how}, cut from stage `{self._reduction.start}`"
 
     def __repr__(self) -> str:
         return f"repro: {self.headline}\n{self.code}\n\n{self.finding}"
@@ -86,10 +106,10 @@ def _describe(value: Any) -> str:
     return show_value(value) + "".join(layouts)
 
 
-def _listing(stage: JudgedStage) -> list[str]:
+def _listing(program: Program) -> list[str]:
     return [
         show_call(node, lambda name, prefix=prefix: prefix + name)  # type: ignore[misc]
-        for prefix, body in stage.program.walk()
+        for prefix, body in program.walk()
         for node in body.nodes.values()
         if node.op != "placeholder"
     ]

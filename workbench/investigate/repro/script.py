@@ -1,8 +1,9 @@
 """`repro.py` and its tensors."""
 
-import ast
 import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,41 +11,42 @@ from torch import Tensor
 
 from workbench.checks.locate.symptoms import paired_results
 from workbench.engine.stage import JudgedStage
+from workbench.execution.scenario import Scenario
 from workbench.graph.effects import effects_of
 from workbench.graph.program import Program
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import harness
+from workbench.investigate.repro.definitions import global_names
 from workbench.investigate.repro.graph_source import GraphSource
 from workbench.investigate.repro.python_source import PythonSource
+from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import leaves, map_tensors, storage_id, tensors_in
+from workbench.tensors.values import leaves, storage_id, tensors_in
 
 REPRODUCED = "reproduced: "
 _MARGIN = 4  # The script fails on a difference this many times smaller than the one that was seen.
 _GRADIENT_TOLERANCE = 1e-4
-_HARNESS = dict(inspect.getmembers(harness, inspect.isfunction))
 _SUBJECTS = {"program": "program", "graph": "program.module(check_guards=False).graph"}
 _TEMPLATE = '''\
-"""A failure of one pass, reduced. Run it with Python: it exits with 1 while the failure shows."""
+"""{summary}. Run it with Python: it exits with 1 while the failure shows."""
 
 {diagnostic}
 
-import sys
+{imports[0]}import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-
+{imports[1]}
 aten = torch.ops.aten
 
 
 {definitions}
 
 
-def symptom():
-    return {call}
+def symptom({parameters}):
+    {body}
 
 
 if __name__ == "__main__":
@@ -52,15 +54,53 @@ if __name__ == "__main__":
     print(f"{reproduced}{{found}}" if found else "not reproduced")
     sys.exit(1 if found else 0)
 '''
+SourceMaker = Callable[[Collection[str], bool], PythonSource]  # Of reserved names, imports_first.
 
 
 @dataclass(frozen=True)
 class Script:
-    """The text of `repro.py`, and the contents of `tensors.pt`."""
+    """The text of `repro.py`, and the contents of `tensors.pt` beside its source's constants."""
 
     text: str
     tensors: dict[str, Any]
-    first_graph: str  # The class of the graph that the first pass is given.
+    source: PythonSource
+    first_graph: str = ""  # The class of the graph that the first pass is given.
+    options: Mapping[str, Any] | None = None  # Those of the compiler, if it calls one.
+
+
+def functions_of(module: ModuleType) -> dict[str, Any]:
+    """Those that it defines itself, in their order."""
+    found = vars(module).items()
+    return {n: f for n, f in found if inspect.isfunction(f) and f.__module__ == module.__name__}
+
+
+_HARNESS = functions_of(harness)
+
+
+def autocast_blocks(scenario: Scenario) -> list[str]:
+    return [f"torch.autocast({kind!r}, {dtype})" for kind, dtype in scenario.autocast]
+
+
+def assembled(
+    summary: str,
+    finding: Finding,
+    definitions: Sequence[str],
+    call: str,
+    helpers: Mapping[str, Any],
+    blocks: Sequence[str],
+    imports: tuple[str, str] = ("from types import SimpleNamespace\n", ""),
+    parameters: str = "",
+) -> str:
+    """A script whose `symptom` makes `call` inside `blocks`, with the helpers that this needs."""
+    return _TEMPLATE.format(
+        summary=summary,
+        diagnostic=as_comment(str(finding)),
+        imports=imports,
+        definitions="\n\n\n".join(filter(None, [*definitions, *_needed(helpers, call)])),
+        parameters=parameters,
+        body=f"with {', '.join(blocks)}:\n        " * bool(blocks) + f"return {call}",
+        reproduced=REPRODUCED,
+    )
 
 
 def as_comment(text: str) -> str:
@@ -80,11 +120,11 @@ def dynamic_shapes_code(program: Program) -> str:
     return f"({', '.join(shapes)},)" if any("AUTO" in shape for shape in shapes) else "None"
 
 
-def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
+def write_script(failure: Failure, source_of: SourceMaker, imports_first: bool) -> Script:
     """Raises NoSource."""
     stages, finding = failure.pipeline.stages, failure.finding
     runner = failure.pipeline.judge.runner
-    source = PythonSource({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
+    source = source_of({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
     shown = {"Traced": stages[0]} if len(stages) > 2 else {}
     shown |= {"Before": stages[-2]} | ({"After": stages[-1]} if stages[-1].step.gave_graph else {})
     classes, tensors = [], dict[str, Any]()
@@ -102,21 +142,16 @@ def write_script(failure: Failure, calls: int, imports_first: bool) -> Script:
         tensors[name] = graph.weights
     for key, values in (("args", failure.subgraph.values), ("example", failure.subgraph.example)):
         tensors[key] = list(runner.placement.value(values))
-    call = _check_call(failure, calls, source)
+    tensors["earlier"] = list(map(list, runner.placement.value(failure.subgraph.earlier)))
+    call = _check_call(failure, source)
     settings = ["torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN."]
     settings *= any(effects_of(node).uninitialised for node in stages[-1].program.nodes.values())
-    text = _TEMPLATE.format(
-        diagnostic=as_comment(str(finding)),
-        definitions="\n\n\n".join(
-            filter(None, [*settings, source.statements, *classes, *_helpers(call)])
-        ),
-        call=call,
-        reproduced=REPRODUCED,
-    )
-    return Script(text, map_tensors(_Saveable(), tensors), next(iter(shown)))
+    definitions, blocks = [*settings, source.statements, *classes], autocast_blocks(runner.scenario)
+    text = assembled("A failure of one pass, reduced", finding, definitions, call, _HARNESS, blocks)
+    return Script(text, tensors, source, next(iter(shown)))
 
 
-class _Saveable:
+class Saveable:
     """A map to tensors that share as before, but never one storage as two dtypes: torch refuses."""
 
     def __init__(self) -> None:
@@ -138,19 +173,17 @@ def _caption(name: str, failure: Failure) -> str:
     return f"{name} `{failure.finding.stage}`"
 
 
-def _helpers(code: str) -> list[str]:
-    """The source of the harness functions that some code needs, in their order."""
+def _needed(helpers: Mapping[str, Any], code: str) -> list[str]:
+    """The source of the functions that some code needs, in their order."""
     needed, pending = set[str](), [code]
     while pending:
-        names = {n.id for n in ast.walk(ast.parse(pending.pop())) if isinstance(n, ast.Name)}
-        fresh = (names & _HARNESS.keys()) - needed
+        fresh = (helpers.keys() & global_names(pending.pop())) - needed
         needed |= fresh
-        pending += [inspect.getsource(_HARNESS[name]) for name in fresh]
-    functions = sorted((_HARNESS[n] for n in needed), key=lambda f: f.__code__.co_firstlineno)
-    return [inspect.getsource(function).rstrip() for function in functions]
+        pending += [inspect.getsource(helpers[name]) for name in fresh]
+    return [inspect.getsource(item).rstrip() for name, item in helpers.items() if name in needed]
 
 
-def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
+def _check_call(failure: Failure, source: PythonSource) -> str:
     finding, (before, after) = failure.finding, failure.pipeline.stages[-2:]
     kind, given = finding.kind, ["Before", "After"]
     if kind == "pass_raised":
@@ -172,7 +205,7 @@ def _check_call(failure: Failure, calls: int, source: PythonSource) -> str:
         given.append(f"tolerance={_GRADIENT_TOLERANCE}")
     elif kind in ("values", "mutation"):
         given.append(f"tolerance={_least_gap(failure) / _MARGIN:.2g}")
-    return f"check_{kind}({', '.join(given + [f'calls={calls}'] * (calls > 1))})"
+    return f"check_{kind}({', '.join(given)})"
 
 
 def _claim(stage: JudgedStage, full_name: str) -> tuple[str, Any]:

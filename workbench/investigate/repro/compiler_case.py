@@ -1,0 +1,156 @@
+"""The smallest part of a model on which a real compiler, called afresh, still goes wrong."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.engine.backends.narrowing import Narrower
+from workbench.engine.pipeline import Pipeline
+from workbench.graph.lineage import lineage_between
+from workbench.graph.minimise import minimise
+from workbench.graph.subgraph import Cutter, Subgraph, whole
+from workbench.investigate.reduce.reduction import regions_around
+from workbench.investigate.repro import compilers
+from workbench.recording.step import Invocation
+from workbench.results.finding import Finding
+from workbench.tensors.comparison import gap
+from workbench.tensors.snr import NoiseBound
+
+_BY_NAME = {
+    "torch.compile": compilers.with_torch_compile,
+    "torch.export": compilers.with_export,
+    "executorch": compilers.with_executorch,
+    "onnx": compilers.with_onnx,
+}
+_OF_RESULTS = ("shape", "dtype", "nonfinite", "values", "mutation", "crash", "pass_raised")
+
+
+@dataclass(frozen=True)
+class CompilerCase:
+    """A compiler, and what to give it: part of a graph, or failing that the user's own call."""
+
+    name: str
+    compile_model: Callable[..., Any]  # One of `compilers`.
+    options: Mapping[str, Any]
+    stage: str  # That the subgraph is from.
+    subgraph: Subgraph
+    is_reduced: bool = False
+    least_gap: float | None = None
+    invocation: Invocation | None = None
+
+
+def calls_a_compiler(pipeline: Pipeline, finding: Finding) -> bool:
+    """Whether a finding is the work of a compiler that a script can call."""
+    step, invocation = pipeline.steps[finding.stage_index], pipeline.steps[0].invocation
+    if _is_of_registration(pipeline, finding):
+        return True
+    if invocation and not (finding.stage_index and invocation.compiler == "torch.export"):
+        return not (
+            finding.stage_index and pipeline.sources[-1].policy.is_repeatable and not step.compiler
+        )
+    return step.compiler is not None and step.compiler.function is not None
+
+
+def _is_of_registration(pipeline: Pipeline, finding: Finding) -> bool:
+    """Whether a custom operator of the model belies its own schema or fake kernel."""
+    if finding.stage_index or finding.slots or finding.kind not in ("stale_meta", "mutation"):
+        return False
+    node = pipeline.steps[0].program.nodes.get(finding.node or "")
+    return node is not None and _torch.operator_of(node.target) is not None
+
+
+def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
+    """`pipeline` ends with the finding's stage."""
+    invocation, compiler = pipeline.steps[0].invocation, pipeline.steps[-1].compiler
+    if _is_of_registration(pipeline, finding):
+        stage = pipeline.judged[0]
+        assert stage.run is not None
+        subgraph = Cutter(stage.program, stage.run).cut([finding.node or ""])
+        return CompilerCase("opcheck", compilers.with_opcheck, {}, stage.name, subgraph, True)
+    start, options = 0, dict(invocation.options) if invocation else {}
+    if invocation and not (compiler and invocation.compiler == "torch.export"):
+        name, function = invocation.compiler, _BY_NAME[invocation.compiler]
+    else:
+        assert compiler is not None
+        name, function, options = (
+            finding.stage,
+            compilers.with_backend,
+            {"backend": compiler.function},
+        )
+        start = max(stage.index for stage in pipeline.judged[:-1] if stage.run is not None)
+        invocation = None
+    stage, runner = pipeline.judged[start], pipeline.judge.runner
+    assert stage.run is not None
+    if name == "torch.compile":
+        options = _for_torch_compile(options, any(s.drew_from for s in stage.run.steps.values()))
+    known = name, function, options, stage.name
+    # What tracing gets wrong is in the graph already, so that the graph cannot show it.
+    if finding.stage_index and finding.kind in _OF_RESULTS and not stage.run.crashes:
+        lineage = lineage_between(pipeline.judged, start, finding.stage_index)
+        seeds = {
+            old for new in (finding.node or "", *finding.related) for old in lineage.ancestors(new)
+        }
+        if found := _Search(pipeline, start, finding, function, options).smallest(seeds):
+            return CompilerCase(*known, found[0], True, found[1], invocation)
+    subgraph = whole(stage.program, runner.placement.value(runner.inputs.values))
+    return CompilerCase(*known, subgraph, invocation=invocation)
+
+
+def _for_torch_compile(options: dict[str, Any], draws: bool) -> dict[str, Any]:
+    """Inductor's own random numbers differ from eager's by design."""
+    if draws and "backend" not in options:
+        options["options"] = {**options.get("options", {}), "fallback_random": True}
+    return {key: value for key, value in options.items() if value is not None and value != {}}
+
+
+class _Search:
+    """The search for the smallest subgraph that the compiler fails on as the finding says."""
+
+    def __init__(
+        self, pipeline: Pipeline, start: int, finding: Finding, function: Any, options: Any
+    ) -> None:
+        def compile_graph(module: GraphModule, inputs: list[Any]) -> Any:
+            # Dynamo counts the compiles of all GraphModules as one function's, and soon gives up.
+            model = module.forward if function is compilers.with_torch_compile else module
+            return function(model, tuple(inputs), {}, **options)
+
+        stage, judge = pipeline.judged[start], pipeline.judge
+        assert stage.run is not None
+        self._finding, self._cutter = finding, Cutter(stage.program, stage.run, flat=True)
+        bound = NoiseBound.across(step.policy.min_snr for step in pipeline.steps[start + 1 :])
+        self._narrower = Narrower(
+            options["backend"] if function is compilers.with_backend else compile_graph,
+            self._cutter,
+            judge.runner,
+            bound or judge.tolerance,
+            None,
+            finding.kind == "mutation",
+        )
+
+    def smallest(self, seeds: set[str]) -> tuple[Subgraph, float | None] | None:
+        """With the least difference that it shows."""
+        units = next(filter(self._fails, regions_around(self._cutter, seeds)), None)
+        if units is None:
+            return None
+        trial = self._narrower.trial(minimise(units, self._fails))
+        gaps = (gap(each.new.value, each.old.value) for each in self._shown(trial.symptoms))
+        sizes = (found.largest for found in gaps if found and 0 < found.largest < float("inf"))
+        return trial.subgraph, min(sizes, default=None)
+
+    def _fails(self, units: Sequence[str]) -> bool:
+        if not units:
+            return False
+        trial, raised = self._narrower.trial(units), self._finding.raised
+        if raised is None:
+            return bool(self._shown(trial.symptoms))
+        error = trial.called.error  # A compiler wraps it in its own, or keeps only its frames.
+        return error is not None and (
+            raised.type_name in error.summary or raised.frames[-1:] == error.frames[-1:]
+        )
+
+    def _shown(self, symptoms: Any) -> list[Any]:
+        is_write = self._finding.kind == "mutation"
+        return [each for each in symptoms or () if (each.kind == "mutation") == is_write]
