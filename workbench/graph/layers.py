@@ -30,3 +30,9 @@ def is_library_layer(module: nn.Module) -> bool:
 def layer_fields(module: nn.Module) -> dict[str, Any]:
     """Its attributes other than parameters, buffers and submodules."""
     return {name: item for name, item in vars(module).items() if name not in _OF_EVERY_MODULE}
+
+
+def is_observer(value: object) -> bool:
+    """Whether it is a module that notes statistics for quantization, and returns its input."""
+    bases = filter(is_library_class, type(value).__mro__)
+    return any(base.__name__ == "ObserverBase" for base in bases)

@@ -142,7 +142,9 @@ class _Search:
                     replayed.append(_Origin(stage, cutter, seeds, guilty, place))
         traced = self._traced_origin(places[-1][2])
         if traced is not None:
-            called.insert(len(places) - 1, traced)
+            # A lossy pass is best given the statistics that the passes before it have gathered.
+            is_lossy = guilty[0][1].policy.min_snr is not None
+            called.insert(len(places) - (not is_lossy), traced)
         if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
             stage, inputs = stages[index - 1].name, cutter.program.placeholders
             called.append(_Origin(stage, cutter, places[-1][2], guilty, inputs=inputs))

@@ -62,6 +62,8 @@ def _is_loose(tensor: Tensor) -> bool:
 
 
 def _can_shrink(failure: Failure) -> bool:
+    if failure.pipeline.steps[-1].policy.min_snr is not None:
+        return False  # Other sizes give a lossy pass other statistics, and so another fault.
     subgraph, tensors = failure.subgraph, _tensors(failure.subgraph)
     if (
         subgraph.earlier
