@@ -114,6 +114,7 @@ def test_times_are_of_the_stages_own_run_and_wait_until_they_are_asked_for():
     calls.clear()
     lowering.summary, repr(lowering)
     assert calls == []
-    times = [stage._cost.node_seconds["noted"] for stage in lowering]
-    assert len(calls) == 2
-    assert times[0] != times[1]
+    for stage in lowering:
+        assert stage._cost.node_seconds["noted"] > 0
+        assert calls  # The checked run of the second stage did not call it.
+        calls.clear()

@@ -152,8 +152,8 @@ class Lowering:
         """
         with self._lock:
             checked = self._checked.at(self._checked.pipeline.up_to(len(self) - 1))
-            fork = Lowering(checked, [], self._progress, self._settings)
-            fork._plan = self._plan.copy()
+            fork = type(self)(checked, [], self._progress, self._settings)
+            vars(fork).update(vars(self) | vars(fork), _plan=self._plan.copy())
             for own, forked in zip(self._stages, fork._stages, strict=True):
                 forked._cost_before, forked._cost = own._cost_before, own._cost
             return fork
@@ -458,12 +458,12 @@ class Lowering:
         self._view.followers.append(follower)
 
     def _controller(self) -> Controller:
-        return Controller(self)
+        return Controller(self, _is_isolated())
 
     def _snapshot(self) -> LoweringSnapshot:
         stages = {stage.name: stage.index for stage in self._stages}
         rows = [
-            PassRow(name, entry.enabled, stages.get(name))
+            PassRow(name, entry.enabled, stages.get(name), entry.source.policy.is_repeatable)
             for entry, name in self._plan.names().items()
         ]
         stage_rows = tuple(stage._row() for stage in self._stages)
@@ -480,8 +480,13 @@ class Lowering:
         return tuple(row.probe for row in rows if row.outcome != "refused")
 
 
+def _is_isolated() -> bool:
+    """Whether this is the child process of an isolated lowering."""
+    return bool(CALL_OBSERVERS)
+
+
 def _is_same_probe(given: Probe, own: Probe) -> bool:
     """Probes of two lowerings may be equal. Only an isolated lowering is sent a copy of its own."""
-    if given is own or not CALL_OBSERVERS:
+    if given is own or not _is_isolated():
         return given is own
     return given == own and equal(given.values, own.values)

@@ -90,7 +90,7 @@ class Stage:
         return *self._judged.result.remarks, *self._own_notes()
 
     def _own_notes(self) -> list[str]:
-        patch = [f"the pass is patched: {self.patched}"] if self.patched else []
+        patch = [text.patch_note(self.patched)] if self.patched else []
         is_torchs = self._judged.step.policy.is_builtin
         return patch + ([] if is_torchs else growth_notes(self._cost_before, self._cost))
 

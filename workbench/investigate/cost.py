@@ -1,7 +1,8 @@
 """What a stage costs: its FLOPs, its peak memory, and the time of each node."""
 
 import operator
-from collections.abc import Hashable
+import time
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -22,6 +23,8 @@ from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import facts_of, identity, is_plain, leaves, map_tensors, tensors_in
+
+_MOST_TIMED_RUNS, _TIMING_SECONDS = 3, 0.3  # No further run starts after that long.
 
 Flops = dict[str, int | None]  # By full name. None where torch's counter cannot follow a node.
 
@@ -192,13 +195,19 @@ class Cost:
 
     @cached_property
     def node_seconds(self) -> dict[str, float]:
-        """From a run of its own, since the checked run takes most values from the stage before."""
-        if self._run is None:
-            return {}
-        run = self._runner.run(self._program)
-        return {
-            prefix + name: step.seconds
-            for prefix, program in self._program.walk()
-            for name, node in program.nodes.items()
-            if node.op in CALLS and (step := run.find(prefix + name)) and step.has_value
-        }
+        """The best of a few runs of its own. The checked run reuses the stage before's values."""
+        best: dict[str, float] = {}
+        deadline = time.perf_counter() + _TIMING_SECONDS
+        for _ in range(_MOST_TIMED_RUNS if self._run else 0):
+            for name, seconds in _seconds(self._program, self._runner.run(self._program)):
+                best[name] = min(seconds, best.get(name, seconds))
+            if time.perf_counter() > deadline:
+                break
+        return best
+
+
+def _seconds(program: Program, run: Run) -> Iterator[tuple[str, float]]:
+    for prefix, body in program.walk():
+        for name, node in body.nodes.items():
+            if node.op in CALLS and (step := run.find(prefix + name)) and step.has_value:
+                yield prefix + name, step.seconds

@@ -26,6 +26,7 @@ class PassRow:
     name: str
     enabled: bool
     stage: int | None  # None if it has not run.
+    editable: bool  # False for work that was recorded, and cannot be done again.
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,16 @@ def report(snapshot: LoweringSnapshot) -> str:
     return "\n\n".join([*map(str, snapshot.findings), "\n".join(closing_lines(snapshot))])
 
 
-def closing_lines(snapshot: LoweringSnapshot) -> list[str]:
-    """What was and was not checked."""
+def closing_lines(snapshot: LoweringSnapshot, with_patches: bool = True) -> list[str]:
+    """What was and was not checked. The widget shows patches apart, each with its button."""
     stages, pending, disabled = snapshot.stages, snapshot.pending, snapshot.disabled
     last = stages[-1]
     reasons: dict[str, list[str]] = {}
     for stage in stages:
+        patch = snapshot.rows[stage.index].patched
         for reason in snapshot.notes(stage.index):
-            reasons.setdefault(reason, []).append(stage.name)
+            if with_patches or not patch or reason != patch_note(patch):
+                reasons.setdefault(reason, []).append(stage.name)
     lines = [f"note: in {_stages(names)}, {reason}" for reason, names in reasons.items()]
     lines += [f"note: {line}" for line in last.result.coverage]
     lines += [
@@ -43,6 +45,10 @@ def closing_lines(snapshot: LoweringSnapshot) -> list[str]:
     drift = "" if last.result.drift is None else f"; the last is {last.result.drift:.1e} from eager"
     drift = "; the last equals eager" if last.result.drift == 0 else drift
     return [*lines, f"ok: no error in {count} on these inputs{proviso}{drift}"]
+
+
+def patch_note(description: str) -> str:
+    return f"the pass is patched: {description}"
 
 
 def _stages(names: Sequence[str]) -> str:

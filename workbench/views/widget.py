@@ -19,8 +19,8 @@ _STATIC = """<div class="{key}" data-edition="{edition}"><style>
 .jp-OutputArea-child:has(+ .jp-OutputArea-child .{key}):not(:has([data-workbench])) {{
   display: none;
 }}</style><p style="margin:0;font-size:12px;opacity:0.7">This is the static view. The interactive
-workbench takes its place when the kernel is free. If it does not, or an error says "model not
-found", run the notebook again up to this cell.</p>{html}</div>"""
+workbench takes its place when the kernel is free. If it does not, or a widget error shows above,
+run the notebook again up to this cell.</p>{html}</div>"""
 
 
 def _sendable(data: Any) -> Any:

@@ -206,6 +206,9 @@ export function createCanvas(label, actions) {
     /** `keep` has an id in the old scene and one in the new, which is to stay where that one was. */
     show(next, { keep = [], focus = null, overlay = null } = {}) {
       const point = element.clientWidth ? pointOf(keep[0]) : null;
+      // An overview may have been shrunk to fit. What is unfolded in it should be readable.
+      if (framing && point && next.boxes.length > scene.boxes.length)
+        camera = { ...camera, scale: Math.max(camera.scale, READABLE_SCALE) };
       scene = next;
       fill(world, drawScene(scene));
       if (overlay) drawOverlay(world, scene.boxes, overlay.kind, overlay.values);

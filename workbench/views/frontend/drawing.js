@@ -5,18 +5,24 @@ import { MEASURES } from "./format.js";
 const LINE = 13;
 
 export function drawScene({ frames, edges, boxes }) {
+  const outermostFirst = frames.toSorted((a, b) => b.w * b.h - a.w * a.h);
   return [
-    frames.toSorted((a, b) => b.w * b.h - a.w * a.h).map(drawFrame),
+    outermostFirst.map(drawFrame),
     edges.map(drawEdge),
+    frames.map(drawTitle),
     boxes.map(drawBox),
   ];
 }
 
-function drawFrame({ id, title, x, y, w, h }) {
+function drawFrame({ x, y, w, h }) {
+  return svg("g", { class: "module" }, svg("rect", { x, y, width: w, height: h, rx: 8 }));
+}
+
+/** Over the edges, which may cross it. */
+function drawTitle({ id, title, x, y, w }) {
   return svg(
     "g",
     { class: "module", transform: `translate(${x} ${y})` },
-    svg("rect", { width: w, height: h, rx: 8 }),
     svg(
       "g",
       { "data-frame": id },
@@ -77,7 +83,8 @@ function drawBox({ id, kind, lines, x, y, w, h, fault, change }) {
 export function drawOverlay(root, boxes, kind, values) {
   const level = (value) =>
     kind === "error" ? Math.max(0.1, 9 + Math.log10(Math.min(value, 10))) : value;
-  const shown = boxes.filter(({ id }) => Object.hasOwn(values, id));
+  const isShown = ({ id }) => Object.hasOwn(values, id) && (kind !== "flops" || values[id] > 0);
+  const shown = boxes.filter(isShown);
   const top = Math.max(...shown.map(({ id }) => level(values[id])));
   const elements = new Map([...root.querySelectorAll(".box")].map((box) => [box.dataset.id, box]));
   for (const { id, w, h } of shown) {

@@ -16,7 +16,7 @@ const OVERLAYS = [
 const LEGENDS = {
   error:
     "Largest difference from the stage before, over the largest value. No figure: not compared.",
-  time: "Time in one run of this stage alone, with no value reused.",
+  time: "Best time in up to three runs of this stage alone, with no value reused.",
   memory: "Storage that each node allocates.",
   flops: "As torch.utils.flop_counter counts them: products, convolutions and attention.",
 };

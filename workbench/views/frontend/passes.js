@@ -35,7 +35,7 @@ export function createPasses(store) {
     hidesUnchanged,
     "Hide unchanged",
   );
-  const element = h("nav.passes", {}, h("div.bar.top", {}, filter, hideLabel), list, controls);
+  const element = h("nav.passes", {}, h("div.bar.top", {}, filter, hideLabel), controls, list);
 
   function visibleRows() {
     const { passes, stages, findings } = store.overview;
@@ -60,12 +60,12 @@ export function createPasses(store) {
     const { passes } = store.overview;
     const name = event.target.closest("[data-pass]")?.dataset.pass ?? store.stage.name;
     const from = passes.findIndex((pass) => pass.name === name);
-    if (store.live && from >= 0 && passes[from + steps])
+    if (store.live && passes[from]?.editable && passes[from + steps])
       store.act("move", { name, position: from + steps });
   }
 
-  function dragging({ name, position }) {
-    if (!store.live || position === null) return {};
+  function dragging({ name, position, editable }) {
+    if (!store.live || !editable) return {};
     return {
       draggable: "true",
       ondragstart(event) {
@@ -148,7 +148,7 @@ export function createPasses(store) {
         h("span.name", {}, breakable(row.name)),
         h("span.status", {}, stage?.patched && h("b.caution", {}, "patched, "), status),
       ),
-      store.live && row.position !== null ? toggle : h("span.no-switch"),
+      store.live && row.editable ? toggle : h("span.no-switch"),
       stage && !isQuiet(stage) && figures(stage, row.stage),
     );
   }

@@ -199,9 +199,9 @@ export class Store {
     this.set({ running: true, problem: null, printed: "" });
     const print = (text) => this.set({ printed: (this.state.printed + text).slice(-MOST_PRINTED) });
     const outcome = this.source.ask(action, parameters, print).then(
-      () => null,
+      (answer) => void (answer?.printed && print(answer.printed)),
       (error) => error.message,
     );
-    await this.track(outcome.then((problem) => this.set({ running: false, problem })));
+    await this.track(outcome.then((problem = null) => this.set({ running: false, problem })));
   }
 }

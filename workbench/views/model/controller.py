@@ -1,5 +1,8 @@
 """All that the widget asks of a lowering, in plain data, so that the two can live apart."""
 
+import contextlib
+import io
+import sys
 import uuid
 from functools import cache
 from typing import Any
@@ -19,8 +22,9 @@ _MOST_EDITS, _MOST_LINES = 3, 8
 class Controller:
     """The widget's way to one lowering: it answers queries, and carries out actions."""
 
-    def __init__(self, lowering: Any) -> None:
-        self._lowering = lowering
+    def __init__(self, lowering: Any, is_isolated: bool) -> None:
+        """What a child process prints does not reach the widget, so there it is sent along."""
+        self._lowering, self._is_isolated = lowering, is_isolated
         self._start_from(lowering._view.snapshot)
 
     def _start_from(self, snapshot: LoweringSnapshot) -> None:
@@ -59,10 +63,12 @@ class Controller:
         try:
             if kind in _OWN_METHODS:
                 return getattr(self, f"_{kind}")(**parameters)
-            getattr(self._lowering, kind)(**parameters)
+            printed = io.StringIO()
+            with contextlib.redirect_stdout(printed if self._is_isolated else sys.stdout):
+                getattr(self._lowering, kind)(**parameters)
+            return {"printed": printed.getvalue()}
         finally:
             self._lowering._progress = progress
-        return None
 
     def _fixes(self, finding: int) -> dict[str, Any]:
         found = self._found_fixes(finding)
@@ -90,6 +96,7 @@ def _fix(fix: Any) -> dict[str, Any]:
     groups = fix.diff.folded
     return {
         "description": fix.description,
+        "applies": not hasattr(fix, "options"),  # A compiler's setting is the user's to change.
         "counts": fix.diff.counts,
         "proof": fix.proof,
         "edits": [

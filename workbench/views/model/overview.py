@@ -1,6 +1,7 @@
 """The banner and the pass list."""
 
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 from workbench.results.finding import Finding
@@ -12,7 +13,7 @@ from workbench.views.statuses import STATUSES
 
 
 def overview(snapshot: LoweringSnapshot) -> dict[str, Any]:
-    *notes, closing = text.closing_lines(snapshot)
+    *notes, closing = text.closing_lines(snapshot, with_patches=False)
     headline = closing.removeprefix(f"{snapshot.outcome}: ")
     verdict = snapshot.verdict
     return {
@@ -25,10 +26,7 @@ def overview(snapshot: LoweringSnapshot) -> dict[str, Any]:
         "findings": [_finding(snapshot, finding) for finding in snapshot.findings],
         "stages": [_stage(snapshot, index) for index in range(len(snapshot.stages))],
         "statuses": {name: style._asdict() for name, style in STATUSES.items()},
-        "passes": [
-            {"name": row.name, "enabled": row.enabled, "stage": row.stage}
-            for row in snapshot.passes
-        ],
+        "passes": [asdict(row) for row in snapshot.passes],
     }
 
 

@@ -218,11 +218,13 @@ def _cut_hubs(boxes: list[Item], edges: list[Item]) -> None:
     Its long edges would cross everything, and take most of the time of a layout.
     """
     frame_of = {box["id"]: box.get("frame") for box in boxes}
+    groups = {box["id"] for box in boxes if box["kind"] == "group"}
     fanned: dict[str, list[Item]] = defaultdict(list)
     for edge in edges:
         fanned[edge["value"]].append(edge)
     for name, fan in fanned.items():
-        for edge in fan[1:] if len(fan) > _HUB_USERS else ():
+        most = _HUB_USERS // 2 if fan[0]["from"] in groups else _HUB_USERS
+        for edge in fan[1:] if len(fan) > most else ():
             stub = _box(f"{name}>{edge['to']}", "stub", [name])
             boxes.append(stub | {"h": 20, "frame": frame_of[edge["to"]], "stands": edge["from"]})
             edge["from"] = stub["id"]
