@@ -112,7 +112,7 @@ class Notebook:
         script = """(cells) => {
             const shared = jupyterapp.shell.currentWidget.model.sharedModel;
             const count = shared.cells.length;
-            const bare = cells.map(({ cell_type, source }) => ({ cell_type, source }));
+            const bare = cells.map((cell) => ({ metadata: {}, ...cell, id: undefined }));
             shared.insertCells(count, bare);
             shared.deleteCellRange(0, count);
         }"""

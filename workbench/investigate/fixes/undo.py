@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from workbench.graph.layers import is_observer
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, set_attribute
 from workbench.graph.program import Program
@@ -74,6 +75,8 @@ class _Splice:
         present = self._lineage.survivors.get(old) or self._stand_ins.get(old)
         if node := self._nodes.get(present or "") or self._lifted_weight(present):
             return node
+        if is_observer(self._before.attributes.get(old)):  # It gives its input, and is done with.
+            return self._resolve(self._before.calls[old].inputs[0])
         if old not in self._rebuilt:
             source = self._before.nodes[old]
             place = bisect.bisect_left(self._reached, self._before.order[old])

@@ -67,13 +67,15 @@ export function createFixTab(store) {
   function saveForm() {
     const folder = h("input", { type: "search", value: "repro", "aria-label": "Folder" });
     const outcome = h("div", { role: "status" });
-    const saved = ({ folder, files }) =>
+    const saved = ({ folder, files, aboutTest }) => [
       h(
         "p.proof",
         {},
         `✓ It fails in a fresh process. Wrote ${files.join(", ")} to `,
         h("code", {}, folder),
-      );
+      ),
+      small(prose(aboutTest)),
+    ];
     async function onsubmit(event) {
       event.preventDefault();
       submit.disabled = true;

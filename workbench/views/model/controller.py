@@ -85,7 +85,9 @@ class Controller:
     def _save(self, finding: int, folder: str) -> dict[str, Any]:
         if not folder.strip():
             raise WorkbenchError("the folder has no name", "type one, such as repro")
-        return {"folder": str(self._repro(finding).save(folder.strip()).resolve()), "files": FILES}
+        repro = self._repro(finding)
+        saved = repro.save(folder.strip()).resolve()
+        return {"folder": str(saved), "files": FILES, "aboutTest": repro.about_test}
 
     def _view(self, input: int | None = None) -> None:
         inputs = self._queries.snapshot.inputs
