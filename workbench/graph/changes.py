@@ -13,6 +13,7 @@ from workbench.graph.lineage import Lineage
 from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import Run
+from workbench.tensors.comparison import equal
 from workbench.tensors.values import aspect, identity, is_plain, show_aspect
 
 ABSENT = "(absent)"
@@ -152,7 +153,8 @@ class Changes:
         fields = []
         if name in after.attributes or old_name in before.attributes:
             is_body = str(new.target) in self.lineage.bodies
-            if not is_body and not after.same_attribute(name, before, old_name):
+            held = after.attributes.get(name), before.attributes.get(old_name)
+            if not (is_body or after.same_attribute(name, before, old_name) or _is_copy(*held)):
                 fields.append(Field("attribute", "contents", f"`{old.target}`", f"`{new.target}`"))
         elif new.op != "placeholder" and (new.op != old.op or new.target != old.target):
             fields.append(Field("op", "op", op_name(old), op_name(new)))
@@ -258,6 +260,14 @@ def _plainly_alike(new: Any, old: Any) -> bool:
     if not all(isinstance(value, torch.Tensor) and is_plain(value) for value in (new, old)):
         return False
     return (new.shape, new.dtype, new.stride()) == (old.shape, old.dtype, old.stride())
+
+
+def _is_copy(new: Any, old: Any) -> bool:
+    """Whether two weights differ only in where they are stored, as those of two exports do."""
+    if not _plainly_alike(new, old) or new.is_meta or old.is_meta:
+        return False
+    forms = [(t.requires_grad, t.storage_offset(), t.device) for t in (new, old)]
+    return forms[0] == forms[1] and equal(new, old)
 
 
 def _holds_node(argument: Any) -> bool:

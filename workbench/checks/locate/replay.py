@@ -25,6 +25,7 @@ from workbench.tensors.comparison import equal, is_numeric, same_shape
 from workbench.tensors.values import identity, is_inexact, leaves, tensors_in
 
 _FADED = 1024  # Epsilons. An inherited difference that is larger has not been made good.
+_FAINT = 1e-3  # A rewrite that is made good later changes a value by more than this.
 _SMALL_REGION = 32
 
 
@@ -118,8 +119,7 @@ class Replay:
 
     def _match_writes(self, name: str, old: str) -> bool:
         new, was = self._execution.steps[name].written, self._pair.before_run.steps[old].written
-        pairs = zip(leaves(new), leaves(was), strict=True) if _comparable(new, was) else None
-        if pairs and all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs):
+        if _comparable(new, was) and _is_close(new, was):
             self._agree(name, old)
         else:
             self.diverged[name] = math.inf
@@ -154,9 +154,8 @@ class Replay:
         if name in self._faint:
             return judgement.is_rounding and judgement.is_strict
         if judgement.changes_formula and judgement.is_strict:
-            pairs = zip(leaves(values[0]), leaves(values[1]), strict=True)
-            if all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs):
-                self._faint.add(name)
+            is_faint = _is_close(*values) or _distance(*values)[0] < _FAINT
+            self._faint.update([name] * is_faint)
         return judgement.is_rounding
 
     def _agree(self, name: str, old: str) -> None:
@@ -186,6 +185,8 @@ class Replay:
         whole &= identity(self._pair.before_run.steps[old.node].value) == identity(old.value)
         if not whole or (new.node, old.node) in self._judged or new.node in self.matched:
             return True
+        if new.node in self._faint and not _is_close(new.value, old.value):
+            return True  # Float64 would take long to say the same.
         return not self._is_rounding(new.node, old.node)
 
     def _result(self, symptom: Symptom) -> Any:
@@ -218,6 +219,11 @@ class Replay:
         ]
         olds = [old for user in users for old in pair.lineage.ancestors(user)]
         return any(own in pair.before.calls[old].inputs for old in olds)
+
+
+def _is_close(new: Any, old: Any) -> bool:
+    pairs = zip(leaves(new), leaves(old), strict=True)
+    return all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs)
 
 
 def _distance(new: Any, old: Any) -> tuple[float, bool]:
