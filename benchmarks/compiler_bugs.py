@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import config
 from torch._inductor.compiler_bisector import CompilerBisector
 from torch.utils import _pytree as pytree
 
@@ -106,7 +107,7 @@ def by_bisecting(report: Report) -> tuple[str, str]:
 
 
 def apart(work: Callable[[Report], Any], report: Report) -> Any:
-    """None if the process dies, or takes more than five minutes."""
+    """None if the process dies, or takes more than two minutes."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 
@@ -116,7 +117,7 @@ def apart(work: Callable[[Report], Any], report: Report) -> Any:
 
     process = context.Process(target=run)
     process.start()
-    process.join(300)
+    process.join(120)
     process.kill()
     return receiver.recv() if receiver.poll() else None
 
@@ -134,6 +135,7 @@ def main() -> None:
     parser.add_argument("--no-bisector", action="store_true")
     parsed = parser.parse_args()
     torch.set_num_threads(1)
+    config.compile_threads = 1  # A pool of threads would not survive the fork.
     torch.compile(torch.relu)(torch.ones(2))  # What every process would load first.
     tools = {"watch": by_watching} | ({} if parsed.no_bisector else {"bisector": by_bisecting})
     grades: dict[tuple[str, bool], list[tuple[bool, bool]]] = {}

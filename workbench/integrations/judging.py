@@ -50,6 +50,7 @@ class Options:
     budget: int | None = None
     reuse: bool = True
     progress: bool | None = None
+    narrows: bool = True  # Whether a fault in compiled code is narrowed down to a node.
 
     def start(
         self, step: Step, values: Sequence[Any], eager: Eager | None = None, **modes: Any

@@ -98,9 +98,9 @@ class Overview:
     def closing(self) -> list[str]:
         lines = [f"note: {note}" for note in (*self.notes, *self.unchecked)]
         count = f"{len(self.rows)} lowering{'s' * (len(self.rows) != 1)}"
-        for row in self.rows:
+        for index, row in enumerate(self.rows):
             if row.has_verdict and row.finding:
-                where = f"`{row.finding.stage}` ({row.finding.kind}) in {row.title}"
+                where = f"`{row.finding.stage}` ({row.finding.kind}) in [{index}] {row.title}"
                 return [*lines, f"verdict: {where}, of {count}"]
         if self.outcome == "ok":
             return [*lines, f"ok: no error in {count} on these inputs"]

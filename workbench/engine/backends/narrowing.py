@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule
 from workbench.checks.locate.symptoms import Symptom, difference_between
 from workbench.engine.backends.trial import compile_and_call, differences, results_of
 from workbench.execution.runner import Runner
+from workbench.graph.collectives import communicates
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
@@ -61,6 +62,8 @@ class Narrower:
         )
 
     def _try(self, subgraph: Subgraph) -> CompiledSubgraph:
+        if communicates(subgraph.program):  # The other ranks are trying other subgraphs.
+            return CompiledSubgraph(subgraph, CompiledCall(), None)
         reference = self._reference(subgraph)
         if reference.crashes or not (subgraph.results or self._watches_state):
             return CompiledSubgraph(subgraph, CompiledCall(), None)

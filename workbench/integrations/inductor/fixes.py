@@ -40,6 +40,8 @@ def _candidates(finding: Finding, config: Mapping[str, Any]) -> Iterator[dict[st
     """`config` has the settings that the user has changed."""
     stage = finding.stage.partition("@")[0].partition("#")[0]
     label, _, name = stage.partition(".")
+    if stage == "inductor" and finding.kind == "mutation":
+        yield {"disabled_passes": "reinplace_inplaceable_ops"}
     if stage == "cache":
         yield from ({key: False} for key in CACHES if key == finding.detail)
     elif "custom" in label:
@@ -101,7 +103,9 @@ class CompiledLowering(Lowering):
         watcher, options, call = self.origin.watcher, self.origin.options, self.origin.call
         if not all(watcher.knows(key) for key in setting):
             return "this torch has no such setting"
-        rerun = CallJudge(watcher, replace(options, progress=False), call).judged_with(setting)
+        rerun = CallJudge(
+            watcher, replace(options, progress=False, narrows=False), call
+        ).judged_with(setting)
         parts = [part for graph in rerun.graphs for part in graph.parts.values()]
         if errors := [error for part in parts for error in errors_of(part)]:
             stays = any(error.stage == finding.stage for error in errors)

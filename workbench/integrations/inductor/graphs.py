@@ -65,6 +65,7 @@ class GraphCall:
     graph: GraphCompile
     whole: Exchange
     autocast: Autocast
+    grad: bool
     needs_grad: tuple[bool, ...]  # For each input.
     is_first: bool
     forward: Exchange | None = None
@@ -248,7 +249,9 @@ class GraphWatcher:
         grad = torch.is_grad_enabled()
         needs_grad = tuple(grad and isinstance(v, Tensor) and v.requires_grad for v in inputs)
         exchange = self._exchange(inputs)
-        call = GraphCall(record, exchange, current_autocast(), needs_grad, not record.was_called)
+        call = GraphCall(
+            record, exchange, current_autocast(), grad, needs_grad, not record.was_called
+        )
         record.was_called = True
         (self.strays if sink is None else sink).append(call)
         return call

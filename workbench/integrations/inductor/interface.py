@@ -114,6 +114,8 @@ class Adapter:
         for node in graph.nodes:
             if node.op == "call_function" and node.target in self._stand_ins:
                 node.target = self._stand_ins[node.target]
+            if level == "dynamo" and node.op == "placeholder" and "example_value" in node.meta:
+                node.meta["val"] = node.meta["example_value"]  # So that metadata is checked.
             schema = _torch.schema_of(node.target)
             if schema and schema.is_mutable and not schema.returns and node.users:
                 node.meta[_GIVES_LIST] = "the list that it writes to"

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench import _torch
 from workbench.checks.explain.explanation import finding_at, listed
 from workbench.engine.backends.trial import differences, results_of
 from workbench.engine.pipeline import Pipeline
@@ -37,6 +38,7 @@ from workbench.integrations.judging import (
     with_findings,
     with_line,
     with_remarks,
+    without_graph,
 )
 from workbench.recording.backend import Backend
 from workbench.recording.recorder import Frame, Recorded
@@ -49,6 +51,9 @@ _NO_BACKWARD = "no backward pass ran, so only the forward graph is checked"
 _SETTING = "; lowering.fixes() looks for a setting that avoids it"
 _HIDDEN = Reason("opaque", "Inductor's passes did not run here, so they were not seen")
 _NOT_JOINED = Reason("not_convertible", "the backward graph could not be joined to the forward one")
+_DISTRIBUTED = Reason(
+    "ranks", "Dynamo's graph takes DTensors, so checking begins after AOTAutograd"
+)
 _IN_WRAPPERS = (
     "the graph that AOTAutograd traced, its passes and its generated code are right, so the fault "
     "is in how AOTAutograd packs this graph's inputs and unpacks its results"
@@ -88,6 +93,12 @@ class GraphJudge:
         frames = call.graph.forward.frames
         early = [frame for frame in frames if frame.level == "dynamo"]
         late = frames[len(early) :]
+        if any(map(_torch.is_dtensor, call.whole.inputs)):  # Its operators wait for other ranks.
+            start = without_graph(self.options)
+            found.parts["before AOTAutograd"] = with_remarks(start, 0, _DISTRIBUTED)
+            if call.forward is not None:
+                found.parts["after AOTAutograd"] = self._inner(late)
+            return found
         start = self.start()
         run = start.judged[0].run
         assert run is not None
@@ -125,7 +136,7 @@ class GraphJudge:
     def _of_dynamo(self, frame: Frame) -> Program:
         program = self.adapter.program(frame, None, dict(self.call.autocast))
         is_whole = has_transforms(self.call.graph.forward.frames[0].module)
-        return as_one_node(program, self.call.needs_grad) if is_whole else program
+        return as_one_node(program, self.call.grad, self.call.needs_grad) if is_whole else program
 
     def _start(self, program: Program, exchange: Exchange) -> Pipeline:
         step = Step("trace", program, policy=WATCHED, invocation=self.invocation)
@@ -167,7 +178,8 @@ class GraphJudge:
                 program = self.adapter.program(frame, interface)
             sources.append(_step(frame, given, program))
         if last is not None and frames[-1].error is None:
-            sources.append(Backend(last.name, last.function, {program: last.called}))
+            function = last.function if self.options.narrows else None
+            sources.append(Backend(last.name, function, {program: last.called}))
         pipeline = self.options.extended(start, sources)
         graph = self.call.graph
         recorder = graph.backward if frames[-1].level == "backward" else graph.forward
@@ -314,6 +326,8 @@ def _explained(pipeline: Pipeline, recorder: InductorRecorder) -> Pipeline:
 
     def explained(finding: Finding) -> Finding | None:
         stage, nodes = pipeline.judged[finding.stage_index], {*finding.sites, *finding.related}
+        if finding.kind == "stale_meta" and finding.detail == "missing":
+            return None  # Inductor fills that in.
         is_code = stage.name == "inductor" and finding.severity == "error"
         if is_code and finding.node and is_stand_in(stage.program.nodes[finding.node].target):
             origin = next(s for s in pipeline.judged if finding.node in s.program.nodes)

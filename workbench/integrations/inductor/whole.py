@@ -24,7 +24,7 @@ def has_transforms(module: GraphModule) -> bool:
     return any(_TRANSFORMS.search(getattr(node.target, "__name__", "")) for node in calls)
 
 
-def as_one_node(program: Program, needs_grad: Sequence[bool]) -> Program:
+def as_one_node(program: Program, grad: bool, needs_grad: Sequence[bool]) -> Program:
     """A graph whose only call runs all of another, with autograd as the real call had it."""
 
     def traced_graph(*values: Any) -> Any:
@@ -32,7 +32,7 @@ def as_one_node(program: Program, needs_grad: Sequence[bool]) -> Program:
             value.detach().requires_grad_() if needs and isinstance(value, Tensor) else value
             for value, needs in zip(values, needs_grad, strict=True)
         ]
-        with _torch.transforms_unwound(), torch.set_grad_enabled(any(needs_grad)):
+        with _torch.transforms_unwound(), torch.set_grad_enabled(grad):
             return map_tensors(Tensor.detach, program.module.forward(*given))
 
     graph = Graph()
