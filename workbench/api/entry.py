@@ -83,6 +83,10 @@ def debug(
     _unfinished.clear()
     if isolate or timeout is not None:
         return _isolated(options)
+    from workbench.integrations.executorch import managers  # It watches, which is built on this.
+
+    if run := managers.runner_of(passes):
+        return managers.debug_manager(run, options)
     items = expand(passes, settings)
     budget = parse_budget(memory_budget)
     bound, request = Tolerance.parse(tolerance), parse_request(probe)

@@ -17,6 +17,8 @@ from workbench import _torch
 from workbench.graph.program import CALLS
 from workbench.graph.training import Phase, set_phase
 
+aten = torch.ops.aten
+
 
 class TrainingStep(Exception):
     """The refusal to export a model that trains: export would drop the update without a word."""
@@ -84,8 +86,8 @@ class PhaseTracker:
             phase, link = phases.get(node, (None, None))
             if node.target is operator.getitem and given:
                 phase, link = given[0]
-            elif phase is None and node.users and all(self._is_backward(u) for u in node.users):
-                phase, link = phases[next(iter(node.users))]  # The gradient of the loss itself.
+            elif phase is None and (reader := self._reader_of_seed(node)):
+                phase, link = phases[reader]
             elif phase is None:
                 phase = "update" if any(p != "forward" for p, _ in given) else "forward"
             elif phase == "backward" and link not in self._forward:  # It accumulates a `.grad`.
@@ -96,5 +98,13 @@ class PhaseTracker:
                 for key in ("stack_trace", "nn_module_stack"):
                     node.meta[key] = self._forward[link].meta[key]
 
-    def _is_backward(self, node: Node) -> bool:
-        return self._phases.get(node, ("", None))[0] == "backward"
+    def _reader_of_seed(self, node: Node) -> Node | None:
+        """`backward` makes the gradient of the loss itself before autograd begins."""
+        source = node.all_input_nodes[0] if node.target is aten.detach.default else node
+        if source.target is not aten.ones_like.default:
+            return None
+        while len(node.users) == 1 and node not in self._phases:
+            node = next(iter(node.users))
+            if node.target is not aten.detach.default:
+                break
+        return node if self._phases.get(node, ("", None))[0] == "backward" else None
