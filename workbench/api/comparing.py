@@ -241,9 +241,9 @@ def _titled(pipeline: Pipeline, first: str) -> Pipeline:
 
 def _after_first_difference(a: Any, b: Any, names: tuple[str, str]) -> tuple[_Subject, _Subject]:
     sides = [each if isinstance(each, Recording) else Recording([("", each)]) for each in (a, b)]
-    for name, side in zip(names, sides, strict=True):
+    for label, side in zip(names, sides, strict=True):
         if not side:
-            raise WorkbenchError(f"`{name}` has recorded no graph", "watch code that compiles one")
+            raise WorkbenchError(f"`{label}` has recorded no graph", "watch code that compiles one")
     pairs = list(zip(*sides, strict=False))
     found = ((number, _first_difference(*pair)) for number, pair in enumerate(pairs))
     number, difference = next((item for item in found if item[1]), (len(pairs) - 1, None))

@@ -22,9 +22,11 @@ _ORIGIN = "cut_origin"
 def with_recorded_result(subgraph: Subgraph, changes: Changes) -> Subgraph | None:
     """None if the pass's work on the subgraph reaches outside it."""
     after, lineage = changes.after.program, changes.lineage
-    own, old = subgraph.program.tensors, changes.before.program.tensors
-    kept = (p for p in own if p in after.tensors and identity(after.tensors[p]) == identity(old[p]))
-    builder = SubgraphBuilder(after, state={path: own[path] for path in kept})
+    held, old = subgraph.program.tensors, changes.before.program.tensors
+    kept = (
+        p for p in held if p in after.tensors and identity(after.tensors[p]) == identity(old[p])
+    )
+    builder = SubgraphBuilder(after, state={path: held[path] for path in kept})
     inputs = zip(subgraph.program.placeholders, subgraph.values, subgraph.example, strict=True)
     given = {name: builder.take(subgraph.program.nodes[name], *values) for name, *values in inputs}
     copies = builder.copies = {}  # A name of the old graph may mean another node in the new one.

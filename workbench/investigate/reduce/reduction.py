@@ -148,8 +148,9 @@ class _Search:
         if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
             stage, inputs = stages[index - 1].name, cutter.program.placeholders
             called.append(_Origin(stage, cutter, places[-1][2], guilty, inputs=inputs))
-        origins = replayed if not guilty[0][1].policy.is_repeatable else called + replayed
-        return origins + list(filter(None, map(self._with_earlier_calls, origins)))
+        sorts = [called, replayed] if guilty[0][1].policy.is_repeatable else [replayed]
+        both = ([*each, *map(self._with_earlier_calls, each)] for each in sorts)
+        return [origin for each in both for origin in each if origin]
 
     def _with_earlier_calls(self, origin: _Origin) -> _Origin | None:
         """State that a pass adds or bakes in goes wrong only over several calls."""

@@ -19,7 +19,7 @@ from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
 from workbench.tensors.snr import NoiseBound
 
-_BY_NAME = {
+_BY_NAME: dict[str, Callable[..., Any]] = {
     "torch.compile": compilers.with_torch_compile,
     "torch.export": compilers.with_export,
     "executorch": compilers.with_executorch,
@@ -71,6 +71,7 @@ def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
         subgraph = Cutter(stage.program, stage.run).cut([finding.node or ""])
         return CompilerCase("opcheck", compilers.with_opcheck, {}, stage.name, subgraph, True)
     start, options = 0, dict(invocation.options) if invocation else {}
+    name: str
     if invocation and not (compiler and invocation.compiler == "torch.export"):
         name, function = invocation.compiler, _BY_NAME[invocation.compiler]
     else:

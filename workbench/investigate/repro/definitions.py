@@ -59,7 +59,7 @@ def _class(kind: type) -> str | None:
             continue
         for node in reversed(nodes):
             if isinstance(node, ast.ClassDef) and node.name == kind.__name__:
-                first = min(part.lineno for part in (node, *node.decorator_list))
+                first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if not methods or first <= methods[0].co_firstlineno <= (node.end_lineno or 0):
                     return textwrap.dedent("".join(lines[first - 1 : node.end_lineno])).rstrip()
     return None

@@ -87,8 +87,8 @@ class _Draft:
         """The user's code is copied in if that works, so that the script needs none of it."""
         if self._case:
             yield from compiler_scripts(self._case, self._finding, self._scenario, self._source)
-        for imports_first in (False, True) if self._failure else ():
-            yield partial(write_script, self._failure, self._source, imports_first)
+        if failure := self._failure:
+            yield from (partial(write_script, failure, self._source, b) for b in (False, True))
 
     def failing_script(self) -> tuple[Script, str]:
         problems, tried = [], set()

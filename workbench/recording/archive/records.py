@@ -79,7 +79,8 @@ def _form(hint: Any) -> tuple[str, Any, tuple[Any, ...]]:
 
 def _variants(kind: type) -> list[type]:
     """A record and our own subclasses of it. A file tells them apart by their fields."""
-    own = (sub for sub in kind.__subclasses__() if sub.__module__.startswith("workbench."))
+    subclasses: list[type] = kind.__subclasses__()
+    own = (sub for sub in subclasses if sub.__module__.startswith("workbench."))
     return [kind, *(sub for sub in own if not sub.__module__.startswith("workbench.views"))]
 
 
