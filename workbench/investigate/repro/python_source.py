@@ -157,8 +157,8 @@ class PythonSource:
     def _copy_operator(self, operator: Any, kernel: FunctionType, fake: Any) -> None:
         """Defining it again would break it in a process that has it, as that of a test does."""
         is_written_out = type(fake) is FunctionType and is_user_file(fake.__code__.co_filename)
-        name = fake and (self._copied(fake, False) if is_written_out else self.expression(fake))
-        own = self._copied(kernel)
+        name = fake and (self._copied(fake) if is_written_out else self.expression(fake))
+        own = self._copied(kernel, is_kernel=True)
         lines = [self._definitions.pop(), *[f"{own}.register_fake({name})"] * bool(name)]
         if f"custom_op({operator.name()!r}" not in lines[0].replace('"', "'"):
             raise NoSource(f"{operator}, whose definition is not one decorated function")
@@ -230,11 +230,12 @@ class PythonSource:
             return f"{file.stem}.{name}"
         return None
 
-    def _copied(self, value: Any, decorated: bool = True) -> str:
+    def _copied(self, value: Any, is_kernel: bool = False) -> str:
         definition = inspect.unwrap(value)
         if (text := text_of(definition)) is None:
             raise NoSource(f"`{definition.__name__}`, whose source is not at hand")
-        text = text if decorated else without_decorators(text)
+        if type(value) is FunctionType and value is definition and not is_kernel:
+            text = without_decorators(text)  # This is the function inside them, as under `compile`.
         is_lambda = definition.__name__ == "<lambda>"
         functions = functions_in(definition)
         scope = functions[0].__globals__ if functions else vars(sys.modules[value.__module__])
