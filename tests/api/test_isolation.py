@@ -164,6 +164,14 @@ def test_bad_options(program, options):
         wb.trace(program, **options)
 
 
+def test_a_saved_death_does_not_kill_the_process_that_loads_it(program, tmp_path):
+    lowering = debug(program, lower_relu(fatal_ops.segfaults), idle)
+    loaded = wb.load(lowering.save(tmp_path / "bug.wb"))
+    assert loaded.findings == lowering.findings
+    with pytest.raises(wb.WorkbenchError, match="is not run again"):
+        loaded[-1].value("relu_1")
+
+
 @pytest.mark.parametrize("ending", ["hangs", "dies", "returns"])
 def test_the_tools_that_a_pass_started_end_with_its_process(program, ending):
     watching, held = os.pipe()

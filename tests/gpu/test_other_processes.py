@@ -36,6 +36,20 @@ def test_a_repro_of_a_gpus_fault_keeps_each_tensors_device(tmp_path):
     assert device_types(saved) == {"cuda", "cpu"}
 
 
+OPEN = "import sys, workbench as wb; l = wb.load(sys.argv[1]); print(l, l[-1].value('mul').device)"
+
+
+def test_a_file_from_a_gpu_opens_with_one_and_without(tmp_path):
+    x = torch.randn(4, device="cuda")
+    live = wb.debug(lambda x: x * torch.ones(4, device=x.device), x, [skew], decompose=False)
+    path = live.save(tmp_path / "bug.wb")
+    assert torch.equal(*(each[-1].value("mul") for each in (wb.load(path), live)))
+    command = [sys.executable, "-c", OPEN, path]
+    done = subprocess.run(command, env=without_a_gpu(), capture_output=True, text=True)
+    assert live.verdict.headline in done.stdout, done.stderr
+    assert "the CPU computes the values here, in place of cuda:0" in done.stdout
+
+
 def test_a_spawned_child_gets_shared_storage_strides_and_offsets():
     pytest.importorskip("cloudpickle")
 

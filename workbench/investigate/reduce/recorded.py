@@ -3,6 +3,7 @@
 A pass may pick its nodes by position, or be built for one program.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch.fx import GraphModule
@@ -35,7 +36,7 @@ def with_recorded_result(subgraph: Subgraph, changes: Changes) -> Subgraph | Non
         _successor(old, changes)
         for old in subgraph.program.calls[subgraph.program.output or ""].inputs
     ]
-    if None in results or _splits_a_rewrite(inside, changes):
+    if None in results or _splits_a_rewrite(inside, subgraph.sources, changes):
         return None
     pending = [*results, *(n for n in after.nodes if lineage.origins.get(n) in inside)]
     members = set()
@@ -60,10 +61,13 @@ def with_recorded_result(subgraph: Subgraph, changes: Changes) -> Subgraph | Non
     )
 
 
-def _splits_a_rewrite(inside: set[str], changes: Changes) -> bool:
+def _splits_a_rewrite(inside: set[str], inputs: Sequence[str], changes: Changes) -> bool:
     """A node that absorbed others differs from its old self alone, even if the pass is right."""
     before, lineage = changes.before.program, changes.lineage
     gone = set(changes.removed).difference(*lineage.counterparts.values())
+    # What the pass did away with is no input of its result, and may hold the very fault.
+    if any(name in gone and before.nodes[name].op in CALLS for name in inputs):
+        return True
     for new, olds in lineage.counterparts.items():
         if changes.is_edited(new) and not inside.isdisjoint(olds):
             absorbed = [old for old in olds if before.nodes[old].op in CALLS]

@@ -10,7 +10,7 @@ from workbench import _torch
 from workbench.checks.raised import shown_frames
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
-from workbench.graph.program import CALLS
+from workbench.graph.program import CALLS, op_name
 from workbench.graph.subgraph import Subgraph
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.gradients.tracking import GradientChecks
@@ -141,7 +141,7 @@ def _signs(finding: Finding, pipeline: Pipeline) -> set[Hashable]:
     """Two findings that share one of these are the same failure, wherever they lie."""
     graph = pipeline.stages[finding.stage_index].program
     program, name = graph.find(finding.node) if finding.node else (None, "")
-    op = finding.op if program and program.nodes[name].op in CALLS else None
+    op = op_name(program.nodes[name]) if program and program.nodes[name].op in CALLS else None
     details: list[Hashable] = [finding.detail]
     if finding.kind == "pass_raised" and finding.raised:
         # A message may name other nodes now, and Python may report another line once it is warm.
