@@ -65,7 +65,9 @@ def alike(
             for apart, column in zip(nearest[row], columns[row], strict=True):
                 if apart <= limit:
                     old = old_names[column]
-                    candidates.append((apart, not same_op(new, old), row, column, new, old))
+                    # Of a rewrite's steps with one value, the last has the old node's users.
+                    rank = (0, row, column) if same_op(new, old) else (1, -row, -column)
+                    candidates.append((apart, rank, new, old))
     found: dict[str, str] = {}
     taken = set()
     for *_, new, old in sorted(candidates):

@@ -82,7 +82,7 @@ class _Matcher:
         open_ = [n for n in self.after.nodes if n == self.after.output or not self._is_settled(n)]
         calls = [name for name, node in self.after.nodes.items() if node.op in CALLS]
         is_retraced = self._kept.keys().isdisjoint(calls)
-        return replace(self._completed(), guessed=tuple(open_ if is_retraced else ()))
+        return replace(self._completed({}), guessed=tuple(open_ if is_retraced else ()))
 
     def rematched(self, first: Lineage, by_value: Mapping[str, str]) -> Lineage:
         """Start again from what was more than a guess, with values as evidence."""
@@ -95,18 +95,18 @@ class _Matcher:
         self._match_interface()
         for new, old in by_value.items():
             self._stand_in(new, old)
-        return self._completed(leading_only_to(self.after, by_value))
+        return self._completed(by_value)
 
     def _is_settled(self, name: str) -> bool:
         return bool(self._values_of(name)) or name in self.origins
 
-    def _completed(self, inner: Collection[str] = ()) -> Lineage:
+    def _completed(self, by_value: Mapping[str, str]) -> Lineage:
         known = {new: olds[0] for new, olds in self.stands_for.items() if olds} | self.same
-        match_by_structure(self.before, self.after, known, self.origins, inner, self.pair)
+        match_by_structure(self.before, self.after, known, self.origins, by_value, self.pair)
         self._match_by_users()
         self._match_insertions()
-        if inner:
-            self._match_by_inputs(inner)
+        if by_value:
+            self._match_by_inputs(leading_only_to(self.after, by_value))
         counterparts = {name: self._counterparts(name) for name in self.after.nodes}
         counterparts = {name: olds for name, olds in counterparts.items() if olds}
         return Lineage(self.same, counterparts, self._origins(counterparts))
