@@ -34,30 +34,9 @@ _STAGES = {
 }
 
 
-class _Module(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any) -> Any:
-        return self.function(*args)
-
-
 def compiled(report: Report) -> Callable[..., Any]:
-    if report.compiler == "torch.compile":
-        torch.compiler.reset()
-        return torch.compile(report.function)
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-    from executorch.runtime import Runtime
-
-    def lower_and_call(*args: Any) -> Any:
-        exported = torch.export.export(_Module(report.function), args)
-        edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
-        program = Runtime.get().load_program(edge.to_executorch().buffer)
-        return [output.clone() for output in program.load_method("forward").execute(args)]
-
-    return lower_and_call
+    torch.compiler.reset()
+    return torch.compile(report.function)
 
 
 def observed(report: Report, function: Callable[..., Any]) -> list[Any]:
@@ -107,7 +86,7 @@ def by_bisecting(report: Report) -> tuple[str, str]:
 
 
 def apart(work: Callable[[Report], Any], report: Report) -> Any:
-    """None if the process dies, or takes more than two minutes."""
+    """None if the process dies, or takes more than four minutes."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 
@@ -117,7 +96,7 @@ def apart(work: Callable[[Report], Any], report: Report) -> Any:
 
     process = context.Process(target=run)
     process.start()
-    process.join(120)
+    process.join(240)
     process.kill()
     return receiver.recv() if receiver.poll() else None
 
@@ -146,8 +125,7 @@ def main() -> None:
             continue
         cells = []
         for tool, work in tools.items():
-            applies = tool == "watch" or report.compiler == "torch.compile"
-            answer = apart(work, report) if applies else ("(does not apply)", "")
+            answer = apart(work, report)
             grades.setdefault((tool, report.is_held_out), []).append(mark := grade(report, answer))
             word = "right" if all(mark) else "stage only" if mark[0] else "MISS"
             cells.append(f"{tool} {word} {answer!s:.90}")

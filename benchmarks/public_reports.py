@@ -25,7 +25,6 @@ class Report:
     )
     operator: str  # Likewise for the node's operator. Empty where no node is at fault.
     backward: bool = False
-    compiler: str = "torch.compile"
     is_held_out: bool = True  # It is none of those that the work began with.
 
 
@@ -134,62 +133,6 @@ def store_past_a_tile(x: Tensor) -> Tensor:
 # Found later
 
 
-@report("pytorch#195320", "joint", "scaled_dot", randn(*[(2, 4, 4, 8)] * 3))
-def attention_with_permuted_keys(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return ((q @ k.permute(0, 2, 3, 1)) / math.sqrt(8)).softmax(-1) @ v
-
-
-@report("pytorch#188223", "joint", "index|randperm", randn((4, 32)))
-def take_at_random(x: Tensor) -> Tensor:
-    return torch.take(x.sigmoid_(), torch.randperm(10)).sum() * 0
-
-
-@report("pytorch#175855", "trace", "stack|sum", randn((2,)))
-def list_grows_in_its_loop(x: Tensor) -> Tensor:
-    items = [x.sum()]
-
-    def growing() -> Any:
-        for item in items:
-            if len(items) < 3:
-                items.append(item + 1)
-            yield item
-
-    return torch.stack(list(growing())).sum()
-
-
-@report("pytorch#176854", "trace", "", lambda: (torch.randn(4, requires_grad=True),))
-def detach_in_place(x: Tensor) -> tuple[Tensor, bool]:
-    y = (x * 2.0).detach_()
-    return y + 1.0, y.requires_grad
-
-
-def _matrix_and_diagonal() -> tuple[Tensor, Tensor]:
-    return torch.zeros(5, 5, requires_grad=True), torch.ones(5, requires_grad=True)
-
-
-@report("pytorch#183602", "inductor|post_grad", "scatter|copy", _matrix_and_diagonal, backward=True)
-def diagonal_scatter_gradient(x: Tensor, diagonal: Tensor) -> Tensor:
-    return torch.diagonal_scatter(x, diagonal, 0).sum()
-
-
-@report(
-    "pytorch#198101",
-    "inductor|post_grad",
-    "view|copy|scatter|mul|sub",
-    lambda: (torch.arange(24).view(4, 6),),
-)
-def dtype_view_read_late(x: Tensor) -> Tensor:
-    y = x.view(torch.int32) * 2
-    y.sub_(-4)
-    x[:, 2:5] = 2
-    return y.view(torch.int64)
-
-
-@report("pytorch#183894", "inductor", "argmin", randn((5, 7)))
-def argmin_of_a_transpose(x: Tensor) -> Tensor:
-    return x.sin_().t().argmin()
-
-
 @report("pytorch#197807", "inductor", "logcumsumexp", lambda: (torch.tensor(0, dtype=torch.uint8),))
 def logcumsumexp_of_a_byte(x: Tensor) -> Tensor:
     return torch.logcumsumexp(x, dim=0)
@@ -211,21 +154,6 @@ def addmm_without_its_bias(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @report(
-    "pytorch#177630",
-    "aot_autograd|inductor",
-    "mm",
-    lambda: (torch.randn(2, 3, 4).half(), torch.randn(2, 4, 5)),
-)
-def matmul_of_two_dtypes(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
-
-
-@report("pytorch#183763", "inductor", "sinh", lambda: (torch.tensor([88.85, 89.2, 88.95, -89.0]),))
-def sinh_overflows_early(x: Tensor) -> Tensor:
-    return torch.sinh(x)
-
-
-@report(
     "pytorch#194347", "inductor", "minimum", lambda: (torch.tensor([-0.0]), torch.tensor([0.0]))
 )
 def minimum_of_signed_zeros(a: Tensor, b: Tensor) -> Tensor:
@@ -235,16 +163,6 @@ def minimum_of_signed_zeros(a: Tensor, b: Tensor) -> Tensor:
 @report("pytorch#197893", "joint", "div|output", randn((4, 4)))
 def division_by_one_aliases(logits: Tensor) -> Tensor:
     return logits / 1.0
-
-
-@report(
-    "pytorch#138908",
-    "inductor|post_grad",
-    "index_put",
-    lambda: (torch.zeros(1, 2, dtype=torch.long), torch.randn(2, 32)),
-)
-def repeated_index_doubles(index: Tensor, y: Tensor) -> None:
-    y[index] += y[index]
 
 
 @report(
@@ -262,16 +180,6 @@ def floor_of_a_half_cosine(x: Tensor) -> Tensor:
     return x.cos().floor()
 
 
-@report("pytorch#143566", "inductor", "shift", lambda: (torch.tensor(1000), torch.tensor(64)))
-def shift_by_the_width(x: Tensor, bits: Tensor) -> Tensor:
-    return torch.bitwise_left_shift(x, bits)
-
-
-@report("pytorch#183769", "inductor|aot_autograd", "select", randn((3, 4)))
-def select_out_of_range(x: Tensor) -> Tensor:
-    return torch.cat([x.unsqueeze(1).select(1, 0), x.unsqueeze(1).select(1, 1)], -1)
-
-
 @report("pytorch#150114", "", "", lambda: (torch.ones(2, 2),))
 def condition_of_a_singular_matrix(x: Tensor) -> Tensor:
     return torch.linalg.cond(x.arctan())
@@ -282,22 +190,65 @@ def sign_of_a_nan(x: Tensor) -> Tensor:
     return x.sqrt()
 
 
+@report("pytorch#174172", "trace|aot_autograd|inductor", "copysign", lambda: (torch.randn(6), -0.0))
+def copysign_of_negative_zero(x: Tensor, sign: float) -> Tensor:
+    return torch.ops.aten.copysign(x, other=sign)
+
+
+def _step(weight: Tensor, gradient: Tensor, count: Tensor) -> None:
+    size = 0.1 / (1 - 0.9 ** count.add_(1).item())
+    weight.addcdiv_(gradient, gradient.abs() + 1, value=-size)
+
+
+@report("pytorch#185382", "cache|inductor", "", lambda: (*randn((8,), (8,))(), torch.zeros(())))
+def step_size_from_an_item(weight: Tensor, gradient: Tensor, count: Tensor) -> None:
+    for _ in range(5):
+        _step(weight, gradient, count)
+
+
+def _bytes(*shapes: tuple[int, ...], dtype: torch.dtype) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: tuple(torch.ones(shape, dtype=dtype) for shape in shapes)
+
+
 @report(
-    "pytorch#181581",
-    "trace|aot_autograd",
-    "",
-    lambda: (torch.randn(3, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)),
+    "pytorch#191308",
+    "aot_autograd|inductor",
+    "sum|mm",
+    _bytes((1, 1, 2), (1, 2, 2), dtype=torch.int8),
 )
-def gradient_loses_its_graph(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.autograd.grad((x @ weight).sum(), x, create_graph=True)[0]
+def bmm_of_bytes_widens(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
 
 
-@report("executorch#11684", "runtime", "sub", randn((10,), (10,)), compiler="executorch")
-def sub_ignores_alpha(a: Tensor, b: Tensor) -> Tensor:
-    return torch.sub(a, b, alpha=10)
+@report(
+    "pytorch#198155", "aot_autograd", "div|softmax|convert", lambda: (torch.arange(6).view(2, 3),)
+)
+def softmax_of_integers(x: Tensor) -> Tensor:
+    return x.softmax(-1)
 
 
-@report("executorch#19152", "XnnpackBackend", "", randn((2, 3, 5)), compiler="executorch")
-def permute_with_two_readers(x: Tensor) -> tuple[Tensor, Tensor]:
-    y = x.permute(0, 2, 1)
-    return y.reshape(2, -1), y.sum(dim=1)
+@report("pytorch#189518", "post_grad", "cumsum|convert|expand|mul", randn((1,)))
+def cumsum_drops_its_dtype(x: Tensor) -> Tensor:
+    return torch.ones((2, 4, 4), dtype=torch.bool).cumsum(1, dtype=torch.bfloat16)
+
+
+@report("pytorch#198081", "inductor", "any", _bytes((2, 2), dtype=torch.uint8))
+def any_of_bytes(x: Tensor) -> Tensor:
+    return x.any()
+
+
+@report(
+    "pytorch#197091", "inductor", "ldexp", lambda: (torch.randn(3, 4).half(), torch.randn(3, 4))
+)
+def ldexp_keeps_half(mantissa: Tensor, exponent: Tensor) -> Tensor:
+    return torch.ldexp(mantissa, exponent)
+
+
+@report("pytorch#185246", "aot_autograd", "bernoulli|lt|convert", lambda: (torch.full([4], 2.0),))
+def bernoulli_above_one(probabilities: Tensor) -> Tensor:
+    return torch.bernoulli(probabilities)
+
+
+@report("pytorch#188224", "inductor", "cummin", lambda: (torch.ones(0),))
+def cummin_of_nothing(x: Tensor) -> Tensor:
+    return torch.cummin(x.clone(), -46)[0]

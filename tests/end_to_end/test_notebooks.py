@@ -24,6 +24,12 @@ EXPECTED = {
     "08": ([("error", "fuse_swish_without_kernel", None)], ["ok: no error"]),
     "09": ([("error", "remove_clones", None)], ["in 1 op", "with `remove_clones` patched"]),
     "10": ([("error", "FuseActivationPass", None)], ["the example hides this"]),
+    "12": (
+        [("error", "remainder_to_clamp", "remainder")],
+        ["call 5 of 6 writes row [0, 3]", "ok: no error"],
+    ),
+    "13": ([("error", "expand_tanh_backward", "tanh_backward_default")], ["which makes ties"]),
+    "14": ([("error", "add_bias_before_sum", None)], ["off by the bias: True", "no wait_tensor"]),
 }
 
 

@@ -1,7 +1,9 @@
+import math
+
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 import workbench as wb
 from tests.rewrites import aten, editing
@@ -95,9 +97,22 @@ def test_flops_are_noted_only_past_double(copies, noted):
 
 
 def test_a_graph_that_crashes_has_no_cost():
-    resize = editing(aten.view.default, lambda node: node.update_arg(1, [5]))
-    summary = wb.debug(lambda x: x.view(16, 16), X, [resize]).summary
-    assert summary[["flops", "peak_bytes"]].isna().all(axis=1).tolist() == [False, False, True]
+    square = editing(aten.mm.default, lambda node: node.update_arg(1, node.args[0]))
+    lowering = wb.debug(torch.mm, (torch.ones(2, 3), torch.ones(3, 4)), [square])
+    missing = lowering.summary[["flops", "peak_bytes"]].isna().all(axis=1)
+    assert missing.tolist() == [False, False, True]
+    assert lowering[-1]._cost.node_flops == {"mm": None}
+
+
+def test_an_operators_own_formula_is_used_and_may_fail():
+    @torch.library.custom_op("cost_test::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    scaled.register_fake(torch.empty_like)
+    register_flop_formula(torch.ops.cost_test.scaled)(lambda shape, out_shape: shape[0] * shape[1])
+    flops = [wb.trace(scaled, x, decompose=False).summary.flops[0] for x in (X.view(16, 16), X)]
+    assert flops[0] == 256 and math.isnan(flops[1])
 
 
 def test_times_are_of_the_stages_own_run_and_wait_until_they_are_asked_for():

@@ -105,8 +105,8 @@ class Notebook:
 
     def content(self) -> nbformat.NotebookNode:
         """What saving would write."""
-        saved = self.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON()")
-        return nbformat.reads(json.dumps(saved), 4)
+        saved = self.page.evaluate("jupyterapp.shell.currentWidget.model.toString()")
+        return nbformat.reads(saved, 4)
 
     def set_cells(self, cells: list[dict]) -> None:
         script = """(cells) => {

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from workbench.graph.program import CALLS, Program
-from workbench.tensors.values import is_plain, storage_id, tensors_in
+from workbench.tensors.storage import Block
+from workbench.tensors.values import has_storage, storage_id, tensors_in
 
 if TYPE_CHECKING:
     from workbench.graph.run import NodeRun
@@ -28,8 +29,8 @@ def _storages(value: Any) -> list[tuple[int, int]]:
     """The id and the bytes of each storage. A tensor that is not strided counts its elements."""
 
     def size(tensor: torch.Tensor) -> int:
-        if is_plain(tensor):
-            return tensor.untyped_storage().nbytes()
+        if has_storage(tensor):
+            return Block(tensor).size
         return (tensor._values() if tensor.is_sparse else tensor).numel() * tensor.element_size()
 
     return [(storage_id(tensor), size(tensor)) for tensor in tensors_in(value)]

@@ -73,9 +73,14 @@ class FlopCounter:
         tensors, result = tensors_in(inputs), _form(side, name)
         if node.op != "call_module" and not tensors:
             return 0
+        if side.run and name in side.run.crashes:
+            return None
         if formula and result is not None and all(map(is_plain, tensors)):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: _form(side, n.name))
-            return int(formula(*args, **kwargs, out_val=result))
+            try:
+                return int(formula(*args, **kwargs, out_val=result))
+            except Exception:  # Torch's formula, or the user's, does not cover these shapes.
+                return None
         if not overload:
             return _counted_call(side, name, runner)
         key = overload, call.literals, *map(_outline, leaves(inputs))

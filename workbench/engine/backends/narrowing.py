@@ -150,7 +150,9 @@ class Narrower:
         if len(group) == 1 or self._failure or self._tolerance:
             return False
         ahead, both = self.trial(group[:-1]), self.trial(group)
-        if ahead.symptoms != () or any(s.difference != "values" for s in both.symptoms or ()):
+        if ahead.symptoms != () or any(
+            s.difference in ("shape", "dtype") for s in both.symptoms or ()
+        ):
             return False
         rounded = dict(zip(ahead.subgraph.results, ahead.called.outputs, strict=True))
         last = self._cutter.cut(group[-1:], values=rounded)
