@@ -13,6 +13,7 @@ from workbench.api.recording import CompiledGraphs, Recording
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.graph.overrides import run_as
+from workbench.integrations.fuzz import fuzz
 from workbench.integrations.inductor.entry import debug_compile
 from workbench.integrations.magic import load_ipython_extension
 from workbench.integrations.quantization import quantization_passes
@@ -46,6 +47,7 @@ __all__ = [
     "debug_ranks",
     "dispatch_table",
     "explain_view",
+    "fuzz",
     "load",
     "load_ipython_extension",
     "lossy",
@@ -59,6 +61,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """The engine needs none of these, and `ops` registers operators, so they load on first use."""
-    if name in ("examples", "ops", "passes", "testing"):
+    if name in ("examples", "ops", "passes", "puzzles", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

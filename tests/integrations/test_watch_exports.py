@@ -179,6 +179,6 @@ def test_torch_tensorrts_own_passes_and_decompositions():
 
     (clean,) = lowered(*models.resnet())
     assert clean.verdict is None
-    assert {"remove_detach", "constant_fold"} <= set(clean.pipeline)
+    assert {"remove_assert_nodes", "constant_fold"} <= set(clean.pipeline)
     verdict = lowered(nn.LogSoftmax(1), (torch.tensor([[0.0, 200.0]]),)).verdict
     assert (verdict.kind, verdict.stage) == ("nonfinite", "run_decompositions")

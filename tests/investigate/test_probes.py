@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import torch
 from torch import nn
@@ -200,7 +202,8 @@ def test_a_second_call_shows_state_and_can_be_reduced(tmp_path):
     lowering = debug(model, X, fold_state, probe=1)
     hidden(lowering, "values", "second time")
     assert not model.count.any()
-    assert "calls=2" in (lowering.reduce().save(tmp_path) / "repro.py").read_text()
+    script = runpy.run_path(str(lowering.reduce().save(tmp_path) / "repro.py"))
+    assert "differs" in script["symptom"]()
     assert "It runs the pass itself" in (tmp_path / "README.md").read_text()
 
 

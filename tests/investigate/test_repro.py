@@ -206,8 +206,7 @@ def test_a_quantization_fault_keeps_its_calibration_and_its_observers(badly_cali
         return {node.args[1] for node in nodes}
 
     repro = badly_calibrated.reduce()
-    assert scales(repro.graph_module)
-    assert scales(repro.graph_module) <= scales(badly_calibrated[-1].graph_module)
+    assert min(scales(repro.graph_module)) == min(scales(badly_calibrated[-1].graph_module))
     assert "HistogramObserver" in (repro.save(tmp_path / "bug") / "repro.py").read_text()
     loaded = wb.load(badly_calibrated.save(tmp_path / "bug.wb"))
     assert torch.equal(

@@ -67,6 +67,7 @@ from workbench._torch.graphs import (
     set_call_specs,
     take_code,
 )
+from workbench._torch.metadata import Describer
 from workbench._torch.nested import (
     is_ragged_size,
     jagged_like,
@@ -77,6 +78,7 @@ from workbench._torch.nested import (
 from workbench._torch.operators import (
     call_kernel,
     decomposition_of,
+    default_of,
     dispatch_dump,
     dispatch_keys,
     generator_address,
@@ -84,6 +86,7 @@ from workbench._torch.operators import (
     has_python_kernel,
     is_dispatched,
     is_dispatched_plainly,
+    operator_lookup,
     operator_names,
     operator_of,
     operator_path,

@@ -43,6 +43,11 @@ def registering_files(name: str) -> set[str]:
     return {*places, *([code.co_filename] if code else ())}
 
 
+def operator_lookup() -> Any:
+    """The function behind `torch.ops.namespace.name`."""
+    return torch._ops._OpNamespace.__getattr__
+
+
 def operator_names() -> list[str]:
     return torch._C._dispatch_get_all_op_names()
 
@@ -89,6 +94,14 @@ def dispatch_keys(tensors: Sequence[torch.Tensor]) -> tuple[list[str], str]:
 
 def schema_of(target: object) -> Schema | None:
     return getattr(target, "_schema", None) if callable(target) else None
+
+
+def default_of(argument: torch.Argument) -> Any:
+    """A schema gives the default of a dtype or a memory format as the number of an enum."""
+    value, kind = argument.default_value, str(argument.real_type)
+    if isinstance(value, int) and "MemoryFormat" in kind:
+        return torch.contiguous_format
+    return torch.int64 if value == 4 and "ScalarType" in kind else value
 
 
 def schema_mismatch(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -28,7 +28,8 @@ def is_importing_library() -> bool:
     frame, installed = inspect.currentframe(), sysconfig.get_path("purelib")
     while frame := frame and frame.f_back:
         code = frame.f_code
-        is_import = code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
+        caller = frame.f_back.f_code.co_filename if frame.f_back else ""
+        is_import = code.co_name == "<module>" and "importlib._bootstrap" in caller
         if is_import and code.co_filename.startswith(installed):
             return True
     return False

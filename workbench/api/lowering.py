@@ -323,7 +323,7 @@ class Lowering:
             return Stage(stage, self._history, None, (cost, cost))
         is_same = not stage.changed and stage.run is not None and not stage.step.compiler
         costs = previous._cost, previous._cost if is_same else cost
-        return Stage(stage, self._history, pipeline.sources[stage.index - 1].function, costs)
+        return Stage(stage, self._history, pipeline.sources[stage.index - 1], costs)
 
     # Investigating
 

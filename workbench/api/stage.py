@@ -8,13 +8,16 @@ from torch.fx import GraphModule
 
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError, unknown_name
+from workbench.execution.conditions import working_conditions
 from workbench.execution.scenario import Scenario
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module
 from workbench.investigate.cost import Cost
 from workbench.investigate.fixes.patched import PatchedPass
+from workbench.investigate.inside.why_not import WhyNot, why_not
 from workbench.recording.finished import SavedCode
+from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 from workbench.results.stage import Fault, Status
 from workbench.tensors.storage import Copier
@@ -33,11 +36,12 @@ class Stage:
         self,
         judged: JudgedStage,
         history: list[JudgedStage],
-        function: Any,
+        source: StepSource | None,
         costs: tuple[Cost, Cost],
     ) -> None:
-        """`function` is the pass. `costs` are those of the stage before and of this one."""
-        self._judged, self._history, self._function = judged, history, function
+        """`source` is the pass. `costs` are those of the stage before and of this one."""
+        self._judged, self._history, self._source = judged, history, source
+        self._function = source and source.code
         self._cost_before, self._cost = costs
         self._shown_findings: dict[Finding, Finding] = {}
         self._link()
@@ -148,6 +152,22 @@ class Stage:
                 "the graph is malformed, an input crashed, or it lies in a branch not taken",
             )
         return map_tensors(Copier(), node_run.value)
+
+    def why_not(self, node_name: str) -> WhyNot:
+        """Why the pass left a node alone: the test that turned it down, and what that test saw.
+
+        The pass is called once more, on a copy of the graph that it was given.
+        """
+        if self._source is None:
+            raise WorkbenchError("tracing is not a pass", "ask the stage of one of your passes")
+        if node_name in self._changes.removed and node_name not in self._judged.program.nodes:
+            raise WorkbenchError(f"`{self.name}` removed `{node_name}`", "see stage.diff")
+        self._require_node(node_name)
+        steps = [*(stage.step for stage in self._history[: self.index]), self._judged.step]
+        if not any(stage is self._judged for stage in self._history):
+            raise WorkbenchError(f"`{self.name}` has left the pipeline", "apply its pass again")
+        with working_conditions():
+            return why_not(node_name, self._changes, steps, self._source, self._scenario)
 
     def _require_node(self, node_name: str) -> None:
         program = self._judged.program

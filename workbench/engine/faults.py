@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from workbench import _torch
 from workbench.checks.crash import Crash, fold_crashes
+from workbench.checks.locate.pass_line import guilty_line
 from workbench.engine.stage import JudgedStage
 from workbench.graph.places import Place
 from workbench.graph.program import Program, op_name
@@ -118,6 +119,8 @@ class FaultTracker:
 def placed_in(stage: JudgedStage, finding: Finding, before: Program | None = None) -> Finding:
     """The finding with its guilty stage, and with its node's place in the model."""
     finding = replace(finding, stage=stage.name, stage_index=stage.index)
+    if before and (line := guilty_line(finding, before, stage.program, stage.lineage)):
+        finding = replace(finding, pass_source=line.source, pass_code=line.code)
     if finding.node is None:
         return finding
     program, name = stage.program.find(finding.node)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
+from workbench.graph.edits import EditIndex, PassLine
 from workbench.graph.lineage import Lineage
 from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
@@ -253,6 +254,22 @@ class Changes:
 
     def rewrite_of(self, name: str) -> list[Change]:
         return self._rewrite_of.get(name, [])
+
+    @cached_property
+    def _edit_index(self) -> EditIndex:
+        return EditIndex(self.lineage.edits)
+
+    def made_at(self, change: Change) -> tuple[int, PassLine] | None:
+        """When the pass made a change, as a position among its edits, and at which line."""
+        index = self._edit_index
+        if change.change == "removed":
+            position = index.removing(change.node)
+        elif change.is_edit:
+            only_inputs = {f.kind for f in change.fields if f.is_edit} == {"input"}
+            position = index.shaping(change.node, self.lineage.ancestors(change.node), only_inputs)
+        else:
+            position = None
+        return None if position is None else (position, index.edits[position].line)
 
 
 def _plainly_alike(new: Any, old: Any) -> bool:

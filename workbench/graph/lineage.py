@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Protocol
 
+from workbench.graph.edits import Edit
 from workbench.graph.places import Place
 from workbench.graph.program import Program
 
@@ -21,6 +22,7 @@ class Lineage:
     origins: dict[str, str] = field(default_factory=dict)  # The node it was made for.
     bodies: dict[str, tuple[str, "Lineage"]] = field(default_factory=dict)
     guessed: tuple[str, ...] = ()  # Nodes of which a retrace left no evidence.
+    edits: tuple[Edit, ...] = ()  # In the order in which one pass made them.
 
     @classmethod
     def unchanged(cls, program: Program) -> "Lineage":
@@ -87,6 +89,7 @@ class Evidence:
     kept: dict[str, tuple[str, str]] = field(default_factory=dict)  # The very same object.
     stamped: dict[str, tuple[str, str]] = field(default_factory=dict)  # Carries its metadata.
     replaced: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # Took its users.
+    edits: tuple[Edit, ...] = ()
 
 
 def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
 from workbench.graph.changes import Side
+from workbench.graph.edits import Edit
 from workbench.graph.likeness import alike
 from workbench.graph.lineage import Evidence, Lineage
 from workbench.graph.program import CALLS, Program
@@ -24,7 +25,9 @@ def match(before: Program, after: Program, evidence: Mapping[str, Evidence]) -> 
 def _match(
     before: Program, after: Program, evidence: Mapping[str, Evidence], old_path: str, new_path: str
 ) -> Lineage:
-    lineage = _Matcher(before, after, evidence.get(new_path, Evidence()), old_path).lineage()
+    own = evidence.get(new_path, Evidence())
+    lineage = _Matcher(before, after, own, old_path).lineage()
+    lineage.edits = tuple(e for e in own.edits if not _is_copy(e, before, after, lineage))
     for name, node in after.nodes.items():
         path = str(node.target)
         if node.op not in ("get_attr", "call_module") or path not in after.bodies:
@@ -35,6 +38,15 @@ def _match(
             inner = _match(before.bodies[old], after.bodies[path], evidence, *paths)
             lineage.bodies[path] = old, inner
     return lineage
+
+
+def _is_copy(edit: Edit, before: Program, after: Program, lineage: Lineage) -> bool:
+    """Whether an edit only made a node again, as a retrace does with most."""
+    if edit.kind != "create" or edit.new not in lineage.same:
+        return False
+    new, old = edit.new, lineage.same[edit.new]
+    is_same_operator = after.nodes[new].target == before.nodes[old].target
+    return is_same_operator and after.calls[new].literals == before.calls[old].literals
 
 
 class _Matcher:
@@ -280,7 +292,7 @@ def match_by_values(lineage: Lineage, before: Side, after: Side) -> Lineage:
         if new not in lineage.counterparts and equal(after.value(new), before.value(old))
     }
     counterparts = lineage.counterparts | {new: (old,) for new, old in found.items()}
-    return Lineage(lineage.same, counterparts, found | lineage.origins, bodies)
+    return Lineage(lineage.same, counterparts, found | lineage.origins, bodies, edits=lineage.edits)
 
 
 def _calls_besides(program: Program, names: Collection[str]) -> list[str]:

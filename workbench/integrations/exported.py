@@ -320,6 +320,7 @@ class ExportWatcher:
             recorder.mark(current.name, even_if_idle=not current.was_split)
         else:
             recorder.move_to(module, current.name)
+        recorder.credit(current.name, call.function)
         self._settle(track)
         if is_dropped:
             self._places[module.graph] = replace(

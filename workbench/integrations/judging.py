@@ -159,7 +159,8 @@ def rewritten(pipeline: Pipeline, rewrite: Callable[[Finding], Finding | None]) 
 def with_findings(pipeline: Pipeline, index: int, findings: Iterable[Finding]) -> Pipeline:
     """With faults of one stage that its graph alone does not show."""
     guilty = pipeline.judged[index]
-    new = [Fault(placed_in(guilty, f), frozenset(f.sites)) for f in findings]
+    before = pipeline.judged[index - 1].program if index else None
+    new = [Fault(placed_in(guilty, f, before), frozenset(f.sites)) for f in findings]
     stages = (
         stage.but(faults=(*stage.faults, *new)) if stage.index >= guilty.index else stage
         for stage in pipeline.judged

@@ -20,6 +20,7 @@ from workbench.integrations.inductor import results
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.integrations.judging import Options
 from workbench.investigate.probes.admission import parse_request
+from workbench.recording.edit_log import edits_logged
 from workbench.recording.intercept import after_imports
 from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.recording.reachable import Copies
@@ -98,6 +99,7 @@ class Watch:
                 m: hook for each in integrations for m, hook in each.hooks(self.exports).items()
             }
             stack.enter_context(after_imports(later))
+            stack.enter_context(edits_logged())
             _WATCHES.append(self)
             stack.callback(_WATCHES.remove, self)
             yield

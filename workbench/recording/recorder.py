@@ -32,6 +32,7 @@ class Frame:
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     error: PassError | None = None
     seconds: float = 0.0
+    function: Any = None  # The pass that made it, if one was seen.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,10 @@ class Recorded(StepSource):
     given: Program = field(compare=False, repr=False)
     program: Program = field(compare=False, repr=False)
     unchecked: tuple[Reason, ...] = ()
+
+    @property
+    def code(self) -> Any:
+        return self.frame.function
 
     def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
         if earlier[-1].program is not self.given:
@@ -88,11 +93,16 @@ class Recorder:
             if self.root.graph is not self._graph:
                 self._copied(self.root, name, self.level)
             elif self.contents() != self._contents:
-                self._snapshot(name, self._watcher.finish(self.root))
+                self._snapshot(name, self._watcher.finish(self.root, name))
             elif even_if_idle:
                 seconds = time.perf_counter() - self._since
                 self.frames.append(Frame(name, self.level, self.frames[-1].module, seconds=seconds))
         self._since = time.perf_counter()
+
+    def credit(self, name: str, function: Any) -> None:
+        """Name the pass that made the last frame, if that frame is this stage's."""
+        if self.frames[-1].name == name:
+            self.frames[-1] = replace(self.frames[-1], function=function)
 
     def move_to(self, root: GraphModule, name: str, level: str | None = None) -> None:
         """Go on with a graph that was made from the present one, or with that one again."""
@@ -102,10 +112,10 @@ class Recorder:
             self._copied(root, name, level or self.level)
 
     def _copied(self, root: GraphModule, name: str, level: str) -> None:
-        self.close()
+        edits = self._watcher.finish(root, name)[""].edits
         stamped = {name: ("", old) for name, old in self.sources_of(root, level).items()}
         self.root, self.level = root, level
-        self._snapshot(name, {"": Evidence(stamped=stamped)})
+        self._snapshot(name, {"": Evidence(stamped=stamped, edits=edits)})
 
     def sources_of(self, copy: GraphModule, level: str) -> dict[str, str]:
         """For the calls of a copy, the nodes of the present graph that they were made from."""

@@ -143,6 +143,11 @@ class StepSource:
         """What makes this item again in a list of passes."""
         return self
 
+    @property
+    def code(self) -> Any:
+        """The pass itself, also where only its work is at hand."""
+        return self.function
+
     def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
         """Make the step that follows `earlier`. `call` applies a pass to the last of them."""
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """Reading from a pass's traceback which node it was working on."""
 
 import ast
+import functools
 import linecache
 import traceback
 from types import FrameType
@@ -27,18 +28,30 @@ def _nodes_in(frame: FrameType, line: int) -> list[Node]:
     # Other locals in torch's own frames are mostly left over from earlier work.
     own = is_user_file(code.co_filename)
     others = (*code.co_varnames, *code.co_cellvars) if own else code.co_varnames[: code.co_argcount]
-    names = [*(_loop_variables(code.co_filename, line) if own else ()), *others]
+    names = [*(loop_variables(code.co_filename, line) if own else ()), *others]
     return [values[name] for name in names if isinstance(values.get(name), Node)]
 
 
-def _loop_variables(path: str, line: int) -> list[str]:
+@functools.lru_cache(32)
+def syntax_tree(source: str) -> ast.AST:
+    """Empty for what is not Python, as a notebook's cell with magics is."""
     try:
-        tree = ast.parse("".join(linecache.getlines(path)))
+        return ast.parse(source)
     except (SyntaxError, ValueError):
-        return []
-    loops = [
-        n
-        for n in ast.walk(tree)
-        if isinstance(n, ast.For) and n.lineno <= line <= (n.end_lineno or 0)
-    ]
-    return [n.id for loop in loops for n in ast.walk(loop.target) if isinstance(n, ast.Name)]
+        return ast.Module([], [])
+
+
+def loop_variables(path: str, line: int) -> list[str]:
+    """Those of the loops and comprehensions around a line, the outermost first."""
+    loops = _loops("".join(linecache.getlines(path)))
+    return [name for lines, name in loops if line in lines]
+
+
+@functools.lru_cache(32)
+def _loops(source: str) -> list[tuple[range, str]]:
+    found = []
+    for node in ast.walk(syntax_tree(source)):
+        for loop in [node] if isinstance(node, ast.For) else getattr(node, "generators", ()):
+            lines = range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+            found += [(lines, n.id) for n in ast.walk(loop.target) if isinstance(n, ast.Name)]
+    return found

@@ -1,16 +1,19 @@
 """Watching a pass for evidence of which node became which."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
+from workbench.graph.edits import Edit
 from workbench.graph.lineage import Evidence
 from workbench.graph.modules import graph_modules
 from workbench.graph.program import CALLS
+from workbench.recording.edit_log import LoggedEdit, take_log
+from workbench.recording.pass_lines import telling_line
 
 # Of all metadata, only `custom` survives decomposition, `Transformer` and re-export.
 _STAMP = "workbench_origin"
@@ -64,10 +67,11 @@ class Watcher:
         self._origins: dict[Node, Origin] = {}
         self._replaced: dict[tuple[Graph, str], dict[Origin, None]] = defaultdict(dict)
         self._modules = [module for _, module in graph_modules(root)]
-
+        self._graphs = {path: module.graph for path, module in graph_modules(root)}
         self._hook = _Hook(self._note_replacement)
         for path, module in graph_modules(root):
             _torch.replace_hooks(module).append(self._hook)
+            take_log(module.graph)
             for node in module.graph.nodes:
                 # Export copies the `custom` of placeholders by name, and asserts where names moved.
                 if restamp and stamps and node.op in CALLS:
@@ -83,7 +87,7 @@ class Watcher:
         for origin in [own, *earlier] if own else earlier:
             self._replaced[user.graph, new][origin] = None
 
-    def finish(self, result: GraphModule) -> dict[str, Evidence]:
+    def finish(self, result: GraphModule, pass_name: str = "") -> dict[str, Evidence]:
         """Stop watching, and give the evidence for each graph in the result, by path."""
         found = {}
         for path, module in graph_modules(result):
@@ -95,7 +99,27 @@ class Watcher:
                     evidence.stamped[node.name] = stamp
                 if replaced := self._replaced.get((module.graph, node.name)):
                     evidence.replaced[node.name] = list(replaced)
+            graphs = dict.fromkeys([self._graphs.get(path, module.graph), module.graph])
+            logged = (each for graph in graphs for each in take_log(graph))
+            evidence.edits = tuple(
+                edit for each in logged for edit in self._edits(each, module.graph, pass_name)
+            )
         for module in (*self._modules, *(module for _, module in graph_modules(result))):
             hooks = _torch.replace_hooks(module)
             hooks[:] = [hook for hook in hooks if hook is not self._hook]
         return found
+
+    def _edits(self, logged: LoggedEdit, result: Graph, pass_name: str) -> Iterator[Edit]:
+        if (node := logged.node()) is None:
+            return
+        line = telling_line(logged.stack, pass_name)
+        new = node.name if node.graph is result and not _torch.is_erased(node) else None
+        for bypassed in [self._old_name(ref()) for ref in logged.bypassed] or [None]:
+            yield Edit(logged.kind, line, new, self._old_name(node), bypassed)
+
+    def _old_name(self, node: Node | None) -> str | None:
+        if node is None:
+            return None
+        replaced = self._replaced.get((node.graph, node.name), ())
+        origin = self._origins.get(node) or next(iter(replaced), None) or _stamp_of(node)
+        return origin[1] if origin else None

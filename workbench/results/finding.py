@@ -61,6 +61,8 @@ class Finding:
     raised: Raised | None = field(default=None, compare=False)  # Behind a crash or a failed pass.
     call: int | None = None  # The position of the first call that shows it.
     ranks: tuple[int, ...] = ()  # Those that show it.
+    pass_source: str | None = field(default=None, compare=False)  # `path:line` of the faulty edit.
+    pass_code: str = field(default="", compare=False)
 
     @property
     def id(self) -> str:
@@ -86,6 +88,9 @@ class Finding:
 
     def __str__(self) -> str:
         lines = self.cause.splitlines()
+        if self.pass_source and self.kind != "pass_raised":  # Its cause has the line already.
+            lines += [f"edited at {short_path(self.pass_source)}"]
+            lines += [f"  {self.pass_code}"] if self.pass_code else []
         place = [f"at {short_path(self.source)}"] if self.source else []
         place += [f"in {self.module}"] if self.module else []
         lines += [", ".join(place)] if place else []

@@ -213,7 +213,8 @@ class _Bound:
             if _size(errors / self._bound, _PEAK) <= limit:
                 return True
             one_side = noise(shake)
-            if is_large and rms((errors / self._widened(one_side)).nan_to_num_(0)) > 8 * limit:
+            hopeless = limit * (8 if is_large else 10_000 if shake == 1 else 300)
+            if rms((errors / self._widened(one_side)).nan_to_num_(0)) > hopeless:
                 return False
             # A step, as in `floor`, shows on one side only. The smaller side is the smooth part.
             self.widen(torch.minimum(one_side, noise(-shake)))

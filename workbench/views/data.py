@@ -17,7 +17,7 @@ from workbench.views.snapshot import LoweringSnapshot
 VERSION = 1  # Goes up when a field changes its meaning or goes away.
 _FINDING_FIELDS = (
     *("id", "kind", "severity", "stage", "stage_index", "node", "op"),
-    *("headline", "cause", "help", "source", "module", "repaired_by"),
+    *("headline", "cause", "help", "source", "pass_source", "module", "repaired_by"),
 )
 
 

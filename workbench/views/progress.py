@@ -39,8 +39,10 @@ class Progress:
         if self._bar is not None and time.monotonic() - self._shown > 0.2:
             self._refresh()
 
-    def end(self) -> None:
+    def end(self, counts: str = "") -> None:
         if self._bar is not None:
+            if counts:
+                self._bar.set_postfix_str(counts, refresh=False)
             self._bar.total = max(self._bar.total or 0, self._bar.n + 1)
             self._bar.update()
 

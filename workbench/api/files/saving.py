@@ -59,7 +59,7 @@ def saved_lowering(lowering: "Lowering") -> SavedLowering:
 
 
 def _saved_source(source: StepSource) -> SavedSource:
-    return SavedSource(source.name, pass_source(source.function), source.policy)
+    return SavedSource(source.name, pass_source(source.code), source.policy)
 
 
 def _saved_pipeline(outliner: "_Outliner", pipeline: Pipeline) -> SavedPipeline:

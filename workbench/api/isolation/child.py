@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +19,7 @@ import torch
 
 from workbench import _torch
 from workbench.api.fix import Fix
+from workbench.api.fuzzing.tester import PassTester
 from workbench.api.isolation import transport
 from workbench.api.isolation.shared_call import SharedCall
 from workbench.api.isolation.watchdog import FatalCalls, Watchdog
@@ -27,10 +29,11 @@ from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import forget_other_threads
 from workbench.execution.hazards import CALL_OBSERVERS
 from workbench.investigate.repro.repro import Repro
+from workbench.recording.intercept import intercepted
 from workbench.views.diff import Diff
 from workbench.views.model.controller import Controller
 
-STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Controller)
+STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Controller, PassTester)
 
 
 class Handle(NamedTuple):
@@ -103,9 +106,14 @@ class _Server:
 
 
 def _portable(error: BaseException) -> BaseException:
+    if isinstance(error, _OperatorMissing):
+        return WorkbenchError(
+            f"a new process cannot get the operator {error}, which no module registers",
+            'move it into a module, or run on device="cpu" before anything uses the GPU',
+        )
     if isinstance(error, WorkbenchError):
         return WorkbenchError(error.cause, error.remedy)
-    if type(error) in (AttributeError, TypeError):
+    if type(error) in (AttributeError, TypeError, KeyboardInterrupt):
         return type(error)(str(error))
     portable = RuntimeError(f"in the child process, {summarize(error)}")
     portable.add_note("".join(traceback.format_exception(error)))
@@ -122,7 +130,7 @@ def serve(
         with contextlib.suppress(EOFError, OSError):
             try:
                 requests, fatal = start(connection)
-            except Exception as error:
+            except (Exception, _OperatorMissing) as error:
                 connection.send_bytes(transport.dumps(Reply(None, _portable(error), False)))
                 return
             watchdog = Watchdog(SharedCall(files[1]), fatal)
@@ -153,16 +161,29 @@ def serve(
         os._exit(1)
 
 
+class _OperatorMissing(BaseException):
+    """The lack of an operator of the parent's. As an Exception, it would be blamed on a pass."""
+
+
+def _look_up(missing: set[str], run: Callable[..., Any], namespace: Any, name: str) -> Any:
+    """A notebook may have registered operators that this work never needs."""
+    full_name = f"{namespace.name}::{name}"
+    if any(operator.partition(".")[0] == full_name for operator in missing):
+        raise _OperatorMissing(full_name)
+    return run(namespace, name)
+
+
 def serve_spawned(*files: int) -> NoReturn:
+    for_good = contextlib.ExitStack()
+
     def start(connection: Connection) -> tuple[list[Request], FatalCalls]:
         modules, operators = transport.loads(connection.recv_bytes())
         work = connection.recv_bytes()
         for module in modules:
             importlib.import_module(module)
-        if missing := sorted(set(operators) - set(_torch.operator_names())):
-            raise WorkbenchError(
-                f"a new process cannot get the operator {missing[0]}, which no module registers",
-                'move it into a module, or run on device="cpu" before anything uses the GPU',
+        if missing := set(operators) - set(_torch.operator_names()):
+            for_good.enter_context(
+                intercepted(_torch.operator_lookup(), partial(_look_up, missing))
             )
         return transport.loads(work)
 

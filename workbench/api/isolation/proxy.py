@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ from workbench.views import display
 if TYPE_CHECKING:
     from workbench.views.widget import Workbench
 
+T = TypeVar("T")
 _SPECIAL = ("__repr__", "__str__", "__len__", "__iter__", "__getitem__", "__contains__")
 
 
@@ -100,9 +101,7 @@ def require_isolation_options(isolate: object, timeout: object) -> None:
         raise WorkbenchError("only a child process can be timed out", "also pass isolate=True")
 
 
-def in_child(
-    make: Callable[[], Lowering], spawn: bool, timeout: float | None, progress: bool | None
-) -> Lowering:
+def in_child(make: Callable[[], T], spawn: bool, timeout: float | None, progress: bool | None) -> T:
     if os.name != "posix":
         raise WorkbenchError("`isolate` needs Linux or macOS", "leave it out")
     supervisor = Supervisor(spawn, timeout, progress, lambda s, h: _proxy_class(h.kind)(s, h))

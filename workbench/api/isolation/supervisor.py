@@ -18,7 +18,10 @@ from workbench.execution.hazards import OUT_OF_MEMORY_HELP
 from workbench.views.progress import Progress
 
 # These change nothing that a later request could notice, so no new child repeats them.
-_READERS = frozenset(["ask", "state", "save", "to_dict", "to_html", "value", "compare_devices"])
+_READERS = frozenset(
+    ["ask", "state", "save", "to_dict", "to_html", "value", "compare_devices", "why_not"]
+)
+_READERS |= {"generate", "simplify", "test"}  # The fuzzer's.
 # These bring passes, which only a new child is sure to see as they are now.
 _BRING_CODE = frozenset(["apply", "load", "replace"])
 _MOST_DEATHS, _PATIENCE = 12, 30.0  # For one operator, before its other calls go untried.
@@ -38,11 +41,12 @@ class Supervisor:
         progress: bool | None,
         make_proxy: Callable[["Supervisor", Handle], Any],
     ) -> None:
-        self._spawn, self._timeout, self._progress = spawn, timeout, progress
+        self._spawn, self.timeout, self._progress = spawn, timeout, progress
         self._make_proxy, self._proxies = make_proxy, dict[Handle, Any]()
         self._journal, self._fatal = list[Request](), FatalCalls()
         self._numbers = itertools.count()
         self._process: ChildProcess | None = None
+        self.deaths = 0
         self.lock = threading.RLock()
         self.followers: list[Callable[[], None]] = []
 
@@ -95,7 +99,7 @@ class Supervisor:
             else:
                 self._process.send(transport.dumps(request))
             try:
-                return self._process.wait(self._timeout, lambda a: progress.begin(str(a.site)))
+                return self._process.wait(self.timeout, lambda a: progress.begin(str(a.site)))
             except ChildDied as death:
                 self.close()
                 self._note_death(death, deaths, time.monotonic() - started > _PATIENCE)
@@ -107,6 +111,7 @@ class Supervisor:
         running = death.running
         what = running.site.what if running else ""
         deaths[what] += 1
+        self.deaths += 1
         if running is None:
             if deaths[what] == 1:  # It may have been killed while it was idle.
                 return

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
@@ -107,3 +108,11 @@ class Edge(Dialect):
                 if is_foreign and target not in self._without_kernel:
                     self._without_kernel.append(target)
         return len(self._without_kernel) > known
+
+
+def to_edge(program: ExportedProgram) -> ExportedProgram:
+    """A pass into the edge dialect. Like the backends, it lets operators outside core ATen in."""
+    from executorch import exir
+
+    config = exir.EdgeCompileConfig(_check_ir_validity=False)
+    return exir.to_edge(program, compile_config=config).exported_program()

@@ -127,7 +127,9 @@ class Hooks:
             with self._pass_calls.split(function), announced(Site("pass", name)):
                 return function(subject)
 
-        return run(observer, call)
+        result = run(observer, call)
+        at.recorder.credit(name, function)
+        return result
 
     def _enter(self, run: _Original, observer: Any) -> Any:
         at = self._at
@@ -178,6 +180,7 @@ class Hooks:
             recorder.move_to(made, name)
         else:
             recorder.mark(recorder.doing, even_if_idle=not path)
+        recorder.credit(name, call.function)
         recorder.doing, at.was_split = outer, True
         return result
 

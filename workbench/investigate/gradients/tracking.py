@@ -184,7 +184,8 @@ class _GradientJudge:
                         for f in faults[position:]
                     )
                     return (*faults[:position], *patched)
-        finding = placed_in(stage, gradient_finding(comparison))
+        before = self._pipeline.steps[stage.index - 1].program
+        finding = placed_in(stage, gradient_finding(comparison), before)
         if self._pipeline.is_builtin(stage.index):
             finding = replace(finding, severity="warning", help=_OF_TORCH)
         return (*faults, Fault(finding, frozenset(finding.sites)))

@@ -1,5 +1,6 @@
 """Calling passes, and taking a snapshot after each."""
 
+import contextlib
 import inspect
 import time
 import warnings
@@ -20,6 +21,7 @@ from workbench.graph import codegen
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.program import Program
 from workbench.graph.snapshot import Loan, snapshot
+from workbench.recording.edit_log import edits_logged
 from workbench.recording.passes.binding import referents
 from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import follow_renaming, to_exported
@@ -104,9 +106,9 @@ class PassCaller:
         ]
         started = time.perf_counter()
         try:
-            returned = guarded(
-                Site("whole" if pass_.policy.is_builtin else "pass", pass_.name), (), call
-            )
+            with contextlib.nullcontext() if pass_.policy.is_builtin else edits_logged():
+                site = Site("whole" if pass_.policy.is_builtin else "pass", pass_.name)
+                returned = guarded(site, (), call)
         except (Exception, SystemExit) as error:
             if other := _form_asked_for(error) if pass_.form is None and form == "module" else None:
                 return self._call(name, earlier, pass_, other)
@@ -122,7 +124,7 @@ class PassCaller:
             # A graph that the pass reports as not modified is dropped, as its manager would.
             result = _torch.with_graph_module(held, given if modified is False else result)
         require_few_nodes(len(result.graph.nodes), f"the graph from `{pass_.name}`")
-        evidence = watcher.finish(module_of(result))
+        evidence = watcher.finish(module_of(result), pass_.name)
         remove_stamps(module_of(result))
         made, problem = _snapshot(result, program, loan, is_renamed=given is not held)
         is_users_own = result is not held and any(result is item for item in known)
@@ -200,7 +202,9 @@ def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool
             returned.set_codegen(_torch.codegen_of(held.graph))
         _torch.adopt_graph(held, returned)
         return held, modified
-    if isinstance(returned, bool) or (form == "graph" and isinstance(returned, int)):
+    if isinstance(returned, bool) or (
+        isinstance(returned, int) and (form == "graph" or step.counts)
+    ):
         return held, bool(returned)
     if returned is None or codegen.is_code(returned):
         return held, modified

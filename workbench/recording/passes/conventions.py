@@ -63,6 +63,12 @@ class Pass(StepSource):
         )
 
     @property
+    def counts(self) -> bool:
+        """Whether it declares that it returns a number of rewrites, as Inductor's patterns do."""
+        signature = _signature(self.function)
+        return signature is not None and signature.return_annotation in (int, "int")
+
+    @property
     def hint(self) -> str:
         """Why it is given a Graph, if only a name says so."""
         named = [p for p in _parameters(self.function)[:1] if p.annotation is p.empty]
@@ -120,7 +126,7 @@ Item = StepSource | Manager
 
 def expand(passes: object, settings: Any = None) -> list[Item]:
     """Flatten a pass, a manager, or any nesting of lists of them."""
-    if isinstance(passes, StepSource):
+    if isinstance(passes, (StepSource, Manager)):
         return [passes]
     if isinstance(passes, Lossy):
         return [_bounded(item, passes.min_snr) for item in expand(passes.passes, settings)]

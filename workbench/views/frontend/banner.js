@@ -25,6 +25,12 @@ export function createBanner(store) {
     );
   }
 
+  function guiltyLine({ stage, line }) {
+    const open = () => store.goTo(stage, { tab: "diff", diffAs: "source", base: null });
+    const place = button(`${line.file}:${line.number}`, open, { class: "link" });
+    return h("p.guilty-line", {}, "in the pass, at ", place, ": ", h("code", {}, line.code));
+  }
+
   function explanation(finding, index, isHeadline) {
     const title = h("b", {}, `${finding.severity}[${finding.kind}]: `, prose(finding.headline));
     return h(
@@ -32,6 +38,7 @@ export function createBanner(store) {
       {},
       !isHeadline && h("p", {}, title),
       finding.cause.map(causeLine),
+      finding.line && guiltyLine(finding),
       h(
         "div.remedy",
         {},

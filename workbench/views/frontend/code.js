@@ -41,15 +41,46 @@ export function editLines(lines) {
   });
 }
 
-export function passSource({ name, missing, place, tokens, patch }) {
-  const pieces = tokens?.map(([kind, text]) => token(kind, text));
+function sourceLine(number, pieces, mark) {
+  return h(
+    "div.line",
+    { "data-mark": mark, "data-line": number },
+    h("span.number", {}, String(number)),
+    h("span", {}, pieces),
+  );
+}
+
+function splitLines(tokens) {
+  const lines = [[]];
+  for (const [kind, text] of tokens) {
+    for (const [index, part] of text.split("\n").entries()) {
+      if (index) lines.push([]);
+      lines.at(-1).push(token(kind, part));
+    }
+  }
+  return lines.slice(0, -1);
+}
+
+/** A line of a pass by itself, under its file's name. */
+export function excerpt({ file, number, code, mark }) {
+  return h("section", {}, h("h4", {}, file), h("pre", {}, sourceLine(number, coloured(code), mark)));
+}
+
+/** `marks` are lines, each with a `mark`. Those that lie in a helper follow the source. */
+export function passSource({ name, missing, place, file, start, tokens, patch }, marks = []) {
+  const lines = splitLines(tokens ?? []);
+  const isAt = (index) => (line) => line.file === file && line.number === start + index;
+  const rows = lines.map((pieces, i) => sourceLine((start ?? 1) + i, pieces, marks.find(isAt(i))?.mark));
+  const isFirst = (line) => marks.find((m) => m.file === line.file && m.number === line.number) === line;
+  const elsewhere = marks.filter((line) => isFirst(line) && !lines.some((_, i) => isAt(i)(line)));
   return [
     h(
       "section",
       {},
       h("h4", {}, h("b", {}, name), place && ` · ${place}`),
-      missing ? message(missing) : h("pre", {}, pieces),
+      missing ? message(missing) : h("pre", {}, rows),
     ),
+    elsewhere.map(excerpt),
     patch &&
       h(
         "section",

@@ -3,8 +3,15 @@ import { createCanvas } from "./canvas.js";
 import { editLines, passSource } from "./code.js";
 import { button, fill, h, menu, message, refill, scrollWithin, toggles } from "./dom.js";
 import * as format from "./format.js";
+import { createPlayer } from "./player.js";
 
-const MODES = { both: "One graph", split: "Side by side", code: "Code", source: "Pass source" };
+const MODES = {
+  both: "One graph",
+  split: "Side by side",
+  code: "Code",
+  source: "Pass source",
+  play: "Replay",
+};
 const [WHOLE, MOST_EDITS] = [-1, 200];
 
 /** The stages whose passes lie between two. Of a stage against itself, its own. */
@@ -14,7 +21,6 @@ function passesBetween(stage, base) {
 }
 
 export function createDiffTab(store) {
-  let mode = "both";
   let view = { pair: null, edit: null, site: 0, opened: null };
   let opened = [];
   let toggled = null;
@@ -37,7 +43,8 @@ export function createDiffTab(store) {
   };
   const [bar, list, body] = [h("div.bar"), h("div.edits", { tabindex: -1 }), h("div.body")];
   const totals = h("p.totals");
-  const element = h("div.tab", {}, bar, totals, list, body);
+  const player = createPlayer(change, () => element.isConnected && store.state.diffAs === "play");
+  const element = h("div.tab", {}, bar, totals, list, player.element, body);
 
   function change(patch) {
     view = { ...view, ...patch };
@@ -54,10 +61,6 @@ export function createDiffTab(store) {
     const stages = store.overview.stages.map(({ name }, index) => [index, name]);
     const from = base ?? Math.max(0, stage - 1);
     const baseFor = (first, second) => (first === second - 1 ? null : first);
-    const setMode = (next) => {
-      mode = next;
-      update();
-    };
     refill(
       bar,
       h(
@@ -75,7 +78,7 @@ export function createDiffTab(store) {
           store.goTo(Number(value), { base: store.live ? baseFor(from, Number(value)) : null }),
         ),
       ),
-      toggles("Show the diff as", MODES, mode, setMode),
+      toggles("Show the diff as", MODES, store.state.diffAs, (diffAs) => store.set({ diffAs })),
     );
   }
 
@@ -174,10 +177,48 @@ export function createDiffTab(store) {
     fill(totals, parts.filter(Boolean).join(" · "));
   }
 
+  /** The lines of a stage's findings, and then those that made any of these rewrites. */
+  function marksOf(stage, sites) {
+    const guilty = store.overview.findings.filter((found) => found.stage === stage && found.line);
+    return [
+      ...guilty.map(({ line }) => ({ ...line, mark: "guilty" })),
+      ...sites.flatMap(({ lines }) => lines).map((line) => ({ ...line, mark: "edit" })),
+    ];
+  }
+
+  function drawSources(sources, marks, ...above) {
+    const listings = sources.map((source) => passSource(source, marks(source.stage)));
+    return h("div.source", { tabindex: 0 }, above, listings);
+  }
+
+  function revealMark(listing) {
+    const marked = (mark) => listing.querySelector(`[data-mark="${mark}"]`);
+    scrollWithin(listing, marked("guilty") ?? marked("edit"));
+  }
+
+  function drawReplay({ edits, site, sources, scenes }) {
+    const lines = site.lines.map((line) => ({ ...line, mark: "edit" }));
+    const code = h("section", {}, h("h4", {}, site.name), editLines(site.code));
+    const hasPicture = !scenes.both.failed;
+    const listing = drawSources(sources, () => lines, !hasPicture && code);
+    if (hasPicture) drawScenes(scenes, site);
+    else fill(body);
+    body.append(listing);
+    player.show(edits, view);
+    revealMark(listing);
+  }
+
   function draw({ edits, counts, site, sources, scenes }) {
+    const { diffAs } = store.state;
     drawTotals(counts);
-    list.hidden = Boolean(sources) || !edits.length;
-    if (sources) return fill(body, h("div.source", { tabindex: 0 }, sources.map(passSource)));
+    list.hidden = ["source", "play"].includes(diffAs) || !edits.length;
+    player.element.hidden = diffAs !== "play" || !edits.length;
+    if (diffAs === "source") {
+      const sites = sources.length === 1 ? edits.flatMap((edit) => edit.sites) : [];
+      const listing = drawSources(sources, (stage) => marksOf(stage, sites));
+      fill(body, listing);
+      return revealMark(listing);
+    }
     if (!edits.length)
       return fill(
         body,
@@ -187,6 +228,7 @@ export function createDiffTab(store) {
             : "This is the first stage. Choose a later one to see what its pass did.",
         ),
       );
+    if (diffAs === "play") return drawReplay({ edits, site, sources, scenes });
     drawList(edits);
     const failed = Object.values(scenes ?? {}).find((scene) => scene.failed)?.failed;
     if (scenes && !failed) return drawScenes(scenes, site);
@@ -206,26 +248,28 @@ export function createDiffTab(store) {
   }
 
   async function fetchDiff(stage, base) {
-    const [mine, sides] = [view, { both: ["both"], split: ["before", "after"] }[mode]];
-    const wantsSources = mode === "source";
+    const [mine, mode] = [view, store.state.diffAs];
+    const sides = { both: ["both"], play: ["both"], split: ["before", "after"] }[mode];
     const { edits, counts } = await store.ask("edits", { stage, base });
-    if (wantsSources) {
-      const named = async (index) => ({
-        name: store.overview.stages[index].name,
-        ...(await store.ask("source", { stage: index })),
-      });
-      return { edits, counts, sources: await Promise.all(passesBetween(stage, base).map(named)) };
-    }
+    const named = async (index) => ({
+      stage: index,
+      name: store.overview.stages[index].name,
+      ...(await store.ask("source", { stage: index })),
+    });
+    const wanted = ["source", "play"].includes(mode) ? passesBetween(stage, base) : [];
+    const sources = await Promise.all(wanted.map(named));
+    if (mode === "play" && !mine.isPlaying) Object.assign(mine, player.first(edits));
+    mine.isPlaying = mode === "play";
     if (mine.edit === null) Object.assign(mine, startingPoint(edits));
     const site = edits[mine.edit]?.sites[mine.site];
-    if (!sides || !edits.length) return { edits, counts, site };
+    if (!sides || !edits.length) return { edits, counts, site, sources };
     const part = site ? { edit: site.nodes } : { opened: mine.opened };
     const sceneOf = (side) =>
       store
         .ask("scene", { stage, base, side, ...part })
         .catch((error) => ({ failed: error.message }));
     const scenes = await Promise.all(sides.map(async (side) => [side, await sceneOf(side)]));
-    return { edits, counts, site, scenes: Object.fromEntries(scenes) };
+    return { edits, counts, site, sources, scenes: Object.fromEntries(scenes) };
   }
 
   const load = store.loader(draw, (error) => fill(body, message(error.message)));
@@ -237,7 +281,7 @@ export function createDiffTab(store) {
     if (pair !== view.pair) view = { pair, edit: null, site: 0, opened: null };
     if (view !== asked.view) asked = { view, count: asked.count + 1 };
     drawBar();
-    load([asked.count, mode], () => fetchDiff(stage, base));
+    load([asked.count, store.state.diffAs], () => fetchDiff(stage, base));
     for (const canvas of Object.values(canvases)) canvas.select(node);
   }
 

@@ -110,6 +110,18 @@ export function createInspector(store, tabs) {
     ];
   }
 
+  function whyNot({ name, why }, stage) {
+    if (!why) {
+      const ask = () => store.set({ asked: `${stage} ${name}` });
+      return button("Why not?", ask, { title: "Find the test of the pass that turned it down" });
+    }
+    return [
+      why.cause.map((line) => h("p", {}, prose(line))),
+      why.place && h("div.code", {}, why.place),
+      why.code && h("pre.quote", {}, why.code),
+    ];
+  }
+
   /** An `earlier` node is shown as it was in the stage compared with, and without any change. */
   function drawNode(node, stage, earlier) {
     const against = store.overview.stages[(earlier ? null : store.base) ?? stage - 1]?.name;
@@ -150,6 +162,12 @@ export function createInspector(store, tabs) {
             ]),
           ),
         ),
+      store.live &&
+        stage > 0 &&
+        !earlier &&
+        !node.isEdited &&
+        store.base === null &&
+        section("Left alone by this pass", whyNot(node, stage)),
       !earlier && noise(),
       section("Where it differs", node.errorMap && errorMap(node.errorMap)),
       node.arguments.length > 0 && section("Arguments", pairs(node.arguments.map(argument))),
@@ -218,19 +236,21 @@ export function createInspector(store, tabs) {
   );
 
   async function fetchNode({ stage, name }, earlier) {
-    const [node, times] = await Promise.all([
+    const isAsked = store.state.asked === `${stage} ${name}`;
+    const [node, times, why] = await Promise.all([
       store.ask("node", { stage, name, base: earlier ? null : store.base }),
       store.state.timed ? store.ask("measure", { stage, kind: "time" }) : {},
+      isAsked && store.ask("why_not", { stage, name }).catch((e) => ({ cause: [e.message] })),
     ]);
     const seconds = Object.hasOwn(times, name) ? times[name] : undefined;
-    return drawNode({ ...node, seconds }, stage, earlier);
+    return drawNode({ ...node, seconds, why }, stage, earlier);
   }
 
   function update() {
     const { selected } = store;
-    const { stage, node, old, timed } = store.state;
+    const { stage, node, old, timed, asked } = store.state;
     const earlier = Boolean(old) || node?.startsWith(GONE);
-    load([stage, node, old, timed, store.base], async () =>
+    load([stage, node, old, timed, asked, store.base], async () =>
       selected ? fetchNode(selected, earlier) : drawStage(),
     );
   }

@@ -17,8 +17,10 @@ export class Store {
     reveal: null,
     centred: 0, // Counts the moves that should bring the selection to the middle.
     overlay: "",
+    diffAs: "both", // The form in which the Diff tab shows a change.
     base: null, // The stage to compare with, or null for the one before.
     finding: 0,
+    asked: null, // The stage and node of which "Why not?" was asked.
     requested: [], // The slow jobs asked for on this pipeline, such as "fixes 0".
     timed: false, // Whether times were asked for. Each stage then gets a run of its own.
     old: null, // The earlier name of the selected node, if it was picked in the earlier graph.
@@ -186,6 +188,7 @@ export class Store {
     this.#moves++;
     const anchor = node && { stage, name: node };
     Object.assign(this.state, { stage, node: null, anchor, base: null, finding: 0, requested: [] });
+    this.state.asked = null;
     if (isOtherModel) Object.assign(this.state, { around: null, lostCentre: false, opened: null });
     if (isOtherModel) this.state.centred++;
     const [verdict] = overview.outcome === "error" ? overview.findings : [];

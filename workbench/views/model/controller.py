@@ -7,14 +7,14 @@ import uuid
 from functools import cache
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, short_path
 from workbench.investigate.repro.folder import FILES
 from workbench.views.model.overview import overview
 from workbench.views.model.queries import Queries
 from workbench.views.snapshot import LoweringSnapshot, Selection
 
 _LOWERING_METHODS = ("step", "resume", "undo", "enable", "disable", "move", "revert")
-_OWN_METHODS = ("fixes", "use", "reduce", "save", "view")  # Findings and inputs go by position.
+_OWN_METHODS = ("fixes", "use", "reduce", "save", "view", "why_not")  # Findings go by position.
 ACTIONS = (*_LOWERING_METHODS, *_OWN_METHODS)
 _MOST_EDITS, _MOST_LINES = 3, 8
 
@@ -88,6 +88,11 @@ class Controller:
         repro = self._repro(finding)
         saved = repro.save(folder.strip()).resolve()
         return {"folder": str(saved), "files": FILES, "aboutTest": repro.about_test}
+
+    def _why_not(self, stage: int, name: str) -> dict[str, Any]:
+        why = self._lowering[stage].why_not(name)
+        place = short_path(why.source or "")
+        return {"cause": why.cause.splitlines(), "place": place, "code": why.source_code}
 
     def _view(self, input: int | None = None) -> None:
         inputs = self._queries.snapshot.inputs

@@ -49,6 +49,7 @@ class Inspector:
             "kernels": self._kernels_of(vertex),
             "override": override and override.text,
             "change": change and change.change,
+            "isEdited": bool(change and change.is_edit),
             "fields": [[f.name, f.before, f.after] for f in change.fields] if change else [],
             "arguments": _arguments(vertex),
             "inputs": vertex.inputs[:_MOST_LINKS],

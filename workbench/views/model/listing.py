@@ -11,6 +11,7 @@ from workbench.graph.changes import show_call
 from workbench.graph.program import op_name
 from workbench.investigate.fixes.patched import PatchedPass
 from workbench.recording.finished import SavedCode
+from workbench.recording.pass_lines import own_functions
 from workbench.views.diff import Diff, Rewrite
 from workbench.views.model.facts import (
     clip,
@@ -65,7 +66,21 @@ def edits(diff: Diff) -> dict[str, Any]:
 
 def _site(rewrite: Rewrite) -> dict[str, Any]:
     nodes = [GONE * (p.change == "removed") + rewrite.prefix + p.node for p in rewrite.parts]
-    return {"name": rewrite.site, "nodes": nodes, "code": rewrite.code()}
+    made = sorted(dict(filter(None, map(rewrite.changes.made_at, rewrite.parts))).items())
+    lines = dict.fromkeys(line for _, line in made)
+    return {
+        "name": rewrite.site,
+        "nodes": nodes,
+        "code": rewrite.code(),
+        "order": made[0][0] if made else None,
+        "lines": [marked_line(line.source, line.code) for line in lines],
+    }
+
+
+def marked_line(source: str, code: str) -> dict[str, Any]:
+    """A line of a pass, for the front end to find in the source or else to show by itself."""
+    file, _, number = short_path(source).rpartition(":")
+    return {"file": file, "number": int(number), "code": code}
 
 
 def pass_source(function: Any) -> dict[str, Any]:
@@ -77,13 +92,16 @@ def pass_source(function: Any) -> dict[str, Any]:
         return pass_source(function.source.function) | {"patch": patch}
     while isinstance(function, functools.partial):
         function = function.func
+    if inspect.ismethod(function) and not own_functions(function.__func__):
+        function = function.__self__
     is_plain = inspect.isroutine(function) or inspect.isclass(function)
     subject = inspect.unwrap(function) if is_plain else type(function)
     found = None if function is None else _class_in_cell(subject) or _source_lines(subject)
     if found is None:
         return {"missing": "Python does not have the source of this pass."}
     file, start, lines = found
-    return {"place": f"{short_path(file)}, line {start}", "tokens": _tokens("".join(lines))}
+    place = {"place": f"{short_path(file)}, line {start}", "file": short_path(file), "start": start}
+    return place | {"tokens": _tokens("".join(lines))}
 
 
 def _source_lines(subject: Any) -> tuple[str, int, list[str]] | None:

@@ -8,6 +8,7 @@ from workbench.results.finding import Finding
 from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
 from workbench.views.model.facts import number
+from workbench.views.model.listing import marked_line
 from workbench.views.snapshot import LoweringSnapshot
 from workbench.views.statuses import STATUSES
 
@@ -47,6 +48,7 @@ def _finding(snapshot: LoweringSnapshot, finding: Finding) -> dict[str, Any]:
         "headline": finding.headline,
         "cause": finding.cause.splitlines(),
         "help": finding.help,
+        "line": finding.pass_source and marked_line(finding.pass_source, finding.pass_code),
         "sites": sites,
         "input": snapshot.position_of(finding.probe),
     }

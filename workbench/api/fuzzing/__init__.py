@@ -1,0 +1,1 @@
+"""The fuzzer, joined to the judge and to a child process."""

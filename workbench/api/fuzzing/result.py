@@ -1,0 +1,104 @@
+"""What a run of the fuzzer found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+from typing import Literal
+
+import pandas as pd
+
+from workbench.errors import short_path
+from workbench.investigate.repro.repro import Repro
+from workbench.views.text import printable
+
+_MOST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class PassCoverage:
+    """How far the fuzzer got into one pass."""
+
+    name: str
+    fired: int  # The trials in which it changed the graph.
+    unreached: tuple[tuple[str, int], ...]  # Files and lines.
+
+    @property
+    def unreached_text(self) -> str:
+        files = groupby(self.unreached, lambda line: line[0])
+        return "; ".join(f"{short_path(p)}: {_ranges([n for _, n in lines])}" for p, lines in files)
+
+
+@dataclass(frozen=True, repr=False)
+class FuzzResult:
+    """The counterexamples to some passes, and how hard those were tried."""
+
+    counterexamples: list[Repro]  # One for each cause, with wrong results first.
+    trials: int  # The graphs that the passes were given.
+    fired: int  # Those of them that a pass changed.
+    passes: tuple[PassCoverage, ...]
+    unchecked: int  # Those changed graphs that the judge could not compare.
+    notes: tuple[str, ...]
+    interrupted: bool
+    seconds: float
+
+    @property
+    def outcome(self) -> Literal["ok", "incomplete", "error"]:
+        """`ok` needs every pass to have fired on a graph that was then compared."""
+        if self.counterexamples:
+            return "error"
+        return "incomplete" if self._gap() else "ok"
+
+    def _gap(self) -> str:
+        if idle := [f"`{each.name}`" for each in self.passes if not each.fired]:
+            return f"{', '.join(idle)} never fired, so nothing is known; give `seeds` or `prepare`"
+        if self.unchecked * 2 > self.fired:
+            return "most of the graphs that were changed could not be compared"
+        if any(note.startswith(UNCONFIRMED) for note in self.notes):
+            return "a failure was seen and could not be repeated"
+        return "the search was interrupted" * self.interrupted
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """A row for each pass: trials, how often it fired, and the lines never reached."""
+        guilty = [repro.finding.stage for repro in self.counterexamples]
+        rows = [
+            (each.name, self.trials, each.fired, guilty.count(each.name), _sources(each.unreached))
+            for each in self.passes
+        ]
+        columns = ["pass", "trials", "fired", "counterexamples", "unreached"]
+        return pd.DataFrame(rows, columns=columns).set_index("pass")
+
+    @property
+    def headline(self) -> str:
+        count = len(self.counterexamples)
+        found = f"{count or 'no'} counterexample{'s' * (count > 1)}"
+        tried = f"{found} in {self.trials:,} trials, of which {self.fired:,} changed the graph"
+        return f"{self.outcome}: {tried}" + f"; {self._gap()}" * (self.outcome == "incomplete")
+
+    def __repr__(self) -> str:
+        blocks = list(map(repr, self.counterexamples[:_MOST_SHOWN]))
+        hidden = len(self.counterexamples) - _MOST_SHOWN
+        notes = [f"{hidden} more are in .counterexamples"] * (hidden > 0) + list(self.notes)
+        notes += [
+            f"in `{each.name}`, never reached: {each.unreached_text}"
+            for each in self.passes
+            if each.unreached
+        ]
+        closing = [*(f"note: {note}" for note in notes), self.headline]
+        return printable("\n\n".join([*blocks, "\n".join(closing)]))
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space:pre-wrap;line-height:1.45">{escape(repr(self))}</pre>'
+
+
+UNCONFIRMED = "not repeated on a second run"
+
+
+def _sources(lines: Sequence[tuple[str, int]]) -> list[str]:
+    return [f"{path}:{number}" for path, number in lines]
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,1 @@
+"""Finding the graph that breaks a pass, from the pass alone."""
