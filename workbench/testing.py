@@ -1,13 +1,17 @@
-"""A lowering as an assertion, for pytest or unittest."""
+"""A lowering, or the soundness of a pass, as an assertion, for pytest or unittest."""
 
 import warnings
 from typing import Any
 
 from workbench.api.entry import debug
+from workbench.api.fuzzing.result import FuzzResult
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
+from workbench.integrations.fuzz import fuzz
 
-__all__ = ["IncompleteCheckWarning", "assert_lowering"]
+__all__ = ["IncompleteCheckWarning", "assert_lowering", "assert_sound"]
+
+_TRIALS = 1000
 
 
 class IncompleteCheckWarning(UserWarning):
@@ -28,6 +32,22 @@ def assert_lowering(
     if any(stage.status == "unchecked" for stage in lowering):
         warnings.warn(repr(lowering), IncompleteCheckWarning, stacklevel=2)
     return lowering
+
+
+def assert_sound(passes: Any, seeds: Any = None, **options: Any) -> FuzzResult:
+    """Raise AssertionError if the fuzzer breaks a pass, or cannot make it fire.
+
+    Takes the keywords of `fuzz`. Without `seconds` or `trials` it tries 1,000 graphs, so that a
+    test has the same result on every run.
+    """
+    __tracebackhide__ = True
+    limit = {} if options.keys() & {"seconds", "trials"} else {"trials": _TRIALS}
+    result = fuzz(passes, seeds, **limit, **options)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    if result.outcome != "ok":
+        raise AssertionError(repr(result))
+    return result
 
 
 def objection_to(lowering: Lowering, strict: bool) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workbench import examples
 from workbench.api.entry import debug
-from workbench.cli import check, run, sharing
+from workbench.cli import check, fuzz, run, sharing
 from workbench.errors import WorkbenchError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -65,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_arguments(
         commands.add_parser("run", help="run a program, and check every compiler that it calls")
     )
+    fuzz.add_arguments(commands.add_parser("fuzz", help="search for graphs that break a pass"))
     sharing.add_open_arguments(commands.add_parser("open", help="show a .wb file in a browser"))
     sharing.add_diff_arguments(
         commands.add_parser("diff", help="name the first node at which two programs diverge")
@@ -97,6 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return check.run(parsed)
         if parsed.command == "run":
             return run.run(parsed, arguments[1:])
+        if parsed.command == "fuzz":
+            return fuzz.run(parsed)
         if parsed.command == "open":
             return sharing.run_open(parsed)
         if parsed.command == "diff":

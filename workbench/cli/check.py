@@ -78,7 +78,7 @@ def write_files(
     if parsed.html:
         print(f"wrote {result.to_html(parsed.html)}")
     if parsed.json:
-        _write_json(parsed.json, result.to_dict())
+        write_json(parsed.json, result.to_dict())
     if parsed.save:
         print(f"wrote {result.save(parsed.save)}")
     if parsed.repro and guilty is not None and guilty.verdict:
@@ -95,11 +95,15 @@ def require_places(parsed: argparse.Namespace) -> None:
     if parsed.repro:
         require_room(parsed.repro)
     for path in filter(None, (parsed.html, parsed.json, parsed.save)):
-        if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
-            raise WorkbenchError(f"cannot write {path}", "name a file in a folder that exists")
+        require_file(path)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def require_file(path: Path) -> None:
+    if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
+        raise WorkbenchError(f"cannot write {path}", "name a file in a folder that exists")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
     try:
         path.expanduser().write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     except OSError as error:

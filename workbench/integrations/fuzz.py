@@ -22,7 +22,7 @@ from workbench.tensors.comparison import Tolerance
 
 _MINUTE, _TIMEOUT = 60.0, 10.0
 _OF_THE_JUDGE = ("device", "tolerance", "probe", "gradients", "reuse")
-_OPTIONS = (*_OF_THE_JUDGE, "settings", "isolate", "timeout", "progress")
+_OPTIONS = (*_OF_THE_JUDGE, "settings", "isolate", "timeout", "progress", "max_counterexamples")
 _DIALECTS = {"executorch": to_edge}  # By the package whose operators a pass names.
 
 
@@ -49,6 +49,7 @@ def fuzz(
         seed: The seed of the search.
         **options: `device`, `tolerance`, `probe`, `gradients`, `settings`, `reuse` and `progress`,
             as in `debug`. Here `device` is "cpu" by default, `isolate` is on, and `timeout` is 10.
+            `max_counterexamples` ends the search when so many are found.
     """
     campaign, clues = plan(passes, prepare, seconds, trials, seed, options)
     if isinstance(seeds, tuple) and len(seeds) == 2 and not _is_seed(seeds[1]):
@@ -67,7 +68,7 @@ def plan(
     passes: Any, prepare: Any, seconds: Any, trials: Any, seed: Any, options: dict[str, Any]
 ) -> tuple[Campaign, Clues]:
     """The run that these arguments ask for, and what the passes' code tells before it starts."""
-    _require_limits(seconds, trials, seed)
+    _require_limits(seconds, trials, seed, options.get("max_counterexamples"))
     for name in options.keys() - set(_OPTIONS):
         raise unknown_name("option of `fuzz`", name, _OPTIONS, "help(workbench.fuzz)")
     isolate = options.get("isolate", os.name == "posix")
@@ -85,14 +86,16 @@ def plan(
     prepare = prepare or [_DIALECTS[name] for name in clues.dialects if name in _DIALECTS]
     tester = PassTester(items, flattened(expand(prepare, options.get("settings"))), judged)
     limit = None if trials is not None and seconds is _MINUTE else seconds
-    return Campaign(tester, limit, trials, seed, isolate, timeout, options.get("progress")), clues
+    progress, most = options.get("progress"), options.get("max_counterexamples")
+    return Campaign(tester, limit, trials, seed, isolate, timeout, progress, most), clues
 
 
-def _require_limits(seconds: Any, trials: Any, seed: Any) -> None:
+def _require_limits(seconds: Any, trials: Any, seed: Any, most: Any) -> None:
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:  # type: ignore[operator]
         raise WorkbenchError(f"`seconds` is {seconds!r:.60}", "pass a time, such as seconds=30")
-    if trials is not None and (type(trials) is not int or trials < 1):
-        raise WorkbenchError(f"`trials` is {trials!r:.60}", "pass a count, such as trials=500")
+    for name, count in {"trials": trials, "max_counterexamples": most}.items():
+        if count is not None and (type(count) is not int or count < 1):
+            raise WorkbenchError(f"`{name}` is {count!r:.60}", f"pass a count, such as {name}=5")
     if type(seed) is not int:
         raise WorkbenchError(
             f"`seed` is {seed!r:.60}", "pass an integer; models to start from go in `seeds`"

@@ -34,8 +34,8 @@ def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, A
     return {
         "version": VERSION,
         "outcome": snapshot.outcome,
-        "verdict": verdict and _finding(verdict),
-        "findings": [_finding(finding) for finding in findings],
+        "verdict": verdict and finding_dict(verdict),
+        "findings": [finding_dict(finding) for finding in findings],
         "stages": [_stage(snapshot, index) for index in range(len(stages))],
         "pending": snapshot.pending,
         "disabled": snapshot.disabled,
@@ -47,7 +47,7 @@ def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, A
     }
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def finding_dict(finding: Finding) -> dict[str, Any]:
     own = {name: getattr(finding, name) for name in _FINDING_FIELDS}
     return own | {
         "sites": list(finding.sites),

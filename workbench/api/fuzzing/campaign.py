@@ -40,6 +40,7 @@ class Campaign:
     isolate: Any
     timeout: float | None
     progress: bool | None
+    most: int | None = None  # Counterexamples.
     search_class: type[Search] = Search
 
     def run(self, seeds: Sequence[Any], clues: Clues) -> FuzzResult:
@@ -64,7 +65,7 @@ class Campaign:
             if supervisor:
                 supervisor.close()
         is_risky = any(cause.symptom.is_fatal for cause in search.causes)
-        repros = [self._repro(cause, is_risky) for cause in search.causes]
+        repros = [self._repro(cause, is_risky) for cause in search.causes][: self.most]
         return self._result(search, list(filter(None, repros)), interrupted)
 
     def _search(self, search: Search, supervisor: Any) -> None:
@@ -75,6 +76,8 @@ class Campaign:
 
         with Progress(self.progress, self.trials or 0) as bar:
             while not search.is_stuck and search.trials != self.trials:
+                if self.most and len(search.causes) >= self.most:
+                    break
                 each = (time.monotonic() - started) / max(search.trials, 50)
                 if not has_time(len(search.causes) * _TRIALS_FOR_A_REPRO * each):
                     break

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
 from workbench.errors import short_path
 from workbench.investigate.repro.repro import Repro
+from workbench.views.data import finding_dict
 from workbench.views.text import printable
 
 _MOST_SHOWN = 8
@@ -68,6 +69,20 @@ class FuzzResult:
         ]
         columns = ["pass", "trials", "fired", "counterexamples", "unreached"]
         return pd.DataFrame(rows, columns=columns).set_index("pass")
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data, for JSON."""
+        found = [finding_dict(r.finding) | {"graphs": r.code} for r in self.counterexamples]
+        return {
+            "version": 1,
+            "outcome": self.outcome,
+            "trials": self.trials,
+            "fired": self.fired,
+            "counterexamples": found,
+            "passes": self.summary.reset_index().to_dict("records"),
+            "notes": list(self.notes),
+            "report": repr(self),
+        }
 
     @property
     def headline(self) -> str:

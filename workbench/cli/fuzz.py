@@ -1,0 +1,75 @@
+"""`workbench fuzz`: the search for graphs that break a pass, as a step of CI."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from workbench.api.entry import debug
+from workbench.api.files.loading import load
+from workbench.cli.check import is_given, require_file, write_json
+from workbench.cli.loading import load_model, load_object
+from workbench.errors import WorkbenchError
+from workbench.integrations.fuzz import fuzz
+from workbench.investigate.repro.folder import require_room
+from workbench.investigate.repro.repro import Repro
+
+_OPTIONS = ("seconds", "trials", "seed", "device", "gradients", "timeout", "max_counterexamples")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Exits with 0 when nothing is found, 1 on a counterexample or a pass that never fires, "
+        "and 2 on misuse."
+    )
+    add = parser.add_argument
+    add("passes", metavar="module:PASSES", help="a pass, a list of passes or a manager")
+    add(
+        "--seeds",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="MODEL",
+        help="graphs on which the passes fire: a .pt2 or .wb file, or module:factory",
+    )
+    add("--prepare", metavar="module:PASSES", help="passes that run first, and are not under test")
+    add("--seconds", type=float, help="the time to search (default: 60)")
+    add("--trials", type=int, help="the graphs to try, in place of a time; the run then repeats")
+    add("--seed", type=int, help="the seed of the search (default: 0)")
+    add("--max-counterexamples", type=int, metavar="N", help="stop when so many are found")
+    add("--device", help="where graphs run (default: cpu)")
+    add("--gradients", action="store_true", help="also compare gradients")
+    add("--timeout", type=float, metavar="SECONDS", help="when a call is a hang (default: 10)")
+    add("--json", type=Path, metavar="FILE", help="write result.to_dict()")
+    add("--repro", type=Path, metavar="DIR", help="save the counterexamples in DIR/1, DIR/2, ...")
+
+
+def run(parsed: argparse.Namespace) -> int:
+    if parsed.json:
+        require_file(parsed.json)
+    if parsed.repro:
+        require_room(require_room(parsed.repro) / "1")
+    passes = load_object(parsed.passes)
+    prepare = load_object(parsed.prepare) if parsed.prepare else ()
+    options = {name: flag for name in _OPTIONS if is_given(flag := getattr(parsed, name))}
+    result = fuzz(passes, list(map(_seed, parsed.seeds)), prepare=prepare, **options)
+    print(result, flush=True)
+    if parsed.json:
+        write_json(parsed.json, result.to_dict())
+    for number, repro in enumerate(result.counterexamples if parsed.repro else (), 1):
+        _save(repro, parsed.repro / str(number))
+    return int(result.outcome != "ok")
+
+
+def _seed(reference: str) -> Any:
+    if reference.endswith(".wb"):
+        return load(reference)
+    model, args, options = load_model(reference)
+    return debug(model, args, **options) if options else (model, args)
+
+
+def _save(repro: Repro, folder: Path) -> None:
+    try:
+        print(f"wrote {repro.save(folder) / 'repro.py'}")
+    except WorkbenchError as error:
+        print(f"no repro: {error}", file=sys.stderr)
