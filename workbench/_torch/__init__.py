@@ -84,6 +84,7 @@ from workbench._torch.operators import (
     generator_address,
     has_fake_kernel,
     has_python_kernel,
+    is_composite,
     is_dispatched,
     is_dispatched_plainly,
     operator_lookup,

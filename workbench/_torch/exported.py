@@ -14,6 +14,8 @@ import torch.utils._pytree as pytree
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from workbench._torch.operators import operator_of
+
 
 def unlift(program: ExportedProgram, check_guards: bool = False) -> GraphModule:
     """`program.module()`, by default without a guards node. Calling it still checks the inputs."""
@@ -92,11 +94,21 @@ def with_graph_module(program: ExportedProgram, module: GraphModule) -> Exported
     return program
 
 
-def lenient_verifier() -> type:
-    """The verifier of export's own dialect, which allows in-place operators."""
+def lenient_verifier(module: GraphModule) -> type:
+    """That of export's own dialect, which allows in-place operators, or one that allows all."""
     from torch._export.verifier import TrainingIRVerifier
 
-    return TrainingIRVerifier
+    targets = (node.target for node in module.graph.nodes)
+    is_aten = all(operator_of(target) in (None, target) for target in targets)
+    return TrainingIRVerifier if is_aten else _verifier_of_any_dialect()
+
+
+@functools.cache
+def _verifier_of_any_dialect() -> type:
+    from torch._export.verifier import Verifier
+
+    members = {"dialect": "WORKBENCH", "allowed_op_types": lambda _: (Callable,)}
+    return type(Verifier)("AnyDialectVerifier", (Verifier,), members)  # type: ignore[misc]
 
 
 @contextlib.contextmanager

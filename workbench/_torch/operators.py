@@ -143,3 +143,8 @@ def decomposition_of(operator: OpOverload) -> Any:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(operator)
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether the dispatcher runs it as calls of other operators."""
+    return operator._can_decompose()

@@ -1,8 +1,9 @@
 """The built-in pass that lowers a graph to core ATen."""
 
 import copy
+import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.fx import GraphModule
 from workbench import _torch
 from workbench.errors import WorkbenchError
 from workbench.graph.inputs import Inputs, call_arguments
+from workbench.operator_facts import declared_writes, undeclared_writes
 from workbench.recording.capture.dispatch_trace import record
 from workbench.recording.capture.export import export, quiet
 from workbench.recording.capture.saved_state import SavedState
@@ -57,8 +59,8 @@ class Decomposition(Pass):
 
     def keeping(self, operators: tuple[Any, ...], fault: Finding) -> "Decomposition":
         table = torch.export.default_decompositions()
-        for operator in operators:
-            del table[operator]
+        for op in operators:
+            del table[op]
         function = _decomposer(table, self.inputs, self.form == "module")
         return replace(self, function=function, kept=operators, fault=fault)
 
@@ -119,6 +121,19 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
             return _record_decomposed(module, table, inputs)
 
     return of_recording if recorded else of_export
+
+
+def may_decompose(program: ExportedProgram, table: Container[Any]) -> bool:
+    """False if decomposing would only retrace, which for a small graph is nearly all its cost."""
+    for node in program.graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        op: Any = _torch.operator_of(node.target)
+        if op is None or not (node.users and _torch.is_dispatched(op)) or op in table:
+            return True
+        if declared_writes(op) or undeclared_writes(op) or _torch.is_composite(op):
+            return True
+    return False
 
 
 def _sharing_memory(inputs: Inputs) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from workbench.graph.changes import Changes, Side
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
+from workbench.graph.subgraph import Subgraph
+from workbench.investigate.fuzzing import sketches
 from workbench.investigate.fuzzing.case import Case, Invalid
 from workbench.investigate.fuzzing.causes import Symptom
 from workbench.investigate.fuzzing.clues import Clues
@@ -86,6 +89,8 @@ class PassTester:
                     trial = self._judged(trial, self._lowering(source, args, False))
                     if probes and not trial.symptoms:
                         trial = self._judged(trial, self._lowering(source, args, True))
+                if trial.has_fired and self.prepare:
+                    trial = trial._replace(prepared=_trying(partial(_case_of, steps[0], args)))
                 return trial
             except _Refused as refused:
                 return Trial(refusal=str(refused))
@@ -115,7 +120,8 @@ class PassTester:
             steps = [Step("trace", Program(source))]
         caller = _caller(steps[0].program, args)
         for each in self.prepare:
-            step = each.record(each.name, steps, partial(caller.call, each.name, steps))
+            with _torch.operators_listed_once():
+                step = each.record(each.name, steps, partial(caller.call, each.name, steps))
             if not step.gave_graph or step.signature_error:
                 why = step.error.raised.outcome if step.error else "gives no graph"
                 raise _Refused(f"`{each.name}` {why}")
@@ -171,6 +177,15 @@ def _caller(program: Program, args: tuple[Any, ...]) -> PassCaller:
     return PassCaller(Scenario((Inputs(args, tuple(program.placeholders)),), _CPU, _CPU))
 
 
+def _case_of(step: Step, args: tuple[Any, ...]) -> Case:
+    """What `prepare` made, so that mutations reach the operators that it decomposed into."""
+    case = sketches.of_subgraph(Subgraph(step.program, args, args, (), ()))
+    if case is None:
+        raise Invalid
+    case.run()
+    return case
+
+
 def _edits(before: Step, after: Step) -> tuple[str, ...]:
     """The kinds of change between two graphs."""
     if after.compiler or not after.changed:
@@ -199,7 +214,7 @@ def _edits(before: Step, after: Step) -> tuple[str, ...]:
 def _trying(work: Any) -> Any:
     """A kernel may also die of arguments that it does not expect."""
     try:
-        with quiet(), torch.no_grad(), seeded([_CPU]):
+        with quiet(), _without_stderr(), torch.no_grad(), seeded([_CPU]):
             return guarded(Site("node", "a generated call"), (), work)
     except (Invalid, Fatal):
         return None
@@ -208,5 +223,19 @@ def _trying(work: Any) -> Any:
 @contextlib.contextmanager
 def silently() -> Iterator[None]:
     """A pass that prints would do so thousands of times."""
-    with working_conditions(), quiet(), contextlib.redirect_stdout(io.StringIO()):
+    unheard = contextlib.redirect_stdout(io.StringIO())
+    with working_conditions(), quiet(), _without_stderr(), unheard:
         yield
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Kernels write their warnings to the file descriptor, past Python."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -1,6 +1,8 @@
 """What ExecuTorch's graphs mean, where eager execution would make something else of them."""
 
 import contextlib
+import copy
+import functools
 import math
 import re
 import sys
@@ -17,6 +19,7 @@ from workbench.graph.modules import attribute, graph_modules, set_attribute
 from workbench.graph.overrides import run_as
 from workbench.graph.program import Program
 from workbench.integrations.tracks import Dialect
+from workbench.recording.decompose import may_decompose
 from workbench.recording.exported_recorder import ExportedRecorder, Signature, unlifted
 from workbench.recording.recorder import Frame
 from workbench.recording.step import Policy
@@ -114,5 +117,20 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
     """A pass into the edge dialect. Like the backends, it lets operators outside core ATen in."""
     from executorch import exir
 
+    if not may_decompose(program, _decomposed_operators()):
+        program = copy.copy(program)
+        vars(program)["run_decompositions"] = lambda _: program
     config = exir.EdgeCompileConfig(_check_ir_validity=False)
-    return exir.to_edge(program, compile_config=config).exported_program()
+    with _torch.operators_listed_once():
+        return exir.to_edge(program, compile_config=config).exported_program()
+
+
+@functools.cache
+def _decomposed_operators() -> set[Any]:
+    """Less those copies of views that come back as they were."""
+    from executorch.exir.tracer import _default_decomposition_table
+
+    with _torch.operators_listed_once():
+        table = set(_default_decomposition_table().keys())
+    names = set(map(str, table))
+    return {op for op in table if str(op).replace("_copy.", ".") in names}

@@ -197,4 +197,6 @@ def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Te
 
 def _is_usable(value: Any) -> bool:
     is_tensor = isinstance(value, Tensor) and is_plain(value) and value.is_cpu
+    # `expand` of an empty tensor lets a size of -1 through.
+    is_tensor = is_tensor and min(value.shape, default=0) >= 0
     return is_tensor and value.numel() <= _MOST_ELEMENTS and value.dim() <= 6

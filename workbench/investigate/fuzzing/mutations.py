@@ -163,6 +163,11 @@ class Mutator:
         self._read(drawer, self._operator(0.5), self._result(case, values))
         return case.put(drawer.nodes)
 
+    def flatten_result(self, case: Case, values: Values) -> Case:
+        """The reader that minds strides most."""
+        ref = self._pick(case.outputs(values))
+        return case.put({case.next_key: OpCall("aten.view.default", {"self": ref, "size": [-1]})})
+
     def insert_call(self, case: Case, values: Values) -> Case:
         key, ref = self._edge(case)
         drawer = self._drawer(case, values, key)
@@ -193,7 +198,7 @@ class Mutator:
         """A twin that is the same, or nearly so."""
         key, twin = self._pick(list(case.calls)), case.next_key
         case = case.put({twin: case.calls[key]})
-        change = self._pick([None, self.retype_number, self.redraw_argument])
+        change = self._pick([None, *[self.retype_number] * 3, self.redraw_argument])
         return change(case, values, twin) if change else case
 
     def repeat_graph(self, case: Case, values: Values) -> Case:
@@ -255,7 +260,7 @@ class Mutator:
         return case.put(drawer.nodes | {key: _with_argument(call, parameter.name, value)}, key)
 
     def retype_number(self, case: Case, values: Values, key: int | None = None) -> Case:
-        """1 for 1.0, which Python takes for equal."""
+        """1 for 1.0, which Python takes for equal, and which only integer tensors tell apart."""
         key = self._pick(list(case.calls)) if key is None else key
         call = case.calls[key]
         loose = {p.name for p in parameters(call.op) if p.kind in ("number", "Tensor")}
@@ -263,9 +268,10 @@ class Mutator:
             n: v for n, v in call.arguments.items() if n in loose and type(v) in (int, float)
         }
         name, value = self._pick([pair for pair in numbers.items() if abs(pair[1]) < 2**31])
-        return case.put(
-            {key: call.but(**{name: float(value) if type(value) is int else int(value)})}
-        )
+        if self._rng.random() < 0.6:
+            case = self._changed_inputs(case, lambda node: replace(node, dtype=torch.int64), 1)
+        other = float(value) if type(value) is int else int(value)
+        return case.put({key: call.but(**{name: other})})
 
     def swap_operands(self, case: Case, values: Values) -> Case:
         key, call = self._pick(list(case.calls.items()))
@@ -337,11 +343,12 @@ class Mutator:
 
 _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.add_reader: 14,
+    Mutator.flatten_result: 4,
     Mutator.insert_call: 10,
     Mutator.add_producer: 10,
     Mutator.drop_call: 4,
     Mutator.read_another: 4,
-    Mutator.duplicate_call: 4,
+    Mutator.duplicate_call: 5,
     Mutator.repeat_graph: 2,
     Mutator.return_too: 3,
     Mutator.write_to: 3,

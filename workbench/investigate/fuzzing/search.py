@@ -11,7 +11,7 @@ from workbench.investigate.fuzzing.case import Case, OpCall
 from workbench.investigate.fuzzing.causes import Causes, Symptom
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.fuzzing.coverage import Branch, Line
-from workbench.investigate.fuzzing.traits import Trait, needs_of, traits_of
+from workbench.investigate.fuzzing.traits import Trait, circumstances, needs_of, traits_of
 
 PRUNED = ("dead code",)  # The edits of a pass that only removed what nothing reads.
 _MOST_MISSES = 300  # Cases in a row that no pass was given, before the search gives up.
@@ -28,6 +28,7 @@ class Trial(NamedTuple):
     clues: Clues | None = None
     unchecked: str = ""  # Why the judge could not compare what a pass made.
     refusal: str = ""  # Why the case did not get as far as the passes.
+    prepared: Case | None = None  # The case as the passes got it, if one fired.
 
     @property
     def has_fired(self) -> bool:
@@ -141,12 +142,14 @@ class Search:
     def learn(self, case: Case, trial: Trial) -> None:
         """Keep a case that reaches a new branch, or makes a pass fire in a new situation."""
         self.clues = self.clues | trial.clues if trial.clues else self.clues
+        if trial.prepared and len(trial.prepared.calls) > len(case.calls):
+            case = trial.prepared
         ops = {key: call.op for key, call in case.calls.items()}
         named = set(self.clues.operators)
         links = {(ops.get(r.node), c.op) for c in case.calls.values() for r in c.reads}
         edits = {edit for each in trial.edits for edit in each if each != PRUNED}
         is_deeper = any([self._is_new(each) for each in (*trial.branches, *edits)])  # noqa: C419
-        situations = {*needs_of(traits_of(case)), *links} if edits else set()
+        situations = {*circumstances(case), *links} if edits else set()
         situations |= {link for link in links if named.issuperset(filter(None, link))}
         is_varied = any([self._is_new((bool(edits), each)) for each in situations])  # noqa: C419
         if is_deeper or is_varied:
@@ -185,3 +188,6 @@ class Search:
                 minimise(calls if len(calls) < len(traits) and fails(calls) else traits, fails)
         finally:  # An interrupt keeps what was found.
             self.causes.add(symptom, smallest[-1], needs_of(traits_of(smallest[-1])))
+        if not symptom.is_fatal and self._is_new(symptom[:4]):
+            # One more reader often makes a mild symptom a grave one.
+            self._corpus.append(_Entry(smallest[-1], 6, True))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,17 @@ def needs_of(traits: Iterable[Trait]) -> frozenset[str]:
     return frozenset(trait.need for trait in traits if trait.need)
 
 
+def circumstances(case: Case) -> set[tuple[str, ...]]:
+    """What is unusual about a case, singly and in pairs: most faults need two things at once."""
+    marks = {*needs_of(traits_of(case)), *(node.fill for node in case.inputs.values())}
+    marks |= {"strided" for node in case.inputs.values() if node.layout != "contiguous"}
+    for call in case.calls.values():
+        tensors = (call.arguments.get(p.name) for p in parameters(call.op) if p.kind == "Tensor")
+        marks |= {"a number as a tensor" for value in tensors if isinstance(value, (int, float))}
+    marks -= {"normal"}
+    return {(mark,) for mark in marks} | set(combinations(sorted(marks - EXTREME.keys()), 2))
+
+
 def without(case: Case, traits: Iterable[Trait]) -> Case:
     """It raises `Invalid` if the case does not run without them."""
     values = case.run()
@@ -77,6 +89,8 @@ def without(case: Case, traits: Iterable[Trait]) -> Case:
             case = without_call(case, where, values)
         elif kind == "shared":
             key, name = where
+            if name not in case.calls[key].arguments:  # It went with the optional arguments.
+                continue
             value, new = values[case.calls[key].arguments[name]], case.next_key
             own = Input(tuple(value.shape), value.dtype, seed=new)
             case = case.put({new: own, key: case.calls[key].but(**{name: Ref(new)})}, key)

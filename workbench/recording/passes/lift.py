@@ -91,7 +91,7 @@ def _lift(module: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         ],
         example_inputs=(args, kwargs),
         constants=constants,
-        verifiers=[_torch.lenient_verifier()],
+        verifiers=[_torch.lenient_verifier(module)],
     )
 
 
