@@ -159,6 +159,7 @@ class Puzzle:
             prepare=plain_graphs,
             trials=self.trials if trials is None else trials,
             seed=seed,
+            probe=False,  # The metadata tells the truth about strides.
             max_counterexamples=1,
         )
         if result.counterexamples:

@@ -329,6 +329,11 @@ class Mutator:
             case, lambda size: new if size == old and self._rng.random() < share else size
         )
 
+    def equal_sizes(self, case: Case, values: Values) -> Case:
+        """A shape then no longer tells one dim from another."""
+        same = self._pick((2, 3))
+        return resized(case, lambda size: same if size > 1 else size)
+
     def change_rank(self, case: Case, values: Values) -> Case:
         size = self._pick((1, 2, 3))
         change = self._pick(
@@ -364,6 +369,7 @@ _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.change_numbers: 5,
     Mutator.change_role: 3,
     Mutator.change_size: 7,
+    Mutator.equal_sizes: 3,
     Mutator.change_rank: 4,
     Mutator.make_dynamic: 1,
 }

@@ -77,6 +77,8 @@ def circumstances(case: Case) -> set[tuple[str, ...]]:
     for call in case.calls.values():
         tensors = (call.arguments.get(p.name) for p in parameters(call.op) if p.kind == "Tensor")
         marks |= {"a number as a tensor" for value in tensors if isinstance(value, (int, float))}
+    shapes = (node.shape for node in case.inputs.values() if len(node.shape) > 1)
+    marks |= {f"{len(shape)} equal sizes" for shape in shapes if len(set(shape)) == 1}
     marks -= {"normal"}
     return {(mark,) for mark in marks} | set(combinations(sorted(marks - EXTREME.keys()), 2))
 

@@ -72,8 +72,11 @@ class Repro:
     @property
     def code(self) -> str:
         """The inputs, and the graph before and after the pass."""
-        given = zip(self._before.placeholders, self._subgraph.values, strict=False)
-        lines = [f"# {name}: {_describe(value)}" for name, value in given]
+        subgraph, lines = self._subgraph, []
+        given = zip(self._before.placeholders, subgraph.values, subgraph.example, strict=False)
+        for name, value, example in given:
+            real, traced = _describe(value), _describe(example)
+            lines.append(f"# {name}: {real}" + f"; traced as {traced}" * (traced != real))
         stage, failure = " ".join(self.finding.stage.split()), self._reduction.failure
         lines += [*[f"# before `{stage}`"] * bool(failure), *_listing(self._before)]
         if failure and failure.pipeline.steps[-1].gave_graph:
