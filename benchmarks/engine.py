@@ -1,30 +1,47 @@
-"""Checking every node of BERT-base, against a PassManager that checks outputs only.
+"""What checking every node costs, each piece of work against a peer in the same round.
 
-python -m benchmarks.engine [--rounds N] [--device cuda]
+python -m benchmarks.engine [--rounds N] [--device cuda] [PART ...]
+
+On the CPU, times are CPU time on one thread, with that of child processes. On a GPU they are
+wall time. A ratio is the median of the rounds' ratios.
 """
 
 import argparse
+import copy
 import gc
+import os
 import statistics
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import workbench as wb
 from benchmarks import bert_workload as workload
+from workbench.views.model.geometry import _laid_out
+
+Row = tuple[str, float, float]  # The work, its seconds, and those of its peer.
+WORKING = [each for each in workload.CORRECT if each not in workload.IDLE]
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        return time.perf_counter()
+    return time.process_time() + sum(os.times()[2:4])
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     gc.collect()
-    started = time.perf_counter()
+    started = _now()
     result = work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started, result
+    return _now() - started, result
 
 
 def exported(model: torch.nn.Module, args: tuple[Any, ...], device: str) -> Any:
@@ -32,30 +49,64 @@ def exported(model: torch.nn.Module, args: tuple[Any, ...], device: str) -> Any:
     return torch.export.export(model.to(device), args).run_decompositions()
 
 
-def against_the_baseline(device: str, rounds: int) -> None:
+def bert(device: str, rounds: int) -> Iterator[Row]:
     program = exported(*workload.bert(), device)
     args = program.example_inputs[0]
     debug = partial(wb.debug, program, args, device=device, progress=False)
-    seconds: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
+
+    def baseline(passes: list[Any]) -> float:
         gm = program.module(check_guards=False)
-        seconds["baseline"].append(timed(partial(workload.baseline, gm, args, workload.CORRECT))[0])
-        took, lowering = timed(partial(debug, workload.CORRECT))
+        return timed(partial(workload.baseline, gm, args, passes))[0]
+
+    for _ in range(rounds):
+        for name, passes in (("its 8 working passes", WORKING), ("CORRECT", workload.CORRECT)):
+            peer, (took, lowering) = baseline(passes), timed(partial(debug, passes))
+            assert lowering.outcome == "ok", lowering
+            yield f"{name} / baseline on the same", took, peer
+            took = timed(partial(lowering.replace, -1, passes[-1]))[0]
+            del lowering
+        yield "replace the last pass / baseline", took, peer
+        for fault in workload.FAULTS:
+            took, lowering = timed(partial(debug, workload.with_fault(fault)))
+            assert lowering.verdict.stage == fault.__name__, lowering
+            yield f"with {fault.__name__} / baseline", took, peer
+            del lowering
+    took = timed(partial(debug, workload.CORRECT, reuse=False))[0]
+    yield "CORRECT, reuse=False / baseline", took, peer
+    for passes in map(workload.with_fault, workload.FAULTS):
+        assert debug(passes).findings == debug(passes, reuse=False).findings
+
+
+def follow_up(device: str, rounds: int) -> Iterator[Row]:
+    program = exported(*workload.bert(), device)
+    passes = workload.with_fault(workload.approximate_gelu)
+    for _ in range(rounds):
+        peer, lowering = timed(partial(wb.debug, program, None, passes, device=device))
+        _laid_out.cache_clear()
+        with tempfile.TemporaryDirectory() as folder:
+            took = timed(partial(lowering.to_html, Path(folder, "report.html")))[0]
+        yield "to_html / wb.debug", took, peer
+        took, fixes = timed(lowering.fixes)
+        assert fixes[0].scope == "sites", fixes
+        yield "fixes() / wb.debug", took, peer
+        del lowering, fixes
+
+
+def xnnpack(device: str, rounds: int) -> Iterator[Row]:
+    from executorch.backends.xnnpack._passes import XNNPACKPassManager
+    from executorch.exir import to_edge
+    from torchvision.models import mobilenet_v2
+
+    torch.manual_seed(0)
+    args = (torch.randn(1, 3, 224, 224),)
+    program = to_edge(torch.export.export(mobilenet_v2().eval(), args)).exported_program()
+    for _ in range(rounds):
+        peer = timed(XNNPACKPassManager(copy.deepcopy(program)).transform)[0]
+        debug = partial(wb.debug, program, args, XNNPACKPassManager(program), device=device)
+        took, lowering = timed(debug)
         assert lowering.verdict is None, lowering
-        seconds["CORRECT"].append(took)
-        again = partial(lowering.replace, -1, workload.CORRECT[-1])
-        seconds["replace the last pass"].append(timed(again)[0])
-        del lowering, again
-    seconds["CORRECT, reuse=False"].append(timed(partial(debug, workload.CORRECT, reuse=False))[0])
-    for fault in workload.FAULTS:
-        took, lowering = timed(partial(debug, workload.with_fault(fault)))
-        assert lowering.verdict.stage == fault.__name__, lowering
-        assert lowering.findings == debug(workload.with_fault(fault), reuse=False).findings
-        seconds[f"with {fault.__name__}"].append(took)
-    baseline = statistics.median(seconds["baseline"])
-    for name, runs in seconds.items():
-        median = statistics.median(runs)
-        print(f"{name:28}{median:6.2f} s {median / baseline:6.2f} of baseline ({len(runs)} runs)")
+        yield "XNNPACK on MobileNetV2 / transform()", took, peer
+        del lowering
 
 
 def narrow_bert(layers: int, device: str) -> Any:
@@ -76,32 +127,40 @@ def flip_softmax_dim(gm: torch.fx.GraphModule) -> None:
         node.update_arg(1, 3 if node.args[1] == -1 else -1)
 
 
-def scaling(device: str, rounds: int) -> None:
+def scaling(device: str, rounds: int) -> Iterator[Row]:
     small, large = narrow_bert(6, device), narrow_bert(64, device)
-    round_of_passes = [flip_softmax_dim, *workload.IDLE[:1]] * 10
-    pairs = {
-        "nodes": ((small, workload.CORRECT), (large, workload.CORRECT)),
-        "passes": ((small, round_of_passes), (small, round_of_passes * 10)),
-    }
-    for name, cases in pairs.items():
-        runs = [
-            partial(wb.debug, p, None, steps, device=device, progress=False) for p, steps in cases
-        ]
-        few, many = (statistics.median(timed(run)[0] for _ in range(rounds)) for run in runs)
-        sizes = [len(p.graph.nodes) if name == "nodes" else len(steps) for p, steps in cases]
-        print(f"{sizes[0]} → {sizes[1]} {name}: {few:.2f} s → {many:.2f} s, {many / few:.1f} times")
+    few = [flip_softmax_dim, *workload.IDLE[:1]] * 10
+
+    def seconds(program: Any, passes: list[Any]) -> float:
+        return timed(partial(wb.debug, program, None, passes, device=device, progress=False))[0]
+
+    nodes = f"{len(large.graph.nodes)} nodes / {len(small.graph.nodes)}"
+    for _ in range(min(rounds, 3)):
+        yield nodes, seconds(large, workload.CORRECT), seconds(small, workload.CORRECT)
+        yield "200 passes / 20", seconds(small, few * 10), seconds(small, few)
+
+
+PARTS = {part.__name__: part for part in (bert, follow_up, xnnpack, scaling)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     on_gpu = options.device.startswith("cuda")
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
-    print(f"torch {torch.__version__}, {hardware}")
-    against_the_baseline(options.device, options.rounds)
-    scaling(options.device, min(options.rounds, 3))
+    print(f"torch {torch.__version__}, {torch.cuda.get_device_name() if on_gpu else 'one thread'}")
+    needs = {"follow_up": "graphviz", "xnnpack": "executorch"}  # A GPU box may lack them.
+    for part in options.parts or [part for part in PARTS if find_spec(needs.get(part, "torch"))]:
+        pairs = defaultdict(list)
+        for name, *pair in PARTS[part](options.device, options.rounds):
+            pairs[name].append(pair)
+        for name, runs in pairs.items():
+            own, peer = map(statistics.median, zip(*runs, strict=True))
+            ratio = statistics.median(a / b for a, b in runs)
+            print(f"{name:46}{own:6.2f} s /{peer:6.2f} s {ratio:6.2f}  ({len(runs)})", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch.fx.passes.infra.pass_base import PassBase
 
 from tests.integrations import tensorrt
 from workbench.integrations.executorch.dialect import to_edge
+from workbench.recording.decompose import may_decompose
 
 Subject = tuple[str, Any, dict[str, Any]]  # A name, a pass and options of `fuzz`.
 
@@ -38,12 +39,12 @@ def xnnpack() -> Iterator[Subject]:
 
 
 def torch_tensorrt() -> Iterator[Subject]:
-    """Its passes get functional graphs that its own table has decomposed."""
+    """Its passes get functional graphs."""
     with tensorrt.lowering_package() as lowering:
         passes = importlib.import_module(f"{lowering.__name__}.passes._aten_lowering_pass")
 
         def decompose(exported_program: Any) -> Any:
-            return exported_program.run_decompositions({})
+            return _decomposed(exported_program, {})
 
         options = {"settings": tensorrt.Settings(), "prepare": decompose}
         for each in (*passes.pre_lowering_pass_list, *passes.post_lowering_pass_list):
@@ -60,8 +61,10 @@ def inductor() -> Iterator[Subject]:
     joint_graph.lazy_init(torch.device("cpu"))
     post_grad.lazy_init(torch.device("cpu"))
 
+    table = select_decomp_table()
+
     def decompose(exported_program: Any) -> Any:
-        return exported_program.run_decompositions(select_decomp_table())
+        return _decomposed(exported_program, table)
 
     def in_fake_mode(apply: Any) -> Any:
         def patterns(gm: torch.fx.GraphModule) -> None:
@@ -79,6 +82,10 @@ def inductor() -> Iterator[Subject]:
     for each in (post_grad.remove_noop_ops, joint_graph.constant_fold_uniform_value):
         yield each.__name__, each, {"prepare": decompose}
     yield "remove_redundant_views", joint_graph.remove_redundant_views, {"prepare": decompose}
+
+
+def _decomposed(program: Any, table: Any) -> Any:
+    return program.run_decompositions(table) if may_decompose(program, table) else program
 
 
 def _values(gm: Any) -> list[Any]:

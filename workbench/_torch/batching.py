@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,6 @@ def unbatched(args: tuple[Any, ...]) -> Iterator[Iterator[tuple[Any, ...]]]:
     else:
         with temporarily_clear_interpreter_stack():
             yield (
-                pytree.tree_map_only(torch.Tensor, lambda t, n=number: _picked(t, n), args)
+                pytree.tree_map_only(torch.Tensor, partial(_picked, number=number), args)
                 for number in itertools.count()
             )

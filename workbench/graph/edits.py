@@ -52,7 +52,7 @@ class EditIndex:
         olds, kinds = list(ancestors), ("change", "rewire") if is_rewired else ("change",)
         return _first(
             self._latest("new", kinds, [name]),  # type: ignore[arg-type]
-            self._latest("old", (*kinds, "create"), olds),  # type: ignore[arg-type]
+            self._latest("old", (*kinds, "create"), olds),
             self._latest("new", ["create"], [name]),
         )
 

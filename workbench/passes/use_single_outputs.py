@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from workbench.passes.support.editing import erase_unused, finish, insert_known, replace
 from workbench.passes.support.meta import require_meta, tensor_of
@@ -27,6 +28,8 @@ def use_single_outputs(gm: GraphModule) -> GraphModule:
             if not read or not all(map(_takes_the_first, read)) or arguments(node).get("training"):
                 continue
             form = _FORMS[node.target]
+            if form is aten.batch_norm.default and not _has_one_value_per_channel(node):
+                continue
             single = insert_known(node, read[0].meta["val"], form, *_arguments_for(form, node))
             erase_unused(*(node.users.keys() - read))
             for user in read:
@@ -36,6 +39,15 @@ def use_single_outputs(gm: GraphModule) -> GraphModule:
 
 def _takes_the_first(user: Node) -> bool:
     return user.target is operator.getitem and user.args[1:] == (0,) and tensor_of(user) is not None
+
+
+def _has_one_value_per_channel(norm: Node) -> bool:
+    """`batch_norm` checks this, and the forms with three results do not."""
+    x, *given = (tensor_of(value) for value in arguments(norm).values() if isinstance(value, Node))
+    return x is not None and all(
+        each is not None and each.dim() == 1 and statically_known_true(each.shape[0] == x.shape[1])
+        for each in given
+    )
 
 
 def _arguments_for(form: Any, node: Node) -> list[Any]:

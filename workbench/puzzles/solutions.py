@@ -75,7 +75,7 @@ def merge_clamps(gm: GraphModule) -> None:
 def flatten_cats(gm: GraphModule) -> None:
     for node in calls(gm, aten.cat.default):
         tensors, dim = arguments(node).values()
-        rank, parts = val(node).dim(), []
+        rank, parts = val(node).dim(), list[Any]()
         for part in tensors:
             # An inner cat of another dtype rounds, and one along another dim is no part of this.
             is_flat = is_call(part, aten.cat.default) and val(part).dtype == val(node).dtype

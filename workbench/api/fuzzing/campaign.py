@@ -2,19 +2,20 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.files.loading import in_this_process
-from workbench.api.fuzzing.result import UNCONFIRMED, FuzzResult, PassCoverage
+from workbench.api.fuzzing.result import OWN_ERROR, UNCONFIRMED, FuzzResult, PassCoverage
 from workbench.api.fuzzing.tester import PassTester, flattened, silently
 from workbench.api.isolation import proxy
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.engine.plan import Plan
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.investigate.fuzzing.case import Case
 from workbench.investigate.fuzzing.causes import Cause, Symptom
@@ -45,6 +46,7 @@ class Campaign:
 
     def run(self, seeds: Sequence[Any], clues: Clues) -> FuzzResult:
         self._started, self._notes = time.monotonic(), list[str]()
+        self._own_errors = Counter[str]()
         sources = flattened(self.tester.items)
         self._names = list(Plan.of((), sources).names().values())
         starts = [case for seed in seeds for case in self._cases_of(seed, clues)]
@@ -54,7 +56,7 @@ class Campaign:
             options = tester.options
             needs_spawn = proxy.must_spawn(options["device"], options.get("gradients", False))
             spawn = self.isolate == "spawn" or needs_spawn
-            tester = proxy.in_child(lambda own=tester: own, spawn, self.timeout, False)  # type: ignore[misc]
+            tester = proxy.in_child(lambda own=tester: own, spawn, self.timeout, False)
             supervisor = tester._supervisor  # type: ignore[attr-defined]
         search = self.search_class(tester, clues, starts, tallies, self.seed)
         try:
@@ -86,14 +88,25 @@ class Campaign:
                     supervisor and supervisor.deaths,
                     time.monotonic(),
                 )
-                search.step(has_time)
+                self._step(search, has_time)
                 if supervisor and supervisor.deaths == deaths:
                     slowest = max(slowest, time.monotonic() - begun)
                 elif supervisor and any(cause.symptom.hangs for cause in search.causes):
                     # That hang is known, so less patience can cause no false one.
-                    supervisor.timeout = min(self.timeout, max(_LEAST_TIMEOUT, slowest))
+                    supervisor.timeout = min(supervisor.timeout, max(_LEAST_TIMEOUT, slowest))
                 if search.trials > known:
                     bar.end(f"fired {search.fired:,}, causes {len(search.causes)}")
+
+    def _step(self, search: Search, has_time: Callable[[], bool]) -> None:
+        """A fault of the workbench on one odd graph must not cost what was found on the others."""
+        try:
+            search.step(has_time)
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            if not search.trials:
+                raise
+            self._own_errors[summarize(error)] += 1
 
     def _cases_of(self, seed: Any, clues: Clues) -> Iterator[Case]:
         if isinstance(seed, Recording):
@@ -143,6 +156,8 @@ class Campaign:
             self._notes.append(
                 f"{search.unchecked.total()} graphs were not compared; {count}: {reason}"
             )
+        for error, count in self._own_errors.items():
+            self._notes.append(f"{OWN_ERROR} on {count} of the graphs; please report it: {error}")
         if search.refusals.total() > search.trials:
             reason = search.refusals.most_common(1)[0][0]
             self._notes.append(f"most graphs did not reach the passes, mainly because {reason}")

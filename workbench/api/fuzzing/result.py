@@ -14,6 +14,8 @@ from workbench.views.data import finding_dict
 from workbench.views.text import printable
 
 _MOST_SHOWN = 8
+# How the notes start that keep the outcome from being `ok`.
+UNCONFIRMED, OWN_ERROR = "not repeated on a second run", "the workbench itself failed"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class FuzzResult:
             return "most of the graphs that were changed could not be compared"
         if any(note.startswith(UNCONFIRMED) for note in self.notes):
             return "a failure was seen and could not be repeated"
+        if any(note.startswith(OWN_ERROR) for note in self.notes):
+            return OWN_ERROR
         return "the search was interrupted" * self.interrupted
 
     @property
@@ -105,9 +109,6 @@ class FuzzResult:
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space:pre-wrap;line-height:1.45">{escape(repr(self))}</pre>'
-
-
-UNCONFIRMED = "not repeated on a second run"
 
 
 def _sources(lines: Sequence[tuple[str, int]]) -> list[str]:

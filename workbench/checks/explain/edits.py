@@ -83,7 +83,7 @@ def _replacement(pair: Pair, change: Change, rewrite: list[Change]) -> Explanati
 def _with_other_numbers(nodes: list[Node], others: list[Node]) -> list[str]:
     """The nodes that hold a number which none of the others has, real numbers first."""
 
-    def numbers(node: Node) -> set[float]:
+    def numbers(node: Node) -> set[object]:
         return {x for x in (*node.args, *node.kwargs.values()) if type(x) in (int, float)}
 
     theirs = set().union(*map(numbers, others))

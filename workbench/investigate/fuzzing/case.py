@@ -80,7 +80,7 @@ class Parameter(NamedTuple):
 
 @functools.cache
 def operator_named(name: str) -> _torch.OpOverload:
-    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[return-value]
+    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -91,9 +91,8 @@ def parameters(op: str) -> tuple[Parameter, ...]:
         is_nullable = kind.startswith("Optional[")
         kind = kind.removeprefix("Optional[")[:-1] if is_nullable else kind
         default = argument.has_default_value(), _torch.default_of(argument)
-        found.append(
-            Parameter(argument.name, kind, is_nullable, *default, argument.kwarg_only, argument.N)
-        )
+        form = argument.kwarg_only, argument.N  # type: ignore[union-attr]
+        found.append(Parameter(argument.name, kind, is_nullable, *default, *form))
     return tuple(found)
 
 
@@ -197,6 +196,15 @@ def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Te
 
 def _is_usable(value: Any) -> bool:
     is_tensor = isinstance(value, Tensor) and is_plain(value) and value.is_cpu
-    # `expand` of an empty tensor lets a size of -1 through.
-    is_tensor = is_tensor and min(value.shape, default=0) >= 0
-    return is_tensor and value.numel() <= _MOST_ELEMENTS and value.dim() <= 6
+    return (
+        is_tensor and _is_in_bounds(value) and value.numel() <= _MOST_ELEMENTS and value.dim() <= 6
+    )
+
+
+def _is_in_bounds(tensor: Tensor) -> bool:
+    """`expand` of an empty tensor lets a size of -1 through, and `_reshape_alias` checks nothing."""
+    if min((*tensor.shape, *tensor.stride()), default=0) < 0:
+        return False
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return not tensor.numel() or end <= _torch.storage_of(tensor).nbytes()

@@ -22,7 +22,7 @@ from workbench.investigate.fuzzing.case import (
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.fuzzing.inputs import EXTREME, LAYOUTS, ORDINARY, Input
 
-MOST_CALLS = 12
+MOST_CALLS, _LONGEST_LIST = 12, 16
 _TRIES, _TRIES_OF_A_CALL, _REPAIRS = 12, 40, 6
 _SIZED = ("size", "shape", "sizes", "normalized_shape")
 
@@ -80,7 +80,7 @@ class Mutator:
         return None
 
     def _repaired(self, case: Case, key: int) -> Case | None:
-        call, earlier = case.calls[key], {}
+        call, earlier = case.calls[key], dict[Ref, torch.Tensor]()
         loose = [p for p in parameters(call.op) if "int" in p.kind and p.name in call.arguments]
         if not loose:
             return None
@@ -280,6 +280,14 @@ class Mutator:
         a, b = first.name, self._pick([name for name in alike if name in call.arguments])
         return case.put({key: call.but(**{a: call.arguments[b], b: call.arguments[a]})})
 
+    def lengthen_list(self, case: Case, values: Values) -> Case:
+        """Passes split long lists of tensors at a backend's limit."""
+        key, call = self._pick(list(case.calls.items()))
+        name = self._pick([p.name for p in parameters(call.op) if p.kind == "List[Tensor]"])
+        tensors = call.arguments.get(name) or ()
+        more = [self._pick(tensors) for _ in range(self._pick((1, 4, 9)))]
+        return case.put({key: call.but(**{name: [*tensors, *more][:_LONGEST_LIST]})})
+
     def change_operator(self, case: Case, values: Values) -> Case:
         """To another overload or form of itself, or to another that the pass names."""
         key, call = self._pick(list(case.calls.items()))
@@ -319,6 +327,11 @@ class Mutator:
     def change_role(self, case: Case, values: Values) -> Case:
         role = self._pick(("input", "parameter", "parameter", "buffer"))
         return self._changed_inputs(case, lambda node: replace(node, role=role), 0)
+
+    def make_weights(self, case: Case, values: Values) -> Case:
+        """As in a layer, whose every operand but the first is known when compiling."""
+        rest = list(case.inputs.items())[1:]
+        return case.put({k: replace(n, role="parameter") for k, n in rest if n.role == "input"})
 
     def change_size(self, case: Case, values: Values) -> Case:
         """Some of the dims of one size, so that sizes come to differ, or to be equal."""
@@ -363,11 +376,13 @@ _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.redraw_argument: 18,
     Mutator.retype_number: 2,
     Mutator.swap_operands: 3,
+    Mutator.lengthen_list: 3,
     Mutator.change_operator: 4,
     Mutator.change_dtype: 7,
     Mutator.change_layout: 4,
     Mutator.change_numbers: 5,
     Mutator.change_role: 3,
+    Mutator.make_weights: 2,
     Mutator.change_size: 7,
     Mutator.equal_sizes: 3,
     Mutator.change_rank: 4,

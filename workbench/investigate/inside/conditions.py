@@ -38,7 +38,7 @@ def condition_at(path: str, span: dis.Positions) -> ast.expr | None:
             return True
         ends = node.end_lineno, node.end_col_offset
         is_decorated = bool(getattr(node, "decorator_list", None))
-        return (is_decorated or (node.lineno, node.col_offset) <= start) and end <= ends  # type: ignore[operator]
+        return (is_decorated or (node.lineno, node.col_offset) <= start) and end <= ends
 
     def innermost(node: ast.AST, is_test: bool) -> ast.expr | None:
         children = filter(holds, ast.iter_child_nodes(node))

@@ -243,4 +243,4 @@ def _from_test(stage: str, name: str, test: _Test) -> WhyNot:
 
 
 def _answer(stage: str, name: str, cause: str, line: PassLine | None) -> WhyNot:
-    return WhyNot(stage, name, cause, line and line.source, line.code if line else "")
+    return WhyNot(stage, name, cause, *((line.source, line.code) if line else (None, "")))

@@ -130,8 +130,8 @@ class PassCaller:
         is_users_own = result is not held and any(result is item for item in known)
         if problem is None and not is_users_own:
             self._keep(result, made, working, loan)
-        fields = {"policy": pass_.policy, "reported_change": modified, "seconds": seconds}
-        fields["unchecked"] = _unrun_parts(returned)
+        fields: dict[str, Any] = {"policy": pass_.policy, "reported_change": modified}
+        fields |= {"seconds": seconds, "unchecked": _unrun_parts(returned)}
         return next_step(earlier, name, made, evidence, signature_error=problem, **fields)
 
     def _keep(self, result: Subject, made: Program, working: WorkingCopy, loan: Loan) -> None:
