@@ -52,9 +52,8 @@ def time_to_find(
                 raise KeyboardInterrupt  # Which keeps what was found.
 
     [guilty] = (each for each in case.PASSES if each.__name__ == expected["guilty"])
-    options = {"progress": False, "gradients": expected["kind"] == "gradient"}
     started = time.monotonic()
-    campaign, clues = plan(guilty, (), seconds, None, seed, options)
+    campaign, clues = plan(guilty, (), seconds, None, seed, {"progress": False})
     result = replace(campaign, search_class=Timed).run([], clues)
     is_confirmed = any(each.finding.kind == expected["kind"] for each in result.counterexamples)
     return min(found.values(), default=None), found[expected["kind"]] if is_confirmed else None

@@ -40,6 +40,7 @@ def xnnpack() -> Iterator[Subject]:
 
 def torch_tensorrt() -> Iterator[Subject]:
     """Its passes get functional graphs."""
+    importlib.import_module("torch._dynamo")  # It looks for TensorRT, and trips over a stand-in.
     with tensorrt.lowering_package() as lowering:
         passes = importlib.import_module(f"{lowering.__name__}.passes._aten_lowering_pass")
 

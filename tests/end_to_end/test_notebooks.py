@@ -31,6 +31,7 @@ EXPECTED = {
     ),
     "13": ([("error", "expand_tanh_backward", "tanh_backward_default")], ["which makes ties"]),
     "14": ([("error", "add_bias_before_sum", None)], ["off by the bias: True", "no wait_tensor"]),
+    "15": ([], ["not yet: the pass breaks this graph", "hint 1 of"]),
 }
 
 

@@ -1,5 +1,6 @@
 """A test case of the fuzzer: a small ATen graph as plain data, cheap to edit and to run."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,8 @@ from workbench.operator_facts import declared_writes, undeclared_writes
 from workbench.tensors.values import is_plain, storage_id
 
 _MOST_ELEMENTS = 2**17
+# Torch's inner kernels leave checks to their callers, and read past a weight that is too short.
+_TRUSTING = ("aten._native_", "aten.native_")
 
 
 class Invalid(Exception):
@@ -183,6 +186,8 @@ class Case:
 
 def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Tensor]]:
     try:
+        if call.op.startswith(_TRUSTING):
+            _check_without_data(call, values)
         args, kwargs = call.bound(values.__getitem__)
         result = operator_named(call.op)(*args, **kwargs)
     except Exception:  # Torch's, or a read of what is not there.
@@ -194,6 +199,12 @@ def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Te
     return iter(tensors)
 
 
+def _check_without_data(call: OpCall, values: Values) -> None:
+    args, kwargs = call.bound(lambda ref: values[ref].to("meta"))
+    with contextlib.suppress(NotImplementedError):
+        operator_named(call.op)(*args, **kwargs)
+
+
 def _is_usable(value: Any) -> bool:
     is_tensor = isinstance(value, Tensor) and is_plain(value) and value.is_cpu
     return (
@@ -202,7 +213,7 @@ def _is_usable(value: Any) -> bool:
 
 
 def _is_in_bounds(tensor: Tensor) -> bool:
-    """`expand` of an empty tensor lets a size of -1 through, and `_reshape_alias` checks nothing."""
+    """An empty tensor's `expand` lets a size of -1 through, and `_reshape_alias` anything."""
     if min((*tensor.shape, *tensor.stride()), default=0) < 0:
         return False
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -54,6 +54,8 @@ class Cause(NamedTuple):
         lines = mine.pass_source, theirs.pass_source
         if mine.stage != theirs.stage or (lines[0] != lines[1] and None not in lines):
             return False
+        if (mine.kind, theirs.kind) == ("dtype", "nonfinite"):  # Such as 0 / 0 after truncation.
+            return bool(self.needs) and self.needs == other.needs - {EXTREMES}
         if mine.kind != theirs.kind:
             # Extreme values turn any wrong number into an infinity.
             is_magnified = theirs.is_on_probe or EXTREMES in other.needs

@@ -164,9 +164,12 @@ class Mutator:
         return case.put(drawer.nodes)
 
     def flatten_result(self, case: Case, values: Values) -> Case:
-        """The reader that minds strides most."""
+        """The readers that mind strides most: one refuses others, and one reads other numbers."""
         ref = self._pick(case.outputs(values))
-        return case.put({case.next_key: OpCall("aten.view.default", {"self": ref, "size": [-1]})})
+        viewed = OpCall("aten.view.default", {"self": ref, "size": [-1]})
+        in_memory = {"self": ref, "size": [values[ref].numel()], "stride": [1]}
+        reader = self._pick([viewed, viewed, OpCall("aten.as_strided.default", in_memory)])
+        return case.put({case.next_key: reader})
 
     def insert_call(self, case: Case, values: Values) -> Case:
         key, ref = self._edge(case)
@@ -196,7 +199,8 @@ class Mutator:
 
     def duplicate_call(self, case: Case, values: Values) -> Case:
         """A twin that is the same, or nearly so."""
-        key, twin = self._pick(list(case.calls)), case.next_key
+        with_numbers = [key for key, call in case.calls.items() if _numbers_of(call)]
+        key, twin = self._pick([*case.calls, *with_numbers * 3]), case.next_key
         case = case.put({twin: case.calls[key]})
         change = self._pick([None, *[self.retype_number] * 3, self.redraw_argument])
         return change(case, values, twin) if change else case
@@ -263,11 +267,7 @@ class Mutator:
         """1 for 1.0, which Python takes for equal, and which only integer tensors tell apart."""
         key = self._pick(list(case.calls)) if key is None else key
         call = case.calls[key]
-        loose = {p.name for p in parameters(call.op) if p.kind in ("number", "Tensor")}
-        numbers = {
-            n: v for n, v in call.arguments.items() if n in loose and type(v) in (int, float)
-        }
-        name, value = self._pick([pair for pair in numbers.items() if abs(pair[1]) < 2**31])
+        name, value = self._pick(_numbers_of(call))
         if self._rng.random() < 0.6:
             case = self._changed_inputs(case, lambda node: replace(node, dtype=torch.int64), 1)
         other = float(value) if type(value) is int else int(value)
@@ -361,7 +361,7 @@ class Mutator:
 
 _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.add_reader: 14,
-    Mutator.flatten_result: 4,
+    Mutator.flatten_result: 6,
     Mutator.insert_call: 10,
     Mutator.add_producer: 10,
     Mutator.drop_call: 4,
@@ -388,6 +388,13 @@ _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.change_rank: 4,
     Mutator.make_dynamic: 1,
 }
+
+
+def _numbers_of(call: OpCall) -> list[tuple[str, float]]:
+    """The arguments that may as well be whole as real."""
+    loose = {p.name for p in parameters(call.op) if p.kind in ("number", "Tensor")}
+    given = ((name, value) for name, value in call.arguments.items() if name in loose)
+    return [(name, v) for name, v in given if type(v) in (int, float) and abs(v) < 2**31]
 
 
 def _statistics(call: OpCall, drawer: Drawer) -> Values:

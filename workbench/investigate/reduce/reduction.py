@@ -104,10 +104,10 @@ class _Search:
         return Reduction(self._finding, self._shown, failure, start, self._trials.count)
 
     def _unreduced(self) -> Reduction:
-        """A recorded edit that cannot be cut up still holds for its whole graph."""
+        """What cannot be cut up, as a recorded edit or a graph of no calls, still fails whole."""
         shown, failure = self._shown, None
         before, values = shown.stages[-2], shown.scenario.inputs.values
-        if not shown.sources[-1].policy.is_repeatable and shown.steps[-1].gave_graph:
+        if shown.sources[-1].policy.is_repeatable or shown.steps[-1].gave_graph:
             subgraph = Subgraph(
                 before.program, values, values, tuple(before.program.placeholders), ()
             )

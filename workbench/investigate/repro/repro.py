@@ -76,6 +76,9 @@ class Repro:
         given = zip(self._before.placeholders, subgraph.values, subgraph.example, strict=False)
         for name, value, example in given:
             real, traced = _describe(value), _describe(example)
+            claimed = getattr(self._before.nodes[name].meta.get("val"), "shape", ())
+            if not all(isinstance(size, int) for size in claimed):
+                traced = f"{tuple(claimed)}"
             lines.append(f"# {name}: {real}" + f"; traced as {traced}" * (traced != real))
         stage, failure = " ".join(self.finding.stage.split()), self._reduction.failure
         lines += [*[f"# before `{stage}`"] * bool(failure), *_listing(self._before)]

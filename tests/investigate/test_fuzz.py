@@ -1,0 +1,244 @@
+"""From a pass alone to the graph that breaks it."""
+
+import copy
+import importlib
+import json
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.fx import replace_pattern
+
+import workbench as wb
+from tests.rewrites import aten, calls, emit
+from workbench.cli import main
+from workbench.investigate.fuzzing.clues import Clues
+from workbench.investigate.fuzzing.graphs import as_source
+from workbench.investigate.fuzzing.mutations import Mutator
+from workbench.investigate.fuzzing.search import Search
+
+FIRST = {"trials": 1500, "max_counterexamples": 1}
+
+
+def drops_alpha(gm):
+    for node in calls(gm, aten.sub.Tensor):
+        node.kwargs = {}
+
+
+def canonical_dims(gm):
+    for node in calls(gm, aten._softmax.default):
+        if node.args[1] < 0 < node.meta["val"].dim():
+            node.update_arg(1, node.args[1] + node.meta["val"].dim())
+        elif node.meta["val"].dim() > 40:
+            raise AssertionError  # never reached
+
+
+def idle(gm):
+    for node in calls(gm, aten.relu.default):
+        if node.meta["val"].numel() > 10**9:
+            node.target = aten.abs.default
+
+
+def assert_plain_torch_agrees(repro, pass_):
+    gm = copy.deepcopy(repro._before.module)
+    expected = gm(*repro.args)
+    pass_(gm)
+    gm.recompile()
+    with pytest.raises((AssertionError, RuntimeError)):
+        torch.testing.assert_close(gm(*repro.args), expected, equal_nan=True)
+
+
+def test_a_forgotten_argument_is_found_and_reduced():
+    result = wb.fuzz(drops_alpha, **FIRST)
+    [repro] = result.counterexamples
+    assert (result.outcome, repro.finding.kind, repro.op_count) == ("error", "values", 1)
+    assert "alpha=" in repro.code
+    assert_plain_torch_agrees(repro, drops_alpha)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("addmm_split_drops_beta", "buffer_write_back_pruned", "empty_dim_list_skips_sum"),
+        *("log_of_softmax_underflows", "noop_scale_returns_input", "mean_bakes_example_length"),
+    ],
+)
+def test_the_guilty_pass_of_a_known_case_is_enough(name):
+    case = importlib.import_module(f"tests.cases.{name}")
+    [guilty] = (each for each in case.PASSES if each.__name__ == case.EXPECT["guilty"])
+    kinds = [repro.finding.kind for repro in wb.fuzz(guilty, trials=80).counterexamples]
+    assert case.EXPECT["kind"] in kinds
+
+
+def test_a_sound_pass_is_ok_and_its_unreached_line_is_named():
+    result = wb.testing.assert_sound(canonical_dims, trials=120)
+    row = result.summary.loc["canonical_dims"]
+    assert (result.outcome, row.trials, row.counterexamples) == ("ok", 120, 0)
+    assert 10 < row.fired == result.fired < 120
+    assert row.unreached == [f"{__file__}:{canonical_dims.__code__.co_firstlineno + 5}"]
+
+
+def test_a_pass_that_never_fired_is_not_called_sound():
+    assert wb.fuzz([canonical_dims, idle], trials=40).outcome == "incomplete"
+    with pytest.raises(AssertionError, match="`idle` never fired"):
+        wb.testing.assert_sound(idle, trials=20)
+
+
+def test_a_seed_repeats_and_the_users_generator_stays():
+    state = torch.get_rng_state(), random.getstate()
+    a, b, c = (wb.fuzz(drops_alpha, trials=30, seed=seed) for seed in (3, 3, 4))
+    assert repr(a) == repr(b) != repr(c)
+    assert torch.equal(state[0], torch.get_rng_state())
+    assert state[1] == random.getstate()
+
+
+def test_a_pattern_is_read_from_replace_pattern():
+    def fuse(gm):
+        replace_pattern(
+            gm,
+            lambda x: aten.log.default(aten.exp.default(aten.neg.default(aten.sin.default(x)))),
+            lambda x: aten.sin.default(x),
+        )
+
+    [repro] = wb.fuzz(fuse, trials=40, max_counterexamples=1).counterexamples
+    assert "aten.log.default" in repro.code
+    assert_plain_torch_agrees(repro, fuse)
+
+
+def test_a_seed_model_leads_to_what_the_code_does_not_name():
+    def by_spelling(gm):
+        for node in gm.graph.nodes:
+            if "".join(reversed(str(node.target))) == "tluafed.knirhsdrah.neta":
+                node.args = node.args[:1]
+
+    seed = wb.trace(lambda x: nn.functional.hardshrink(x) + 1, torch.randn(3), decompose=False)
+    assert not wb.fuzz(by_spelling, trials=60).counterexamples
+    [repro] = wb.fuzz(by_spelling, [seed], **FIRST).counterexamples
+    assert "hardshrink" in repro.code
+
+
+def test_a_custom_operator_is_called_from_its_schema():
+    @torch.library.custom_op("fuzzed::shift", mutates_args=())
+    def shift(x: torch.Tensor, by: float = 0.0) -> torch.Tensor:
+        return x + by
+
+    shift.register_fake(lambda x, by=0.0: x + by)
+    op = torch.ops.fuzzed.shift.default
+
+    def forgets(gm):
+        for node in calls(gm, op):
+            node.args = node.args[:1]
+
+    assert_plain_torch_agrees(wb.fuzz(forgets, **FIRST).counterexamples[0], forgets)
+
+
+def test_prepare_runs_first_and_is_not_under_test():
+    def negates_wrongly(gm):
+        for node in calls(gm, aten.neg.default):
+            node.replace_all_uses_with(emit(node, aten.abs.default, node.args[0]))
+
+    result = wb.fuzz(canonical_dims, prepare=negates_wrongly, trials=60)
+    assert (result.outcome, list(result.summary.index)) == ("ok", ["canonical_dims"])
+
+
+def test_wrong_results_come_before_passes_that_raise():
+    def both(gm):
+        for node in calls(gm, aten.sub.Tensor):
+            node.args[1].meta["val"]
+            node.kwargs = {}
+
+    kinds = [repro.finding.kind for repro in wb.fuzz(both, trials=80).counterexamples]
+    assert (kinds[0], kinds[-1], kinds.count("pass_raised")) == ("values", "pass_raised", 1)
+
+
+@pytest.mark.parametrize(
+    ("fatal", "words"), [(lambda: time.sleep(60), "hangs"), (os.abort, "SIGABRT")]
+)
+def test_a_hang_or_a_crash_is_a_counterexample(fatal, words):
+    def dies(gm):
+        for node in calls(gm, aten.sub.Tensor):
+            if node.kwargs:
+                fatal()
+
+    [repro] = wb.fuzz(dies, timeout=1, **FIRST).counterexamples
+    assert words in repro.finding.cause
+    assert "alpha=" in repro.code
+
+
+def after_a_find(monkeypatch, disturb):
+    step = Search.step
+
+    def disturbed(search, goes_on):
+        step(search, goes_on)
+        if search.causes:
+            disturb()
+
+    monkeypatch.setattr(Search, "step", disturbed)
+
+
+def test_an_interrupt_keeps_what_was_found(monkeypatch):
+    after_a_find(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    result = wb.fuzz(drops_alpha, seconds=600)
+    assert (result.interrupted, result.counterexamples[0].finding.kind) == (True, "values")
+
+
+def test_an_error_of_the_workbench_is_told_and_loses_nothing(monkeypatch):
+    after_a_find(monkeypatch, lambda: 1 / 0)
+    result = wb.fuzz(drops_alpha, trials=60)
+    assert result.counterexamples
+    assert "the workbench itself failed" in repr(result)
+
+
+def test_generated_graphs_run_and_their_metadata_is_true():
+    seen = set()
+    for seed in range(60):
+        mutator = Mutator(random.Random(seed), Clues())
+        case = mutator.fresh()
+        for _ in range(4 if case else 0):
+            case = mutator.mutated(case) or case
+        if case and case.dynamic is None:
+            lowering = wb.trace(*as_source(case))
+            assert (lowering.findings, lowering._history[0].result.stale) == ([], {})
+            seen |= {call.op for call in case.calls.values()}
+    assert len(seen) > 40
+
+
+def test_a_graph_without_calls_is_still_a_repro():
+    def copies_outputs(gm):
+        output = gm.graph.output_node()
+        output.args = ((emit(output, aten.clone.default, output.args[0][0]),),)
+
+    repro = wb.debug(lambda x: x, torch.randn(2), [copies_outputs]).reduce()
+    assert repro.finding.kind == "aliasing"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"seconds": 0}, "pass a time"),
+        ({"trials": 1.5}, "pass a count"),
+        ({"seed": nn.ReLU()}, "go in `seeds`"),
+        ({"gradient": True}, "did you mean `gradients`"),
+        ({"passes": []}, "no pass to fuzz"),
+        ({"prepare": lambda gm: 1 / 0, "trials": 5}, "no graph got as far"),
+    ],
+)
+def test_misuse(options, words):
+    with pytest.raises(wb.WorkbenchError, match=words):
+        wb.fuzz(**{"passes": drops_alpha} | options)
+
+
+@pytest.mark.usefixtures("quick_save")
+def test_the_command(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "out.json"), "--repro", str(tmp_path / "bugs")]
+    assert main(["fuzz", f"{__name__}:drops_alpha", "--max-counterexamples=1", *files]) == 1
+    assert "error[values]" in capsys.readouterr().out
+    assert json.loads((tmp_path / "out.json").read_text())["counterexamples"][0]["kind"] == "values"
+    assert (tmp_path / "bugs" / "1" / "repro.py").exists()
+    assert main(["fuzz", f"{__name__}:canonical_dims", "--trials=30"]) == 0
+    assert main(["fuzz", f"{__name__}:idle", "--trials=10"]) == 1
+    assert main(["fuzz", f"{__name__}:absent"]) == 2
