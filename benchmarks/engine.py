@@ -24,6 +24,7 @@ import torch
 
 import workbench as wb
 from benchmarks import bert_workload as workload
+from workbench.integrations.executorch.dialect import to_edge
 from workbench.views.model.geometry import _laid_out
 
 Row = tuple[str, float, float]  # The work, its seconds, and those of its peer.
@@ -61,7 +62,7 @@ def bert(device: str, rounds: int) -> Iterator[Row]:
     for _ in range(rounds):
         for name, passes in (("its 8 working passes", WORKING), ("CORRECT", workload.CORRECT)):
             peer, (took, lowering) = baseline(passes), timed(partial(debug, passes))
-            assert lowering.outcome == "ok", lowering
+            assert repr(lowering).startswith("ok"), lowering
             yield f"{name} / baseline on the same", took, peer
             took = timed(partial(lowering.replace, -1, passes[-1]))[0]
             del lowering
@@ -94,12 +95,11 @@ def follow_up(device: str, rounds: int) -> Iterator[Row]:
 
 def xnnpack(device: str, rounds: int) -> Iterator[Row]:
     from executorch.backends.xnnpack._passes import XNNPACKPassManager
-    from executorch.exir import to_edge
     from torchvision.models import mobilenet_v2
 
     torch.manual_seed(0)
     args = (torch.randn(1, 3, 224, 224),)
-    program = to_edge(torch.export.export(mobilenet_v2().eval(), args)).exported_program()
+    program = to_edge(torch.export.export(mobilenet_v2().eval(), args))
     for _ in range(rounds):
         peer = timed(XNNPACKPassManager(copy.deepcopy(program)).transform)[0]
         debug = partial(wb.debug, program, args, XNNPACKPassManager(program), device=device)

@@ -220,7 +220,7 @@ class TestViewToReshape:
         [
             lambda x: x.view(3, -1),
             lambda x: aten._unsafe_view(x.sin(), [6]),
-            lambda x: aten._reshape_alias(x, [3, 2], [2, 1]),
+            lambda x: aten._reshape_alias(x.clone(memory_format=torch.contiguous_format), [6], [1]),
         ],
     )
     def test_each_kind_of_view(self, function):
@@ -231,6 +231,9 @@ class TestViewToReshape:
 
     def test_a_view_as_another_dtype_stays(self):
         assert leaves_alone(view_to_reshape, lambda x: x.view(torch.int32), R(2, 3))
+
+    def test_an_alias_of_an_input_stays_since_the_next_may_have_other_strides(self):
+        assert leaves_alone(view_to_reshape, lambda x: aten._reshape_alias(x, [6], [1]), R(2, 3))
 
     def test_an_alias_with_strides_of_its_own_stays(self):
         gm = traced(lambda x: x.as_strided([3, 2], [1, 3]), R(2, 3))

@@ -14,6 +14,8 @@ _END = sys.maxsize  # How export spells an open end.
 
 
 class _Cut(NamedTuple):
+    """The arguments of one slice."""
+
     dim: int
     start: int
     end: int

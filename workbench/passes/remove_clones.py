@@ -5,9 +5,14 @@ from torch.fx import GraphModule, Node
 from workbench.passes.support.copies import bypass, separates_memory
 from workbench.passes.support.editing import finish
 from workbench.passes.support.effects import Memory
-from workbench.passes.support.meta import is_number, require_meta, tensor_of
+from workbench.passes.support.meta import require_meta, tensor_of
 from workbench.passes.support.operators import aten, aten_name, first_input, graphs, operator_of
-from workbench.passes.support.relayout import STRICT_VIEWS, Relayout, follows_strides, sets_layout
+from workbench.passes.support.relayout import (
+    STRICT_VIEWS,
+    Relayout,
+    sets_layout,
+    strides_are_certain,
+)
 
 
 def remove_clones(gm: GraphModule) -> GraphModule:
@@ -25,7 +30,7 @@ def remove_clones(gm: GraphModule) -> GraphModule:
             if _closes_gaps_for_a_view(clone, memory):
                 continue
             explicit = sets_layout(clone)
-            unknown = explicit and not _strides_are_certain(first_input(clone))
+            unknown = explicit and not strides_are_certain(first_input(clone))
             relayout = Relayout(memory, exact_outputs=graph is not gm.graph)
             if relayout.follow({clone: source}, doubtful=explicit, unknown=unknown):
                 bypass(clone, relayout)
@@ -37,18 +42,3 @@ def _closes_gaps_for_a_view(clone: Node, memory: Memory) -> bool:
     return memory.is_input(first_input(clone)) and any(
         aten_name(alias) in STRICT_VIEWS for alias in memory.aliases(clone)
     )
-
-
-def _strides_are_certain(node: Node) -> bool:
-    """Not so after an input, nor after an operator whose kernels each choose a layout."""
-    seen, pending = {node}, [node]
-    while pending:
-        node = pending.pop()
-        if node.op == "get_attr" or sets_layout(node):
-            continue
-        sources = [n for n in node.all_input_nodes if not is_number(n)]
-        if node.op == "placeholder" or (sources and not follows_strides(node)):
-            return False
-        pending += set(sources) - seen
-        seen.update(sources)
-    return True

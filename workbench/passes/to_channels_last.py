@@ -46,6 +46,8 @@ def to_channels_last(gm: GraphModule) -> GraphModule:
 
 
 class _Conversion:
+    """The rewrite of one graph to channels_last."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.memory = graph, Memory(graph)
         # The clone that restores the old order, and the channels-last node behind it.

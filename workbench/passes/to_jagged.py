@@ -44,6 +44,8 @@ def _value(node: Node) -> Any:
 
 
 class _Rewriter:
+    """The rewrite of one graph's strided nested tensors to jagged ones."""
+
     def __init__(self) -> None:
         self._was_strided: dict[Node, Any] = {}  # Nodes now jagged, and their old values.
         self._conversions: dict[tuple[Node, Any], Node] = {}

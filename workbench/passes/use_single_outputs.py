@@ -44,7 +44,9 @@ def _takes_the_first(user: Node) -> bool:
 def _has_one_value_per_channel(norm: Node) -> bool:
     """`batch_norm` checks this, and the forms with three results do not."""
     x, *given = (tensor_of(value) for value in arguments(norm).values() if isinstance(value, Node))
-    return x is not None and all(
+    if x is None or x.dim() < 2:
+        return False
+    return all(
         each is not None and each.dim() == 1 and statically_known_true(each.shape[0] == x.shape[1])
         for each in given
     )

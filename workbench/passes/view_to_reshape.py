@@ -5,6 +5,7 @@ from torch.fx import GraphModule, Node
 from workbench.passes.support.editing import finish, rewrite
 from workbench.passes.support.meta import CannotInfer, infer, require_meta, tensor_of
 from workbench.passes.support.operators import arguments, aten, calls, first_input, graphs
+from workbench.passes.support.relayout import strides_are_certain
 from workbench.passes.support.strides import can_view, same_strides
 
 _VIEWS = aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default
@@ -26,6 +27,8 @@ def _takes_natural_strides(node: Node) -> bool:
         return True
     source = tensor_of(first_input(node))
     if source is None or not can_view(source, node.meta["val"].shape):
+        return False
+    if not strides_are_certain(first_input(node)):  # On other strides, it reads other elements.
         return False
     try:
         view = infer(aten.view.default, (first_input(node), arguments(node)["size"]), {})

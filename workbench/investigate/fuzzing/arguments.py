@@ -38,6 +38,7 @@ _USUAL: dict[str, Sequence[Any]] = {
     "scale": (0.1, 0.5, 1.0),
     "quant_min": (-128, -127, 0),
     "quant_max": (127, 127, 255),
+    "training": (False, False, True),
     "transposed": (False, False, False, True),
 }
 
@@ -107,6 +108,8 @@ class Drawer:
             return None
         if name in _USUAL and "Tensor" not in kind and "List" not in kind and self._chance(0.85):
             return self._typed(self._pick(_USUAL[name]), kind)
+        if name in _WEIGHTS and (size := self._channels(name, call)) and self._chance(0.85):
+            return self.input((size,), like.dtype if like is not None else torch.float32, name)
         match kind:
             case "Tensor":
                 return self._tensor(name, like)
@@ -136,6 +139,13 @@ class Drawer:
             case "MemoryFormat":
                 return self._pick(_FORMATS)
         return parameter.default
+
+    def _channels(self, name: str, call: OpCall) -> int:
+        """The length of a norm's vectors, or of the bias that goes with a filter. Else 0."""
+        like, weight = self._like(call), self.values.get(call.arguments.get("weight"))  # type: ignore[arg-type]
+        if any(parameter.name == "running_mean" for parameter in parameters(call.op)):
+            return like.shape[1] if like is not None and like.dim() > 1 else 0
+        return len(weight) if name == "bias" and weight is not None and weight.dim() > 1 else 0
 
     def _like(self, call: OpCall) -> Tensor | None:
         """The call's first tensor that holds its data, as opposed to a mask."""

@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from workbench.passes.support.effects import Memory, is_pure, is_random, written_inputs
-from workbench.passes.support.meta import CannotInfer, equal, infer, is_plain, is_static
+from workbench.passes.support.meta import CannotInfer, equal, infer, is_number, is_plain, is_static
 from workbench.passes.support.operators import (
     arguments,
     aten,
@@ -110,7 +110,7 @@ def sets_layout(node: Node) -> bool:
 
 
 class _Depends(Exception):
-    pass
+    """The signal that some node depends on the old strides."""
 
 
 @dataclass
@@ -277,3 +277,18 @@ class Relayout:
         old, new = self._pairs(node)[0]
         if unknown or not same_layout(old, new) or (doubted and not is_ambiguous(new)):
             raise _Depends
+
+
+def strides_are_certain(node: Node) -> bool:
+    """Not so after an input, nor after an operator whose kernels each choose a layout."""
+    seen, pending = {node}, [node]
+    while pending:
+        node = pending.pop()
+        if node.op == "get_attr" or sets_layout(node):
+            continue
+        sources = [n for n in node.all_input_nodes if not is_number(n)]
+        if node.op == "placeholder" or (sources and not follows_strides(node)):
+            return False
+        pending += set(sources) - seen
+        seen.update(sources)
+    return True
