@@ -44,6 +44,20 @@ def hidden_by_the_example():
     return wb.debug(lambda x: x.abs().sqrt(), x, [abs_to_relu], probe=4, decompose=False)
 
 
+def sub_to_add(gm):
+    for node in gm.graph.find_nodes(op="call_function", target=aten.sub.Tensor):
+        if isinstance(node.args[1], float):
+            node.target, node.args = aten.add.Tensor, (node.args[0], -node.args[1])
+            node.kwargs = {}
+
+
+def one_case_too_many():
+    def model(x):
+        return torch.sub(x - 1, 0.5, alpha=2) - 0.25
+
+    return wb.debug(model, torch.ones(3), [sub_to_add], decompose=False)
+
+
 def hostile():
     """Markup in a module's path, a source line, a pass's name and an exception."""
     module = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid()))

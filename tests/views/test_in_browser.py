@@ -225,6 +225,31 @@ def test_the_diff_in_each_form(notebook):
     expect(workbench.locator(".plot")).to_contain_text("split_addmm")
 
 
+def test_the_guilty_line_the_replay_and_why_not(notebook):
+    workbench = show(notebook, "one_case_too_many")
+    edit = "node.target, node.args = aten.add.Tensor"
+    expect(workbench.locator(".guilty-line")).to_contain_text(edit)
+    workbench.locator(".guilty-line").get_by_role("button").click()
+    expect(settled(workbench).locator("[data-mark=guilty]")).to_contain_text(edit)
+
+    press(workbench, "Replay")
+    expect(workbench.locator(".player")).to_contain_text("rewrite 1 of 2")
+    expect(workbench.locator("[data-mark=edit]")).to_contain_text(edit)
+    press(workbench, "Next rewrite")
+    expect(workbench.locator(".player")).to_contain_text("rewrite 2 of 2")
+    expect(workbench.locator(".box[data-change=changed]")).to_have_attribute("data-id", "sub_2")
+    press(workbench, "Play")
+    expect(workbench.locator(".player")).to_contain_text("rewrite 1 of 2")
+    expect(workbench.locator(".player")).to_contain_text("rewrite 2 of 2")
+
+    notebook.python("low.select('sub_to_add', 'sub')")
+    expect(workbench).to_have_attribute("data-node", "sub")
+    press(workbench, "Why not?")
+    answer = workbench.locator('[data-section="Left alone by this pass"]')
+    expect(answer).to_contain_text("isinstance(node.args[1], float) is false")
+    expect(answer).to_contain_text("node.args[1] is 1")
+
+
 def test_unfolding_searching_overlays_and_the_camera(notebook):
     workbench = show(notebook, "clone_bug")
     press(workbench, "model")
