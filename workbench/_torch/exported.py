@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.fx._pytree as fx_pytree
+import torch.fx.traceback
 import torch.utils._pytree as pytree
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -30,6 +31,17 @@ def unlift(program: ExportedProgram, check_guards: bool = False) -> GraphModule:
     for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
         vars(module).pop(method, None)
     return module
+
+
+@contextlib.contextmanager
+def provenance_shared() -> Iterator[None]:
+    """Nothing edits an entry of `meta["from_node"]`, so a deep copy may keep it."""
+    source: Any = torch.fx.traceback.NodeSource
+    source.__deepcopy__ = lambda self, _: self
+    try:
+        yield
+    finally:
+        del source.__deepcopy__
 
 
 def load_exported(path: Path) -> ExportedProgram:
@@ -80,13 +92,24 @@ def copy_exported(
 ) -> ExportedProgram:
     result = copy.copy(program)
     result._graph_module = module
-    result._graph_signature = copy.deepcopy(program.graph_signature)
+    result._graph_signature = _copy_signature(program.graph_signature)
     result._state_dict = copy_tensors(dict(program.state_dict))
     result._constants = copy_tensors(dict(program.constants))
     result._range_constraints = dict(program.range_constraints)
     result._module_call_graph = copy.deepcopy(program.module_call_graph)
     result._example_inputs = pytree.tree_map(copy_tensors, program.example_inputs)
     return result
+
+
+def _copy_signature(signature: Any) -> Any:
+    """As `deepcopy` would, which is slow on dataclasses."""
+
+    def own(spec: Any) -> Any:
+        twin = copy.copy(spec)
+        twin.arg = copy.copy(spec.arg)
+        return twin
+
+    return type(signature)([*map(own, signature.input_specs)], [*map(own, signature.output_specs)])
 
 
 def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:

@@ -74,6 +74,12 @@ def call_specs(graph: Graph) -> tuple[Any, Any] | None:
     return None
 
 
+def note_call_specs(module: GraphModule) -> None:
+    """What `recompile` sets besides the code."""
+    if specs := call_specs(module.graph):
+        module._in_spec, module._out_spec = specs
+
+
 def argument_names(graph: Graph) -> list[str] | None:
     flattens = isinstance(graph._codegen, _PyTreeCodeGen)
     return list(graph._codegen.pytree_info.orig_args) if flattens else None  # type: ignore[attr-defined]

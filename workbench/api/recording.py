@@ -55,7 +55,9 @@ class Recording(list[Lowering]):
     def _overview(self) -> recording.Overview:
         verdict = self.verdict
         rows = [
-            recording.Row.of(title, lowering, verdict is not None and lowering.verdict == verdict)
+            recording.LoweringRow.of(
+                title, lowering, verdict is not None and lowering.verdict == verdict
+            )
             for title, lowering in zip(self.titles, self, strict=False)
         ]
         return recording.Overview(rows, self.notes, self.unchecked)

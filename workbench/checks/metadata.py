@@ -62,10 +62,12 @@ def _disagreement(claimed: Any, real: Any, sizes: _Sizes) -> str | None:
         return "shape"
     if claimed.dtype != real.dtype:
         return "dtype"
-    if not real.numel() or claimed.layout != torch.strided or real.is_meta != claimed.is_meta:
+    if not real.numel() or claimed.layout != torch.strided:
         return None
     strides = zip(real.shape, sizes.of(claimed.stride()), real.stride(), strict=True)
-    return "strides" if any(size > 1 and a not in (None, b) for size, a, b in strides) else None
+    differ = any(size > 1 and a not in (None, b) for size, a, b in strides)
+    # A fake tensor works out its device in Python, so that is asked last.
+    return "strides" if differ and real.is_meta == claimed.is_meta else None
 
 
 def _used_parts(node: Node, real: Any) -> list[tuple[Any, Any]]:

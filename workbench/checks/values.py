@@ -35,7 +35,7 @@ class _Fault:
 
 
 def value_findings(pair: Pair, symptoms: list[Symptom]) -> Report:
-    return _Search(pair, symptoms).report() if symptoms else Report()
+    return _FaultSearch(pair, symptoms).report() if symptoms else Report()
 
 
 def describe_node(name: str, new: object, old: object) -> list[str]:
@@ -47,7 +47,7 @@ def describe_node(name: str, new: object, old: object) -> list[str]:
     return [f"it starts at `{name}`, which {describe_gap(new, old)}"] if difference else []
 
 
-class _Search:
+class _FaultSearch:
     """A search that finds a fault, holds its node to the old value, and looks for the next."""
 
     def __init__(self, pair: Pair, symptoms: list[Symptom]) -> None:

@@ -18,7 +18,7 @@ from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.errors import Raised
 from workbench.execution.cache import RunCache
-from workbench.execution.conditions import working_conditions
+from workbench.execution.conditions import holds_weights, working_conditions
 from workbench.execution.hazards import OutOfMemory, memory_reason
 from workbench.execution.runner import Runner
 from workbench.graph.lineage import Lineage
@@ -52,6 +52,7 @@ class Judge:
         run: Run | None = None,
     ) -> tuple["Judge", JudgedStage]:
         """A judge, and the first graph held against the eager model. `run` is that graph's."""
+        holds_weights(step.program.module)
         run = run or runner.run(step.program)
         # Another device has generators of its own.
         drew = runner.placement.moves and any(s.drew_from is not None for s in run.steps.values())

@@ -13,7 +13,7 @@ from workbench.engine.judge import Judge
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.ranks.lockstep import (
     CollectiveMismatch,
-    Job,
+    JointRun,
     Lockstep,
     run_whole,
     works_together,
@@ -65,7 +65,7 @@ def _lockstep(
     programs: Mapping[int, Program],
     eager: Callable[[], object] = lambda: None,
 ) -> Lockstep:
-    def serve(job: Job) -> bool:
+    def serve(job: JointRun) -> bool:
         program = lockstep.programs.get(job.stage)
         if program is None or job.kind == "compiled":
             return False

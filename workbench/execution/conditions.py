@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -23,34 +24,43 @@ class _CollectionPolicy:
     """A policy that keeps full garbage collections to a small share of the time.
 
     Copying graphs sets off many, and each would walk every object of torch and transformers. So
-    older objects are frozen during the work. They are collected before a new lowering instead,
-    because a discarded one among them holds a copy of the weights.
+    older objects are frozen during the work, and young ones are looked at less often. The old are
+    collected before a new lowering instead, if a discarded one may hold a copy of the weights.
     """
 
     _SHARE = 0.1
+    _THRESHOLDS = 100_000, 10, 2
 
     def __init__(self) -> None:
         self._budget = 0.0
+        self.holders = weakref.WeakSet[object]()
 
     @contextlib.contextmanager
     def older_objects_set_aside(self, collects: bool) -> Iterator[None]:
         if gc.get_freeze_count() or not gc.isenabled():  # The user has taken charge.
             yield
             return
-        if collects and self._budget > 0:
+        if collects and self.holders and self._budget > 0:
             started = time.perf_counter()
             gc.collect()
             self._budget = started - time.perf_counter()
-        started = time.perf_counter()
+        started, thresholds = time.perf_counter(), gc.get_threshold()
         try:
             gc.freeze()
+            gc.set_threshold(*self._THRESHOLDS)
             yield
         finally:
+            gc.set_threshold(*thresholds)
             gc.unfreeze()
             self._budget += (time.perf_counter() - started) * self._SHARE
 
 
 _COLLECTION = _CollectionPolicy()
+
+
+def holds_weights(holder: object) -> None:
+    """While this exists, a new lowering starts with a garbage collection."""
+    _COLLECTION.holders.add(holder)
 
 
 class _Settings:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +43,7 @@ class Execution(Interpreter):
         program: Program,
         inputs: Inputs,
         scenario: Scenario,
-        previous: Run | None = None,
+        previous: Sequence[Run] = (),
         state: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__(program)
@@ -53,7 +53,7 @@ class Execution(Interpreter):
         self._memory, self._autocast = LiveValues(), current_autocast()
         self._known: dict[Hashable, list[NodeRun]] = defaultdict(list)
         # Jagged tensors of different runs cannot be combined, though their offsets be equal.
-        earlier = list(previous.steps.values()) if previous and not previous.has_jagged else []
+        earlier = _distinct_steps([run for run in previous if not run.has_jagged])
         for step in reversed(earlier):
             if step.reusable:
                 self._known[step.call].append(step)
@@ -285,6 +285,15 @@ class Execution(Interpreter):
                 if len(output_labels(whole)) == len(flat):
                     return flat, whole
         return flat, returned
+
+
+def _distinct_steps(runs: Sequence[Run]) -> list[NodeRun]:
+    """Less those that a later run took over from an earlier one."""
+    found: list[NodeRun] = []
+    for run in runs:
+        known = {id(step.value) for step in found}
+        found += [step for step in run.steps.values() if id(step.value) not in known]
+    return found
 
 
 def _detached(value: Any) -> Any:

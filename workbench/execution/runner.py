@@ -63,8 +63,9 @@ class Runner:
         lineage: Lineage | None = None,
         hook: Callable[[Execution, str], None] | None = None,
         state: State | None = None,
+        also: Run | None = None,
     ) -> Run:
-        """Run node by node, reusing values of `previous`, and call `hook` after each.
+        """Run node by node, reusing values of `previous` and `also`, and call `hook` after each.
 
         With a lineage, a node that fails takes its counterpart's value and the run goes on.
         """
@@ -78,7 +79,7 @@ class Runner:
 
         def work() -> Run:
             with self.scenario.entered():
-                return self._execution(program, start, previous).run(after_node).finish()
+                return self._execution(program, start, [previous, also]).run(after_node).finish()
 
         start = self._start(program)
         start = replace(start, state={**start.state, **(state or {})})
@@ -107,11 +108,11 @@ class Runner:
         return replace(inputs, values=values, state=state)
 
     def _execution(
-        self, program: Program, inputs: StatefulInputs, previous: Run | None
+        self, program: Program, inputs: StatefulInputs, runs: list[Run | None]
     ) -> Execution:
-        placed, previous = self.placement.program(program), previous if self.reuse else None
-        inputs = self._placed(inputs)
-        return Execution(placed, inputs, self.scenario, previous, inputs.state)
+        placed, inputs = self.placement.program(program), self._placed(inputs)
+        earlier = [run for run in runs if run and self.reuse]
+        return Execution(placed, inputs, self.scenario, earlier, inputs.state)
 
     def _start(self, program: Program) -> StatefulInputs:
         """The last call's inputs, with what the calls before it leave in the attributes."""

@@ -21,8 +21,8 @@ _LITERALS = (
 class _Deferred:
     """Stands in the place of `forward`. Every GraphModule has a class of its own."""
 
-    def __init__(self, module: GraphModule, source: GraphModule | None) -> None:
-        self.module, self.source = module, source
+    def __init__(self, module: GraphModule, source: GraphModule | None, recompile: Any) -> None:
+        self.module, self.source, self.recompile = module, source, recompile
 
     def __get__(self, instance: object, owner: type) -> Any:
         generate(self.module)
@@ -37,7 +37,7 @@ def _deferred(module: GraphModule) -> _Deferred | None:
 def generate(module: GraphModule) -> None:
     if deferred := _deferred(module):
         if deferred.source is None:
-            GraphModule.recompile(module)
+            deferred.recompile(module)
         else:
             generate(deferred.source)
             _torch.take_code(module, deferred.source)
@@ -55,9 +55,11 @@ def _after_generating(name: str) -> Any:
 _READERS = {name: _after_generating(name) for name in ("code", "__str__", "__reduce__")}
 
 
-def defer(module: GraphModule, source: GraphModule | None = None) -> None:
+def defer(
+    module: GraphModule, source: GraphModule | None = None, recompile: Any = GraphModule.recompile
+) -> None:
     """The code will be that of the module's own graph, or else that of `source`."""
-    for name, member in {"forward": _Deferred(module, source), **_READERS}.items():
+    for name, member in {"forward": _Deferred(module, source, recompile), **_READERS}.items():
         setattr(type(module), name, member)
 
 

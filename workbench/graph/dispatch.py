@@ -25,6 +25,8 @@ _COMPUTES = re.compile(
 
 @dataclass(frozen=True)
 class Kernel:
+    """One registration of an operator."""
+
     key: str  # The dispatch key that it was registered for.
     place: str
 

@@ -15,6 +15,7 @@ from workbench.graph.codegen import copy_code
 
 M = TypeVar("M", bound=nn.Module)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple)
+_ATOMS = frozenset([bool, int, float, str, type(None)])
 
 
 def copy_containers(value: Any, leaf: Callable[[Any], Any] = lambda item: item) -> Any:
@@ -23,7 +24,14 @@ def copy_containers(value: Any, leaf: Callable[[Any], Any] = lambda item: item) 
     if kind in _DICTS:
         if not value:
             return kind()
-        return kind({_key(key, leaf): copy_containers(item, leaf) for key, item in value.items()})
+        return kind(
+            {
+                key if type(key) is str else _key(key, leaf): item
+                if type(item) in _ATOMS
+                else copy_containers(item, leaf)
+                for key, item in value.items()
+            }
+        )
     if kind in _SEQUENCES:
         return kind([copy_containers(item, leaf) for item in value])
     return {_key(item, leaf) for item in value} if kind is set else leaf(value)
@@ -72,7 +80,7 @@ def copy_module(
     def copy_item(item: Any) -> Any:
         if isinstance(item, Tensor):
             return copy_tensor(item)
-        if isinstance(item, torch.Generator):
+        if issubclass(type(item), torch.Generator):  # Its `isinstance` is slow.
             return item.clone_state()
         if isinstance(item, Node) and item.graph in graphs:
             return by_name(graphs[item.graph]).get(item.name, item)

@@ -1,5 +1,6 @@
 """A snapshot of a graph and its weights. No pass and no run ever writes to one."""
 
+import functools
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ CALLS = ("call_function", "call_method", "call_module")
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class SplitArguments:
     """A node's arguments, split so that they can be hashed and compared quickly."""
 
     literals: Hashable
@@ -41,10 +42,10 @@ def _split(argument: Any, inputs: list[str]) -> Hashable:
     return identity(argument)
 
 
-def call_of(node: Node) -> Call:
+def call_of(node: Node) -> SplitArguments:
     inputs: list[str] = []
     literals = _split(node.args, inputs), _split(node.kwargs, inputs) if node.kwargs else ()
-    return Call(literals, tuple(inputs), override_of(node))
+    return SplitArguments(literals, tuple(inputs), override_of(node))
 
 
 class Program:
@@ -195,12 +196,17 @@ def _state(value: Any) -> Hashable:
     return identity(value)
 
 
+_overload_name = functools.lru_cache(4096)(str)
+
+
 def op_name(node: Node) -> str:
     """A node's operator as people write it."""
     if node.op in ("placeholder", "output"):
         return node.op
     if node.target is operator.getitem:
         return "getitem"
+    if isinstance(node.target, _torch.OpOverload):
+        return _overload_name(node.target)
     if (wrapped := _torch.operator_of(node.target)) not in (None, node.target):
         package = [part for part in type(node.target).__module__.split(".") if part[0] != "_"]
         return f"{package[-1]}.{wrapped}"  # A dialect's operator, such as edge.aten.add.Tensor.

@@ -16,7 +16,7 @@ from workbench._torch import pytree
 from workbench.api.lowering import Lowering
 from workbench.execution.hazards import Site
 from workbench.execution.scenario import current_autocast
-from workbench.integrations.judging import Options, Remark
+from workbench.integrations.judging import Remark, WatchOptions
 from workbench.integrations.tracks import Example, Track, judged_tracks
 from workbench.recording.exported_recorder import ExportedRecorder
 from workbench.recording.intercept import announced, intercepted
@@ -327,7 +327,7 @@ class ExportWatcher:
                 self._places[recorder.root.graph], name=current.name
             )
 
-    def lowerings(self, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
+    def lowerings(self, options: WatchOptions) -> Iterator[tuple[str, Lowering] | Remark]:
         yield from judged_tracks(self.tracks, options)
         yield from self.remarks
 

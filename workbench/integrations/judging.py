@@ -40,7 +40,7 @@ Remark = str | Reason  # A note, or a gap in the check.
 
 
 @dataclass(frozen=True)
-class Options:
+class WatchOptions:
     """The keywords of `debug` that apply to a watched compiler, parsed."""
 
     tolerance: Tolerance | None = None
@@ -113,7 +113,7 @@ def _with_rounding_named(pipeline: Pipeline) -> Pipeline:
     return with_remarks(pipeline, -1, note) if note else pipeline
 
 
-def without_graph(options: Options) -> Pipeline:
+def without_graph(options: WatchOptions) -> Pipeline:
     """A pipeline for a finding that has no graph to show."""
     graph = Graph()
     graph.output(())
@@ -123,7 +123,7 @@ def without_graph(options: Options) -> Pipeline:
 
 def lowering_of_death(site: Site, how: str) -> Lowering:
     """All that is left of a watched program is the name of what was running."""
-    options = Options(progress=False)
+    options = WatchOptions(progress=False)
     pipeline = without_graph(options)
     program = pipeline.steps[0].program
     frame = Frame(site.what, "", program.module)

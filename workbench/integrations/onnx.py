@@ -14,7 +14,7 @@ from workbench.engine.backends.trial import call_compiled
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import Raised
 from workbench.integrations.exported import ExportWatcher
-from workbench.integrations.judging import Options, with_remarks
+from workbench.integrations.judging import WatchOptions, with_remarks
 from workbench.integrations.tracks import Dialect, Track
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
@@ -137,7 +137,7 @@ def _last_stage(
     called: CompiledCall | None,
     pipeline: Pipeline,
     _: Sequence[Pipeline],
-    options: Options,
+    options: WatchOptions,
 ) -> Pipeline:
     def onnxruntime(module: GraphModule, inputs: list[Any]) -> Any:
         try:

@@ -19,7 +19,13 @@ from workbench.graph.inputs import Inputs
 from workbench.graph.program import Program
 from workbench.graph.run import plain_run
 from workbench.graph.snapshot import snapshot
-from workbench.integrations.judging import WATCHED, Options, Remark, blaming_spans, with_remarks
+from workbench.integrations.judging import (
+    WATCHED,
+    Remark,
+    WatchOptions,
+    blaming_spans,
+    with_remarks,
+)
 from workbench.recording.exported_recorder import ExportedRecorder
 from workbench.recording.real_call import CallResult, RealCall
 from workbench.recording.recorder import Frame, Recorded
@@ -66,7 +72,7 @@ class Track:
     dialect: Dialect = field(default_factory=Dialect)
     invocation: Invocation | None = None
     # The last stage, given the judged stages before it and the pipelines of its partitions.
-    last: Callable[[Pipeline, Sequence[Pipeline], Options], Pipeline] | None = None
+    last: Callable[[Pipeline, Sequence[Pipeline], WatchOptions], Pipeline] | None = None
     parent: "Track | None" = None
     # For a partition: its inputs, from the judged stages of its parent.
     inputs_from: Callable[[Pipeline], tuple[Any, ...] | None] | None = None
@@ -86,7 +92,7 @@ class Track:
 
 
 def judged_tracks(
-    tracks: Sequence[Track], options: Options
+    tracks: Sequence[Track], options: WatchOptions
 ) -> Iterator[tuple[str, Lowering] | Remark]:
     """A track is left out if another goes on from its end. So is an export that went no further."""
     inner = {id(frame) for track in tracks for frame in track.recorder.frames[:-1]}
@@ -106,7 +112,7 @@ def judged_tracks(
 
 
 def _family(
-    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: Options
+    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: WatchOptions
 ) -> list[tuple[Track, Pipeline | Reason]]:
     """A track, and then its partitions. Its last stage is judged after those."""
     pipeline = _judged(track, values, options)
@@ -124,7 +130,9 @@ def _family(
     return [(track, blaming_spans(_with_spans_named(pipeline))), *members]
 
 
-def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> Pipeline | Reason:
+def _judged(
+    track: Track, values: tuple[Any, ...] | None, options: WatchOptions
+) -> Pipeline | Reason:
     frames, dialect, example = track.recorder.frames, track.dialect, track.example
     program = dialect.program(frames[0])
     is_real = values is not None and len(values) == len(program.placeholders)

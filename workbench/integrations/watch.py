@@ -18,7 +18,7 @@ from workbench.integrations import executorch, onnx, quantization
 from workbench.integrations.exported import ExportWatcher
 from workbench.integrations.inductor import results
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import Options
+from workbench.integrations.judging import WatchOptions
 from workbench.investigate.probes.admission import parse_request
 from workbench.recording.edit_log import edits_logged
 from workbench.recording.intercept import after_imports
@@ -31,7 +31,7 @@ OPTIONS = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse"
 _WATCHES: list["Watch"] = []  # Only the innermost one records.
 
 
-def parse_options(**given: Any) -> Options:
+def parse_options(**given: Any) -> WatchOptions:
     for name in sorted(given.keys() - set(OPTIONS)):
         if name in ("isolate", "timeout") and not given[name]:
             continue
@@ -48,7 +48,7 @@ def parse_options(**given: Any) -> Options:
         raise unknown_name("option", name, OPTIONS, "help(workbench.watch)")
     if given.get("device") is not None:
         resolve_device(given["device"], torch.device("cpu"))
-    return Options(
+    return WatchOptions(
         Tolerance.parse(given.get("tolerance")),
         given.get("device"),
         parse_request(given.get("probe")),
@@ -62,7 +62,7 @@ def parse_options(**given: Any) -> Options:
 class Watch:
     """The hooks on every compiler, and what they have recorded."""
 
-    def __init__(self, options: Options, is_private: bool = False) -> None:
+    def __init__(self, options: WatchOptions, is_private: bool = False) -> None:
         """`is_private` is for a compile of our own, whose results nobody reads."""
         self._options, self._is_private, self._copies = options, is_private, Copies()
         self.compiles: CompileWatcher | None = None
@@ -120,7 +120,7 @@ class Watch:
 
 
 @contextlib.contextmanager
-def _watching(options: Options) -> Iterator[Recording]:
+def _watching(options: WatchOptions) -> Iterator[Recording]:
     watch = Watch(options)
     recording = Recording(unchecked=[Reason("interrupted", "the block has not ended yet")])
 

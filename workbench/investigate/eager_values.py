@@ -12,7 +12,7 @@ from workbench.checks.locate.symptoms import difference_between
 from workbench.engine.stage import JudgedStage
 from workbench.graph.program import CALLS
 from workbench.recording.reachable import has_own_data
-from workbench.recording.real_call import RealCall, Rerun
+from workbench.recording.real_call import RealCall, RepeatedCall
 from workbench.tensors.values import is_plain, tensors_in
 
 
@@ -58,7 +58,7 @@ def first_node_unlike_eager(
         with values:
             return function(*args, **kwargs)
 
-    if Rerun(call, overheard, "the eager function").result.error:
+    if RepeatedCall(call, overheard, "the eager function").result.error:
         return None
     for position, stage in enumerate(stages):
         for name, node in stage.program.nodes.items() if stage.run else ():

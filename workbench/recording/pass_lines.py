@@ -57,15 +57,27 @@ def files_of(pass_: Any) -> list[str]:
     return list(dict.fromkeys(function.__code__.co_filename for function in own_functions(pass_)))
 
 
+class _Roles(dict[str, str]):
+    """What each file is to a pass's stack. A retrace asks for every frame of every node."""
+
+    def __missing__(self, path: str) -> str:
+        is_caller = path.startswith(_PACKAGE) and not path.endswith("edit_log.py")
+        self[path] = "pass" if is_pass_file(path) else "caller" * is_caller
+        return self[path]
+
+
+_ROLES = _Roles()
+
+
 def pass_stack(frame: FrameType | None) -> Stack:
     """The lines of passes from a frame outwards, as far as the workbench's call of the pass."""
-    found = []
+    found: list[tuple[CodeType, int]] = []
     while frame is not None:
         code = frame.f_code
-        if is_pass_file(code.co_filename):
+        if role := _ROLES[code.co_filename]:
+            if role == "caller":
+                return tuple(found)
             found.append((code, frame.f_lineno))
-        elif code.co_filename.startswith(_PACKAGE) and not code.co_filename.endswith("edit_log.py"):
-            return tuple(found)
         frame = frame.f_back
     return ()
 

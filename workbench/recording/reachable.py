@@ -289,8 +289,8 @@ class SavedCall:
     def is_argument(self, path: str) -> bool:
         return path in self._names or path in self.kwargs
 
-    def loan(self) -> "Loan":
-        return Loan(self, self._saved, self._generators)
+    def loan(self) -> "CallCopies":
+        return CallCopies(self, self._saved, self._generators)
 
 
 def has_own_data(tensor: Tensor) -> bool:
@@ -335,7 +335,7 @@ class _SavedTensor:
         self.grad = tensor.grad if tensor.is_leaf else None
 
 
-class Loan:
+class CallCopies:
     """One set of copies of a saved call's tensors, which a run may ruin."""
 
     def __init__(

@@ -98,7 +98,7 @@ class RealCall:
             yield
 
 
-class Rerun:
+class RepeatedCall:
     """A real call, made again on copies by the same function or by one that stands in for it."""
 
     def __init__(self, call: RealCall, function: Callable[..., Any], what: str) -> None:
@@ -146,9 +146,9 @@ class Rerun:
                 self._tap.close()
 
 
-def eager_rerun(call: RealCall, function: Callable[..., Any]) -> Rerun:
+def eager_rerun(call: RealCall, function: Callable[..., Any]) -> RepeatedCall:
     with eagerly():
-        return Rerun(call, function, "the eager function")
+        return RepeatedCall(call, function, "the eager function")
 
 
 def eagerly() -> Any:
@@ -158,7 +158,7 @@ def eagerly() -> Any:
 
 def with_eager_run(
     model: Any, function: Callable[..., Any], args: Any, kwargs: Any, copies: Copies
-) -> tuple[RealCall, Rerun]:
+) -> tuple[RealCall, RepeatedCall]:
     """Save a call that is about to be made, and make it eagerly first. `function` calls `model`."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():  # noqa: SIM102
         if torch.distributed.get_world_size() > 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number, Real
 from typing import Any
 
@@ -13,7 +13,7 @@ from workbench import _torch
 from workbench._torch.batching import whole_batch
 from workbench.errors import WorkbenchError
 from workbench.tensors.nested import components
-from workbench.tensors.values import aspect, identity, is_packed, leaves
+from workbench.tensors.values import aspect, identity, is_packed, is_plain, leaves
 
 
 def numbers_of(value: Any) -> Tensor:
@@ -65,7 +65,7 @@ def _equal_leaves(a: Any, b: Any) -> bool:
     if not (is_numeric(a) and is_numeric(b)):
         comparable = isinstance(a, (str, torch.dtype, torch.device)) or a is None or b is None
         return a == b if comparable else isinstance(a, torch.nn.Module) or type(a) is type(b)
-    if not (has_data(a) and has_data(b)):
+    if not (has_data(a) and has_data(b)) or _are_twins(a, b):
         return True
     x, y = numbers_of(a), numbers_of(b)
     if x.shape != y.shape:
@@ -73,7 +73,18 @@ def _equal_leaves(a: Any, b: Any) -> bool:
     y = y.to(x.device)
     if x.dtype != y.dtype or x.dtype.itemsize == 1:
         x, y = x.double(), y.double()
-    return torch.equal(x, y) or bool(((x == y) | (x.isnan() & y.isnan())).all())
+    if torch.equal(x, y):
+        return True
+    may_hold_nan = x.is_floating_point() and x.sum().isnan()
+    return bool(may_hold_nan and ((x == y) | (x.isnan() & y.isnan())).all())
+
+
+def _are_twins(a: Any, b: Any) -> bool:
+    """Whether both are the same view of copy-on-write storages that nobody has written to."""
+    if not all(isinstance(each, Tensor) and is_plain(each) for each in (a, b)):
+        return False
+    forms: Any = identity(a), identity(b)
+    return a.device == b.device and forms[0][1:] == forms[1][1:] and _torch.same_memory(a, b)
 
 
 def nonfinite_mismatch(a: Any, b: Any) -> Tensor | None:
@@ -99,6 +110,7 @@ class Gap:
     new: float
     count: int
     total: int
+    differences: Tensor = field(repr=False, compare=False)  # Infinite where only one is NaN.
 
 
 def gap(new: Any, old: Any) -> Gap | None:
@@ -108,14 +120,25 @@ def gap(new: Any, old: Any) -> Gap | None:
     if x.shape != y.shape or not x.numel():
         return None
     y = y.to(x.device)
-    agree = (x == y) | (x.isnan() & y.isnan())
-    difference = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill(agree, 0).flatten()
-    index = difference.argmax()
-    largest, scale = difference[index].item(), y.nan_to_num(0, 0, 0).abs().max().item()
-    where = tuple(int(i) for i in torch.unravel_index(index, x.shape)) if x.dim() else ()
-    relative = largest / scale if scale else largest
-    count = int((~agree).sum())
-    return Gap(largest, relative, where, y[where].item(), x[where].item(), count, x.numel())
+    differences, finite = (x - y).abs_(), y
+    if not math.isfinite(differences.max().item()):
+        agree, finite = (x == y) | (x.isnan() & y.isnan()), y.nan_to_num(0, 0, 0)
+        differences.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0)
+    where = _place_of_largest(differences)
+    largest, scale = differences[where].item(), max(finite.max().item(), -finite.min().item())
+    relative, count = largest / scale if scale else largest, int(differences.count_nonzero())
+    old, new = y[where].item(), x[where].item()
+    return Gap(largest, relative, where, old, new, count, x.numel(), differences)
+
+
+def _place_of_largest(tensor: Tensor) -> tuple[int, ...]:
+    """The first one. It goes dim by dim, since `amax` is vectorised and `argmax` is not."""
+    place = []
+    while tensor.dim():
+        rows = tensor.amax(tuple(range(1, tensor.dim()))) if tensor.dim() > 1 else tensor
+        place.append(int(rows.argmax()))
+        tensor = tensor[place[-1]]
+    return tuple(place)
 
 
 def relative_gap(new: Any, old: Any) -> float | None:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.probes.probe_set import Row
+from workbench.investigate.probes.probe_set import ProbeRow
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.views import text
@@ -21,7 +21,7 @@ _FINDING_FIELDS = (
 )
 
 
-def probe_table(rows: Sequence[Row]) -> pd.DataFrame:
+def probe_table(rows: Sequence[ProbeRow]) -> pd.DataFrame:
     columns = ["input", "family", "outcome", "detail", "probe"]
     return pd.DataFrame([_probe(row) | {"probe": row.probe} for row in rows], columns=columns)
 
@@ -57,7 +57,7 @@ def finding_dict(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _probe(row: Row) -> dict[str, Any]:
+def _probe(row: ProbeRow) -> dict[str, Any]:
     known = {"input": row.probe.description, "family": row.probe.family}
     return known | {"outcome": row.outcome, "detail": row.detail}
 

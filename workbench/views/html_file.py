@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.execution.conditions import working_conditions
 from workbench.results.probe import Probe
 from workbench.views import assets, text
 from workbench.views.model.measures import KINDS
@@ -70,11 +71,22 @@ def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any
     """One run of the stages. `places` numbers the answers, so that equal ones are stored once."""
     queries = Queries(snapshot, shareable=True)
     index: dict[str, int] = {}
-    for kind, parameters in _all_queries(queries):
-        if (key := _key(kind, parameters)) not in index:
-            answer = _json(queries.ask(kind, parameters))
-            index[key] = places.setdefault(answer, len(places))
+    with working_conditions():
+        for kind, parameters in _all_queries(queries):
+            if (key := _key(kind, parameters)) in index:
+                continue
+            if kind == "node" and _repeats_the_last(snapshot, stage := parameters["stage"]):
+                index[key] = index[_key(kind, parameters | {"stage": stage - 1})]
+            else:
+                answer = _json(queries.ask(kind, parameters))
+                index[key] = places.setdefault(answer, len(places))
     return {"overview": overview(snapshot), "selection": snapshot.opening._asdict(), "index": index}
+
+
+def _repeats_the_last(snapshot: LoweringSnapshot, stage: int) -> bool:
+    """Whether this pass and the one before both left the graph and its run as they were."""
+    earliest, *later = snapshot.stages[max(stage - 2, 0) : stage + 1]
+    return stage > 1 and all(not each.changed and each.run is earliest.run for each in later)
 
 
 def _json(value: Any) -> str:
@@ -91,7 +103,7 @@ def _all_queries(queries: Queries) -> Iterator[Query]:
     for stage in range(len(queries.snapshot.stages)):
         at = {"stage": stage}
         yield from ((kind, at) for kind in ("scene", "table", "edits", "source", "operators"))
-        yield from (("measure", at | {"kind": kind}) for kind in KINDS)
+        yield from (("measure", at | {"kind": kind}) for kind in KINDS if kind != "time")
         yield from (("node", at | {"name": name}) for name in queries.graph(stage).vertices)
         edits = queries.edits(stage)["edits"]
         for side in ("both", "before", "after") if edits else ():
@@ -99,6 +111,7 @@ def _all_queries(queries: Queries) -> Iterator[Query]:
             for edit in edits[:_MOST_EDITS]:
                 yield "scene", at | {"side": side, "edit": edit["sites"][0]["nodes"]}
     for stage in {len(queries.snapshot.stages) - 1, *(f.stage_index for f in findings)}:
+        yield "measure", {"stage": stage, "kind": "time"}  # Each takes a run of its own.
         groups = queries.tree(stage).groups
         nearest = sorted(groups, key=lambda name: len(queries.tree(stage).path_to(name)))
         for name in nearest[1 : _MOST_UNFOLDED + 1]:

@@ -50,7 +50,7 @@ _SECTION = """<details{open}><summary style="padding:4px;cursor:pointer">
 
 
 @dataclass(frozen=True)
-class Row:
+class LoweringRow:
     """One lowering of a recording."""
 
     title: str
@@ -61,7 +61,7 @@ class Row:
     has_verdict: bool  # That of the whole recording.
 
     @classmethod
-    def of(cls, title: str, lowering: Any, has_verdict: bool) -> "Row":
+    def of(cls, title: str, lowering: Any, has_verdict: bool) -> "LoweringRow":
         finding = lowering.verdict or next(iter(lowering.findings), None)
         is_whole = not lowering.pending and not any(
             stage.status in ("unchecked", "not run") for stage in lowering
@@ -78,7 +78,7 @@ class Row:
 class Overview:
     """A recording as it is shown."""
 
-    rows: Sequence[Row]
+    rows: Sequence[LoweringRow]
     notes: Sequence[str]
     unchecked: Sequence[Reason]
 

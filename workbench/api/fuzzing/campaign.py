@@ -18,7 +18,7 @@ from workbench.engine.plan import Plan
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.investigate.fuzzing.case import Case
-from workbench.investigate.fuzzing.causes import Cause, Symptom
+from workbench.investigate.fuzzing.causes import Cause, FindingKey
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.fuzzing.coverage import lines_of
 from workbench.investigate.fuzzing.search import Search, Tally
@@ -56,8 +56,9 @@ class Campaign:
             options = tester.options
             needs_spawn = proxy.must_spawn(options["device"], options.get("gradients", False))
             spawn = self.isolate == "spawn" or needs_spawn
-            tester = proxy.in_child(lambda own=tester: own, spawn, self.timeout, False)
-            supervisor = tester._supervisor  # type: ignore[attr-defined]
+            own = self.tester  # A spawned child gets this, and not the whole campaign.
+            remote: Any = proxy.in_child(lambda: own, spawn, self.timeout, False)
+            tester, supervisor = remote, remote._supervisor
         search = self.search_class(tester, clues, starts, tallies, self.seed)
         try:
             self._search(search, supervisor)
@@ -132,7 +133,7 @@ class Campaign:
         isolation = {"isolate": self.isolate, "timeout": self.timeout} if is_risky else {}
         lowering = self.tester.lowering(cause.case, symptom.is_on_probe, **isolation)
         findings = lowering.findings if lowering else ()
-        finding = next((f for f in findings if symptom.is_like(Symptom.of(f))), None)
+        finding = next((f for f in findings if symptom.is_like(FindingKey.of(f))), None)
         if lowering and finding:
             with silently(), contextlib.suppress(WorkbenchError):
                 return lowering.reduce(finding)

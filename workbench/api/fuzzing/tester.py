@@ -27,7 +27,7 @@ from workbench.graph.snapshot import snapshot
 from workbench.graph.subgraph import Subgraph
 from workbench.investigate.fuzzing import sketches
 from workbench.investigate.fuzzing.case import Case, Invalid
-from workbench.investigate.fuzzing.causes import Symptom
+from workbench.investigate.fuzzing.causes import FindingKey
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.fuzzing.coverage import Coverage
 from workbench.investigate.fuzzing.graphs import Source, as_source
@@ -38,6 +38,7 @@ from workbench.recording.capture.export import quiet
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Item, Manager, Pass
 from workbench.recording.step import Step, StepSource
+from workbench.recording.unlift import unlifted
 
 _CPU = torch.device("cpu")
 _PROBES = 8
@@ -115,7 +116,7 @@ class PassTester:
             raise _Refused("torch refuses the graph")
         source, args = made
         if isinstance(source, ExportedProgram):
-            steps = [Step("trace", snapshot(_torch.unlift(source), lambda x: x, source))]
+            steps = [Step("trace", snapshot(unlifted(source), lambda x: x, source))]
         else:
             steps = [Step("trace", Program(source))]
         caller = _caller(steps[0].program, args)
@@ -154,7 +155,7 @@ class PassTester:
         reasons = (reason for stage in stages for reason in stage.result.unchecked)
         # Both branches of a generated `cond` are the same, and most graphs refuse some probe.
         gaps = (r.text for r in reasons if r.kind not in ("branch_not_taken", "probes"))
-        symptoms = tuple(dict.fromkeys(map(Symptom.of, errors)))
+        symptoms = tuple(dict.fromkeys(map(FindingKey.of, errors)))
         return trial._replace(symptoms=symptoms, unchecked="" if symptoms else next(gaps, ""))
 
 

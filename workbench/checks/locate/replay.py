@@ -70,7 +70,10 @@ class Replay:
         self._judged: set[tuple[str, str]] = set()
         self.unchecked: list[Reason] = []
         self._age: dict[str, int] = {}  # How many nodes ago a difference began.
-        self.run: Run = pair.runner.run(pair.after, pair.before_run, pair.lineage, self._step)
+        # The least distance on the way to a node at which float64 showed another formula.
+        self._refused: dict[str, float] = {}
+        runs = pair.before_run, pair.after_run
+        self.run: Run = pair.runner.run(pair.after, runs[0], pair.lineage, self._step, also=runs[1])
 
     def _step(self, execution: Execution, name: str) -> None:
         self._execution = execution
@@ -81,6 +84,8 @@ class Replay:
         self._age[name] = max((self._age[s] + 1 for s in sources if s in self._tainted), default=0)
         if not self._faint.isdisjoint(sources):
             self._faint.add(name)
+        if refused := [self._refused[source] for source in sources if source in self._refused]:
+            self._refused[name] = min(refused)
         olds = pair.counterparts(name) if step.has_value else []
         if olds and step.wrote and step.value is None:  # Its result is what it wrote.
             if not self._match_writes(name, olds[0]):
@@ -103,6 +108,9 @@ class Replay:
         if exact := next((old for old, v in candidates.items() if equal(value, v)), None):
             self._agree(name, exact)
             return True
+        if (apart := self._passed_on(name, value, sources)) is not None:
+            self.diverged[name] = apart
+            return False
         nearest = math.inf
         for old, old_value in candidates.items():
             apart, plain = _distance(value, old_value)
@@ -114,8 +122,24 @@ class Replay:
                 self.rounded.append(name)
                 self._agree(name, old)
                 return True
+            if worth_judging and name in self._faint:
+                self._refused[name] = apart
         self.diverged[name] = nearest
         return False
+
+    def _passed_on(self, name: str, value: Any, sources: list[str]) -> float | None:
+        """The distance of an untouched view of all of a tensor that has diverged."""
+        step, pair = self._execution.steps[name], self._pair
+        if len(sources) != 1 or sources[0] not in self.diverged or step.blocks:
+            return None
+        given = step.inputs.get(sources[0])
+        if not (isinstance(given, Tensor) and isinstance(value, Tensor)):
+            return None
+        is_whole = (given.numel(), given.dtype) == (value.numel(), value.dtype)
+        is_own = pair.counterparts(name) == [pair.lineage.same.get(name)]
+        is_finite = self.diverged[sources[0]] < math.inf  # Or their shapes may have differed.
+        is_untouched = is_own and not pair.changes.is_edited(name)
+        return self.diverged[sources[0]] if is_whole and is_finite and is_untouched else None
 
     def _match_writes(self, name: str, old: str) -> bool:
         new, was = self._execution.steps[name].written, self._pair.before_run.steps[old].written
@@ -138,7 +162,8 @@ class Replay:
         eps = max(map(rounding.epsilon_of, filter(rounding.can_round, values)), default=0.0)
         if apart > min(_FADED * eps, 0.25):
             return False
-        has_faded = apart < max(inherited, default=math.inf) / 4
+        refused = math.inf if is_edited else self._refused.get(name, math.inf)
+        has_faded = apart < min(max(inherited, default=math.inf), refused) / 4
         return has_faded or (is_edited and self._age[name] <= _SMALL_REGION)
 
     def _is_rounding(self, name: str, old: str) -> bool:
@@ -162,6 +187,7 @@ class Replay:
         self.matched[name] = old
         self._matched_old.add(old)
         self._faint.discard(name)
+        self._refused.pop(name, None)
 
     def _pin(self, name: str) -> None:
         pair, step = self._pair, self._execution.steps[name]

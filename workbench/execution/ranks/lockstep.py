@@ -17,7 +17,7 @@ from workbench import _torch, operator_facts
 from workbench.errors import NotTried
 from workbench.execution.hazards import CALL_OBSERVERS, Site
 from workbench.execution.ranks.peers import Peers, has_fake_group, peers, show_ranks
-from workbench.execution.ranks.signature import Signature, can_start, describe_deadlock
+from workbench.execution.ranks.signature import CollectiveCall, can_start, describe_deadlock
 from workbench.graph.collectives import collective_name, communicates
 from workbench.graph.program import Program
 from workbench.tensors.values import map_tensors, tensors_in
@@ -33,7 +33,7 @@ class CollectiveMismatch(Exception):
     """The error raised in place of a collective that would wait for ever."""
 
 
-class Job(NamedTuple):
+class JointRun(NamedTuple):
     """A run that all ranks take part in."""
 
     stage: int
@@ -119,11 +119,11 @@ class Lockstep:
     """
 
     def __init__(
-        self, ranks: Peers, programs: Mapping[int, Program], serve: Callable[[Job], bool]
+        self, ranks: Peers, programs: Mapping[int, Program], serve: Callable[[JointRun], bool]
     ) -> None:
         self.programs = dict(programs)
         self._peers, self._serve = ranks, serve
-        self._serving: Job | None = None
+        self._serving: JointRun | None = None
         self._in_job = self._is_broken = False
 
     @contextlib.contextmanager
@@ -136,7 +136,7 @@ class Lockstep:
         self._take_turns(None)
         return self._peers.exchange(message)
 
-    def _take_turns(self, wanted: Job | None) -> None:
+    def _take_turns(self, wanted: JointRun | None) -> None:
         while wishes := [job for job in self._peers.exchange(wanted) or () if job]:
             if min(wishes) == wanted:
                 return
@@ -148,7 +148,9 @@ class Lockstep:
                 self._serving = None
                 self._leave(reached_end)
 
-    def take_part(self, job: Job, work: Callable[[], T], received: list[Any] | None = None) -> T:
+    def take_part(
+        self, job: JointRun, work: Callable[[], T], received: list[Any] | None = None
+    ) -> T:
         """`received` is given the result of each collective."""
 
         def handle(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -178,10 +180,10 @@ class Lockstep:
         return None if self._in_job else next(found, None)
 
     def _leave(self, reached_end: bool) -> None:
-        while any(isinstance(m, Signature) for m in self._peers.exchange(reached_end) or ()):
+        while any(isinstance(m, CollectiveCall) for m in self._peers.exchange(reached_end) or ()):
             pass
 
-    def _collective(self, job: Job, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _collective(self, job: JointRun, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = collective_name(func) or ""
         names = (argument.name for argument in _torch.schema_of(func).arguments)  # type: ignore[union-attr]
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -189,15 +191,15 @@ class Lockstep:
             if job.kind == "eager":
                 return func(*args, **kwargs)
             raise NotTried("is no functional collective over a whole group")
-        self._agree_on(Signature.of(name, given))
+        self._agree_on(CollectiveCall.of(name, given))
         result = func(*args, **kwargs)
         for tensor in tensors_in(result):  # The workbench reads every value at once.
             _torch.wait(tensor)
         return result
 
-    def _agree_on(self, signature: Signature) -> None:
+    def _agree_on(self, signature: CollectiveCall) -> None:
         while not self._is_broken and (messages := self._peers.exchange(signature)):
-            posted = [m if isinstance(m, Signature) else None for m in messages]
+            posted = [m if isinstance(m, CollectiveCall) else None for m in messages]
             if can_start(signature, posted):
                 return
             if not any(other and can_start(other, posted) for other in posted):
@@ -224,7 +226,7 @@ def run_nodes(
     lockstep = _LOCKSTEP.get()
     if lockstep and (stage := lockstep.stage_of(program)) is not None:
         results = None if program in received else received.setdefault(program, [])
-        return lockstep.take_part(Job(stage, "run", purpose), work, results)
+        return lockstep.take_part(JointRun(stage, "run", purpose), work, results)
     if has_fake_group() or not communicates(program):
         return work()
     with _nodes_intercepted(), _holding(_HANDLER, _replaying(received.get(program, []))):
@@ -241,7 +243,7 @@ def run_whole(kind: str, program: Program | None, work: Callable[[], T]) -> T:
             return work()
 
     if lockstep and stage is not None:
-        return lockstep.take_part(Job(stage, kind), intercepted)
+        return lockstep.take_part(JointRun(stage, kind), intercepted)
     is_safe = program is None or has_fake_group() or not communicates(program)
     return work() if is_safe else intercepted()
 

@@ -11,7 +11,7 @@ _SPLITS = ("output_split_sizes", "input_split_sizes")
 
 
 @dataclass(frozen=True)
-class Signature:
+class CollectiveCall:
     """One rank's call of a collective, without the data."""
 
     members: tuple[int, ...]
@@ -20,7 +20,7 @@ class Signature:
     sends: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, name: str, given: dict[str, Any]) -> "Signature":
+    def of(cls, name: str, given: dict[str, Any]) -> "CollectiveCall":
         group = given["group_name"]
         members, is_uneven = _torch.group_ranks(group), _SPLITS[0] in given
         tensors = tensors_in([value for key, value in given.items() if key != "out"])
@@ -39,7 +39,7 @@ class Signature:
         return self.text + splits
 
 
-def can_start(signature: Signature, posted: list[Signature | None]) -> bool:
+def can_start(signature: CollectiveCall, posted: list[CollectiveCall | None]) -> bool:
     """`posted` has each rank's next collective, or None for a rank that has finished."""
     others = [posted[rank] for rank in signature.members]
     alike = [s for s in others if s and (s.members, s.text) == (signature.members, signature.text)]
@@ -48,7 +48,7 @@ def can_start(signature: Signature, posted: list[Signature | None]) -> bool:
     return len(alike) == len(others) and fits
 
 
-def describe_deadlock(posted: list[Signature | None]) -> str:
+def describe_deadlock(posted: list[CollectiveCall | None]) -> str:
     groups: dict[str, list[int]] = {}
     for rank, signature in enumerate(posted):
         groups.setdefault(str(signature or "no more collectives"), []).append(rank)

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from workbench.engine.backends.trial import call_compiled
 from workbench.engine.pipeline import Pipeline
 from workbench.integrations.executorch.dialect import QUANTIZED_SNR, quantized_operators
-from workbench.integrations.judging import Options, errors_of, with_remarks
+from workbench.integrations.judging import WatchOptions, errors_of, with_remarks
 from workbench.integrations.tracks import Track
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
@@ -78,7 +78,7 @@ def after_program(
     track: Track,
     pipeline: Pipeline,
     partitions: Sequence[Pipeline],
-    options: Options,
+    options: WatchOptions,
 ) -> Pipeline:
     if any(map(errors_of, (pipeline, *partitions))):
         return with_remarks(pipeline, -1, _AFTER_FAULT)
@@ -100,7 +100,7 @@ def after_program(
 
 
 def after_partition(
-    backend: str, payload: bytes, pipeline: Pipeline, _: Sequence[Pipeline], options: Options
+    backend: str, payload: bytes, pipeline: Pipeline, _: Sequence[Pipeline], options: WatchOptions
 ) -> Pipeline:
     """Only TOSA has a reference model. Other payloads are run with their whole program."""
     if (

@@ -22,7 +22,7 @@ from workbench.recording.reachable import PLAIN_VALUES, Copies, NotRepeatable
 from workbench.recording.real_call import (
     CallResult,
     RealCall,
-    Rerun,
+    RepeatedCall,
     eagerly,
     innermost_error,
     with_eager_run,
@@ -34,7 +34,7 @@ MOST_KINDS = 12  # Later calls that are checked because their arguments are of a
 
 
 @dataclass(eq=False)
-class Function:
+class CompiledFunction:
     """A compiled function, and how its calls were dealt with."""
 
     compiled: Compiled
@@ -68,7 +68,7 @@ def _kind_of(argument: Any) -> Hashable:
 class CheckedCall:
     """One call of a compiled function, with what the eager function does in its place."""
 
-    function: Function
+    function: CompiledFunction
     number: int
     real: RealCall
     eager: CallResult
@@ -76,7 +76,7 @@ class CheckedCall:
     graphs: list[GraphCall] = field(default_factory=list)
     settings: Settings | None = None
     shows_graphs: bool = False  # It is the first to run some graph, or the function's first.
-    rerun: Rerun | None = None  # Of the eager function, while a backward pass may come.
+    rerun: RepeatedCall | None = None  # Of the eager function, while a backward pass may come.
 
 
 class CallWatcher:
@@ -92,7 +92,7 @@ class CallWatcher:
     ) -> None:
         self._api, self._graphs, self._copies, self._is_on = api, graphs, copies, is_on
         self._tolerance, self._local = tolerance, threading.local()
-        self.functions: list[Function] = []
+        self.functions: list[CompiledFunction] = []
         self.calls: list[CheckedCall] = []
 
     def install(self, stack: contextlib.ExitStack, finds_earlier: bool) -> None:
@@ -115,10 +115,10 @@ class CallWatcher:
 
     def _watch(self, wrapper: Any) -> None:
         if compiled := Compiled.behind(self._api, wrapper):
-            function = Function(compiled)
+            function = CompiledFunction(compiled)
             self._graphs.intercept_untraced(wrapper, functools.partial(self._call, function))
 
-    def _call(self, function: Function, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, function: CompiledFunction, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         local = self._local
         is_inner = getattr(local, "open", None) or self._graphs.compiling
         if is_inner or not self._is_on() or internals.is_helper_compile(self._api):
@@ -151,7 +151,9 @@ class CallWatcher:
             self._begin(*current)
         return run(catcher, frame, *args, **kwargs)
 
-    def _begin(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin(
+        self, function: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         compiled, self._local.call = function.compiled, False
         try:
             if self._api.compiled_autograd.in_compiled_autograd_region:

@@ -21,7 +21,7 @@ from workbench.integrations.watch import Watch, parse_options
 from workbench.recording.capture.objects import tensors_inside
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.reachable import Copies, Loan, NotRepeatable, SavedCall
+from workbench.recording.reachable import CallCopies, Copies, NotRepeatable, SavedCall
 
 
 def debug_compile(
@@ -122,7 +122,7 @@ def _compiled(
 
 
 @contextlib.contextmanager
-def _privately(api: SimpleNamespace, model: Any, arguments: Any) -> Iterator[Loan]:
+def _privately(api: SimpleNamespace, model: Any, arguments: Any) -> Iterator[CallCopies]:
     try:
         saved = SavedCall(model, (arguments,), {}, Copies())
     except NotRepeatable as obstacle:
@@ -144,7 +144,7 @@ def _privately(api: SimpleNamespace, model: Any, arguments: Any) -> Iterator[Loa
             loan.undo_stray_writes()
 
 
-def _call(function: Callable[..., Any], loan: Loan, gradients: bool) -> Exception | None:
+def _call(function: Callable[..., Any], loan: CallCopies, gradients: bool) -> Exception | None:
     if callable(calls := loan.args[0]):
         try:
             calls(function)
@@ -161,7 +161,7 @@ def _call(function: Callable[..., Any], loan: Loan, gradients: bool) -> Exceptio
     return None
 
 
-def _run_backward(output: Any, loan: Loan) -> None:
+def _run_backward(output: Any, loan: CallCopies) -> None:
     outputs = [tensor for tensor in tensors_inside(output).values() if tensor.requires_grad]
     if not outputs:
         raise WorkbenchError(

@@ -13,7 +13,7 @@ from workbench.graph.lineage import Lineage
 from workbench.integrations.inductor.calls import CheckedCall
 from workbench.integrations.inductor.placing import CACHES, CallJudge
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import Options, errors_of
+from workbench.integrations.judging import WatchOptions, errors_of
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
 from workbench.results.finding import Finding
@@ -68,7 +68,7 @@ class Origin:
     """The call that a lowering shows, and the means to make it again."""
 
     watcher: CompileWatcher
-    options: Options
+    options: WatchOptions
     call: CheckedCall
 
 

@@ -29,7 +29,7 @@ _GIVES_LIST = "workbench_gives"
 
 
 @dataclass(frozen=True)
-class Interface:
+class FrameInterface:
     """The inputs and outputs that all frames of a graph are given."""
 
     inputs: Sequence[Hashable]
@@ -58,14 +58,14 @@ class Adapter:
     def __init__(self, api: SimpleNamespace, stand_ins: Mapping[Any, Any]) -> None:
         self._api, self._stand_ins = api, stand_ins
 
-    def plain_interface(self, module: GraphModule, outputs: int, views: Any) -> Interface:
+    def plain_interface(self, module: GraphModule, outputs: int, views: Any) -> FrameInterface:
         """That of Dynamo's graph."""
         kinds, inputs = self._api.descriptors, len(module.graph.find_nodes(op="placeholder"))
         held = {
             kinds.ParamAOTInput: module.named_parameters,
             kinds.BufferAOTInput: module.named_buffers,
         }
-        return Interface(
+        return FrameInterface(
             [kinds.PlainAOTInput(i) for i in range(inputs)],
             [kinds.PlainAOTOutput(i) for i in range(outputs)],
             views,
@@ -76,7 +76,7 @@ class Adapter:
             },
         )
 
-    def fits(self, module: GraphModule, interface: Interface) -> bool:
+    def fits(self, module: GraphModule, interface: FrameInterface) -> bool:
         """Tensor subclasses and written inputs that overlap are passed in other forms."""
         forward = [d for d in input_descriptions(module) if not self._is_extra(d)]
         outputs = output_descriptions(module)
@@ -93,7 +93,7 @@ class Adapter:
     def program(
         self,
         frame: Frame,
-        interface: Interface | None = None,
+        interface: FrameInterface | None = None,
         autocast: Mapping[str, torch.dtype] | None = None,
     ) -> Program:
         module = copy_module(frame.module, lambda tensor: tensor)
@@ -130,7 +130,7 @@ class Adapter:
         with contextlib.suppress(AssertionError):  # A cycle, which the engine reports.
             self._api.sort(graph)
 
-    def _take_outputs(self, graph: Graph, interface: Interface) -> None:
+    def _take_outputs(self, graph: Graph, interface: FrameInterface) -> None:
         output = graph.output_node()
         returned: Any = output.args[0]
         described = output.meta.get("desc") or ()
@@ -157,7 +157,7 @@ class Adapter:
                     )
         output.args = (tuple(results),)
 
-    def _take_inputs(self, graph: Graph, interface: Interface, is_joint: bool) -> None:
+    def _take_inputs(self, graph: Graph, interface: FrameInterface, is_joint: bool) -> None:
         given = _described_inputs(graph)
         extra = [n for d, n in given.items() if d not in interface.inputs and self._is_extra(d)]
         tangents = [node for node in extra if node.meta["desc"].is_tangent()]
@@ -178,7 +178,7 @@ class Adapter:
             last = node
 
 
-def _take_attributes(module: GraphModule, interface: Interface) -> None:
+def _take_attributes(module: GraphModule, interface: FrameInterface) -> None:
     graph = module.graph
     first_call = next(node for node in graph.nodes if node.op != "placeholder")
     for node in graph.find_nodes(op="placeholder"):

@@ -22,7 +22,7 @@ from workbench.integrations.inductor.backward import Autograd, fresh, joined
 from workbench.integrations.inductor.graphs import Exchange, GraphCall
 from workbench.integrations.inductor.interface import (
     Adapter,
-    Interface,
+    FrameInterface,
     input_descriptions,
     output_descriptions,
 )
@@ -31,7 +31,7 @@ from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.integrations.inductor.whole import as_one_node, has_transforms
 from workbench.integrations.judging import (
     WATCHED,
-    Options,
+    WatchOptions,
     blaming_spans,
     errors_of,
     rewritten,
@@ -84,7 +84,7 @@ class GraphJudge:
 
     api: SimpleNamespace
     adapter: Adapter
-    options: Options
+    options: WatchOptions
     call: GraphCall
     invocation: Invocation | None = None
 
@@ -161,7 +161,7 @@ class GraphJudge:
         self,
         start: Pipeline,
         frames: Sequence[Frame],
-        interface: Interface | None,
+        interface: FrameInterface | None,
         last: "_Last | None",
         program: Program | None = None,
     ) -> Pipeline:
@@ -199,7 +199,7 @@ class GraphJudge:
         assert exchange is not None
         known, described = set(output_descriptions(frames[0].module)), output_descriptions(last)
         kept = [index for index, each in enumerate(described) if each and each in known]
-        interface = Interface(input_descriptions(last), [described[index] for index in kept])
+        interface = FrameInterface(input_descriptions(last), [described[index] for index in kept])
         fitting = (i for i, f in enumerate(frames) if self.adapter.fits(f.module, interface))
         frames, called = frames[next(fitting, -1) :], exchange.called  # Freezing takes inputs away.
         if called and called.error is None:
@@ -228,7 +228,7 @@ class GraphJudge:
             values |= zip(described, exchange.inputs, strict=True)
         inputs = [d for d in input_descriptions(frames[0].module) if d in values]
         outputs = [d for d in output_descriptions(frames[0].module) if d and d.is_grad()]
-        interface, given = Interface(inputs, outputs), [values[d] for d in inputs]
+        interface, given = FrameInterface(inputs, outputs), [values[d] for d in inputs]
         exchange = replace(call.forward, inputs=tuple(given))
         program = self.adapter.program(frames[0], interface)
         start, first = self._start(program, exchange), None

@@ -14,9 +14,9 @@ from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
 from workbench.integrations.inductor.graphs import GraphCall
 from workbench.integrations.inductor.lowerings import GraphJudge, JudgedGraph, lost_error
-from workbench.integrations.inductor.watcher import CompileWatcher, Replay
+from workbench.integrations.inductor.watcher import CompileWatcher, PrivateCompile
 from workbench.integrations.judging import (
-    Options,
+    WatchOptions,
     rewritten,
     with_findings,
     with_remarks,
@@ -61,7 +61,7 @@ class JudgedCall:
 class CallJudge:
     """The judge of one call. It compiles privately where the user's own compile was not seen."""
 
-    def __init__(self, watcher: CompileWatcher, options: Options, call: CheckedCall) -> None:
+    def __init__(self, watcher: CompileWatcher, options: WatchOptions, call: CheckedCall) -> None:
         self._watcher, self._options, self._call = watcher, options, call
         self._api, self._found = watcher.api, JudgedCall(call)
 
@@ -115,7 +115,7 @@ class CallJudge:
         )
         return not falls_back and any(d.in_numbers for d in self._differences(call.real.result))
 
-    def _replay(self, options: Mapping[str, Any]) -> Replay | None:
+    def _replay(self, options: Mapping[str, Any]) -> PrivateCompile | None:
         call = self._call
         is_seen = all(
             each.graph.is_seen and (each.backward or "backward" not in each.graph.errors)
@@ -204,7 +204,7 @@ class CallJudge:
         found = self._differences(real)
         return [d for d in found if d.key in own and not (d.in_numbers and _is_near(d))]
 
-    def _blame_dynamo(self, found: list[Difference], replay: Replay) -> None:
+    def _blame_dynamo(self, found: list[Difference], replay: PrivateCompile) -> None:
         with _posing_as_compiled():
             keys = {difference.key for difference in found}
             asks = not any(

@@ -4,18 +4,20 @@ from collections import Counter
 from collections.abc import Iterator
 
 from workbench.api.lowering import Lowering
-from workbench.integrations.inductor.calls import FIRST_CALLS, Function
+from workbench.integrations.inductor.calls import FIRST_CALLS, CompiledFunction
 from workbench.integrations.inductor.fixes import Origin, lowering_of
 from workbench.integrations.inductor.lowerings import GraphJudge
 from workbench.integrations.inductor.placing import CallJudge, JudgedCall
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import Options, Remark, errors_of
+from workbench.integrations.judging import Remark, WatchOptions, errors_of
 from workbench.results.reasons import Reason
 
 
-def lowerings(watcher: CompileWatcher, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
+def lowerings(
+    watcher: CompileWatcher, options: WatchOptions
+) -> Iterator[tuple[str, Lowering] | Remark]:
     """A later call of a graph adds lowerings only if it shows something new."""
-    numbers, shown, captured = dict[object, int](), set[str](), set[Function]()
+    numbers, shown, captured = dict[object, int](), set[str](), set[CompiledFunction]()
     with watcher.replaying():
         judged = [CallJudge(watcher, options, call).judged() for call in watcher.calls.calls]
         for stray in watcher.graphs.strays:
@@ -43,7 +45,7 @@ def lowerings(watcher: CompileWatcher, options: Options) -> Iterator[tuple[str, 
     yield from _remarks(watcher, captured)
 
 
-def _remarks(watcher: CompileWatcher, captured: set[Function]) -> Iterator[Remark]:
+def _remarks(watcher: CompileWatcher, captured: set[CompiledFunction]) -> Iterator[Remark]:
     calls, checked = Counter[str](), Counter[str]()
     failed = {c.function: c.real.result.error for c in watcher.calls.calls if c.real.result.error}
     for function in watcher.calls.functions:

@@ -15,12 +15,12 @@ from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.recording.reachable import Copies
-from workbench.recording.real_call import CallResult, Rerun, eager_rerun, eagerly
+from workbench.recording.real_call import CallResult, RepeatedCall, eager_rerun, eagerly
 from workbench.tensors.comparison import Tolerance
 
 
 @dataclass(frozen=True)
-class Replay:
+class PrivateCompile:
     """A call made again on copies, through a private compile that no cache served."""
 
     result: CallResult
@@ -72,7 +72,7 @@ class CompileWatcher:
         backend: str | None = None,
         options: Mapping[str, Any] | None = None,
         goes_on: bool = False,
-    ) -> Replay:
+    ) -> PrivateCompile:
         """With `goes_on`, the function's earlier such replay keeps its graphs for this one."""
         self._hook_once()
         api, compiled, graphs = self.api, call.function.compiled, list[GraphCall]()
@@ -94,11 +94,11 @@ class CompileWatcher:
                 internals.graph_caches_off(api),
                 torch.compiler.set_stance("default"),
             ):
-                rerun = Rerun(call.real, function, "the compiled function")
+                rerun = RepeatedCall(call.real, function, "the compiled function")
                 rerun.backward(call.real.tap.entering)
         finally:
             self._private.sink, self._is_replaying = None, False
-        return Replay(rerun.result, graphs)
+        return PrivateCompile(rerun.result, graphs)
 
     def is_inductor_option(self, key: str) -> bool:
         return internals.has_setting(self.api.config, key)

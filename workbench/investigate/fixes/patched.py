@@ -7,10 +7,10 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from workbench import _torch
 from workbench.graph.modules import graph_modules
 from workbench.investigate.fixes.surgery import Patch, nodes_named
 from workbench.recording.passes.conventions import Pass
+from workbench.recording.unlift import unlifted
 
 _PARAMETERS = {"module": "gm", "graph": "graph", "program": "ep", None: "subject"}
 
@@ -60,7 +60,7 @@ class PatchedPass:
                 if isinstance(node.target, _HiddenOperator):
                     node.target = node.target.target
         if isinstance(result, ExportedProgram) and self.patches:
-            result = _torch.unlift(result)  # Sites are named as in this form.
+            result = unlifted(result)  # Sites are named as in this form.
         for patch in self.patches:
             patch(_module_of(result))
         for _, graph_module in graph_modules(_module_of(result)):

@@ -218,4 +218,4 @@ def _is_in_bounds(tensor: Tensor) -> bool:
         return False
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = (tensor.storage_offset() + last + 1) * tensor.itemsize
-    return not tensor.numel() or end <= _torch.storage_of(tensor).nbytes()
+    return bool(not tensor.numel() or end <= _torch.storage_of(tensor).nbytes())

@@ -17,7 +17,7 @@ _NUMERIC = ("values", "nonfinite")
 _MOST_TRIES, _MOST_ALIKE = 2, 4
 
 
-class Symptom(NamedTuple):
+class FindingKey(NamedTuple):
     """What is compared of the findings of different graphs."""
 
     stage: str
@@ -29,7 +29,7 @@ class Symptom(NamedTuple):
     hangs: bool = False
 
     @classmethod
-    def of(cls, finding: Finding) -> "Symptom":
+    def of(cls, finding: Finding) -> "FindingKey":
         raised, is_raise = finding.raised, finding.kind == "pass_raised"
         is_fatal = bool(raised and raised.is_fatal)
         hangs = is_fatal and raised is not None and raised.outcome.startswith("hangs")
@@ -37,14 +37,14 @@ class Symptom(NamedTuple):
         site = finding.stage, finding.kind, finding.pass_source, detail
         return cls(*site, finding.probe is not None, is_fatal, hangs)
 
-    def is_like(self, other: "Symptom") -> bool:
+    def is_like(self, other: "FindingKey") -> bool:
         return self[:4] == other[:4]
 
 
 class Cause(NamedTuple):
     """A symptom, with the smallest case that shows it and the traits that this needs."""
 
-    symptom: Symptom
+    symptom: FindingKey
     case: Case
     needs: frozenset[str]
 
@@ -86,7 +86,7 @@ class Causes:
     def __iter__(self) -> Iterator[Cause]:
         return iter(sorted(self._causes, key=lambda c: (_ORDER.index(c.symptom.kind), c.size)))
 
-    def is_worth_reducing(self, symptom: Symptom, needs: frozenset[str], has_time: bool) -> bool:
+    def is_worth_reducing(self, symptom: FindingKey, needs: frozenset[str], has_time: bool) -> bool:
         """Always for a new symptom. For a known one, while it comes with something new."""
         site = symptom[:4]
         reasons = ["", *sorted(needs)] if symptom.kind in _NUMERIC else [""]
@@ -96,7 +96,7 @@ class Causes:
         self._tries.update((site, need) for need in reasons if is_worth)
         return is_worth
 
-    def add(self, symptom: Symptom, case: Case, needs: frozenset[str]) -> None:
+    def add(self, symptom: FindingKey, case: Case, needs: frozenset[str]) -> None:
         new = Cause(symptom, case, needs)
         for old in self._causes:
             if old.covers(new) and not (new.covers(old) and new.size < old.size):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from workbench.graph.minimise import minimise
 from workbench.investigate.fuzzing.case import Case, OpCall
-from workbench.investigate.fuzzing.causes import Causes, Symptom
+from workbench.investigate.fuzzing.causes import Causes, FindingKey
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.fuzzing.coverage import Branch, Line
 from workbench.investigate.fuzzing.traits import Trait, circumstances, needs_of, traits_of
@@ -21,7 +21,7 @@ class Trial(NamedTuple):
     """What came of giving the passes one case."""
 
     edits: tuple[tuple[str, ...], ...] = ()  # For each pass, the kinds of change that it made.
-    symptoms: tuple[Symptom, ...] = ()
+    symptoms: tuple[FindingKey, ...] = ()
     branches: frozenset[Branch] = frozenset()
     reached: tuple[frozenset[Line], ...] = ()  # For each pass.
     lines: tuple[frozenset[Line], ...] = ()  # Likewise, all of the helpers that it first called.
@@ -166,7 +166,7 @@ class Search:
         return is_new
 
     def _reduce(
-        self, case: Case, traits: list[Trait], symptom: Symptom, goes_on: Callable[[], bool]
+        self, case: Case, traits: list[Trait], symptom: FindingKey, goes_on: Callable[[], bool]
     ) -> None:
         smallest = [case]
 

@@ -20,7 +20,7 @@ _GROSS = 0.01
 
 
 @dataclass(frozen=True)
-class Link:
+class PairedNode:
     """A node of the later stage, under its full name, and the old nodes that it stands for."""
 
     olds: tuple[str, ...]
@@ -165,7 +165,9 @@ def _size(tensor: Tensor) -> float:
     return rounding.rms(computable(numbers_of(tensor)))
 
 
-def _links(changes: Changes, prefix: str = "", old_prefix: str = "") -> Iterator[tuple[str, Link]]:
+def _links(
+    changes: Changes, prefix: str = "", old_prefix: str = ""
+) -> Iterator[tuple[str, PairedNode]]:
     program, run = changes.after.program, changes.after.run
     for name, olds in changes.lineage.counterparts.items():
         step = run.steps[name] if run else None
@@ -175,7 +177,7 @@ def _links(changes: Changes, prefix: str = "", old_prefix: str = "") -> Iterator
             given = [value for value in step.inputs.values() if isinstance(value, Tensor)]
             fresh &= storage_id(step.value) not in map(storage_id, given) and not step.wrote
             fresh &= 0 not in step.value.stride() if not step.value.is_nested else False
-        yield prefix + name, Link(tuple(old_prefix + old for old in olds), fresh)
+        yield prefix + name, PairedNode(tuple(old_prefix + old for old in olds), fresh)
     for path, body in changes.bodies.items():
         old_path = changes.lineage.bodies[path][0]
         yield from _links(body, f"{prefix}{path}.", f"{old_prefix}{old_path}.")

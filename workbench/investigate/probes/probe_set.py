@@ -17,7 +17,7 @@ from workbench.results.reasons import Reason
 from workbench.results.stage import Fault
 
 
-class Row(NamedTuple):
+class ProbeRow(NamedTuple):
     """One line of `lowering.probes`."""
 
     probe: Probe
@@ -93,7 +93,7 @@ class ProbeSet:
         entered = entered.union(*(run.results[index].bodies for run in self._counted(index)))
         return entered.issuperset(_edited_bodies(pipeline.changes(index)))
 
-    def rows(self, index: int = -1) -> list[Row]:
+    def rows(self, index: int = -1) -> list[ProbeRow]:
         rows = []
         for run in self.runs:
             outcomes = run.results[: index + 1 or None]
@@ -104,13 +104,17 @@ class ProbeSet:
             ]
             errors = [fault.finding for fault in run.faults(len(outcomes) - 1) if fault.is_open]
             if refusal := outcomes[-1].refusal:
-                rows.append(Row(run.probe, "refused", refusal))
+                rows.append(ProbeRow(run.probe, "refused", refusal))
             elif errors:
                 shown = "; ".join(f"{f.kind} after `{f.stage}`" for f in errors)
-                rows.append(Row(run.probe, "differs", shown))
+                rows.append(ProbeRow(run.probe, "differs", shown))
             else:
-                rows.append(Row(run.probe, "remark" if remarks else "agrees", "; ".join(remarks)))
-        return rows + [Row(p, "refused", reason) for p, reason in self.admitted.refused.items()]
+                rows.append(
+                    ProbeRow(run.probe, "remark" if remarks else "agrees", "; ".join(remarks))
+                )
+        return rows + [
+            ProbeRow(p, "refused", reason) for p, reason in self.admitted.refused.items()
+        ]
 
     def ran(self, index: int) -> int:
         return len(self._counted(index))

@@ -74,10 +74,10 @@ def reduce_finding(checked: CheckedPipeline, finding: Finding) -> Reduction:
     shown = checked.showing(finding)
     if not finding.stage_index or shown.steps[-1].compiler:
         return Reduction(finding, shown)
-    return _Search(pipeline, shown, finding).run()
+    return _Reducer(pipeline, shown, finding).run()
 
 
-class _Search:
+class _Reducer:
     """The search for the smallest failure behind one finding."""
 
     def __init__(self, example: Pipeline, shown: Pipeline, finding: Finding) -> None:

@@ -94,7 +94,7 @@ def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
         seeds = {
             old for new in (finding.node or "", *finding.related) for old in lineage.ancestors(new)
         }
-        if found := _Search(pipeline, start, finding, function, options).smallest(seeds):
+        if found := _SubgraphSearch(pipeline, start, finding, function, options).smallest(seeds):
             return CompilerCase(*known, found[0], True, found[1], invocation)
     subgraph = whole(stage.program, runner.placement.value(runner.inputs.values))
     return CompilerCase(*known, subgraph, invocation=invocation)
@@ -107,7 +107,7 @@ def _for_torch_compile(options: dict[str, Any], draws: bool) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None and value != {}}
 
 
-class _Search:
+class _SubgraphSearch:
     """The search for the smallest subgraph that the compiler fails on as the finding says."""
 
     def __init__(

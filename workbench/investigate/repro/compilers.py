@@ -16,6 +16,8 @@ def with_torch_compile(model: Any, args: Any, kwargs: Any, **options: Any) -> An
 
 def as_module(model: Any) -> Any:
     class Function(torch.nn.Module):
+        """A function as a module, which is what export takes."""
+
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs)
 
@@ -57,6 +59,8 @@ def with_backend(model: Any, args: Any, kwargs: Any, backend: Any) -> Any:
 
 def with_opcheck(model: Any, args: Any, kwargs: Any) -> Any:
     class Check(torch.overrides.TorchFunctionMode):
+        """A mode that runs `opcheck` on each call of a custom operator."""
+
         def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if getattr(op, "namespace", "aten") != "aten":
                 tests = "test_schema", "test_faketensor"

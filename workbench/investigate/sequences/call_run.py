@@ -37,7 +37,7 @@ class RecordedCall:
 
 
 @dataclass(frozen=True)
-class CallResult:
+class JudgedCall:
     """What a call showed of one stage, and the state that the stage takes to later calls."""
 
     step: Step
@@ -51,7 +51,7 @@ class CallRun:
     """One call, and what the recorded steps give on it. The passes are not called again."""
 
     call: RecordedCall
-    results: tuple[CallResult, ...] = ()
+    results: tuple[JudgedCall, ...] = ()
     _judged: Pipeline | None = None  # Without its values, as there are many calls.
 
     def whole(self, example: Pipeline) -> Pipeline:
@@ -110,8 +110,8 @@ class CallRun:
         return replace(inputs, values=tuple(values), state={**own_state, **added})
 
     def _result(
-        self, pipeline: Pipeline, paths: Mapping[str, str], before: CallResult | None
-    ) -> CallResult:
+        self, pipeline: Pipeline, paths: Mapping[str, str], before: JudgedCall | None
+    ) -> JudgedCall:
         stages = pipeline.stages
         stage = stages[-1]
         of_trace = (Fault(placed_in(stages[0], f), frozenset()) for f in self.call.findings)
@@ -127,10 +127,10 @@ class CallRun:
             carried = dict(before.carried)
             alike = (p for p in added if p in before.added and _is_close(added[p], before.added[p]))
             added |= {path: before.added[path] for path in list(alike)}
-        return CallResult(stage.step, result, carried, added)
+        return JudgedCall(stage.step, result, carried, added)
 
 
-def _without_forecasts(made: CallResult) -> CallResult:
+def _without_forecasts(made: JudgedCall) -> JudgedCall:
     """The judge tries a pass's own state on a repeat of the call. Here the next call shows it."""
     added = {Slot("attribute", path) for path in made.added}
     faults = (f for f in made.result.faults if not (f.finding.slots and f.finding.slots <= added))

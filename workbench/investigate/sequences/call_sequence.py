@@ -8,7 +8,7 @@ from typing import NamedTuple
 from workbench.engine.pipeline import Pipeline
 from workbench.execution.scenario import StatefulInputs
 from workbench.graph.inputs import Inputs, call_arguments
-from workbench.investigate.probes.probe_set import Row
+from workbench.investigate.probes.probe_set import ProbeRow
 from workbench.investigate.sequences.call_run import CallRun, RecordedCall
 from workbench.recording.step import Step
 from workbench.results.finding import Finding
@@ -106,7 +106,7 @@ class CallSequence:
             loss=min(own_losses, key=lambda loss: loss.snr or math.inf, default=None),
         )
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ProbeRow]:
         rows, numbers = [], dict[Step, int]()
         for run in self.runs:
             number = numbers.setdefault(run.call.trace, len(numbers) + 1)
@@ -114,7 +114,7 @@ class CallSequence:
             gaps = [f"in `{r.step.name}`, {gap}" for r in run.results for gap in r.result.unchecked]
             details = [f"{finding.kind} after `{finding.stage}`" for finding in errors] or gaps
             outcome = "differs" if errors else "remark" if gaps else "agrees"
-            rows.append(Row(run.call.probe, outcome, "; ".join([f"graph {number}", *details])))
+            rows.append(ProbeRow(run.call.probe, outcome, "; ".join([f"graph {number}", *details])))
         return rows
 
 

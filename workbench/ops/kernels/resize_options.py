@@ -30,6 +30,8 @@ def _refuse(problem: str) -> NoReturn:
 
 @dataclass(frozen=True)
 class Axis:
+    """One dim of a resize, before and after."""
+
     dim: int
     length: int
     resized: int

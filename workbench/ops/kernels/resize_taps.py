@@ -13,6 +13,8 @@ from workbench.ops.kernels.resize_options import Axis, Options
 
 @dataclass(frozen=True)
 class Taps:
+    """The input elements that each output element along an axis reads, with their weights."""
+
     axis: Axis
     indices: Tensor  # (resized, taps)
     weights: Tensor | None  # Likewise. Nearest has one tap and no weights.

@@ -27,6 +27,8 @@ def strided_view(buffer: Tensor, sizes: Tensor, strides: Tensor, offsets: Tensor
 
 
 class _Buffer(torch.autograd.Function):
+    """The buffer behind strided views, whose backward gathers their gradients."""
+
     @staticmethod
     def forward(ctx: Any, buffer: Tensor, tables: tuple[Tensor, ...], taken: list[Any]) -> Tensor:
         ctx.tables, ctx.taken = tables, taken

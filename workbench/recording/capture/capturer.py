@@ -41,6 +41,7 @@ from workbench.recording.capture.sequence import CallStart, settings_of
 from workbench.recording.capture.source import is_taken_as_it_is
 from workbench.recording.capture.training import TrainingStep, training_refused
 from workbench.recording.step import Eager, Invocation, Policy, Step
+from workbench.recording.unlift import unlifted
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import aspect, is_plain
@@ -169,7 +170,7 @@ class Capturer:
             for constant in exported.constants.values():
                 self._state.keep_any(constant)
             with quiet():
-                return snapshot(_torch.unlift(exported), self._state.keep, exported)
+                return snapshot(unlifted(exported), self._state.keep, exported)
         reason = summarize(exported, 140).removeprefix("NotImplementedError: ")
         if dynamic_shapes is not None:
             if isinstance(self._export(interface, None, strict), ExportedProgram):

@@ -19,6 +19,7 @@ from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import quiet
 from workbench.recording.capture.objects import tensors_inside
+from workbench.recording.unlift import unlifted
 
 _SOURCES = "an nn.Module, a function, an ExportedProgram, a GraphModule or the path of a .pt2 file"
 
@@ -94,7 +95,7 @@ def module_of(source: nn.Module | ExportedProgram) -> nn.Module:
     if isinstance(source, (ExportedProgram, GraphModule)):
         require_few_nodes(len(source.graph.nodes), "the graph")
     with quiet():
-        return _torch.unlift(source) if isinstance(source, ExportedProgram) else source
+        return unlifted(source) if isinstance(source, ExportedProgram) else source
 
 
 def is_taken_as_it_is(source: nn.Module | ExportedProgram, as_is: bool) -> bool:

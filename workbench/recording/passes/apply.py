@@ -28,6 +28,7 @@ from workbench.recording.passes.lift import follow_renaming, to_exported
 from workbench.recording.passes.working_copy import Subject, WorkingCopy, module_of
 from workbench.recording.step import Step, StepSource, last_usable, next_step, step_without_graph
 from workbench.recording.tracebacks import pass_error
+from workbench.recording.unlift import unlifted
 from workbench.recording.watcher import Watcher, remove_stamps
 from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors
@@ -161,7 +162,7 @@ def _snapshot(
         with warnings.catch_warnings(action="ignore"):
             if is_renamed:
                 follow_renaming(result)
-            module = _torch.unlift(result)
+            module = unlifted(result)
     except Exception as error:
         return snapshot(result.graph_module, loan.take_back), Raised.of(error)
     return snapshot(module, loan.take_back, result), None

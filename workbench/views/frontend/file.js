@@ -22,6 +22,7 @@ export async function start() {
       return shown.setOverview({ ...run.overview, revision: parameters.input }, run.selection);
     }
     const place = run.index[keyOf(kind, parameters)];
+    if (place === undefined && parameters.kind === "time") return {}; // Only some stages are timed.
     if (place === undefined) throw new Error(ABSENT);
     return JSON.parse(content.answers[place]);
   }

@@ -13,6 +13,7 @@ const OVERLAYS = [
   ["memory", "Memory"],
   ["flops", "FLOPs"],
 ];
+const UNTIMED = "This file holds the times of the last stage, and of those with a finding.";
 const LEGENDS = {
   error:
     "Largest difference from the stage before, over the largest value. No figure: not compared.",
@@ -129,7 +130,8 @@ export function createGraphTab(store) {
       listing.show(nodes, state.around ?? listedFrom ?? state.node);
       return;
     }
-    place(canvas.element, scene.note ?? LEGENDS[state.overlay]);
+    const isUntimed = !store.live && overlay?.kind === "time" && !Object.keys(overlay.values).length;
+    place(canvas.element, scene.note ?? (isUntimed ? UNTIMED : LEGENDS[state.overlay]));
     const stays = drawn?.centred === state.centred;
     const onlyShaded = stays && drawn.scene === scene;
     const keep = onlyShaded

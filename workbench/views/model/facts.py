@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.tensors.values import dtype_name, facts_of, is_plain, show_value
@@ -52,6 +54,17 @@ def is_noncontiguous(value: Any) -> bool:
 def facts(value: Any) -> dict[str, Any] | None:
     if value is None:
         return None
+    if not (isinstance(value, Tensor) and is_plain(value)):
+        return _facts(value)
+    return _plain_facts(value.shape, value.stride(), value.dtype)
+
+
+@lru_cache(4096)
+def _plain_facts(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+    return _facts(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+
+
+def _facts(value: Any) -> dict[str, Any]:
     return {
         "type": type_text(value),
         "strides": strides_text(value),

@@ -12,13 +12,13 @@ from workbench.errors import short_path
 from workbench.graph.changes import show_argument
 from workbench.graph.program import named_arguments, op_name
 from workbench.tensors.comparison import equal, has_data
-from workbench.tensors.values import tensors_in
+from workbench.tensors.values import identity, is_plain, tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 from workbench.views.model.measures import bytes_of
-from workbench.views.model.statistics import error_map, statistics
+from workbench.views.model.statistics import elements_of, error_map, statistics
 
 _LONGEST_ARGUMENT, _MOST_LINKS, _MOST_TENSORS = 200, 40, 8
 
@@ -29,6 +29,7 @@ class Inspector:
     def __init__(self, hides_weights: bool) -> None:
         self._hides_weights = hides_weights
         self._statistics = WeakIdKeyDictionary()  # Stages share most of their tensors.
+        self._by_storage = WeakIdKeyDictionary()  # A view has the statistics of its base.
         self._kernels: dict[Hashable, dict[str, Any]] = {}
 
     def describe(self, graph: FlatGraph, name: str, compares: bool) -> dict[str, Any]:
@@ -97,10 +98,18 @@ class Inspector:
             :_MOST_TENSORS
         ]:
             if tensor not in self._statistics:
-                self._statistics[tensor] = statistics(tensor)
+                self._statistics[tensor] = self._shared_statistics(elements_of(tensor))
             if figures := self._statistics[tensor]:
                 found.append(figures | {"index": _torch.pytree.keystr(path)})
         return found
+
+    def _shared_statistics(self, elements: Tensor) -> dict[str, Any] | None:
+        if not is_plain(elements):
+            return statistics(elements)
+        known = self._by_storage.setdefault(elements.untyped_storage(), {})
+        if (key := identity(elements)) not in known:
+            known[key] = statistics(elements)
+        return known[key]
 
 
 def _arguments(vertex: Vertex) -> list[dict[str, Any]]:

@@ -1,15 +1,11 @@
 """A number for each node: its error, time, memory or FLOPs."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from workbench.investigate.cost import Cost
 from workbench.tensors.comparison import has_data, relative_gap
-from workbench.tensors.values import identity, is_plain
+from workbench.tensors.values import identity
 from workbench.views.model.facts import number
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 from workbench.views.model.folding import GroupTree
@@ -22,20 +18,7 @@ def error_of(vertex: Vertex) -> float | None:
         return None
     if identity(new) == identity(old) and has_data(new):
         return 0.0
-    if _are_alike(new, old):  # The usual case, in a tenth of the time of the general one.
-        gap, scale = (new - old).abs_().max().item(), old.abs().max().item()
-        if math.isfinite(gap) and scale:
-            return gap / scale
     return relative_gap(new, old)
-
-
-def _are_alike(new: Any, old: Any) -> bool:
-    return (
-        all(isinstance(t, Tensor) and is_plain(t) and t.dtype == torch.float32 for t in (new, old))
-        and (new.shape, new.device) == (old.shape, old.device)
-        and new.numel() > 0
-        and not new.is_meta
-    )
 
 
 def bytes_of(vertex: Vertex) -> float | None:

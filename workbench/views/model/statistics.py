@@ -5,13 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from workbench.tensors.comparison import computable, gap, has_data, numbers_of
-from workbench.tensors.values import tensors_in
+from workbench.tensors.values import is_plain, tensors_in
 from workbench.views.model.facts import number
 
 _BINS, _MOST_ROWS, _MOST_COLUMNS = 24, 12, 32
+
+
+def elements_of(tensor: Tensor) -> Tensor:
+    """Flat and in the order of memory, where that takes no copy. All views of them then agree."""
+    if not is_plain(tensor):
+        return tensor
+    ordered = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return ordered.view(-1) if ordered.is_contiguous() else tensor
 
 
 def statistics(tensor: Tensor) -> dict[str, Any] | None:
@@ -54,36 +61,34 @@ def error_map(new: Any, old: Any) -> dict[str, Any] | None:
     if not gaps:
         return None
     worst, a, b = max(gaps, key=lambda entry: entry[0].relative)
-    x, y = (computable(numbers_of(tensor)).cpu() for tensor in (a, b))
-    agree = (x == y) | (x.isnan() & y.isnan())
-    difference = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill(agree, 0)
-    # Where a NaN or an infinity is the worst, all of those are drawn darkest and the rest faintly.
-    shares = (
-        difference / worst.largest if 0 < worst.largest < math.inf else difference.isinf() * 1.0
-    )
-    shares = shares.clamp(min=0.1).masked_fill(agree, 0).float()
-    columns = shares.shape[-1] if shares.dim() else 1
+    differences = worst.differences.cpu()
+    columns = differences.shape[-1] if differences.dim() else 1
     return {
         "largest": number(worst.largest),
         "where": list(worst.where),
-        "old": _figure(worst.old, y, 7),
-        "new": _figure(worst.new, x, 7),
+        "old": _figure(worst.old, computable(numbers_of(b)), 7),
+        "new": _figure(worst.new, computable(numbers_of(a)), 7),
         "count": worst.count,
         "total": worst.total,
-        "shape": list(shares.shape),
-        "grid": _pooled(shares.reshape(-1, columns), _MOST_ROWS, _MOST_COLUMNS),
-        "dims": [_extent(~agree, dim) for dim in range(agree.dim())],
+        "shape": list(differences.shape),
+        "grid": _pooled(differences.reshape(-1, columns), worst.largest),
+        "dims": [_extent(differences, dim) for dim in range(differences.dim())],
     }
 
 
-def _pooled(plane: Tensor, rows: int, columns: int) -> list[str]:
+def _pooled(plane: Tensor, largest: float) -> list[str]:
     """A digit for each cell, from 0 where nothing differs to 9 at the worst."""
-    size = min(rows, plane.shape[0]), min(columns, plane.shape[1])
-    pooled = functional.adaptive_max_pool2d(plane[None], size)[0]
-    return ["".join(map(str, row)) for row in torch.ceil(pooled * 9).clamp(0, 9).long().tolist()]
+    for dim, most in enumerate((_MOST_ROWS, _MOST_COLUMNS)):
+        parts = plane.tensor_split(min(most, plane.shape[dim]), dim)
+        plane = torch.stack([part.amax(dim) for part in parts], dim)
+    # Where a NaN or an infinity is the worst, all of those are drawn darkest and the rest faintly.
+    shares = plane / largest if largest < math.inf else plane.isinf() * 1.0
+    digits = (shares * 9).ceil().clamp(1, 9).masked_fill(plane == 0, 0)
+    return ["".join(map(str, row)) for row in digits.long().tolist()]
 
 
-def _extent(differs: Tensor, dim: int) -> list[int]:
+def _extent(differences: Tensor, dim: int) -> list[int]:
     """The first and the last index along a dim at which anything differs, and at how many."""
-    indices = differs.movedim(dim, 0).reshape(differs.shape[dim], -1).any(1).nonzero()
+    others = [other for other in range(differences.dim()) if other != dim]
+    indices = (differences.amax(others) if others else differences).nonzero()
     return [int(indices[0]), int(indices[-1]), len(indices)]
