@@ -1,7 +1,8 @@
 """Bugs that the fuzzer found in other projects' passes, each shown again without the workbench.
 
 python -m benchmarks.upstream_bugs
-A model runs eagerly and after the one pass, or for Inductor under a whole `torch.compile`.
+A model runs eagerly and after the one pass, or for Inductor under a whole `torch.compile`. The same
+lowering without the pass must agree with eager.
 """
 
 import copy
@@ -20,7 +21,7 @@ from torch.nn import functional as F
 from tests.integrations import tensorrt
 
 aten, R = torch.ops.aten, torch.randn
-Lower = Callable[[nn.Module, tuple[Any, ...]], Callable[..., Any]]
+Lower = Callable[[nn.Module, tuple[Any, ...], bool], Callable[..., Any]]  # With the pass, or not.
 
 
 class Model(nn.Module):
@@ -45,40 +46,46 @@ def executorch(path: str, is_dynamic: bool = False) -> tuple[str, Lower]:
     module, _, name = path.rpartition(".")
     kind = getattr(importlib.import_module(f"executorch.backends.{module}"), name)
 
-    def lower(model: nn.Module, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def lower(model: nn.Module, args: tuple[Any, ...], applies: bool) -> Callable[..., Any]:
         program = _edge(model, args, is_dynamic)
+        if not applies:
+            return program.module()
         takes_program = any("program" in each for each in inspect.signature(kind).parameters)
         return _transform(program, kind(program) if takes_program else kind()).module()
 
     return name, lower
 
 
-def xnnpack_runtime(model: nn.Module, args: tuple[Any, ...]) -> Callable[..., Any]:
+def xnnpack_runtime(model: nn.Module, args: tuple[Any, ...], applies: bool) -> Callable[..., Any]:
     """A fused activation lives in metadata, which only the real runtime acts on."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.runtime import Runtime
 
     program = torch.export.export(model, args)
-    lowered = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    lowered = exir.to_edge_transform_and_lower(
+        program, partitioner=[XnnpackPartitioner()] * applies
+    )
     loaded = Runtime.get().load_program(lowered.to_executorch().buffer)
     return lambda *given: loaded.load_method("forward").execute(given)[0].clone()
 
 
 def torch_tensorrt(name: str) -> tuple[str, Lower]:
-    def lower(model: nn.Module, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def lower(model: nn.Module, args: tuple[Any, ...], applies: bool) -> Callable[..., Any]:
         program = torch.export.export(model, args)
-        is_early = name == "replace_fused_rms_norm"  # It runs before the decompositions.
-        gm = (program if is_early else program.run_decompositions({})).module(check_guards=False)
+        gm = program.run_decompositions({}).module(check_guards=False)
         with tensorrt.lowering_package() as lowering:
             passes = importlib.import_module(f"{lowering.__name__}.passes._aten_lowering_pass")
-            return getattr(passes, name)(gm, tensorrt.Settings())
+            return getattr(passes, name)(gm, tensorrt.Settings()) if applies else gm
 
     return name, lower
 
 
 def inductor(name: str) -> tuple[str, Lower]:
-    torch.compiler.reset()
-    return name, lambda model, args: torch.compile(model)
+    def lower(model: nn.Module, args: tuple[Any, ...], applies: bool) -> Callable[..., Any]:
+        torch.compiler.reset()
+        return torch.compile(model, backend="inductor" if applies else "aot_eager")
+
+    return name, lower
 
 
 def _less_max(x: torch.Tensor) -> torch.Tensor:
@@ -104,8 +111,6 @@ def bugs() -> Iterator[tuple[tuple[str, Lower], str, Callable[..., Any], tuple[A
     yield executorch(pairs, True), "dynamic", lambda m, x: x.t().t().sin(), (R(3, 2),)
     clones = executorch("transforms.remove_clone_ops.RemoveCloneOpsTransform")
     yield clones, "write", lambda m, x: (x.clone(), x.mul_(2))[0], (R(2),)
-    to_2d = executorch("transforms.convert_conv1d_to_conv2d_pass.ConvertConv1dToConv2dPass")
-    yield to_2d, "written weight", _convolves_and_updates, (R(1, 2, 3),)
     unsqueeze = executorch("xnnpack._passes.conv1d_unsqueeze_pass.Conv1dUnsqueezePass")
     yield unsqueeze, "shared", lambda m, x: F.conv1d(F.conv1d(x, m.w), m.w), (R(1, 2, 4),)
     fuse = "FuseActivationPass", xnnpack_runtime
@@ -115,7 +120,7 @@ def bugs() -> Iterator[tuple[tuple[str, Lower], str, Callable[..., Any], tuple[A
     yield norm, "rstd", lambda m, x: aten._fused_rms_norm(x, [2], m.b, 1e-5)[1], (R(2, 2),)
     clones = torch_tensorrt("remove_input_alias_fixing_clones")
     yield clones, "view", lambda m, x: x.clone().view(-1), (R(2).expand(2, 2),)
-    counter = lambda m, x: (m.b.add_(1), x + 1)[1]  # noqa: E731
+    counter = lambda m, x: m.b.add_(1) + x  # noqa: E731
     yield torch_tensorrt("constant_fold"), "buffer", counter, (R(2),)
     unread = torch_tensorrt("remove_num_users_is_0_nodes")
     yield unread, "input", lambda m, x, y: (y.add_(1), x + 1)[1], square
@@ -129,15 +134,9 @@ def bugs() -> Iterator[tuple[tuple[str, Lower], str, Callable[..., Any], tuple[A
     yield inductor("constant_fold_uniform_value"), "alias", lambda m, x: x * 1.0, (R(2),)
 
 
-def _convolves_and_updates(model: Model, x: torch.Tensor) -> torch.Tensor:
-    y = F.conv1d(x, model.w)
-    with torch.no_grad():
-        model.w.mul_(2)
-    return y
-
-
 def _seen(function: Callable[..., Any], model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
     args = copy.deepcopy(args)
+    function(*copy.deepcopy(args))  # State that goes wrong shows on the second call.
     output = function(*args)
     holder = function if isinstance(function, torch.fx.GraphModule) else model
     is_alias = any(output.data_ptr() == each.data_ptr() for each in args)
@@ -149,23 +148,29 @@ def _seen(function: Callable[..., Any], model: nn.Module, args: tuple[Any, ...])
     }
 
 
+def _difference(lower: Lower, function: Any, args: tuple[Any, ...], applies: bool) -> str:
+    model = Model(function).requires_grad_(False)
+    eager = copy.deepcopy(model)
+    expected = _seen(eager, eager, args)
+    try:
+        found = _seen(lower(model, copy.deepcopy(args), applies), model, args)
+        torch.testing.assert_close(found, expected)
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return ""
+
+
 def main() -> int:
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
-    counts = [0, 0]
+    shown = []
     for (name, lower), what, function, args in bugs():
-        model, outcome = Model(function).requires_grad_(False), ""
-        eager = copy.deepcopy(model)
-        expected = _seen(eager, eager, args)
-        try:
-            found = _seen(lower(model, copy.deepcopy(args)), model, args)
-            torch.testing.assert_close(found, expected)
-        except Exception as error:
-            outcome = f"{type(error).__name__}: {' '.join(str(error).split())}"
-        counts[bool(outcome)] += 1
-        print(f"{name:36}{what:18}{outcome[:150] or 'NOT SHOWN'}", flush=True)
-    print(f"{counts[True]} of {sum(counts)} shown")
-    return int(counts[False] > 0)
+        without, with_pass = (_difference(lower, function, args, each) for each in (False, True))
+        shown.append(bool(with_pass and not without))
+        outcome = f"ALSO WITHOUT THE PASS: {without}" if without else with_pass or "NOT SHOWN"
+        print(f"{name:36}{what:18}{outcome[:150]}", flush=True)
+    print(f"{sum(shown)} of {len(shown)} shown")
+    return int(not all(shown))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_nested_managers_are_split_and_run_on_the_exports_inputs():
         module = torch.export.export(model, args).module()
         PassManager([idle, PassManager([WrongTanh(), idle])])(module)
     (lowering,) = recording
-    assert [stage.name for stage in lowering] == ["trace", "idle", "WrongTanh", "idle#2"]
+    assert [stage.name for stage in lowering] == ["trace", "module", "idle", "WrongTanh", "idle#2"]
     assert (recording.verdict.stage, recording.verdict.node) == ("WrongTanh", "tanh")
     assert torch.equal(lowering[0].value("output")[0], model(*args))
 

@@ -181,8 +181,8 @@ def after_a_find(monkeypatch, disturb):
 
 
 def test_an_interrupt_keeps_what_was_found(monkeypatch):
-    after_a_find(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
-    result = wb.fuzz(drops_alpha, seconds=600)
+    after_a_find(monkeypatch, lambda: signal.default_int_handler(signal.SIGINT, None))
+    result = wb.fuzz(drops_alpha, trials=600)
     assert (result.interrupted, result.counterexamples[0].finding.kind) == (True, "values")
 
 

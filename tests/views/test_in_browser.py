@@ -214,7 +214,7 @@ def test_the_diff_in_each_form(notebook):
     expect(workbench.locator(".source")).to_contain_text("aten.mm.default")
     press(workbench, "Pass source")
     expect(workbench.locator(".source pre")).to_have_text(
-        [re.compile("^def split_addmm"), re.compile("^def remove_clones")]
+        [re.compile(r"^\d+def split_addmm"), re.compile(r"^\d+def remove_clones")]
     )
     expect(workbench.locator(".totals")).to_contain_text("2 passes: +8 −2")
     workbench.get_by_label("From stage").select_option(label="split_addmm")

@@ -39,6 +39,8 @@ def test_the_diagnostic(lowering):
         "  dims 2 and 3 cannot merge: that needs stride[2] == 8, and it is 48",
         "  before this pass, `clone` made the tensor contiguous; the pass removed it",
     ]
+    assert lines.pop(4).startswith("  edited at clone_bug.py:")
+    assert lines.pop(4) == "    node.replace_all_uses_with(node.args[0])"
     assert lines[4].startswith("  at transformer.py:")
     assert lines[4].endswith(", in layers.0.attention")
     assert ".contiguous().view(" in lines[5]

@@ -31,7 +31,7 @@ def remove_clones(gm: GraphModule) -> None:
 
 
 def remove_contiguous_clones(gm: GraphModule) -> None:
-    """Remove only clones that leave the strides as they are, such as a dropout's in eval mode.
+    """Remove only clones that leave the strides as they are.
 
     Enough for a graph that writes to nothing and returns no clone.
     """

@@ -26,18 +26,18 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """One encoder layer."""
 
-    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+    def __init__(self, width: int, heads: int, copies_input: bool = False) -> None:
         super().__init__()
         self.attention = Attention(width, heads)
         self.feed_forward = nn.Sequential(
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        if dropout:
-            self.feed_forward.append(nn.Dropout(dropout))
+        self.copies_input = copies_input
         self.norm_1, self.norm_2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm_1(x + self.attention(x))
+        residual = x.clone() if self.copies_input else x
+        x = self.norm_1(residual + self.attention(x))
         return self.norm_2(x + self.feed_forward(x))
 
 
@@ -50,20 +50,25 @@ class TinyTransformer(nn.Module):
         width: int = 32,
         heads: int = 4,
         words: int = 100,
-        dropout: float = 0.0,
+        copies_input: bool = False,
     ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
-        self.layers = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
+        self.layers = nn.Sequential(*(Block(width, heads, copies_input) for _ in range(layers)))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.layers(self.embedding(tokens))
 
 
 def tiny_transformer(
-    layers: int = 12, dropout: float = 0.0
+    layers: int = 12, copies_input: bool = False
 ) -> tuple[TinyTransformer, tuple[Tensor]]:
-    """A model and its inputs, the same on every call."""
+    """A model and its inputs, the same on every call.
+
+    With `copies_input`, each layer makes a needless copy of its input, for a pass to remove.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return TinyTransformer(layers, dropout=dropout).eval(), (torch.randint(0, 100, (1, 6)),)
+        return TinyTransformer(layers, copies_input=copies_input).eval(), (
+            torch.randint(0, 100, (1, 6)),
+        )
