@@ -79,10 +79,10 @@ def bert(device: str, rounds: int) -> Iterator[Row]:
 
 
 def follow_up(device: str, rounds: int) -> Iterator[Row]:
-    program = exported(*workload.bert(), device)
+    model, args = workload.bert()
     passes = workload.with_fault(workload.approximate_gelu)
-    for _ in range(rounds):
-        peer, lowering = timed(partial(wb.debug, program, None, passes, device=device))
+    for _ in range(min(rounds, 3)):
+        peer, lowering = timed(partial(wb.debug, model, args, passes, device=device))
         _laid_out.cache_clear()
         with tempfile.TemporaryDirectory() as folder:
             took = timed(partial(lowering.to_html, Path(folder, "report.html")))[0]

@@ -227,17 +227,17 @@ def test_the_diff_in_each_form(notebook):
 
 def test_the_guilty_line_the_replay_and_why_not(notebook):
     workbench = show(notebook, "one_case_too_many")
-    edit = "node.target, node.args = aten.add.Tensor"
+    edit = "node.kwargs = {}"
     expect(workbench.locator(".guilty-line")).to_contain_text(edit)
     workbench.locator(".guilty-line").get_by_role("button").click()
     expect(settled(workbench).locator("[data-mark=guilty]")).to_contain_text(edit)
 
     press(workbench, "Replay")
     expect(workbench.locator(".player")).to_contain_text("rewrite 1 of 2")
-    expect(workbench.locator("[data-mark=edit]")).to_contain_text(edit)
+    expect(workbench.locator("[data-mark=edit]").last).to_contain_text(edit)
     press(workbench, "Next rewrite")
     expect(workbench.locator(".player")).to_contain_text("rewrite 2 of 2")
-    expect(workbench.locator(".box[data-change=changed]")).to_have_attribute("data-id", "sub_2")
+    expect(box(workbench, "sub_2")).to_have_attribute("data-change", "changed")
     press(workbench, "Play")
     expect(workbench.locator(".player")).to_contain_text("rewrite 1 of 2")
     expect(workbench.locator(".player")).to_contain_text("rewrite 2 of 2")

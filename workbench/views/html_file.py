@@ -71,12 +71,15 @@ def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any
     """One run of the stages. `places` numbers the answers, so that equal ones are stored once."""
     queries = Queries(snapshot, shareable=True)
     index: dict[str, int] = {}
+    idle = {i for i in range(2, len(snapshot.stages)) if _repeats_the_last(snapshot, i)}
     with working_conditions():
         for kind, parameters in _all_queries(queries):
             if (key := _key(kind, parameters)) in index:
                 continue
-            if kind == "node" and _repeats_the_last(snapshot, stage := parameters["stage"]):
-                index[key] = index[_key(kind, parameters | {"stage": stage - 1})]
+            repeats = kind != "source" and parameters["stage"] in idle
+            last = _key(kind, parameters | {"stage": parameters["stage"] - 1}) if repeats else None
+            if last in index:
+                index[key] = index[last]
             else:
                 answer = _json(queries.ask(kind, parameters))
                 index[key] = places.setdefault(answer, len(places))
@@ -85,8 +88,9 @@ def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any
 
 def _repeats_the_last(snapshot: LoweringSnapshot, stage: int) -> bool:
     """Whether this pass and the one before both left the graph and its run as they were."""
-    earliest, *later = snapshot.stages[max(stage - 2, 0) : stage + 1]
-    return stage > 1 and all(not each.changed and each.run is earliest.run for each in later)
+    earliest, *later = snapshot.stages[stage - 2 : stage + 1]
+    has_finding = any(finding.stage_index in (stage - 1, stage) for finding in snapshot.findings)
+    return not has_finding and all(not s.changed and s.run is earliest.run for s in later)
 
 
 def _json(value: Any) -> str:

@@ -20,6 +20,7 @@ from workbench.execution.scenario import Scenario
 from workbench.graph import codegen
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.program import Program
+from workbench.graph.sharing import share_unchanged
 from workbench.graph.snapshot import Loan, snapshot
 from workbench.recording.edit_log import edits_logged
 from workbench.recording.passes.binding import referents
@@ -128,6 +129,8 @@ class PassCaller:
         evidence = watcher.finish(module_of(result), pass_.name)
         remove_stamps(module_of(result))
         made, problem = _snapshot(result, program, loan, is_renamed=given is not held)
+        if made is not program:
+            share_unchanged(made, program)
         is_users_own = result is not held and any(result is item for item in known)
         if problem is None and not is_users_own:
             self._keep(result, made, working, loan)
