@@ -2,23 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from workbench import _torch
 from workbench.checks.explain.explanation import Explanation, listed
+from workbench.checks.explain.lost_options import lost_options
 from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import undeclared_write
 from workbench.graph.changes import ABSENT, Change, Field, pattern_of, show_argument, show_call
-from workbench.graph.program import named_arguments, op_name
+from workbench.graph.program import op_name
 from workbench.tensors.comparison import equal, gap
 from workbench.tensors.values import (
     facts_of,
-    identity,
     is_plain,
-    leaves,
     show_aspect,
     show_value,
     storage_id,
@@ -68,15 +65,10 @@ def _replacement(pair: Pair, change: Change, rewrite: list[Change]) -> Explanati
         return why
     old_key = [change.origin or "", *_with_other_numbers(old_nodes, new_nodes)]
     why.lines = ["the pass rewrote", *_code("-", old_nodes, old_key), *_code("+", new_nodes, key)]
-    kept = {identity(leaf) for node in new_nodes for leaf in leaves((node.args, node.kwargs))}
-    for old in old_nodes:
-        for name, value in _options(old).items():
-            if not kept.issuperset(map(identity, leaves(value))):
-                option = f"{name}={show_argument(value)}"
-                why.lines.append(
-                    f"`{old.name}` had {option}, which appears in none of the new nodes"
-                )
-                why.help = f"carry {option} over, or leave nodes that set `{name}` alone"
+    for old, name, value in lost_options(pair, change.node, old_nodes, new_nodes):
+        option = f"{name}={show_argument(value)}"
+        why.lines.append(f"`{old.name}` had {option}, which appears in none of the new nodes")
+        why.help = f"carry {option} over, or leave nodes that set `{name}` alone"
     return why
 
 
@@ -101,18 +93,6 @@ def _code(sign: str, nodes: list[Node], key: Sequence[str] = ()) -> list[str]:
         texts = list(map(show_call, group))
         lines += texts if is_shown else [f"… {len(texts)} more"]
     return [f"  {sign} {line}" for line in lines]
-
-
-def _options(node: Node) -> dict[str, Any]:
-    """Optional literal arguments that a node sets to something other than the default."""
-    schema, given = _torch.schema_of(node.target), named_arguments(node)
-    return {
-        argument.name: given[argument.name]
-        for argument in (schema.arguments if schema else ())
-        if argument.has_default_value()
-        and isinstance(given.get(argument.name), (int, float, str))
-        and given[argument.name] != argument.default_value
-    }
 
 
 def _rewired_line(name: str, item: Field) -> str:
