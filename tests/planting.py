@@ -377,7 +377,7 @@ class Trial:
         lowering = self._debug(lambda gm: plant(gm, self.seed, []))
         errors = [finding for finding in lowering.findings if finding.severity == "error"]
         if not errors:
-            return "missed", lowering
+            return "missed" if lowering.to_dict()["outcome"] == "ok" else "incomplete", lowering
         if any(finding.stage != "under_test" for finding in errors):
             return "wrong pass", lowering
         node = _node_with_value_of(planted[0], faulty, lowering[1].graph_module, args)

@@ -40,6 +40,19 @@ def test_faults_are_located_exactly(first):
     assert placed == "exact", lowering
 
 
+@pytest.mark.parametrize("seed", [65, 122, 265, 280, 354, 357, 459, 503])
+def test_a_retrace_that_hides_the_faults_neighbours_too(seed):
+    placed, lowering = Trial(seed).with_fault()
+    assert placed == "exact", lowering
+
+
+@pytest.mark.parametrize("seed", [187, 634])
+def test_a_fault_that_folded_weights_blur_is_not_green(seed):
+    placed, lowering = Trial(seed).with_fault()
+    assert placed == "incomplete", lowering
+    assert [gap["kind"] for gap in lowering.to_dict()["stages"][1]["unchecked"]] == ["blurred"]
+
+
 def change_form(gm, seed):
     """Gives one node another dtype, shape or layout, which may crash far downstream."""
     rng = random.Random(seed)

@@ -23,7 +23,7 @@ from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import show_aspect
 
-_MOST_REPLAYS = 32
+_MOST_REPLAYS, _MOST_BLURRED = 32, 3
 
 
 @dataclass
@@ -76,8 +76,22 @@ class _FaultSearch:
             findings = self._faint_findings(replay)
             if any(finding.severity == "warning" for finding in findings):
                 self._unchecked.append(ROUNDING_FLIPS)
+            elif not findings:
+                self._unchecked += self._not_made_good(replay)
         gaps = [*self._gaps, *(replay.unchecked if replay else ())]
         return Report(findings, [*self._unchecked, *dict.fromkeys(gaps)])
+
+    def _not_made_good(self, replay: Replay) -> list[Reason]:
+        """If later nodes make up for a changed formula, its old value would break them."""
+        for name in list(dict.fromkeys(replay.blurred))[:_MOST_BLURRED]:
+            trial = Replay(self._pair, name.__eq__)
+            if trial.pinned and not any(map(trial.still_shows, self._symptoms)):
+                text = (
+                    f"`{name}` computes another formula, which nothing makes up for, and the "
+                    "rounding of new constants hides whether it matters; check it in float32"
+                )
+                return [Reason("blurred", text)]
+        return []
 
     def _is_pinned(self, name: str) -> bool:
         follows_redraw = self._redrawn and self._pair.after_run.steps[name].drew_from is not None

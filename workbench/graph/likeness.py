@@ -1,18 +1,23 @@
 """Pairing the nodes of two runs by what they computed."""
 
 import functools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from workbench.graph.changes import Side
+from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.tensors.comparison import numbers_of
 from workbench.tensors.values import is_plain, tensors_in
 
 _SAMPLES = 48
 _NEAREST = 16  # Candidates for each node. Copies and no-op views make several equally good.
+_CLOSE = 0.01  # Nearer than this, values alone are proof.
+_TIED = 1e-4  # Nearer than this, the operator counts for more than the distance.
 _MASK = 1e4  # Larger magnitudes are left out, or all that holds one mask would look alike.
 
 
@@ -44,17 +49,18 @@ def _stacked(samples: dict[str, Tensor]) -> Tensor:
 
 
 def alike(
-    before: Run,
+    before: Side,
     olds: Iterable[str],
-    after: Run,
+    after: Side,
     news: Iterable[str],
     limit: float,
-    same_op: Callable[[str, str], bool],
+    same: Mapping[str, str],
 ) -> dict[str, str]:
     """For new nodes, an old one each whose numbers are within `limit` of their own spread."""
-    old_groups = _samples(before, olds)
-    candidates = []
-    for kind, group in _samples(after, news if old_groups else ()).items():
+    assert before.run is not None and after.run is not None
+    old_groups, candidates = _samples(before.run, olds), []
+    ranking = _Ranking(before.program, after.program, same)
+    for kind, group in _samples(after.run, news if old_groups else ()).items():
         if kind not in old_groups:
             continue
         old_names, old_rows = list(old_groups[kind]), _stacked(old_groups[kind])
@@ -63,15 +69,49 @@ def alike(
         nearest, columns = (part[:, :_NEAREST].tolist() for part in distances.sort(stable=True))
         for row, new in enumerate(group):
             for apart, column in zip(nearest[row], columns[row], strict=True):
-                if apart <= limit:
-                    old = old_names[column]
-                    # Of a rewrite's steps with one value, the last has the old node's users.
-                    rank = (0, row, column) if same_op(new, old) else (1, -row, -column)
-                    candidates.append((apart, rank, new, old))
+                old = old_names[column]
+                if apart <= limit and (apart <= _CLOSE or ranking.reads_no_more(new, old)):
+                    candidates.append((ranking.rank(new, old, apart), new, old))
     found: dict[str, str] = {}
     taken = set()
-    for *_, new, old in sorted(candidates):
+    for _, new, old in sorted(candidates):
         if new not in found and old not in taken:
             found[new] = old
             taken.add(old)
+    return found
+
+
+class _Ranking:
+    """What the two graphs say of a pair of nodes whose values are alike."""
+
+    def __init__(self, before: Program, after: Program, same: Mapping[str, str]) -> None:
+        self._before, self._after, self._same = before, after, same
+
+    def rank(self, new: str, old: str, apart: float) -> tuple[float, ...]:
+        """Of a rewrite's steps with one value, the last that has as many readers is its result."""
+        a, b = self._after.nodes[new], self._before.nodes[old]
+        row, column = self._after.order[new], self._before.order[old]
+        if (a.op, a.target) == (b.op, b.target):
+            return max(apart / 2, _TIED), 0, apart, row, column
+        return max(apart, _TIED), 1, apart, abs(len(a.users) - len(b.users)), -row, -column
+
+    def reads_no_more(self, new: str, old: str) -> bool:
+        """A residual stream looks alike from layer to layer, but each layer has other weights."""
+        news, olds = self._sources
+        return not news[new] & ~olds[old]
+
+    @functools.cached_property
+    def _sources(self) -> tuple[dict[str, int], dict[str, int]]:
+        """For each node, as bits, the inputs and weights of the old graph that it depends on."""
+        known = (*self._before.placeholders, *self._before.attributes)
+        bits = {name: 1 << index for index, name in enumerate(known)}
+        own = {new: bits[old] for new, old in self._same.items() if old in bits}
+        return _spread(self._after, own), _spread(self._before, bits)
+
+
+def _spread(program: Program, bits: Mapping[str, int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, call in program.calls.items():
+        given = (found.get(source, 0) for source in call.inputs)
+        found[name] = functools.reduce(operator.or_, given, bits.get(name, 0))
     return found

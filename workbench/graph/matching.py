@@ -91,6 +91,7 @@ class _Matcher:
         self._match_interface()
         self._match_replacements()
         self._match_stamps()
+        self._match_parts()
         open_ = [n for n in self.after.nodes if n == self.after.output or not self._is_settled(n)]
         calls = [name for name, node in self.after.nodes.items() if node.op in CALLS]
         is_retraced = self._kept.keys().isdisjoint(calls)
@@ -114,7 +115,7 @@ class _Matcher:
 
     def _completed(self, by_value: Mapping[str, str]) -> Lineage:
         known = {new: olds[0] for new, olds in self.stands_for.items() if olds} | self.same
-        match_by_structure(self.before, self.after, known, self.origins, by_value, self.pair)
+        match_by_structure(self.before, self.after, known, self.origins, self.pair)
         self._match_by_users()
         self._match_insertions()
         if by_value:
@@ -164,6 +165,17 @@ class _Matcher:
             last = calls[-1]
             if not (alike and self.after.nodes[last].target is operator.getitem):
                 self._stand_in(last, old)
+
+    def _match_parts(self) -> None:
+        """A retrace makes every `getitem` anew, with the stamp of the call that it unpacks."""
+        for name, node in self.after.nodes.items():
+            call = self.after.calls[name]
+            if node.target is operator.getitem and call.inputs and not self._values_of(name):
+                whole = self.same.get(call.inputs[0])
+                is_kept = whole and self._same_op(call.inputs[0], whole)
+                for old in self.before.nodes[whole].users if whole and is_kept else ():
+                    if self._same_op(name, old.name) and old.args[1:] == node.args[1:]:
+                        self.pair(name, old.name)
 
     def _argument_pairs(self, name: str) -> list[tuple[str, str]]:
         """Each input of a node beside the input that its counterpart had in that place."""
@@ -278,14 +290,13 @@ def match_by_values(lineage: Lineage, before: Side, after: Side) -> Lineage:
     claimed = {old for olds in sure.values() for old in olds}
     news = _calls_besides(after.program, sure)
     olds = _calls_besides(before.program, claimed) if news else []
-    matcher = _Matcher(before.program, after.program, Evidence(), "")
-    found = alike(before.run, olds, after.run, news, _ALIKE * bool(guessed), matcher._same_op)
+    found = alike(before, olds, after, news, _ALIKE * bool(guessed), lineage.same)
     if guessed:
         # A retrace also hides that a node took over another's users, as in conv-bn folding.
         taken = set(found.values())
         olds, news = [old for old in olds if old not in taken], _calls_besides(after.program, news)
-        found |= alike(before.run, olds, after.run, news, _ALIKE, matcher._same_op)
-        lineage = matcher.rematched(lineage, found)
+        found |= alike(before, olds, after, news, _ALIKE, lineage.same)
+        lineage = _Matcher(before.program, after.program, Evidence(), "").rematched(lineage, found)
     found = {
         new: old
         for new, old in found.items()

@@ -1,7 +1,7 @@
 """Matching nodes by their operator and their place in the graph, when a pass leaves no trace."""
 
 import heapq
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 
 from workbench.graph.program import CALLS, Program
 from workbench.tensors.values import aspect
@@ -14,20 +14,17 @@ def match_by_structure(
     after: Program,
     known: dict[str, str],
     settled: Collection[str],
-    by_value: Mapping[str, str],
     pair: Callable[[str, str], None],
 ) -> None:
     """Pair calls of one operator that hang from the same `known` nodes, and add them to those.
 
-    `settled` nodes stay as they are. The steps of a rewrite whose result is known `by_value` are
-    paired only if they read just what the old node read.
+    `settled` nodes stay as they are.
     """
     taken = set(known.values())
     free = {_operator(before, name) for name in before.nodes if name not in taken}
     if not any(_operator(after, name) in free for name in after.nodes if name not in known):
         return
     constant = constant_nodes(before)
-    inner, spent = leading_only_to(after, by_value), leading_only_to(before, by_value.values())
     anchors: dict[str, frozenset[str]] = {}
 
     def find(name: str) -> str | None:
@@ -41,7 +38,7 @@ def match_by_structure(
         ]
         latest = max((before.order[a] for a in anchors[name] if a not in constant), default=-1)
         for is_rewired, is_edited, _, old in sorted(ranked):
-            is_elsewhere = name in inner or old in spent or before.order[old] < latest
+            is_elsewhere = before.order[old] < latest
             is_doubtful = is_edited or is_elsewhere if is_rewired else is_edited and not inputs
             if not is_doubtful and fits(before, old, after, name):
                 return old

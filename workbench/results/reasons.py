@@ -14,6 +14,7 @@ ReasonKind = Literal[
     "random",  # Other random numbers, so no comparison by element.
     "varies",  # Results change from one seeded run to the next.
     "rounding_flips",
+    "blurred",  # Rounded constants hide whether a changed formula matters.
     "no_float64",
     "no_snr",
     "fake_kernel",

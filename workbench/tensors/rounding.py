@@ -95,7 +95,10 @@ class Ruler:
     def between(self, a: Any, b: Any) -> Tensor:
         """Elements that are not finite in both are left to `nonfinite_mismatch`."""
         x, y = (computable(numbers_of(value)).to(self.magnitude.device) for value in (a, b))
-        return (x - y).abs_().nan_to_num_(0, 0, 0).to(self.magnitude.dtype)
+        apart = (x - y).abs_()
+        if not apart.sum().isfinite():  # The gap between two finite masks may overflow.
+            apart = apart.nan_to_num_(0).where(x.isfinite() & y.isfinite(), 0)
+        return apart.to(self.magnitude.dtype)
 
 
 def _end_of_smallest(ordered: Tensor) -> int:

@@ -72,6 +72,8 @@ class Replay:
         self._age: dict[str, int] = {}  # How many nodes ago a difference began.
         # The least distance on the way to a node at which float64 showed another formula.
         self._refused: dict[str, float] = {}
+        self._formula: dict[str, str] = {}  # The node behind each that has another formula.
+        self.blurred: list[str] = []  # Such nodes, whose difference rounded constants then hid.
         runs = pair.before_run, pair.after_run
         self.run: Run = pair.runner.run(pair.after, runs[0], pair.lineage, self._step, also=runs[1])
 
@@ -84,6 +86,8 @@ class Replay:
         self._age[name] = max((self._age[s] + 1 for s in sources if s in self._tainted), default=0)
         if not self._faint.isdisjoint(sources):
             self._faint.add(name)
+        if behind := [self._formula[source] for source in sources if source in self._formula]:
+            self._formula[name] = behind[0]
         if refused := [self._refused[source] for source in sources if source in self._refused]:
             self._refused[name] = min(refused)
         olds = pair.counterparts(name) if step.has_value else []
@@ -181,6 +185,9 @@ class Replay:
         if judgement.changes_formula and judgement.is_strict:
             is_faint = _is_close(*values) or _distance(*values)[0] < _FAINT
             self._faint.update([name] * is_faint)
+            self._formula.setdefault(name, name)
+        elif judgement.is_rounding and not judgement.is_strict and name in self._formula:
+            self.blurred.append(self._formula[name])
         return judgement.is_rounding
 
     def _agree(self, name: str, old: str) -> None:
@@ -188,6 +195,7 @@ class Replay:
         self._matched_old.add(old)
         self._faint.discard(name)
         self._refused.pop(name, None)
+        self._formula.pop(name, None)
 
     def _pin(self, name: str) -> None:
         pair, step = self._pair, self._execution.steps[name]
