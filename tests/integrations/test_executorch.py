@@ -6,7 +6,11 @@ import pytest
 import torch
 from executorch.backends.transforms.addmm_mm_to_linear import AddmmToLinearTransform
 from executorch.backends.transforms.replace_scalar_with_tensor import ReplaceScalarWithTensorArgPass
-from executorch.backends.xnnpack._passes import FuseBatchNormPass, XNNPACKPassManager
+from executorch.backends.xnnpack._passes import (
+    FuseActivationPass,
+    FuseBatchNormPass,
+    XNNPACKPassManager,
+)
 from executorch.exir import to_edge
 from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import (
@@ -69,6 +73,13 @@ def test_a_second_fused_activation_overwrites_the_first():
     assert finding.op == str(edge.linear.default)
     assert "6 became" in finding.cause
     assert "edge.aten.hardtanh.default(aten_linear_default, 0.0, 6.0)" in finding.cause
+
+
+def test_a_fused_activation_keeps_integers_whole():
+    x = torch.arange(-3, 3)
+    program = edge_program(lambda x: (x + x).relu(), x)
+    lowering = wb.debug(program, (x,), [FuseActivationPass])
+    assert (lowering.findings, lowering[-1].diff.removed) == ([], ["aten_relu_default"])
 
 
 def test_addmm_to_linear_drops_alpha_and_beta():

@@ -13,7 +13,11 @@ _OWN_GENERATOR = "it draws from Inductor's own generator, unless fallback_random
 
 def fused_activation(bounds: Any, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """XNNPACK clamps the result to the bounds that `FuseActivationPass` leaves in `meta`."""
-    return op(*args, **kwargs).clamp(float(bounds.output_min), float(bounds.output_max))
+    result, limits = op(*args, **kwargs), [float(bounds.output_min), float(bounds.output_max)]
+    if not result.is_floating_point():  # A real bound would make it real.
+        whole = torch.iinfo(result.dtype)
+        limits = [int(min(max(limit, whole.min), whole.max)) for limit in limits]
+    return result.clamp(*limits)
 
 
 def _unpacked_linear(x: Tensor, _packed: Tensor, weight: Tensor, bias: Any, _rows: int) -> Tensor:

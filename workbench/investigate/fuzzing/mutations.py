@@ -24,6 +24,7 @@ from workbench.investigate.fuzzing.inputs import EXTREME, LAYOUTS, ORDINARY, Inp
 
 MOST_CALLS, _LONGEST_LIST = 12, 16
 _TRIES, _TRIES_OF_A_CALL, _REPAIRS = 12, 40, 6
+_NEAREST = 16
 _SIZED = ("size", "shape", "sizes", "normalized_shape")
 
 
@@ -102,7 +103,9 @@ class Mutator:
 
     def _operator(self, interest: float = 0.75) -> str:
         if self._clues.operators and self._rng.random() < interest:
-            return self._pick(self._clues.operators)
+            named = self._clues.operators  # The pass's own come first, and its helpers' after.
+            is_few = len(named) <= _NEAREST or self._rng.random() < 0.5
+            return self._pick(named[:_NEAREST] if is_few else named)
         return self._pick(operators.READERS if self._rng.random() < 0.6 else operators.core())
 
     def _drawer(self, case: Case, values: Values, before: int | None = None) -> Drawer:
@@ -187,6 +190,13 @@ class Mutator:
         given = {first: drawer.input(shape)} if first and self._rng.random() < 0.7 else {}
         new = self._add(drawer, op, given, suits=lambda result: result.shape == wanted.shape)
         return case.put(drawer.nodes | {key: _rewired(case.calls[key], ref, new)}, key)
+
+    def chain_anew(self, case: Case, values: Values) -> Case:
+        """A call's operator after a new producer, for pairs whose shapes seldom fit by chance."""
+        drawer = self._drawer(Case({}), {})
+        made = self._add(drawer, self._operator(1), {})
+        self._read(drawer, self._pick(list(case.calls.values())).op, made)
+        return Case(drawer.nodes)
 
     def drop_call(self, case: Case, values: Values) -> Case:
         return without_call(case, self._pick(list(case.calls)), values)
@@ -364,6 +374,7 @@ _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.flatten_result: 6,
     Mutator.insert_call: 10,
     Mutator.add_producer: 10,
+    Mutator.chain_anew: 3,
     Mutator.drop_call: 4,
     Mutator.read_another: 4,
     Mutator.duplicate_call: 5,
