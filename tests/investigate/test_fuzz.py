@@ -70,7 +70,7 @@ def test_a_forgotten_argument_is_found_and_reduced():
 def test_the_guilty_pass_of_a_known_case_is_enough(name):
     case = importlib.import_module(f"tests.cases.{name}")
     [guilty] = (each for each in case.PASSES if each.__name__ == case.EXPECT["guilty"])
-    kinds = [repro.finding.kind for repro in wb.fuzz(guilty, trials=80).counterexamples]
+    kinds = [repro.finding.kind for repro in wb.fuzz(guilty, trials=150).counterexamples]
     assert case.EXPECT["kind"] in kinds
 
 
@@ -151,7 +151,7 @@ def test_wrong_results_come_before_passes_that_raise():
             node.args[1].meta["val"]
             node.kwargs = {}
 
-    kinds = [repro.finding.kind for repro in wb.fuzz(both, trials=80).counterexamples]
+    kinds = [repro.finding.kind for repro in wb.fuzz(both, trials=200).counterexamples]
     assert (kinds[0], kinds[-1], kinds.count("pass_raised")) == ("values", "pass_raised", 1)
 
 

@@ -86,6 +86,16 @@ class TestBatchNorm:
         parts = {"conv": nn.Conv1d(4, 4, 1), "linear": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4)}
         assert "batch_norm" in ops(lowered(fold_batch_norm, Calling(function, **parts), R(2, 4, 4)))
 
+    def test_statistics_that_are_not_one_per_channel_stay(self):
+        def function(m, x):
+            norm = torch.ops.aten._native_batch_norm_legit_no_training
+            return norm(m.linear(x), None, None, m.norm.running_mean, m.norm.running_var, 0, 0.1)[0]
+
+        model = Calling(function, linear=nn.Linear(4, 1), norm=nn.BatchNorm1d(1)).eval()
+        gm = exported(model, R(2, 4), decompose=False)
+        gm.norm.running_var = torch.ones(1, 1)
+        assert "_native_batch_norm_legit_no_training" in ops(fold_batch_norm(gm))
+
     def test_weights_that_would_overflow_stay(self):
         model = nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)).eval()
         model[0].weight.data.fill_(1000)

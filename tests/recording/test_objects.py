@@ -183,4 +183,4 @@ def test_unusual_inputs(kind):
     wrong = retarget(aten.sin.default, aten.cos.default)
     lowering = wb.trace(model, (torch.randn(2, 4), odd), probe=6, gradients=True, decompose=False)
     assert lowering.verdict is None
-    assert lowering.apply(wrong).findings[0].node == "sin"
+    assert lowering.apply(wrong).findings[0].op == "aten.cos.default"

@@ -59,6 +59,10 @@ def _fold(norm: Node, memory: Memory) -> None:
     # Batch norm scales dim 1. Without a batch dim, or at another rank, that is not the channels.
     if layer.meta["val"].dim() != own["weight"].dim():
         return
+    # The native forms take statistics of any shape, and read them as if they were one per channel.
+    channels = layer.meta["val"].shape[1:2]
+    if any(tensor.shape != channels for tensor in statistics.values()):
+        return
     folded = _folded(layer, own, statistics, arguments(norm)["eps"])
     relayout = Relayout(memory)
     if folded is None or not relayout.follow({result: layer.meta["val"]}):

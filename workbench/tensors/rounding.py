@@ -74,6 +74,8 @@ class Ruler:
     def __init__(self, old: Any) -> None:
         numbers = numbers_of(old)
         self.magnitude = computable(numbers).abs().nan_to_num_(0, 0, 0)
+        # Sums of a few of these must stay finite, or any error beside a mask would count as 0.
+        self.magnitude.clamp_(max=torch.finfo(self.magnitude.dtype).max / 8)
         tiny = torch.finfo(numbers.dtype if numbers.is_floating_point() else torch.float32).tiny
         sample = _sample(self.magnitude).sort().values
         self.overall = max(rms(sample), tiny)

@@ -374,7 +374,7 @@ _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.flatten_result: 6,
     Mutator.insert_call: 10,
     Mutator.add_producer: 10,
-    Mutator.chain_anew: 3,
+    Mutator.chain_anew: 5,
     Mutator.drop_call: 4,
     Mutator.read_another: 4,
     Mutator.duplicate_call: 5,

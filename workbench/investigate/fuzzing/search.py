@@ -124,7 +124,8 @@ class Search:
             uses[position] += 1
             return self._tester.generate(seed, clues, starts[position], True)
         entries = fired if fired and rng.random() < 0.75 else self._corpus
-        [entry] = rng.choices(entries, [entry.weight for entry in entries])
+        # Until the pass fires, the few cases that got further into it are all there is to go by.
+        [entry] = rng.choices(entries, [e.weight * (1 if fired else e.worth) for e in entries])
         entry.uses += 1
         return self._tester.generate(seed, clues, entry.case, False)
 
