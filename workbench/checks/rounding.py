@@ -1,6 +1,7 @@
 """The one judgement of whether two values differ by rounding alone."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +36,17 @@ def region_of(program: Program, run: Run, result: Result) -> Region | None:
 
 
 def judge_rounding(
-    new_value: Any, old_value: Any, new: Region | None, old: Region | None, scenario: Scenario
+    new_value: Any,
+    old_value: Any,
+    new: Region | None,
+    old: Region | None,
+    scenario: Scenario,
+    shared: Callable[[Region, float], Float64Reference] | None = None,
 ) -> Judgement:
-    """`new` is None where the new value comes from code that cannot be seen."""
+    """`new` is None where the new value comes from code that cannot be seen.
+
+    `shared` then gives the old region's reference, from runs that serve several results.
+    """
     pairs = enumerate(zip(leaves(new_value), leaves(old_value), strict=True))
     differing = {index: pair for index, pair in pairs if not equal(*pair)}
     for a, b in differing.values():
@@ -53,7 +62,7 @@ def judge_rounding(
         return Judgement(True)
 
     eps = max(old.coarsest_epsilon, *(rounding.epsilon_of(b) for _, b in differing.values()))
-    of_old = Float64Reference(old, new, eps, scenario)
+    of_old = shared(old, eps) if shared else Float64Reference(old, new, eps, scenario)
     of_new = new and Float64Reference(new, old, eps, scenario)
     both = [reference for reference in (of_old, of_new) if reference]
     unchecked = tuple(dict.fromkeys(_missing(r) for r in both if r.missing))
@@ -91,12 +100,29 @@ def beyond_rounding(
 
     `is_old` says whether the run gave the old results, or the new ones.
     """
+    sides = [(s.old, s.new) if is_old else (s.new, s.old) for s in symptoms]
+    regions = [
+        region_of(program, run, seen) if symptom.difference == "values" else None
+        for symptom, (seen, _) in zip(symptoms, sides, strict=True)
+    ]
+
+    @functools.cache
+    def together(eps: float) -> Float64Reference:
+        """The gradients of a model are many results, nearly all of one region."""
+        ends = [each.end for each in regions if each and each.coarsest_epsilon == eps]
+        return Float64Reference(
+            Region(program, run.steps, ends[0], other_ends=ends[1:]), None, eps, scenario
+        )
+
+    def shared(region: Region, eps: float) -> Float64Reference:
+        if eps != region.coarsest_epsilon:
+            return Float64Reference(region, None, eps, scenario)
+        return together(eps).at(region.end)
+
     found, unchecked = [], list[Reason]()
-    for symptom in symptoms:
-        seen, other = (symptom.old, symptom.new) if is_old else (symptom.new, symptom.old)
+    for symptom, (seen, other), region in zip(symptoms, sides, regions, strict=True):
         if symptom.difference == "values":
-            region = region_of(program, run, seen)
-            judgement = judge_rounding(other.value, seen.value, None, region, scenario)
+            judgement = judge_rounding(other.value, seen.value, None, region, scenario, shared)
             unchecked += judgement.unchecked
             if judgement.is_rounding:
                 continue

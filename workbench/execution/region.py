@@ -1,5 +1,6 @@
 """Running part of a graph again in float64, to learn what rounding can and cannot explain."""
 
+import copy
 import functools
 import itertools
 import math
@@ -38,6 +39,7 @@ aten = torch.ops.aten
 
 _CASTS = (aten._to_copy, aten.to, aten.type_as, torch.ops.prims.convert_element_type)
 _NOISE_PERIOD = 65_521  # A prime, so that it lines up with no tensor's rows.
+_MOST_KEPT_RUNS = 8
 _KIN = 3  # A given value this few nodes behind another may be bound to it by a formula.
 
 
@@ -51,12 +53,14 @@ class Region:
         end: str,
         is_given: Callable[[str], bool] = lambda _: False,
         is_empty: bool = False,
+        other_ends: Collection[str] = (),
     ) -> None:
         """If `is_empty`, the end itself is given, as when the other region only adds to it."""
         self.program, self.steps, self.end, self._is_empty = program, steps, end, is_empty
         self.given: dict[Hashable, tuple[str, Any]] = {}  # By identity, with the node that gave it.
         self.stand_ins: set[Hashable] = set()  # Those of them that the region would have computed.
-        inside, pending = {end}, [end]
+        self.ends = {end, *other_ends}
+        inside, pending = set(self.ends), [end, *other_ends]
         while pending:
             name = pending.pop()
             if self.is_fixed(name):
@@ -138,7 +142,16 @@ class Float64Reference:
         self._scenario = replace(scenario, rehearses=True)  # An index may round the other way.
         self.missing: list[str] = []  # Nodes with no float64 form, whose real value stood in.
         self.choices: dict[str, Any] = {}  # What a shake must not change.
+        self._end = region.end
+        self._runs: dict[tuple[Source, int], dict[str, Any]] = {}
         self.value = self.shaken("steps", 0)
+
+    def at(self, end: str) -> "Float64Reference":
+        """The reference for another end of the region, from the same runs."""
+        view = copy.copy(self)
+        view._end = end
+        view.value = view.shaken("steps", 0)
+        return view
 
     @cached_property
     def unshared(self) -> set[Hashable]:
@@ -170,12 +183,13 @@ class Float64Reference:
         return found
 
     def shaken(self, source: Source, shake: int) -> Any:
-        with self._scenario.entered():
-            return (
-                _Float64Run(self, source, shake)
-                .run(names=self.region.nodes)
-                .values[self.region.end]
-            )
+        values = self._runs.get((source, shake))
+        if values is None:
+            with self._scenario.entered():
+                values = _Float64Run(self, source, shake).run(names=self.region.nodes).values
+            if len(self.region.ends) > 1 and len(self._runs) < _MOST_KEPT_RUNS:
+                self._runs[source, shake] = values
+        return values[self._end]
 
 
 class _Float64Run(Interpreter):
@@ -188,7 +202,8 @@ class _Float64Run(Interpreter):
         self.values: dict[str, Any] = {}
 
     def release(self, name: str) -> None:
-        self.values.pop(name, None)
+        if name not in self._region.ends:
+            self.values.pop(name, None)
 
     def evaluate(self, name: str) -> None:
         reference, steps = self._reference, self._region.steps
