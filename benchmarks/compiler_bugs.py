@@ -36,7 +36,7 @@ _STAGES = {
 
 def compiled(report: Report) -> Callable[..., Any]:
     torch.compiler.reset()
-    return torch.compile(report.function)
+    return torch.compile(report.function, options=report.options)
 
 
 def observed(report: Report, function: Callable[..., Any]) -> list[Any]:

@@ -20,11 +20,10 @@ class Report:
     issue: str
     function: Callable[..., Any]
     calls: Callable[[], list[tuple[Any, ...]]]
-    stage: (
-        str  # A regular expression for the stage's name. Empty where the right answer is rounding.
-    )
+    stage: str  # A regular expression for the stage's name. Empty where it is rounding.
     operator: str  # Likewise for the node's operator. Empty where no node is at fault.
     backward: bool = False
+    options: dict[str, Any] | None = None  # For `torch.compile`.
     is_held_out: bool = True  # It is none of those that the work began with.
 
 
@@ -252,3 +251,48 @@ def bernoulli_above_one(probabilities: Tensor) -> Tensor:
 @report("pytorch#188224", "inductor", "cummin", lambda: (torch.ones(0),))
 def cummin_of_nothing(x: Tensor) -> Tensor:
     return torch.cummin(x.clone(), -46)[0]
+
+
+@report("pytorch#183082", "inductor", "argmax", randn((5, 7)))
+def argmax_of_a_transpose(x: Tensor) -> Tensor:
+    return x.clone().sin_().t().argmax()
+
+
+@report("pytorch#193265", "post_grad|inductor", "", randn((1,)))
+def cumsum_of_a_scalar(x: Tensor) -> Tensor:
+    return x + torch.full((), 5.0).cumsum(0)
+
+
+@report("pytorch#188223", "joint", "", randn((4, 32)))
+def take_a_permutation(x: Tensor) -> Tensor:
+    return x.sigmoid_().take(torch.randperm(10)).sort().values
+
+
+def _leaves(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
+
+
+@report("pytorch#182012", "inductor", "diagonal|copy", _leaves((5, 5), (5,)), backward=True)
+def diagonal_scatter_gradient(x: Tensor, diagonal: Tensor) -> Tensor:
+    return x.diagonal_scatter(diagonal).sum()
+
+
+@report("pytorch#185464", "aot_autograd", "", randn((1, 5)))
+def margin_loss_with_padding(scores: Tensor) -> Tensor:
+    return F.multilabel_margin_loss(scores, torch.tensor([[0, 1, -1, -1, -1]]))
+
+
+@report("pytorch#194706", "inductor", "", lambda: (torch.rand(3, 3).half(),))
+def jacobian_in_half(x: Tensor) -> Tensor:
+    return torch.func.jacfwd(lambda t: ((t.prod() + t) @ (t.sum() + t) @ (t.sum() + t)).sum())(x)
+
+
+@report(
+    "pytorch#195442",
+    "post_grad",
+    "sub",
+    randn(*[(16, 16)] * 10),
+    options={"post_grad_fusion_options": {"batch_aten_sub": {}}},
+)
+def batched_sub_drops_alpha(*pairs: Tensor) -> list[Tensor]:
+    return [torch.sub(pairs[i], pairs[i + 1], alpha=2) for i in range(0, len(pairs), 2)]

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from workbench.engine.pipeline import Pipeline
-from workbench.execution.scenario import StatefulInputs
-from workbench.graph.inputs import Inputs, call_arguments
 from workbench.investigate.probes.probe_set import ProbeRow
-from workbench.investigate.sequences.call_run import CallRun, RecordedCall
+from workbench.investigate.sequences.call_run import CallRun
 from workbench.recording.step import Step
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
@@ -39,18 +37,6 @@ class CallSequence:
     runs: tuple[CallRun, ...]
     given: Step | None = None  # The graph that was traced with `args`, and not with a call.
     unchecked: tuple[Reason, ...] = ()
-
-    @classmethod
-    def of_inputs(cls, trace: Step, calls: Sequence[Inputs]) -> "CallSequence":
-        """For a graph that gets all its state as inputs. The first call is its example."""
-        runs = []
-        for position, inputs in enumerate(calls):
-            arguments = call_arguments(trace.program.module, inputs.values)
-            words = describe_call(position, len(calls))
-            probe = Probe(words, "call", *arguments, inputs.values, call=position)
-            stateless = StatefulInputs(inputs.values, inputs.names, {})
-            runs.append(CallRun(RecordedCall(probe, trace, stateless)))
-        return cls(tuple(runs))
 
     def following(
         self, graphs: Mapping[Step, Pipeline], begin: Callable[[str], None]
