@@ -36,7 +36,7 @@ def test_a_repro_of_a_gpus_fault_keeps_each_tensors_device(tmp_path):
     assert device_types(saved) == {"cuda", "cpu"}
 
 
-OPEN = "import sys, workbench as wb; l = wb.load(sys.argv[1]); print(l, l[-1].value('mul').device)"
+OPEN = "import sys, workbench as wb; l = wb.load(sys.argv[1]); print(l, l[0].value('mul').device)"
 
 
 def test_a_file_from_a_gpu_opens_with_one_and_without(tmp_path):

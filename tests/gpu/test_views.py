@@ -30,7 +30,7 @@ def broken(request):
 def assert_shows_the_fault(ask):
     boxes = {box["id"]: box for box in ask("scene", stage=2, around="tanh")["boxes"]}
     assert boxes["tanh"]["fault"] == "error"
-    assert ask("node", stage=2, name="tanh")["statistics"]["histogram"]
+    assert ask("node", stage=2, name="tanh")["statistics"][0]["histogram"]
 
 
 def test_the_widget_answers_in_plain_data(broken, monkeypatch):
