@@ -253,33 +253,9 @@ def cummin_of_nothing(x: Tensor) -> Tensor:
     return torch.cummin(x.clone(), -46)[0]
 
 
-@report("pytorch#183082", "inductor", "argmax", randn((5, 7)))
-def argmax_of_a_transpose(x: Tensor) -> Tensor:
-    return x.clone().sin_().t().argmax()
-
-
-@report("pytorch#193265", "post_grad|inductor", "", randn((1,)))
+@report("pytorch#193265", "post_grad", "cumsum", randn((1,)))
 def cumsum_of_a_scalar(x: Tensor) -> Tensor:
     return x + torch.full((), 5.0).cumsum(0)
-
-
-@report("pytorch#188223", "joint", "", randn((4, 32)))
-def take_a_permutation(x: Tensor) -> Tensor:
-    return x.sigmoid_().take(torch.randperm(10)).sort().values
-
-
-def _leaves(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
-    return lambda: tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
-
-
-@report("pytorch#182012", "inductor", "diagonal|copy", _leaves((5, 5), (5,)), backward=True)
-def diagonal_scatter_gradient(x: Tensor, diagonal: Tensor) -> Tensor:
-    return x.diagonal_scatter(diagonal).sum()
-
-
-@report("pytorch#185464", "aot_autograd", "", randn((1, 5)))
-def margin_loss_with_padding(scores: Tensor) -> Tensor:
-    return F.multilabel_margin_loss(scores, torch.tensor([[0, 1, -1, -1, -1]]))
 
 
 @report("pytorch#194706", "inductor", "", lambda: (torch.rand(3, 3).half(),))

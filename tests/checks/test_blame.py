@@ -63,6 +63,37 @@ def test_a_fused_operator_or_its_getitem(dim, index, op):
     check(only_finding(model, x, editing(aten.mean.dim, fuse)), "values", op)
 
 
+def take(node, whole, way, index):
+    if way == "select":
+        return emit(node, aten.select.int, whole, 0, index)
+    if way == "slice":
+        return emit(node, aten.slice.Tensor, whole, 0, 4 * index, 4 * index + 4)
+    return emit(node, operator.getitem, emit(node, aten.split.Tensor, whole, 4), index)
+
+
+@pytest.mark.parametrize("way", ["select", "slice", "split"])
+@pytest.mark.parametrize("fault", ["alpha", "part"])
+def test_a_batched_operator_or_the_cut_of_its_result(way, fault):
+    def batch(gm):
+        subs = gm.graph.find_nodes(op="call_function", target=aten.sub.Tensor)
+        first = subs[0]
+        shape = [2, 4, 3] if way == "select" else [8, 3]
+        cats = (emit(first, aten.cat.default, [n.args[i] for n in subs]) for i in (0, 1))
+        sides = [emit(first, aten.view.default, each, shape) for each in cats]
+        whole = emit(first, aten.sub.Tensor, *sides)
+        whole.kwargs = {} if fault == "alpha" else {"alpha": 5}
+        for index, node in enumerate(subs):
+            swap(node, take(node, whole, way, index if fault == "alpha" else 1 - index))
+
+    def model(a, b, c, d):
+        return torch.sub(a, b, alpha=5).sin(), torch.sub(c, d, alpha=5).cos()
+
+    verdict = wb.debug(model, tuple(torch.randn(4, 4, 3).clone().unbind()), [batch]).verdict
+    cut = "getitem" if way == "split" else way
+    assert ("sub" if fault == "alpha" else cut) in verdict.op
+    assert ("had alpha=5" in verdict.cause) == (fault == "alpha")
+
+
 def test_wrong_values_do_not_repair_wrong_strides():
     def transposed(node):
         append(append(append(node, aten.t.default), aten.contiguous.default), aten.t.default)

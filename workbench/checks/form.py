@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at, inside_body
-from workbench.checks.locate.blame import behind_getitem
+from workbench.checks.locate.blame import behind_unpacking
 from workbench.checks.locate.pair import Pair
 from workbench.checks.locate.symptoms import Symptom, paired_results, symptoms_in
 from workbench.graph.program import Program
@@ -81,7 +81,9 @@ def form_findings(pair: Pair, symptom: Symptom) -> list[Finding]:
         is_new = pair.differs(producer, name) is not False and pair.after.calls[producer].inputs
         roots = [producer if is_new else pair.after.output or producer]
     groups: dict[Hashable, list[str]] = defaultdict(list)
-    for root in dict.fromkeys(behind_getitem(pair, root) for root in roots):
+    for root in dict.fromkeys(
+        behind_unpacking(pair, root, has_wrong_numbers=False) for root in roots
+    ):
         groups[explain(pair, root).pattern].append(root)
     findings = []
     for first, *others in groups.values():

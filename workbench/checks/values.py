@@ -7,7 +7,7 @@ from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.checks.locate import chance
 from workbench.checks.locate.amplified import amplified_finding
-from workbench.checks.locate.blame import behind_getitem, overlooked_edit, past_relayout
+from workbench.checks.locate.blame import behind_unpacking, overlooked_edit, past_relayout
 from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.locate.replay import Replay
 from workbench.checks.locate.symptoms import (
@@ -167,7 +167,7 @@ class _FaultSearch:
         if finding is None:
             local = describe_node(name, replay.run.steps[name].value, pair.old_value(name))
             lines = [] if name == first.new.node or name == pair.after.output else local
-            blamed = behind_getitem(pair, name)
+            blamed = behind_unpacking(pair, name)
             if not explain(pair, blamed).lines and (
                 edit := overlooked_edit(pair, replay.run, name)
             ):
@@ -198,8 +198,11 @@ class _FaultSearch:
     def _with_sites(self, fault: _Fault) -> Finding:
         if fault.finding.node not in self._pair.after.nodes:
             return fault.finding
-        sites = (self._blamed.get(s) or behind_getitem(self._pair, s) for s in fault.sites)
-        return replace(fault.finding, sites=tuple(dict.fromkeys([*fault.finding.sites, *sites])))
+        blamed = [self._blamed.get(s) or behind_unpacking(self._pair, s) for s in fault.sites]
+        sites = tuple(dict.fromkeys([*fault.finding.sites, *blamed]))
+        showing = [name for name in fault.sites if name not in sites]
+        related = tuple(dict.fromkeys([*fault.finding.related, *showing]))
+        return replace(fault.finding, sites=sites, related=related)
 
     def _faint_findings(self, replay: Replay) -> list[Finding]:
         """The results differ, and no single region is beyond rounding."""

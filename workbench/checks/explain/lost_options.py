@@ -19,6 +19,10 @@ def lost_options(
     pair: Pair, name: str, old_nodes: list[Node], new_nodes: list[Node]
 ) -> Iterator[tuple[Node, str, Any]]:
     """Each old node and option without which the old nodes give what `name` gives now."""
+    # A fused operator has no old value of its own. The nodes that unpack it do.
+    readers = pair.after.downstream({name})
+    comparable = (n.name for n in new_nodes if n.name in readers and pair.counterparts(n.name))
+    name = next(comparable, name)
     step, olds = pair.after_run.steps[name], pair.counterparts(name)
     if not (olds and step.has_value) or any(effects_of(old) != Effects() for old in old_nodes):
         return

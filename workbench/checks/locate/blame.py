@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,25 +10,73 @@ from torch import Tensor
 
 from workbench.checks.locate.pair import Pair, roots_of
 from workbench.checks.locate.replay import Replay
+from workbench.graph.program import op_name
 from workbench.graph.run import Run
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal, numbers_of
-from workbench.tensors.values import is_inexact, is_plain, leaves, tensors_in
+from workbench.tensors.values import is_inexact, is_packed, is_plain, leaves, tensors_in
 
 _MOST_DIMS = 6
+_CUTS = {"select", "slice", "narrow", "split", "split_with_sizes", "chunk", "unbind"}
 
 
-def behind_getitem(pair: Pair, name: str) -> str:
-    """The new operator that a `getitem` unpacks, unless it only picks the wrong result."""
-    node = pair.after.nodes[name]
-    if node.target is not operator.getitem or not pair.after.calls[name].inputs:
+def behind_unpacking(pair: Pair, name: str, has_wrong_numbers: bool = True) -> str:
+    """The new operator that a node takes its part from, unless it only picks the wrong part."""
+    picked, old = pair.after_run.steps[name].value, pair.old_value(name)
+
+    def is_right(part: Any) -> bool:
+        return _agree(part, old) and not (has_wrong_numbers and equal(part, picked))
+
+    return _behind(pair, name, old, is_right)
+
+
+def _behind(pair: Pair, name: str, old: Any, is_right: Callable[[Any], bool]) -> str:
+    target, inputs = pair.after.nodes[name].target, pair.after.calls[name].inputs
+    if not inputs or not pair.changes.is_edited(source := inputs[0]):
         return name
+    whole = pair.after_run.steps[source].value
+    if target is operator.getitem and isinstance(whole, (tuple, list)):
+        parts = leaves(whole)
+    elif _is_cut(pair, name) and _is_cut_like(pair, name, whole, old):
+        parts = _windows_like(whole, old)
+    else:
+        return name
+    return name if any(map(is_right, parts)) else _behind(pair, source, old, is_right)
+
+
+def _is_cut(pair: Pair, name: str) -> bool:
+    """Whether a new node is a plain cut of a new result, as after a horizontal fusion."""
     source = pair.after.calls[name].inputs[0]
-    results, old = pair.after_run.steps[source].value, pair.old_value(name)
-    if not isinstance(results, (tuple, list)) or not pair.changes.is_edited(source):
-        return name
-    picks_wrongly = any(_agree(result, old) for result in leaves(results))
-    return name if picks_wrongly else behind_getitem(pair, source)
+    is_new = not pair.counterparts(source) and pair.changes.is_edited(name)
+    return is_new and not _CUTS.isdisjoint(op_name(pair.after.nodes[name]).split("."))
+
+
+def _is_cut_like(pair: Pair, name: str, whole: Any, old: Any) -> bool:
+    """Whether the cut has the right size and step, so that only its place can be wrong."""
+    if not all(is_plain(each) and each.numel() and not each.is_meta for each in (whole, old)):
+        return False
+    if is_packed(whole.dtype) or is_packed(old.dtype):
+        return False
+    parts = tensors_in(pair.after_run.steps[name].value)
+    return any(t.shape == old.shape and set(t.stride()) <= set(whole.stride()) for t in parts)
+
+
+def _windows_like(whole: Tensor, old: Tensor) -> Iterator[Tensor]:
+    """The runs of `whole` along one dim that have the shape of `old`, and about its peak."""
+    for dim in range(whole.dim() if whole.dim() - old.dim() in (0, 1) else 0):
+        like = old if old.dim() == whole.dim() else old.unsqueeze(dim)
+        if like.shape[dim] > whole.shape[dim]:
+            continue
+        windows = whole.unfold(dim, like.shape[dim], 1).movedim(dim, 0).movedim(-1, dim + 1)
+        if windows.shape[1:] == like.shape:
+            sizes = _magnitudes(like)
+            peak = torch.unravel_index(sizes.argmax(), like.shape)
+            is_near = (_magnitudes(windows[:, *peak]) - sizes.max()).abs() <= sizes.max() / 8
+            yield from (windows[start].reshape(old.shape) for start in is_near.nonzero()[:, 0])
+
+
+def _magnitudes(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().to(torch.complex128).abs().nan_to_num(0, 0)
 
 
 def past_relayout(pair: Pair, replay: Replay, root: str, starts: list[str]) -> str:
