@@ -59,6 +59,7 @@ def bert(passes: int) -> None:
     transformers.logging.set_verbosity_error()
     name = "google-bert/bert-base-uncased"
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager").eval()
+    torch.manual_seed(0)
     tokens = torch.randint(1000, 9000, (1, 128))
     with torch.no_grad():
         model(tokens)

@@ -291,8 +291,11 @@ class _Float64Run(Interpreter):
             length = min(max(len(data), 1), _NOISE_PERIOD)
             noise = _noise(data.device).narrow(0, _NOISE_PERIOD - start, length)
             period = noise * math.copysign(size, self._shake) + 1
-            factors = period.repeat(-(-len(data) // len(period)))[: len(data)]
-            return rebase(tensor, data * factors)
+            shaken = data.to(torch.result_type(data, period), copy=True)
+            whole = len(data) - len(data) % length  # In place, since a weight may be large.
+            shaken[:whole].view(-1, length).mul_(period)
+            shaken[whole:].mul_(period[: len(data) - whole])
+            return rebase(tensor, shaken)
 
         return map_tensors(shake_one, value)
 
