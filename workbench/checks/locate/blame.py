@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ def _behind(pair: Pair, name: str, old: Any, is_right: Callable[[Any], bool]) ->
     if not inputs or not pair.changes.is_edited(source := inputs[0]):
         return name
     whole = pair.after_run.steps[source].value
+    parts: Iterable[Any]
     if target is operator.getitem and isinstance(whole, (tuple, list)):
         parts = leaves(whole)
     elif _is_cut(pair, name) and _is_cut_like(pair, name, whole, old):
@@ -71,7 +72,8 @@ def _windows_like(whole: Tensor, old: Tensor) -> Iterator[Tensor]:
         if windows.shape[1:] == like.shape:
             sizes = _magnitudes(like)
             peak = torch.unravel_index(sizes.argmax(), like.shape)
-            is_near = (_magnitudes(windows[:, *peak]) - sizes.max()).abs() <= sizes.max() / 8
+            at_peak = _magnitudes(windows.movedim(0, -1)[peak])
+            is_near = (at_peak - sizes.max()).abs() <= sizes.max() / 8
             yield from (windows[start].reshape(old.shape) for start in is_near.nonzero()[:, 0])
 
 
