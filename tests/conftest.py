@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ with contextlib.suppress(ImportError):  # tests/gpu runs without it.
 torch.set_num_threads(1)  # The tests run in parallel, on small tensors.
 
 GPU_TESTS = Path(__file__).resolve().with_name("gpu")
+FIRST = ("test_ranks", "test_notebooks", "test_in_browser", "test_fuzz", "test_inductor")
 collect_ignore = ["gpu"]  # pytest still collects it when it is named.
 
 
@@ -24,6 +26,16 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Read when CUDA starts, not when torch loads.
     elif not all(wants_gpu):
         raise pytest.UsageError("the other tests hide the GPU: run `pytest tests/gpu` by itself")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the longest files. Ranks lead: once a backward has run, they cannot be forked."""
+    place = {name: index for index, name in enumerate(FIRST)}
+    items.sort(key=lambda item: place.get(item.path.stem, len(FIRST)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that the tests have imported.
 
 
 @pytest.fixture(autouse=True)
