@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import os
 from pathlib import Path
 
@@ -32,10 +31,6 @@ def pytest_collection_modifyitems(items):
     """Start with the longest files. Ranks lead: once a backward has run, they cannot be forked."""
     place = {name: index for index, name in enumerate(FIRST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(FIRST)))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or every full collection walks all that the tests have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,11 @@ def text_of(output):
     return output.get("text") or output.get("data", {}).get("text/plain", "")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+# Ranks come first: they start far sooner in a kernel that has run no backward.
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"), key=lambda p: ("ranks" not in p.stem, p.stem))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
 def test_after_run_all_each_workbench_shows_what_the_text_describes(session, path):
     (notebook, problems), (workbenches, phrases) = session, EXPECTED[path.name[:2]]
     notebook.python("%reset -f")  # A kernel for each would spend its time on imports.

@@ -98,3 +98,10 @@ def test_a_lost_rank_is_a_finding_and_leaves_no_process(fate, tmp_path):
 def test_bad_input(build, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.debug_ranks(build, **options)
+
+
+def test_ranks_are_spawned_once_a_backward_has_run():
+    torch.ones((), requires_grad=True).backward()
+    passes = [examples.add_bias_before_sum]
+    verdict = wb.debug_ranks(examples.parallel_block, passes, decompose=False).verdict
+    assert (verdict.stage, verdict.ranks) == ("add_bias_before_sum", (0, 1))

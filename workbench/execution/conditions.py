@@ -33,11 +33,13 @@ class _CollectionPolicy:
 
     def __init__(self) -> None:
         self._budget = 0.0
+        self._user_froze = False  # Remembered, since asking walks every frozen object.
         self.holders = weakref.WeakSet[object]()
 
     @contextlib.contextmanager
     def older_objects_set_aside(self, collects: bool) -> Iterator[None]:
-        if gc.get_freeze_count() or not gc.isenabled():  # The user has taken charge.
+        self._user_froze = self._user_froze or gc.get_freeze_count() > 0
+        if self._user_froze or not gc.isenabled():  # The user has taken charge.
             yield
             return
         if collects and self.holders and self._budget > 0:
