@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -76,6 +77,22 @@ def test_an_inductor_custom_pass_is_called_through_torch_compile(tmp_path, monke
     assert "your own code" in repro.about_test
     monkeypatch.setattr(sys.modules[__name__], "wrong_tanh", lambda graph: None)
     run_test(tmp_path)
+
+
+def scaled_norm(x, s):
+    return nn.functional.layer_norm(x * s, x.shape[-1:], eps=s / 2)
+
+
+@pytest.mark.slow
+def test_a_fault_of_a_cache_keeps_the_calls_that_filled_it(tmp_path):
+    compiled = torch.compile(scaled_norm)
+    with wb.watch() as recording:
+        for s in (0.2, 0.4, 0.8):
+            compiled(X, s)
+    [lowering] = (each for each in recording if each.verdict)
+    assert lowering.verdict.stage == "cache"
+    script = (lowering.reduce().save(tmp_path) / "repro.py").read_text()
+    assert re.findall(r", (0\.\d)\), \{\}", script) == ["0.2", "0.4", "0.8"]
 
 
 class Impatient(nn.Module):

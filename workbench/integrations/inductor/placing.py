@@ -1,7 +1,7 @@
 """Placing each difference between a compiled call and the eager one."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -135,13 +135,15 @@ class CallJudge:
             judged.parts[judged.first] = lost_error(first)
         return judged
 
-    def _graph_judge(self, call: GraphCall) -> GraphJudge:
+    def _graph_judge(self, call: GraphCall, earlier: Sequence[CheckedCall] = ()) -> GraphJudge:
+        """A repro makes the `earlier` calls first."""
         checked, compiled = self._call, self._call.function.compiled
         keywords = {"options": call.graph.config or {}, "dynamic": compiled.dynamic}
         if not isinstance(compiled.backend, self._api.inductor):
             keywords = {"backend": compiled.backend, "dynamic": compiled.dynamic}
-        loan = checked.real.saved.loan()
-        calls, backward = ((loan.args, loan.kwargs),), checked.real.tap.was_heard
+        loans = [each.real.saved.loan() for each in (*earlier, checked)]
+        calls = tuple((loan.args, loan.kwargs) for loan in loans)
+        backward = checked.real.tap.was_heard
         invocation = Invocation("torch.compile", keywords, compiled.target, calls, backward)
         return GraphJudge(self._api, self._watcher.adapter, self._options, call, invocation)
 
@@ -220,7 +222,9 @@ class CallJudge:
     def _blame_reuse(self, found: list[Difference]) -> None:
         """The private compile is right, so the user's call ran code that was made for another."""
         call = self._call
-        judges = [self._graph_judge(graph) for graph in call.graphs]
+        same = (each for each in self._watcher.calls.calls if each.function is call.function)
+        earlier = [each for each in same if each.number < call.number and each.shows_graphs]
+        judges = [self._graph_judge(graph, earlier) for graph in call.graphs]
         graphs = [JudgedGraph(judge.call, {"": judge.start()}) for judge in judges]
         for graph in graphs:
             assert graph.call is not None
