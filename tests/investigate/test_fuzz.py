@@ -145,6 +145,19 @@ def test_prepare_runs_first_and_is_not_under_test():
     assert (result.outcome, list(result.summary.index)) == ("ok", ["canonical_dims"])
 
 
+def test_finite_skips_the_graphs_that_only_an_infinity_or_nan_breaks():
+    def no_nans(gm):
+        for node in calls(gm, aten.isnan.default):
+            node.replace_all_uses_with(emit(node, aten.lt.Tensor, node.args[0], node.args[0]))
+
+    options = {"trials": 80, "max_counterexamples": 1, "probe": False}
+    [repro] = wb.fuzz(no_nans, **options).counterexamples
+    assert repro.args[0].isnan().any()
+    others = wb.fuzz(no_nans, finite=True, **options)
+    assert others.fired > 10
+    assert "values" not in [repro.finding.kind for repro in others.counterexamples]
+
+
 def test_wrong_results_come_before_passes_that_raise():
     def both(gm):
         for node in calls(gm, aten.sub.Tensor):

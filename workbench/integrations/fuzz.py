@@ -22,7 +22,8 @@ from workbench.tensors.comparison import Tolerance
 
 _MINUTE, _TIMEOUT = 60.0, 10.0
 _OF_THE_JUDGE = ("device", "tolerance", "probe", "gradients", "reuse")
-_OPTIONS = (*_OF_THE_JUDGE, "settings", "isolate", "timeout", "progress", "max_counterexamples")
+_OF_THE_SEARCH = ("isolate", "timeout", "progress", "max_counterexamples", "finite")
+_OPTIONS = (*_OF_THE_JUDGE, "settings", *_OF_THE_SEARCH)
 _DIALECTS = {"executorch": to_edge}  # By the package whose operators a pass names.
 
 
@@ -49,7 +50,8 @@ def fuzz(
         seed: The seed of the search.
         **options: `device`, `tolerance`, `probe`, `gradients`, `settings`, `reuse` and `progress`,
             as in `debug`. Here `device` is "cpu" by default, `isolate` is on, and `timeout` is 10.
-            `max_counterexamples` ends the search when so many are found.
+            `max_counterexamples` ends the search when so many are found. `finite=True` skips
+            graphs that hold an infinity or NaN, for a pass that may assume that there is none.
     """
     campaign, clues = plan(passes, prepare, seconds, trials, seed, options)
     if isinstance(seeds, tuple) and len(seeds) == 2 and not _is_seed(seeds[1]):
@@ -84,7 +86,8 @@ def plan(
         raise WorkbenchError("there is no pass to fuzz", "give at least one pass")
     clues = PassTester(items, ()).first_clues()
     prepare = prepare or [_DIALECTS[name] for name in clues.dialects if name in _DIALECTS]
-    tester = PassTester(items, flattened(expand(prepare, options.get("settings"))), judged)
+    preparing = flattened(expand(prepare, options.get("settings")))
+    tester = PassTester(items, preparing, judged, bool(options.get("finite")))
     limit = None if trials is not None and seconds is _MINUTE else seconds
     progress, most = options.get("progress"), options.get("max_counterexamples")
     return Campaign(tester, limit, trials, seed, isolate, timeout, progress, most), clues

@@ -113,7 +113,8 @@ COURSE = {
         solutions.share_subexpressions,
     ),
     "attention": Puzzle(
-        "Fuse `softmax(q @ k.transpose(-2, -1) * scale, -1) @ v` into one call.",
+        "Fuse `softmax(q @ k.transpose(-2, -1) * scale, -1) @ v` into one call. "
+        "You may assume that no value is infinite or NaN.",
         [
             Job(
                 lambda q, k, v: (q @ k.transpose(-2, -1) * 0.5).softmax(-1) @ v,
@@ -127,5 +128,6 @@ COURSE = {
             "`matmul` takes vectors and broadcasts batches. Keep to the plain case.",
         ],
         solutions.fuse_attention,
+        finite=True,  # The kernel gives numbers for some rows that plain softmax makes NaN.
     ),
 }

@@ -138,6 +138,7 @@ class Puzzle:
     hints: Sequence[str] = ()
     solution: Function | None = None
     trials: int = 1000
+    finite: bool = False  # A promise that no graph holds an infinity or NaN.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.jobs, Sequence) and {*map(type, self.jobs)} == {Job}):
@@ -161,6 +162,7 @@ class Puzzle:
             seed=seed,
             probe=False,  # The metadata tells the truth about strides.
             max_counterexamples=1,
+            finite=self.finite,
         )
         if result.counterexamples:
             return Grade(result.counterexamples[0], fuzzed=result)

@@ -61,6 +61,7 @@ class PassTester:
     items: Sequence[Item]
     prepare: Sequence[StepSource]
     options: dict[str, Any] = field(default_factory=dict)  # Of `debug`.
+    finite: bool = False  # Whether to skip cases with an infinity or NaN.
 
     @cached_property
     def _coverage(self) -> Coverage:
@@ -114,6 +115,8 @@ class PassTester:
         made = _trying(partial(as_source, case))
         if made is None:
             raise _Refused("torch refuses the graph")
+        if self.finite and not _trying(partial(_is_finite, case)):
+            raise _Refused("the graph holds an infinity or NaN")
         source, args = made
         if isinstance(source, ExportedProgram):
             steps = [Step("trace", snapshot(unlifted(source), lambda x: x, source))]
@@ -176,6 +179,10 @@ class _Watched(Pass):
 
 def _caller(program: Program, args: tuple[Any, ...]) -> PassCaller:
     return PassCaller(Scenario((Inputs(args, tuple(program.placeholders)),), _CPU, _CPU))
+
+
+def _is_finite(case: Case) -> bool:
+    return all(tensor.isfinite().all() for tensor in case.run().values())
 
 
 def _case_of(step: Step, args: tuple[Any, ...]) -> Case:
