@@ -179,3 +179,30 @@ def test_a_fault_ahead_of_an_mkldnn_tensor():
     to_cos = editing(aten.sin.default, lambda n: setattr(n, "target", aten.cos.default))
     model = torch.fx.symbolic_trace(lambda x: aten.sin.default(x).to_mkldnn().relu().to_dense())
     check(only_finding(model, X, to_cos), "values", "cos")
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.float16, 1000), (torch.bfloat16, 200)])
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_a_fusion_is_not_blamed_for_rounding_in_the_steps_that_it_repeats(
+    dtype, bias, returns_weights
+):
+    def attention(q, k, v):
+        weights = (q @ k.transpose(-2, -1) * 0.5).softmax(-1)
+        return weights @ v, weights if returns_weights else None
+
+    def fused(scale):
+        def fuse(gm):
+            *_, last = calls(gm, aten.matmul.default)
+            inputs = gm.graph.find_nodes(op="placeholder")
+            swap(last, emit(last, aten.scaled_dot_product_attention.default, *inputs, scale=scale))
+            gm.graph.eliminate_dead_code()
+
+        return wb.debug(attention, args, fuse, decompose=False)
+
+    q, k, v = torch.randn(3, 2, 8, 4)
+    args = tuple(each.to(dtype) for each in (q, k + bias, v))
+    exact = attention(*(each.double() for each in args))[0]
+    assert (attention(*args)[0] - exact).abs().max() > 0.1
+    assert (F.scaled_dot_product_attention(*args) - exact).abs().max() < 0.02
+    assert fused(0.5)[-1].status == "close"
+    assert fused(0.51).verdict.op == "aten.scaled_dot_product_attention.default"

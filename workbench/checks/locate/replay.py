@@ -5,6 +5,7 @@ Error that a region introduces then stands apart from error that it inherits, an
 a later rewrite makes good, as in conv-bn folding, ends there.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -179,6 +180,9 @@ class Replay:
         is_read = any(self.matched.get(source) == old for source, _ in region.given.values())
         was = Region(before, pair.before_run.steps, old, self._matched_old.__contains__, is_read)
         judgement = judge_rounding(*values, region, was, pair.runner.scenario)
+        if not judgement.is_rounding and (wider := self._from_same_inputs(was, region)):
+            again = judge_rounding(*values, region, wider, pair.runner.scenario)
+            judgement = again if again.is_rounding and again.is_strict else judgement
         self.unchecked += judgement.unchecked
         if name in self._faint:
             return judgement.is_rounding and judgement.is_strict
@@ -189,6 +193,25 @@ class Replay:
         elif judgement.is_rounding and not judgement.is_strict and name in self._formula:
             self.blurred.append(self._formula[name])
         return judgement.is_rounding
+
+    def _from_same_inputs(self, old: Region, new: Region) -> Region | None:
+        """The old region with the steps that a fused operator computes again, if there are any.
+
+        They stay in the graph if they have another reader, and may hold more than one rounding.
+        """
+        if old.given.keys() <= new.given.keys():
+            return None
+        shared = {self.matched.get(name) for name, _ in new.given.values()}
+        between: set[str] = set()
+        for name in itertools.takewhile(old.end.__ne__, old.program.nodes):
+            inputs = old.program.calls[name].inputs
+            if name not in shared and any(s in shared or s in between for s in inputs):
+                between.add(name)
+        if not any(name in between for name, _ in old.given.values()):
+            return None
+        given = self._matched_old - between
+        wider = Region(old.program, old.steps, old.end, given.__contains__)
+        return wider if 0 < len(wider.nodes) - len(old.nodes) <= _SMALL_REGION else None
 
     def _agree(self, name: str, old: str) -> None:
         self.matched[name] = old
