@@ -5,7 +5,6 @@ Error that a region introduces then stands apart from error that it inherits, an
 a later rewrite makes good, as in conv-bn folding, ends there.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -201,12 +200,8 @@ class Replay:
         """
         if old.given.keys() <= new.given.keys():
             return None
-        shared = {self.matched.get(name) for name, _ in new.given.values()}
-        between: set[str] = set()
-        for name in itertools.takewhile(old.end.__ne__, old.program.nodes):
-            inputs = old.program.calls[name].inputs
-            if name not in shared and any(s in shared or s in between for s in inputs):
-                between.add(name)
+        shared = {self.matched[name] for name, _ in new.given.values() if name in self.matched}
+        between = old.program.downstream(shared) - shared - {old.end}
         if not any(name in between for name, _ in old.given.values()):
             return None
         given = self._matched_old - between
