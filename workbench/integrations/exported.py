@@ -22,8 +22,9 @@ from workbench.recording.exported_recorder import ExportedRecorder
 from workbench.recording.intercept import announced, intercepted
 from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.recording.passes.binding import referents
-from workbench.recording.reachable import Copies, NotRepeatable, has_own_data
+from workbench.recording.reachable import NotRepeatable
 from workbench.recording.real_call import with_eager_run
+from workbench.recording.saved_call import Copies, has_own_data
 from workbench.tensors.values import map_tensors, tensors_in
 
 

@@ -23,7 +23,7 @@ from workbench.investigate.probes.admission import parse_request
 from workbench.recording.edit_log import edits_logged
 from workbench.recording.intercept import after_imports
 from workbench.recording.pass_calls import PassCall, PassCalls
-from workbench.recording.reachable import Copies
+from workbench.recording.saved_call import Copies
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
 

@@ -11,8 +11,8 @@ from workbench import _torch
 from workbench.checks.locate.symptoms import difference_between
 from workbench.engine.stage import JudgedStage
 from workbench.graph.program import CALLS
-from workbench.recording.reachable import has_own_data
 from workbench.recording.real_call import RealCall, RepeatedCall
+from workbench.recording.saved_call import has_own_data
 from workbench.tensors.values import is_plain, tensors_in
 
 

@@ -18,7 +18,8 @@ from workbench.execution.randomness import RandomState, generators, seeded, stat
 from workbench.execution.scenario import current_autocast
 from workbench.recording.capture.export import quiet
 from workbench.recording.gradient_tap import GradientTap
-from workbench.recording.reachable import Copies, NotRepeatable, Reach, SavedCall
+from workbench.recording.reachable import NotRepeatable, Reach
+from workbench.recording.saved_call import Copies, SavedCall
 
 OUTPUT = "output"
 

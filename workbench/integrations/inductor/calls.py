@@ -18,7 +18,7 @@ from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.internals import Compiled, Settings
 from workbench.investigate.call_differences import differences_between
 from workbench.recording.intercept import intercepted
-from workbench.recording.reachable import PLAIN_VALUES, Copies, NotRepeatable
+from workbench.recording.reachable import PLAIN_VALUES, NotRepeatable
 from workbench.recording.real_call import (
     CallResult,
     RealCall,
@@ -27,6 +27,7 @@ from workbench.recording.real_call import (
     innermost_error,
     with_eager_run,
 )
+from workbench.recording.saved_call import Copies
 from workbench.tensors.comparison import Tolerance
 
 FIRST_CALLS = 5

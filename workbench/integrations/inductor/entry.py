@@ -21,7 +21,8 @@ from workbench.integrations.watch import Watch, parse_options
 from workbench.recording.capture.objects import tensors_inside
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.reachable import CallCopies, Copies, NotRepeatable, SavedCall
+from workbench.recording.reachable import NotRepeatable
+from workbench.recording.saved_call import CallCopies, Copies, SavedCall
 
 
 def debug_compile(

@@ -24,8 +24,8 @@ from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
 from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.recording.intercept import announced, intercepted
-from workbench.recording.reachable import Copies, has_own_data
 from workbench.recording.real_call import innermost_error
+from workbench.recording.saved_call import Copies, has_own_data
 from workbench.recording.step import CompiledCall
 from workbench.tensors.values import map_tensors, tensors_in
 

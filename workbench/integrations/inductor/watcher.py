@@ -14,8 +14,8 @@ from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.recording.pass_calls import PassCall, PassCalls
-from workbench.recording.reachable import Copies
 from workbench.recording.real_call import CallResult, RepeatedCall, eager_rerun, eagerly
+from workbench.recording.saved_call import Copies
 from workbench.tensors.comparison import Tolerance
 
 
