@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from workbench.errors import WorkbenchError
 
@@ -24,7 +24,9 @@ def as_path(path: object) -> Path:
     """A path from a user. `~/` is the home folder, and `~draft.wb` is an ordinary name."""
     text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
     if not isinstance(text, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
-        raise WorkbenchError(f"{path!r:.60} is not a path", "give a str or a pathlib.Path")
+        raise WorkbenchError(
+            f"{path!r:.60} is not a path", "name a file or folder with a str or a Path"
+        )
     return Path(os.path.expanduser(text))
 
 
@@ -149,6 +151,35 @@ def shared_path(path: str) -> str:
     if is_cell and not (home.name and file.is_relative_to(home)):
         return path
     return file.relative_to(_root(file.parent, home)).as_posix()
+
+
+def shared_data(value: Any) -> Any:
+    """Text, or JSON data, with every source named by `shared_path`, and `~` for the home folder.
+
+    Messages of other people's exceptions hold paths too, so no field is left out.
+    """
+    pattern = _paths_in_text(os.path.expanduser("~"))
+
+    def name(found: re.Match[str]) -> str:
+        return shared_path(found["source"]) if found["source"] else "~"
+
+    def shared(item: Any) -> Any:
+        if isinstance(item, str):
+            is_source = os.path.isabs(item) and re.fullmatch(r".+\.py:\d+", item)  # Spaces and all.
+            return shared_path(item) if is_source else pattern.sub(name, item)
+        if isinstance(item, dict):
+            return {key: shared(each) for key, each in item.items()}
+        return list(map(shared, item)) if isinstance(item, (list, tuple)) else item
+
+    return shared(value)
+
+
+@functools.cache
+def _paths_in_text(home: str) -> re.Pattern[str]:
+    homes = [re.escape(each) for each in (home, os.path.realpath(home)) if Path(each).name]
+    start = "|".join(homes) or "(?!)"
+    source = rf"""(?:{start})?[/\\][^\s"'`,:()<>]+\.py\b"""
+    return re.compile(rf"(?<![\w./~:])(?P<source>{source})|(?<![\w.])(?:{start})(?![\w-])")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,6 @@ import torch
 
 import workbench as wb
 from workbench import examples
-from workbench.investigate.repro import python_source
 
 aten = torch.ops.aten
 X = torch.linspace(-2.1, 1.9, 12).view(3, 4)
@@ -77,8 +76,6 @@ def repros():
 
 
 if __name__ == "__main__":
-    # As if installed from a wheel: the files then import the package's functions by module path.
-    python_source._LIBRARIES += (str(Path(wb.__file__).parent),)
     torch.manual_seed(0)
     for name, repro in repros():
         if not (folder := Path(sys.argv[1], name)).exists():

@@ -29,6 +29,7 @@ from workbench.graph.matching import match
 from workbench.graph.pairing import evidence_between, same_up_to_names
 from workbench.graph.program import Program
 from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.paths import as_path
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.recording.finished import Finished
 from workbench.recording.step import Eager, Policy, Step
@@ -111,7 +112,7 @@ def _names(a: Any, b: Any) -> tuple[str, str]:
 
 def _opened(source: Any) -> Any:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = as_path(source)
         return load(path) if path.suffix.lower() == ".wb" else path
     if isinstance(source, Recording):
         return Recording(zip(source.titles, map(in_this_process, source), strict=False))

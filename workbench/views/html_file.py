@@ -10,7 +10,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench import paths
 from workbench.execution.conditions import working_conditions
 from workbench.results.probe import Probe
 from workbench.views import assets, text
@@ -21,13 +21,17 @@ from workbench.views.snapshot import LoweringSnapshot
 
 Query = tuple[str, dict[str, Any]]
 _MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED, _MOST_INPUTS = 12, 24, 32, 4
-_PAGE = """<!doctype html>
+_KIND = "a page of the workbench"
+# Every page starts so, which tells it from the user's own.
+_HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'">
+"""
+_PAGE = """\
 <title>{title}</title>
 <body style="margin:0">
 <pre id="report" style="margin:16px;white-space:pre-wrap">{report}</pre>
@@ -43,28 +47,37 @@ def write(
     snapshot_on: Callable[[Probe], LoweringSnapshot],
     path: str | os.PathLike[str],
 ) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise WorkbenchError(f"{path!r:.60} is not a path", 'give one such as "report.html"')
+    target = require_writable(path)
     probes = dict.fromkeys(f.probe for f in snapshot.findings if f.probe in snapshot.inputs)
     inputs = tuple(filter(None, probes))[:_MOST_INPUTS]
     places: dict[str, int] = {}
     content = _packed(replace(snapshot, inputs=inputs), places)
     others = [_packed(replace(snapshot_on(probe), inputs=inputs), places) for probe in inputs]
-    data = _json(content | {"others": others, "answers": list(places)}).encode()
+    answers = [_shared(answer) for answer in places]
+    data = _json(content | {"others": others, "answers": answers}).encode()
     page = _PAGE.format(
-        title=escape(content["overview"]["headline"].replace("`", "")),
-        report=escape(text.report(snapshot)),
+        title=escape(paths.shared_data(content["overview"]["headline"]).replace("`", "")),
+        report=escape(paths.shared_data(text.report(snapshot))),
         answers=base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
         script=assets.file_script(),
     )
-    target = Path(path).expanduser()
-    try:
-        target.write_text(text.printable(page), encoding="utf-8")
-    except OSError as error:
-        raise WorkbenchError(
-            f"cannot write {target}: {error.strerror}", "name a file in a folder you can write to"
-        ) from error
+    return write_page(target, page)
+
+
+def require_writable(path: object) -> Path:
+    return paths.require_writable(path, _is_page, _KIND)
+
+
+def write_page(target: Path, page: str) -> Path:
+    """`page` is what follows `_HEAD`."""
+    with paths.atomic_write(target, _is_page, _KIND) as file:
+        file.write(text.printable(_HEAD + page).encode())
     return target
+
+
+def _is_page(path: Path) -> bool:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(_HEAD)) == _HEAD
 
 
 def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any]:
@@ -83,7 +96,8 @@ def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any
             else:
                 answer = _json(queries.ask(kind, parameters))
                 index[key] = places.setdefault(answer, len(places))
-    return {"overview": overview(snapshot), "selection": snapshot.opening._asdict(), "index": index}
+    opening = {"overview": overview(snapshot), "selection": snapshot.opening._asdict()}
+    return paths.shared_data(opening) | {"index": index}
 
 
 def _repeats_the_last(snapshot: LoweringSnapshot, stage: int) -> bool:
@@ -95,6 +109,12 @@ def _repeats_the_last(snapshot: LoweringSnapshot, stage: int) -> bool:
 
 def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _shared(answer: str) -> str:
+    """Few answers hold a path, and the largest are mostly numbers."""
+    has_path = "/" in answer or "\\\\" in answer
+    return _json(paths.shared_data(json.loads(answer))) if has_path else answer
 
 
 def _key(kind: str, parameters: dict[str, Any]) -> str:

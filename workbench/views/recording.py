@@ -1,7 +1,6 @@
 """Text and HTML for the several lowerings of a recording."""
 
 import base64
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,22 +8,17 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.paths import shared_data, writing_errors
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
+from workbench.views import html_file
 
 _MARKS = {"error": ("✗", "#e5484d"), "incomplete": ("?", "#c98a00"), "ok": ("✓", "#2da44e")}
 _CELL = "text-align:left;padding:2px 10px"
 _MOST_CLEAN_REPORTS = 6
 # A frame is filled when it is first opened, and takes this page's policy with it.
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'">
+_PAGE = """\
 <title>{title}</title>
 <body style="margin:16px;font:14px system-ui,sans-serif">
 <pre style="white-space:pre-wrap">{closing}</pre>
@@ -138,33 +132,24 @@ class Overview:
 
     def write(self, path: object, writers: Sequence[Callable[[Path], Path]]) -> Path:
         """`writers` has the `to_html` of each lowering."""
-        if not isinstance(path, (str, os.PathLike)):
-            raise WorkbenchError(f"{path!r:.60} is not a path", 'give one such as "report.html"')
-        with tempfile.TemporaryDirectory() as folder:
+        target = html_file.require_writable(path)
+        with writing_errors(target), tempfile.TemporaryDirectory() as folder:
             pages = [write(Path(folder, "page.html")).read_bytes() for write in writers]
         sections = (
             _SECTION.format(
                 open=" open" * (index == self.opening),
                 mark=_MARKS[row.outcome][0],
                 colour=_MARKS[row.outcome][1],
-                title=escape(row.title),
-                line=escape(row.line),
+                title=escape(shared_data(row.title)),
+                line=escape(shared_data(row.line)),
                 page=base64.b64encode(page).decode(),
             )
             for index, (row, page) in enumerate(zip(self.rows, pages, strict=False))
         )
-        closing = self.closing()
+        closing = shared_data(self.closing())
         content = _PAGE.format(
             title=escape(closing[-1].replace("`", "")),
             closing=escape("\n".join(closing)),
             sections="\n".join(sections),
         )
-        target = Path(path).expanduser()
-        try:
-            target.write_text(content, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise WorkbenchError(
-                f"cannot write {target}: {error.strerror}",
-                "name a file in a folder you can write to",
-            ) from error
-        return target
+        return html_file.write_page(target, content)

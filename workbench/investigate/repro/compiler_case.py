@@ -102,6 +102,10 @@ def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
 
 def _for_torch_compile(options: dict[str, Any], draws: bool) -> dict[str, Any]:
     """Inductor's own random numbers differ from eager's by design."""
+    if type(options.get("backend")).__module__.startswith(
+        "workbench."
+    ):  # `debug_compile` wraps it.
+        options["backend"] = options["backend"].backend
     if draws and "backend" not in options:
         options["options"] = {**options.get("options", {}), "fallback_random": True}
     return {key: value for key, value in options.items() if value is not None and value != {}}

@@ -25,6 +25,7 @@ from workbench.investigate.repro.compiler_script import compiler_scripts
 from workbench.investigate.repro.python_source import NoSource, PythonSource
 from workbench.investigate.repro.report import write_report
 from workbench.investigate.repro.script import REPRODUCED, Saveable, Script, write_script
+from workbench.paths import as_path, atomic_write, shared_data, writing_errors
 from workbench.tensors.values import map_tensors
 
 FILES = ("repro.py", "tensors.pt", "test_repro.py", "README.md")
@@ -32,10 +33,8 @@ _PATIENCE = 600  # Seconds.
 
 
 def require_room(folder: object, overwrite: bool = False) -> Path:
-    if not isinstance(folder, (str, os.PathLike)):
-        raise WorkbenchError(f"{folder!r:.60} is not a path", 'name a folder, such as "bug"')
-    target = Path(folder).expanduser()
-    if os.path.lexists(target) and not target.is_dir():
+    target = as_path(folder)
+    if os.path.lexists(target) and not os.path.isdir(target):
         raise WorkbenchError(f"{target} is not a folder", "name a folder, new or existing")
     taken = [name for name in FILES if os.path.lexists(target / name)]
     if taken and not overwrite:
@@ -43,29 +42,42 @@ def require_room(folder: object, overwrite: bool = False) -> Path:
             f"{target} already has {', '.join(taken)}",
             "name another folder, or in Python pass overwrite=True",
         )
+    nearest = next(each for each in (target, *target.parents) if os.path.lexists(each))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        raise WorkbenchError(f"cannot write to {target}", "name a folder that you can write to")
     return target
 
 
 def save(reduction: Reduction, case: CompilerCase | None, graphs: str, target: Path) -> str:
     """Returns a sentence on what the test runs."""
-    with tempfile.TemporaryDirectory() as temporary:
+    with writing_errors(target), tempfile.TemporaryDirectory() as temporary:
         scratch, draft = Path(temporary), _Draft(reduction, case, Path(temporary), target.resolve())
         script, output = draft.failing_script()
         about_test = draft.failing_test(script)
         report = write_report(
-            reduction, case if script.options is not None else None, graphs, output, about_test
+            reduction,
+            case if script.options is not None else None,
+            graphs,
+            shared_data(output),
+            about_test,
         )
         _write(scratch / "README.md", report)
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-            for name in FILES:
-                (target / name).unlink(missing_ok=True)  # A link must not lead the write elsewhere.
-                shutil.copyfile(scratch / name, target / name)
-        except OSError as error:
-            raise WorkbenchError(
-                f"cannot write to {target}: {error.strerror}", "name a folder that you can write to"
-            ) from error
+        _hand_over(scratch, target)
     return about_test
+
+
+def _hand_over(scratch: Path, target: Path) -> None:
+    """All files are written before the first replaces an old one, so two repros never mix."""
+    target.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        for name in FILES:
+            if (target / name).is_symlink():  # It must not lead the write out of the folder.
+                (target / name).unlink()
+            # `require_room` has refused any file that the user did not ask to overwrite.
+            file = stack.enter_context(atomic_write(target / name, lambda _: True, "a repro"))
+            with (scratch / name).open("rb") as draft:
+                shutil.copyfileobj(draft, file)
+            file.flush()
 
 
 def _write(path: Path, text: str) -> None:

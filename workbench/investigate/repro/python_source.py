@@ -34,7 +34,8 @@ from workbench.recording.archive.graphs import UnavailableModule
 from workbench.recording.archive.targets import Unavailable
 from workbench.recording.passes.conventions import Lossy
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# The modules of ours that a repro may import, for the names in their `__all__`.
+_PUBLIC = ("workbench.examples", "workbench.ops", "workbench.passes", "workbench")
 _BY_REPR = (
     type(None),
     bool,
@@ -54,6 +55,15 @@ _LOAD_CONSTANTS = (
 
 class NoSource(Exception):
     """An error for an object that cannot be written as code. Its text names the object."""
+
+
+def _is_installed(file: str) -> bool:
+    is_package = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return bool(is_package) or file.startswith(sysconfig.get_path("stdlib"))
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "workbench"
 
 
 class PythonSource:
@@ -152,7 +162,8 @@ class PythonSource:
             file = getattr(module, "__dict__", {}).get("__file__")
             is_named_so = getattr(module, "__dict__", {}).get("__name__") == operator.namespace
             if is_named_so or (file in files and not module.__name__.startswith("torch.")):
-                self._module(module.__name__)
+                name = module.__name__
+                self._module(next((p for p in _PUBLIC if f"{name}.".startswith(f"{p}.")), name))
 
     def _copy_operator(self, operator: Any, kernel: FunctionType, fake: Any) -> None:
         """Defining it again would break it in a process that has it, as that of a test does."""
@@ -198,7 +209,9 @@ class PythonSource:
         file = getattr(sys.modules.get(name), "__file__", None)
         if name == "__main__":
             raise NoSource("something of `__main__`")
-        if file and not file.startswith(_LIBRARIES) and name.split(".")[0] != "workbench":
+        if _is_ours(name) and name not in _PUBLIC:
+            raise NoSource(f"`{name}`, which is not public")
+        if file and not _is_installed(file) and not _is_ours(name):
             depth = name.count(".") + (Path(file).stem == "__init__")
             self.roots[Path(file).resolve().parents[depth]] = None
         if name not in self._at_hand:
@@ -208,14 +221,14 @@ class PythonSource:
     def _imported(self, value: Any) -> str | None:
         name = getattr(value, "__name__", "")
         home = getattr(value, "__module__", None) or "torch"
+        if _is_ours(home):
+            return self._public(value, name)
         public = ("torch", "torch.fx", "torch.nn.functional") if home.startswith("torch") else ()
         for module in (*public, home.lstrip("_"), home):
             found = sys.modules.get(module)
             if module != "__main__" and getattr(found, name, None) is value:
-                is_library = (getattr(found, "__file__", None) or _LIBRARIES[0]).startswith(
-                    _LIBRARIES
-                )
-                if is_library or self._imports_first:
+                path = getattr(found, "__file__", None)
+                if not path or _is_installed(path) or self._imports_first:
                     return name if module == "builtins" else f"{self._module(module)}.{name}"
         scope = getattr(value, "__globals__", {})
         file = Path(scope.get("__file__") or "")
@@ -228,6 +241,14 @@ class PythonSource:
         ):
             self.roots[file.resolve().parent] = self._imports[f"import {file.stem}"] = None
             return f"{file.stem}.{name}"
+        return None
+
+    def _public(self, value: Any, name: str) -> str | None:
+        """Ours by its public name. What has none is copied, as it may move in any release."""
+        for module in _PUBLIC:
+            found = sys.modules.get(module)
+            if name in getattr(found, "__all__", ()) and getattr(found, name) is value:
+                return f"{self._module(module)}.{name}" if self._imports_first else None
         return None
 
     def _copied(self, value: Any, is_kernel: bool = False) -> str:
@@ -278,6 +299,8 @@ class PythonSource:
         return name
 
     def _bind(self, name: str, value: Any) -> None:
+        if name in ("__file__", "__name__") and value != "__main__":  # The script has its own.
+            raise NoSource(f"a copy of code that reads `{name}`")
         if name in self._bound:
             known = self._bound[name]
             if known is not value and known is not (_torch.operator_of(value) or value):

@@ -8,6 +8,7 @@ import torch
 
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro.compiler_case import CompilerCase
+from workbench.paths import shared_data
 
 _PACKAGES = {"executorch": ("executorch",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
 
@@ -59,7 +60,7 @@ def write_report(
         f"# {_plain(original.stage)}: {original.kind.replace('_', ' ')}"
         + (f" at {_plain(original.op)}" if original.op else ""),
         "## In the whole model",
-        _fenced(str(original)),
+        _fenced(shared_data(str(original))),
         "## Reduced",
         _origin(reduction, case),
         _fenced(graphs, "python"),

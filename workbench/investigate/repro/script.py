@@ -19,6 +19,7 @@ from workbench.investigate.repro import harness
 from workbench.investigate.repro.definitions import global_names
 from workbench.investigate.repro.graph_source import GraphSource
 from workbench.investigate.repro.python_source import PythonSource
+from workbench.paths import shared_data
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
 from workbench.tensors.storage import Copier
@@ -94,7 +95,7 @@ def assembled(
     """A script whose `symptom` makes `call` inside `blocks`, with the helpers that this needs."""
     return _TEMPLATE.format(
         summary=summary,
-        diagnostic=as_comment(str(finding)),
+        diagnostic=as_comment(shared_data(str(finding))),
         imports=imports,
         definitions="\n\n\n".join(filter(None, [*definitions, *_needed(helpers, call)])),
         parameters=parameters,

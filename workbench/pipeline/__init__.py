@@ -1,1 +1,0 @@
-"""Old module paths that saved repros import. Nothing in the package uses them."""
