@@ -44,7 +44,7 @@ def assert_sound(passes: Any, seeds: Any = None, **options: Any) -> FuzzResult:
     limit = {} if options.keys() & {"seconds", "trials"} else {"trials": _TRIALS}
     result = fuzz(passes, seeds, **limit, **options)
     if result.interrupted:
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(repr(result))
     if result.outcome != "ok":
         raise AssertionError(repr(result))
     return result

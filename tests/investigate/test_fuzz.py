@@ -199,6 +199,22 @@ def test_an_interrupt_keeps_what_was_found(monkeypatch):
     assert (result.interrupted, result.counterexamples[0].finding.kind) == (True, "values")
 
 
+@pytest.mark.parametrize(("interrupts", "repros"), [(1, 1), (99, 0)])
+def test_an_interrupt_after_the_search_keeps_what_was_found(interrupts, repros):
+    home, left = os.getpid(), [interrupts]
+
+    def interrupted(gm):
+        if os.getpid() == home and left[0]:  # Repros are made here, and the search in a child.
+            left[0] -= 1
+            raise KeyboardInterrupt
+        drops_alpha(gm)
+
+    result = wb.fuzz(interrupted, **FIRST)
+    assert (result.interrupted, result.outcome) == (True, "error")
+    assert (len(result.counterexamples), len(result.unreduced)) == (repros, 1 - repros)
+    assert "pass 1 `interrupted` breaks" in repr(result)
+
+
 def test_an_error_of_the_workbench_is_told_and_loses_nothing(monkeypatch):
     after_a_find(monkeypatch, lambda: 1 / 0)
     result = wb.fuzz(drops_alpha, trials=60)

@@ -51,7 +51,7 @@ class Campaign:
         self._names = list(Plan.of((), sources).names().values())
         starts = [case for seed in seeds for case in self._cases_of(seed, clues)]
         tallies = [Tally(lines=lines_of(source.code)) for source in sources]
-        tester, supervisor, interrupted = self.tester, None, False
+        tester, supervisor = self.tester, None
         if self.isolate:
             options = tester.options
             needs_spawn = proxy.must_spawn(options["device"], options.get("gradients", False))
@@ -60,16 +60,25 @@ class Campaign:
             remote: Any = proxy.in_child(lambda: own, spawn, self.timeout, False)
             tester, supervisor = remote, remote._supervisor
         search = self.search_class(tester, clues, starts, tallies, self.seed)
-        try:
-            self._search(search, supervisor)
-        except KeyboardInterrupt:
-            interrupted = True
-        finally:
-            if supervisor:
-                supervisor.close()
-        is_risky = any(cause.symptom.is_fatal for cause in search.causes)
-        repros = [self._repro(cause, is_risky) for cause in search.causes][: self.most]
-        return self._result(search, list(filter(None, repros)), interrupted)
+        repros: list[Repro | None] = []
+        interrupts = 0
+        # The first interrupt ends the search, and a second the making of repros.
+        while True:
+            try:
+                try:
+                    if not interrupts:
+                        self._search(search, supervisor)
+                finally:
+                    if supervisor:
+                        supervisor.close()
+                causes = list(search.causes)[: self.most]
+                is_risky = any(cause.symptom.is_fatal for cause in search.causes)
+                while len(repros) < len(causes) and interrupts < 2:
+                    repros.append(self._repro(causes[len(repros)], is_risky))
+                unreduced = tuple(cause.symptom.text for cause in causes[len(repros) :])
+                return self._result(search, list(filter(None, repros)), unreduced, interrupts > 0)
+            except KeyboardInterrupt:
+                interrupts += 1
 
     def _search(self, search: Search, supervisor: Any) -> None:
         started, slowest = time.monotonic(), 0.0
@@ -140,7 +149,9 @@ class Campaign:
         self._notes.append(f"{UNCONFIRMED}: {symptom.kind} after `{symptom.stage}`")
         return None
 
-    def _result(self, search: Search, repros: list[Repro], interrupted: bool) -> FuzzResult:
+    def _result(
+        self, search: Search, repros: list[Repro], unreduced: tuple[str, ...], interrupted: bool
+    ) -> FuzzResult:
         if not search.trials and not interrupted and search.refusals:
             raise WorkbenchError(
                 f"no graph got as far as the passes: {search.refusals.most_common(1)[0][0]}",
@@ -169,7 +180,8 @@ class Campaign:
             *counts,
             tuple(passes),
             search.unchecked.total(),
-            tuple(self._notes),
+            tuple(dict.fromkeys(self._notes)),
             interrupted,
             seconds,
+            unreduced,
         )

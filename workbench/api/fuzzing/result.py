@@ -44,11 +44,12 @@ class FuzzResult:
     notes: tuple[str, ...]
     interrupted: bool
     seconds: float
+    unreduced: tuple[str, ...] = ()  # Diagnostics that an interrupt left without a repro.
 
     @property
     def outcome(self) -> Literal["ok", "incomplete", "error"]:
         """`ok` needs every pass to have fired on a graph that was then compared."""
-        if self.counterexamples:
+        if self.counterexamples or self.unreduced:
             return "error"
         return "incomplete" if self._gap() else "ok"
 
@@ -83,6 +84,7 @@ class FuzzResult:
             "trials": self.trials,
             "fired": self.fired,
             "counterexamples": found,
+            "unreduced": list(self.unreduced),
             "passes": self.summary.reset_index().to_dict("records"),
             "notes": list(self.notes),
             "report": repr(self),
@@ -90,13 +92,14 @@ class FuzzResult:
 
     @property
     def headline(self) -> str:
-        count = len(self.counterexamples)
+        count = len(self.counterexamples) + len(self.unreduced)
         found = f"{count or 'no'} counterexample{'s' * (count > 1)}"
         tried = f"{found} in {self.trials:,} trials, of which {self.fired:,} changed the graph"
         return f"{self.outcome}: {tried}" + f"; {self._gap()}" * (self.outcome == "incomplete")
 
     def __repr__(self) -> str:
         blocks = list(map(repr, self.counterexamples[:_MOST_SHOWN]))
+        blocks += [f"interrupted before this got a repro:\n{text}" for text in self.unreduced]
         hidden = len(self.counterexamples) - _MOST_SHOWN
         notes = [f"{hidden} more are in .counterexamples"] * (hidden > 0) + list(self.notes)
         notes += [

@@ -158,7 +158,9 @@ class PassTester:
         reasons = (reason for stage in stages for reason in stage.result.unchecked)
         # Both branches of a generated `cond` are the same, and most graphs refuse some probe.
         gaps = (r.text for r in reasons if r.kind not in ("branch_not_taken", "probes"))
-        symptoms = tuple(dict.fromkeys(map(FindingKey.of, errors)))
+        symptoms = tuple(
+            {key._replace(text=""): key for key in map(FindingKey.of, errors)}.values()
+        )
         return trial._replace(symptoms=symptoms, unchecked="" if symptoms else next(gaps, ""))
 
 

@@ -27,6 +27,7 @@ class FindingKey(NamedTuple):
     is_on_probe: bool = False
     is_fatal: bool = False
     hangs: bool = False
+    text: str = ""  # The diagnostic, for when there is no time to make a repro.
 
     @classmethod
     def of(cls, finding: Finding) -> "FindingKey":
@@ -35,7 +36,7 @@ class FindingKey(NamedTuple):
         hangs = is_fatal and raised is not None and raised.outcome.startswith("hangs")
         detail = ("hangs" if hangs else finding.detail) if is_raise else ""
         site = finding.stage, finding.kind, finding.pass_source, detail
-        return cls(*site, finding.probe is not None, is_fatal, hangs)
+        return cls(*site, finding.probe is not None, is_fatal, hangs, str(finding))
 
     def is_like(self, other: "FindingKey") -> bool:
         return self[:4] == other[:4]

@@ -100,13 +100,19 @@ class Search:
             self.refusals[trial.refusal] += 1
             return
         self._misses = 0
-        self._count(trial)
-        self.learn(case, trial)
-        for symptom in trial.symptoms:
-            traits = traits_of(case)
-            is_affordable = self._reducing < self.trials / 2
-            if self.causes.is_worth_reducing(symptom, needs_of(traits), is_affordable):
-                self._reduce(case, traits, symptom, goes_on)
+        traits = traits_of(case) if trial.symptoms else []
+        try:
+            self._count(trial)
+            self.learn(case, trial)
+            for symptom in trial.symptoms:
+                is_affordable = self._reducing < self.trials / 2
+                if self.causes.is_worth_reducing(symptom, needs_of(traits), is_affordable):
+                    self._reduce(case, traits, symptom, goes_on)
+        except KeyboardInterrupt:
+            for symptom in trial.symptoms:
+                if not any(cause.symptom.is_like(symptom) for cause in self.causes):
+                    self.causes.add(symptom, case, needs_of(traits))
+            raise
 
     def next_case(self) -> Case | None:
         rng, clues = self._rng, self.clues
@@ -169,7 +175,7 @@ class Search:
     def _reduce(
         self, case: Case, traits: list[Trait], symptom: FindingKey, goes_on: Callable[[], bool]
     ) -> None:
-        smallest = [case]
+        smallest = [(case, symptom)]
 
         def fails(kept: Sequence[Trait]) -> bool:
             gone = [trait for trait in traits if trait not in kept]
@@ -178,9 +184,9 @@ class Search:
                 return False
             self._reducing += 1
             trial = self._tester.test(simpler, symptom.is_on_probe)
-            if not any(symptom.is_like(other) for other in trial.symptoms):
+            if not (alike := [other for other in trial.symptoms if symptom.is_like(other)]):
                 return False
-            smallest.append(simpler)
+            smallest.append((simpler, symptom._replace(text=alike[0].text)))
             return True
 
         calls = tuple(trait for trait in traits if trait.kind == "call")
@@ -188,7 +194,8 @@ class Search:
             if not symptom.hangs:  # Each try would take the whole timeout.
                 minimise(calls if len(calls) < len(traits) and fails(calls) else traits, fails)
         finally:  # An interrupt keeps what was found.
-            self.causes.add(symptom, smallest[-1], needs_of(traits_of(smallest[-1])))
+            reduced, shown = smallest[-1]
+            self.causes.add(shown, reduced, needs_of(traits_of(reduced)))
         if not symptom.is_fatal and self._is_new(symptom[:4]):
             # One more reader often makes a mild symptom a grave one.
-            self._corpus.append(_Entry(smallest[-1], 6, True))
+            self._corpus.append(_Entry(reduced, 6, True))
