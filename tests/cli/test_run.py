@@ -1,6 +1,10 @@
 """`workbench run` and `%%watch`."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +25,13 @@ def wrong(module):
 def fatal(module):
     os.abort()
 
+def endless(module):
+    while True:
+        pass
+
+def right(module):
+    return torch.fx.passes.infra.pass_base.PassResult(module, False)
+
 def lower(name):
     PassManager([globals()[name]])(make_fx(lambda x: x.tanh())(torch.randn(3)))
 """
@@ -39,11 +50,79 @@ def test_a_module_is_watched_and_keeps_its_own_arguments(capfd):
     assert json.loads(Path("out.json").read_text())["verdict"]["node"] == "tanh"
 
 
-def test_a_death_is_reported_at_its_stage(capfd):
-    Path("script.py").write_text(f"{PROGRAM}\nlower(sys.argv[2])")
-    assert main(["run", "--json", "out.json", "script.py", "--json", "fatal"]) == 1
-    assert "kills its process with SIGABRT" in capfd.readouterr().out
-    assert json.loads(Path("out.json").read_text())["verdict"]["stage"] == "fatal"
+def reported():
+    report = json.loads(Path("out.json").read_text())
+    return [(finding["stage"], finding["kind"]) for finding in report["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("fatal", "kills its process with SIGABRT"), ("endless", "does not finish within 2 s")],
+)
+def test_a_death_is_reported_at_its_stage_with_what_came_before(name, words, capfd):
+    Path("script.py").write_text(f"{PROGRAM}\nlower('wrong')\nlower(sys.argv[2])")
+    assert main(["run", "--json", "out.json", "--timeout", "2", "script.py", "--json", name]) == 1
+    assert words in capfd.readouterr().out
+    assert reported() == [(name, "pass_raised"), ("wrong", "values")]
+
+
+def test_a_segfault_outside_a_compiler_keeps_the_recording_and_is_not_ok(capfd):
+    Path("script.py").write_text(f"{PROGRAM}\nlower('right')\nimport ctypes\nctypes.string_at(0)")
+    assert main(["run", "--json", "out.json", "script.py"]) == 2
+    assert "failed: the program kills its process with SIGSEGV" in capfd.readouterr().out
+    report = json.loads(Path("out.json").read_text())
+    assert (report["outcome"], len(report["lowerings"])) == ("incomplete", 1)
+
+
+@pytest.mark.slow
+def test_a_death_in_the_middle_of_torch_compile_keeps_what_came_before():
+    compiles = "torch.compile(torch.sin, backend=lambda gm, _: fatal(gm))(torch.ones(2))"
+    Path("script.py").write_text(f"{PROGRAM}\nlower('wrong')\n{compiles}")
+    assert main(["run", "--json", "out.json", "script.py"]) == 1
+    assert ("wrong", "values") in reported()
+
+
+WAITING = """
+import subprocess, time
+worker = subprocess.Popen(["sleep", "600"])
+lower("wrong")
+def waits(module):
+    print("ready", flush=True)
+    time.sleep(600)
+lower("waits")
+"""
+
+
+def signalled(script, number):
+    """The exit status. The output ends only when no process of the program is left."""
+    Path("script.py").write_text(script)
+    command = [sys.executable, "-m", "workbench", "run", "--json", "out.json", "script.py"]
+    ignored = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's is.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, ignored)
+        assert process.stdout.readline() == "ready\n"
+        os.kill(process.pid, number)
+        process.communicate(timeout=200)
+    return process.returncode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_program_keeps_its_findings_and_blames_no_pass(number):
+    assert signalled(PROGRAM + WAITING, number) == -number
+    assert reported() == [("wrong", "values")]
+
+
+@pytest.mark.slow
+def test_a_killed_command_leaves_no_orphan():
+    assert signalled(PROGRAM + WAITING, signal.SIGKILL) == -signal.SIGKILL
+
+
+@pytest.mark.slow
+def test_the_programs_own_handler_decides():
+    handler = "import signal\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n"
+    wait = "lower('right')\nprint('ready', flush=True)\nimport time\ntime.sleep(600)"
+    assert signalled(PROGRAM + handler + wait, signal.SIGTERM) == 0
 
 
 @pytest.mark.parametrize(
@@ -56,8 +135,6 @@ def test_misuse_exits_with_2(arguments, words, capsys):
 
 
 def test_a_cell_is_watched(monkeypatch):
-    import sys
-
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
     shell = InteractiveShell()
     shell.run_line_magic("load_ext", "workbench")

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from workbench import examples
 from workbench.api.entry import debug
 from workbench.cli import check, fuzz, run, sharing
 from workbench.errors import WorkbenchError
+from workbench.paths import as_path, atomic_write
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -33,7 +33,8 @@ def copy_notebooks(folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         for notebook in shipped:
             if not os.path.lexists(folder / notebook.name):
-                shutil.copyfile(notebook, folder / notebook.name)
+                with atomic_write(folder / notebook.name, lambda _: False, "ours") as file:
+                    file.write(notebook.read_bytes())
     except OSError as error:
         raise WorkbenchError(
             f"cannot copy the notebooks to {folder}: {error.strerror}",
@@ -43,7 +44,7 @@ def copy_notebooks(folder: Path) -> list[Path]:
 
 
 def lab(folder: Path, jupyter_options: Sequence[str]) -> int:
-    first = copy_notebooks(folder.expanduser().resolve())[0]
+    first = copy_notebooks(as_path(folder).resolve())[0]
     command = [sys.executable, "-m", "jupyterlab", str(first), *jupyter_options]
     if os.name == "posix":
         # Containers and GPU boxes often have no other user, and Jupyter would refuse to start.
@@ -90,8 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if word.startswith("-") and word not in ("-h", "--help")
     ]
     split = options[0] if options and arguments[0] == "lab" else len(arguments)
-    parsed = parser.parse_args(arguments[:split])
     try:
+        parsed = parser.parse_args(arguments[:split])
         if parsed.command == "demo":
             return demo()
         if parsed.command == "check":

@@ -1,17 +1,13 @@
 """`workbench check`: a lowering as a step of CI."""
 
 import argparse
-import json
-import sys
-from pathlib import Path
-from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.cli.loading import load_model, load_object
-from workbench.errors import WorkbenchError
-from workbench.investigate.repro.folder import require_room
+from workbench.cli.outputs import require_outputs, save_repro, write_json
+from workbench.paths import as_path
 from workbench.testing import objection_to
 
 
@@ -42,14 +38,14 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--strict", action="store_true", help="also fail on warnings and on unchecked stages")
-    add("--html", type=Path, metavar="FILE", help="write the workbench as one file")
-    add("--json", type=Path, metavar="FILE", help="write lowering.to_dict()")
-    add("--save", type=Path, metavar="FILE", help="write a .wb file, for `workbench open`")
-    add("--repro", type=Path, metavar="DIR", help="on an error, save a reduced repro there")
+    add("--html", type=as_path, metavar="FILE", help="write the workbench as one file")
+    add("--json", type=as_path, metavar="FILE", help="write lowering.to_dict()")
+    add("--save", type=as_path, metavar="FILE", help="write a .wb file, for `workbench open`")
+    add("--repro", type=as_path, metavar="DIR", help="on an error, save a reduced repro there")
 
 
 def run(parsed: argparse.Namespace) -> int:
-    require_places(parsed)
+    require_outputs(parsed, [parsed.model, parsed.passes])
     # Passes come first: their module may register operators that a .pt2 file needs.
     passes = load_object(parsed.passes) if parsed.passes else ()
     model, args, options = load_model(parsed.model)
@@ -82,40 +78,9 @@ def write_files(
     if parsed.save:
         print(f"wrote {result.save(parsed.save)}")
     if parsed.repro and guilty is not None and guilty.verdict:
-        _save_repro(guilty, parsed.repro)
+        save_repro(guilty.reduce, parsed.repro)
 
 
 def is_given(flag: object) -> bool:
     """A 0 is given too, and `debug` must see it to refuse it."""
     return flag is not None and flag is not False
-
-
-def require_places(parsed: argparse.Namespace) -> None:
-    """Refuse now, not after minutes of work."""
-    if parsed.repro:
-        require_room(parsed.repro)
-    for path in filter(None, (parsed.html, parsed.json, parsed.save)):
-        require_file(path)
-
-
-def require_file(path: Path) -> None:
-    if path.expanduser().is_dir() or not path.expanduser().parent.is_dir():
-        raise WorkbenchError(f"cannot write {path}", "name a file in a folder that exists")
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    try:
-        path.expanduser().write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise WorkbenchError(
-            f"cannot write {path}: {error.strerror}", "name a file in a folder you can write to"
-        ) from error
-    print(f"wrote {path}")
-
-
-def _save_repro(lowering: Lowering, folder: Path) -> None:
-    """The finding stands, and decides the exit status, whether or not it can be reduced."""
-    try:
-        print(f"wrote {lowering.reduce().save(folder) / 'repro.py'}")
-    except WorkbenchError as error:
-        print(f"no repro: {error}", file=sys.stderr)

@@ -1,18 +1,16 @@
 """`workbench fuzz`: the search for graphs that break a pass, as a step of CI."""
 
 import argparse
-import sys
-from pathlib import Path
 from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.files.loading import load
-from workbench.cli.check import is_given, require_file, write_json
+from workbench.cli.check import is_given
 from workbench.cli.loading import load_model, load_object
-from workbench.errors import WorkbenchError
+from workbench.cli.outputs import require_outputs, save_repro, write_json
 from workbench.integrations.fuzz import fuzz
 from workbench.investigate.repro.folder import require_room
-from workbench.investigate.repro.repro import Repro
+from workbench.paths import as_path
 
 _OPTIONS = ("seconds", "trials", "seed", "device", "gradients", "timeout", "max_counterexamples")
 
@@ -40,15 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where graphs run (default: cpu)")
     add("--gradients", action="store_true", help="also compare gradients")
     add("--timeout", type=float, metavar="SECONDS", help="when a call is a hang (default: 10)")
-    add("--json", type=Path, metavar="FILE", help="write result.to_dict()")
-    add("--repro", type=Path, metavar="DIR", help="save the counterexamples in DIR/1, DIR/2, ...")
+    add("--json", type=as_path, metavar="FILE", help="write result.to_dict()")
+    add(
+        "--repro", type=as_path, metavar="DIR", help="save the counterexamples in DIR/1, DIR/2, ..."
+    )
 
 
 def run(parsed: argparse.Namespace) -> int:
-    if parsed.json:
-        require_file(parsed.json)
+    require_outputs(parsed, [parsed.passes, parsed.prepare, *parsed.seeds])
     if parsed.repro:
-        require_room(require_room(parsed.repro) / "1")
+        require_room(parsed.repro / "1")
     passes = load_object(parsed.passes)
     prepare = load_object(parsed.prepare) if parsed.prepare else ()
     options = {name: flag for name in _OPTIONS if is_given(flag := getattr(parsed, name))}
@@ -57,7 +56,7 @@ def run(parsed: argparse.Namespace) -> int:
     if parsed.json:
         write_json(parsed.json, result.to_dict())
     for number, repro in enumerate(result.counterexamples if parsed.repro else (), 1):
-        _save(repro, parsed.repro / str(number))
+        save_repro(lambda: repro, parsed.repro / str(number))  # noqa: B023
     return int(result.outcome != "ok")
 
 
@@ -66,10 +65,3 @@ def _seed(reference: str) -> Any:
         return load(reference)
     model, args, options = load_model(reference)
     return debug(model, args, **options) if options else (model, args)
-
-
-def _save(repro: Repro, folder: Path) -> None:
-    try:
-        print(f"wrote {repro.save(folder) / 'repro.py'}")
-    except WorkbenchError as error:
-        print(f"no repro: {error}", file=sys.stderr)

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from workbench.api.entry import debug
 from workbench.errors import WorkbenchError, summarize, unknown_name
+from workbench.paths import as_path
 
 _FACTORY = (
     "a factory takes no arguments, and returns (model, args), (model, args, options) "
@@ -37,8 +38,8 @@ def load_object(reference: str) -> Any:
 
 
 def import_module(home: str) -> ModuleType:
-    file = Path(home).expanduser().resolve() if home.endswith(".py") else None
-    if file and not file.is_file():
+    file = as_path(home).resolve() if home.endswith(".py") else None
+    if file and not os.path.isfile(file):
         raise WorkbenchError(f"there is no file at {home}", "give its path from this folder")
     folders = [os.getcwd(), *([str(file.parent)] if file else [])]
     sys.path[:0] = [folder for folder in reversed(folders) if folder not in sys.path]
@@ -56,7 +57,7 @@ def import_module(home: str) -> ModuleType:
 
 def load_model(reference: str) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its `args` and further keywords of `debug`."""
-    if reference.endswith(".pt2") or (":" not in reference and Path(reference).is_file()):
+    if reference.endswith(".pt2") or (":" not in reference and os.path.isfile(reference)):
         return reference, None, {}
     made = load_object(reference)
     if callable(made) and not isinstance(made, (nn.Module, ExportedProgram)):

@@ -1,30 +1,35 @@
 """`workbench run`: a whole program inside `watch`, in a child process."""
 
 import argparse
-import json
+import contextlib
 import os
 import runpy
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from workbench.api.files.loading import load
 from workbench.api.isolation import shared_call
 from workbench.api.isolation.proxy import require_isolation_options
-from workbench.api.recording import Recording
-from workbench.cli import check
+from workbench.api.lowering import Lowering
+from workbench.api.recording import NOTHING_SEEN, Recording
+from workbench.cli import check, rescue
+from workbench.cli.outputs import require_outputs
+from workbench.cli.supervision import Ending, Supervisor
 from workbench.errors import WorkbenchError
-from workbench.execution.hazards import CALL_OBSERVERS, Site
 from workbench.integrations.judging import lowering_of_death
 from workbench.integrations.watch import parse_options, watch
+from workbench.paths import writing_errors
+from workbench.results.reasons import Reason
 from workbench.testing import objection_to_recording
 
+_INTERRUPTED = "is stopped by SIGINT"
+_START = "import sys; from workbench.cli import run; run.child(sys.argv[1], sys.argv[2:])"
 _OPTIONS = ("device", "probe", "gradients")
 
 
@@ -53,90 +58,88 @@ def run(parsed: argparse.Namespace, arguments: Sequence[str]) -> int:
     """`arguments` are those of the command line, which the child parses again."""
     if not (command := _command(parsed)):
         raise WorkbenchError("there is no program to run", "name a script, or a module after -m")
-    if parsed.module is None and not Path(command[0]).exists():
+    if parsed.module is None and not os.path.exists(command[0]):
         raise WorkbenchError(f"there is no file at {command[0]}", "give its path from this folder")
-    check.require_places(parsed)
+    require_outputs(parsed, [*command, *(word.partition("=")[2] for word in command)])
     require_isolation_options(True, parsed.timeout)
     parse_options(**_options(parsed))
-    with tempfile.TemporaryFile() as memory, tempfile.TemporaryFile("w+") as answer:
-        memory.truncate(shared_call.SIZE)
-        files = memory.fileno(), answer.fileno()
-        call = [sys.executable, "-c", _START, json.dumps([files, list(arguments)])]
-        running = shared_call.SharedCall(files[0])
-        how = _wait(subprocess.Popen(call, pass_fds=files), running, parsed.timeout)
-        answer.seek(0)
-        if status := answer.read():
-            return int(status)
-        if (last := running.read()[1]) is None:
-            raise WorkbenchError(
-                f"outside any compiler, the program {how}, so nothing was judged",
-                "if a compiled kernel may have corrupted memory, try "
-                "wb.debug_compile(..., isolate=True)",
-            )
-    return _report(Recording([(command[0], lowering_of_death(last.site, how))]), parsed)
+    with tempfile.TemporaryDirectory(prefix="workbench-") as name:
+        folder = Path(name)
+        with writing_errors(folder), (folder / rescue.RUNNING).open("w+b") as memory:
+            memory.truncate(shared_call.SIZE)
+            running = shared_call.SharedCall(memory.fileno())
+        call = [sys.executable, "-c", _START, name, *arguments]
+        ending = Supervisor(folder, running, parsed.timeout).run(call)
+        if (folder / rescue.STATUS).exists():
+            status = int((folder / rescue.STATUS).read_text())
+        else:
+            status = _report_death(ending, folder / rescue.RECORDING, parsed)
+    if status == 128 + signal.SIGINT or (ending.stopped_by and ending.is_stop):
+        _end_by(ending.stopped_by or signal.SIGINT)
+    return status
 
 
-_START = "import sys; from workbench.cli import run; run.child(sys.argv[1])"
+def _end_by(number: int) -> None:
+    """As the program did, so that a shell's loop or a job runner knows that it was stopped."""
+    sys.stdout.flush()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
-def _wait(child: "subprocess.Popen[bytes]", running: Any, timeout: float | None) -> str:
-    """Words for how the child ended. An interrupt reaches it from the terminal too."""
-    shown, since = None, time.monotonic()
-    while True:
-        try:
-            code = child.wait(timeout and 0.1)
-            break
-        except KeyboardInterrupt:
-            child.wait()
-            raise
-        except subprocess.TimeoutExpired:
-            count, call = running.read()
-            if count != shown or call is None:
-                shown, since = count, time.monotonic()
-            elif timeout and time.monotonic() - since > timeout:
-                child.kill()
-                child.wait()
-                return f"does not finish within {timeout:g} s"
-    means = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-    return f"kills its process with {means}"
+def _report_death(ending: Ending, saved: Path, parsed: argparse.Namespace) -> int:
+    kept = Recording(unchecked=[Reason("interrupted", "what was recorded could not be saved")])
+    if saved.exists():
+        kept = cast(Recording, load(saved))
+    if ending.site:
+        death = _command(parsed)[0], lowering_of_death(ending.site, ending.how)
+        return _report(_cut_short(kept, ending.how, [death]), parsed)
+    if not kept:  # An empty report would replace the last one.
+        print(f"error: the program {ending.how}, and nothing was judged", file=sys.stderr)
+    if not ending.is_stop:
+        print(
+            "help: it died outside any compiler. If a compiled kernel may have corrupted memory, "
+            "try wb.debug_compile(..., isolate=True)",
+            file=sys.stderr,
+        )
+    return _report(_cut_short(kept, ending.how), parsed, ending.how) if kept else 2
 
 
-class _Announcer:
-    """An observer that shows the parent which pass or compiled graph is running."""
-
-    def __init__(self, file: int) -> None:
-        self._shared, self._sites = shared_call.SharedCall(file), list[Site]()
-
-    def enter(self, site: Site, given: Any) -> None:
-        self._sites.append(site)
-        self._show()
-
-    def leave(self) -> None:
-        self._sites.pop()
-        self._show()
-
-    def give_up(self, reason: str) -> None:
-        """The program goes on as it would without us."""
-
-    def _show(self) -> None:
-        self._shared.show(shared_call.RunningCall(self._sites[-1], 0, 0) if self._sites else None)
+def _cut_short(
+    recording: Recording, how: str, first: Iterable[tuple[str, Lowering]] = ()
+) -> Recording:
+    """The recording of a program that did not reach its end, which is never `ok`."""
+    titled = [*first, *zip(recording.titles, recording, strict=True)]
+    gaps = [gap for gap in recording.unchecked if gap != NOTHING_SEEN or not titled]
+    gaps.append(Reason("interrupted", f"the program {how}, so the rest of it was not checked"))
+    return Recording(titled, recording.notes, gaps)
 
 
-def child(message: str) -> None:
-    (memory, answer), arguments = json.loads(message)
+def child(shared: str, arguments: Sequence[str]) -> None:
+    """Run the program in this process. `shared` is the folder that the parent reads."""
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     parsed, folder = parser.parse_args(arguments), os.getcwd()
-    CALL_OBSERVERS.append(_Announcer(memory))
+    watching = contextlib.ExitStack()
+
+    def save(path: Path) -> None:
+        watching.close()
+        try:
+            recording.save(path)
+        except WorkbenchError:  # Such as a tensor subclass, or no room for the weights.
+            recording.save(path, weights=False)
+
     try:
-        with watch(**_options(parsed)) as recording:
-            failure = _run_program(_command(parsed), parsed.module is not None)
+        with watching:
+            recording = watching.enter_context(watch(**_options(parsed)))
+            with rescue.Rescue(Path(shared), save):
+                failure = _run_program(_command(parsed), parsed.module is not None)
         os.chdir(folder)
-        status = _report(recording, parsed, failure)
+        status = _report(_cut_short(recording, failure) if failure else recording, parsed, failure)
+        status = 128 + signal.SIGINT if failure == _INTERRUPTED else status
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 2
-    os.write(answer, str(status).encode())
+    Path(shared, rescue.STATUS).write_text(str(status))
 
 
 def _run_program(command: list[str], is_module: bool) -> str | None:
@@ -158,6 +161,9 @@ def _run_program(command: list[str], is_module: bool) -> str | None:
             if end.code
             else None
         )
+    except KeyboardInterrupt:
+        traceback.print_exc()
+        return _INTERRUPTED
     except Exception as error:
         traceback.print_exc()
         return f"raises {type(error).__name__}"

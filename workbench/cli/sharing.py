@@ -11,6 +11,8 @@ from workbench.api.comparing import compare
 from workbench.api.files.loading import load
 from workbench.cli import check
 from workbench.cli.loading import import_module, load_model
+from workbench.cli.outputs import require_outputs
+from workbench.paths import as_path
 
 
 def _add_import(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +36,18 @@ def add_open_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "No code in the file is run. The page needs no kernel or network."
     add = parser.add_argument
     add("file", metavar="FILE", help="a .wb file, from lowering.save or --save")
-    add("--html", type=Path, metavar="FILE", help="where the page goes (default: a temporary file)")
+    add(
+        "--html",
+        type=as_path,
+        metavar="FILE",
+        help="where the page goes (default: a temporary file)",
+    )
     add("--no-browser", action="store_true", help="only write the page")
     _add_import(parser)
 
 
 def run_open(parsed: argparse.Namespace) -> int:
+    require_outputs(parsed, [parsed.file, *parsed.modules])
     _import(parsed)
     result = load(parsed.file)
     print(result, flush=True)
@@ -65,7 +73,7 @@ def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_diff(parsed: argparse.Namespace) -> int:
-    check.require_places(parsed)
+    require_outputs(parsed, [parsed.a, parsed.b, *parsed.modules])
     _import(parsed)
     (a, args, options), (b, other_args, other_options) = _source(parsed.a), _source(parsed.b)
     if args is None and not options.get("kwargs"):

@@ -133,7 +133,7 @@ def lowering_of_death(site: Site, how: str) -> Lowering:
     who = "the compiled code" if site.kind == "whole" and is_code else who
     finding = Finding(
         "crash" if is_code else "pass_raised",
-        f"{who} {how}\nall else that was recorded is lost with the process",
+        f"{who} {how}",
         help="give the model to wb.debug_compile or wb.debug, with isolate=True, to find the node",
         title=f"the program dies in `{site.what}`",
         raised=Raised.of(Fatal(how)),
