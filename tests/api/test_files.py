@@ -321,7 +321,7 @@ def test_another_process_needs_neither_model_nor_passes_and_says_what_it_lacks(p
 
 
 def test_a_file_of_version_1_still_opens():
-    lowering = wb.load(Path(__file__).parents[1] / "compatibility" / "version_1.wb")
+    lowering = wb.load(Path(__file__).parents[1] / "compatibility/saved_files/version_1/branches.wb")
     found = [(f.kind, f.stage, f.node, f.is_hidden) for f in lowering.findings]
     assert found == [
         ("values", "bake_length", "mean", True),
