@@ -5,8 +5,8 @@ from types import ModuleType
 
 from workbench.api.comparing import compare
 from workbench.api.entry import debug, trace, unfinished
-from workbench.api.files.loading import load
 from workbench.api.fix import Fix
+from workbench.api.loading import load
 from workbench.api.lowering import Lowering
 from workbench.api.ranks import debug_ranks
 from workbench.api.recording import CompiledGraphs, Recording

@@ -13,7 +13,7 @@ import workbench as wb
 from tests.rewrites import aten, retarget
 from workbench.cli import main
 from workbench.errors import NotTried
-from workbench.recording.archive import container
+from workbench.files import container
 
 
 @pytest.fixture(scope="module")

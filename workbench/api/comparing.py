@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from workbench.api.entry import trace
-from workbench.api.files.loading import in_this_process, load
+from workbench.api.loading import in_this_process, load
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.api.stage import Stage

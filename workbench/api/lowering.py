@@ -14,7 +14,6 @@ import pandas as pd
 import torch
 
 from workbench import _torch
-from workbench.api.files import saving
 from workbench.api.fix import Fix, Fixes, put_in_plan
 from workbench.api.stage import Stage
 from workbench.engine.plan import Entry, Plan
@@ -24,6 +23,7 @@ from workbench.execution.conditions import working_conditions
 from workbench.execution.hazards import CALL_OBSERVERS
 from workbench.execution.interpreter import reporting_nodes
 from workbench.execution.placement import resolve_device
+from workbench.files import saving
 from workbench.graph.limits import require_few_passes
 from workbench.investigate.cost import Cost, FlopCounter
 from workbench.investigate.deep_checks import CheckedPipeline

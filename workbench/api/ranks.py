@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 
 from workbench.api.entry import debug
-from workbench.api.files.loading import load
 from workbench.api.isolation.child import Request
 from workbench.api.isolation.process import ChildDied, ChildProcess
 from workbench.api.isolation.proxy import must_spawn, require_isolation_options
 from workbench.api.isolation.shared_call import RunningCall
 from workbench.api.isolation.watchdog import FatalCalls
+from workbench.api.loading import load
 from workbench.api.recording import Recording
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.hazards import Site, guarded

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from workbench.api.files import saving
-from workbench.api.files.layout import SavedFile
 from workbench.api.lowering import Lowering
+from workbench.files import saving
+from workbench.files.layout import SavedFile
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
@@ -84,7 +84,7 @@ class Recording(list[Lowering]):
 
     def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
         """Write one file that `wb.load` opens. With `weights=False` it holds no tensor's data."""
-        from workbench.api.files.loading import in_this_process  # That module makes recordings.
+        from workbench.api.loading import in_this_process  # That module makes recordings.
 
         local = map(in_this_process, self)
         saved = tuple(map(saving.saved_lowering, local))

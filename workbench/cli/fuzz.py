@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from workbench.api.entry import debug
-from workbench.api.files.loading import load
+from workbench.api.loading import load
 from workbench.cli.check import is_given
 from workbench.cli.loading import load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json

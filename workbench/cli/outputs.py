@@ -10,9 +10,9 @@ from typing import Any
 
 from workbench import paths
 from workbench.errors import WorkbenchError
+from workbench.files import container
 from workbench.investigate.repro import folder as repro_folder
 from workbench.investigate.repro.repro import Repro
-from workbench.recording.archive import container
 from workbench.views import html_file
 
 _REPORT = "a JSON report of the workbench"

@@ -13,9 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
-from workbench.api.files.loading import load
 from workbench.api.isolation import shared_call
 from workbench.api.isolation.proxy import require_isolation_options
+from workbench.api.loading import load
 from workbench.api.lowering import Lowering
 from workbench.api.recording import NOTHING_SEEN, Recording
 from workbench.cli import check, rescue

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.api.comparing import compare
-from workbench.api.files.loading import load
+from workbench.api.loading import load
 from workbench.cli import check
 from workbench.cli.loading import import_module, load_model
 from workbench.cli.outputs import require_outputs

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.api.entry import debug
-from workbench.api.files.loading import in_this_process
 from workbench.api.fuzzing.result import OWN_ERROR, UNCONFIRMED, FuzzResult, PassCoverage
 from workbench.api.fuzzing.tester import PassTester, flattened, silently
 from workbench.api.isolation import proxy
+from workbench.api.loading import in_this_process
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.engine.plan import Plan

@@ -20,6 +20,8 @@ import torch
 from torch.fx import GraphModule
 
 from workbench import _torch
+from workbench.files.graphs import UnavailableModule
+from workbench.files.targets import Unavailable
 from workbench.graph.dispatch import kernels_of
 from workbench.graph.layers import layer_fields
 from workbench.graph.places import is_user_file
@@ -30,8 +32,6 @@ from workbench.investigate.repro.definitions import (
     without_decorators,
 )
 from workbench.investigate.repro.search_path import path_statements
-from workbench.recording.archive.graphs import UnavailableModule
-from workbench.recording.archive.targets import Unavailable
 from workbench.recording.passes.conventions import Lossy
 
 # The modules of ours that a repro may import, for the names in their `__all__`.

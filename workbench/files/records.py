@@ -16,14 +16,14 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 
 from workbench import _torch
+from workbench.files.container import Contents
+from workbench.files.graphs import GraphReader, GraphWriter, folders
+from workbench.files.targets import Unavailable
+from workbench.files.tensors import TensorReader, TensorWriter
+from workbench.files.values import ValueReader, ValueWriter
 from workbench.graph.places import Place
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.recording.archive.container import Contents
-from workbench.recording.archive.graphs import GraphReader, GraphWriter, folders
-from workbench.recording.archive.targets import Unavailable
-from workbench.recording.archive.tensors import TensorReader, TensorWriter
-from workbench.recording.archive.values import ValueReader, ValueWriter
 from workbench.recording.step import Step
 
 _SIMPLE = (bool, int, str)

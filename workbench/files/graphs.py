@@ -20,15 +20,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
 from workbench.errors import WorkbenchError
+from workbench.files import targets
+from workbench.files.targets import Unavailable
+from workbench.files.values import NotData, SavedObject, ValueReader, ValueWriter
 from workbench.graph import codegen
 from workbench.graph.dialects import is_stand_in
 from workbench.graph.layers import class_name, is_library_class, is_library_layer, layer_fields
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.overrides import override_of
 from workbench.graph.program import op_name
-from workbench.recording.archive import targets
-from workbench.recording.archive.targets import Unavailable
-from workbench.recording.archive.values import NotData, SavedObject, ValueReader, ValueWriter
 from workbench.tensors.values import leaves
 
 _RESERVED = {"self", "torch", "pytree", "fx_pytree"}  # What generated code relies on.

@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from workbench.api.files.layout import (
+from workbench.engine.pipeline import Pipeline
+from workbench.engine.stage import JudgedStage
+from workbench.execution.conditions import working_conditions
+from workbench.files import container
+from workbench.files.layout import (
     LIVE,
     SavedEntry,
     SavedFile,
@@ -18,13 +22,9 @@ from workbench.api.files.layout import (
     SavedSource,
     harmless,
 )
-from workbench.engine.pipeline import Pipeline
-from workbench.engine.stage import JudgedStage
-from workbench.execution.conditions import working_conditions
+from workbench.files.records import Conversion, Writer
 from workbench.graph.run import Run
 from workbench.investigate.repro.report import versions
-from workbench.recording.archive import container
-from workbench.recording.archive.records import Conversion, Writer
 from workbench.recording.step import Invocation, StepSource
 from workbench.tensors.values import is_plain, leaves, map_tensors
 from workbench.views.model.listing import pass_source

@@ -10,15 +10,6 @@ from typing import Any
 
 import torch
 
-from workbench.api.files.layout import (
-    LIVE,
-    SavedFile,
-    SavedLowering,
-    SavedPipeline,
-    SavedSource,
-    harmless,
-)
-from workbench.api.files.lazy_runs import LazyRuns
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.checks.explain.explanation import listed
@@ -31,13 +22,22 @@ from workbench.execution.placement import resolve_device
 from workbench.execution.randomness import SEED
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
+from workbench.files import container
+from workbench.files.graphs import UnavailableModule
+from workbench.files.layout import (
+    LIVE,
+    SavedFile,
+    SavedLowering,
+    SavedPipeline,
+    SavedSource,
+    harmless,
+)
+from workbench.files.lazy_runs import LazyRuns
+from workbench.files.records import Conversion, Reader
+from workbench.files.targets import DialectOperator, Unavailable
 from workbench.graph.limits import require_few_passes
 from workbench.graph.overrides import Override
 from workbench.graph.program import op_name
-from workbench.recording.archive import container
-from workbench.recording.archive.graphs import UnavailableModule
-from workbench.recording.archive.records import Conversion, Reader
-from workbench.recording.archive.targets import DialectOperator, Unavailable
 from workbench.recording.finished import Finished, SavedCode
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.step import Invocation, StepSource

@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench._torch import pytree
-from workbench.recording.archive import targets
-from workbench.recording.archive.tensors import (
+from workbench.files import targets
+from workbench.files.tensors import (
     CONSTANTS,
     TensorReader,
     TensorWriter,

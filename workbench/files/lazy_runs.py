@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from workbench.api.files.layout import SavedRun
 from workbench.engine.judge import Judge
 from workbench.engine.stage import JudgedStage
+from workbench.files.layout import SavedRun
 from workbench.graph.lineage import lineage_between
 from workbench.graph.program import CALLS
 from workbench.graph.run import NodeRun, Run

@@ -1,1 +1,0 @@
-"""The `.wb` file: steps and results as JSON, and tensors as safetensors."""
