@@ -9,7 +9,7 @@ from workbench.api.fix import Fix
 from workbench.api.loading import load
 from workbench.api.lowering import Lowering
 from workbench.api.ranks import debug_ranks
-from workbench.api.recording import CompiledGraphs, Recording
+from workbench.api.recording import Recording
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.graph.overrides import run_as
@@ -30,7 +30,6 @@ from workbench.views.memory import explain_view
 
 __all__ = [
     "Call",
-    "CompiledGraphs",
     "Diff",
     "Finding",
     "Fix",

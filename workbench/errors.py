@@ -36,12 +36,17 @@ def summarize(error: BaseException, limit: int = 300) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def cell_name(path: str) -> str | None:
+    """`Cell In[3]`, if this is the file under which IPython compiled that cell."""
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
+    cell = shell.compile.format_code_name(path) if shell else None
+    return " ".join(cell) if cell else None
+
+
 def short_path(place: str) -> str:
     """`path` or `path:line` with the file's name alone, or with the notebook cell that it holds."""
     path = re.sub(r":\d+$", "", place)
-    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
-    cell = shell.compile.format_code_name(path) if shell else None
-    return (" ".join(cell) if cell else os.path.basename(path)) + place[len(path) :]
+    return (cell_name(path) or os.path.basename(path)) + place[len(path) :]
 
 
 class Fatal(Exception):

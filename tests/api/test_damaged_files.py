@@ -5,6 +5,7 @@ import json
 import os
 import random
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def without_tensors(path):
         (lambda path: torch.save({}, path), "not a workbench file"),
         (lambda path: path.unlink(), "does not exist"),
         (lambda path: (path.unlink(), os.mkfifo(path)), "not a regular file"),
-        (with_header(version=2), "version 2, newer than"),
+        (with_header(version=3), "version 3, newer than"),
         (with_header(sha256="0"), "has changed since it was saved"),
         (with_header(padding=" " * 2**20), "too large"),
         (without_tensors, "damaged"),
@@ -143,6 +144,81 @@ def graphs(content):
 
 def on_the_call(**changes):
     return lambda content: graphs(content)[-1]["nodes"][-2].update(changes)
+
+
+VERSION_1 = Path(__file__).parents[1] / "compatibility/saved_files/version_1/dynamic_shapes.wb"
+
+
+@pytest.fixture(params=["version 1", "version 2"])
+def files(request, path):
+    return members(VERSION_1 if request.param == "version 1" else path)
+
+
+def sized(size):
+    def edit(content):
+        next(row for row in content["tensors"] if row["kind"] == "fake")["shape"] = [{"int": size}]
+
+    return edit
+
+
+def with_huge_example(content):
+    content["symbols"]["s1"] = {"is": ["integer"], "example": 2**60, "range": [2, "int_oo"]}
+    sized(["PowByNatural", 3, "s1"])(content)
+
+
+def with_doubling_modules(content):
+    for _ in range(60):
+        below = len(content["modules"]) - 1
+        content["modules"].append({"children": {"a": below, "b": below}})
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        sized(["Pow", 9, ["Pow", 9, 9]]),
+        sized(["Pow", ["Pow", ["Pow", ["Pow", 99, 99], 99], 99], 99]),
+        sized(["LShift", 1, 10**12]),
+        sized(["TruncToInt", ["FloatPow", 9.0, 1e12]]),
+        with_huge_example,
+        with_doubling_modules,
+        on_the_call(args=[{"tuple": {"range": [0, 10**15, 1]}}]),
+        lambda content: content.update(padding=[[]] * 4_000_000),
+    ],
+)
+def test_a_small_file_that_stands_for_endless_work_is_refused(files, edit, path):
+    rewrite(path, edit, files)
+    with pytest.raises(wb.WorkbenchError, match=r"too large|damaged"):
+        wb.load(path)
+
+
+def test_records_of_version_1_that_double_at_each_level_are_refused(path):
+    def edit(content):
+        records = content["records"]
+        step = next(row for row in records if "gave_graph" in row)
+        for _ in range(60):
+            bodies = {name: [name, step["lineage"]] for name in "ab"}
+            records.append({"same": {}, "counterparts": {}, "origins": {}, "bodies": bodies})
+            step["lineage"] = len(records) - 1
+
+    rewrite(path, edit, members(VERSION_1))
+    with pytest.raises(wb.WorkbenchError, match="far too often"):
+        wb.load(path)
+
+
+def test_what_packs_too_well_is_saved_so_that_it_opens(path):
+    assert len(wb.load(wb.Recording(notes=["a " * 5_000_000]).save(path)).notes[0]) == 10**7
+
+
+def test_a_field_of_a_later_release_is_ignored(lowering, path):
+    rewrite(path, lambda content: content["lowerings"][0].update(colour="green"))
+    assert wb.load(path).findings == lowering.findings
+
+
+def test_a_file_of_another_kind_is_not_replaced(lowering, path):
+    torch.save({}, path)
+    with pytest.raises(wb.WorkbenchError, match=r"is not a \.wb file"):
+        lowering.save(path)
+    assert torch.load(path) == {}
 
 
 def edits(marker):

@@ -1,7 +1,11 @@
 """Saving a lowering and loading it again changes nothing that can be read from it."""
 
+import dataclasses
 import importlib
+import json
+import os
 import pickle
+import re
 import subprocess
 import sys
 import zipfile
@@ -16,9 +20,13 @@ from torch import nn
 
 import workbench as wb
 from tests import models
+from tests.api.members import members
+from tests.compatibility import save_files
 from tests.rewrites import aten, bypass, calls, div_to_mul, editing, retarget
+from workbench.files import schema
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import aspect
+from workbench.views.model.listing import pass_source
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 sin_to_cos = retarget(aten.sin.default, aten.cos.default, "sin_to_cos")
@@ -241,13 +249,228 @@ def test_without_weights_it_holds_no_tensor(path):
     live = tied()
     loaded = reloaded(live, path, weights=False)
     assert zipfile.ZipFile(path).namelist() == ["header.json", "content.json"]
-    assert_same_report(loaded, live)
+    assert [f.headline for f in loaded.findings] == [f.headline for f in live.findings]
+    assert [(s.status, repr(s.diff)) for s in loaded] == [(s.status, repr(s.diff)) for s in live]
     assert "saved without tensors" in repr(loaded)
     assert loaded[-1].value("sin").is_meta
     assert loaded.to_html(path.with_suffix(".html")).exists()
     assert loaded.apply(retarget(aten.cos.default, aten.sum.default)).findings[0].kind == "shape"
     with pytest.raises(wb.WorkbenchError, match="no values"):
         loaded.reduce()
+
+
+def content(path):
+    return zipfile.ZipFile(path).read("content.json").decode()
+
+
+@dataclasses.dataclass
+class Patient:
+    dose: torch.Tensor
+    name: str
+
+
+class Priced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.prices = nn.Parameter(SECRETS.clone())
+
+    def forward(self, x):
+        return (x * self.prices).sin()
+
+
+def notes_the_weights(gm):
+    for node in gm.graph.nodes:
+        node.meta["range"] = gm.meta["range"] = gm.prices.tolist()
+
+
+def prints_the_weights(gm):
+    raise ValueError(f"cannot fold {gm.prices.tolist()}")
+
+
+SECRETS, PATIENT = torch.tensor([86421.5, 97531.5]), "Ada Quillfeather"
+neg_to_abs = retarget(aten.neg.default, aten.abs.default)
+PRIVATE = {
+    "an object": lambda: wb.debug(lambda p: p.dose.sin(), calls=[(Patient(SECRETS, PATIENT),)] * 2),
+    "a probe": lambda: wb.debug(lambda p: p.dose.sin(), (Patient(SECRETS, PATIENT),), probe=2),
+    "text": lambda: wb.debug(lambda x, name: (x.sin(), name), (SECRETS, PATIENT), decompose=False),
+    "a dynamic number": lambda: wb.debug(
+        lambda x, n: (x + n).sin(),
+        (SECRETS, 86421),
+        dynamic_shapes=(None, torch.export.Dim.DYNAMIC),
+        decompose=False,
+    ),
+    "a number": lambda: wb.debug(lambda x, n: x.sin(), (SECRETS, 86421), decompose=False),
+    "tolist": lambda: wb.debug(lambda x: (x.sin(), x.tolist()), SECRETS, decompose=False),
+    "a finding": lambda: wb.debug(lambda x: (-x, x.sin()), SECRETS, [neg_to_abs], decompose=False),
+    "metadata": lambda: wb.debug(Priced(), torch.ones(2), [notes_the_weights], decompose=False),
+    "an error": lambda: wb.debug(Priced(), torch.ones(2), [prints_the_weights], decompose=False),
+}
+
+
+@pytest.mark.parametrize("holder", PRIVATE)
+def test_without_weights_it_holds_no_number_or_text_of_the_data(holder, path):
+    live = PRIVATE[holder]()
+    loaded = reloaded(live, path, weights=False)
+    times_aside = re.sub(r'seconds":[\d.e-]+', "", content(path))
+    assert not re.search("86421|97531|Quillfeather", times_aside)
+    assert [f.id for f in loaded.findings] == [f.id for f in live.findings]
+    assert [stage.status for stage in loaded] == [stage.status for stage in live]
+    assert not loaded.apply(sin_to_cos).findings
+
+
+def test_sources_are_named_relative_to_their_project(path):
+    def opens_a_file(gm):
+        raise FileNotFoundError(f"no table in {Path(__file__).with_name('table.py')}")
+
+    live = wb.debug(
+        *models.stateful(), [opens_a_file, retarget(aten.tanh.default, aten.sin.default)]
+    )
+    loaded = reloaded(live, path)
+    for folder in (Path(__file__).parents[2], Path(torch.__file__).parents[1], sys.base_prefix):
+        assert f"{folder}/" not in content(path)
+    assert "no table in tests/api/table.py" in loaded.verdict.cause
+    assert loaded.findings[1].source == live.findings[1].source
+
+
+def test_the_same_lowering_gives_the_same_bytes_whatever_has_been_read(path):
+    live = save_files.gradients()
+    before = live.save(path).read_bytes()
+    assert len(live[-1].nodes) and repr(live)
+    assert live.save(path).read_bytes() == before
+
+
+def test_every_field_of_the_schema_is_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text()
+    for name, record in vars(schema).items():
+        if isinstance(record, type) and dataclasses.is_dataclass(record):
+            section = page.partition(f"**{name}**")[2].partition("\n**")[0]
+            assert [
+                f.name for f in dataclasses.fields(record) if f"`{f.name}`" not in section
+            ] == []
+
+
+def test_another_program_finds_the_verdict_in_the_json(path):
+    live = save_files.probes()
+    data = json.loads(content(live.save(path)))
+    [lowering] = data["lowerings"]
+    assert lowering["statuses"] == [stage.status for stage in live]
+    assert [data["findings"][row]["cause"] for row in lowering["findings"]] == [live.verdict.cause]
+
+
+def test_prefill_and_decode_take_a_new_pass_after_decomposing(path):
+    live = wb.debug(torch.abs, calls=[(torch.ones(4, 2),), (-torch.ones(1, 2),)])
+    loaded = reloaded(live, path)
+    for lowering in (live, loaded):
+        assert lowering.apply(save_files.abs_to_relu).findings[0].call == 1
+    assert_same_report(loaded, live)
+
+
+def test_fixes_say_why_a_saved_pass_has_none_and_work_on_a_new_one(path):
+    live = wb.debug(lambda x: x.sin().neg(), torch.randn(4), [sin_to_cos], decompose=False)
+    loaded = reloaded(live, path)
+    assert "does not have their code" in repr(loaded.fixes())
+    loaded = reloaded(live.undo().load([div_to_mul]).resume(), path)
+    loaded.apply(neg_to_abs)
+    assert loaded.use(loaded.fixes()[0]).verdict is None
+
+
+def test_an_interrupted_check_goes_on_after_loading(path):
+    def interrupt(gm):
+        raise KeyboardInterrupt
+
+    live = wb.debug(torch.abs, torch.ones(3), probe=4, gradients=True, decompose=False)
+    with pytest.raises(KeyboardInterrupt):
+        live.load([save_files.abs_to_relu, interrupt]).resume()
+    loaded = reloaded(live, path)
+    assert loaded.to_dict() == live.to_dict()
+    assert loaded.disable("interrupt").resume().verdict.is_hidden
+
+
+OWN_OPERATORS = """
+import torch
+
+RAN = []
+
+@torch.library.custom_op("NAMESPACE::store", mutates_args=())
+def store(x: torch.Tensor, where: str) -> torch.Tensor:
+    RAN.append(where)
+    return x + 1
+
+store.register_fake(lambda x, where: torch.empty_like(x))
+"""
+
+
+@pytest.mark.parametrize("namespace", ["files_test", "quantized"])
+def test_a_custom_operator_runs_only_if_its_module_is_named(namespace, path, monkeypatch):
+    name = f"own_{namespace}_operators"
+    path.with_name(f"{name}.py").write_text(OWN_OPERATORS.replace("NAMESPACE", namespace))
+    monkeypatch.syspath_prepend(path.parent)
+    module = importlib.import_module(name)
+    wb.debug(lambda x: module.store(x, "disk"), torch.ones(2), decompose=False).save(path)
+    module.RAN.clear()
+    for imports in ([], ["json", torch]):
+        stage = wb.load(path, imports=imports)[0]
+        assert "only if you name its module" in stage.notes[-1]
+        with pytest.raises(wb.WorkbenchError, match="has no value"):
+            stage.value("store")
+    assert module.RAN == []
+    for named in (name, module):
+        assert wb.load(path, imports=[named])[0].value("store").tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("imports", ["json", ["no_such_module"], [3], None])
+def test_bad_imports_are_refused(imports, path):
+    with pytest.raises(wb.WorkbenchError, match="imports"):
+        wb.load(path, imports=imports)
+
+
+IN_A_CELL = """
+import sys, torch, workbench as wb
+
+def wrong(gm):
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+        node.target = torch.ops.aten.cos.default
+
+def model(x):
+    return x.sin()
+
+wb.debug(model, torch.ones(2), [wrong], decompose=False).save(sys.argv[1])
+"""
+IN_IPYTHON = f"""
+from IPython.core.interactiveshell import InteractiveShell
+InteractiveShell.instance().run_cell({IN_A_CELL!r}, store_history=True).raise_error()
+"""
+
+
+@pytest.mark.slow
+def test_notebook_cells_keep_their_names(path):
+    environment = os.environ | {"IPYTHONDIR": str(path.parent)}
+    subprocess.run([sys.executable, "-c", IN_IPYTHON, path], check=True, env=environment)
+    loaded = wb.load(path)
+    assert (loaded.verdict.source, loaded.verdict.pass_source) == ("Cell In[1]:8", "Cell In[1]:5")
+    assert pass_source(loaded[1]._function)["file"] == "Cell In[1]"
+
+
+MEMBERS = """
+import json, sys
+import executorch.exir
+import workbench as wb
+from tests.api.members import members
+print(json.dumps([members(wb.load(path)) for path in sys.argv[1:]]))
+"""
+
+
+@pytest.mark.slow
+def test_every_public_member_is_the_same_in_another_process(tmp_path):
+    left_out = save_files.no_weights, save_files.inductor, save_files.onnx, save_files.executorch
+    live = {make.__name__: make() for make in save_files.SUBJECTS if make not in left_out}
+    live["executorch"] = save_files.executorch(nn.Sequential(nn.Sigmoid(), nn.Softplus()))
+    paths = [subject.save(tmp_path / f"{name}.wb") for name, subject in live.items()]
+    command, root = [sys.executable, "-c", MEMBERS, *paths], Path(__file__).parents[2]
+    loaded = json.loads(subprocess.check_output(command, cwd=root).splitlines()[-1])
+    for (name, subject), found in zip(live.items(), loaded, strict=True):
+        expected = members(subject)
+        assert {k: (found.get(k), v) for k, v in expected.items() if found.get(k) != v} == {}, name
 
 
 @pytest.mark.parametrize(
@@ -318,20 +541,6 @@ def test_another_process_needs_neither_model_nor_passes_and_says_what_it_lacks(p
     assert done.returncode == 0, done.stderr
     assert str(live.verdict) in done.stdout
     assert "`examples_test.double.default` is not registered in this process" in done.stdout
-
-
-def test_a_file_of_version_1_still_opens():
-    lowering = wb.load(Path(__file__).parents[1] / "compatibility/saved_files/version_1/branches.wb")
-    found = [(f.kind, f.stage, f.node, f.is_hidden) for f in lowering.findings]
-    assert found == [
-        ("values", "bake_length", "mean", True),
-        ("values", "sin_to_cos", "sin", False),
-    ]
-    x = torch.arange(12.0).view(3, 4) / 8
-    assert torch.equal(lowering[0].value("x"), x)
-    assert torch.equal(lowering[-1].value("sin"), (x * 2).cos())
-    assert lowering.reduce().op_count == 2
-    assert lowering.verdict.source_code
 
 
 def test_pickling_points_to_save():

@@ -182,12 +182,12 @@ def inductor():
     return recording
 
 
-def executorch():
+def executorch(model=None):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
     with wb.watch() as recording:
-        program = torch.export.export(Wave().eval(), (X,))
+        program = torch.export.export((model or Wave()).eval(), (X,))
         to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
     return recording
 

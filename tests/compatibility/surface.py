@@ -70,7 +70,7 @@ def objects():
             "Fix": fixes[0],
             "Repro": lowering.reduce(),
             "Probe": lowering.probes.probe.iloc[0],
-            "CompiledGraphs": wb.CompiledGraphs([]),
+            "Recording": wb.Recording([]),
             "WorkbenchError": wb.WorkbenchError("a cause"),
             "selection": lowering.selection,
             "dispatch_table()": wb.dispatch_table(torch.ops.aten.sin.default, torch.ones(1)),

@@ -104,4 +104,4 @@ def small_crash():
 def recording():
     """As from `debug_compile`, which would take a minute."""
     clean = wb.trace(torch.sin, torch.ones(2))
-    return wb.CompiledGraphs([("clean", clean), ("broken", small_crash())])
+    return wb.Recording([("clean", clean), ("broken", small_crash())])

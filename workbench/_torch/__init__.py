@@ -81,8 +81,10 @@ from workbench._torch.operators import (
     call_kernel,
     decomposition_of,
     default_of,
+    defining_file,
     dispatch_dump,
     dispatch_keys,
+    fake_kernel_file,
     generator_address,
     has_fake_kernel,
     has_python_kernel,
@@ -100,7 +102,6 @@ from workbench._torch.operators import (
     symbolic_expression,
 )
 from workbench._torch.parts import (
-    HINTED_NAMES,
     attach,
     child_specs,
     custom_op_functions,

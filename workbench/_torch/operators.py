@@ -35,12 +35,30 @@ def operator_path(value: object) -> tuple[str, ...] | None:
     return (value.name,) if isinstance(value, torch._ops._OpNamespace) else None
 
 
+def _file_of(function: Any) -> str | None:
+    return getattr(getattr(function, "__code__", None), "co_filename", None)
+
+
+def defining_file(name: str) -> str | None:
+    """The Python file that defines an operator. None for C++, and where torch has not noted it."""
+    if definition := torch._library.custom_ops.OPDEFS.get(name):
+        return _file_of(definition._init_fn)
+    place = re.search(r"debug: registered at (.*\.py):", torch._C._dispatch_dump(name))
+    plumbing = torch.library.__file__, torch._library.custom_ops.__file__
+    return place[1] if place and place[1] not in plumbing else None
+
+
 def registering_files(name: str) -> set[str]:
     """The Python files that define an operator or its kernels."""
     places = re.findall(r"registered at (.*\.py):", torch._C._dispatch_dump(name))
     definition = torch._library.custom_ops.OPDEFS.get(name)
-    code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
-    return {*places, *([code.co_filename] if code else ())}
+    return {*places, *filter(None, [_file_of(getattr(definition, "_init_fn", None))])}
+
+
+def fake_kernel_file(name: str) -> str | None:
+    """The file that has called `register_fake` for an operator."""
+    fake = torch._library.simple_registry.singleton.find(name).fake_impl.kernel
+    return fake.source.rpartition(":")[0] if fake else None
 
 
 def operator_lookup() -> Any:

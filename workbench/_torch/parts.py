@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._export.verifier import Verifier
-from torch._library.fake_class_registry import FakeScriptObject
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.nested._internal import nested_tensor
 
-# What the type hints of export's signature mention without importing it.
-HINTED_NAMES = {"FakeScriptObject": FakeScriptObject}
 per_tensor_quantized = torch._make_per_tensor_quantized_tensor
 per_channel_quantized = torch._make_per_channel_quantized_tensor
 

@@ -1,7 +1,9 @@
 """Symbolic sizes as trees of plain data. Torch's own way to read one back calls `eval`."""
 
 import functools
+import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -17,6 +19,8 @@ _CONSTANTS = {"int_oo": int_oo, "-int_oo": -int_oo, "oo": sympy.oo, "-oo": -symp
 _CONSTANTS |= {"True": sympy.true, "False": sympy.false}
 _ASSUMPTIONS = ("integer", "real", "positive", "nonnegative")
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_MOST_BITS, _MOST_TERMS = 1100, 2000  # A float64 has up to 1024 bits before the point.
+_GROWS_BY_ITS_LAST = re.compile("Pow|LShift|RShift|RoundDecimal|exp|sinh|cosh")
 
 
 @functools.cache
@@ -76,6 +80,7 @@ class SymbolReader:
         self._symbols: dict[str, Any] = dict(_CONSTANTS)
         self._examples: dict[Any, Any] = {}
         self._sizes: dict[str, Any] = {}
+        self._bits: dict[str, float] = {}  # Of each symbol's example.
         for name, row in table.items():
             if not (named := re.fullmatch(r"([a-z]{1,3})(\d{1,9})", name)):
                 raise ValueError(f"{name!r:.40} is not a symbol")
@@ -85,6 +90,7 @@ class SymbolReader:
             env.var_to_sources[symbol] = []
             if row["example"] is not None:
                 self._examples[symbol] = self.expression(row["example"])
+                self._bits[name] = self._extent(row["example"])[0]
                 add = getattr(env, "add_backed_var_to_val", None) or env.add_var_to_val
                 add(symbol, self._examples[symbol])
             else:  # Sizes that later passes find out from data need names of their own.
@@ -110,15 +116,38 @@ class SymbolReader:
         return self._sizes[key]
 
     def expression(self, tree: Any) -> Any:
+        self._extent(tree)
+        return self._evaluated(tree)
+
+    def _extent(self, tree: Any) -> tuple[float, float]:
+        """Bounds on the bits of a size and on its terms. SymPy would work out `9 ** 9 ** 9`."""
+        if isinstance(tree, str):
+            return self._bits.get(tree, 1), 1
+        if not isinstance(tree, list):
+            bits, terms = math.log2(max(abs(tree), 2)), 1.0
+        else:
+            each_bits, each_terms = zip(*map(self._extent, tree[1:]), strict=True)
+            bits, terms = max(each_bits) + math.log2(len(tree)), sum(each_terms)
+            if _GROWS_BY_ITS_LAST.search(tree[0]):
+                power = 2 ** min(each_bits[-1], 12)
+                bits = each_bits[0] + power if "Shift" in tree[0] else each_bits[0] * power
+                terms = each_terms[0] ** min(power, 12)
+            elif tree[0] == "Mul":
+                bits, terms = sum(each_bits), math.prod(each_terms)
+        if not (bits <= _MOST_BITS and terms <= _MOST_TERMS):
+            raise ValueError("a symbolic size is too large to work out")
+        return bits, terms
+
+    def _evaluated(self, tree: Any) -> Any:
         if isinstance(tree, str):
             return self._symbols[tree]
         if not isinstance(tree, list):
             return sympy.Integer(tree) if isinstance(tree, int) else sympy.Float(float(tree))
         name, *given = tree
-        arguments = list(map(self.expression, given))
+        arguments = list(map(self._evaluated, given))
         return sympy.Rational(*arguments) if name == "Rational" else _functions()[name](*arguments)
 
-    def ranges(self, rows: list[list[Any]]) -> dict[Any, Any]:
+    def ranges(self, rows: Sequence[Sequence[Any]]) -> dict[Any, Any]:
         """The `range_constraints` of a program."""
         return {
             self.expression(key): ValueRanges(*map(self.expression, ends)) for key, *ends in rows

@@ -5,16 +5,18 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from workbench.api.entry import trace
-from workbench.api.loading import in_this_process, load
+from workbench.api.loading import load
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.api.stage import Stage
+from workbench.api.transfer import in_this_process
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.operators import unrunnable_nodes
 from workbench.engine.pipeline import Pipeline
@@ -61,6 +63,7 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     device: Any = None,
     tolerance: float | tuple[float, float] | None = None,
+    imports: Sequence[str | ModuleType] = (),
 ) -> Lowering:
     """Run two programs on the same inputs, and name the first node at which they diverge.
 
@@ -74,9 +77,10 @@ def compare(
         kwargs: Keyword inputs.
         device: As in `debug`.
         tolerance: As in `debug`.
+        imports: As in `load`, for a .wb path.
     """
     bound, names = Tolerance.parse(tolerance), _names(a, b)
-    a, b = _opened(a), _opened(b)
+    a, b = _opened(a, imports), _opened(b, imports)
     with working_conditions():
         if all(isinstance(each, Lowering | Recording) for each in (a, b)):
             first, second = _after_first_difference(a, b, names)
@@ -110,10 +114,10 @@ def _names(a: Any, b: Any) -> tuple[str, str]:
     return "a", "b"
 
 
-def _opened(source: Any) -> Any:
+def _opened(source: Any, imports: Sequence[str | ModuleType]) -> Any:
     if isinstance(source, str | os.PathLike):
         path = as_path(source)
-        return load(path) if path.suffix.lower() == ".wb" else path
+        return load(path, imports=imports) if path.suffix.lower() == ".wb" else path
     if isinstance(source, Recording):
         return Recording(zip(source.titles, map(in_this_process, source), strict=False))
     if isinstance(source, Stage) and type(source) is not Stage:

@@ -23,7 +23,8 @@ from workbench.execution.conditions import working_conditions
 from workbench.execution.hazards import CALL_OBSERVERS
 from workbench.execution.interpreter import reporting_nodes
 from workbench.execution.placement import resolve_device
-from workbench.files import saving
+from workbench.files import container, writer
+from workbench.files.parts import FileParts, LoweringParts
 from workbench.graph.limits import require_few_passes
 from workbench.investigate.cost import Cost, FlopCounter
 from workbench.investigate.deep_checks import CheckedPipeline
@@ -32,6 +33,7 @@ from workbench.investigate.fixes.finder import find_fixes
 from workbench.investigate.fixes.patched import PatchedPass
 from workbench.investigate.reduce.reduction import reduce_finding
 from workbench.investigate.repro.repro import Repro
+from workbench.recording.finished import SavedCode
 from workbench.recording.passes.conventions import Item, expand
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
@@ -365,7 +367,13 @@ class Lowering:
         """Take a fix's patch off a pass, or off every pass, and redo the stages from there."""
         with self._redoing() as plan:
             entries = plan.entries if name is None else [plan.find(name)]
+            codes = [entry.source.code for entry in entries]
             entries = [e for e in entries if isinstance(e.source.function, PatchedPass)]
+            if not entries and any(isinstance(code, SavedCode) and code.patch for code in codes):
+                raise WorkbenchError(
+                    "the pass was saved with its patch, and a file does not have its code",
+                    "put the pass itself in its place, with lowering.replace(name, pass_)",
+                )
             if not entries:
                 raise WorkbenchError(
                     "no pass is patched" if name is None else f"`{name}` is not patched",
@@ -413,10 +421,23 @@ class Lowering:
     def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
         """Write one file that `wb.load` opens without the model or the passes.
 
-        With `weights=False` it holds no tensor's data: no weights, inputs or results.
+        With `weights=False` it holds no value of any weight, input or result.
         """
         with self._lock:
-            return saving.write_lowering(self, path, weights)
+            target = container.require_writable(path)
+            return writer.write(FileParts("lowering", [self._parts()]), target, weights)
+
+    def _parts(self, title: str = "") -> LoweringParts:
+        costs = [stage._cost.figures for stage in self._stages]
+        return LoweringParts(self._checked, self._plan, costs, title)
+
+    @classmethod
+    def _from_parts(cls, parts: LoweringParts) -> Self:
+        lowering = cls(parts.checked, [], None)
+        lowering._plan = parts.plan
+        for stage, figures in zip(lowering, parts.costs, strict=False):
+            stage._cost.figures = figures
+        return lowering
 
     def __reduce__(self) -> NoReturn:
         raise WorkbenchError(

@@ -20,30 +20,18 @@ from workbench.api.isolation.process import ChildDied, ChildProcess
 from workbench.api.isolation.proxy import must_spawn, require_isolation_options
 from workbench.api.isolation.shared_call import RunningCall
 from workbench.api.isolation.watchdog import FatalCalls
-from workbench.api.loading import load
-from workbench.api.recording import Recording
+from workbench.api.recording import RankLowerings
+from workbench.api.transfer import from_child
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.ranks.peers import WAITING, peers
 from workbench.graph.limits import MOST_PASSES
 from workbench.recording.capture.sequence import Call, parse_calls
-from workbench.results.finding import Finding
 from workbench.views.progress import Progress
 
 MOST_RANKS = 16
 _MOST_STARTS = 8
 _BUILD = Site("whole", "`build`")
-
-
-class RankLowerings(Recording):
-    """A list with each rank's `Lowering`. They all have the same findings."""
-
-    @property
-    def findings(self) -> list[Finding]:
-        return self[0].findings
-
-    def __repr__(self) -> str:
-        return f"{self[0]!r}, on {len(self)} rank{'s' * (len(self) > 1)}"
 
 
 def debug_ranks(
@@ -75,7 +63,7 @@ def debug_ranks(
         with tempfile.TemporaryDirectory() as folder, Progress(progress, 0) as bar:
             if _run(partial(work, Path(folder)), fatal, spawn, timeout, bar):
                 files = (Path(folder, f"{rank}.wb") for rank in range(world_size))
-                return RankLowerings((f"rank {n}", load(file)) for n, file in enumerate(files))
+                return RankLowerings((f"rank {n}", from_child(f)) for n, f in enumerate(files))
     raise WorkbenchError(
         f"ranks died {_MOST_STARTS} times in a row", "debug fewer passes at a time"
     )

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 
 from workbench.api.lowering import Lowering
-from workbench.files import saving
-from workbench.files.layout import SavedFile
+from workbench.api.transfer import in_this_process
+from workbench.files import container, writer
+from workbench.files.parts import FileParts
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
@@ -24,6 +25,8 @@ class Recording(list[Lowering]):
 
     `titles` names them. `notes` and `unchecked` hold what concerns no single one.
     """
+
+    _saved_as: ClassVar[Literal["recording", "ranks"]] = "recording"
 
     def __init__(
         self,
@@ -83,13 +86,12 @@ class Recording(list[Lowering]):
         return self._overview().write(path, [lowering.to_html for lowering in self])
 
     def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
-        """Write one file that `wb.load` opens. With `weights=False` it holds no tensor's data."""
-        from workbench.api.loading import in_this_process  # That module makes recordings.
-
-        local = map(in_this_process, self)
-        saved = tuple(map(saving.saved_lowering, local))
-        titles = (*self.titles, *[""] * len(self))[: len(self)]
-        return saving.write(SavedFile(saved, titles, self.notes, self.unchecked), path, weights)
+        """Write one file that `wb.load` opens. With `weights=False` it holds no values."""
+        target = container.require_writable(path)
+        titled = zip(self, [*self.titles, *[""] * len(self)], strict=False)
+        lowerings = [in_this_process(lowering)._parts(title) for lowering, title in titled]
+        parts = FileParts(self._saved_as, lowerings, self.notes, self.unchecked)
+        return writer.write(parts, target, weights)
 
     def __repr__(self) -> str:
         return self._overview().text()
@@ -101,4 +103,14 @@ class Recording(list[Lowering]):
         display.show_recording(self)
 
 
-CompiledGraphs = Recording
+class RankLowerings(Recording):
+    """A list with each rank's `Lowering`. They all have the same findings."""
+
+    _saved_as = "ranks"
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self[0].findings
+
+    def __repr__(self) -> str:
+        return f"{self[0]!r}, on {len(self)} rank{'s' * (len(self) > 1)}"

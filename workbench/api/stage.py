@@ -102,7 +102,7 @@ class Stage:
     def patched(self) -> str | None:
         """If a fix has patched the pass, what the patch does. The status is that of both."""
         if isinstance(self._function, SavedCode):
-            return self._function.listing.get("patch", {}).get("description")
+            return self._function.patch
         return self._function.description if isinstance(self._function, PatchedPass) else None
 
     @cached_property

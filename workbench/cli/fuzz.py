@@ -6,7 +6,7 @@ from typing import Any
 from workbench.api.entry import debug
 from workbench.api.loading import load
 from workbench.cli.check import is_given
-from workbench.cli.loading import load_model, load_object
+from workbench.cli.loading import import_module, load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json
 from workbench.integrations.fuzz import fuzz
 from workbench.investigate.repro.folder import require_room
@@ -51,7 +51,9 @@ def run(parsed: argparse.Namespace) -> int:
     passes = load_object(parsed.passes)
     prepare = load_object(parsed.prepare) if parsed.prepare else ()
     options = {name: flag for name in _OPTIONS if is_given(flag := getattr(parsed, name))}
-    result = fuzz(passes, list(map(_seed, parsed.seeds)), prepare=prepare, **options)
+    result = fuzz(
+        passes, [_seed(each, parsed.passes) for each in parsed.seeds], prepare=prepare, **options
+    )
     print(result, flush=True)
     if parsed.json:
         write_json(parsed.json, result.to_dict())
@@ -60,8 +62,8 @@ def run(parsed: argparse.Namespace) -> int:
     return int(result.outcome != "ok")
 
 
-def _seed(reference: str) -> Any:
+def _seed(reference: str, passes: str) -> Any:
     if reference.endswith(".wb"):
-        return load(reference)
+        return load(reference, imports=[import_module(passes.rpartition(":")[0])])
     model, args, options = load_model(reference)
     return debug(model, args, **options) if options else (model, args)

@@ -5,6 +5,7 @@ import importlib
 import tempfile
 import webbrowser
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from workbench.api.comparing import compare
@@ -22,14 +23,13 @@ def _add_import(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MODULE",
-        help="import this module or .py file first, for the operators that it registers",
+        help="import this module or .py file, and let a .wb file run the operators it registers",
     )
 
 
-def _import(parsed: argparse.Namespace) -> None:
+def _import(parsed: argparse.Namespace) -> list[ModuleType]:
     importlib.import_module("workbench.ops")
-    for name in parsed.modules:
-        import_module(name)
+    return [import_module(name) for name in parsed.modules]
 
 
 def add_open_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,7 @@ def add_open_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_open(parsed: argparse.Namespace) -> int:
     require_outputs(parsed, [parsed.file, *parsed.modules])
-    _import(parsed)
-    result = load(parsed.file)
+    result = load(parsed.file, imports=_import(parsed))
     print(result, flush=True)
     # The browser reads the page after this process has ended, so the folder stays.
     target = parsed.html or Path(tempfile.mkdtemp(prefix="workbench-"), "workbench.html")
@@ -74,11 +73,11 @@ def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_diff(parsed: argparse.Namespace) -> int:
     require_outputs(parsed, [parsed.a, parsed.b, *parsed.modules])
-    _import(parsed)
+    imports = _import(parsed)
     (a, args, options), (b, other_args, other_options) = _source(parsed.a), _source(parsed.b)
     if args is None and not options.get("kwargs"):
         args, options = other_args, other_options
-    given = {"device": parsed.device, "tolerance": parsed.tolerance}
+    given = {"device": parsed.device, "tolerance": parsed.tolerance, "imports": imports}
     lowering = compare(a, b, args, kwargs=options.get("kwargs"), **given)
     print(lowering[-1].diff, end="\n\n")
     return check.report(lowering, parsed)

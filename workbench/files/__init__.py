@@ -1,1 +1,1 @@
-"""Saving a lowering or a recording as one file, and opening it in another process."""
+"""The `.wb` format: its schema, its reader and writer, and the migration from version 1."""

@@ -1,11 +1,9 @@
-"""The zip around a saved lowering: its header, its limits, and writing it atomically."""
+"""The zip around a saved lowering: its header, and the limits on what it may unpack to."""
 
 import contextlib
 import hashlib
 import json
 import os
-import secrets
-import stat
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,14 +14,19 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from workbench import paths
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.cache import free_bytes
+from workbench.files.migration import from_version_1
 
-FORMAT, VERSION = "aten-workbench", 1
+FORMAT, VERSION = "aten-workbench", 2
 MOST_JSON_BYTES = 2**28
 _MOST_HEADER_BYTES = 2**16
+# Opening takes time and memory in proportion to a file's size. Graphs pack by 5 to 40 times.
+_FREE_BYTES, _MOST_RATIO = 2**23, 100
 _SHARD_BYTES = 2**26  # A shard is held in memory twice while it is written or read.
 _HEADER, _CONTENT = "header.json", "content.json"
+_WHAT = "a .wb file"
 _ASK_AGAIN = "copy it again in binary mode, or have it saved again"
 # What the zip, JSON, safetensors and torch readers raise on data that makes no sense.
 _OF_BAD_DATA = (
@@ -40,19 +43,15 @@ class Contents(NamedTuple):
     blobs: Sequence[Tensor]
 
 
-def as_path(path: object) -> Path:
-    if not isinstance(path, (str, os.PathLike)) or "\0" in str(path):
-        raise WorkbenchError(f"{path!r:.60} is not a path", 'name a file, such as "bug.wb"')
-    return Path(path).expanduser()
+def is_workbench_file(path: Path) -> bool:
+    """Whether it begins as one does, so that a file that was cut short counts too."""
+    with path.open("rb") as file:
+        start = file.read(30 + len(_HEADER))  # The name of a zip's first member follows 30 bytes.
+    return start.startswith(b"PK") and start.endswith(_HEADER.encode())
 
 
 def require_writable(path: object) -> Path:
-    target = as_path(path)
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise WorkbenchError(f"{target} is not a regular file", 'name one, such as "bug.wb"')
-    if not os.path.isdir(target.parent):
-        raise WorkbenchError(f"there is no folder {target.parent}", "make it first")
-    return target
+    return paths.require_writable(path, is_workbench_file, _WHAT)
 
 
 def write(target: Path, contents: Contents) -> None:
@@ -64,26 +63,24 @@ def write(target: Path, contents: Contents) -> None:
             "save fewer stages, or the folder of lowering.reduce()",
         )
     header = {"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(text).hexdigest()}
-    real = Path(os.path.realpath(target))
-    partial = real.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            if real.exists():  # A private file stays private.
-                partial.chmod(stat.S_IMODE(real.stat().st_mode))
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_HEADER, json.dumps(header))
-                archive.writestr(_CONTENT, text, zipfile.ZIP_DEFLATED, 3)
-                for number, shard in enumerate(_shards(contents.blobs)):
-                    archive.writestr(f"tensors/{number}.safetensors", safetensors.torch.save(shard))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(real)
-    except OSError as error:
-        raise WorkbenchError(
-            f"cannot write {target}: {error.strerror}", "name a file in a folder you can write to"
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    packs_too_well = len(text) > _FREE_BYTES and len(text) > _most_bytes(
+        len(zlib.compress(text, 3))
+    )
+    packing = zipfile.ZIP_STORED if packs_too_well else zipfile.ZIP_DEFLATED
+    with (
+        paths.atomic_write(target, is_workbench_file, _WHAT) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        # A ZipInfo has no date, so the same lowering gives the same bytes.
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
+        archive.writestr(zipfile.ZipInfo(_CONTENT), text, packing, 3)
+        for number, shard in enumerate(_shards(contents.blobs)):
+            name = f"tensors/{number}.safetensors"
+            archive.writestr(zipfile.ZipInfo(name), safetensors.torch.save(shard))
+
+
+def _most_bytes(packed: int) -> int:
+    return _FREE_BYTES + _MOST_RATIO * packed
 
 
 def _shards(blobs: Sequence[Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -139,8 +136,15 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Contents:
             f"{path} has format version {header['version']}, newer than this release's {VERSION}",
             "pip install --upgrade aten-workbench",
         )
-    if header["version"] != VERSION:
+    if header["version"] not in (1, VERSION):
         raise ValueError(f"there is no version {header['version']}")
+    packed, unpacked = path.stat().st_size, sum(info.file_size for info in archive.infolist())
+    if unpacked > _most_bytes(packed):
+        raise WorkbenchError(
+            f"{path} is too large: its {packed:,} bytes unpack to {unpacked:,}, and the limit is "
+            f"{_most_bytes(packed):,}",
+            "if you trust it, unzip it and zip it again without compression",
+        )
     shards = [info for info in archive.infolist() if info.filename.endswith(".safetensors")]
     size, room = sum(info.file_size for info in shards), free_bytes(torch.device("cpu"))
     if size > room:
@@ -156,7 +160,9 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Contents:
         shard = safetensors.torch.load(_member(archive, info.filename, room))
         # Only memory from torch's own allocator can be shared copy-on-write.
         blobs |= {int(name): blob.clone() for name, blob in shard.items()}
-    return Contents(json.loads(text), [blobs[number] for number in range(len(blobs))])
+    data = json.loads(text)
+    data = from_version_1(data) if header["version"] == 1 else data
+    return Contents(data, [blobs[number] for number in range(len(blobs))])
 
 
 def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:

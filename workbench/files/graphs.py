@@ -7,7 +7,6 @@ import builtins
 import contextlib
 import json
 import keyword
-import os
 import re
 import sys
 import unicodedata
@@ -21,20 +20,25 @@ from torch.fx import Graph, GraphModule, Node
 from workbench import _torch
 from workbench.errors import WorkbenchError
 from workbench.files import targets
-from workbench.files.targets import Unavailable
+from workbench.files.privacy import without_paths
 from workbench.files.values import NotData, SavedObject, ValueReader, ValueWriter
 from workbench.graph import codegen
 from workbench.graph.dialects import is_stand_in
 from workbench.graph.layers import class_name, is_library_class, is_library_layer, layer_fields
-from workbench.graph.limits import require_few_nodes
+from workbench.graph.limits import MOST_NODES, require_few_nodes
 from workbench.graph.overrides import override_of
-from workbench.graph.program import op_name
+from workbench.graph.program import Program, op_name
+from workbench.graph.unavailable import NO_CODE, Unavailable, UnavailableModule
 from workbench.tensors.values import leaves
 
 _RESERVED = {"self", "torch", "pytree", "fx_pytree"}  # What generated code relies on.
 _OF_MODULES = frozenset(dir(nn.Module()))
 _OF_GRAPHS = frozenset([*dir(GraphModule(nn.Module(), Graph())), "_in_spec", "_out_spec"])
-_NO_CODE = "is code of the program that was saved, which a file does not hold"
+_MOST_PARTS = 4 * MOST_NODES  # Modules and nodes below one module, counted once for each path.
+# All that a file without weights keeps of `node.meta`. A pass may put anything there.
+_META_OF_SOURCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "original_aten")
+_META_OF_FORM = ("val", "example_value")
+_FORMS = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
 
 
 def _is_variable(name: str) -> bool:
@@ -97,6 +101,10 @@ class GraphWriter:
         self._known: dict[int, tuple[nn.Module, int]] = {}
         self._shared_rows: dict[str, int] = {}
 
+    def write_program(self, program: Program) -> int:
+        overrides = {id(body.module): body.overrides for _, body in program.walk()}
+        return self.write(program.module, overrides)
+
     def write(self, module: nn.Module, overrides: Any = None, read: Iterable[str] = ()) -> int:
         """`overrides` gives those of a graph by its module. `read` has paths that a graph reads."""
         if id(module) not in self._known:
@@ -104,11 +112,11 @@ class GraphWriter:
             self._known[id(module)] = module, len(self.modules) - 1
         return self._known[id(module)][1]
 
-    def share(self, data: Any) -> int:
+    def _share(self, data: Any) -> int:
         key = data if isinstance(data, str) else "\0" + json.dumps(data)
         if key not in self._shared_rows:
             self._shared_rows[key] = len(self.shared)
-            self.shared.append(data)
+            self.shared.append(without_paths(data))
         return self._shared_rows[key]
 
     def _module(self, module: nn.Module, overrides: Any, read: set[str]) -> dict[str, Any]:
@@ -120,7 +128,7 @@ class GraphWriter:
             row["class"] = class_name(type(module))
         held = vars(module).items()
         fields = {k: v for k, v in held if isinstance(v, Tensor) or k in read}
-        row["fields"] = {name: self._values.described(item) for name, item in fields.items()}
+        row["fields"] = {name: self._values.data(item) for name, item in fields.items()}
         if is_library_layer(module):
             try:
                 row["fields"] = {k: self._values.write(v) for k, v in layer_fields(module).items()}
@@ -161,8 +169,12 @@ class GraphWriter:
             if is_stand_in(node.target):
                 row["computes"] = self.write(node.target.replaced_nodes)  # type: ignore[union-attr]
         if override:
-            row["override"] = override.text
-        row["args"] = self._values.write(list(node.args), self._values.named)
+            has_values = override.meta_key and not self._values.with_data
+            row["override"] = override.meta_key if has_values else override.text
+        if node.op in ("placeholder", "output") and not self._values.with_data:
+            row["args"] = self._values.data(list(node.args))  # Defaults, and constant results.
+        else:
+            row["args"] = self._values.write(list(node.args), self._values.named)
         if node.kwargs:
             row["kwargs"] = {
                 k: self._values.write(v, self._values.named) for k, v in node.kwargs.items()
@@ -171,15 +183,18 @@ class GraphWriter:
 
     def _meta(self, meta: dict[Any, Any], needed: str | None) -> dict[str, int]:
         """Entries that are not data are left out, unless one decides how the node runs."""
-        found = {}
+        values, found = self._values, {}
         for key, item in meta.items():
-            write = self._values.described if key == needed else self._values.write
-            if isinstance(key, str) and key != "tensor_meta":
-                with contextlib.suppress(NotData):
-                    is_stack = key == "nn_module_stack"  # Dynamo's has classes in it.
-                    found[key] = self.share(
-                        self._values.described(item) if is_stack else write(item)
-                    )
+            if not isinstance(key, str) or key == "tensor_meta":
+                continue
+            if not values.with_data and key not in (needed, *_META_OF_SOURCE):
+                is_form = all(isinstance(leaf, _FORMS) for leaf in leaves(item))
+                if not (key in _META_OF_FORM and is_form):
+                    continue
+            # Dynamo's stack of modules has classes in it.
+            write = values.described if key in (needed, "nn_module_stack") else values.write
+            with contextlib.suppress(NotData):
+                found[key] = self._share(write(item))
         return found
 
 
@@ -187,29 +202,19 @@ def _below(name: str, paths: set[str]) -> list[str]:
     return [path[len(name) + 1 :] for path in paths if path.startswith(f"{name}.")]
 
 
-class UnavailableModule(nn.Module):
-    """A module of a class that a file cannot make. It holds the tensors, and cannot be called."""
-
-    def __init__(self, shown: str) -> None:
-        super().__init__()
-        self.function = Unavailable(shown, _NO_CODE)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function()
-
-
 class GraphReader:
     """The modules of a file, made when they are first asked for."""
 
-    def __init__(self, data: dict[str, Any], values: ValueReader) -> None:
+    def __init__(
+        self, data: dict[str, Any], values: ValueReader, with_paths: Callable[[str], str]
+    ) -> None:
+        """`with_paths` gives a stack trace the paths that its files have here."""
         self._rows, self._shared_rows, self._values = data["modules"], data["shared"], values
         self._modules: dict[int, nn.Module] = {}
         self._shared: dict[int, Any] = {}
         self._targets: dict[Any, Any] = {}
-        # Stack traces tell torch's frames from the user's by these folders.
-        self._moves = [
-            (old, new) for name, new in folders().items() if (old := data["folders"][name]) != new
-        ]
+        self._with_paths = with_paths
+        _require_few_parts(self._rows)
 
     def shared(self, number: int, node: Callable[[str], Any] = str) -> Any:
         if number in self._shared:
@@ -217,8 +222,7 @@ class GraphReader:
         mentioned: dict[str, Any] = {}  # Nodes, which are those of one graph alone.
         data = self._shared_rows[number]
         value = self._values.read(data, lambda name: mentioned.setdefault(name, node(name)))
-        for old, new in self._moves if isinstance(value, str) else ():
-            value = value.replace(f'File "{old}', f'File "{new}')
+        value = self._with_paths(value) if isinstance(value, str) else value
         return value if mentioned else self._shared.setdefault(number, value)
 
     def read(self, number: int) -> Any:
@@ -311,15 +315,25 @@ class GraphReader:
             and row["args"][1] in targets.ATTRIBUTES
         ):
             return op, getattr
+        if name is None:
+            return op, self._unavailable(row["shown"], NO_CODE)
         if name not in self._targets:
-            self._targets[name] = name and targets.look_up(name)
-        shown = row.get("shown") or name.partition(":")[2]
-        why = _NO_CODE if name is None else targets.why_not(name)
-        return op, self._targets[name] or self._unavailable(shown, why, name)
+            self._targets[name] = targets.look_up(name, self._values.trust, row.get("shown"))
+        return op, self._targets[name]
 
     def _unavailable(self, shown: str, why: str, name: str | None = None) -> Unavailable:
         """One object for all stages, or every stage would seem to change the node."""
         return self._targets.setdefault((shown, why), Unavailable(shown, why, name))
+
+
+def _require_few_parts(rows: list[dict[str, Any]]) -> None:
+    """Modules that share their children could stand for more paths than any walk gets through."""
+    parts: list[int] = []
+    for row in rows:  # A module's children come before it.
+        below = sum(parts[child] for child in row.get("children", {}).values())
+        parts.append(1 + len(row.get("nodes", ())) + below)
+        if parts[-1] > _MOST_PARTS:
+            raise ValueError(f"a module has more than {_MOST_PARTS:,} parts")
 
 
 def _with_objects_quoted(value: Any, found: list[SavedObject]) -> Any:
@@ -345,9 +359,3 @@ def _computing(shown: str, graph: GraphModule) -> Callable[..., Any]:
     call.__name__ = re.sub(r"\W", "_", shown)
     vars(call).update(replaced_nodes=graph)
     return call
-
-
-def folders() -> dict[str, str]:
-    return {
-        module.__name__: os.path.dirname(module.__file__ or "") + os.sep for module in (torch, os)
-    }

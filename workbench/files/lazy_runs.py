@@ -1,16 +1,24 @@
 """The runs of a lowering that was loaded. Each is computed when its values are first read."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from workbench.engine.judge import Judge
 from workbench.engine.stage import JudgedStage
-from workbench.files.layout import SavedRun
 from workbench.graph.lineage import lineage_between
 from workbench.graph.program import CALLS
 from workbench.graph.run import NodeRun, Run
+
+
+@dataclass(frozen=True, eq=False)
+class SavedRun:
+    """What is known of a stage's run before its values are computed again."""
+
+    outline: dict[str, Any]  # Values without their data.
+    crashes: tuple[str, ...]
+    compiled: Run | None  # The results of compiled code, which cannot be computed again.
 
 
 class _Outline(dict[str, Any]):
@@ -80,11 +88,13 @@ class LazyRuns:
             lineage = lineage_between(self.stages, start, end)
             return self._judge.runner.run(stage.program, previous, lineage)
         steps = {name: NodeRun() for name in stage.program.nodes}
-        if self.stages[end - 1].run is previous:
-            given = (
+        # A compiler may have been given an earlier graph than the last.
+        runs = (each.run for each in self.stages[:end] if each.program is stage.program)
+        if given := next(filter(None, runs), None):
+            names = (
                 n for n, node in stage.program.nodes.items() if node.op not in (*CALLS, "output")
             )
-            steps |= {name: previous.steps[name] for name in given}
+            steps |= {name: given.steps[name] for name in names}
         for result in saved.compiled.results.values():
             if result.node and saved.outline.get(result.node, result) is not None:
                 steps[result.node] = NodeRun(result.value, has_value=True)

@@ -13,9 +13,15 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
-from workbench.errors import NotTried
+from workbench.files.trust import Trust
+from workbench.graph.unavailable import Unavailable
 
 _DIALECTS, _DIALECT_MODULE = ("edge", "backend"), "executorch.exir.dialects._ops"
+_MEMORY = "executorch.exir.memory"
+_MEMORY_CALLS = {f"{_MEMORY}.{name}" for name in ("alloc", "view", "free")}
+_KEPT_WHOLE = (
+    "EDGE_DO_NOT_DECOMP"  # ExecuTorch registers a twin of an ATen operator here, on demand.
+)
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
 _OPERATORS = [
     *(f"__{i}{name}__" for name in _ARITHMETIC.split() for i in ("", "i")),
@@ -38,27 +44,37 @@ ATTRIBUTES = {
     *("T", "mT", "H", "mH", "real", "imag", "data", "shape", "ndim", "dtype", "device", "layout"),
     *("values", "indices"),
 }
-# Operators that reach outside the process, other than through an argument that names a file.
+# Operators that reach outside the process. They do not run, whoever is trusted.
 _OUTSIDE = re.compile(r"debugprims::|prim::|profiler::|aten::(save|from_file|_print)$")
+_NOT_ALLOWED = "is not among the functions that a file may call"
+_HOW = "name its module in `imports` of wb.load, or with --import"
 
 
 def _stays_inside(overload: _torch.OpOverload) -> bool:
+    """A trusted library may have operators for files too, as torchvision has."""
     schema = _torch.schema_of(overload)
     assert schema is not None
     texts = (argument.name for argument in schema.arguments if "str" in str(argument.type))
     return not _OUTSIDE.match(schema.name) and not any(re.search("file|path", t) for t in texts)
 
 
-def _is_safe(target: Any) -> bool:
-    if isinstance(target, _torch.HigherOrderOperator):
-        return True
-    if isinstance(target, type(torch.ops.aten.add)):
-        return all(_stays_inside(getattr(target, name)) for name in target.overloads())
-    return isinstance(target, _torch.OpOverload) and _stays_inside(target)
+def _objection(target: Any, trust: Trust) -> str | None:
+    """Why an operator, or a packet of overloads, may not run."""
+    is_packet = isinstance(target, type(torch.ops.aten.add))
+    for each in [getattr(target, name) for name in target.overloads()] if is_packet else [target]:
+        is_plain = isinstance(each, _torch.OpOverload) and _stays_inside(each)
+        if not (is_plain or isinstance(each, _torch.HigherOrderOperator)):
+            return _NOT_ALLOWED
+        if not trust.covers(each):
+            return f"is not torch's, so a file may run it only if you {_HOW}"
+    return None
 
 
+@functools.cache
 def _is_aten(name: str) -> bool:
-    return not name.startswith("__") and _is_safe(getattr(torch.ops.aten, name, None))
+    return not name.startswith("__") and not _objection(
+        getattr(torch.ops.aten, name, None), Trust()
+    )
 
 
 def is_safe_method(name: str) -> bool:
@@ -95,7 +111,7 @@ def _function_names() -> dict[int, str]:
 
 def name_of(target: Any) -> str | None:
     """None for what a file cannot name."""
-    if isinstance(target, Unavailable | DialectOperator):
+    if isinstance(target, Unavailable | DialectOperator | _Twin):
         return target.saved_name
     if path := _torch.operator_path(target):
         return "ops:" + ".".join(path)
@@ -103,7 +119,8 @@ def name_of(target: Any) -> str | None:
         dialect = type(target).__module__.removeprefix("executorch.exir.dialects.").split(".")[0]
         path = _torch.operator_path(overload) or ()
         return f"{dialect if dialect in _DIALECTS else 'ops'}:{'.'.join(path)}"
-    name = _function_names().get(id(target))
+    own = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
+    name = own if own in _MEMORY_CALLS else _function_names().get(id(target))
     return name and f"python:{name}"
 
 
@@ -117,30 +134,44 @@ def _dialect_operator(dialect: str, overload: _torch.OpOverload) -> "DialectOper
     return type("DialectOperator", (DialectOperator,), {"__module__": dialect})(dialect, overload)
 
 
-def look_up(name: str) -> Any:
-    """None if this process lacks it, or if a file may not call it."""
+def look_up(name: str, trust: Trust, shown: str | None = None) -> Any:
+    """The function, or an `Unavailable` if this process lacks it or a file may not call it."""
     kind, _, rest = name.partition(":")
+    missing, path = functools.partial(Unavailable, shown or rest, saved_name=name), rest.split(".")
+    if kind == "python" and rest in _MEMORY_CALLS:
+        function = getattr(sys.modules.get(_MEMORY), path[-1], None)
+        return function or missing(
+            "is ExecuTorch's: import executorch.exir, and load the file again"
+        )
     if kind == "python":
-        return _functions().get(rest)
-    path = rest.split(".")
+        return _functions().get(rest) or missing(_NOT_ALLOWED)
     if len(path) not in (2, 3) or not all(part.isidentifier() for part in path):
-        return None
+        return missing(_NOT_ALLOWED)
     found = _walk(torch.ops, path)
-    if _torch.operator_path(found) != tuple(path) or not _is_safe(found):
-        return None
+    if _torch.operator_path(found) != tuple(path):
+        if path[0] == _KEPT_WHOLE:
+            original = look_up(f"ops:aten.{'.'.join(path[1:])}", trust, shown or rest)
+            return original if isinstance(original, Unavailable) else _Twin(name, original)
+        return missing(f"is not registered in this process: {_HOW}")
+    if why := _objection(found, trust):
+        return missing(why)
     if kind not in _DIALECTS:
         return found
     if _DIALECT_MODULE not in sys.modules:
         return _dialect_operator(kind, found)
-    return _walk(sys.modules[_DIALECT_MODULE].ops, [kind, *path])
+    found = _walk(sys.modules[_DIALECT_MODULE].ops, [kind, *path])
+    return found or missing(f"is not registered with ExecuTorch in this process: {_HOW}")
 
 
-def why_not(name: str) -> str:
-    """Why `look_up` gave nothing, as the end of a sentence about the function."""
-    kind, _, rest = name.partition(":")
-    if kind == "python" or _OUTSIDE.match("::".join(rest.split(".")[:2])):
-        return "is not among the functions that a file may call"
-    return "is not registered in this process: import its module, and load the file again"
+class _Twin:
+    """An ATen operator under the name that ExecuTorch gave it, to keep it from being decomposed."""
+
+    def __init__(self, saved_name: str, operator: Callable[..., Any]) -> None:
+        self.saved_name, self.__name__ = saved_name, saved_name.partition(":")[2]
+        self._operator = operator
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._operator(*args, **kwargs)
 
 
 class DialectOperator:
@@ -157,20 +188,3 @@ class DialectOperator:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._op(*args, **kwargs)
-
-
-class Unavailable:
-    """A function of a saved graph that cannot be called here. A node with it goes untried."""
-
-    def __init__(self, shown: str, why: str, saved_name: str | None = None) -> None:
-        self.why, self.saved_name = why, saved_name
-        self.__name__ = re.sub(r"[^\w.]", "_", shown) or "function"
-
-    def __call__(self, *_: Any, **__: Any) -> Any:
-        raise NotTried(self.why)
-
-    def __str__(self) -> str:
-        return self.__name__
-
-    def __repr__(self) -> str:
-        return repr(self.__name__)  # Among a node's arguments, FX writes this as code.

@@ -1,5 +1,6 @@
 """Tensors as rows of JSON over byte blobs. Equal bytes are stored once, and sharing is kept."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -29,10 +30,20 @@ class TensorWriter:
         self.storages: list[dict[str, Any]] = []
         self.blobs: list[Tensor] = []
         self.symbols = symbols.SymbolWriter()
-        self._with_data = with_data
+        self.with_data = with_data
         self._known: dict[int, tuple[Tensor, int]] = {}
         self._storage_rows: dict[int, int] = {}
         self._by_content: dict[Hashable, list[int]] = defaultdict(list)
+
+    def tables(self) -> dict[str, Any]:
+        symbols = self.symbols.table
+        if (
+            not self.with_data
+        ):  # A symbol that is no tensor's size stands for a number of the user's.
+            sizes = set(re.findall(r"\w+", str([row.get("shape") for row in self.tensors])))
+            symbols = {n: s if n in sizes else s | {"example": None} for n, s in symbols.items()}
+        tables = {"tensors": self.tensors, "storages": self.storages, "symbols": symbols}
+        return {"weights": self.with_data, **tables}
 
     def write(self, tensor: Tensor) -> int:
         if id(tensor) not in self._known:
@@ -46,7 +57,7 @@ class TensorWriter:
     def _row(self, tensor: Tensor) -> dict[str, Any]:
         if is_plain(tensor) or is_describable(tensor):
             return self._dense(tensor)
-        if not self._with_data:
+        if not self.with_data:
             if tensor.is_nested:
                 raise WorkbenchError(
                     "a nested tensor's sizes are data, which weights=False would leave out",
@@ -80,7 +91,7 @@ class TensorWriter:
             self._known.setdefault(-key, (tensor, -1))  # Or its address could be used again.
             size = self.symbols.write(_torch.storage_of(tensor).nbytes())
             row = {"device": str(tensor.device), "bytes": size}
-            if is_plain(tensor) and self._with_data and not tensor.is_meta and size:
+            if is_plain(tensor) and self.with_data and not tensor.is_meta and size:
                 row["blob"] = self._blob(Block(tensor))
             self.storages.append(row)
         return self._storage_rows[key]
@@ -130,6 +141,10 @@ def _taken_apart(tensor: Tensor) -> tuple[str, Sequence[Tensor | None], dict[str
     )
 
 
+def _held_bytes(tensor: Tensor) -> int:
+    return int(_torch.storage_of(tensor).nbytes())
+
+
 class TensorReader:
     """The tensors of a file, made when they are first asked for.
 
@@ -140,7 +155,7 @@ class TensorReader:
         self.symbols = symbols.SymbolReader(data["symbols"])
         self.absent_devices: set[str] = set()
         self._rows, self._storage_rows, self._blobs = data["tensors"], data["storages"], blobs
-        self._with_data = data["weights"]
+        self.with_data = data["weights"]
         self._tensors: dict[int, Tensor] = {}
         self._storages: dict[int, Tensor] = {}
         self._ragged: dict[int, Tensor] = {}
@@ -193,7 +208,7 @@ class TensorReader:
                 if blob.dtype != torch.uint8 or blob.shape != (size,):
                     raise ValueError(f"storage {number} has not the size that it should")
                 data = _torch.copy_on_write(blob) if device.type == "cpu" else blob.to(device)
-            elif of["kind"] != "fake" and self._with_data and device.type != "meta":
+            elif of["kind"] != "fake" and self.with_data and device.type != "meta":
                 if size:
                     raise ValueError(f"storage {number} has no data")
                 data = torch.empty(0, dtype=torch.uint8, device=device)
@@ -204,6 +219,8 @@ class TensorReader:
 
     def _assembled(self, row: dict[str, Any]) -> Tensor:
         parts: list[Any] = [None if part is None else self.read(part) for part in row["parts"]]
+        if row["kind"] != "jagged" and any(p.nbytes > 2**20 + _held_bytes(p) for p in parts):
+            raise ValueError("a tensor is far larger than its data")
         match row["kind"]:
             case "jagged":
                 return _torch.jagged_from(*parts, dim=row["dim"], extent=row["extent"])

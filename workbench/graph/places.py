@@ -20,7 +20,8 @@ def is_user_file(path: str) -> bool:
         return path.startswith(_PACKAGE + "examples")
     if path.startswith(_PYTHON) and "-packages" not in path:
         return False
-    return not path.startswith((_TORCH, "<eval_with_key>", "<frozen"))
+    # Export makes up a frame in "torch/fx" for the size checks that it adds.
+    return not path.startswith((_TORCH, "torch/", "<eval_with_key>", "<frozen"))
 
 
 def is_layer_file(path: str) -> bool:

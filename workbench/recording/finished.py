@@ -11,9 +11,13 @@ from workbench.recording.step import Step, StepSource
 
 @dataclass(frozen=True, eq=False)
 class SavedCode:
-    """What a file keeps of a pass: its source, as the workbench lists it."""
+    """What a file keeps of a pass: its source as text, and what a fix has patched."""
 
-    listing: dict[str, Any]
+    path: str | None = None  # None if Python did not have the source.
+    line: int = 1
+    text: str = ""
+    patch: str | None = None
+    patch_code: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

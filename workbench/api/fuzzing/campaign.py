@@ -11,9 +11,9 @@ from workbench.api.entry import debug
 from workbench.api.fuzzing.result import OWN_ERROR, UNCONFIRMED, FuzzResult, PassCoverage
 from workbench.api.fuzzing.tester import PassTester, flattened, silently
 from workbench.api.isolation import proxy
-from workbench.api.loading import in_this_process
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
+from workbench.api.transfer import in_this_process
 from workbench.engine.plan import Plan
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions

@@ -14,6 +14,7 @@ from workbench.graph.program import Program
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.candidates import candidate_chains
 from workbench.investigate.fixes.proof import REFRESH, FixChecker, Rerun, patched
+from workbench.recording.finished import Finished
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 
@@ -64,6 +65,8 @@ def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
         return f"`{finding.stage}` is a backend, and no edit of a pass reaches into it"
     if pipeline.is_builtin(finding.stage_index):
         return f"`{finding.stage}` is torch's work, not one of your passes"
+    if any(isinstance(s, Finished) for s in pipeline.sources[finding.stage_index - 1 :]):
+        return "a fix is proven by running the passes again, and a file does not have their code"
     return None
 
 

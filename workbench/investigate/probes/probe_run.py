@@ -106,7 +106,8 @@ class ProbeRun:
             if not stages[finding.stage_index].result.ran:  # No input has a part in that.
                 continue
             if (excuse := self._excuse(finding, stages)) is None:
-                is_faint = self.probe.family == "values" and _is_faint(finding, stages, example)
+                is_error = self.probe.family == "values" and finding.severity == "error"
+                is_faint = is_error and _is_faint(finding, stages, example)
                 faults.append(_as_warning(fault) if is_faint else fault)
             elif finding.stage_index == stage.index:
                 remarks.append(excuse)

@@ -20,11 +20,10 @@ import torch
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.files.graphs import UnavailableModule
-from workbench.files.targets import Unavailable
 from workbench.graph.dispatch import kernels_of
 from workbench.graph.layers import layer_fields
 from workbench.graph.places import is_user_file
+from workbench.graph.unavailable import Unavailable, UnavailableModule
 from workbench.investigate.repro.definitions import (
     functions_in,
     global_names,

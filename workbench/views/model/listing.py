@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+from dataclasses import replace
 from typing import Any
 
 from workbench.errors import short_path
@@ -85,11 +86,24 @@ def marked_line(source: str, code: str) -> dict[str, Any]:
 
 def pass_source(function: Any) -> dict[str, Any]:
     """The source as pairs of a token's kind and its text, so that it is never read as HTML."""
+    code, listing = code_of(function), dict[str, Any]()
+    if code.path is None:
+        listing["missing"] = "Python does not have the source of this pass."
+    else:
+        file = short_path(code.path)
+        listing |= {"place": f"{file}, line {code.line}", "file": file, "start": code.line}
+        listing["tokens"] = _tokens(code.text)
+    if code.patch is not None:
+        listing["patch"] = {"description": code.patch, "code": code.patch_code.splitlines()}
+    return listing
+
+
+def code_of(function: Any) -> SavedCode:
     if isinstance(function, SavedCode):
-        return function.listing
+        return function
     if isinstance(function, PatchedPass):
-        patch = {"description": function.description, "code": function.code.splitlines()}
-        return pass_source(function.source.function) | {"patch": patch}
+        inner = code_of(function.source.function)
+        return replace(inner, patch=function.description, patch_code=function.code)
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.ismethod(function) and not own_functions(function.__func__):
@@ -98,10 +112,9 @@ def pass_source(function: Any) -> dict[str, Any]:
     subject = inspect.unwrap(function) if is_plain else type(function)
     found = None if function is None else _class_in_cell(subject) or _source_lines(subject)
     if found is None:
-        return {"missing": "Python does not have the source of this pass."}
+        return SavedCode()
     file, start, lines = found
-    place = {"place": f"{short_path(file)}, line {start}", "file": short_path(file), "start": start}
-    return place | {"tokens": _tokens("".join(lines))}
+    return SavedCode(file, start, "".join(lines))
 
 
 def _source_lines(subject: Any) -> tuple[str, int, list[str]] | None:

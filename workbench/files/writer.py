@@ -1,0 +1,500 @@
+"""From the engine's objects to the records of a file, field by field. `reader.py` goes back."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from workbench.engine.pipeline import Pipeline
+from workbench.engine.plan import Entry
+from workbench.engine.stage import JudgedStage
+from workbench.errors import Raised
+from workbench.execution.conditions import working_conditions
+from workbench.execution.randomness import RandomState
+from workbench.execution.scenario import StatefulInputs
+from workbench.files import codec, container, privacy, schema
+from workbench.files.exported import write_exported
+from workbench.files.graphs import GraphWriter
+from workbench.files.parts import FileParts, LoweringParts
+from workbench.files.tensors import TensorWriter
+from workbench.files.values import ValueWriter, switches
+from workbench.graph.inputs import Inputs
+from workbench.graph.lineage import Lineage
+from workbench.graph.program import Program
+from workbench.graph.run import Run, Slot
+from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.investigate.gradients.tracking import GradientChecks
+from workbench.investigate.probes.probe_run import ProbeRun
+from workbench.investigate.probes.probe_set import ProbeSet
+from workbench.investigate.repro.report import versions
+from workbench.investigate.sequences.call_run import CallRun
+from workbench.investigate.sequences.call_sequence import CallSequence
+from workbench.recording.step import Eager, PassError, Policy, Step
+from workbench.results.finding import Finding
+from workbench.results.loss import Loss
+from workbench.results.probe import Probe
+from workbench.results.reasons import Reason
+from workbench.results.stage import Fault
+from workbench.tensors.values import is_plain, leaves, map_tensors
+from workbench.views.model.listing import code_of
+
+T = TypeVar("T")
+_LIFTED_AGAIN = ("ATEN", "TRAINING")  # A program in these dialects is made anew from its module.
+
+
+def write(parts: FileParts, target: Path, weights: bool) -> Path:
+    with working_conditions():
+        container.write(target, _Writer(bool(weights)).contents(parts))
+    return target
+
+
+class _Writer:
+    """The tables of a file that is being written."""
+
+    def __init__(self, weights: bool) -> None:
+        self._values = ValueWriter(TensorWriter(weights))
+        self._modules = GraphWriter(self._values)
+        self._graphs: dict[Program, tuple[int, schema.Graph]] = {}
+        self._probes: dict[int, tuple[int, schema.Probe, Probe]] = {}  # Equal ones may differ.
+        self._places: dict[schema.Place, int] = {}
+        self._findings: dict[schema.Finding, int] = {}
+        self._empty = functools.cache(functools.partial(torch.empty_strided, device="meta"))
+
+    def contents(self, parts: FileParts) -> container.Contents:
+        devices = (lowering.checked.pipeline.scenario.device for lowering in parts.lowerings)
+        lowerings = tuple(map(self._lowering, parts.lowerings))
+        file = schema.File(
+            kind=parts.kind,
+            lowerings=lowerings,
+            notes=parts.notes,
+            gaps=_gaps(parts.unchecked),
+            environment=versions(next(devices, torch.device("cpu"))),
+            graphs=tuple(graph for _, graph in self._graphs.values()),
+            places=tuple(self._places),
+            findings=tuple(self._findings),
+            probes=tuple(probe for _, probe, _ in self._probes.values()),
+        )
+        values, modules = self._values, self._modules
+        filters = privacy.for_sharing(None if values.with_data else values.withheld)
+        data = codec.encode(file, schema.File, filters) | values.tensors.tables()
+        data |= {"modules": modules.modules, "shared": modules.shared}
+        return container.Contents(data, values.tensors.blobs)
+
+    # Stages and passes
+
+    def _lowering(self, parts: LoweringParts) -> schema.Lowering:
+        checked, plan = parts.checked, parts.plan
+        steps, faults = checked.pipeline.steps, checked.stages[-1].faults
+        covered = _same_start(checked._covered, steps)
+        # After an interrupt, the other graphs may have been through passes that have gone since.
+        others = [each.at(each.pipeline.up_to(max(covered - 1, 0))) for each in checked.others]
+        return schema.Lowering(
+            title=parts.title,
+            passes=tuple(_pass(entry, entry in plan.done) for entry in plan.entries),
+            traces=tuple(map(self._trace, (checked, *others))),
+            calls=self._calls(checked.calls, (checked, *others)) if checked.calls else None,
+            costs=tuple(
+                schema.Cost(flops=c.flops, peak_bytes=c.peak_bytes, node_flops=c.node_flops)
+                for c in parts.costs
+            ),
+            statuses=tuple(stage.result.status(faults) for stage in checked.stages),
+            findings=tuple(self._finding(fault.finding) for fault in faults),
+        )
+
+    def _trace(self, checked: CheckedPipeline) -> schema.Trace:
+        pipeline, steps = checked.pipeline, checked.pipeline.steps
+        example = replace(
+            self._scenario(pipeline, len(steps), pipeline.judge.eager),
+            inputs=tuple(map(self._inputs, pipeline.scenario.calls)),
+            gradients=self._gradients(checked.gradients, steps),
+        )
+        invocation = steps[0].invocation
+        options = switches(invocation.options) if invocation else {}
+        return schema.Trace(
+            stages=tuple(map(self._stage, pipeline.stages)),
+            conditions=self._conditions(pipeline),
+            example=example,
+            probes=self._probe_set(checked.probes, steps) if checked.probes else None,
+            covered=_same_start(checked._covered, steps),
+            compiler=invocation.compiler if invocation else None,
+            options={name: self._values.write(item) for name, item in options.items()},
+        )
+
+    def _stage(self, stage: JudgedStage) -> schema.Stage:
+        step = stage.step
+        kind: Any = "graph" if step.gave_graph else "no_graph"
+        return schema.Stage(
+            name=step.name,
+            kind="compiled" if step.compiler else kind if stage.index else "trace",
+            graph=self._graph(step.program),
+            lineage=_lineage(step.lineage),
+            matched=None if stage.lineage == step.lineage else _lineage(stage.lineage),
+            terms=_terms(step.policy),
+            changed=step.changed,
+            reported_change=step.reported_change,
+            failure=_failure(step.error) if step.error else None,
+            signature_error=_error(step.signature_error) if step.signature_error else None,
+            notes=step.notes,
+            gaps=_gaps(step.unchecked),
+            warnings=tuple(map(self._finding, step.warnings)),
+            seconds=step.seconds,
+        )
+
+    def _graph(self, program: Program) -> int:
+        if program not in self._graphs:
+            exported = program.exported
+            graph = schema.Graph(
+                module=self._modules.write_program(program),
+                places={
+                    prefix + name: self._place(body, name)
+                    for prefix, body in program.walk()
+                    for name in body.nodes
+                },
+                exported=write_exported(exported, self._modules, self._values)
+                if exported and exported.dialect not in _LIFTED_AGAIN
+                else None,
+            )
+            self._graphs[program] = len(self._graphs), graph
+        return self._graphs[program][0]
+
+    def _place(self, program: Program, name: str) -> int:
+        place = program.place(name)
+        record = schema.Place(
+            stack_trace=place.stack_trace, module=place.module, phase=place.phase, link=place.link
+        )
+        return self._places.setdefault(record, len(self._places))
+
+    def _conditions(self, pipeline: Pipeline) -> schema.Conditions:
+        scenario, tolerance = pipeline.scenario, pipeline.judge.tolerance
+        random: Any = scenario.random_start
+        if isinstance(random, RandomState):
+            random = [random.of_torch, random.of_python, random.of_numpy]
+        return schema.Conditions(
+            home=str(scenario.home),
+            device=str(scenario.device),
+            device_is_asked_for=scenario.device_is_asked_for,
+            grad=scenario.grad,
+            autocast={kind: self._values.write(dtype) for kind, dtype in scenario.autocast},
+            random=self._values.write(random) if self._values.with_data else None,
+            is_example=scenario.is_example,
+            reuse=pipeline.judge.runner.reuse,
+            tolerance=(tolerance.rtol, tolerance.atol) if tolerance else None,
+        )
+
+    # Inputs, and what the stages gave on them
+
+    def _scenario(self, pipeline: Pipeline | None, count: int, eager: Eager) -> schema.Scenario:
+        """Of the first `count` stages. A probe or call that has met none has no pipeline yet."""
+        record = schema.Eager(
+            results=self._results(eager.run) if eager.run else None,
+            structure=eager.run.structure if eager.run else None,
+            notes=eager.notes,
+            gaps=_gaps(eager.unchecked),
+        )
+        if pipeline is None:
+            return schema.Scenario(eager=record)
+        runs: dict[int, tuple[int, schema.Run]] = {}  # Stages that change nothing share one.
+        checks, baseline = [], pipeline.judge.baseline
+        for stage in pipeline.stages[:count]:
+            if stage.run is not None and id(stage.run) not in runs:
+                runs[id(stage.run)] = len(runs), self._run(stage.run, bool(stage.step.compiler))
+            row = None if stage.run is None else runs[id(stage.run)][0]
+            checks.append(self._check(stage, pipeline, row))
+        return schema.Scenario(
+            eager=record,
+            baseline=None if baseline is eager.run else self._results(baseline),
+            checks=tuple(checks),
+            runs=tuple(run for _, run in runs.values()),
+        )
+
+    def _check(self, stage: JudgedStage, pipeline: Pipeline, run: int | None) -> schema.Check:
+        result, start = stage.result, pipeline.judge.runner.starts.get(stage.program)
+        return schema.Check(
+            faults=self._faults(result.faults),
+            gaps=_gaps(result.unchecked),
+            ran=result.ran,
+            changed=result.changed,
+            exact=result.exact,
+            lossy=result.is_lossy,
+            confirmed=stage.confirmed,
+            notes=result.notes,
+            stale=dict(result.stale),
+            noise=_noise(result.loss) if result.loss else None,
+            drift=result.drift,
+            pass_seconds=result.pass_seconds,
+            check_seconds=result.check_seconds,
+            run=run,
+            start=self._inputs(start) if start else None,
+            received=self._values.data(pipeline.scenario.received.get(stage.program)),
+        )
+
+    def _run(self, run: Run, is_compiled: bool) -> schema.Run:
+        def form(tensor: Tensor) -> Tensor:
+            return self._empty(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+        values = run.outline if run.is_evicted else {n: s.value for n, s in run.steps.items()}
+        return schema.Run(
+            forms={
+                name: self._values.write(map_tensors(form, value))
+                for name, value in values.items()
+                if _has_form(value)
+            },
+            crashes=tuple(run.crashes),
+            results=self._results(run) if is_compiled else None,
+        )
+
+    def _results(self, run: Run) -> tuple[schema.Result, ...]:
+        return tuple(
+            schema.Result(
+                slot=_slot(slot),
+                label=result.label,
+                value=self._values.data(result.value),
+                node=result.node,
+                initial=self._values.data(result.initial),
+                written=result.written,
+            )
+            for slot, result in run.results.items()
+        )
+
+    def _inputs(self, inputs: Inputs) -> schema.Inputs:
+        return schema.Inputs(
+            values=self._values.inputs(inputs.values),
+            names=inputs.names,
+            state=self._named(inputs.state) if isinstance(inputs, StatefulInputs) else None,
+        )
+
+    def _named(self, values: Mapping[str, Any]) -> dict[str, schema.Value]:
+        return {name: self._values.data(value) for name, value in values.items()}
+
+    def _probe(self, probe: Probe) -> int:
+        if id(probe) not in self._probes:
+            record = schema.Probe(
+                description=probe.description,
+                family=probe.family,
+                args=self._values.inputs(probe.args),
+                kwargs=self._named(probe.kwargs),
+                values=self._values.inputs(probe.values),
+                call=probe.call,
+            )
+            self._probes[id(probe)] = len(self._probes), record, probe
+        return self._probes[id(probe)][0]
+
+    def _gradients(
+        self, gradients: GradientChecks | None, steps: Sequence[Step]
+    ) -> tuple[schema.GradientCheck, ...] | None:
+        if gradients is None:
+            return None
+        return tuple(
+            schema.GradientCheck(
+                faults=self._faults(result.faults),
+                gaps=_gaps(result.unchecked),
+                ran=result.runs,
+                compared=result.compared,
+            )
+            for result in _current(gradients.results, steps)
+        )
+
+    def _probe_set(self, probes: ProbeSet, steps: Sequence[Step]) -> schema.Probes:
+        admitted = probes.admitted
+        return schema.Probes(
+            tried=tuple(self._probe_run(run, steps) for run in probes.runs),
+            refused=tuple((self._probe(probe), why) for probe, why in admitted.refused.items()),
+            untried=admitted.untried,
+            unreached=tuple(admitted.unreached),
+            default_decompositions=probes.trusts_table,
+        )
+
+    def _probe_run(self, run: ProbeRun, steps: Sequence[Step]) -> schema.Scenario:
+        results = _current(run.results, steps)
+        refused = [schema.Check(refusal=result.refusal) for result in results if result.refusal]
+        scenario = self._scenario(run._judged, len(results) - len(refused), Eager(run.eager))
+        counted = (
+            replace(
+                check,
+                faults=self._faults(result.faults),
+                gaps=_gaps(result.unchecked),
+                remarks=result.remarks,
+                entered=tuple(sorted(result.bodies)),
+            )
+            for check, result in zip(scenario.checks, results, strict=False)
+        )
+        return replace(
+            scenario,
+            probe=self._probe(run.probe),
+            checks=(*counted, *refused),
+            gradients=self._gradients(run.gradients, steps),
+        )
+
+    def _calls(self, calls: CallSequence, traces: Sequence[CheckedPipeline]) -> schema.Calls:
+        rows = {each.pipeline.steps[0]: row for row, each in enumerate(traces)}
+        made = []
+        for run in calls.runs:
+            row = rows[run.call.trace]
+            sources = run.call.sources.items()
+            made.append(
+                schema.Call(
+                    trace=row,
+                    scenario=self._call_run(run, traces[row].pipeline.steps),
+                    sources=tuple((_slot(slot), call, _slot(old)) for slot, (call, old) in sources),
+                )
+            )
+        given = None if calls.given is None else rows[calls.given]
+        return schema.Calls(made=tuple(made), given=given, gaps=_gaps(calls.unchecked))
+
+    def _call_run(self, run: CallRun, steps: Sequence[Step]) -> schema.Scenario:
+        results = _current(run.results, steps)
+        scenario = self._scenario(run._judged, len(results), run.call.eager)
+        checks = (
+            replace(
+                check,
+                faults=self._faults(made.result.faults),
+                carried=tuple((_slot(s), self._values.data(v)) for s, v in made.carried.items()),
+                added=self._named(made.added),
+            )
+            for check, made in zip(scenario.checks, results, strict=True)
+        )
+        return replace(
+            scenario,
+            probe=self._probe(run.call.probe),
+            inputs=(self._inputs(run.call.inputs),),
+            checks=tuple(checks),
+        )
+
+    # Findings
+
+    def _faults(self, faults: Iterable[Fault]) -> tuple[schema.Fault, ...]:
+        return tuple(
+            schema.Fault(
+                finding=self._finding(fault.finding),
+                nodes=tuple(sorted(fault.nodes)),
+                repaired_at=fault.repaired_at,
+            )
+            for fault in faults
+        )
+
+    def _finding(self, finding: Finding) -> int:
+        record = schema.Finding(
+            kind=finding.kind,
+            cause=finding.cause,
+            severity=finding.severity,
+            stage=finding.stage,
+            stage_index=finding.stage_index,
+            node=finding.node,
+            op=finding.op,
+            op_name=finding.op_name,
+            sites=tuple(finding.sites),
+            related=tuple(finding.related),
+            removed=tuple(finding.removed),
+            slots=tuple(sorted(map(_slot, finding.slots), key=str)),
+            title=finding.title,
+            detail=finding.detail,
+            help=finding.help,
+            module=finding.module,
+            source=finding.source,
+            source_code=finding.source_code,
+            pass_source=finding.pass_source,
+            pass_code=finding.pass_code,
+            repaired_by=finding.repaired_by,
+            by_rounding=finding.by_rounding,
+            error=_error(finding.raised) if finding.raised else None,
+            probe=self._probe(finding.probe) if finding.probe else None,
+            call=finding.call,
+            ranks=tuple(finding.ranks),
+        )
+        return self._findings.setdefault(record, len(self._findings))
+
+
+def _same_start(known: Iterable[Step], steps: Sequence[Step]) -> int:
+    """How many of the first steps are still the same. After an interrupt, some are not."""
+    return [*(a is b for a, b in zip(known, steps, strict=False)), False].index(False)
+
+
+def _current(results: Sequence[T], steps: Sequence[Step]) -> Sequence[T]:
+    """The results that are of these steps."""
+    return results[: _same_start((result.step for result in results), steps)]  # type: ignore[attr-defined]
+
+
+def _has_form(value: Any) -> bool:
+    """A number may be data, as that of `item` is."""
+    return all(
+        leaf is None or (isinstance(leaf, Tensor) and is_plain(leaf)) for leaf in leaves(value)
+    )
+
+
+def _slot(slot: Slot) -> schema.Slot:
+    return slot.kind, slot.key
+
+
+def _gaps(reasons: Iterable[Reason]) -> tuple[schema.Gap, ...]:
+    return tuple((reason.kind, reason.text) for reason in reasons)
+
+
+def _error(raised: Raised) -> schema.Error:
+    return schema.Error(
+        type=raised.type_name,
+        summary=raised.summary,
+        outcome=raised.outcome,
+        fatal=raised.is_fatal,
+        tried=raised.was_tried,
+        frames=tuple((f.function, f.path, f.line, f.code) for f in raised.frames),
+    )
+
+
+def _failure(error: PassError) -> schema.Failure:
+    raised = _error(error.raised)
+    return schema.Failure(error=raised, node=error.node, own=error.is_own, hint=error.hint)
+
+
+def _noise(loss: Loss) -> schema.Noise:
+    nodes = tuple((n.node, n.own_snr, n.snr, n.output_snr) for n in loss.nodes)
+    return schema.Noise(snr=loss.snr, min_snr=loss.min_snr, nodes=nodes)
+
+
+def _terms(policy: Policy) -> schema.Terms:
+    return schema.Terms(
+        builtin=policy.is_builtin,
+        repeatable=policy.is_repeatable,
+        min_snr=policy.min_snr,
+        excused=policy.excused,
+    )
+
+
+def _pass(entry: Entry, is_done: bool) -> schema.Pass:
+    code = code_of(entry.source.code)
+    return schema.Pass(
+        name=entry.source.name,
+        terms=_terms(entry.source.policy),
+        enabled=entry.enabled,
+        done=is_done,
+        path=code.path,
+        line=code.line,
+        code=code.text,
+        patch=code.patch,
+        patch_code=code.patch_code,
+    )
+
+
+def _lineage(lineage: Lineage) -> schema.Lineage:
+    return schema.Lineage(
+        same=lineage.same,
+        counterparts=lineage.counterparts,
+        origins=lineage.origins,
+        bodies={path: (old, _lineage(body)) for path, (old, body) in lineage.bodies.items()},
+        guessed=lineage.guessed,
+        edits=tuple(
+            schema.Edit(
+                kind=edit.kind,
+                path=edit.line.path,
+                line=edit.line.number,
+                code=edit.line.code,
+                new=edit.new,
+                old=edit.old,
+                bypassed=edit.bypassed,
+            )
+            for edit in lineage.edits
+        ),
+    )
