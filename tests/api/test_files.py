@@ -164,19 +164,10 @@ def test_what_probes_and_gradients_found_is_kept_and_can_be_reduced(name, path):
     assert loaded.apply(div_to_mul).status == "inherits"
 
 
-class Running(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(3))
-
-    def forward(self, x):
-        return self.total.add_(x.sum(0)).abs()
-
-
 def test_a_sequence_of_calls_with_several_graphs_is_kept(path):
     sequence = [(torch.ones(2, 3),), (torch.ones(2, 3) * -3,), (torch.ones(5, 3),)]
     wrong = retarget(aten.abs.default, aten.relu.default)
-    live = wb.debug(Running(), passes=[wrong], calls=sequence, decompose=False)
+    live = wb.debug(save_files.Running(), passes=[wrong], calls=sequence, decompose=False)
     loaded = reloaded(live, path)
     assert loaded.to_dict() == live.to_dict()
     assert loaded.on(loaded.verdict.probe)[0].value("abs_1").tolist() == [4, 4, 4]
