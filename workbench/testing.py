@@ -1,72 +1,113 @@
 """A lowering, or the soundness of a pass, as an assertion, for pytest or unittest."""
 
 import warnings
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Protocol, get_args
 
 from workbench.api.entry import debug
 from workbench.api.fuzzing.result import FuzzResult
 from workbench.api.lowering import Lowering
-from workbench.api.recording import Recording
+from workbench.errors import WorkbenchError, unknown_name
 from workbench.integrations.fuzz import fuzz
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason, ReasonKind
+from workbench.results.stage import Outcome
 
 __all__ = ["IncompleteCheckWarning", "assert_lowering", "assert_sound"]
 
 _TRIALS = 1000
+_KINDS = get_args(ReasonKind)
 
 
 class IncompleteCheckWarning(UserWarning):
-    """The warning that no error was found, and part of a stage could not be compared."""
+    """The reminder that a test passes only because `allow` accepts a gap in its check."""
+
+
+class Judged(Protocol):
+    """A lowering, a recording or the result of the fuzzer."""
+
+    @property
+    def outcome(self) -> Outcome: ...
+    @property
+    def gaps(self) -> list[Reason]: ...
+    @property
+    def findings(self) -> Sequence[Finding]: ...
+
+
+class Objection(NamedTuple):
+    """Why a result should stop a build."""
+
+    status: int  # To exit with: 1 for a finding, and 3 for a gap.
+    text: str
+    kinds: tuple[str, ...] = ()  # What `allow` would have to hold to accept it.
 
 
 def assert_lowering(
-    model: Any, args: Any = None, passes: Any = (), *, strict: bool = False, **options: Any
+    model: Any,
+    args: Any = None,
+    passes: Any = (),
+    *,
+    strict: bool = False,
+    allow: Collection[str] = (),
+    **options: Any,
 ) -> Lowering:
-    """Raise AssertionError with the diagnostic if a pass breaks the model or a stage did not run.
+    """Raise AssertionError with the diagnostic unless the outcome is `ok`.
 
-    Takes the keywords of `debug`. With `strict`, warnings and unchecked stages fail too.
+    Takes the keywords of `debug`. `allow` has the kinds of gap to accept. With `strict`, warnings
+    fail too.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
+    allowed = parse_allowed(allow)
     lowering = debug(model, args, passes, **options)
-    if objection := objection_to(lowering, strict):
-        raise AssertionError(repr(lowering) if lowering.verdict else f"{objection}\n{lowering}")
-    if any(stage.status == "unchecked" for stage in lowering):
-        warnings.warn(repr(lowering), IncompleteCheckWarning, stacklevel=2)
+    _require_no_objection(lowering, allowed, strict)
     return lowering
 
 
-def assert_sound(passes: Any, seeds: Any = None, **options: Any) -> FuzzResult:
+def assert_sound(
+    passes: Any, seeds: Any = None, *, allow: Collection[str] = (), **options: Any
+) -> FuzzResult:
     """Raise AssertionError if the fuzzer breaks a pass, or cannot make it fire.
 
-    Takes the keywords of `fuzz`. Without `seconds` or `trials` it tries 1,000 graphs, so that a
-    test has the same result on every run.
+    Takes the keywords of `fuzz`, and `allow` as in `assert_lowering`. Without `seconds` or `trials`
+    it tries 1,000 graphs, so that a test has the same result on every run.
     """
     __tracebackhide__ = True
+    allowed = parse_allowed(allow)
     limit = {} if options.keys() & {"seconds", "trials"} else {"trials": _TRIALS}
     result = fuzz(passes, seeds, **limit, **options)
     if result.interrupted:
-        raise KeyboardInterrupt(repr(result))
-    if result.outcome != "ok":
-        raise AssertionError(repr(result))
+        raise KeyboardInterrupt
+    _require_no_objection(result, allowed, strict=False)
     return result
 
 
-def objection_to(lowering: Lowering, strict: bool) -> str | None:
-    """Why a lowering should stop a build, if it should."""
-    if lowering.verdict:
-        return lowering.verdict.headline
-    for stage in lowering:
-        if stage.status == "not run":
-            return f"`{stage.name}` could not be run"
-        if strict and stage.status == "unchecked":
-            return f"`{stage.name}` was not fully checked"
-    return f"warning: {lowering.findings[0].headline}" if strict and lowering.findings else None
+def _require_no_objection(result: Judged, allowed: Sequence[str], strict: bool) -> None:
+    __tracebackhide__ = True
+    objection = objection_to(result, allowed, strict)
+    if objection is None:
+        if result.gaps:
+            warnings.warn(repr(result), IncompleteCheckWarning, stacklevel=3)
+        return
+    remedy = f"\nhelp: to accept that, pass allow={list(objection.kinds)!r}" * bool(objection.kinds)
+    is_error = result.outcome == "error"
+    raise AssertionError(repr(result) if is_error else f"{objection.text}{remedy}\n{result!r}")
 
 
-def objection_to_recording(recording: Recording, strict: bool) -> str | None:
-    """A delegate's own dialect may have no way to run, which fails only a strict check."""
-    if recording.verdict:
-        return recording.verdict.headline
-    if not recording or (strict and recording.unchecked):
-        return recording.unchecked[0].text
-    objections = (objection_to(lowering, strict) for lowering in recording if strict)
-    return next(filter(None, objections), None)
+def parse_allowed(allow: object) -> list[str]:
+    kinds = [allow] if isinstance(allow, str) else allow
+    if not isinstance(kinds, Collection):
+        raise WorkbenchError(f"`allow` is {allow!r:.60}", 'pass a list such as ["random"]')
+    for kind in (each for each in kinds if each not in _KINDS):
+        raise unknown_name("kind of gap", kind, _KINDS, "docs/findings.md")
+    return list(kinds)
+
+
+def objection_to(result: Judged, allowed: Sequence[str], strict: bool = False) -> Objection | None:
+    if result.outcome == "error":
+        return Objection(1, "there is an error")
+    if strict and result.findings:
+        return Objection(1, f"warning: {result.findings[0].headline}")
+    if refused := [gap for gap in result.gaps if gap.kind not in allowed]:
+        kinds = dict.fromkeys([*allowed, *(gap.kind for gap in refused)])
+        return Objection(3, f"the check is incomplete: {refused[0]}", tuple(kinds))
+    return None

@@ -34,14 +34,16 @@ from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.paths import as_path
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.recording.finished import Finished
-from workbench.recording.step import Eager, Policy, Step
+from workbench.recording.step import Eager, PassStep, Policy, TraceStep
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import show_value
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_POLICY = Policy(is_repeatable=False, excused=("stale_meta",))  # Its metadata is of its own inputs.
+_POLICY = Policy(
+    is_repeatable=False, waived=frozenset({"metadata"})
+)  # Its metadata is of its own inputs.
 
 
 @dataclass(frozen=True)
@@ -209,7 +211,7 @@ def _fits(value: Any, claim: Any) -> bool:
 
 
 def _judged(first: _Subject, second: _Subject, runner: Runner, bound: Tolerance | None) -> Lowering:
-    start = Step(first.name, first.program, policy=Policy(is_builtin=True))
+    start = TraceStep(first.name, first.program, policy=Policy(is_builtin=True))
     start = replace(start, notes=first.notes, unchecked=first.unchecked)
     pipeline = Pipeline.start(start, runner, Eager(), bound).asking_home()
     before, program = Side(first.program, pipeline.judged[0].run), second.program
@@ -217,7 +219,7 @@ def _judged(first: _Subject, second: _Subject, runner: Runner, bound: Tolerance 
     can_run = can_run and not unrunnable_nodes(program, runner.device.type != "meta")
     after = Side(program, runner.run(program) if can_run else None)
     lineage = match(first.program, program, {"": evidence_between(before, after)})
-    step = Step(
+    step = PassStep(
         second.name, program, lineage, _POLICY, notes=second.notes, unchecked=second.unchecked
     )
     del after
@@ -263,7 +265,7 @@ def _after_first_difference(a: Any, b: Any, names: tuple[str, str]) -> tuple[_Su
         note, name = f"the graphs{where} differ from the start, before any pass", None
     counts = f"`{names[0]}` has {len(sides[0])} graphs, and `{names[1]}` has {len(sides[1])}"
     gaps = (Reason("not_runnable", counts),) * (len(sides[0]) != len(sides[1]))
-    if not difference and any(stage._judged.step.compiler for stage in stages):
+    if not difference and any(stage._judged.is_compiled for stage in stages):
         gaps += (Reason("opaque", "the code that was generated from them is not compared"),)
     first, second = (
         _Subject(n, s._judged.program, s._scenario) for n, s in zip(names, stages, strict=True)

@@ -9,20 +9,18 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench.api.lowering import Lowering
+from workbench.api.options import Options
 from workbench.api.tracing import Tracing
 from workbench.checks.malformed import malformed_findings
 from workbench.errors import WorkbenchError
-from workbench.execution.cache import parse_budget
 from workbench.execution.conditions import working_conditions
 from workbench.execution.interpreter import reporting_nodes
 from workbench.graph.limits import MOST_PASSES
 from workbench.graph.program import Program
-from workbench.investigate.probes.admission import parse_request
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.recording.decompose import wants_decomposition
 from workbench.recording.passes.conventions import expand
-from workbench.tensors.comparison import Tolerance
 from workbench.views.progress import Progress
 
 _unfinished: list[Lowering] = []
@@ -88,8 +86,7 @@ def debug(
     if run := managers.runner_of(passes):
         return managers.debug_manager(run, options)
     items = expand(passes, settings)
-    budget = parse_budget(memory_budget)
-    bound, request = Tolerance.parse(tolerance), parse_request(probe)
+    judging = Options.parse(options)
     source = resolve_model(model)
     sequence = parse_calls(calls)
     has_example = sequence is None or args is not None or kwargs is not None
@@ -98,10 +95,7 @@ def debug(
     table = decompose if isinstance(decompose, Mapping) else None
     _require_well_formed(source)
     bar = Progress(progress, 2)
-    tracing = Tracing(
-        *(source, dynamic_shapes, strict, device, decomposes, table),
-        *(bound, request, gradients, budget, reuse, bar),
-    )
+    tracing = Tracing(source, dynamic_shapes, strict, decomposes, table, judging, bar)
     lowering = None
     try:
         with working_conditions(new_lowering=True), bar, reporting_nodes(bar.tick):

@@ -35,4 +35,4 @@ def load(
     if parts.kind == "lowering":
         return titled[0][1]
     kind = RankLowerings if parts.kind == "ranks" else Recording
-    return kind(titled, parts.notes, parts.unchecked)
+    return kind(titled, parts.notes, parts.unchecked, parts.calls)

@@ -37,7 +37,8 @@ from workbench.recording.finished import SavedCode
 from workbench.recording.passes.conventions import Item, expand
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.results.stage import verdict_of
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome, verdict_of
 from workbench.tensors.comparison import equal
 from workbench.views import data, display, html_file, notebook, tables, text
 from workbench.views.diff import Diff, changes_between
@@ -108,9 +109,22 @@ class Lowering:
 
     @property
     def verdict(self) -> Finding | None:
-        """The earliest error. None does not mean that all was checked: see `summary`."""
+        """The earliest error. None does not mean that all was checked: see `outcome`."""
         verdict = verdict_of(self._history[-1].faults)
         return verdict and self._shown(verdict)
+
+    @property
+    def outcome(self) -> Outcome:
+        """`ok`, `error`, or `incomplete` if there is no error and something was not checked."""
+        return self._snapshot().outcome
+
+    @property
+    def gaps(self) -> list[Reason]:
+        """Every reason why the outcome cannot be `ok`. Each has a `kind` and a `text`."""
+        return self._snapshot().gaps
+
+    def _users_passes(self) -> list[tuple[str, bool]]:
+        return self._snapshot().users_passes
 
     def _shown(self, finding: Finding) -> Finding:
         return self._stages[finding.stage_index]._shown(finding)
@@ -323,7 +337,7 @@ class Lowering:
         cost = Cost(stage, pipeline.judge.runner, self._flop_counter)
         if previous is None:
             return Stage(stage, self._history, None, (cost, cost))
-        is_same = not stage.changed and stage.run is not None and not stage.step.compiler
+        is_same = not stage.changed and stage.run is not None and not stage.is_compiled
         costs = previous._cost, previous._cost if is_same else cost
         return Stage(stage, self._history, pipeline.sources[stage.index - 1], costs)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 
@@ -14,7 +14,7 @@ from workbench.files.parts import FileParts
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.results.stage import Outcome
+from workbench.results.stage import Outcome, outcome_of
 from workbench.views import data, display, recording
 
 NOTHING_SEEN = Reason("no_result", "no compiler ran, so nothing was checked")
@@ -33,12 +33,40 @@ class Recording(list[Lowering]):
         titled: Iterable[tuple[str, Lowering]] = (),
         notes: Iterable[str] = (),
         unchecked: Iterable[Reason] = (),
+        calls: tuple[int, int] = (0, 0),
     ) -> None:
         pairs = list(titled)
         super().__init__(lowering for _, lowering in pairs)
-        self.titles = [title for title, _ in pairs]
+        self._titles = [(lowering, title) for title, lowering in pairs]
+        self.calls = calls  # Of compiled functions: how many were checked, and how many were made.
         self.notes = tuple(notes)
         self.unchecked = tuple(unchecked) or (NOTHING_SEEN,) * (not pairs)
+
+    @property
+    def titles(self) -> list[str]:
+        """Which lowering is which."""
+        known = {id(lowering): title for lowering, title in self._titles}
+        return [known.get(id(each), f"lowering {index + 1}") for index, each in enumerate(self)]
+
+    def extend(self, lowerings: Iterable[Lowering]) -> None:
+        """Another recording brings its titles, notes and gaps along."""
+        if isinstance(lowerings, Recording):
+            own = (gap for gap in self.unchecked if gap != NOTHING_SEEN or self._titles)
+            self.unchecked = tuple(dict.fromkeys([*own, *lowerings.unchecked]))
+            self.notes = tuple(dict.fromkeys([*self.notes, *lowerings.notes]))
+            self.calls = self.calls[0] + lowerings.calls[0], self.calls[1] + lowerings.calls[1]
+            self._titles = [*self._titles, *lowerings._titles]
+        super().extend(list(lowerings))
+
+    def __iadd__(self, lowerings: Iterable[Lowering]) -> Self:  # type: ignore[override, misc]
+        self.extend(lowerings)
+        return self
+
+    @property
+    def gaps(self) -> list[Reason]:
+        """Every reason why the outcome cannot be `ok`: its own, and those of each lowering."""
+        own = self.unchecked or (NOTHING_SEEN,) * (not self)
+        return list(dict.fromkeys([*own, *(gap for lowering in self for gap in lowering.gaps)]))
 
     @property
     def findings(self) -> list[Finding]:
@@ -53,7 +81,7 @@ class Recording(list[Lowering]):
     @property
     def outcome(self) -> Outcome:
         """`ok`, `error`, or `incomplete` if there is no error and something was not checked."""
-        return self._overview().outcome
+        return outcome_of(self.verdict, self.gaps)
 
     def _overview(self) -> recording.Overview:
         verdict = self.verdict
@@ -63,7 +91,7 @@ class Recording(list[Lowering]):
             )
             for title, lowering in zip(self.titles, self, strict=False)
         ]
-        return recording.Overview(rows, self.notes, self.unchecked)
+        return recording.Overview(rows, self.notes, self.unchecked, self.outcome, self.calls)
 
     def to_dict(self) -> dict[str, Any]:
         """The results as plain data for `json.dump`. docs/ci.md gives the format."""
@@ -88,9 +116,9 @@ class Recording(list[Lowering]):
     def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
         """Write one file that `wb.load` opens. With `weights=False` it holds no values."""
         target = container.require_writable(path)
-        titled = zip(self, [*self.titles, *[""] * len(self)], strict=False)
+        titled = zip(self, self.titles, strict=True)
         lowerings = [in_this_process(lowering)._parts(title) for lowering, title in titled]
-        parts = FileParts(self._saved_as, lowerings, self.notes, self.unchecked)
+        parts = FileParts(self._saved_as, lowerings, self.notes, self.unchecked, self.calls)
         return writer.write(parts, target, weights)
 
     def __repr__(self) -> str:

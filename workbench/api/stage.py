@@ -19,6 +19,7 @@ from workbench.investigate.inside.why_not import WhyNot, why_not
 from workbench.recording.finished import SavedCode
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
+from workbench.results.record import Compared
 from workbench.results.stage import Fault, Status
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
@@ -116,6 +117,11 @@ class Stage:
         return tables.node_table(self._changes)
 
     @property
+    def compared(self) -> pd.DataFrame:
+        """The record behind the status: a row for each slot and aspect that was compared."""
+        return pd.DataFrame(list(self._judged.result.compared), columns=Compared._fields)
+
+    @property
     def snr(self) -> float | None:
         """Of a lossy stage, the decibels that its worst output keeps against the stage before."""
         return self._judged.result.loss.snr if self._judged.result.loss else None
@@ -142,7 +148,7 @@ class Stage:
                 f"`{node_name}` has no value: it raises {node_run.error}",
                 "look at the values of its inputs, or at this node in the stage before",
             )
-        if self._judged.step.compiler and not (node_run and node_run.has_value):
+        if self._judged.is_compiled and not (node_run and node_run.has_value):
             raise WorkbenchError(
                 "the values inside compiled code cannot be seen", "look at the stage before"
             )

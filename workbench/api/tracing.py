@@ -10,6 +10,7 @@ from typing import Any, cast
 from torch import nn
 from torch.export import ExportedProgram
 
+from workbench.api.options import Options
 from workbench.engine.decomposition import decomposed
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.ranks import together
@@ -17,10 +18,8 @@ from workbench.errors import WorkbenchError
 from workbench.execution.placement import resolve_device
 from workbench.execution.ranks.lockstep import works_together
 from workbench.execution.runner import Runner
-from workbench.execution.scenario import Scenario
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.gradients.tracking import GradientChecks
-from workbench.investigate.probes.admission import Admission, Request
+from workbench.investigate.probes.admission import Admission
 from workbench.investigate.probes.probe_set import ProbeSet
 from workbench.investigate.sequences.assignment import Assignment, TracedGraph
 from workbench.recording.capture.capturer import Capturer
@@ -32,7 +31,6 @@ from workbench.recording.capture.sequence import Calls, CallStart, record_calls
 from workbench.recording.capture.source import is_taken_as_it_is, module_of
 from workbench.recording.decompose import Decomposition
 from workbench.recording.step import Step
-from workbench.tensors.comparison import Tolerance
 from workbench.views.progress import Progress
 
 
@@ -43,14 +41,9 @@ class Tracing:
     source: nn.Module | ExportedProgram
     dynamic_shapes: Any
     strict: bool
-    device: Any
     decomposes: bool
     table: Mapping[Any, Any] | None
-    tolerance: Tolerance | None
-    probes: Request | None
-    gradients: bool
-    budget: int | None
-    reuse: bool
+    options: Options
     bar: Progress
     _checked: dict[Step, CheckedPipeline] = field(default_factory=dict)
     _decompositions: dict[Step, Decomposition] = field(default_factory=dict)
@@ -99,7 +92,7 @@ class Tracing:
                 given = self._trace_calls([example, *(s for s in starts if s.form == example.form)])
             assignment = Assignment(self._trace_calls, given)
             sequence = assignment.sequence(starts, self.bar.begin)
-        counts = Counter(run.call.trace for run in sequence.runs)
+        counts = Counter(run.trace for run in sequence.runs)
         shown = self._checked.pop(sequence.given or counts.most_common(1)[0][0])
         return replace(shown, calls=sequence, others=tuple(self._checked.values()))
 
@@ -120,31 +113,32 @@ class Tracing:
             return traced(None)
 
     def _trace(self, capturer: Capturer, shapes: Any) -> Pipeline:
-        home, target = capturer.device, resolve_device(self.device, capturer.device)
+        options = self.options
+        home, target = capturer.device, resolve_device(options.device, capturer.device)
         step, inputs = capturer.capture(shapes, not self.decomposes, self.strict)
         self.bar.end()
         program = step.program
         if works_together(program) and target != home:
-            if self.device is not None:
+            if options.device is not None:
                 raise WorkbenchError(
                     f"the model's collectives run on {home}, and cannot move to {target}",
                     "leave `device` out",
                 )
             target = home
-        scenario = Scenario((inputs,), home, target, device_is_asked_for=self.device is not None)
-        runner = Runner(scenario, self.reuse)
+        runner = Runner(options.scenario(inputs, home, target), options.reuse)
         run = together(runner, program, partial(runner.run, program))
         label_joint(program, run, runner)
         reference = partial(capturer.reference, program, run)
         eager = together(runner, program, reference, partial(capturer.run_eager, program))
-        pipeline = Pipeline.start(step, runner, eager, self.tolerance, self.budget, run)
+        pipeline = Pipeline.start(
+            step, runner, eager, options.tolerance, options.memory_budget, run
+        )
         pipeline, probes = pipeline.asking_home(), None
         # The user's own probes are for the first graph.
-        if self.probes is not None and (isinstance(self.probes, int) or not self._checked):
+        if options.probe is not None and (isinstance(options.probe, int) or not self._checked):
             self.bar.begin("choosing probes")
-            admitted = Admission(capturer, pipeline).choose(self.probes, shapes, self.bar.tick)
-            probes = ProbeSet.of(admitted, self.table is None, self.gradients)
-        gradients = GradientChecks() if self.gradients else None
-        self._checked[step] = CheckedPipeline(pipeline, probes, gradients)
+            admitted = Admission(capturer, pipeline).choose(options.probe, shapes, self.bar.tick)
+            probes = ProbeSet.of(admitted, self.table is None)
+        self._checked[step] = CheckedPipeline(pipeline, probes)
         self._decompositions[step] = Decomposition.of(self.table, inputs, capturer.recorded)
         return pipeline

@@ -1,23 +1,18 @@
-"""All the ways in which a stage that runs can differ from an earlier one."""
+"""From the differences between two graphs' runs to findings at the nodes that cause them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
 
 from workbench import _torch
-from workbench.checks.aliasing import aliasing_findings
+from workbench.checks import plain
+from workbench.checks.aliasing import aliasing_finding
+from workbench.checks.comparison import Comparison, compare
 from workbench.checks.explain.edits import explain_edit
 from workbench.checks.explain.explanation import listed
-from workbench.checks.form import (
-    form_findings,
-    layout_symptoms,
-    meta_layout_doubt,
-    output_count,
-    structure_findings,
-)
-from workbench.checks.hooks import findings_with_hooks
+from workbench.checks.form import form_findings, meta_layout_doubt, zero_sign_finding
+from workbench.checks.hooks import report_with_hooks
 from workbench.checks.locate.pair import Pair, Report
-from workbench.checks.locate.symptoms import paired_results, symptoms_in
 from workbench.checks.lossy import loss_report
 from workbench.checks.mutation import (
     carried_state_findings,
@@ -30,60 +25,85 @@ from workbench.graph.changes import Changes
 from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding, Kind
 from workbench.results.reasons import Reason
-from workbench.tensors.comparison import equal, has_data
+from workbench.tensors.comparison import has_data
 from workbench.tensors.snr import NoiseBound
 
 
 def compare_behaviour(pair: Pair) -> Report:
-    report = _compare_graphs(pair)
-    return replace(report, findings=findings_with_hooks(pair, report.findings))
+    """Crashes are left to `crashes_in`."""
+    moved = _moved_attributes(pair)
+    both = compare(
+        pair.before_run, pair.after_run, pair.tolerance, pair.waived, moved=moved, has_formulas=True
+    )
+    of_structure = [
+        _explained(pair, plain.structure_finding(both, symptom, pair.after))
+        for symptom in both.symptoms("structure")
+    ]
+    if pair.before_run.output_count != pair.after_run.output_count:
+        return Report(of_structure, compared=both.record(pair.against))
+    report = _locate_numbers(pair, both)
+    both = both.settled(report.settled)
+    findings = [*report.findings, *_locate_storage(pair, both, report)]
+    if not (pair.before_run.crashes or pair.after_run.crashes):
+        findings += carried_state_findings(pair, {*pair.before_run.results, *moved.values()})
+    if not any(finding.severity == "error" for finding in findings):
+        if not (findings or report.unchecked or pair.before_run.crashes or pair.after_run.crashes):
+            left = [s for s in both.errors if s not in both.symptoms("structure")]
+            findings += plain.at_producers(left, pair.after, pair.after_run)
+        findings += [zero_sign_finding(pair, each) for each in both.symptoms("zero_signs")[:1]]
+    findings = [*of_structure, *one_per_cause(findings)]
+    unchecked = [*report.unchecked, *_not_compared(pair)]
+    return report_with_hooks(
+        pair, Report(findings, unchecked, both.record(pair.against), report.loss)
+    )
 
 
-def _compare_graphs(pair: Pair) -> Report:
-    before, after = pair.before_run, pair.after_run
-    of_structure = [_explained(pair, f) for f in structure_findings(before, after, pair.after)]
-    if output_count(before) != output_count(after):
-        return Report(of_structure, exact=False)
-    renamed = _renamed_attributes(pair)
-    results = paired_results(before, after, renamed)
-    results = {slot: both for slot, both in results.items() if not _is_scratch(pair, slot)}
-    findings, numeric = [], []
-    symptoms = symptoms_in(results, pair.tolerance, has_formulas=True)
-    for symptom in [*symptoms, *faint_write_changes(pair, results, symptoms)]:
+def _locate_numbers(pair: Pair, both: Comparison) -> Report:
+    findings, numeric, symptoms = [], [], both.symptoms("values", "writes")
+    for symptom in [*symptoms, *faint_write_changes(pair, both.results, symptoms)]:
         if is_write_change(symptom):
-            crashed = after.crashes or before.crashes  # A node that crashed has not written.
+            crashed = pair.after_run.crashes or pair.before_run.crashes  # So it has not written.
             findings += [] if crashed else [write_finding(pair, symptom)]
         elif symptom.kind in ("shape", "dtype") and (found := form_findings(pair, symptom)):
             findings += found
         else:
             numeric.append(symptom)
     if isinstance(pair.tolerance, NoiseBound):
-        report = loss_report(pair, results, numeric, pair.tolerance.min_snr)
+        report = loss_report(pair, both.results, numeric, pair.tolerance.min_snr)
     else:
         report = value_findings(pair, numeric)
-    findings += report.findings
-    if not (before.crashes or after.crashes):  # A borrowed value has borrowed strides and storage.
-        explained = {slot for f in findings if f.kind in ("shape", "dtype") for slot in f.slots}
-        for symptom in layout_symptoms(results):
-            if symptom.slot not in explained:
-                if doubt := meta_layout_doubt(pair):
-                    report.unchecked.append(Reason("no_data", doubt))
-                else:
-                    findings += form_findings(pair, symptom)
-        findings += aliasing_findings(pair)
-        known = {*before.results, *(Slot("attribute", path) for path in renamed.values())}
-        findings += carried_state_findings(pair, known)
-    exact = all(equal(new.value, old.value) for new, old in results.values())
-    unchecked = [*report.unchecked, *_not_compared(pair)]
-    return Report([*of_structure, *one_per_cause(findings)], unchecked, exact, report.loss)
+    return replace(report, findings=[*findings, *report.findings])
 
 
-def _is_scratch(pair: Pair, slot: Slot) -> bool:
-    """Whether it is the state of a module that some pass put in, such as an observer."""
-    if slot.kind != "attribute" or pair.traced is None or slot.key in pair.traced.tensors:
-        return False
-    called = pair.before.module.graph.find_nodes(op="call_module")
-    return any(str(slot.key).startswith(f"{node.target}.") for node in called)
+def _locate_storage(pair: Pair, both: Comparison, report: Report) -> list[Finding]:
+    """The findings of strides and aliasing. A doubt goes to the report."""
+    explained = {slot for f in report.findings if f.kind in ("shape", "dtype") for slot in f.slots}
+    findings = []
+    for symptom in both.symptoms("strides"):
+        if symptom.slot in explained:
+            continue
+        if doubt := meta_layout_doubt(pair):
+            report.unchecked.append(Reason("no_data", doubt))
+        else:
+            findings += form_findings(pair, symptom)
+    return findings + [aliasing_finding(pair, symptom) for symptom in both.symptoms("aliasing")]
+
+
+def _moved_attributes(pair: Pair) -> dict[Slot, Slot | None]:
+    """The new slot of each. The state of a module that a pass put in, as an observer, has none."""
+    olds = ((new, pair.lineage.same.get(new)) for new in pair.after.attributes)
+    moved: dict[Slot, Slot | None] = {
+        Slot("attribute", str(pair.before.nodes[old].target)): Slot(
+            "attribute", str(pair.after.nodes[new].target)
+        )
+        for new, old in olds
+        if old in pair.before.attributes
+    }
+    called = tuple(f"{n.target}." for n in pair.before.module.graph.find_nodes(op="call_module"))
+    if called and pair.traced is not None:
+        added = pair.before.tensors.keys() - pair.traced.tensors.keys()
+        moved |= {Slot("attribute", path): None for path in added if path.startswith(called)}
+    return moved
 
 
 def _explained(pair: Pair, of_structure: Finding) -> Finding:
@@ -99,15 +119,6 @@ def _explained(pair: Pair, of_structure: Finding) -> Finding:
         removed=tuple(why.removed),
         help="return the same values as before, in the same order and containers",
     )
-
-
-def _renamed_attributes(pair: Pair) -> dict[str, str]:
-    olds = ((new, pair.lineage.same.get(new)) for new in pair.after.attributes)
-    return {
-        str(pair.before.nodes[old].target): str(pair.after.nodes[new].target)
-        for new, old in olds
-        if old in pair.before.attributes
-    }
 
 
 def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
@@ -137,8 +148,8 @@ def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
 
 def _not_compared(pair: Pair) -> list[Reason]:
     reasons = unchecked_results(pair.after_run)
-    if idle := _edited_but_not_run(pair.changes, [pair.after_run]):
-        text = f"the pass edited {listed(idle)}, which these inputs do not run"
+    for path in _edited_but_not_run(pair.changes, [pair.after_run]):
+        text = f"the pass edited `{path}`, which these inputs do not run"
         reasons.append(Reason("branch_not_taken", text))
     return reasons
 
@@ -165,5 +176,6 @@ def _edited_but_not_run(changes: Changes, runs: list[Run], prefix: str = "") -> 
         if not body.has_edits:
             continue
         calls = [call for run in runs for call in run.body_runs(path)]
-        found += _edited_but_not_run(body, calls, f"{prefix}{path}.") if calls else [prefix + path]
+        found += [] if calls else [prefix + path]
+        found += _edited_but_not_run(body, calls, f"{prefix}{path}.")
     return found

@@ -1,12 +1,11 @@
 """Holding the last stage against eager, since differences that each stage excuses add up."""
 
-from workbench.checks.locate.symptoms import paired_results, symptoms_in
-from workbench.checks.rounding import beyond_rounding
+from workbench.checks.comparison import compare
+from workbench.checks.rounding import with_rounding_settled
 from workbench.execution.runner import Runner
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.results.reasons import Reason
-from workbench.tensors import rounding
 from workbench.tensors.comparison import Tolerance
 
 _LARGE = 0.01  # Of the outputs' magnitude. A reader would not take this much for rounding.
@@ -16,15 +15,14 @@ def unexplained_drift(
     first: Program, first_run: Run, run: Run, runner: Runner, tolerance: Tolerance | None
 ) -> list[Reason]:
     """The first graph stands for eager here, as only a graph can be run in float64."""
-    symptoms = symptoms_in(paired_results(first_run, run), tolerance)
-    unchecked = list[Reason]()
+    both = compare(first_run, run, tolerance, aspects=("values", "writes"))
     if tolerance is None:
-        symptoms = [s for s in symptoms if not rounding.is_near("loose", s.new.value, s.old.value)]
-        placed = runner.placement.program(first)
-        symptoms, unchecked = beyond_rounding(symptoms, placed, first_run, runner.scenario, True)
+        both = both.settled((symptom, "close") for symptom in both.errors if symptom.is_slight)
+    placed = runner.placement.program(first)
+    both, unchecked = with_rounding_settled(both, placed, first_run, runner.scenario)
     limit = "what rounding explains" if tolerance is None else "the bound that each has"
     text = f"each stage is close to the one before, and together they go beyond {limit}"
-    return [Reason("drift", f"{text}: {s.describe()}") for s in symptoms[:1]] or unchecked
+    return [Reason("drift", f"{text}: {s.describe()}") for s in both.errors[:1]] or unchecked
 
 
 def drift_note(distance: float | None, tolerance: Tolerance | None, is_lossy: bool) -> list[str]:

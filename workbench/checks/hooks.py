@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.locate.pair import Pair
+from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.plain import differences_from
 from workbench.errors import Raised
-from workbench.results.finding import Finding
 
 _REMEDY = "keep the module's hooks and class, or put what they do into the graph"
 
 
-def findings_with_hooks(pair: Pair, of_graphs: list[Finding]) -> list[Finding]:
+def report_with_hooks(pair: Pair, of_graphs: Report) -> Report:
     """Whole calls decide where a pass changed the hooks, which may also make an edit good."""
     before, after = pair.before.wrappers, pair.after.wrappers
     if before.keys() == after.keys() or pair.before_run.crashes or pair.after_run.crashes:
@@ -28,15 +27,19 @@ def findings_with_hooks(pair: Pair, of_graphs: list[Finding]) -> list[Finding]:
                 return of_graphs
             raised = Raised.of(error)
             crash = finding_at("crash", program, program.output, [f"a call {raised.outcome}", line])
-            return [replace(crash, help=_REMEDY, detail=raised.type_name, raised=raised)]
-    found = differences_from(runs[0], pair.after, runs[1], pair.runner.scenario, pair.tolerance)
-    if of_graphs or not found.findings:
-        return of_graphs if found.findings else []
-    return [
+            crash = replace(crash, help=_REMEDY, detail=raised.type_name, raised=raised)
+            return replace(of_graphs, findings=[crash])
+    terms = pair.runner.scenario, pair.tolerance, pair.against, pair.waived
+    whole = differences_from(runs[0], pair.after, runs[1], *terms)
+    if of_graphs.findings and whole.findings:
+        return of_graphs
+    findings = [
         replace(
             finding_at(f.kind, pair.after, pair.after.output, [f.cause, line]),
             help=_REMEDY,
+            severity=f.severity,
             slots=f.slots,
         )
-        for f in found.findings[:1]
+        for f in whole.findings[:1]
     ]
+    return replace(of_graphs, findings=findings, compared=whole.compared)

@@ -1,12 +1,13 @@
 """Findings of writes to inputs and buffers that appear or vanish."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
+from workbench.checks.comparison import compare
 from workbench.checks.explain.edits import explain_edit
 from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.symptoms import Symptom, describe_gap, paired_results, symptoms_in
+from workbench.checks.locate.symptoms import Symptom, describe_gap
 from workbench.checks.operators import undeclared_write
 from workbench.checks.rounding import region_of
 from workbench.execution.region import Float64Reference
@@ -110,7 +111,7 @@ def _lost_write(pair: Pair, symptom: Symptom) -> Finding:
     )
 
 
-def carried_state_findings(pair: Pair, known: set[Slot]) -> list[Finding]:
+def carried_state_findings(pair: Pair, known: Container[Slot | None]) -> list[Finding]:
     """A write to an attribute of the pass's own making is wrong if the next call notices it."""
     written = {
         slot: result
@@ -122,11 +123,8 @@ def carried_state_findings(pair: Pair, known: set[Slot]) -> list[Finding]:
         return []
     state = {str(slot.key): result.value for slot, result in written.items()}
     second = pair.runner.run(pair.after, pair.after_run, state=state)
-    results = {
-        s: r for s, r in paired_results(pair.after_run, second).items() if s.kind == "output"
-    }
     findings = []
-    for symptom in symptoms_in(results, pair.tolerance)[:1]:
+    for symptom in compare(pair.after_run, second, pair.tolerance).symptoms("values")[:1]:
         slot, result = next(iter(written.items()))
         name = _first_writer(pair, result)
         lines = [

@@ -1,44 +1,66 @@
 """Holding a stage against an ordinary call: the eager model's, or its own generated code's."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from workbench.checks.aliasing import sharing_changes
+from workbench.checks.comparison import Comparison, compare
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.form import describe_form, layout_symptoms, structure_findings
 from workbench.checks.locate.pair import Report
-from workbench.checks.locate.symptoms import paired_results, symptoms_in
-from workbench.checks.rounding import beyond_rounding
+from workbench.checks.locate.symptoms import Symptom, paired_results
+from workbench.checks.rounding import with_rounding_settled
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
 from workbench.graph.program import Program
-from workbench.graph.run import Run
+from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding, Kind
-from workbench.results.reasons import Reason
+from workbench.results.record import EAGER
 from workbench.tensors.comparison import Tolerance, relative_gap
 
 
+def structure_finding(both: Comparison, symptom: Symptom, program: Program) -> Finding:
+    """For an output with other containers, other keys or another number of values."""
+    finding = replace(
+        finding_at("shape", program, program.output, [symptom.line]), detail="structure"
+    )
+    if symptom.is_harmless:
+        return replace(finding, severity="warning")
+    slots = (slot for run in (both.old, both.new) for slot in (*run.outputs, *run.blocked))
+    return replace(finding, slots=frozenset(slots))
+
+
+def at_producers(symptoms: Iterable[Symptom], program: Program, run: Run) -> list[Finding]:
+    """A finding of each kind at the node that gives the result, where no more can be said."""
+    first: dict[Slot, Symptom] = {}
+    for symptom in sorted(symptoms, key=lambda each: each.is_harmless):
+        first.setdefault(symptom.slot, symptom)
+    findings: dict[tuple[Kind, bool], Finding] = {}
+    for slot, symptom in first.items():
+        name = run.results[slot].node if slot in run.results else None
+        key = symptom.kind, symptom.is_harmless
+        finding = findings.get(key) or symptom.finding(finding_at(key[0], program, name, []))
+        findings[key] = replace(finding, slots=finding.slots | symptom.slots)
+    errors = [finding for finding in findings.values() if finding.severity == "error"]
+    return errors or list(findings.values())
+
+
 def differences_from(
-    plain: Run, program: Program, run: Run, scenario: Scenario, tolerance: Tolerance | None
+    plain: Run,
+    program: Program,
+    run: Run,
+    scenario: Scenario,
+    tolerance: Tolerance | None,
+    against: str = EAGER,
+    waived: Collection[str] = (),
 ) -> Report:
     """A plain call has no nodes to compare, so a finding names the one that gives the result."""
-    of_structure = structure_findings(plain, run, program)
-    if any(finding.severity == "error" for finding in of_structure):
-        return Report(of_structure)
-    results = paired_results(plain, run)
-    symptoms, unchecked = symptoms_in(results, tolerance), list[Reason]()
-    if tolerance is None:
-        symptoms, unchecked = beyond_rounding(symptoms, program, run, scenario, is_old=False)
-    found = {symptom.slot: (symptom.kind, symptom.describe()) for symptom in symptoms}
-    for symptom in layout_symptoms(results):
-        found.setdefault(symptom.slot, ("layout", describe_form(symptom)))
-    for change in sharing_changes(plain, run):
-        found.setdefault(change.slot, ("aliasing", change.line))
-    findings: dict[Kind, Finding] = {}
-    for slot, (kind, line) in found.items():
-        name = run.results[slot].node if slot in run.results else None
-        finding = findings.setdefault(kind, finding_at(kind, program, name, [line]))
-        findings[kind] = replace(finding, slots=finding.slots | {slot})
-    return Report(list(findings.values()), unchecked)
+    both = compare(plain, run, tolerance, waived)
+    of_structure = both.symptoms("structure")
+    if errors := [symptom for symptom in of_structure if not symptom.is_harmless]:
+        return Report([structure_finding(both, errors[0], program)], compared=both.record(against))
+    both, unchecked = with_rounding_settled(both, program, run, scenario)
+    left = (symptom for symptom in both.symptoms() if symptom not in of_structure)
+    both = both.settled((symptom, "close") for symptom in of_structure)
+    return Report(at_producers(left, program, run), unchecked, both.record(against))
 
 
 def drift(eager: Run, run: Run) -> float | None:
@@ -51,16 +73,20 @@ def drift(eager: Run, run: Run) -> float | None:
 
 
 def against_eager(
-    eager: Run, program: Program, run: Run, runner: Runner, tolerance: Tolerance | None
+    eager: Run,
+    program: Program,
+    run: Run,
+    runner: Runner,
+    tolerance: Tolerance | None,
+    waived: Collection[str] = (),
 ) -> Report:
     """Eager ran on the model's own device. Another has other rounding and random numbers."""
     if runner.placement.moves:
         runner = runner.on(runner.placement.home)
         run = runner.run(program)
     remedy = "this comes from tracing, not from a pass; later stages are judged against this graph"
-    report = differences_from(
-        eager, runner.placement.program(program), run, runner.scenario, tolerance
-    )
+    placed = runner.placement.program(program)
+    report = differences_from(eager, placed, run, runner.scenario, tolerance, waived=waived)
     report.findings = [
         replace(finding, cause=f"against the eager model, {finding.cause}", help=remedy)
         for finding in report.findings

@@ -38,5 +38,7 @@ def raised_finding(error: PassError, program: Program, policy: Policy) -> Findin
     else:
         lines.append("the compiler stopped here")
         remedy = "fix the pass, and compile again"
-    finding = finding_at("pass_raised", program, node, lines, Explanation(help=remedy))
+    finding = finding_at(
+        "pass_raised", program, node, lines, Explanation(help=error.help or remedy)
+    )
     return replace(finding, detail=raised.type_name, raised=raised)

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from workbench.checks.comparison import Comparison
 from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.symptoms import Symptom
 from workbench.execution.region import Float64Reference, Region
@@ -12,6 +15,7 @@ from workbench.execution.scenario import Scenario
 from workbench.graph.program import Program, op_name
 from workbench.graph.run import Result, Run
 from workbench.results.reasons import Reason
+from workbench.results.record import Agreement
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal, nonfinite_mismatch, same_shape
 from workbench.tensors.values import identity, leaves
@@ -93,18 +97,15 @@ def _missing(reference: Float64Reference) -> Reason:
     return Reason("no_float64", text)
 
 
-def beyond_rounding(
-    symptoms: list[Symptom], program: Program, run: Run, scenario: Scenario, is_old: bool
-) -> tuple[list[Symptom], list[Reason]]:
-    """Sort out differences between a graph's run and a call that cannot be seen into.
-
-    `is_old` says whether the run gave the old results, or the new ones.
-    """
-    sides = [(s.old, s.new) if is_old else (s.new, s.old) for s in symptoms]
-    regions = [
-        region_of(program, run, seen) if symptom.difference == "values" else None
-        for symptom, (seen, _) in zip(symptoms, sides, strict=True)
-    ]
+def with_rounding_settled(
+    both: Comparison, program: Program, run: Run, scenario: Scenario
+) -> tuple[Comparison, list[Reason]]:
+    """Sort out the differences between a graph's `run` and a call that cannot be seen into."""
+    symptoms = [s for s in both.symptoms("values", "writes") if s.difference == "values"]
+    if both.tolerance or not symptoms:
+        return both, []
+    sides = [(s.old, s.new) if run is both.old else (s.new, s.old) for s in symptoms]
+    regions = [region_of(program, run, seen) for seen, _ in sides]
 
     @functools.cache
     def together(eps: float) -> Float64Reference:
@@ -119,12 +120,27 @@ def beyond_rounding(
             return Float64Reference(region, None, eps, scenario)
         return together(eps).at(region.end)
 
-    found, unchecked = [], list[Reason]()
+    answers, unchecked = list[tuple[Symptom, Agreement]](), list[Reason]()
     for symptom, (seen, other), region in zip(symptoms, sides, regions, strict=True):
-        if symptom.difference == "values":
-            judgement = judge_rounding(other.value, seen.value, None, region, scenario, shared)
-            unchecked += judgement.unchecked
-            if judgement.is_rounding:
-                continue
-        found.append(symptom)
-    return found, unchecked
+        judgement = judge_rounding(other.value, seen.value, None, region, scenario, shared)
+        unchecked += judgement.unchecked
+        if judgement.is_rounding:
+            answers.append((symptom, "rounding" if region else "close"))
+    return both.settled(answers), unchecked
+
+
+def is_rounding_in_every_element(value: Any, region: Region, scenario: Scenario) -> bool:
+    """Whether each element, however small beside the others, is within its own noise.
+
+    A later step may magnify a tiny element, as `log` does one that has lost its `+ 1e-8`.
+    """
+    old = region.steps[region.end].value
+    if equal(value, old):
+        return True
+    if not (isinstance(value, Tensor) and rounding.can_round(old) and same_shape(value, old)):
+        return False
+    eps = max(region.coarsest_epsilon, rounding.epsilon_of(old))
+    reference = Float64Reference(region, None, eps, scenario)
+    if reference.missing or not same_shape(reference.value, old):
+        return False
+    return rounding.is_within_noise(value, old, _leaf(reference, 0), eps)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
+from workbench.checks.comparison import compare
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.checks.locate import chance
@@ -14,12 +15,11 @@ from workbench.checks.locate.symptoms import (
     Symptom,
     describe_gap,
     difference_between,
-    paired_results,
-    symptoms_in,
 )
 from workbench.graph.program import CALLS
 from workbench.results.finding import Finding
 from workbench.results.reasons import ROUNDING_FLIPS, Reason
+from workbench.results.record import Agreement
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import show_aspect
 
@@ -79,7 +79,12 @@ class _FaultSearch:
             elif not findings:
                 self._unchecked += self._not_made_good(replay)
         gaps = [*self._gaps, *(replay.unchecked if replay else ())]
-        return Report(findings, [*self._unchecked, *dict.fromkeys(gaps)])
+        report = Report(findings, [*self._unchecked, *dict.fromkeys(gaps)])
+        if replay and not (findings or self._unchecked):
+            # Each region is within a few epsilons of its old form, or float64 has excused it.
+            answer: Agreement = "rounding" if replay.used_float64 else "close"
+            report.settled = [(each, answer) for each in self._symptoms if each not in remaining]
+        return report
 
     def _not_made_good(self, replay: Replay) -> list[Reason]:
         """If later nodes make up for a changed formula, its old value would break them."""
@@ -184,10 +189,8 @@ class _FaultSearch:
 
     def _in_body(self, replay: Replay, name: str) -> Finding | None:
         for path, body in self._pair.body_pairs(name, replay.run):
-            symptoms = symptoms_in(
-                paired_results(body.before_run, body.after_run), None, has_formulas=True
-            )
-            for finding in value_findings(body, symptoms).findings:
+            both = compare(body.before_run, body.after_run, has_formulas=True)
+            for finding in value_findings(body, both.symptoms("values", "writes")).findings:
                 # An untouched body can differ only because it was given other operands.
                 if body.changes.has_edits:
                     cause = f"inside `{path}`, which `{name}` calls, {finding.cause}"

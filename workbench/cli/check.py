@@ -1,6 +1,7 @@
 """`workbench check`: a lowering as a step of CI."""
 
 import argparse
+from typing import get_args
 
 from workbench.api.entry import debug
 from workbench.api.lowering import Lowering
@@ -8,11 +9,14 @@ from workbench.api.recording import Recording
 from workbench.cli.loading import load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json
 from workbench.paths import as_path
-from workbench.testing import objection_to
+from workbench.results.reasons import ReasonKind
+from workbench.testing import Judged, objection_to
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Exits with 0 when clean, 1 on a finding and 2 on misuse."
+    parser.description = (
+        "Exits with 0 when clean, 1 on a finding, 2 on misuse and 3 when incomplete."
+    )
     parser.epilog = "Loading a .pt2 file or a module runs its code: name only those that you trust."
     add = parser.add_argument
     add(
@@ -37,11 +41,33 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--strict", action="store_true", help="also fail on warnings and on unchecked stages")
+    add("--strict", action="store_true", help="also fail on warnings")
+    add_allow_argument(parser)
     add("--html", type=as_path, metavar="FILE", help="write the workbench as one file")
     add("--json", type=as_path, metavar="FILE", help="write lowering.to_dict()")
     add("--save", type=as_path, metavar="FILE", help="write a .wb file, for `workbench open`")
     add("--repro", type=as_path, metavar="DIR", help="on an error, save a reduced repro there")
+
+
+def add_allow_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        choices=get_args(ReasonKind),
+        metavar="KIND",
+        help="a kind of gap in the check to accept; any other exits with 3",
+    )
+
+
+def status_of(result: Judged, parsed: argparse.Namespace) -> int:
+    """The exit status. It prints the reason, where the report has not given it."""
+    objection = objection_to(result, parsed.allow, getattr(parsed, "strict", False))
+    if objection and result.outcome != "error":
+        print(f"failed: {objection.text}")
+    if objection and objection.kinds:
+        print(f"help: to accept that, pass {' '.join(f'--allow {k}' for k in objection.kinds)}")
+    return objection.status if objection else 0
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -60,11 +86,9 @@ def run(parsed: argparse.Namespace) -> int:
 def report(lowering: Lowering, parsed: argparse.Namespace) -> int:
     """Print the result, write the files that were asked for, and give the exit status."""
     print(lowering, flush=True)
-    objection = objection_to(lowering, parsed.strict)
-    if objection and not lowering.verdict:
-        print(f"failed: {objection}")
+    status = status_of(lowering, parsed)
     write_files(lowering, lowering, parsed)
-    return 1 if objection else 0
+    return status
 
 
 def write_files(

@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.loading import load
-from workbench.cli.check import is_given
+from workbench.cli.check import add_allow_argument, is_given, status_of
 from workbench.cli.loading import import_module, load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json
 from workbench.integrations.fuzz import fuzz
@@ -17,8 +17,8 @@ _OPTIONS = ("seconds", "trials", "seed", "device", "gradients", "timeout", "max_
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Exits with 0 when nothing is found, 1 on a counterexample or a pass that never fires, "
-        "and 2 on misuse."
+        "Exits with 0 when nothing is found, 1 on a counterexample, 2 on misuse, and 3 when "
+        "incomplete, as when a pass never fires."
     )
     add = parser.add_argument
     add("passes", metavar="module:PASSES", help="a pass, a list of passes or a manager")
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where graphs run (default: cpu)")
     add("--gradients", action="store_true", help="also compare gradients")
     add("--timeout", type=float, metavar="SECONDS", help="when a call is a hang (default: 10)")
+    add_allow_argument(parser)
     add("--json", type=as_path, metavar="FILE", help="write result.to_dict()")
     add(
         "--repro", type=as_path, metavar="DIR", help="save the counterexamples in DIR/1, DIR/2, ..."
@@ -55,11 +56,12 @@ def run(parsed: argparse.Namespace) -> int:
         passes, [_seed(each, parsed.passes) for each in parsed.seeds], prepare=prepare, **options
     )
     print(result, flush=True)
+    status = status_of(result, parsed)
     if parsed.json:
         write_json(parsed.json, result.to_dict())
     for number, repro in enumerate(result.counterexamples if parsed.repro else (), 1):
         save_repro(lambda: repro, parsed.repro / str(number))  # noqa: B023
-    return int(result.outcome != "ok")
+    return status
 
 
 def _seed(reference: str, passes: str) -> Any:

@@ -26,7 +26,6 @@ from workbench.integrations.judging import lowering_of_death
 from workbench.integrations.watch import parse_options, watch
 from workbench.paths import writing_errors
 from workbench.results.reasons import Reason
-from workbench.testing import objection_to_recording
 
 _INTERRUPTED = "is stopped by SIGINT"
 _START = "import sys; from workbench.cli import run; run.child(sys.argv[1], sys.argv[2:])"
@@ -36,8 +35,8 @@ _OPTIONS = ("device", "probe", "gradients")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "workbench run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.description = (
-        "Exits with 0 when clean, 1 on a finding or if no compiler ran, and 2 on misuse or if "
-        "the program itself fails."
+        "Exits with 0 when clean, 1 on a finding, 2 on misuse or if the program itself fails, "
+        "and 3 when incomplete."
     )
     check.add_check_arguments(parser)
     add = parser.add_argument
@@ -62,7 +61,7 @@ def run(parsed: argparse.Namespace, arguments: Sequence[str]) -> int:
         raise WorkbenchError(f"there is no file at {command[0]}", "give its path from this folder")
     require_outputs(parsed, [*command, *(word.partition("=")[2] for word in command)])
     require_isolation_options(True, parsed.timeout)
-    parse_options(**_options(parsed))
+    parse_options(_options(parsed))
     with tempfile.TemporaryDirectory(prefix="workbench-") as name:
         folder = Path(name)
         with writing_errors(folder), (folder / rescue.RUNNING).open("w+b") as memory:
@@ -111,7 +110,7 @@ def _cut_short(
     titled = [*first, *zip(recording.titles, recording, strict=True)]
     gaps = [gap for gap in recording.unchecked if gap != NOTHING_SEEN or not titled]
     gaps.append(Reason("interrupted", f"the program {how}, so the rest of it was not checked"))
-    return Recording(titled, recording.notes, gaps)
+    return Recording(titled, recording.notes, gaps, recording.calls)
 
 
 def child(shared: str, arguments: Sequence[str]) -> None:
@@ -172,9 +171,9 @@ def _run_program(command: list[str], is_module: bool) -> str | None:
 
 def _report(recording: Recording, parsed: argparse.Namespace, failure: str | None = None) -> int:
     print(recording, flush=True)
-    objection = objection_to_recording(recording, parsed.strict)
-    if not recording.verdict and (failure or objection):
-        print(f"failed: the program {failure}" if failure else f"failed: {objection}")
+    if failure and not recording.verdict:
+        print(f"failed: the program {failure}")
+    status = 2 if failure and not recording.verdict else check.status_of(recording, parsed)
     guilty = next((each for each in recording if each.verdict == recording.verdict), None)
     check.write_files(recording, guilty, parsed)
-    return 2 if failure and not recording.verdict else 1 if objection else 0
+    return status

@@ -55,6 +55,7 @@ class FaultTracker:
     def settle_crashes(self, crashes: list[Crash], did_not_run: Collection[str]) -> None:
         """`did_not_run` has the old nodes that an earlier crash kept from running."""
         known = [i for i in self.open("crash") if i < len(self._before)]
+        known = [i for i in known if not self.faults[i].finding.is_lasting]
         still: dict[int, set[str]] = {}
         new = []
         for crash in crashes:

@@ -1,9 +1,9 @@
 """Settling what a stage showed on another device with what it shows on the model's own."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench import _torch
+from workbench.engine.merge import Seen, merge
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.scenario import Scenario
 from workbench.graph.program import op_name
@@ -28,13 +28,20 @@ def settled(away: Stages, home: JudgedStage, scenario: Scenario) -> JudgedStage:
     other = away[home.index]
     if any(reason.kind == "memory" for reason in home.result.unchecked):
         return other
-    faults = [
-        f
-        for f in other.faults
-        if scenario.device_is_asked_for or not _is_unsupported(f.finding, away)
+    faults = (
+        _as_only_away(fault, scenario)
+        for fault in other.faults
+        # Metadata describes the model's own device, so only that can prove it stale.
+        if fault.finding.kind != "stale_meta"
+        and (scenario.device_is_asked_for or not _is_unsupported(fault.finding, away))
+    )
+    result = replace(other.result, faults=tuple(faults), unchecked=())
+    seen = [
+        Seen(home.result),
+        Seen(result, str(scenario.device), graph=scenario.device, may_follow=lambda _: True),
     ]
-    extra = only_away(faults, home.faults, scenario)
-    stage = home.but(faults=(*home.faults, *extra))
+    stage = replace(home, result=merge(home.result, seen))
+    extra = [fault for fault in stage.faults if fault not in home.faults]
     if failed := _failed_only_away(other, home):
         note = f"{failed} on {scenario.device}, so the stage was judged on {scenario.home}"
         stage = stage.but(notes=(*stage.result.notes, note))
@@ -45,19 +52,13 @@ def settled(away: Stages, home: JudgedStage, scenario: Scenario) -> JudgedStage:
     return stage
 
 
-def only_away(away: Sequence[Fault], home: Sequence[Fault], scenario: Scenario) -> list[Fault]:
-    """The faults that the model's own device does not show. They are errors only on request."""
-    at_home = {(fault.finding.stage_index, fault.finding.kind) for fault in home}
-    found = []
-    for fault in away:
-        finding = fault.finding
-        # Metadata describes the model's own device, so only that can prove it stale.
-        if finding.kind != "stale_meta" and (finding.stage_index, finding.kind) not in at_home:
-            line = f"this shows on {scenario.device}, and does not show on {scenario.home}"
-            cause = f"{finding.cause}\n{line}, the model's own device"
-            severity = finding.severity if scenario.device_is_asked_for else "warning"
-            found.append(replace(fault, finding=replace(finding, cause=cause, severity=severity)))
-    return found
+def _as_only_away(fault: Fault, scenario: Scenario) -> Fault:
+    """For when the model's own device does not show it. It is then an error only on request."""
+    finding = fault.finding
+    line = f"this shows on {scenario.device}, and does not show on {scenario.home}"
+    cause = f"{finding.cause}\n{line}, the model's own device"
+    severity = finding.severity if scenario.device_is_asked_for else "warning"
+    return replace(fault, finding=replace(finding, cause=cause, severity=severity))
 
 
 def _is_unsupported(finding: Finding, stages: Stages) -> bool:
@@ -65,7 +66,7 @@ def _is_unsupported(finding: Finding, stages: Stages) -> bool:
     step = stages[finding.stage_index].step
     if finding.kind not in ("crash", "pass_raised"):
         return False
-    if finding.node is None or step.policy.is_builtin or step.compiler:
+    if finding.node is None or step.policy.is_builtin or stages[finding.stage_index].is_compiled:
         return True
     program, name = step.program.find(finding.node)
     return not getattr(_torch.operator_of(program.nodes[name].target), "is_view", False)
@@ -75,11 +76,7 @@ def _failed_only_away(other: JudgedStage, home: JudgedStage) -> str:
     """Words for the first thing that raised on the other device alone."""
     known = {finding.kind for finding in home.own_findings}
     for finding in other.own_findings:
-        if (
-            finding.raised
-            and finding.kind not in known
-            and (other.step.compiler or not finding.node)
-        ):
+        if finding.raised and finding.kind not in known and (other.is_compiled or not finding.node):
             return f"`{other.name}` raises {finding.raised.type_name}"
     for name in other.run.crashes if other.run and home.run else ():
         if other.run and home.run and name not in home.run.crashes:

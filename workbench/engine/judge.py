@@ -1,20 +1,23 @@
 """The judge: from a step and the stages before it to an immutable result."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.crash import crashes_in
 from workbench.checks.drift import drift_note, unexplained_drift
+from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.pair import Pair
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.opaque import opaque_work
 from workbench.checks.operators import registration_findings, unrun_notes, unrunnable_nodes
 from workbench.checks.raised import raised_finding
-from workbench.engine.backends.stage import BackendJudge
-from workbench.engine.comparison import Comparison
+from workbench.engine.backends.stage import CompiledCheck
+from workbench.engine.context import as_expected, in_context, settle_expected_error
 from workbench.engine.faults import FaultTracker, placed_in
+from workbench.engine.gradients import GradientCheck
+from workbench.engine.graph_check import GraphCheck
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.errors import Raised
 from workbench.execution.cache import RunCache
@@ -22,11 +25,13 @@ from workbench.execution.conditions import holds_weights, working_conditions
 from workbench.execution.hazards import OutOfMemory, memory_reason
 from workbench.execution.runner import Runner
 from workbench.graph.lineage import Lineage
+from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.recording.step import Eager, Step
+from workbench.recording.step import CompiledStep, Eager, FailedStep, PassError, PassStep, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.results.stage import Fault, outcome_of
+from workbench.results.record import all_waived, missing_aspects, open_rows
+from workbench.results.stage import Fault, StageResult, gaps_of, verdict_of
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.snr import NoiseBound
 
@@ -40,6 +45,8 @@ class Judge:
     baseline: Run  # The results that drift is measured from.
     tolerance: Tolerance | None
     cache: RunCache
+    # The latest backward run. One only, as each holds every gradient.
+    backward: dict[Program, Run] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def start(
@@ -67,65 +74,69 @@ class Judge:
         started, program, eager = time.perf_counter(), stage.program, self.eager
         tracker, notes = FaultTracker([], stage), (*stage.step.notes, *eager.notes)
         pair = Pair(program, run, program, run, Lineage.unchanged(program), self.runner)
-        tracker.settle_crashes(crashes_in(pair), ())
-        stage, stale = stage.doubted(*unchecked_results(run), *eager.unchecked), {}
+        crashes = crashes_in(pair)
+        tracker.settle_crashes(list(map(as_expected, crashes)) if eager.raises else crashes, ())
+        stage = stage.with_gaps(*unchecked_results(run), *eager.unchecked, *opaque_work(program))
+        record, stale = all_waived("nothing"), {}
         if self.runner.scenario.is_example:  # A probe is admitted only if the trace holds on it.
             if eager.run and not (run.crashes or eager.unchecked):
-                report = plain.against_eager(eager.run, program, run, self.runner, self.tolerance)
+                terms = self.runner, self.tolerance, stage.step.policy.waived
+                report = plain.against_eager(eager.run, program, run, *terms)
                 tracker.add(report.findings)
-                stage = stage.doubted(*report.unchecked)
+                stage, record = stage.with_gaps(*report.unchecked), report.compared
             stale = metadata.stale_nodes(program, run)
             at_fault = {name for fault in tracker.faults for name in fault.nodes}
             report = registration_findings(program, run, stale, program.nodes, at_fault)
             tracker.add(report.findings)
-            stage, stale = (
-                stage.doubted(*report.unchecked),
-                dict.fromkeys(report.wrong_fakes, "fake") | stale,
-            )
+            stage = stage.with_gaps(*report.unchecked)
+            stale = dict.fromkeys(report.wrong_fakes, "fake") | stale
             if stage.step.policy.is_repeatable and not metadata.describes_inputs(program, stale):
                 notes += ("the graph has no metadata for these inputs, so metadata is not checked",)
-        distance = plain.drift(self.baseline, run)
-        return stage.doubted(*opaque_work(program)).but(
-            faults=tuple(tracker.faults),
-            notes=notes,
-            stale=stale,
-            drift=distance,
-            exact=distance == 0,
-            check_seconds=time.perf_counter() - started,
-        )
+        drift = plain.drift(self.baseline, run)
+        stage = stage.but(compared=record, notes=notes, stale=stale, drift=drift)
+        stage = self._concluded([], stage, tracker)
+        return stage.but(check_seconds=time.perf_counter() - started)
 
     def stage(self, earlier: Stages, step: Step) -> JudgedStage:
         """Judge the step that follows these stages."""
         started, stage = time.perf_counter(), JudgedStage.unjudged(step, len(earlier))
         with working_conditions(), self.cache.in_use():
             try:
-                stage = self._judged(earlier, stage)
+                tracker = FaultTracker(earlier, stage)
+                stage = self._concluded(earlier, self._checked(earlier, stage, tracker), tracker)
             except (OutOfMemory, MemoryError, RuntimeError) as error:
                 faults = tuple(FaultTracker(earlier, stage).faults)
-                stage = stage.but(faults=faults).doubted(memory_reason(error))
-            if stage.run is not None and step.compiler is None:
+                stage = stage.but(faults=faults).with_gaps(memory_reason(error))
+            if stage.run is not None and not stage.is_compiled:
                 self.cache.admit(stage.run, step.program, self.runner)
-        return stage.but(
-            faults=tuple(f for f in stage.faults if f.finding.kind not in step.policy.excused),
-            check_seconds=time.perf_counter() - started - stage.result.pass_seconds + step.seconds,
+        seconds = time.perf_counter() - started - stage.result.pass_seconds + step.seconds
+        return stage.but(check_seconds=seconds)
+
+    def _checked(self, earlier: Stages, stage: JudgedStage, tracker: FaultTracker) -> JudgedStage:
+        step = stage.step
+        if isinstance(step, CompiledStep):
+            return CompiledCheck(earlier, stage, step.compiler, tracker, self).judged()
+        if isinstance(step, FailedStep):
+            return _without_graph(earlier, stage, step.error, tracker)
+        tracker.add(step.warnings if isinstance(step, PassStep) else ())
+        if reasons := self._obstacles(earlier[-1], step, tracker):
+            return stage.with_gaps(*reasons)
+        return (
+            GraphCheck(earlier, stage, tracker, self).judged().with_gaps(*opaque_work(step.program))
         )
 
-    def _judged(self, earlier: Stages, stage: JudgedStage) -> JudgedStage:
-        step, tracker = stage.step, FaultTracker(earlier, stage)
-        tracker.add(step.warnings)
-        if step.compiler is not None:
-            bound = NoiseBound.across([step.policy.min_snr]) or self.tolerance
-            stage = BackendJudge(earlier, step.compiler, self.runner, self.baseline, bound).judged(
-                stage, tracker
-            )
-        elif not step.gave_graph:
-            stage = _without_graph(earlier, stage, tracker)
-        elif reasons := self._obstacles(earlier[-1], step, tracker):
-            stage = stage.doubted(*reasons)
-        else:
-            stage = Comparison(earlier, stage, tracker, self).judged()
-            stage = stage.doubted(*opaque_work(step.program))
-        return stage.but(faults=tuple(tracker.faults))
+    def _concluded(self, earlier: Stages, stage: JudgedStage, tracker: FaultTracker) -> JudgedStage:
+        """With its gradients and its faults. What the record does not prove becomes a gap."""
+        stage = stage.but(faults=tuple(tracker.faults))
+        if self.runner.scenario.gradients and not stage.is_compiled:
+            stage = GradientCheck(earlier, stage, tracker, self).judged()
+        if self.eager.raises and earlier:
+            settle_expected_error(earlier, stage, tracker)
+        known = {fault.finding.id for before in earlier[-1:] for fault in before.faults}
+        stages = [*earlier, stage]
+        faults = (f if f.finding.id in known else in_context(f, stages) for f in tracker.faults)
+        stage = stage.but(faults=tuple(faults))
+        return stage.with_gaps(*unproven(stage.result, self.runner.scenario.gradients))
 
     def _obstacles(
         self, previous: JudgedStage, step: Step, tracker: FaultTracker
@@ -146,28 +157,33 @@ class Judge:
             return (Reason("not_runnable", "the graph cannot be run"),)
         if not previous.step.signature_error:  # Or the broken graph was set aside, not repaired.
             tracker.repair(tracker.open("malformed"))
-        return unrun_notes(
-            step.program, unrunnable_nodes(step.program, self.runner.device.type != "meta")
-        )
+        nodes = unrunnable_nodes(step.program, self.runner.device.type != "meta")
+        reasons = unrun_notes(step.program, nodes)
+        if not reasons or step.policy.is_repeatable:
+            return reasons
+        # A compiler's dialect lasts for many stages, and one reason serves them all.
+        earlier = tuple(r for r in previous.result.unchecked if r.kind == "not_runnable")
+        text = f"the graph is in a dialect that eager execution cannot run: {reasons[0]}"
+        return earlier[:1] or (Reason("not_runnable", text),)
 
     def confirmed(self, stages: Stages) -> JudgedStage:
         """The last stage, after one plain call with nothing reused or stood in for."""
         stage = replace(stages[-1], confirmed=True)
-        if stages[-1].confirmed or stage.run is None or stage.run.crashes or stage.step.compiler:
+        self.backward.clear()
+        if stages[-1].confirmed or stage.run is None or stage.run.crashes or stage.is_compiled:
             return stage
         with working_conditions():
             try:
                 run = self.runner.run_plainly(stage.program)
             except OutOfMemory as error:
-                return stage.doubted(memory_reason(error))
+                return stage.with_gaps(memory_reason(error))
             except Exception as error:
                 return self._with_code_at_fault([*stages[:-1], stage], Raised.of(error))
             placed = self.runner.placement.program(stage.program)
-            for finding in plain.differences_from(
-                run, placed, stage.run, self.runner.scenario, None
-            ).findings[:1]:
+            report = plain.differences_from(run, placed, stage.run, self.runner.scenario, None)
+            for finding in [f for f in report.findings if f.severity == "error"][:1]:
                 text = f"a plain run does not repeat the checked one: {finding.cause}"
-                stage = stage.doubted(Reason("plain_run", text))
+                stage = stage.with_gaps(Reason("plain_run", text))
             with self.cache.in_use():
                 return self._held_against_eager([*stages[:-1], stage])
 
@@ -175,8 +191,9 @@ class Judge:
         """Drift needs no word where a finding or a gap in some stage may account for it."""
         first, last, results = stages[0], stages[-1], [stage.result for stage in stages]
         is_open = any(fault.is_open and fault.finding.slots for fault in last.faults)
-        is_excused = any(stage.step.policy.excused for stage in stages)
-        if is_open or is_excused or outcome_of(results) != "ok" or not (first.run and last.run):
+        is_waived = any("strides" in stage.step.policy.waived for stage in stages)
+        is_green = not (verdict_of(last.faults) or gaps_of(results))
+        if is_open or is_waived or not (is_green and first.run and last.run):
             return last
         bound = NoiseBound.across(stage.step.policy.min_snr for stage in stages if stage.changed)
         if sum(not result.exact for result in results[1:]) > 1:
@@ -186,7 +203,7 @@ class Judge:
             except OutOfMemory as error:
                 reasons = [memory_reason(error)]
             if reasons:
-                return last.doubted(*reasons)
+                return last.with_gaps(*reasons)
         note = drift_note(last.result.drift, self.tolerance, bound is not None)
         return last.but(notes=(*last.result.notes, *note))
 
@@ -209,14 +226,34 @@ class Judge:
         return last.but(faults=(*last.faults, Fault(placed_in(guilty, finding), frozenset())))
 
 
-def _without_graph(earlier: Stages, stage: JudgedStage, tracker: FaultTracker) -> JudgedStage:
+def unproven(result: StageResult, needs_gradients: bool = False) -> list[Reason]:
+    """The gap of a stage that would be green, and whose record does not bear that out."""
+    findings = [f.finding for f in result.faults if f.is_open or f.repaired_at == result.index]
+    if not result.ran or result.unchecked:
+        return []
+    if missing := missing_aspects(result.compared):
+        return [Reason("not_compared", f"{listed(missing)} went uncompared")]
+    if any(
+        f.severity == "error" or f.repaired_by or f.stage_index == result.index for f in findings
+    ):
+        return []
+    for row in open_rows(result.compared):
+        return [Reason("not_compared", f"nothing accounts for {row.slot} in its {row.aspect}")]
+    if needs_gradients and not result.runs_backward:
+        return [Reason("not_compared", "its gradients went uncompared")]
+    return []
+
+
+def _without_graph(
+    earlier: Stages, stage: JudgedStage, error: PassError | None, tracker: FaultTracker
+) -> JudgedStage:
     """The stage keeps the graph that it was given, and with it that graph's run."""
-    previous, error = earlier[-1], stage.step.error
+    previous = earlier[-1]
     stage = replace(stage, run=previous.run, confirmed=previous.confirmed)
     stage = stage.but(stale=previous.result.stale, drift=previous.result.drift)
     if error and (broken := first_broken(earlier)) and not error.is_own:
         text = f"the pass fails on the graph that `{earlier[broken].name}` broke: {error.raised}"
-        return stage.doubted(Reason("broken_input", text))
+        return stage.with_gaps(Reason("broken_input", text))
     if error:
         tracker.add([raised_finding(error, previous.program, stage.step.policy)])
     return stage

@@ -13,18 +13,17 @@ from workbench.checks.locate.pair import Pair
 from workbench.engine.home import is_in_doubt, settled
 from workbench.engine.judge import Judge, first_broken
 from workbench.engine.ranks import RankJudge
-from workbench.engine.stage import JudgedStage
+from workbench.engine.stage import JudgedStage, pair_of
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.execution.ranks.peers import peers
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
 from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import lineage_between
 from workbench.graph.run import Run
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Pass
-from workbench.recording.step import Eager, Step, StepSource
+from workbench.recording.step import CompiledStep, Eager, FailedStep, Step, StepSource
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import Tolerance
 
@@ -59,7 +58,7 @@ class Pipeline:
 
     def then(self, source: StepSource, name: str) -> "Pipeline":
         """With one more pass applied and judged."""
-        if self.judged[-1].step.compiler:
+        if self.judged[-1].is_compiled:
             raise WorkbenchError(
                 f"`{name}` comes after the backend `{self.judged[-1].name}`, which gives no graph",
                 "put one backend last; lowering.undo() takes it off, and replace() swaps it",
@@ -74,13 +73,13 @@ class Pipeline:
             self.caller.catch_up(steps, self.sources)
         step = self.caller.call(name, steps, pass_)
         # A pass that trips over another's fault is not to blame.
-        if step.error and (broken := first_broken(self.stages)):
+        if isinstance(step, FailedStep) and step.error and (broken := first_broken(self.stages)):
             again = PassCaller(self.scenario).call(name, steps[:broken], pass_)
-            return replace(step, error=replace(step.error, is_own=not again.gave_graph))
+            return replace(step, error=replace(step.error, is_own=isinstance(again, FailedStep)))
         return step
 
     def with_step(self, step: Step, source: StepSource) -> "Pipeline":
-        earlier = self.confirmed() if step.compiler else self
+        earlier = self.confirmed() if isinstance(step, CompiledStep) else self
         stage = self.judge.stage(earlier.judged, step)
         longer = replace(earlier, judged=(*earlier.judged, stage), sources=(*self.sources, source))
         return longer._with_home()
@@ -159,6 +158,7 @@ class Pipeline:
         """They are computed again if they are read."""
         for pipeline in filter(None, (self, self.home)):
             pipeline.judge.cache.clear()
+            pipeline.judge.backward.clear()
 
     # Reading
 
@@ -177,7 +177,7 @@ class Pipeline:
     @property
     def graphs(self) -> "Pipeline":
         """Without a backend at its end, which gives no graph."""
-        return self.up_to(len(self.judged) - 2) if self.judged[-1].step.compiler else self
+        return self.up_to(len(self.judged) - 2) if self.judged[-1].is_compiled else self
 
     def is_builtin(self, index: int) -> bool:
         """Whether a stage is torch's work rather than that of one of the user's passes."""
@@ -191,8 +191,4 @@ class Pipeline:
         )
 
     def pair(self, start: int, end: int) -> Pair:
-        before, after = self.judged[start], self.judged[end]
-        assert before.run is not None and after.run is not None
-        sides = before.program, before.run, after.program, after.run
-        lineage = lineage_between(self.judged, start, end)
-        return Pair(*sides, lineage, self.judge.runner, self.judge.tolerance)
+        return pair_of(self.judged, start, end, self.judge.runner, self.judge.tolerance)

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from workbench.checks.collectives import missing_wait, with_removed_collectives
 from workbench.engine.faults import placed_in
 from workbench.engine.judge import Judge
+from workbench.engine.merge import Group, Seen, Sighting, merge
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.ranks.lockstep import (
     CollectiveMismatch,
@@ -24,10 +25,10 @@ from workbench.graph.changes import Changes, Side
 from workbench.graph.collectives import collective_name, communicates, early_reads
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.recording.step import Eager, Step
+from workbench.recording.step import CompiledStep, Eager, PassStep, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.results.stage import Fault
+from workbench.results.stage import Fault, StageResult
 from workbench.tensors.comparison import Tolerance
 
 T = TypeVar("T")
@@ -88,8 +89,7 @@ class _Report(NamedTuple):
     echoes: frozenset[str]  # The ids of findings that may only follow from another rank's fault.
     idle: frozenset[int]  # The stages whose pass left this rank's graph alone.
     lost: tuple[Fault, ...]
-    unchecked: tuple[Reason, ...]
-    exact: bool
+    result: StageResult
 
 
 @dataclass
@@ -127,18 +127,23 @@ class RankJudge(Judge):
             return super().stage(earlier, step)
         own, given = self._own(earlier), step
         headers = self._begin(
-            ranks, (len(earlier), step.compiler is None), step.changed, step.modified
+            ranks, (len(earlier), isinstance(step, CompiledStep)), step.changed, step.modified
         )
         if headers is None:
             return self._alone(ranks, own, super().stage(own, step))
         # A graph that is as it was gives other results if another rank's has changed.
-        if step.gave_graph and not step.changed and any(changed for changed, _ in headers):
+        if (
+            isinstance(step, PassStep)
+            and not step.changed
+            and any(changed for changed, _ in headers)
+        ):
             program = Program(step.program.module, step.program.exported)
             program.places = step.program.places
             step = replace(step, program=program, changed=True)
-        if (modified := any(modified for _, modified in headers)) != step.modified:
+        modified = any(modified for _, modified in headers)
+        if isinstance(step, PassStep) and modified != step.modified:
             step = replace(step, reported_change=modified)
-        judged = replace(step, compiler=_in_lockstep(step)) if step.compiler else step
+        judged = _in_lockstep(step) if isinstance(step, CompiledStep) else step
         stage = self._in_step(ranks, own, judged, partial(super().stage, own, judged))
         return self._agreed(ranks, own, replace(stage, step=step), given.changed)
 
@@ -184,7 +189,7 @@ class RankJudge(Judge):
         return stage
 
     def _alone(self, ranks: Peers, earlier: Stages, stage: JudgedStage) -> JudgedStage:
-        stage = stage.doubted(_NO_RANK if ranks.lost else _OUT_OF_STEP)
+        stage = stage.with_gaps(_NO_RANK if ranks.lost else _OUT_OF_STEP)
         report = self._report(ranks, earlier, stage, True)
         return _with_reports(stage, {ranks.rank: report})
 
@@ -212,17 +217,15 @@ class RankJudge(Judge):
             frozenset(echoes) | (known.echoes if known else frozenset()),
             (known.idle if known else frozenset()) | frozenset([] if is_edited else [stage.index]),
             lost,
-            stage.result.unchecked,
-            stage.result.exact,
+            replace(stage.result, faults=(), stale={}),
         )
         return reports[stage.step]
 
 
-def _in_lockstep(step: Step) -> Any:
-    """The step's compiler, whose code meets the other ranks' when it is called."""
-    compiler = step.compiler
-    if compiler is None or (function := compiler.function) is None:
-        return compiler
+def _in_lockstep(step: CompiledStep) -> Step:
+    """With a compiler whose code meets the other ranks' when it is called."""
+    if (function := step.compiler.function) is None:
+        return step
 
     def compile_function(module: Any, inputs: Any) -> Any:
         needs_peers, compiled = communicates(Program(module)), function(module, inputs)
@@ -230,7 +233,7 @@ def _in_lockstep(step: Step) -> Any:
             return compiled
         return lambda *args: run_whole("compiled", step.program, partial(compiled, *args))
 
-    return replace(compiler, function=compile_function)
+    return replace(step, compiler=replace(step.compiler, function=compile_function))
 
 
 def _lost_finding(ranks: Peers, stage: JudgedStage) -> Finding:
@@ -278,54 +281,37 @@ def _is_echo(finding: Finding, earlier: Stages, stage: JudgedStage) -> bool:
 
 
 def _with_reports(stage: JudgedStage, reports: Mapping[int, _Report]) -> JudgedStage:
-    reasons: dict[Reason, list[int]] = {}
-    for rank, report in reports.items():
-        for reason in report.unchecked:
-            reasons.setdefault(reason, []).append(rank)
-    unchecked = tuple(
-        reason
-        if len(ranks) == len(reports)
-        else reason._replace(text=f"on {show_ranks(ranks)}, {reason}")
-        for reason, ranks in reasons.items()
-    )
+    def seen(rank: int, report: _Report) -> Seen:
+        result = replace(report.result, faults=(*report.waits, *report.faults))
+        return Seen(result, f"rank {rank}", rank, rank, lambda f: f.id in report.echoes)
+
+    def tell_gap(reason: Reason, having: list[Seen]) -> Reason:
+        where = f"on {show_ranks([each.source for each in having])}, "
+        return reason._replace(text=where * (len(having) < len(reports)) + reason.text)
+
+    # Where every finding may be an echo, a rank whose graph was edited is the likelier source.
+    ordered = sorted(reports.items(), key=lambda item: len(item[1].idle))
+    result = merge(stage.result, [seen(*item) for item in ordered], _told, tell_gap)
+    faults = sorted(result.faults, key=lambda fault: fault.finding.stage_index)
     lost = next(iter(reports.values())).lost
-    exact = all(report.exact for report in reports.values())
-    return stage.but(faults=(*_merged(reports), *lost), unchecked=unchecked, exact=exact)
+    return replace(stage, result=replace(result, faults=(*faults, *lost)))
 
 
-def _merged(reports: Mapping[int, _Report]) -> list[Fault]:
-    """One fault for each cause. A stage's echoes count only if no rank has found their source."""
-    sources: dict[tuple[int, str], dict[int, Fault]] = {}
-    echoes: dict[tuple[int, str], dict[int, Fault]] = {}
-    for rank, report in reports.items():
-        for fault in (*report.waits, *report.faults):
-            finding = fault.finding
-            groups = echoes if finding.id in report.echoes else sources
-            groups.setdefault((finding.stage_index, finding.id), {})[rank] = fault
-    merged = []
-    for index in sorted({index for index, _ in (*sources, *echoes)}):
-        found, heard = (
-            [g for key, g in each.items() if key[0] == index] for each in (sources, echoes)
-        )
-        explains = [g for g in found if next(iter(g.values())).finding.kind != "stale_meta"]
-        if not explains:
-            heard.sort(key=lambda group: all(index in reports[rank].idle for rank in group))
-            explains, heard = heard[:1], heard[1:]
-            found = [*explains, *found]
-        merged += [_told(group, heard if group in explains[:1] else []) for group in found]
-    return merged
+def _told(group: Group) -> Fault:
+    """An error leads its group, so a fault is repaired only once it is on every rank."""
+    fault, first = group[0]
 
+    def is_source(sighting: Sighting) -> bool:
+        finding = sighting.fault.finding
+        if first.may_follow(fault.finding):
+            return finding.id == fault.finding.id
+        return not sighting.seen.may_follow(finding)
 
-def _told(group: Mapping[int, Fault], echoes: Sequence[Mapping[int, Fault]]) -> Fault:
-    """A fault is repaired only once it is on every rank."""
-    everywhere = [fault for each in (group, *echoes) for fault in each.values()]
-    fault = next((fault for fault in group.values() if fault.is_open), everywhere[0])
-    if not fault.is_open:
-        fault = next((other for other in everywhere if other.is_open), fault)
-    ranks = sorted({*group, *(rank for each in echoes for rank in each)})
-    starts = f"starts on {show_ranks(group)}, and " * (ranks != sorted(group))
+    ranks = sorted({sighting.seen.source for sighting in group})
+    sources = sorted({sighting.seen.source for sighting in group if is_source(sighting)})
+    starts = f"starts on {show_ranks(sources)}, and " * (ranks != sources)
     lines = [fault.finding.cause, f"this {starts}shows on {show_ranks(ranks)}"]
-    deadlocks = (f.finding.raised for f in everywhere if f.finding.detail == _MISMATCH)
+    deadlocks = (f.finding.raised for f, _ in group if f.finding.detail == _MISMATCH)
     if fault.finding.detail != _MISMATCH and (raised := next(deadlocks, None)):
         lines.append(raised.summary.partition(": ")[2])
     finding = replace(fault.finding, cause="\n".join(lines), ranks=tuple(ranks))

@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from workbench.graph.lineage import Lineage
+from workbench.checks.locate.pair import Pair
+from workbench.execution.runner import Runner
+from workbench.graph.lineage import Lineage, lineage_between
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.recording.step import Step
+from workbench.recording.step import CompiledStep, Eager, FailedStep, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
+from workbench.results.record import Record
 from workbench.results.stage import Fault, StageResult
+from workbench.tensors.comparison import Tolerance
+from workbench.tensors.snr import NoiseBound
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +58,10 @@ class JudgedStage:
         return self.step.changed
 
     @property
+    def is_compiled(self) -> bool:
+        return isinstance(self.step, CompiledStep)
+
+    @property
     def faults(self) -> tuple[Fault, ...]:
         return self.result.faults
 
@@ -64,15 +73,50 @@ class JudgedStage:
         """The stage with some fields of its result changed."""
         return replace(self, result=replace(self.result, **changes))
 
-    def with_run(self, run: Run) -> "JudgedStage":
-        return replace(self.but(ran=self.step.gave_graph), run=run)
+    def with_record(self, record: Record) -> "JudgedStage":
+        """With these rows in place of those that it has for their aspects."""
+        aspects = {row.aspect for row in record}
+        return self.but(
+            compared=(*(r for r in self.result.compared if r.aspect not in aspects), *record)
+        )
 
-    def doubted(self, *reasons: Reason) -> "JudgedStage":
+    def with_run(self, run: Run) -> "JudgedStage":
+        return replace(self.but(ran=not isinstance(self.step, FailedStep)), run=run)
+
+    def with_gaps(self, *reasons: Reason) -> "JudgedStage":
         return self.but(unchecked=tuple(dict.fromkeys([*self.result.unchecked, *reasons])))
 
 
 Stages = Sequence[JudgedStage]
 
 
+class Terms(Protocol):
+    """What a check needs of its judge."""
+
+    @property
+    def runner(self) -> Runner: ...
+    @property
+    def eager(self) -> Eager: ...
+    @property
+    def baseline(self) -> Run: ...
+    @property
+    def tolerance(self) -> Tolerance | None: ...
+    @property
+    def backward(self) -> dict[Program, Run]: ...
+
+
 def last_that_ran(stages: Stages) -> tuple[JudgedStage, Run]:
     return next((stage, stage.run) for stage in reversed(stages) if stage.run is not None)
+
+
+def pair_of(
+    stages: Stages, start: int, end: int, runner: Runner, tolerance: Tolerance | None
+) -> Pair:
+    """Two stages that ran, with all that the stages between them declare."""
+    before, after, between = stages[start], stages[end], stages[start + 1 : end + 1]
+    assert before.run is not None and after.run is not None
+    bound = NoiseBound.across(stage.step.policy.min_snr for stage in between if stage.changed)
+    waived = frozenset(waiver for stage in between for waiver in stage.step.policy.waived)
+    sides = before.program, before.run, after.program, after.run
+    lineage = lineage_between(stages, start, end)
+    return Pair(*sides, lineage, runner, bound or tolerance, stages[0].program, before.name, waived)

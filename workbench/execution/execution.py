@@ -256,7 +256,10 @@ class Execution(Interpreter):
     def finish(self) -> Run:
         memory, results, blocked = self._memory, {}, set()
         flat, returned = self._returned()
-        for index, (label, item) in enumerate(zip(output_labels(returned), flat, strict=True)):
+        labels = output_labels(returned)
+        if self._scenario.is_example and len(self._scenario.gradients_of) == len(flat):
+            labels = [f"the gradient of `{name}`" for name in self._scenario.gradients_of]
+        for index, (label, item) in enumerate(zip(labels, flat, strict=True)):
             slot = Slot("output", index)
             if not isinstance(item, Node):
                 results[slot] = Result(label, item)

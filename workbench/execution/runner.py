@@ -81,16 +81,16 @@ class Runner:
             with self.scenario.entered():
                 return self._execution(program, start, [previous, also]).run(after_node).finish()
 
-        start = self._start(program)
+        start = self.start_of(program)
         start = replace(start, state={**start.state, **(state or {})})
         purpose = getattr(hook, "__qualname__", "")
         return run_nodes(program, purpose, work, self.scenario.received)
 
     def run_plainly(self, program: Program, hooks: bool = False) -> Run:
         """Call the generated code, or with `hooks` the module. Raises whatever it raises."""
-        start, copier = self._start(program), Copier()
+        start, copier = self.start_of(program), Copier()
         with self.scenario.entered():
-            placed, inputs = self.placement.program(program), self._placed(start)
+            placed, inputs = self.placement.program(program), self.placed(start)
             carried = dict(inputs.state)
             state = {id(placed.tensors[path]): value for path, value in carried.items()}
             module = copy_module(placed.module, lambda t: copier(state.get(id(t), t)))
@@ -103,18 +103,18 @@ class Runner:
             output = guarded(site, (), work)
         return plain_run(output, inputs, values, placed.tensors | carried, named_tensors(module))
 
-    def _placed(self, inputs: StatefulInputs) -> StatefulInputs:
+    def placed(self, inputs: StatefulInputs) -> StatefulInputs:
         values, state = self.placement.value((inputs.values, dict(inputs.state)))
         return replace(inputs, values=values, state=state)
 
     def _execution(
         self, program: Program, inputs: StatefulInputs, runs: list[Run | None]
     ) -> Execution:
-        placed, inputs = self.placement.program(program), self._placed(inputs)
+        placed, inputs = self.placement.program(program), self.placed(inputs)
         earlier = [run for run in runs if run and self.reuse]
         return Execution(placed, inputs, self.scenario, earlier, inputs.state)
 
-    def _start(self, program: Program) -> StatefulInputs:
+    def start_of(self, program: Program) -> StatefulInputs:
         """The last call's inputs, with what the calls before it leave in the attributes."""
         if program in self.starts:
             return self.starts[program]

@@ -62,6 +62,9 @@ class Scenario:
     grad: bool = field(default_factory=torch.is_grad_enabled)  # For passes. Runs need none.
     autocast: Autocast = field(default_factory=current_autocast)
     random_start: int | RandomState = SEED
+    gradients: bool = False  # Whether each graph also runs backward.
+    # Of a graph whose outputs are gradients: whose each one is.
+    gradients_of: tuple[str, ...] = ()
     device_is_asked_for: bool = False
     is_example: bool = True  # The graph's metadata describes these inputs.
     rehearses: bool = False  # The user did not ask for this run, so it must not assert on a GPU.

@@ -72,7 +72,7 @@ class LazyRuns:
 
     def _finish_alone(self, number: int) -> bool:
         stage, runner = self.stages[self._firsts[number]], self._judge.runner
-        if number and (stage.step.compiler or self._run(number).crashes):
+        if number and (stage.is_compiled or self._run(number).crashes):
             return False
         latest = self._run(self._done[-1]) if self._done else None
         found = runner.run(stage.program, None if latest is None or latest.is_evicted else latest)
@@ -105,6 +105,6 @@ class LazyRuns:
         run, stage = self._run(number), self.stages[self._firsts[number]]
         vars(run).update(vars(found), crashes=found.crashes)
         self._done.append(number)
-        if not stage.step.compiler:
+        if not stage.is_compiled:
             with self._judge.cache.in_use():
                 self._judge.cache.admit(run, stage.program, self._judge.runner)

@@ -4,11 +4,13 @@ Version 1 had a table `records`, with a row for each object that the engine then
 of modules, tensors, storages and symbols, and its JSON for values, are those of version 2.
 """
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 Json = Any
 _KEPT_TABLES = ("weights", "modules", "tensors", "storages", "symbols")
+_WAIVERS = {"layout": "strides", "stale_meta": "metadata"}
 # Rows are copied to each place that names them. Real files grow a few times by that.
 _MOST_GROWTH = 50
 
@@ -43,6 +45,15 @@ def _slot(row: Json) -> Json:
 
 def _gaps(row: Json) -> Json:
     return [[gap["kind"], gap["text"]] for gap in row["unchecked"]]
+
+
+def _share_untaken_branches(example: Json, probes: list[Json]) -> None:
+    """Version 1 noted the bodies that each probe entered. Now each has the gap if it is one."""
+    entered = {path for probe in probes for path in probe.pop("entered", ())}
+    for gap in (gap for gap in example["gaps"] if gap[0] == "branch_not_taken"):
+        if not entered.issuperset(gap[1].split("`")[1::2]):
+            for probe in probes:
+                probe["gaps"] = [*probe.get("gaps", ()), gap]
 
 
 def _same_start(a: list[int], b: list[int]) -> int:
@@ -131,7 +142,8 @@ class _Migration:
 
     def _terms(self, number: int) -> Json:
         row = self._get(number)
-        return _take(row, "min_snr", "excused", builtin="is_builtin", repeatable="is_repeatable")
+        new = _take(row, "min_snr", builtin="is_builtin", repeatable="is_repeatable")
+        return new | {"waived": [_WAIVERS.get(kind, kind) for kind in row["excused"]]}
 
     def _trace(self, checked: Json, steps: list[int]) -> Json:
         pipeline = self._get(checked["pipeline"])
@@ -140,13 +152,14 @@ class _Migration:
             checked["pipeline"], len(steps), self._get(pipeline["judge"])["eager"]
         )
         example["inputs"] = list(map(self._get, scenario["calls"]))
-        example["gradients"] = self._gradients(checked["gradients"], steps)
+        self._add_gradients(example["checks"], checked["gradients"], steps, is_example=True)
         programs = [self._get(step)["program"] for step in steps]
         new = {
             "stages": list(map(self._stage, pipeline["stages"], [None, *programs[:-1]])),
-            "conditions": self._conditions(pipeline, scenario),
+            "conditions": self._conditions(pipeline, scenario)
+            | {"gradients": checked["gradients"] is not None},
             "example": example,
-            "probes": self._probe_set(checked["probes"], steps),
+            "probes": self._probe_set(checked["probes"], steps, example["checks"]),
             "covered": _same_start(checked["_covered"], steps),
         }
         if (invocation := self._get(steps[0]).get("invocation")) is not None:
@@ -274,18 +287,24 @@ class _Migration:
             new["baseline"] = self._results(baseline)
         received = dict(self._get(pipeline["scenario"]).get("received", ()))
         starts, runs = dict(pipeline["starts"]), dict[int, int]()
+        against = "eager" if eager["run"] is not None else "the given graph"
         for stage, run in list(zip(pipeline["stages"], pipeline["runs"], strict=True))[:count]:
-            check, graph = self._check(stage), self._records[self._get(stage)["step"]]["program"]
+            step = self._records[self._get(stage)["step"]]
+            check, graph = self._check(stage, against), step["program"]
+            against = step["name"] if check["ran"] else against
             check["run"] = None if run is None else runs.setdefault(run, len(runs))
             check["start"] = self._get(starts[graph]) if graph in starts else None
             new["checks"].append(check | {"received": received.get(graph)})
         return new | {"runs": list(map(self._run, runs))}
 
-    def _check(self, number: int) -> Json:
+    def _check(self, number: int, against: str) -> Json:
         stage = self._get(number)
         result = self._get(stage["result"])
-        new = _take(result, "ran", "changed", "exact", "notes", "stale", "drift", lossy="is_lossy")
+        new = _take(result, "ran", "changed", "notes", "stale", "drift", lossy="is_lossy")
         new |= _take(result, "pass_seconds", "check_seconds") | _take(stage, "confirmed")
+        if result["ran"]:  # Version 1 kept one word for all that it compared.
+            answer = "equal" if result["exact"] else "differs" if result["faults"] else "close"
+            new["compared"] = [["all results", "values", against, answer, ""]]
         if result["loss"] is not None:
             loss = self._get(result["loss"])
             nodes = map(self._get, loss["nodes"])
@@ -307,21 +326,44 @@ class _Migration:
         rows = list(map(self._get, results))
         return rows[: _same_start([row["step"] for row in rows], steps)]
 
-    def _gradients(self, number: int | None, steps: list[int]) -> Json:
+    def _add_gradients(
+        self, checks: list[Json], number: int | None, steps: list[int], is_example: bool
+    ) -> None:
+        """Version 1 kept them apart from the forward results, and stopped at compiled code."""
         if number is None:
-            return None
-        return [
-            _take(row, "compared", ran="runs") | {"faults": self._faults(row), "gaps": _gaps(row)}
-            for row in self._current(self._get(number)["results"], steps)
-        ]
+            return
+        rows = self._current(self._get(number)["results"], steps)
+        for check, row in zip(checks, rows, strict=False):
+            faults = self._faults(row)
+            findings = (self._tables["findings"][fault["finding"]] for fault in faults)
+            own = (is_example or finding["severity"] == "error" for finding in findings)
+            check["faults"] += itertools.compress(faults, own)
+            check["gaps"] += _gaps(row) if is_example else []
+            check["runs_backward"] = row["runs"]
+            if row["compared"] and is_example and "compared" in check:
+                answer = "differs" if faults else "close"
+                check["compared"].append(
+                    ["every gradient", "gradients", check["compared"][0][2], answer, ""]
+                )
+        for check in checks[len(rows) :] if is_example and rows else ():
+            check["faults"] += self._faults(rows[-1])
+            check["gaps"].append(["gradients", "its gradients were not compared"])
 
-    def _probe_set(self, number: int | None, steps: list[int]) -> Json:
+    def _is_compiled(self, step: int) -> bool:
+        return self._records[step]["compiler"] is not None
+
+    def _probe_set(self, number: int | None, steps: list[int], example: list[Json]) -> Json:
         if number is None:
             return None
         row = self._get(number)
         admitted = self._get(row["admitted"])
+        tried = [self._probe_run(run, steps) for run in row["runs"]]
+        for index, check in enumerate(example):
+            _share_untaken_branches(
+                check, [c for each in tried for c in each["checks"][index:][:1]]
+            )
         return _take(admitted, "untried", "unreached") | {
-            "tried": [self._probe_run(run, steps) for run in row["runs"]],
+            "tried": tried,
             "refused": [[self._row("probes", p, self._get), why] for p, why in admitted["refused"]],
             "default_decompositions": row["trusts_table"],
         }
@@ -333,12 +375,14 @@ class _Migration:
         eager = {"run": row["eager"], "notes": [], "unchecked": []}
         new = self._scenario(row["_judged"], len(results) - len(refused), eager)
         for check, result in zip(new["checks"], results, strict=False):
-            check |= _take(result, "remarks", entered="bodies")
-            check |= {"faults": self._faults(result), "gaps": _gaps(result)}
+            grave = [gap for gap in _gaps(result) if gap[0] == "memory"]
+            remarks = [*(gap[1] for gap in _gaps(result) if gap not in grave), *result["remarks"]]
+            check |= {"faults": self._faults(result), "gaps": grave, "remarks": remarks}
+            check |= {"compared": [], "entered": result["bodies"]}
+        self._add_gradients(new["checks"], row["gradients"], steps, is_example=False)
         return new | {
             "probe": self._row("probes", row["probe"], self._get),
             "checks": [*new["checks"], *refused],
-            "gradients": self._gradients(row["gradients"], steps),
         }
 
     def _calls(self, number: int | None, traces: list[list[int]]) -> Json:
@@ -354,6 +398,17 @@ class _Migration:
                 check["faults"] = self._faults(self._get(result["result"]))
                 check["carried"] = [[_slot(slot), value] for slot, value in result["carried"]]
                 check["added"] = result["added"]
+            # Version 1 did not run compiled code on calls.
+            if len(scenario["checks"]) == len(traces[trace]) - 1 and self._is_compiled(
+                traces[trace][-1]
+            ):
+                gap = [
+                    "calls",
+                    "compiled code was run on one call of each graph, and not on the rest",
+                ]
+                scenario["checks"].append(
+                    {"faults": scenario["checks"][-1]["faults"], "gaps": [gap]}
+                )
             scenario["probe"] = self._row("probes", call["probe"], self._get)
             scenario["inputs"] = [self._get(call["inputs"])]
             sources = [[_slot(slot), at, _slot(old)] for slot, (at, old) in call["sources"]]

@@ -28,3 +28,4 @@ class FileParts:
     lowerings: Sequence[LoweringParts]
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
+    calls: tuple[int, int] = (0, 0)

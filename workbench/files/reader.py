@@ -37,20 +37,32 @@ from workbench.graph.program import Program
 from workbench.graph.run import Result, Run, Slot
 from workbench.investigate.cost import CostFigures
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.gradients.tracking import GradientChecks, GradientResult
+from workbench.investigate.follower import Followed
 from workbench.investigate.probes.admission import Admitted
-from workbench.investigate.probes.probe_run import ProbeResult, ProbeRun, runner_for
+from workbench.investigate.probes.probe_run import ProbeRun, runner_for
 from workbench.investigate.probes.probe_set import ProbeSet
-from workbench.investigate.sequences.call_run import CallRun, JudgedCall, RecordedCall
+from workbench.investigate.sequences.call_run import CallRun
 from workbench.investigate.sequences.call_sequence import CallSequence
 from workbench.paths import as_path
 from workbench.recording.finished import Finished, SavedCode
 from workbench.recording.passes.apply import PassCaller
-from workbench.recording.step import Compiler, Eager, Invocation, PassError, Policy, Step
+from workbench.recording.step import (
+    CompiledStep,
+    Compiler,
+    Eager,
+    FailedStep,
+    Invocation,
+    PassError,
+    PassStep,
+    Policy,
+    Step,
+    TraceStep,
+)
 from workbench.results.finding import Finding, Kind
 from workbench.results.loss import Loss, NodeLoss
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason, ReasonKind
+from workbench.results.record import ASPECTS, Agreement, Compared
 from workbench.results.stage import Fault, StageResult
 from workbench.tensors.comparison import Tolerance
 
@@ -84,7 +96,7 @@ class _Reader:
         _require(file.kind != "lowering" or len(file.lowerings) == 1, "it is not one lowering")
         _require(file.kind != "ranks" or bool(file.lowerings), "it has no ranks")
         lowerings = list(map(self._lowering, file.lowerings))
-        return FileParts(file.kind, lowerings, file.notes, _reasons(file.gaps))
+        return FileParts(file.kind, lowerings, file.notes, _reasons(file.gaps), file.calls)
 
     # Stages and passes
 
@@ -108,7 +120,7 @@ class _Reader:
     def _trace(self, saved: schema.Trace, sources: Sequence[Finished]) -> CheckedPipeline:
         """Every trace of a lowering has been through the same passes."""
         steps = list(map(self._step, saved.stages))
-        if saved.compiler:
+        if saved.compiler and isinstance(steps[0], TraceStep):
             options = switches(self._named(saved.options))
             steps[0] = replace(steps[0], invocation=Invocation(saved.compiler, options))
         sources = sources[: len(steps) - 1]
@@ -124,15 +136,16 @@ class _Reader:
             limits = *(() if stages else self._file_notes()), *self._restrictions(step.program)
             stages.append(judged.but(notes=tuple(dict.fromkeys([*check.notes, *limits]))))
         keep_from_running(stages)
-        bounds = saved.conditions.tolerance
+        bounds, whole = saved.conditions.tolerance, saved.whole_call
         pipeline = self._pipeline(
             saved.example, stages, sources, runner, Tolerance(*bounds) if bounds else None
         )
         return CheckedPipeline(
             pipeline,
             self._probe_set(saved.probes, pipeline) if saved.probes else None,
-            self._gradients(saved.example, steps),
             tuple(steps[: saved.covered]),
+            whole_call=self._result(saved.whole_call_stage, "", whole) if whole else None,
+            unreached=_reasons(saved.unreached),
         )
 
     def _file_notes(self) -> list[str]:
@@ -142,20 +155,27 @@ class _Reader:
         return [f"the CPU computes the values here, in place of {name}" for name in absent]
 
     def _step(self, saved: schema.Stage) -> Step:
-        return Step(
+        kinds: dict[str, Any] = {
+            "trace": TraceStep,
+            "graph": functools.partial(
+                PassStep,
+                reported_change=saved.reported_change,
+                warnings=tuple(self._findings[row] for row in saved.warnings),
+            ),
+            "no_graph": functools.partial(
+                FailedStep, error=_pass_error(saved.failure) if saved.failure else None
+            ),
+            "compiled": functools.partial(CompiledStep, compiler=Compiler(None)),
+        }
+        return kinds[saved.kind](
             name=saved.name,
             program=self._graphs[saved.graph],
             lineage=_lineage(saved.lineage),
             policy=_policy(saved.terms),
             changed=saved.changed,
-            reported_change=saved.reported_change,
-            gave_graph=saved.kind != "no_graph",
-            error=_pass_error(saved.failure) if saved.failure else None,
             signature_error=_raised(saved.signature_error) if saved.signature_error else None,
-            compiler=Compiler(None) if saved.kind == "compiled" else None,
             notes=saved.notes,
             unchecked=_reasons(saved.gaps),
-            warnings=tuple(self._findings[row] for row in saved.warnings),
             seconds=saved.seconds,
         )
 
@@ -187,6 +207,8 @@ class _Reader:
             autocast=tuple(self._named(saved.autocast).items()),
             random_start=random if isinstance(random, int) else RandomState(*random),
             device_is_asked_for=is_asked_for,
+            gradients=saved.gradients,
+            gradients_of=saved.gradients_of,
             is_example=saved.is_example,
             rehearses=True,  # A file's graphs must not end this process's use of its GPU.
         )
@@ -194,23 +216,27 @@ class _Reader:
     # Inputs, and what the stages gave on them
 
     def _judged(self, index: int, step: Step, lineage: Lineage, check: schema.Check) -> JudgedStage:
-        result = StageResult(
+        result = self._result(index, step.name, check)
+        return _require_placed(JudgedStage(step, result, lineage, confirmed=check.confirmed))
+
+    def _result(self, index: int, name: str, check: schema.Check) -> StageResult:
+        return StageResult(
             index=index,
-            name=step.name,
+            name=name,
             faults=self._faults(check.faults),
             stale=check.stale,
             notes=check.notes,
             unchecked=_reasons(check.gaps),
             ran=check.ran,
             changed=check.changed,
-            exact=check.exact,
+            compared=tuple(map(_compared, check.compared)),
+            runs_backward=check.runs_backward,
             is_lossy=check.lossy,
             loss=_loss(check.noise) if check.noise else None,
             drift=check.drift,
             pass_seconds=check.pass_seconds,
             check_seconds=check.check_seconds,
         )
-        return _require_placed(JudgedStage(step, result, lineage, confirmed=check.confirmed))
 
     def _pipeline(
         self,
@@ -286,72 +312,61 @@ class _Reader:
             call=saved.call,
         )
 
-    def _gradients(self, saved: schema.Scenario, steps: Sequence[Step]) -> GradientChecks | None:
-        if saved.gradients is None:
-            return None
-        results = tuple(
-            GradientResult(step, self._faults(g.faults), _reasons(g.gaps), g.ran, g.compared)
-            for step, g in zip(steps, saved.gradients, strict=False)
-        )
-        return GradientChecks(results, results)
-
     def _probe_set(self, saved: schema.Probes, example: Pipeline) -> ProbeSet:
-        runs = tuple(self._probe_run(scenario, example) for scenario in saved.tried)
+        runs = tuple(
+            self._probe_run(each, example, saved.default_decompositions) for each in saved.tried
+        )
         admitted = Admitted(
-            eager={run.probe: run.eager for run in runs},
+            eager={run.probe: run.eager.run for run in runs if run.eager.run},
             refused={self._probes[row]: why for row, why in saved.refused},
             untried=saved.untried,
             unreached=list(saved.unreached),
         )
-        return ProbeSet(admitted, runs, saved.default_decompositions)
+        return ProbeSet(admitted, runs)
 
-    def _probe_run(self, saved: schema.Scenario, example: Pipeline) -> ProbeRun:
-        probe, eager = self._probes[cast(int, saved.probe)], self._eager(saved.eager).run
-        if eager is None:
-            raise ValueError("a probe has no results")
-        results = tuple(
-            ProbeResult(
-                step=step,
-                faults=self._faults(check.faults),
-                bodies=frozenset(check.entered),
-                remarks=check.remarks,
-                unchecked=_reasons(check.gaps),
-                refusal=check.refusal,
-            )
-            for step, check in zip(example.steps, saved.checks, strict=False)
-        )
+    def _probe_run(self, saved: schema.Scenario, example: Pipeline, trusts_table: bool) -> ProbeRun:
+        probe, eager = self._probes[cast(int, saved.probe)], self._eager(saved.eager)
+        _require(eager.run is not None, "a probe has no results")
         judged = self._follower(saved, example, runner_for(probe, example.judge.runner))
-        return ProbeRun(probe, eager, self._gradients(saved, example.steps), results, judged)
+        return ProbeRun(
+            probe, eager, self._followed(saved, example), judged, trusts_table=trusts_table
+        )
+
+    def _followed(self, saved: schema.Scenario, example: Pipeline) -> tuple[Followed, ...]:
+        return tuple(
+            Followed(
+                step=stage.step,
+                result=self._result(stage.index, stage.name, check),
+                remarks=check.remarks,
+                refusal=check.refusal,
+                carried={Slot(*slot): self._values.read(value) for slot, value in check.carried},
+                added=self._named(check.added),
+            )
+            for stage, check in zip(example.stages, saved.checks, strict=False)
+        )
 
     def _calls(self, saved: schema.Calls, traces: Sequence[Pipeline]) -> CallSequence:
         runs: list[CallRun] = []
         for call in saved.made:
             runs.append(self._call_run(call, traces[call.trace], runs))
+        runs[-1:] = [replace(run, is_last=True) for run in runs[-1:]]
         given = None if saved.given is None else traces[saved.given].steps[0]
         return CallSequence(tuple(runs), given, _reasons(saved.gaps))
 
     def _call_run(self, saved: schema.Call, example: Pipeline, earlier: list[CallRun]) -> CallRun:
         scenario, trace = saved.scenario, example.steps[0]
-        call = RecordedCall(  # What the trace gets wrong on this call is among the stages' faults.
+        inputs = cast(StatefulInputs, self._inputs(scenario.inputs[0]))
+        calls = (*(run.inputs for run in earlier if run.trace is trace), inputs)
+        runner = example.judge.runner.but(calls=calls, is_example=False)
+        return CallRun(  # What the trace gets wrong on this call is among the stages' faults.
             probe=self._probes[cast(int, scenario.probe)],
-            trace=trace,
-            inputs=cast(StatefulInputs, self._inputs(scenario.inputs[0])),
             eager=self._eager(scenario.eager),
+            followed=self._followed(scenario, example),
+            judged=self._follower(scenario, example, runner),
+            trace=trace,
+            inputs=inputs,
             sources={Slot(*slot): (number, Slot(*old)) for slot, number, old in saved.sources},
         )
-        calls = (*(run.call.inputs for run in earlier if run.call.trace is trace), call.inputs)
-        runner = example.judge.runner.but(calls=calls, is_example=False)
-        judged = self._follower(scenario, example, runner)
-        results = tuple(
-            JudgedCall(
-                step=stage.step,
-                result=stage.result,
-                carried={Slot(*slot): self._values.read(value) for slot, value in check.carried},
-                added=self._named(check.added),
-            )
-            for stage, check in zip(judged.stages if judged else (), scenario.checks, strict=True)
-        )
-        return CallRun(call, results, judged)
 
     # Findings
 
@@ -384,6 +399,7 @@ class _Reader:
             pass_code=saved.pass_code,
             repaired_by=saved.repaired_by,
             by_rounding=saved.by_rounding,
+            is_lasting=saved.lasting,
             raised=_raised(saved.error) if saved.error else None,
             probe=None if saved.probe is None else self._probes[saved.probe],
             call=saved.call,
@@ -394,6 +410,11 @@ class _Reader:
 def _kind(saved: str) -> Kind:
     _require(saved in get_args(Kind), f"there is no finding of kind {saved!r:.40}")
     return cast(Kind, saved)
+
+
+def _compared(saved: schema.Compared) -> Compared:
+    _require(saved[1] in ASPECTS and saved[3] in get_args(Agreement), "a record has an unknown row")
+    return Compared(*cast(Any, saved))
 
 
 def _reasons(saved: Iterable[schema.Gap]) -> tuple[Reason, ...]:
@@ -425,7 +446,7 @@ def _policy(saved: schema.Terms) -> Policy:
         is_builtin=saved.builtin,
         is_repeatable=saved.repeatable,
         min_snr=saved.min_snr,
-        excused=tuple(map(_kind, saved.excused)),
+        waived=frozenset(cast(Any, saved.waived)),
     )
 
 

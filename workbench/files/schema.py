@@ -18,6 +18,7 @@ Prose = Annotated[str, "prose"]  # Sentences, which may quote paths and values.
 
 Slot = tuple[Literal["output", "input", "attribute"], int | str]
 Gap = tuple[str, Prose]  # The kind of a gap in a check, and its words.
+Compared = tuple[Prose, str, Label, str, str]  # Slot, aspect, reference, result and scenario.
 
 
 # Graphs
@@ -147,6 +148,7 @@ class Finding:
     pass_code: str = ""
     repaired_by: Label | None = None
     by_rounding: bool = False
+    lasting: bool = False
     error: Error | None = None
     probe: Row | None = None
     call: int | None = None
@@ -232,10 +234,11 @@ class Check:
 
     faults: tuple[Fault, ...] = ()  # Of this stage and all before it.
     gaps: tuple[Gap, ...] = ()
+    compared: tuple[Compared, ...] = ()
     ran: bool = False
     changed: bool = False
-    exact: bool = False
     lossy: bool = False
+    runs_backward: bool = False
     confirmed: bool = False
     notes: tuple[Prose, ...] = ()
     stale: dict[str, str] = field(default_factory=dict)
@@ -249,20 +252,9 @@ class Check:
     # On a probe:
     refusal: Prose | None = None
     remarks: tuple[Prose, ...] = ()
-    entered: tuple[str, ...] = ()
     # On a call:
     carried: tuple[tuple[Slot, Value], ...] = ()
     added: dict[str, Value] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GradientCheck:
-    """What one stage's gradients showed on one input."""
-
-    faults: tuple[Fault, ...] = ()
-    gaps: tuple[Gap, ...] = ()
-    ran: bool = False
-    compared: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,7 +267,6 @@ class Scenario:
     baseline: tuple[Result, ...] | None = None  # What drift is measured from, if not eager.
     checks: tuple[Check, ...] = ()
     runs: tuple[Run, ...] = ()
-    gradients: tuple[GradientCheck, ...] | None = None  # None if they were not asked for.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -317,7 +308,7 @@ class Terms:
     builtin: bool = False
     repeatable: bool = True
     min_snr: float | None = None
-    excused: tuple[str, ...] = ()
+    waived: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -360,6 +351,8 @@ class Conditions:
     grad: bool = True
     autocast: dict[str, Value] = field(default_factory=dict)
     random: Value = None  # A seed, or the states of torch's, Python's and NumPy's generators.
+    gradients: bool = False
+    gradients_of: tuple[str, ...] = ()
     is_example: bool = True
     reuse: bool = True
     tolerance: tuple[float, float] | None = None
@@ -373,8 +366,11 @@ class Trace:
     conditions: Conditions
     example: Scenario
     probes: Probes | None = None
-    covered: int = 0  # How many stages the probes, gradients and calls have been through.
-    compiler: Literal["torch.export", "torch.compile", "executorch", "onnx"] | None = None
+    covered: int = 0  # How many stages the probes and calls have been through.
+    whole_call: Check | None = None  # A compiled function's call, held against eager.
+    whole_call_stage: int = 0
+    unreached: tuple[Gap, ...] = ()  # Gaps in a watched compiler's work, beyond those of a stage.
+    compiler: str | None = None
     options: dict[str, Value] = field(default_factory=dict)
 
 
@@ -424,6 +420,7 @@ class File:
     lowerings: tuple[Lowering, ...] = ()
     notes: tuple[Prose, ...] = ()
     gaps: tuple[Gap, ...] = ()
+    calls: tuple[int, int] = (0, 0)  # Of compiled functions: those checked, and all.
     environment: dict[str, str] = field(default_factory=dict)
     graphs: tuple[Graph, ...] = ()
     places: tuple[Place, ...] = ()

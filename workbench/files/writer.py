@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,22 +27,27 @@ from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.gradients.tracking import GradientChecks
-from workbench.investigate.probes.probe_run import ProbeRun
+from workbench.investigate.follower import Follower
 from workbench.investigate.probes.probe_set import ProbeSet
 from workbench.investigate.repro.report import versions
-from workbench.investigate.sequences.call_run import CallRun
 from workbench.investigate.sequences.call_sequence import CallSequence
-from workbench.recording.step import Eager, PassError, Policy, Step
+from workbench.recording.step import (
+    Eager,
+    FailedStep,
+    PassError,
+    PassStep,
+    Policy,
+    Step,
+    invocation_of,
+)
 from workbench.results.finding import Finding
 from workbench.results.loss import Loss
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason
-from workbench.results.stage import Fault
+from workbench.results.stage import Fault, StageResult
 from workbench.tensors.values import is_plain, leaves, map_tensors
 from workbench.views.model.listing import code_of
 
-T = TypeVar("T")
 _LIFTED_AGAIN = ("ATEN", "TRAINING")  # A program in these dialects is made anew from its module.
 
 
@@ -72,6 +77,7 @@ class _Writer:
             lowerings=lowerings,
             notes=parts.notes,
             gaps=_gaps(parts.unchecked),
+            calls=parts.calls,
             environment=versions(next(devices, torch.device("cpu"))),
             graphs=tuple(graph for _, graph in self._graphs.values()),
             places=tuple(self._places),
@@ -110,9 +116,8 @@ class _Writer:
         example = replace(
             self._scenario(pipeline, len(steps), pipeline.judge.eager),
             inputs=tuple(map(self._inputs, pipeline.scenario.calls)),
-            gradients=self._gradients(checked.gradients, steps),
         )
-        invocation = steps[0].invocation
+        invocation = invocation_of(steps)
         options = switches(invocation.options) if invocation else {}
         return schema.Trace(
             stages=tuple(map(self._stage, pipeline.stages)),
@@ -120,27 +125,31 @@ class _Writer:
             example=example,
             probes=self._probe_set(checked.probes, steps) if checked.probes else None,
             covered=_same_start(checked._covered, steps),
+            whole_call=self._result(checked.whole_call) if checked.whole_call else None,
+            whole_call_stage=checked.whole_call.index if checked.whole_call else 0,
+            unreached=_gaps(checked.unreached),
             compiler=invocation.compiler if invocation else None,
             options={name: self._values.write(item) for name, item in options.items()},
         )
 
     def _stage(self, stage: JudgedStage) -> schema.Stage:
         step = stage.step
-        kind: Any = "graph" if step.gave_graph else "no_graph"
+        kind: Any = "no_graph" if isinstance(step, FailedStep) else "graph"
+        of_pass = step if isinstance(step, PassStep) else None
         return schema.Stage(
             name=step.name,
-            kind="compiled" if step.compiler else kind if stage.index else "trace",
+            kind="compiled" if stage.is_compiled else kind if stage.index else "trace",
             graph=self._graph(step.program),
             lineage=_lineage(step.lineage),
             matched=None if stage.lineage == step.lineage else _lineage(stage.lineage),
             terms=_terms(step.policy),
             changed=step.changed,
-            reported_change=step.reported_change,
-            failure=_failure(step.error) if step.error else None,
+            reported_change=of_pass.reported_change if of_pass else None,
+            failure=_failure(step.error) if isinstance(step, FailedStep) and step.error else None,
             signature_error=_error(step.signature_error) if step.signature_error else None,
             notes=step.notes,
             gaps=_gaps(step.unchecked),
-            warnings=tuple(map(self._finding, step.warnings)),
+            warnings=tuple(map(self._finding, of_pass.warnings if of_pass else ())),
             seconds=step.seconds,
         )
 
@@ -180,6 +189,8 @@ class _Writer:
             grad=scenario.grad,
             autocast={kind: self._values.write(dtype) for kind, dtype in scenario.autocast},
             random=self._values.write(random) if self._values.with_data else None,
+            gradients=scenario.gradients,
+            gradients_of=scenario.gradients_of,
             is_example=scenario.is_example,
             reuse=pipeline.judge.runner.reuse,
             tolerance=(tolerance.rtol, tolerance.atol) if tolerance else None,
@@ -201,7 +212,7 @@ class _Writer:
         checks, baseline = [], pipeline.judge.baseline
         for stage in pipeline.stages[:count]:
             if stage.run is not None and id(stage.run) not in runs:
-                runs[id(stage.run)] = len(runs), self._run(stage.run, bool(stage.step.compiler))
+                runs[id(stage.run)] = len(runs), self._run(stage.run, stage.is_compiled)
             row = None if stage.run is None else runs[id(stage.run)][0]
             checks.append(self._check(stage, pipeline, row))
         return schema.Scenario(
@@ -212,24 +223,32 @@ class _Writer:
         )
 
     def _check(self, stage: JudgedStage, pipeline: Pipeline, run: int | None) -> schema.Check:
-        result, start = stage.result, pipeline.judge.runner.starts.get(stage.program)
+        start = pipeline.judge.runner.starts.get(stage.program)
+        return replace(
+            self._result(stage.result),
+            confirmed=stage.confirmed,
+            run=run,
+            start=self._inputs(start) if start else None,
+            received=self._values.data(pipeline.scenario.received.get(stage.program)),
+        )
+
+    def _result(self, result: StageResult) -> schema.Check:
         return schema.Check(
             faults=self._faults(result.faults),
             gaps=_gaps(result.unchecked),
+            compared=tuple(
+                (r.slot, r.aspect, r.against, r.result, r.scenario) for r in result.compared
+            ),
             ran=result.ran,
             changed=result.changed,
-            exact=result.exact,
             lossy=result.is_lossy,
-            confirmed=stage.confirmed,
+            runs_backward=result.runs_backward,
             notes=result.notes,
             stale=dict(result.stale),
             noise=_noise(result.loss) if result.loss else None,
             drift=result.drift,
             pass_seconds=result.pass_seconds,
             check_seconds=result.check_seconds,
-            run=run,
-            start=self._inputs(start) if start else None,
-            received=self._values.data(pipeline.scenario.received.get(stage.program)),
         )
 
     def _run(self, run: Run, is_compiled: bool) -> schema.Run:
@@ -283,86 +302,50 @@ class _Writer:
             self._probes[id(probe)] = len(self._probes), record, probe
         return self._probes[id(probe)][0]
 
-    def _gradients(
-        self, gradients: GradientChecks | None, steps: Sequence[Step]
-    ) -> tuple[schema.GradientCheck, ...] | None:
-        if gradients is None:
-            return None
-        return tuple(
-            schema.GradientCheck(
-                faults=self._faults(result.faults),
-                gaps=_gaps(result.unchecked),
-                ran=result.runs,
-                compared=result.compared,
-            )
-            for result in _current(gradients.results, steps)
-        )
-
     def _probe_set(self, probes: ProbeSet, steps: Sequence[Step]) -> schema.Probes:
         admitted = probes.admitted
         return schema.Probes(
-            tried=tuple(self._probe_run(run, steps) for run in probes.runs),
+            tried=tuple(self._follower(run, steps) for run in probes.runs),
             refused=tuple((self._probe(probe), why) for probe, why in admitted.refused.items()),
             untried=admitted.untried,
             unreached=tuple(admitted.unreached),
-            default_decompositions=probes.trusts_table,
+            default_decompositions=all(run.trusts_table for run in probes.runs),
         )
 
-    def _probe_run(self, run: ProbeRun, steps: Sequence[Step]) -> schema.Scenario:
-        results = _current(run.results, steps)
-        refused = [schema.Check(refusal=result.refusal) for result in results if result.refusal]
-        scenario = self._scenario(run._judged, len(results) - len(refused), Eager(run.eager))
+    def _follower(self, run: Follower, steps: Sequence[Step]) -> schema.Scenario:
+        followed = run.followed[: _same_start((each.step for each in run.followed), steps)]
+        refused = [schema.Check(refusal=each.refusal) for each in followed if each.refusal]
+        scenario = self._scenario(run.judged, len(followed) - len(refused), run.eager)
         counted = (
             replace(
-                check,
-                faults=self._faults(result.faults),
-                gaps=_gaps(result.unchecked),
-                remarks=result.remarks,
-                entered=tuple(sorted(result.bodies)),
+                self._result(each.result),
+                confirmed=check.confirmed,
+                run=check.run,
+                start=check.start,
+                received=check.received,
+                remarks=each.remarks,
+                carried=tuple((_slot(s), self._values.data(v)) for s, v in each.carried.items()),
+                added=self._named(each.added),
             )
-            for check, result in zip(scenario.checks, results, strict=False)
+            for check, each in zip(scenario.checks, followed, strict=False)
         )
-        return replace(
-            scenario,
-            probe=self._probe(run.probe),
-            checks=(*counted, *refused),
-            gradients=self._gradients(run.gradients, steps),
-        )
+        return replace(scenario, probe=self._probe(run.probe), checks=(*counted, *refused))
 
     def _calls(self, calls: CallSequence, traces: Sequence[CheckedPipeline]) -> schema.Calls:
         rows = {each.pipeline.steps[0]: row for row, each in enumerate(traces)}
         made = []
         for run in calls.runs:
-            row = rows[run.call.trace]
-            sources = run.call.sources.items()
+            row = rows[run.trace]
+            sources, scenario = run.sources.items(), self._follower(run, traces[row].pipeline.steps)
             made.append(
                 schema.Call(
                     trace=row,
-                    scenario=self._call_run(run, traces[row].pipeline.steps),
+                    scenario=replace(scenario, inputs=(self._inputs(run.inputs),)),
                     sources=tuple((_slot(slot), call, _slot(old)) for slot, (call, old) in sources),
                 )
             )
         given = None if calls.given is None else rows[calls.given]
         return schema.Calls(made=tuple(made), given=given, gaps=_gaps(calls.unchecked))
-
-    def _call_run(self, run: CallRun, steps: Sequence[Step]) -> schema.Scenario:
-        results = _current(run.results, steps)
-        scenario = self._scenario(run._judged, len(results), run.call.eager)
-        checks = (
-            replace(
-                check,
-                faults=self._faults(made.result.faults),
-                carried=tuple((_slot(s), self._values.data(v)) for s, v in made.carried.items()),
-                added=self._named(made.added),
-            )
-            for check, made in zip(scenario.checks, results, strict=True)
-        )
-        return replace(
-            scenario,
-            probe=self._probe(run.call.probe),
-            inputs=(self._inputs(run.call.inputs),),
-            checks=tuple(checks),
-        )
 
     # Findings
 
@@ -400,6 +383,7 @@ class _Writer:
             pass_code=finding.pass_code,
             repaired_by=finding.repaired_by,
             by_rounding=finding.by_rounding,
+            lasting=finding.is_lasting,
             error=_error(finding.raised) if finding.raised else None,
             probe=self._probe(finding.probe) if finding.probe else None,
             call=finding.call,
@@ -411,11 +395,6 @@ class _Writer:
 def _same_start(known: Iterable[Step], steps: Sequence[Step]) -> int:
     """How many of the first steps are still the same. After an interrupt, some are not."""
     return [*(a is b for a, b in zip(known, steps, strict=False)), False].index(False)
-
-
-def _current(results: Sequence[T], steps: Sequence[Step]) -> Sequence[T]:
-    """The results that are of these steps."""
-    return results[: _same_start((result.step for result in results), steps)]  # type: ignore[attr-defined]
 
 
 def _has_form(value: Any) -> bool:
@@ -459,7 +438,7 @@ def _terms(policy: Policy) -> schema.Terms:
         builtin=policy.is_builtin,
         repeatable=policy.is_repeatable,
         min_snr=policy.min_snr,
-        excused=policy.excused,
+        waived=tuple(sorted(policy.waived)),
     )
 
 

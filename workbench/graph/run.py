@@ -38,6 +38,8 @@ class NodeRun:
     drew_from: int | None = None  # The generator state, if it drew random numbers.
     seconds: float = 0.0
     bodies: dict[str, list["Run"]] = field(default_factory=dict)  # A run for each call.
+    needs_grad: bool = False  # In a run under autograd.
+    gradient: torch.Tensor | None = None  # What backward brought to the value.
 
 
 class Slot(NamedTuple):
@@ -56,6 +58,7 @@ class Result:
     node: str | None = None  # The node that produced it, or last wrote to it.
     initial: Any = None  # Of an input or attribute, before the call.
     written: bool = False
+    needs_grad: bool | None = None  # For an output, whether it has a `grad_fn`. None if not known.
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,19 @@ class BodyCall:
 
 @dataclass
 class Run:
-    """The values of one call of a graph. A plain call, such as eager's, has results alone."""
+    """The record of one call. That of eager or of compiled code has results, and no steps."""
 
     steps: dict[str, NodeRun]
     results: dict[Slot, Result]
     blocked: frozenset[Slot] = frozenset()  # Results that a crash kept from being computed.
     body_call: BodyCall | None = None
     structure: str | None = None  # The containers and keys of the output, where they are known.
+    error: Raised | None = None  # Of a call without steps, which then has no results.
+    # Where a backward pass followed: what it was sent for each output, and what it gave for each
+    # input and attribute.
+    cotangents: dict[Slot, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[Slot, torch.Tensor] = field(default_factory=dict)
+    backward_error: Raised | None = None
     restore: Callable[["Run"], None] | None = field(default=None, repr=False, compare=False)
     outline: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -103,6 +112,15 @@ class Run:
     @cached_property
     def crashes(self) -> list[str]:
         return [name for name, step in self.steps.items() if step.error is not None]
+
+    @property
+    def raised(self) -> Raised | None:
+        """The first exception of the call."""
+        return self.steps[self.crashes[0]].error if self.crashes else self.error
+
+    @property
+    def output_count(self) -> int:
+        return len(self.outputs) + len(self.blocked)
 
     @cached_property
     def outputs(self) -> dict[Slot, Result]:
@@ -192,6 +210,12 @@ def plain_run(
         before = state.get(path, after)
         results[Slot("attribute", path)] = Result(f"`{path}`", after, None, before, path in state)
     return Run({}, results, structure=structure_of(output))
+
+
+def opaque_run(outputs: Sequence[Any], state: Mapping[Slot, Any] | None = None) -> Run:
+    """The record of a call of compiled code: flat outputs, and the state that can be seen of it."""
+    values = {Slot("output", i): value for i, value in enumerate(outputs)} | dict(state or {})
+    return Run({}, {slot: Result("", value) for slot, value in values.items()})
 
 
 def same_results(a: Run, b: Run) -> bool:

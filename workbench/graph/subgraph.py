@@ -88,10 +88,10 @@ class SubgraphBuilder:
         return Subgraph(program, values, example, sources, tuple(results))
 
 
-def whole(program: Program, values: Sequence[Any]) -> Subgraph:
+def whole(program: Program, values: Sequence[Any], state: State | None = None) -> Subgraph:
     """All of a graph, flat. Outputs that are constants are left out."""
     builder, given = (
-        SubgraphBuilder(program, True),
+        SubgraphBuilder(program, True, state),
         dict(zip(program.placeholders, values, strict=True)),
     )
     for name, node in program.nodes.items():

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch.fx import Graph, GraphModule
 from workbench import _torch
 from workbench._torch import pytree
 from workbench.api.lowering import Lowering
+from workbench.api.options import Options
 from workbench.execution.hazards import Site
 from workbench.execution.scenario import current_autocast
-from workbench.integrations.judging import Remark, WatchOptions
+from workbench.graph.program import call_of
+from workbench.integrations.judging import Remark
 from workbench.integrations.tracks import Example, Track, judged_tracks
 from workbench.recording.exported_recorder import ExportedRecorder
 from workbench.recording.intercept import announced, intercepted
@@ -25,6 +27,7 @@ from workbench.recording.passes.binding import referents
 from workbench.recording.reachable import NotRepeatable
 from workbench.recording.real_call import with_eager_run
 from workbench.recording.saved_call import Copies, has_own_data
+from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors, tensors_in
 
 
@@ -35,6 +38,7 @@ class _Place:
     track: Track
     count: int  # Of the frames up to it.
     program: ExportedProgram | None
+    calls: Hashable  # What the graph was then.
     name: str = ""  # The stage that it makes if it is used, and proves to differ from its frame.
 
 
@@ -63,6 +67,7 @@ class ExportWatcher:
         self.copies, self._is_on, self._local = copies, is_on, threading.local()
         self._places: weakref.WeakKeyDictionary[Graph, _Place] = weakref.WeakKeyDictionary()
         self._examples: weakref.WeakKeyDictionary[Graph, Example] = weakref.WeakKeyDictionary()
+        self._edited: dict[int, str] = {}  # By graph, the stage after which it changed unseen.
         self.tracks: list[Track] = []
         self.remarks: list[Remark] = []
         self.preparers: list[Callable[[GraphModule, ExportedRecorder], None]] = []
@@ -74,7 +79,8 @@ class ExportWatcher:
         self.intercept(Graph.__deepcopy__, self._deepcopy)
         self.intercept(_torch.make_fx_trace(), self._make_fx)
         pass_calls.hook_function(ExportedProgram.run_decompositions)
-        stack.callback(self._places.clear)
+        self.intercept(GraphModule.recompile, self._recompile)
+        stack.callback(self._close)
 
     def intercept(self, function: Any, wrapper: Callable[..., Any]) -> None:
         def when_on(run: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +170,9 @@ class ExportWatcher:
         with self.muted():
             module = run(program, *args, **kwargs)
         if place := self._places.get(program.graph):
-            self._places[module.graph] = replace(place, program=None, name="module")
+            self._places[module.graph] = replace(
+                place, program=None, calls=_calls_of(module.graph), name="module"
+            )
         elif not self.is_busy and program.example_inputs:
             known = self._examples.get(program.graph)
             self._examples[module.graph] = known or self.example_of(program.example_inputs)
@@ -178,8 +186,26 @@ class ExportWatcher:
         return made
 
     def forget(self, module: GraphModule) -> None:
-        """For a graph that has become another model."""
-        self._places.pop(module.graph, None)
+        """For a graph that becomes another model on purpose."""
+        self._edited.pop(id(module.graph), None)
+        if place := self._places.pop(module.graph, None):
+            place.track.is_taken_over = True
+
+    def _recompile(self, run: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_busy:
+            self._look_at(module.graph)
+        return run(module, *args, **kwargs)
+
+    def _look_at(self, graph: Graph) -> None:
+        """Note a graph that has changed outside any pass. Handing it to one makes that a stage."""
+        place = self._places.get(graph)
+        if place and place.track.last is None and place.calls != _calls_of(graph):
+            self._edited[id(graph)] = place.track.recorder.frames[place.count - 1].name
+
+    def _close(self) -> None:
+        for graph in list(self._places):
+            self._look_at(graph)
+        self._places.clear()
 
     # Tracks
 
@@ -241,7 +267,11 @@ class ExportWatcher:
     def _settle(self, track: Track) -> None:
         recorder = track.recorder
         recorder.close()
-        self._places[recorder.root.graph] = _Place(track, len(recorder.frames), recorder.program)
+        graph = recorder.root.graph
+        self._places[graph] = _Place(
+            track, len(recorder.frames), recorder.program, _calls_of(graph)
+        )
+        self._edited.pop(id(graph), None)
 
     # Passes
 
@@ -325,12 +355,25 @@ class ExportWatcher:
         self._settle(track)
         if is_dropped:
             self._places[module.graph] = replace(
-                self._places[recorder.root.graph], name=current.name
+                self._places[recorder.root.graph], calls=_calls_of(module.graph), name=current.name
             )
 
-    def lowerings(self, options: WatchOptions) -> Iterator[tuple[str, Lowering] | Remark]:
+    def lowerings(self, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
         yield from judged_tracks(self.tracks, options)
         yield from self.remarks
+        for name in self._edited.values():
+            text = f"a graph was edited after `{name}`, outside any pass that is watched"
+            yield Reason("unseen", f"{text}; call the code that edits it through a PassManager")
+
+
+def _calls_of(graph: Graph) -> Hashable:
+    """Equal for a graph and its copies. It leaves out names, which a copy may change."""
+    position = {node.name: index for index, node in enumerate(graph.nodes)}
+    calls = ((node, call_of(node)) for node in graph.nodes if node.op != "placeholder")
+    return tuple(
+        (node.op, str(node.target), call.literals, tuple(map(position.get, call.inputs)))
+        for node, call in calls
+    )
 
 
 def _module_of(subject: Any) -> GraphModule | None:

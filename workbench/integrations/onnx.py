@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,19 +11,20 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from workbench.engine.backends.trial import call_compiled
+from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import Raised
 from workbench.integrations.exported import ExportWatcher
-from workbench.integrations.judging import WatchOptions, with_remarks
+from workbench.integrations.judging import WATCHED
 from workbench.integrations.tracks import Dialect, Track
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
-from workbench.recording.step import CompiledCall, Invocation, Policy
+from workbench.recording.step import Compiler, Invocation, Policy
 from workbench.results.reasons import Reason
 
 _PASSES = ("insert_type_promotion_nodes", "remove_assertion_nodes")
 _KEYWORDS = ("opset_version", "custom_translation_table", "optimize")
+_POLICY = replace(WATCHED, waived=frozenset({"strides", "aliasing"}))
 _NO_RUNTIME = Reason("opaque", "the ONNX model was not run; pip install onnxruntime")
 _TORCHSCRIPT = Reason(
     "opaque", "an ONNX export with dynamo=False makes no FX graph, so it was not checked"
@@ -33,7 +35,7 @@ class _Onnx(Dialect):
     """ONNX has no strides and no aliases, and the exporter ignores what its passes say of them."""
 
     def policy(self, *args: Any) -> Policy:
-        return Policy(is_builtin=True, is_repeatable=False, excused=("layout", "aliasing"))
+        return _POLICY
 
 
 def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
@@ -48,7 +50,8 @@ class _Exporter:
     """The hooks on the exporter."""
 
     def __init__(self, watcher: ExportWatcher) -> None:
-        self._watcher, self._track = watcher, None  # type: ExportWatcher, Track | None
+        self._watcher = watcher
+        self._track: Track | None = None
 
     def hook_export(self) -> None:
         self._watcher.intercept(torch.onnx.export, self._export)
@@ -73,7 +76,7 @@ class _Exporter:
         try:
             program = run(*args, **kwargs)
         except Exception as error:
-            self._end(keywords, CompiledCall(error=Raised.of(_root(error)), compiled=False))
+            self._end(keywords, Raised.of(_root(error)))
             raise
         self._end(keywords, program)
         return program
@@ -84,12 +87,12 @@ class _Exporter:
         if track is None:
             return
         values = track.example.values
-        if not isinstance(made, CompiledCall):
-            can_run = values is not None and importlib.util.find_spec("onnxruntime")
-            made = call_compiled(_session(made, track), values or ()) if can_run else None
+        seen = Compiler(None, error=made) if isinstance(made, Raised) else None
+        if seen is None and values is not None and importlib.util.find_spec("onnxruntime"):
+            seen = Compiler(None, CompiledCode(_session(made)).call(values))
         track.title, track.dialect = "onnx", _Onnx()
         track.invocation = Invocation("onnx", keywords)
-        track.last = partial(_last_stage, keywords, made)
+        track.last = partial(_last_stage, keywords, seen)
 
 
 def _root(error: BaseException) -> BaseException:
@@ -99,7 +102,7 @@ def _root(error: BaseException) -> BaseException:
     return error
 
 
-def _session(program: Any, track: Track | None = None) -> Callable[..., Any]:
+def _session(program: Any) -> Callable[..., Any]:
     """ONNX takes only the inputs that are not constant, and holds complex numbers as pairs."""
     from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
@@ -134,11 +137,10 @@ def _session(program: Any, track: Track | None = None) -> Callable[..., Any]:
 
 def _last_stage(
     keywords: dict[str, Any],
-    called: CompiledCall | None,
+    seen: Compiler | None,
     pipeline: Pipeline,
     _: Sequence[Pipeline],
-    options: WatchOptions,
-) -> Pipeline:
+) -> Backend | Reason:
     def onnxruntime(module: GraphModule, inputs: list[Any]) -> Any:
         try:
             with quiet():
@@ -146,7 +148,7 @@ def _last_stage(
         except Exception as error:
             raise _root(error) from None
 
-    if called is None:
-        return with_remarks(pipeline, -1, _NO_RUNTIME)
-    seen = {pipeline.steps[-1].program: called}
-    return options.extended(pipeline, [Backend("onnxruntime", onnxruntime, seen)])
+    if seen is None:
+        return _NO_RUNTIME
+    program = pipeline.steps[-1].program
+    return Backend.seen("onnxruntime", program, replace(seen, function=onnxruntime), _POLICY)

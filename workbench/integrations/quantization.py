@@ -26,6 +26,8 @@ def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
 
     def unwatched(run: Any, *args: Any, **kwargs: Any) -> Any:
         watcher.remarks.append(_NOT_WATCHED)
+        for module in (each for each in (*args, *kwargs.values()) if isinstance(each, GraphModule)):
+            watcher.forget(module)
         with watcher.muted():
             result = run(*args, **kwargs)
         watcher.forget(result)

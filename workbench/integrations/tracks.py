@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,29 +11,41 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.api.lowering import Lowering
+from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
-from workbench.engine.stage import JudgedStage
 from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import Program
-from workbench.graph.run import plain_run
+from workbench.graph.run import Run, plain_run
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.judging import (
     WATCHED,
     Remark,
-    WatchOptions,
-    blaming_spans,
-    with_remarks,
+    extended,
+    started,
+    with_probes,
 )
+from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.recording.backend import Backend
 from workbench.recording.exported_recorder import ExportedRecorder
-from workbench.recording.real_call import CallResult, RealCall
+from workbench.recording.intercept import function_behind
+from workbench.recording.reachable import is_own_file
+from workbench.recording.real_call import RealCall
 from workbench.recording.recorder import Frame, Recorded
-from workbench.recording.step import Eager, Invocation, Policy, Step, StepSource
+from workbench.recording.step import Eager, Invocation, Policy, StepSource, TraceStep
 from workbench.results.reasons import Reason
 from workbench.tensors.values import identity
 
 _MADE_UP = Reason("no_data", "the graph's real inputs were not seen, so it ran on random ones")
+_UNFINISHED = Reason(
+    "unfinished",
+    "no compiler that is watched took this export further, so whatever was made of it is unchecked",
+)
+_UNRUN = Reason(
+    "unfinished", "the code of its delegates was not run; call to_executorch() in the block"
+)
+_OF_EXPORT = ("trace", "run_decompositions", "module")
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,7 @@ class Example:
     values: tuple[Any, ...] | None
     autocast: Autocast = ()
     call: RealCall | None = None
-    eager: CallResult | None = None
+    eager: Run | None = None
     obstacle: str = ""  # Why the eager model was not run.
     is_helper: bool = False
 
@@ -71,8 +83,9 @@ class Track:
     title: str = "graph"
     dialect: Dialect = field(default_factory=Dialect)
     invocation: Invocation | None = None
-    # The last stage, given the judged stages before it and the pipelines of its partitions.
-    last: Callable[[Pipeline, Sequence[Pipeline], WatchOptions], Pipeline] | None = None
+    # The last stage or why there is none, given the judged stages and those of its partitions.
+    last: Callable[[Pipeline, Sequence[Pipeline]], Backend | Reason | None] | None = None
+    is_taken_over: bool = False  # By work that is not watched on purpose, such as quantizing.
     parent: "Track | None" = None
     # For a partition: its inputs, from the judged stages of its parent.
     inputs_from: Callable[[Pipeline], tuple[Any, ...] | None] | None = None
@@ -80,6 +93,11 @@ class Track:
     @property
     def has_failed(self) -> bool:
         return self.recorder.last.error is not None
+
+    @property
+    def has_passes(self) -> bool:
+        """Whether any compiler worked on it, beyond what every compiler starts with."""
+        return any(f.level != "between" and f.name not in _OF_EXPORT for f in self.recorder.frames)
 
     def fail(self, name: str, error: BaseException) -> None:
         """An exception is the fault of the innermost stage that it passes through."""
@@ -92,7 +110,7 @@ class Track:
 
 
 def judged_tracks(
-    tracks: Sequence[Track], options: WatchOptions
+    tracks: Sequence[Track], options: Options
 ) -> Iterator[tuple[str, Lowering] | Remark]:
     """A track is left out if another goes on from its end. So is an export that went no further."""
     inner = {id(frame) for track in tracks for frame in track.recorder.frames[:-1]}
@@ -103,17 +121,20 @@ def judged_tracks(
     has_passes = any(len(track.recorder.frames) > 1 for track in wanted)
     counts = Counter[str]()
     for track in (each for each in wanted if each.parent is None):
-        for member, pipeline in _family(track, wanted, track.example.values, options):
-            if isinstance(pipeline, Reason):
-                yield pipeline
-            elif len(pipeline.judged) > 1 or pipeline.judged[0].faults or not has_passes:
+        for member, checked in _family(track, wanted, track.example.values, options):
+            if isinstance(checked, Reason):
+                yield checked
+            elif len(checked.stages) > 1 or checked.findings or not has_passes:
                 counts[member.title] += 1
-                yield f"{member.title} {counts[member.title]}", options.lowering(pipeline)
+                lowering = Lowering(with_probes(options, checked), [], options.progress)
+                yield f"{member.title} {counts[member.title]}", lowering
+        if not (track.has_passes or track.has_failed or track.is_taken_over or track.last):
+            yield _UNFINISHED
 
 
 def _family(
-    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: WatchOptions
-) -> list[tuple[Track, Pipeline | Reason]]:
+    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: Options
+) -> list[tuple[Track, CheckedPipeline | Reason]]:
     """A track, and then its partitions. Its last stage is judged after those."""
     pipeline = _judged(track, values, options)
     if isinstance(pipeline, Reason):
@@ -124,15 +145,19 @@ def _family(
         if child.parent is track and child.inputs_from
         for member in _family(child, tracks, child.inputs_from(pipeline), options)
     ]
+    last: Backend | Reason | None = None
     if track.last and not track.has_failed:
-        parts = [each for _, each in members if isinstance(each, Pipeline)]
-        pipeline = track.last(pipeline, parts, options)
-    return [(track, blaming_spans(_with_spans_named(pipeline))), *members]
+        parts = [each.pipeline for _, each in members if isinstance(each, CheckedPipeline)]
+        last = track.last(pipeline, parts)
+    elif members and not track.has_failed:
+        last = _UNRUN
+    if isinstance(last, Backend):
+        pipeline = extended(options, pipeline, [last])
+    gaps = (last,) if isinstance(last, Reason) else ()
+    return [(track, CheckedPipeline(pipeline, unreached=gaps)), *members]
 
 
-def _judged(
-    track: Track, values: tuple[Any, ...] | None, options: WatchOptions
-) -> Pipeline | Reason:
+def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> Pipeline | Reason:
     frames, dialect, example = track.recorder.frames, track.dialect, track.example
     program = dialect.program(frames[0])
     is_real = values is not None and len(values) == len(program.placeholders)
@@ -140,10 +165,11 @@ def _judged(
     if values is None:
         text = f"`{frames[-1].name}` ran on a graph whose inputs are unknown, so it was not checked"
         return Reason("no_data", f"{text}; call that graph once inside the block")
-    step = Step("trace", program, policy=WATCHED, invocation=track.invocation)
+    gaps = () if is_real else (_MADE_UP,)
+    step = TraceStep("trace", program, policy=WATCHED, unchecked=gaps, invocation=track.invocation)
     modes: dict[str, Any] = {"autocast": example.autocast}
     modes |= {"random_start": example.call.random_state} if example.call else {}
-    start = options.start(step, values, _eager(example, program), **modes)
+    start = started(options, step, values, _eager(example, program), **modes)
     sources: list[StepSource] = []
     for before, frame in pairwise(frames):
         given = program
@@ -151,27 +177,18 @@ def _judged(
         if frame.level == "between" and frame.error is None and made.same_computation(given):
             continue
         program, policy = made, dialect.policy(frame, given, made)
+        policy = replace(policy, is_builtin=False) if is_users_own(frame.function) else policy
         sources.append(Recorded(frame.name, policy=policy, frame=frame, given=given, program=made))
-    pipeline = options.extended(start, sources)
+    pipeline = extended(options, start, sources)
     if dialect.learns_from(pipeline):
         return _judged(track, values if is_real else None, options)
-    return with_remarks(pipeline, 0, *[_MADE_UP] * (not is_real))
+    return pipeline
 
 
-def _with_spans_named(pipeline: Pipeline) -> Pipeline:
-    """Give a run of stages that cannot be run one reason, in place of one for each operator."""
-    stages: list[JudgedStage] = []
-    for is_span, group in groupby(pipeline.judged, _is_in_dialect):
-        span = list(group)
-        why = span[0].result.unchecked[:1]
-        text = f"the graph is in a dialect that eager execution cannot run: {why and why[0]}"
-        stages += [s.but(unchecked=(Reason("not_runnable", text),)) if is_span else s for s in span]
-    return replace(pipeline, judged=tuple(stages))
-
-
-def _is_in_dialect(stage: JudgedStage) -> bool:
-    is_unrun = {reason.kind for reason in stage.result.unchecked} == {"not_runnable"}
-    return is_unrun and not any(fault.is_open for fault in stage.faults)
+def is_users_own(function: Any) -> bool:
+    """Whether a pass lies in the user's own files, and not in an installed compiler's."""
+    found = function_behind(getattr(function, "call", function))
+    return found is not None and is_own_file(found[0].__code__.co_filename)
 
 
 def _eager(example: Example, program: Program) -> Eager:
@@ -181,13 +198,14 @@ def _eager(example: Example, program: Program) -> Eager:
         return Eager(unchecked=(Reason("untried", f"{why}, so the graph is not held against it"),))
     if result is None or example.call is None or values is None:
         return Eager()
-    before, after = example.call.saved.before, result.state
+    before = example.call.saved.before
+    after = {str(s.key): r.value for s, r in result.results.items() if s.kind != "output"}
     places = {identity(tensor): path for path, tensor in reversed(before.items())}
     finals = [
         after.get(places.get(identity(v), ""), v) if isinstance(v, Tensor) else v for v in values
     ]
     state = {p: after[f"self.{p}"] for p in program.tensors if f"self.{p}" in after}
-    outputs = tuple(v for path, v in result.outputs.items() if path.endswith("]"))
+    outputs = tuple(r.value for slot, r in result.outputs.items() if str(slot.key).endswith("]"))
     inputs = Inputs(values, tuple(program.placeholders))
     return Eager(plain_run(outputs, inputs, finals, program.tensors, state))
 

@@ -2,39 +2,35 @@
 
 import contextlib
 import inspect
+import mmap
+import os
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from workbench.api.entry import debug
 from workbench.api.lowering import Lowering
+from workbench.api.options import OF_THE_JUDGE, Options, require_known
 from workbench.api.recording import Recording
-from workbench.errors import WorkbenchError, unknown_name
-from workbench.execution.cache import parse_budget
+from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import is_working, working_conditions
-from workbench.execution.placement import resolve_device
 from workbench.integrations import executorch, onnx, quantization
 from workbench.integrations.exported import ExportWatcher
 from workbench.integrations.inductor import results
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import WatchOptions
-from workbench.investigate.probes.admission import parse_request
 from workbench.recording.edit_log import edits_logged
 from workbench.recording.intercept import after_imports
 from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.recording.saved_call import Copies
 from workbench.results.reasons import Reason
-from workbench.tensors.comparison import Tolerance
 
-OPTIONS = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")
 _WATCHES: list["Watch"] = []  # Only the innermost one records.
+_IN_A_FORK = Reason("unseen", "a forked process used a compiler or compiled code; watch it there")
+_IN_ANOTHER = Reason("unseen", "another watch took over for a while, and has what happened then")
 
 
-def parse_options(**given: Any) -> WatchOptions:
-    for name in sorted(given.keys() - set(OPTIONS)):
-        if name in ("isolate", "timeout") and not given[name]:
-            continue
+def parse_options(given: dict[str, Any]) -> Options:
+    given = {k: v for k, v in given.items() if v or k not in ("isolate", "timeout")}
+    for name in sorted(given.keys() - set(OF_THE_JUDGE)):
         if name in ("isolate", "timeout"):
             raise WorkbenchError(
                 f"a `with` block cannot move to a child process, so it takes no `{name}`",
@@ -43,35 +39,33 @@ def parse_options(**given: Any) -> WatchOptions:
         if name in inspect.signature(debug).parameters:
             raise WorkbenchError(
                 f"`{name}` is the business of the code inside the block",
-                f"leave it out; `watch` takes {', '.join(OPTIONS)}",
+                f"leave it out; `watch` takes {', '.join(OF_THE_JUDGE)}",
             )
-        raise unknown_name("option", name, OPTIONS, "help(workbench.watch)")
-    if given.get("device") is not None:
-        resolve_device(given["device"], torch.device("cpu"))
-    return WatchOptions(
-        Tolerance.parse(given.get("tolerance")),
-        given.get("device"),
-        parse_request(given.get("probe")),
-        bool(given.get("gradients")),
-        parse_budget(given.get("memory_budget")),
-        given.get("reuse", True),
-        given.get("progress"),
-    )
+    require_known(given, OF_THE_JUDGE, "watch")
+    return Options.parse(given)
 
 
 class Watch:
     """The hooks on every compiler, and what they have recorded."""
 
-    def __init__(self, options: WatchOptions, is_private: bool = False) -> None:
+    def __init__(self, options: Options, is_private: bool = False) -> None:
         """`is_private` is for a compile of our own, whose results nobody reads."""
         self._options, self._is_private, self._copies = options, is_private, Copies()
         self.compiles: CompileWatcher | None = None
+        self.gaps: dict[Reason, None] = {}
+        self._process, self._forked_work = os.getpid(), mmap.mmap(-1, 1)  # Forks share this byte.
         self.exports = ExportWatcher(self._copies, self._is_idle)
 
     def _is_on(self) -> bool:
         """A `debug` inside the block does its own tracing, and calls its own passes."""
-        is_innermost = bool(_WATCHES) and _WATCHES[-1] is self
-        return is_innermost and (self._is_private or not is_working())
+        if self not in _WATCHES or (is_working() and not self._is_private):
+            return False
+        if os.getpid() != self._process:
+            self._forked_work[0] = True
+            return False
+        if _WATCHES[-1] is not self and not _WATCHES[-1]._is_private:
+            self.gaps[_IN_ANOTHER] = None
+        return _WATCHES[-1] is self
 
     def _is_idle(self) -> bool:
         """Whether no torch.compile is at work, whose helpers export graphs too."""
@@ -110,17 +104,21 @@ class Watch:
             found = [
                 *results.lowerings(self.compiles, self._options),
                 *self.exports.lowerings(self._options),
+                *self.gaps,
+                *[_IN_A_FORK] * self._forked_work[0],
             ]
+        functions = self.compiles.calls.functions
         unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
         return Recording(
             (each for each in found if type(each) is tuple and isinstance(each[1], Lowering)),
             (each for each in unique if isinstance(each, str)),
             (each for each in unique if isinstance(each, Reason)),
+            (sum(each.checked for each in functions), sum(each.calls for each in functions)),
         )
 
 
 @contextlib.contextmanager
-def _watching(options: WatchOptions) -> Iterator[Recording]:
+def _watching(options: Options) -> Iterator[Recording]:
     watch = Watch(options)
     recording = Recording(unchecked=[Reason("interrupted", "the block has not ended yet")])
 
@@ -136,6 +134,8 @@ def _watching(options: WatchOptions) -> Iterator[Recording]:
         recording.unchecked = (Reason("interrupted", "the block was interrupted"),)
         raise
     except BaseException as error:  # Also `SystemExit`, and the outcomes of pytest.
+        if not (isinstance(error, SystemExit) and not error.code):
+            watch.gaps[Reason("raised", f"the block raised {summarize(error)}")] = None
         if watch.compiles is not None:
             judge()
         if recording.verdict:
@@ -154,4 +154,4 @@ def watch(**options: Any) -> contextlib.AbstractContextManager[Recording]:
         **options: `tolerance`, `device`, `probe`, `gradients`, `memory_budget`, `reuse` and
             `progress`, as in `debug`. A backward pass that runs in the block is always checked.
     """
-    return _watching(parse_options(**options))
+    return _watching(parse_options(options))

@@ -172,7 +172,7 @@ class Cost:
 
     def __init__(self, stage: JudgedStage, runner: Runner, counter: FlopCounter) -> None:
         self._program, self._runner, self._counter = stage.program, runner, counter
-        self._run = None if stage.step.compiler else stage.run
+        self._run = None if stage.is_compiled else stage.run
 
     @property
     def figures(self) -> CostFigures:

@@ -3,44 +3,44 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from workbench.engine.merge import grouped
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.engine.stage import JudgedStage
+from workbench.engine.whole_call import with_whole_call
 from workbench.errors import WorkbenchError
 from workbench.execution.ranks.peers import has_fake_group
 from workbench.graph.collectives import communicates
-from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.probes.probe_run import ProbeRun
 from workbench.investigate.probes.probe_set import ProbeSet
 from workbench.investigate.sequences.call_run import CallRun
-from workbench.investigate.sequences.call_sequence import CallSequence, first_seen
+from workbench.investigate.sequences.call_sequence import CallSequence
 from workbench.recording.decompose import Decomposition
 from workbench.recording.step import Step
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason
-from workbench.results.stage import verdict_of
+from workbench.results.record import was_compared
+from workbench.results.stage import StageResult, verdict_of
 
 _WAITING = Reason("interrupted", "some checks were cut short; lowering.resume() goes on")
-_COMPILED = Reason(
-    "opaque", "probes and gradients stop at the last graph, and do not run compiled code"
-)
-_NO_PROBE = Reason("probes", "no other input could be tried")
 
 
 @dataclass(frozen=True, eq=False)
 class CheckedPipeline:
-    """A pipeline with its probes, gradients and sequence of calls.
+    """A pipeline with its probes and sequence of calls.
 
     What these say of a stage depends on the stages before it alone, so it outlasts an `undo`.
     """
 
     pipeline: Pipeline
     probes: ProbeSet | None = None
-    gradients: GradientChecks | None = None
     _covered: tuple[Step, ...] = ()  # The steps that they have been through.
     calls: CallSequence | None = None
     others: tuple["CheckedPipeline", ...] = ()  # The graphs of the calls that this one cannot take.
+    whole_call: StageResult | None = None  # That of a compiled function which ran this graph.
+    unreached: tuple[Reason, ...] = ()  # Why a watched compiler's work was not all checked.
 
     def at(self, pipeline: Pipeline) -> "CheckedPipeline":
         """For another pipeline of this trace. New stages are unchecked until `completed`."""
@@ -48,21 +48,18 @@ class CheckedPipeline:
 
     def completed(self, begin: Callable[[str], None] = lambda _: None) -> "CheckedPipeline":
         """With every check brought up to date. Of several graphs, it shows the verdict's."""
-        graphs = self.pipeline.graphs
-        done = CheckedPipeline(
-            self.pipeline,
-            self.probes and self.probes.following(graphs, begin),
-            self.gradients and self.gradients.following(graphs, begin),
-            tuple(self.pipeline.steps),
-        )
+        probes = self.probes and self.probes.following(self.pipeline.graphs, begin)
+        steps = tuple(self.pipeline.steps)
+        done = replace(self, probes=probes, _covered=steps, calls=None, others=())
         if self.calls is None:
             return done
         others = (o.at(_with_passes_of(self.pipeline, o.pipeline, begin)) for o in self.others)
         every = {each._trace: each for each in (done, *(o.completed(begin) for o in others))}
         calls = self.calls.following({trace: c.pipeline for trace, c in every.items()}, begin)
-        seen = first_seen(calls.witnesses({t: c.stages[-1].result for t, c in every.items()}))
-        verdict = verdict_of([fault for fault, _ in seen])
-        shown = every.pop(next((by.trace for f, by in seen if f.finding is verdict), done._trace))
+        groups = grouped(calls.seen({t: c.stages[-1].result for t, c in every.items()}))
+        verdict = verdict_of([group[0].fault for group in groups])
+        graph_of: dict[int, Any] = {id(g[0].fault.finding): g[0].seen.graph for g in groups}
+        shown = every.pop(graph_of.get(id(verdict), done._trace))
         return replace(shown, calls=calls, others=tuple(every.values()))
 
     @property
@@ -75,7 +72,7 @@ class CheckedPipeline:
 
     @cached_property
     def stages(self) -> tuple[JudgedStage, ...]:
-        """The pipeline's, with what probes, gradients and calls have to add."""
+        """The pipeline's, with what probes and calls have to add."""
         if self.calls is None:
             return self._own_stages
         found = []
@@ -85,51 +82,34 @@ class CheckedPipeline:
                 result = self.calls.merged({self._trace: stage.result} | examples, self._trace)
                 found.append(replace(stage, result=result))
             else:
-                found.append(stage.doubted(_WAITING))
+                found.append(stage.with_gaps(_WAITING))
         return tuple(found)
 
     @property
     def _own_stages(self) -> tuple[JudgedStage, ...]:
-        if not (self.probes or self.gradients):
-            return self.pipeline.stages
-        found: list[JudgedStage] = []
-        for stage in self.pipeline.stages:
-            if self._covered[stage.index : stage.index + 1] != (stage.step,):
-                found.append(stage.doubted(_WAITING))
-            elif stage.step.compiler:
-                hidden = (fault for fault in found[-1].faults if fault.finding.is_hidden)
-                stage = stage.but(
-                    faults=(*stage.faults, *hidden), coverage=found[-1].result.coverage
-                )
-                found.append(stage.doubted(_COMPILED))
-            else:
-                found.append(self._extended(stage))
-        return tuple(found)
+        stages = self.pipeline.stages
+        if self.whole_call and self.whole_call.index < len(stages):
+            stages = with_whole_call(stages, self.whole_call)
+        stages = (*stages[:-1], stages[-1].with_gaps(*self.unreached)) if self.unreached else stages
+        return tuple(map(self._extended, stages))
 
     def _extended(self, stage: JudgedStage) -> JudgedStage:
-        index, probes, gradients = stage.index, self.probes, self.gradients
-        faults, unchecked, coverage = list(stage.faults), list(stage.result.unchecked), []
-        of_gradients = gradients.results[index].faults if gradients else ()
-        if probes:
-            hidden = probes.faults(index, faults)
-            known = {fault.finding.stage_index for fault in of_gradients}
-            faults += [
-                f
-                for f in hidden
-                if f.finding.kind != "gradient" or f.finding.stage_index not in known
-            ]
-            coverage.append(probes.account(index))
-            unchecked += probes.gaps(index) if probes.ran(index) else [_NO_PROBE]
-            idle = [reason for reason in unchecked if reason.kind == "branch_not_taken"]
-            if idle and probes.entered(self.pipeline, index):
-                unchecked.remove(idle[0])
-        if gradients:
-            faults += of_gradients
-            unchecked += gradients.results[index].unchecked
-            coverage.append(gradients.account(index, on_probes=probes is not None))
-        return stage.but(faults=tuple(faults), coverage=tuple(coverage), unchecked=()).doubted(
-            *unchecked
+        if self.pipeline.scenario.gradients:
+            stage = stage.but(coverage=(self._account_of_gradients(stage.index),))
+        if self.probes is None:
+            return stage
+        if self._covered[stage.index : stage.index + 1] != (stage.step,):
+            return stage.with_gaps(_WAITING)
+        return replace(stage, result=self.probes.merged(stage.result, stage.is_compiled))
+
+    def _account_of_gradients(self, index: int) -> str:
+        stages = self.pipeline.stages[1 : index + 1]
+        done = sum(was_compared(stage.result.compared, "gradients") for stage in stages)
+        others = [word for word, given in (("probes", self.probes), ("calls", self.calls)) if given]
+        where = (
+            f"on the example and the {' and '.join(others)}" if others else "on the example only"
         )
+        return f"gradients were compared for {done} of {index} pass{'es' * (index != 1)}, {where}"
 
     @property
     def findings(self) -> list[Finding]:
@@ -152,9 +132,9 @@ class CheckedPipeline:
                 "debug the part of the model between two collectives by itself",
             )
         call = self.calls.run_of(finding.probe) if self.calls and finding.probe else None
-        if call and call.call.trace is not self._trace:
+        if call and call.trace is not self._trace:
             raise WorkbenchError(
-                f"that finding lies in the graph of {call.call.probe.description}",
+                f"that finding lies in the graph of {call.probe.description}",
                 "ask lowering.on(finding.probe), which has that graph",
             )
         return self.findings[self.findings.index(finding)]
@@ -163,10 +143,8 @@ class CheckedPipeline:
         """Whether a finding's pass fails on its probe. One probe is quicker than all."""
         if finding.probe is None or finding.probe.family == "call" or self.probes is None:
             return False
-        run = self.probes.run_of(finding.probe).following(
-            self.pipeline.graphs, self.probes.trusts_table
-        )
-        found = (fault.finding for fault in run.faults(-1))
+        last = self.probes.run_of(finding.probe).following(self.pipeline.graphs).followed[-1]
+        found = (fault.finding for fault in last.result.faults if not last.refusal)
         return any(
             (f.stage, f.kind, f.severity) == (finding.stage, finding.kind, "error") for f in found
         )
@@ -176,18 +154,15 @@ class CheckedPipeline:
         pipeline = self.pipeline.up_to(finding.stage_index)
         if finding.probe is not None:
             pipeline = self._run_of(finding.probe).whole(pipeline)
-        if finding.kind == "gradient" and self.gradients and self.gradients.shows_at_home(finding):
-            return pipeline.at_home()
         return pipeline.where_it_shows(finding)
 
     def on(self, probe: Probe) -> "CheckedPipeline":
         """The stages as they run on a probe, or on one call of the sequence."""
         run, every = self._run_of(probe), (self, *self.others)
         if isinstance(run, CallRun):
-            graph = next(each for each in every if each._trace is run.call.trace)
-            return CheckedPipeline(run.whole(graph.pipeline.graphs))
-        gradients = run.gradients and GradientChecks()
-        return CheckedPipeline(run.whole(self.pipeline.graphs), gradients=gradients).completed()
+            graph = next(each for each in every if each._trace is run.trace)
+            return CheckedPipeline(run.whole(graph.pipeline))
+        return CheckedPipeline(run.whole(self.pipeline.graphs)).completed()
 
     def _run_of(self, probe: Probe) -> ProbeRun | CallRun:
         if getattr(probe, "family", None) != "call":

@@ -1,7 +1,7 @@
 """The item that stands for a backend in a list of passes."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch.fx import GraphModule
 from workbench.errors import WorkbenchError
 from workbench.graph.lineage import lineage_between
 from workbench.graph.program import Program
-from workbench.recording.step import CompiledCall, Compiler, Step, StepSource
+from workbench.recording.step import CompiledStep, Compiler, Policy, Step, StepSource
+from workbench.results.record import Aspect
 
 CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+_WAIVABLE = ("strides", "aliasing", "zero_signs", "writes", "gradients")
 _SHAPE = "a backend is a function (graph_module, example_inputs) that returns a callable"
 
 
@@ -21,27 +23,34 @@ _SHAPE = "a backend is a function (graph_module, example_inputs) that returns a 
 class Backend(StepSource):
     """A compiler at the end of a pipeline."""
 
-    # What came of graphs that were compiled and called before this stage is judged.
-    seen: Mapping[Program, CompiledCall] = field(default_factory=dict, compare=False, repr=False)
-    # An earlier graph to hold it against, where it cannot take the last one or its subgraphs.
-    given: Program | None = field(default=None, compare=False, repr=False)
+    # What its real compile and call gave, and the graph to hold that against. That is an earlier
+    # one than the last where it cannot take the last one or its subgraphs.
+    watched: tuple[Program, Compiler] | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def seen(cls, name: str, program: Program, compiler: Compiler, policy: Policy) -> "Backend":
+        return cls(name, compiler.function, (program, compiler), policy=policy)
 
     def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
-        programs = [step.program for step in earlier]
-        last = len(earlier) - 1
-        index = programs.index(self.given) if self.given in programs else last
-        compiler = Compiler(self.function, self.seen.get(programs[index]))
+        programs, last = [step.program for step in earlier], len(earlier) - 1
+        index, compiler = last, Compiler(self.function)
+        if self.watched and self.watched[0] in programs:
+            given, compiler = self.watched
+            index = last if given is programs[last] else programs.index(given)
         lineage = lineage_between(earlier, last, index)
-        return Step(name, programs[index], lineage, self.policy, compiler=compiler)
+        return CompiledStep(name, programs[index], lineage, self.policy, compiler=compiler)
 
 
-def backend(compile_function: CompileFunction, name: str | None = None) -> Backend:
+def backend(
+    compile_function: CompileFunction, name: str | None = None, *, waive: Collection[Aspect] = ()
+) -> Backend:
     """Make a compiler the last stage of a pipeline.
 
     Args:
         compile_function: Takes a GraphModule and a list of example inputs, and returns a callable,
             like a backend of `torch.compile`. To locate a fault, it is also given subgraphs.
         name: The stage's name. By default the function's.
+        waive: Aspects that its code does not promise to keep, such as "strides" and "aliasing".
     """
     if not callable(compile_function) or isinstance(compile_function, nn.Module):
         raise WorkbenchError(f"a {type(compile_function).__name__} is not a backend", _SHAPE)
@@ -56,4 +65,7 @@ def backend(compile_function: CompileFunction, name: str | None = None) -> Backe
         raise WorkbenchError(cause, _SHAPE) from None
     except ValueError:  # A built-in, which has no signature.
         pass
-    return Backend(name, compile_function)
+    waived = frozenset([waive] if isinstance(waive, str) else waive)
+    for unknown in sorted(waived - set(_WAIVABLE), key=str):
+        raise WorkbenchError(f"{unknown!r:.60} cannot be waived", f"name some of {_WAIVABLE}")
+    return Backend(name, compile_function, policy=Policy(waived=waived))  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ from workbench.recording.capture.export import export, quiet
 from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import to_exported
-from workbench.recording.step import Policy, Step
+from workbench.recording.step import PassStep, Policy, Step
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_storage, map_tensors, storage_id
@@ -68,7 +68,7 @@ class Decomposition(Pass):
         if other := self.of_other_graphs.get(earlier[0]):
             return other.record(name, earlier, call)
         step = call(self)
-        if self.fault is None or not step.gave_graph:
+        if self.fault is None or not isinstance(step, PassStep):
             return step
         node = next((n for n in step.program.nodes.values() if n.target in self.kept), None)
         kept = ", ".join(map(str, self.kept))

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.graph.program import Program
-from workbench.recording.step import Step, StepSource
+from workbench.recording.step import CompiledStep, Step, StepSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Finished(StepSource):
 
     def record(self, name: str, earlier: Sequence[Step], call: Callable[[Any], Step]) -> Step:
         step = self.steps.get(earlier[-1].program)
-        if step is None or step.compiler:
+        if step is None or isinstance(step, CompiledStep):
             raise WorkbenchError(
                 f"`{self.name}` cannot be run: this lowering does not have its code",
                 "undo back to the stage before it, and apply the pass itself",

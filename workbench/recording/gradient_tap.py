@@ -1,7 +1,8 @@
-"""Overhearing the part of someone else's backward pass that belongs to one call."""
+"""Listening to the part of someone else's backward pass that belongs to one call."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from workbench import _torch
+from workbench.graph.run import Run, Slot
 
 Edge = tuple[Any, int]  # An autograd node, and which of its results.
 
@@ -26,27 +28,30 @@ class GradientTap:
     weights, is not counted. Only the first backward pass is heard, and none is changed.
     """
 
-    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        self.entering: dict[str, Tensor] = {}
-        self.leaving: dict[str, Tensor] = {}
+    def __init__(self, inputs: Mapping[Slot, Tensor]) -> None:
+        self.entering: dict[Slot, Tensor] = {}
+        self.leaving: dict[Slot, Tensor] = {}
         self.is_whole = True  # False if gradients also enter at a tensor that is not known.
         self.has_all = True  # False if the backward pass was asked for some inputs only.
-        self._inputs: dict[Edge, str] = {}
-        for path, tensor in inputs.items():
+        self._inputs: dict[Edge, Slot] = {}
+        for slot, tensor in inputs.items():
             if tensor.requires_grad:
-                self._inputs.setdefault(_edge(tensor), path)
+                self._inputs.setdefault(_edge(tensor), slot)
+        self._sources = list(self._inputs.values())
         self._first, self._has_begun = _torch.next_node_number(), False
-        self._results: dict[Edge, str] = {}
+        self._results: dict[Edge, Slot] = {}
         self._inner: dict[Edge, Tensor] = {}
         self._handles: list[Any] = []
         self._done: Callable[[], None] | None = None
 
-    def listen(self, results: Mapping[str, Tensor], done: Callable[[], None] | None = None) -> None:
+    def listen(
+        self, results: Mapping[Slot, Tensor], done: Callable[[], None] | None = None
+    ) -> None:
         """After the call. `done` is called when the backward pass has ended."""
         self._done, own = done, range(self._first, _torch.next_node_number())
-        for path, tensor in results.items():
+        for slot, tensor in results.items():
             if tensor.grad_fn is not None and (edge := _edge(tensor)) not in self._inputs:
-                self._results.setdefault(edge, path)
+                self._results.setdefault(edge, slot)
         nodes, waiting = set(), [node for node, _ in self._results]
         while waiting:
             node = waiting.pop()
@@ -64,6 +69,18 @@ class GradientTap:
     def was_heard(self) -> bool:
         return self._has_begun
 
+    def with_gradients(self, run: Run, has_all: bool = False) -> Run:
+        """The call's record with its backward pass. A gradient that never came is zero."""
+        absent = self._sources if has_all or self.has_all else []
+        values = {slot: run.results[slot].value for slot in absent if slot in run.results}
+        zeros = {
+            s: torch.zeros_like(v)
+            for s, v in values.items()
+            if s not in self.leaving and isinstance(v, Tensor)
+        }
+        gradients = {slot: each for slot, each in self.leaving.items() if slot in run.results}
+        return replace(run, cotangents=dict(self.entering), gradients=gradients | zeros)
+
     def _before(self, node: Any, gradients: Sequence[Tensor | None]) -> None:
         if not self._has_begun:
             self._has_begun, self.has_all = True, _torch.computes_all_gradients()
@@ -72,9 +89,9 @@ class GradientTap:
             inner = self._inner.pop((node, index), None)
             if gradient is None:
                 continue
-            if path := self._results.get((node, index)):
+            if slot := self._results.get((node, index)):
                 outer = gradient.detach() if inner is None else gradient.detach() - inner
-                self.entering[path] = outer.clone()
+                self.entering[slot] = outer.clone()
             elif inner is None:
                 self.is_whole = False
 

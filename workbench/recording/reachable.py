@@ -3,8 +3,8 @@
 import argparse
 import functools
 import inspect
+import os
 import sys
-import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from types import CellType, CodeType, ModuleType, SimpleNamespace
@@ -26,7 +26,6 @@ _OPEN_CLASSES = (
     argparse.Namespace,
 )
 _CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "workbench", "_pytest", "IPython", "tqdm"}
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _MOST_OBJECTS = 300_000
 _ABSENT = object()
 
@@ -95,15 +94,15 @@ def _assign(target: Any, name: str, value: Any) -> None:
         delattr(target, name) if value is _ABSENT else setattr(target, name, value)
 
 
-def _is_own_file(path: str | None) -> bool:
+def is_own_file(path: str | None) -> bool:
     """Whether a file is the user's own. The globals of installed libraries are not followed."""
-    return path is not None and is_user_file(path) and not path.startswith(_INSTALLED)
+    return path is not None and is_user_file(path) and f"-packages{os.sep}" not in path
 
 
 def _is_own_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     is_closed = kind.__module__.partition(".")[0] in _CLOSED_PACKAGES
-    return not is_closed and _is_own_file(getattr(module, "__file__", "<interactive>"))
+    return not is_closed and is_own_file(getattr(module, "__file__", "<interactive>"))
 
 
 def _names_in(code: CodeType) -> list[str]:
@@ -194,11 +193,11 @@ class Reach:
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._hold(cell, lambda _, name=name: name)  # type: ignore[misc]
-        if _is_own_file(code.co_filename):
+        if is_own_file(code.co_filename):
             names = [name for name in _names_in(code) if not name.startswith("__")]
             self._hold(function.__globals__, str, names)
             self._hold(vars(function), lambda name: f"{function.__name__}.{name}")
             self._queue.append((f"{function.__name__}.__defaults__", function.__defaults__))
             for module in map(function.__globals__.get, names):
-                if isinstance(module, ModuleType) and _is_own_file(vars(module).get("__file__")):
+                if isinstance(module, ModuleType) and is_own_file(vars(module).get("__file__")):
                     self._hold(module, lambda name, m=module: f"{m.__name__}.{name}", names)  # type: ignore[misc]

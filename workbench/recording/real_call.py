@@ -4,7 +4,6 @@ import contextlib
 import io
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,42 +15,50 @@ from workbench.errors import Raised
 from workbench.execution.hazards import OutOfMemory, Site, guarded, is_out_of_memory
 from workbench.execution.randomness import RandomState, generators, seeded, state_of
 from workbench.execution.scenario import current_autocast
+from workbench.graph.run import Result, Run, Slot
 from workbench.recording.capture.export import quiet
 from workbench.recording.gradient_tap import GradientTap
 from workbench.recording.reachable import NotRepeatable, Reach
 from workbench.recording.saved_call import Copies, SavedCall
+from workbench.tensors.values import has_grad_fn
 
 OUTPUT = "output"
 
 
-@dataclass
-class CallResult:
-    """All that the caller of a function sees afterwards, each under its path."""
+def _label(path: str) -> str:
+    return "the output" if path == OUTPUT else path
 
-    outputs: dict[str, Any] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)  # Arguments, attributes and globals.
-    forms: dict[str, str] = field(default_factory=dict)  # Of the containers in either.
-    differentiable: frozenset[str] = frozenset()  # Outputs that require a gradient.
-    gradients: dict[str, Tensor] | None = None  # None unless a backward pass ran to its end.
-    error: Raised | None = None
-    backward_error: Raised | None = None
-    drew: bool = False  # Whether it drew from torch's generators.
 
-    @classmethod
-    def of(
-        cls, returned: Any, state: Reach, copy: Callable[[Tensor], Tensor]
-    ) -> tuple["CallResult", dict[str, Tensor]]:
-        """With the live tensors at which a gradient may enter."""
-        outputs = Reach({OUTPUT: returned}, follows_code=False)
+def _state_slot(saved: SavedCall, path: str) -> Slot:
+    return Slot("input" if saved.is_argument(path) else "attribute", path)
 
-        def kept(leaves: dict[str, Any]) -> dict[str, Any]:
-            return {path: _kept(leaf, copy) for path, leaf in leaves.items()}
 
-        live = outputs.tensors
-        differentiable = frozenset(path for path, tensor in live.items() if tensor.requires_grad)
-        forms = state.forms | outputs.forms
-        result = cls(kept(outputs.leaves), kept(state.leaves), forms, differentiable)
-        return result, live | {p: t for p, t in state.tensors.items() if p not in live}
+def _state_slots(saved: SavedCall, tensors: dict[str, Tensor]) -> dict[Slot, Tensor]:
+    return {_state_slot(saved, path): tensor for path, tensor in tensors.items()}
+
+
+def run_of(
+    returned: Any, saved: SavedCall, state: Reach, copy: Callable[[Tensor], Tensor]
+) -> tuple[Run, dict[Slot, Tensor]]:
+    """All that a caller sees afterwards, and the live tensors where gradients may enter."""
+    outputs, results = Reach({OUTPUT: returned}, follows_code=False), dict[Slot, Result]()
+    for path, leaf in outputs.leaves.items():
+        needs_grad = has_grad_fn(leaf) if isinstance(leaf, Tensor) else None
+        # An object's plain attributes come and go, so they do not count towards the structure.
+        kind: Any = "attribute" if needs_grad is None and "." in path else "output"
+        result = Result(
+            _label(path), _kept(leaf, copy), written=kind != "output", needs_grad=needs_grad
+        )
+        results[Slot(kind, path)] = result
+    for path, leaf in state.leaves.items():
+        slot = _state_slot(saved, path)
+        initial = saved.before.get(path) if slot.kind == "input" else None
+        results[slot] = Result(f"`{path}`", _kept(leaf, copy), None, initial, True)
+    for path, form in state.forms.items():
+        results[Slot("attribute", f"type({path})")] = Result(f"`{path}`", f"a {form}", written=True)
+    structure = ", ".join(f"a {form}" for form in outputs.forms.values()) or "_"
+    live = {Slot("output", path): tensor for path, tensor in outputs.tensors.items()}
+    return Run({}, results, structure=structure), live | _state_slots(saved, state.tensors)
 
 
 def _kept(leaf: Any, copy: Callable[[Tensor], Tensor]) -> Any:
@@ -71,15 +78,19 @@ class RealCall:
         self.random_state = RandomState.current(self.saved.devices)
         self.grad, self.autocast = torch.is_grad_enabled(), current_autocast()
         self._inference, self._dtype = torch.is_inference_mode_enabled(), torch.get_default_dtype()
-        self.tap = GradientTap(self.saved.reach.tensors)
-        self.result = CallResult()
+        self.tap = GradientTap(_state_slots(self.saved, self.saved.reach.tensors))
+        self.result = Run({}, {})
+
+    @property
+    def differentiable(self) -> list[Slot]:
+        return [slot for slot, result in self.result.outputs.items() if result.needs_grad]
 
     def returned(self, value: Any, after_backward: Callable[[], None] | None = None) -> None:
         state = self.saved.reach_from(self.saved.args, self.saved.kwargs)
-        self.result, live = CallResult.of(value, state, self._copies.copier())
+        self.result, live = run_of(value, self.saved, state, self._copies.copier())
 
         def done() -> None:
-            self.result.gradients = self.tap.leaving
+            self.result = self.tap.with_gradients(self.result)
             if after_backward:
                 after_backward()
 
@@ -106,24 +117,25 @@ class RepeatedCall:
         """`what` names the function, for the case that it kills its process."""
         self._call, self._site, self.loan = call, Site("whole", what), call.saved.loan()
         loan, sources = self.loan, generators(call.saved.devices)
-        self._tap, self._live = GradientTap(loan.tensors), dict[str, Tensor]()
+        self._tap = GradientTap(_state_slots(call.saved, loan.tensors))
+        self._live, self.drew = dict[Slot, Tensor](), False  # Whether it drew random numbers.
         with self._unheard(), call.modes():
             start = state_of(sources)
             try:
                 returned = guarded(self._site, (), lambda: function(*loan.args, **loan.kwargs))
             except Exception as error:
-                self.result = CallResult(error=Raised.of(innermost_error(error)))
+                self.result = Run({}, {}, error=Raised.of(innermost_error(error)))
                 return
             state = call.saved.reach_from(loan.args, loan.kwargs)
-            self.result, self._live = CallResult.of(returned, state, Tensor.detach)
-            self.result.drew = state_of(sources) != start
+            self.result, self._live = run_of(returned, call.saved, state, Tensor.detach)
+            self.drew = state_of(sources) != start
 
     @contextlib.contextmanager
     def _unheard(self) -> Iterator[None]:
         with self.loan.in_place(), quiet(), contextlib.redirect_stdout(io.StringIO()):
             yield
 
-    def backward(self, entering: dict[str, Tensor]) -> None:
+    def backward(self, entering: dict[Slot, Tensor]) -> None:
         """Send in the gradients that the real call's results got."""
         live, self._live = self._live, {}
         pairs = [
@@ -140,7 +152,7 @@ class RepeatedCall:
             try:
                 run = partial(torch.autograd.grad, outputs, leaves, gradients, allow_unused=True)
                 guarded(self._site, (), run)
-                self.result.gradients = self._tap.leaving
+                self.result = self._tap.with_gradients(self.result, has_all=True)
             except Exception as error:
                 self.result.backward_error = Raised.of(innermost_error(error))
             finally:

@@ -43,6 +43,7 @@ class Recorded(StepSource):
     given: Program = field(compare=False, repr=False)
     program: Program = field(compare=False, repr=False)
     unchecked: tuple[Reason, ...] = ()
+    patterns: tuple[tuple[str, frozenset[str]], ...] = ()
 
     @property
     def code(self) -> Any:
@@ -57,7 +58,9 @@ class Recorded(StepSource):
         fields = {"policy": self.policy, "unchecked": self.unchecked, "seconds": self.frame.seconds}
         if self.frame.error:
             return step_without_graph(earlier, name, error=self.frame.error, **fields)
-        return next_step(earlier, name, self.program, self.frame.evidence, **fields)
+        return next_step(
+            earlier, name, self.program, self.frame.evidence, patterns=self.patterns, **fields
+        )
 
 
 def version_of(tensor: Tensor) -> Hashable:

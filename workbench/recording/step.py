@@ -1,7 +1,7 @@
 """Steps: what calling a pass, watching a compiler or tracing a model leaves for the judge."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from workbench.errors import Raised
@@ -10,8 +10,11 @@ from workbench.graph.lineage import Evidence, Lineage, inherit_places, lineage_b
 from workbench.graph.matching import match
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot
-from workbench.results.finding import Finding, Kind
+from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
+from workbench.results.record import Aspect
+
+Waiver = Aspect | Literal["metadata", "missing_metadata"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Policy:
     is_builtin: bool = False  # Torch's own work, whose metadata later passes start from.
     is_repeatable: bool = True  # False for work that was watched inside a compiler.
     min_snr: float | None = None  # In decibels, for a step that is declared lossy.
-    excused: tuple[Kind, ...] = ()  # Differences that the compiler makes good outside the graph.
+    waived: frozenset[Waiver] = frozenset()  # What the compiler makes good outside the graph.
+    derives_gradients: bool = False  # The step is autograd's, so wrong numbers are wrong gradients.
 
 
 @dataclass(frozen=True)
@@ -32,37 +36,14 @@ class PassError:
     node: str | None = None
     is_own: bool = False  # It also raises on the last graph that was sound.
     hint: str = ""
-
-
-@dataclass(frozen=True)
-class CompiledCall:
-    """The result of compiling a graph and calling it once."""
-
-    outputs: tuple[Any, ...] = ()
-    state: Mapping[Slot, Any] = field(default_factory=dict)  # Inputs and attributes afterwards.
-    error: Raised | None = None
-    compiled: bool = True
-    kernels: tuple[tuple[str, str], ...] = ()  # The name and source of each that was generated.
-
-    @property
-    def failure(self) -> tuple[bool, str] | None:
-        """Equal for calls that raise in the same way, and None if nothing raised."""
-        return None if self.error is None else (self.compiled, self.error.type_name)
-
-
-@dataclass(frozen=True)
-class Compiler:
-    """A backend's function, and what the real compile of the whole graph gave, if it was seen."""
-
-    function: Callable[..., Any] | None  # None where subgraphs cannot be compiled alike.
-    seen: CompiledCall | None = None
+    help: str = ""
 
 
 @dataclass(frozen=True)
 class Invocation:
     """The user's call of the compiler that made some steps, for a repro to make it again."""
 
-    compiler: Literal["torch.export", "torch.compile", "executorch", "onnx"]
+    compiler: str
     options: Mapping[str, Any]  # Its keywords, as live objects.
     model: Any = None
     calls: tuple[tuple[tuple[Any, ...], dict[str, Any]], ...] = ()  # The model's args and kwargs.
@@ -71,32 +52,79 @@ class Invocation:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One graph of a sequence, with the evidence that links it to the one before.
-
-    A step that gave no graph holds the graph before it, and the sequence goes on from that.
-    """
+    """One graph of a sequence, with the evidence that links it to the one before."""
 
     name: str
     program: Program
     lineage: Lineage = field(default_factory=Lineage)
     policy: Policy = Policy()
+    _: KW_ONLY
     changed: bool = True
-    reported_change: bool | None = None  # What the pass itself said.
-    gave_graph: bool = True
-    error: PassError | None = None
     signature_error: Raised | None = None  # Why its ExportedProgram has no module form.
-    compiler: Compiler | None = None  # For a backend, which gives code in place of a graph.
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
-    warnings: tuple[Finding, ...] = ()  # Found while the step was made.
     random_state: int | RandomState = SEED  # What the next pass draws from.
     seconds: float = 0.0
-    invocation: Invocation | None = None  # On the first step of what a compiler did.
 
     @property
     def modified(self) -> bool:
         """Whether a manager would go round again for this step."""
+        return self.changed
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TraceStep(Step):
+    """The first graph."""
+
+    invocation: Invocation | None = None  # Where a compiler was watched.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PassStep(Step):
+    """The graph that a pass gave."""
+
+    reported_change: bool | None = None  # What the pass itself said.
+    warnings: tuple[Finding, ...] = ()  # Found while the step was made.
+    patterns: tuple[tuple[str, frozenset[str]], ...] = ()  # Each that matched, with its nodes.
+
+    @property
+    def modified(self) -> bool:
         return self.changed if self.reported_change is None else self.reported_change
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FailedStep(Step):
+    """A pass that gave no graph. It holds the one before, and the sequence goes on from that."""
+
+    changed: bool = False
+    error: PassError | None = None  # None if the pass could not be called.
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """What is known of a compiler that ends a sequence."""
+
+    function: Callable[..., Any] | None  # None where subgraphs cannot be compiled alike.
+    seen: Run | None = None  # A real call of its code. Without one, the judge compiles and calls.
+    error: Raised | None = None  # What its real compile raised.
+    culprit: str = ""  # A line that says where a fault lies, if `function` cannot narrow it down.
+    culprit_stage: str = ""  # The earlier stage whose work that is, if it has one.
+    help: str = ""
+
+    @property
+    def was_watched(self) -> bool:
+        return bool(self.seen or self.error)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CompiledStep(Step):
+    """Code in place of a graph. It holds the graph that the code was made from."""
+
+    compiler: Compiler
+
+
+def invocation_of(steps: Sequence[Step]) -> Invocation | None:
+    return steps[0].invocation if isinstance(steps[0], TraceStep) else None
 
 
 def last_usable(steps: Sequence[Step]) -> int:
@@ -110,7 +138,7 @@ def next_step(
     program: Program,
     evidence: Mapping[str, Evidence],
     **fields: Any,
-) -> Step:
+) -> PassStep:
     """The step to a graph that was made from the last usable one."""
     start, last = last_usable(earlier), len(earlier) - 1
     given, previous = earlier[start].program, earlier[last].program
@@ -120,14 +148,14 @@ def next_step(
         lineage = lineage_between(earlier, last, start).then(lineage)
     if program is not given:
         inherit_places(program, previous, lineage)
-    return Step(name, program, lineage, changed=changed, **fields)
+    return PassStep(name, program, lineage, changed=changed, **fields)
 
 
-def step_without_graph(earlier: Sequence[Step], name: str, **fields: Any) -> Step:
+def step_without_graph(earlier: Sequence[Step], name: str, **fields: Any) -> FailedStep:
     last = earlier[-1]
     fields = {"signature_error": last.signature_error, "random_state": last.random_state} | fields
     lineage = Lineage.unchanged(last.program)
-    return Step(name, last.program, lineage, changed=False, gave_graph=False, **fields)
+    return FailedStep(name, last.program, lineage, **fields)
 
 
 @dataclass(frozen=True)
@@ -160,3 +188,22 @@ class Eager:
     run: Run | None = None
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
+    raises: bool = False  # The model raises on these inputs, and so must whatever is made of it.
+
+
+@dataclass(frozen=True)
+class WholeCall:
+    """A call of a compiled function beside the eager one, with all the Python around its graphs."""
+
+    eager: Run
+    run: Run
+    words: str  # Which call it is.
+    rounded: frozenset[Slot] = frozenset()  # Results that the graphs' own stages have judged.
+    is_explained: bool = False  # By an error in one of its graphs.
+    gap: Reason | None = None  # Why a difference would prove nothing.
+    # Where any other difference first shows. By default, in the last stage.
+    stage: str = ""
+    node: str | None = None
+    culprit: str = ""
+    help: str = ""
+    detail: str = ""

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 ReasonKind = Literal[
     "no_data",  # Tensors on the meta device.
+    "not_compared",  # A check gave no answer, so its stage has no proof.
     "no_result",  # The graph returns nothing and writes nothing.
     "not_runnable",  # The graph is malformed, or a node has no way to run.
     "not_convertible",  # The graph cannot be put in the form that a pass takes.
@@ -22,6 +23,11 @@ ReasonKind = Literal[
     "plain_run",  # A plain call does not repeat the checked run.
     "drift",  # The last stage is further from eager than rounding explains.
     "opaque",  # Compiled code, a delegate or a collective does work that was not run or seen.
+    "unfinished",  # No watched compiler took a graph to its end.
+    "unseen",  # A watch did not see some calls or edits.
+    "raised",  # The watched block ended with an exception.
+    "never_fired",  # The fuzzer found no graph that a pass changes.
+    "own_error",  # The workbench itself failed.
     "interrupted",
     "probes",
     "gradients",

@@ -1,18 +1,17 @@
-"""What the judge says of one stage."""
+"""What the judge says of one stage, and the outcome of many."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from workbench.results.finding import Finding
 from workbench.results.loss import Loss
 from workbench.results.reasons import Reason
+from workbench.results.record import Record, is_exact, was_compared
 
 Status = Literal[
     "failed", "repaired", "inherits", "not run", "unchecked", "unchanged", "exact", "close", "lossy"
 ]
-
-
 Outcome = Literal["ok", "incomplete", "error"]
 
 
@@ -41,18 +40,33 @@ class StageResult:
     index: int
     name: str
     faults: tuple[Fault, ...] = ()  # Of this stage and all before it.
+    compared: Record = ()
     stale: Mapping[str, str] = field(default_factory=dict)  # Node -> what its metadata gets wrong.
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
     coverage: tuple[str, ...] = ()  # How far probes and gradients went, up to this stage.
     ran: bool = False
+    runs_backward: bool = False  # So that a later stage's gradients can be held against its own.
     changed: bool = True
-    exact: bool = True  # Its results equal the previous stage's bit for bit.
     is_lossy: bool = False
     loss: Loss | None = None
     drift: float | None = None
     pass_seconds: float = 0.0
     check_seconds: float = 0.0
+
+    @property
+    def exact(self) -> bool:
+        """Whether its results were compared, and equal the reference's bit for bit."""
+        return is_exact(self.compared)
+
+    @property
+    def gaps(self) -> tuple[Reason, ...]:
+        """Why the stage cannot be green. One that has no record always has a gap."""
+        if self.unchecked or (self.ran and self.compared):
+            return self.unchecked
+        if self.ran:
+            return (Reason("not_compared", f"nothing of `{self.name}` was compared"),)
+        return (Reason("not_runnable", f"`{self.name}` did not run"),)
 
     @property
     def remarks(self) -> tuple[str, ...]:
@@ -71,19 +85,20 @@ class StageResult:
             return "not run"
         if any(finding.kind != "pass_raised" for finding in errors):
             return "inherits"
-        if self.unchecked:
+        if self.gaps:
             return "unchecked"
-        if not self.changed:
+        if not (self.changed and was_compared(self.compared)):
             return "unchanged"
         return "exact" if self.exact else "lossy" if self.is_lossy else "close"
 
 
-def outcome_of(results: Sequence[StageResult], has_pending: bool = False) -> Outcome:
-    faults = results[-1].faults
-    if verdict_of(faults):
-        return "error"
-    has_gaps = any(result.unchecked or not result.ran for result in results)
-    return "incomplete" if has_gaps or has_pending else "ok"
+def outcome_of(has_error: object, gaps: Iterable[Reason]) -> Outcome:
+    """The one rule, for a lowering, a recording and a run of the fuzzer."""
+    return "error" if has_error else "incomplete" if any(gaps) else "ok"
+
+
+def gaps_of(results: Iterable[StageResult]) -> list[Reason]:
+    return list(dict.fromkeys(gap for result in results for gap in result.gaps))
 
 
 def verdict_of(faults: Sequence[Fault]) -> Finding | None:

@@ -13,7 +13,7 @@ from workbench import _torch
 from workbench._torch.batching import whole_batch
 from workbench.errors import WorkbenchError
 from workbench.tensors.nested import components
-from workbench.tensors.values import aspect, identity, is_packed, is_plain, leaves
+from workbench.tensors.values import aspect, identity, is_inexact, is_packed, is_plain, leaves
 
 
 def numbers_of(value: Any) -> Tensor:
@@ -97,6 +97,27 @@ def nonfinite_mismatch(a: Any, b: Any) -> Tensor | None:
         return None
     mismatch = ~(x.isfinite() & y.isfinite()) & ~((x == y) | (x.isnan() & y.isnan()))
     return mismatch if mismatch.any() else None
+
+
+def zero_sign_mismatch(new: Any, old: Any) -> str:
+    """Words for where one value has 0.0 and the other -0.0. Empty if there is no such place."""
+    if identity(new) == identity(old) or not same_shape(new, old):
+        return ""
+    for a, b in zip(leaves(new), leaves(old), strict=True):
+        is_real = all(is_inexact(each) or isinstance(each, float) for each in (a, b))
+        if not (is_real and has_data([a, b])) or _are_twins(a, b):
+            continue
+        x, y = computable(numbers_of(a)), computable(numbers_of(b))
+        if x.shape != y.shape or x.count_nonzero() == x.numel():
+            continue
+        y = y.to(x.device)
+        if (flipped := (x == 0) & (y == 0) & (x.signbit() != y.signbit())).any():
+            place = tuple(flipped.nonzero()[0].tolist())
+            example = f"{y[place].item()} became {x[place].item()}" + f" at {[*place]}" * bool(
+                place
+            )
+            return f"in {int(flipped.sum())} of {x.numel()} elements: {example}"
+    return ""
 
 
 @dataclass(frozen=True)

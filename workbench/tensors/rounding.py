@@ -1,7 +1,7 @@
 """Telling rounding from wrong. docs/judging.md gives the reasons for these limits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from workbench.tensors.comparison import computable, nonfinite_mismatch, numbers_of
+from workbench.tensors.comparison import Tolerance, computable, nonfinite_mismatch, numbers_of
 from workbench.tensors.values import epsilon, is_inexact
 
 FLOAT32 = epsilon(torch.float32)
@@ -19,6 +19,7 @@ _FEW_ELEMENTS = 16  # Too few for a typical magnitude.
 _MANY_ELEMENTS = 256  # Enough for one shake to be a fair sample of the noise.
 _PEAK = 4  # How far the worst element may stand out from the limit on the root mean square.
 _FORMULA = 4  # Times the noise that rounded constants make.
+_GROSS = 0.01  # Of a gradient's size.
 _MOST_FROM_INPUTS = 0.05  # Of the tensor's magnitude: the most that ill conditioning excuses.
 
 # What a shake disturbs: constants that a pass may have rounded; every step; also the inputs.
@@ -136,6 +137,44 @@ def is_near(limit: Literal["plain", "loose"], new: Any, old: Any) -> bool:
 
 
 @dataclass(frozen=True)
+class GradientBound(Tolerance):
+    """How close two gradients must be for no float64 run to be needed."""
+
+    eps: float = FLOAT32  # That of the graph's coarsest step.
+    largest: float = 0.0  # The size of the largest gradient of the call.
+
+    @classmethod
+    def of(cls, gradients: Collection[Tensor], eps: float | None = None) -> "GradientBound":
+        sizes = (size_of(gradient.nan_to_num(0, 0, 0)) for gradient in gradients)
+        eps = eps or max(map(epsilon_of, gradients), default=FLOAT32)
+        return cls(0, 0, eps, max(sizes, default=0.0))
+
+    def accepts(self, new: Any, old: Any) -> bool:
+        """Where the old gradient is NaN or infinite, any new one is as good."""
+        x, y = computable(numbers_of(new)), computable(numbers_of(old))
+        if x.shape != y.shape:
+            return False
+        if not y.sum().isfinite():
+            x, y = x.where(y.isfinite(), 0), y.nan_to_num(0, 0, 0)
+        if nonfinite_mismatch(x, y) is not None:
+            return False
+        # A gradient that is zero on paper, as that of a bias ahead of softmax, is all rounding.
+        is_negligible = size_of(x - y) <= self.largest * FLOAT32
+        return is_negligible or is_within("gradient", distance(x, y), self.eps)
+
+    def is_gross(self, new: Tensor, old: Tensor) -> bool:
+        """Whether a gradient is not finite, or is off by more than float32 could make it."""
+        if new.shape != old.shape or not new.isfinite().all():
+            return True
+        limit = _GROSS * max(size_of(old), _GROSS * self.largest)
+        return not is_half_precision(self.eps) and size_of(new - old) > limit
+
+
+def size_of(tensor: Tensor) -> float:
+    return rms(computable(numbers_of(tensor)))
+
+
+@dataclass(frozen=True)
 class Reference:
     """What float64 says of one region."""
 
@@ -196,6 +235,16 @@ def judge(
     by_inputs = moved("inputs", of_old)
     benign = allowed.explains(errors, limit, lambda shake: torch.minimum(by_inputs(shake), most))
     return "rounding" if benign else "accuracy"
+
+
+def is_within_noise(new: Tensor, old: Tensor, reference: Reference, eps: float) -> bool:
+    """The test of accuracy with no allowance for an element's neighbours."""
+    ruler = Ruler(old)
+    noise = torch.maximum(ruler.between(old, reference.value), ruler.magnitude * (eps / 4))
+    for shake in range(1, 4):
+        moved = ruler.between(reference.shaken("inputs", shake), reference.value)
+        noise = torch.maximum(noise, moved)
+    return bool((ruler.between(new, old) <= noise * limits_for(eps).accuracy).all())
 
 
 class _Bound:

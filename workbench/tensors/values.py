@@ -40,6 +40,11 @@ def is_inexact(value: Any) -> bool:
     return value.is_floating_point() or value.is_complex()
 
 
+def has_grad_fn(value: Any) -> bool:
+    """Whether a gradient can flow back from a result. `requires_grad` may be set where none can."""
+    return isinstance(value, Tensor) and value.grad_fn is not None
+
+
 def epsilon(dtype: torch.dtype) -> float:
     """Nothing is more precise to hold float64 against, so it is given twelve bits of slack."""
     return max(torch.finfo(dtype).eps, 2.0**-40)

@@ -8,9 +8,10 @@ import pandas as pd
 import torch
 
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.probes.probe_set import ProbeRow
+from workbench.investigate.follower import ProbeRow
 from workbench.investigate.repro.report import versions
 from workbench.results.finding import Finding
+from workbench.results.record import was_compared
 from workbench.views import text
 from workbench.views.snapshot import LoweringSnapshot
 
@@ -28,7 +29,8 @@ def probe_table(rows: Sequence[ProbeRow]) -> pd.DataFrame:
 
 def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, Any]:
     stages, verdict = snapshot.stages, snapshot.verdict
-    probes, gradients = (checked.probes, checked.gradients) if checked.is_complete else (None, None)
+    probes = checked.probes if checked.is_complete else None
+    gradients = [s.name for s in stages[1:] if was_compared(s.result.compared, "gradients")]
     calls = checked.calls if checked.is_complete else None
     findings = sorted(snapshot.findings, key=lambda finding: finding.stage_index)
     return {
@@ -41,7 +43,7 @@ def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, A
         "disabled": snapshot.disabled,
         "probes": probes and [_probe(row) for row in probes.rows()],
         "calls": calls and [_probe(row) for row in calls.rows()],
-        "gradients": gradients and [r.step.name for r in gradients.results[1:] if r.compared],
+        "gradients": gradients if checked.pipeline.scenario.gradients else None,
         "report": text.report(snapshot),
         "environment": versions(torch.device(snapshot.device)),
     }

@@ -13,6 +13,7 @@ from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
 from workbench.views import html_file
+from workbench.views.text import idle_lines
 
 _MARKS = {"error": ("✗", "#e5484d"), "incomplete": ("?", "#c98a00"), "ok": ("✓", "#2da44e")}
 _CELL = "text-align:left;padding:2px 10px"
@@ -53,15 +54,13 @@ class LoweringRow:
     finding: Finding | None
     report: str
     has_verdict: bool  # That of the whole recording.
+    passes: Sequence[tuple[str, bool]]  # The user's own, each with whether it changed the graph.
 
     @classmethod
     def of(cls, title: str, lowering: Any, has_verdict: bool) -> "LoweringRow":
         finding = lowering.verdict or next(iter(lowering.findings), None)
-        is_whole = not lowering.pending and not any(
-            stage.status in ("unchecked", "not run") for stage in lowering
-        )
-        outcome: Outcome = "error" if lowering.verdict else "ok" if is_whole else "incomplete"
-        return cls(title, outcome, len(lowering), finding, repr(lowering), has_verdict)
+        facts = lowering.outcome, len(lowering), finding, repr(lowering), has_verdict
+        return cls(title, *facts, lowering._users_passes())
 
     @property
     def line(self) -> str:
@@ -75,13 +74,8 @@ class Overview:
     rows: Sequence[LoweringRow]
     notes: Sequence[str]
     unchecked: Sequence[Reason]
-
-    @property
-    def outcome(self) -> Outcome:
-        outcomes = {row.outcome for row in self.rows}
-        if "error" in outcomes:
-            return "error"
-        return "ok" if outcomes == {"ok"} and not self.unchecked else "incomplete"
+    outcome: Outcome
+    calls: tuple[int, int]  # Of compiled functions: those checked, and all.
 
     @property
     def opening(self) -> int:
@@ -91,18 +85,22 @@ class Overview:
 
     def closing(self) -> list[str]:
         lines = [f"note: {note}" for note in (*self.notes, *self.unchecked)]
+        passes = [each for row in self.rows for each in row.passes]
+        lines += idle_lines([name for name, _ in passes if (name, True) not in passes])
         count = f"{len(self.rows)} lowering{'s' * (len(self.rows) != 1)}"
+        checked, made = self.calls
+        calls = f", checking {checked} of {made} calls" * (made > 1)
         for index, row in enumerate(self.rows):
             if row.has_verdict and row.finding:
                 where = f"`{row.finding.stage}` ({row.finding.kind}) in [{index}] {row.title}"
-                return [*lines, f"verdict: {where}, of {count}"]
+                return [*lines, f"verdict: {where}, of {count}{calls}"]
         if self.outcome == "ok":
-            return [*lines, f"ok: no error in {count} on these inputs"]
+            return [*lines, f"ok: no error in {count} on these inputs{calls}"]
         if not self.rows:
             return [*lines, "incomplete: there is no lowering"]
         gaps = sum(row.outcome != "ok" for row in self.rows)
         left = f"{gaps} not fully checked" if gaps else "other work not checked"
-        return [*lines, f"incomplete: no error found in {count}, with {left}"]
+        return [*lines, f"incomplete: no error found in {count}, with {left}{calls}"]
 
     def text(self) -> str:
         """Every diagnostic. Where many lowerings are clean, they are only counted."""

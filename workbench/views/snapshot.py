@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from workbench.engine.stage import JudgedStage
 from workbench.investigate.cost import Cost
+from workbench.recording.step import PassStep
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.results.stage import Outcome, Status, outcome_of, verdict_of
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome, Status, gaps_of, outcome_of, verdict_of
 from workbench.views.diff import Diff
 
 
@@ -53,7 +55,21 @@ class LoweringSnapshot:
 
     @property
     def outcome(self) -> Outcome:
-        return outcome_of([stage.result for stage in self.stages], bool(self.pending))
+        return outcome_of(self.verdict, self.gaps)
+
+    @property
+    def gaps(self) -> list[Reason]:
+        waiting = [Reason("interrupted", f"`{name}` has not run") for name in self.pending[:1]]
+        return [*gaps_of(stage.result for stage in self.stages), *waiting]
+
+    @property
+    def users_passes(self) -> list[tuple[str, bool]]:
+        """Each that gave a graph, with whether any of its rounds changed that."""
+        own = (
+            s for s in self.stages if isinstance(s.step, PassStep) and not s.step.policy.is_builtin
+        )
+        rounds = [(stage.name.partition("#")[0], stage.result.changed) for stage in own]
+        return list({name: (name, True) in rounds for name, _ in rounds}.items())
 
     @property
     def pending(self) -> list[str]:

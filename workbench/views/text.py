@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from workbench.engine.stage import JudgedStage
+from workbench.results.record import EAGER, was_compared
 from workbench.views.diff import Diff
 from workbench.views.snapshot import LoweringSnapshot
 
@@ -32,19 +33,42 @@ def closing_lines(snapshot: LoweringSnapshot, with_patches: bool = True) -> list
         lines.append(f"note: {_stages(pending)} did not run; lowering.resume() goes on")
     if disabled:
         lines.append(f"note: switched off, and so not checked: {_stages(disabled)}")
+    lines += idle_lines([name for name, changed in snapshot.users_passes if not changed])
     count = f"{len(stages)} stage{'s' * (len(stages) > 1)}"
     patched = [s.name for s, row in zip(stages, snapshot.rows, strict=True) if row.patched]
     proviso = f", with {_stages(patched)} patched" if patched else ""
     if verdict := snapshot.verdict:
         return [*lines, f"verdict: `{verdict.stage}` ({verdict.kind}), of {count}"]
-    incomplete = sum(bool(r.result.unchecked) or not r.result.ran for r in stages)
+    incomplete = sum(bool(stage.result.gaps) for stage in stages)
     if snapshot.outcome == "incomplete":
         left = [f"{incomplete} not fully checked"] * bool(incomplete)
         left += [f"{len(pending)} more not run"] * bool(pending)
         return [*lines, f"incomplete: no error found in {count}, with {' and '.join(left)}"]
-    drift = "" if last.result.drift is None else f"; the last is {last.result.drift:.1e} from eager"
-    drift = "; the last equals eager" if last.result.drift == 0 else drift
-    return [*lines, f"ok: no error in {count} on these inputs{proviso}{drift}"]
+    return [*lines, f"ok: no error in {count} on these inputs{proviso}; {_held_against(stages)}"]
+
+
+def _held_against(stages: Sequence[JudgedStage]) -> str:
+    """Words for how far the last stage is from the reference, as the record has it."""
+    first, drift = stages[0], stages[-1].result.drift
+
+    def meets_eager(stage: JudgedStage) -> bool:
+        return was_compared(row for row in stage.result.compared if row.against == EAGER)
+
+    reference = EAGER if meets_eager(first) else f"the graph of `{first.name}`"
+    call = ", and the whole call agrees with eager" * (
+        reference != EAGER and any(map(meets_eager, stages))
+    )
+    if len(stages) == 1 and reference != EAGER:
+        return f"the graph runs{call or ', and there is nothing to hold it against'}"
+    if drift is None:
+        return f"each was held against the one before{call}"
+    return f"the last {'equals' if drift == 0 else f'is {drift:.1e} from'} {reference}{call}"
+
+
+def idle_lines(names: Sequence[str]) -> list[str]:
+    """A pass that never fired has been shown to be nothing but idle."""
+    quoted = [f"`{name}`" for name in dict.fromkeys(names)]
+    return [f"note: changed nothing, and so went untested: {', '.join(quoted)}"] * bool(quoted)
 
 
 def patch_note(description: str) -> str:

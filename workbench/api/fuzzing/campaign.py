@@ -128,7 +128,7 @@ class Campaign:
             model, args = seed if isinstance(seed, tuple) else (seed, None)
             stages = debug(model, args, device="cpu", progress=False)._history
         found = 0
-        for stage in (s for s in stages if not s.index or (s.changed and not s.step.compiler)):
+        for stage in (s for s in stages if not s.index or (s.changed and not s.is_compiled)):
             with working_conditions():
                 cases = list(cases_from(stage, clues.operators))
             found += len(cases)

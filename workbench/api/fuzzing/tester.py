@@ -37,7 +37,7 @@ from workbench.investigate.fuzzing.traits import Trait, without
 from workbench.recording.capture.export import quiet
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Item, Manager, Pass
-from workbench.recording.step import Step, StepSource
+from workbench.recording.step import CompiledStep, FailedStep, Step, StepSource, TraceStep
 from workbench.recording.unlift import unlifted
 
 _CPU = torch.device("cpu")
@@ -87,7 +87,9 @@ class PassTester:
             try:
                 steps, source, args = self._prepared(case)
                 trial = self._screened(steps, args)
-                if trial.has_fired or any(step.error or step.compiler for step in steps):
+                if trial.has_fired or any(
+                    isinstance(step, CompiledStep) or getattr(step, "error", None) for step in steps
+                ):
                     trial = self._judged(trial, self._lowering(source, args, False))
                     if probes and not trial.symptoms:
                         trial = self._judged(trial, self._lowering(source, args, True))
@@ -119,19 +121,25 @@ class PassTester:
             raise _Refused("the graph holds an infinity or NaN")
         source, args = made
         if isinstance(source, ExportedProgram):
-            steps = [Step("trace", snapshot(unlifted(source), lambda x: x, source))]
+            steps: list[Step] = [
+                TraceStep("trace", snapshot(unlifted(source), lambda x: x, source))
+            ]
         else:
-            steps = [Step("trace", Program(source))]
+            steps = [TraceStep("trace", Program(source))]
         caller = _caller(steps[0].program, args)
         for each in self.prepare:
             with _torch.operators_listed_once():
                 step = each.record(each.name, steps, partial(caller.call, each.name, steps))
-            if not step.gave_graph or step.signature_error:
-                why = step.error.raised.outcome if step.error else "gives no graph"
+            if isinstance(step, FailedStep) or step.signature_error:
+                why = (
+                    step.error.raised.outcome
+                    if isinstance(step, FailedStep) and step.error
+                    else "gives no graph"
+                )
                 raise _Refused(f"`{each.name}` {why}")
             steps.append(step)
             source = step.program.exported or step.program.module
-        return [Step("trace", steps[-1].program)], source, args
+        return [TraceStep("trace", steps[-1].program)], source, args
 
     def _screened(self, steps: list[Step], args: Any) -> Trial:
         """Call each pass once, and see what it reaches and edits. `steps` grows."""
@@ -198,8 +206,10 @@ def _case_of(step: Step, args: tuple[Any, ...]) -> Case:
 
 def _edits(before: Step, after: Step) -> tuple[str, ...]:
     """The kinds of change between two graphs."""
-    if after.compiler or not after.changed:
-        return ("compiled",) * bool(after.compiler)
+    if isinstance(after, CompiledStep):
+        return ("compiled",)
+    if not after.changed:
+        return ()
     found, live = set[str](), False
     waiting = [Changes(Side(before.program), Side(after.program), after.lineage)]
     while waiting:

@@ -37,7 +37,11 @@ def draws_another_way(pair: Pair, name: str) -> bool:
         for change in pair.changes.rewrite_of(name)
         if change.origin
     )
-    if not (drew and redrawn) or not olds or pair.differs(name, "shape", "dtype"):
+    # A draw that is still there has been repeated, as when backward draws a mask again.
+    own = [c.origin for c in rewrite if c.origin and pair.before_run.steps[c.origin].drew_from]
+    kept = (pair.lineage.survivors.get(old) for old in own)
+    is_repeated = any(each and not pair.changes.is_edited(each) for each in kept)
+    if is_repeated or not (drew and redrawn) or not olds or pair.differs(name, "shape", "dtype"):
         return False
     new, old = _moments(pair, pair.after, name), _moments(pair, pair.before, olds[0])
     return bool(new) and len(new) == len(old) and all(map(_same_mean, new, old))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from workbench.checks.locate.symptoms import Symptom
 from workbench.execution.calls import body_scenario
 from workbench.execution.runner import Runner
 from workbench.graph.changes import Changes, Side
@@ -14,6 +15,7 @@ from workbench.graph.run import Run
 from workbench.results.finding import Finding
 from workbench.results.loss import Loss
 from workbench.results.reasons import Reason
+from workbench.results.record import Agreement, Record
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import aspect, leaves
 
@@ -24,8 +26,9 @@ class Report:
 
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[Reason] = field(default_factory=list)
-    exact: bool = True
+    compared: Record = ()
     loss: Loss | None = None
+    settled: list[tuple[Symptom, Agreement]] = field(default_factory=list)  # Shown to be no fault.
     wrong_fakes: list[str] = field(default_factory=list)  # Nodes whose fake kernel is wrong.
 
 
@@ -41,6 +44,8 @@ class Pair:
     runner: Runner
     tolerance: Tolerance | None = None
     traced: Program | None = None  # The first stage, which has the state that callers know of.
+    against: str = ""  # The name of the earlier stage.
+    waived: frozenset[str] = frozenset()  # Aspects that are not compared.
 
     @cached_property
     def changes(self) -> Changes:

@@ -228,6 +228,10 @@ class Replay:
         del self.diverged[name]
         self._agree(name, old)
 
+    @property
+    def used_float64(self) -> bool:
+        return bool(self._judged)
+
     def still_shows(self, symptom: Symptom) -> bool:
         new, old = self._result(symptom), symptom.old
         difference = difference_between(new.value, old.value, has_formulas=True)

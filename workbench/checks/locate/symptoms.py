@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from workbench.graph.run import Result, Run, Slot
-from workbench.results.finding import Kind
+from workbench.results.finding import Finding, Kind
 from workbench.tensors import rounding
 from workbench.tensors.comparison import (
     Tolerance,
@@ -18,20 +20,50 @@ from workbench.tensors.comparison import (
 from workbench.tensors.values import aspect, leaves, show_aspect
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Symptom:
-    """A difference in shape, dtype or numbers. That in numbers may yet prove to be rounding."""
+    """One difference between two calls. That in numbers may yet prove to be rounding."""
 
     difference: Kind
     slot: Slot
     new: Result
     old: Result
+    line: str = ""  # Its description, unless it is one of shape, dtype or numbers.
+    is_harmless: bool = False  # No result depends on it, so it is a warning.
+    other: Slot | None = None  # What it has `gained` or lost as an alias.
+    gained: bool = False
 
     @property
     def kind(self) -> Kind:
-        return self.difference if self.slot.kind == "output" else "mutation"
+        is_write = self.slot.kind != "output" and self.difference != "gradient"
+        return "mutation" if is_write else self.difference
+
+    @property
+    def in_numbers(self) -> bool:
+        """Whether it lies in the numbers of a tensor or a float, where rounding could cause it."""
+        is_of_numbers = self.difference in ("values", "nonfinite") or (
+            self.difference == "gradient" and self.slot.kind != "output"
+        )
+        return is_of_numbers and isinstance(self.old.value, (Tensor, float))
+
+    @property
+    def is_slight(self) -> bool:
+        return self.in_numbers and rounding.is_near("loose", self.new.value, self.old.value)
+
+    @property
+    def slots(self) -> frozenset[Slot]:
+        """Those that a finding of it makes wrong."""
+        return frozenset([] if self.is_harmless else [self.slot])
+
+    def finding(self, located: Finding) -> Finding:
+        """A finding that says where and why, with this as its first line."""
+        cause = "\n".join(filter(None, [self.describe(), located.cause]))
+        found = replace(located, cause=cause, slots=self.slots)
+        return replace(found, severity="warning", detail="zero_sign") if self.is_harmless else found
 
     def describe(self) -> str:
+        if self.line:
+            return self.line
         label, new, old = self.new.label, self.new.value, self.old.value
         label = label if self.slot.kind == "output" else f"after the call, {label}"
         if self.difference in ("shape", "dtype"):
@@ -63,11 +95,11 @@ def describe_gap(new: Any, old: Any) -> str:
 
 
 def paired_results(
-    before: Run, after: Run, renamed: Mapping[str, str] | None = None
+    before: Run, after: Run, moved: Mapping[Slot, Slot | None] | None = None
 ) -> dict[Slot, tuple[Result, Result]]:
     """(new, old) for each output, and for each input and attribute that either run wrote to.
 
-    `renamed` gives the new path of an old attribute.
+    `moved` gives the new slot of an old one, or None for one to leave out.
     """
     pairs = {}
     by_label = {result.label: result for result in after.outputs.values()}
@@ -75,8 +107,9 @@ def paired_results(
         result.label for result in before.outputs.values()
     }
     for slot, old in before.results.items():
-        moved = Slot(slot.kind, (renamed or {}).get(str(slot.key), slot.key))
-        new = after.results.get(moved if slot.kind == "attribute" else slot)
+        if (place := moved.get(slot, slot) if moved else slot) is None:
+            continue
+        new = after.results.get(place)
         if slot.kind == "output":
             if new is not None:
                 pairs[slot] = by_label[old.label] if has_keys else new, old
@@ -109,15 +142,3 @@ def difference_between(
 
     accepts = tolerance.accepts if tolerance else is_plain
     return None if all(accepts(a, b) for a, b in differing) else "values"
-
-
-def symptoms_in(
-    pairs: Mapping[Slot, tuple[Result, Result]],
-    tolerance: Tolerance | None,
-    has_formulas: bool = False,
-) -> list[Symptom]:
-    found = []
-    for slot, (new, old) in pairs.items():
-        if difference := difference_between(new.value, old.value, tolerance, has_formulas):
-            found.append(Symptom(difference, slot, new, old))
-    return found

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from workbench.checks.comparison import compare
 from workbench.checks.explain.explanation import Explanation, finding_at, listed
 from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import Symptom
 from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
-from workbench.engine.backends.trial import differences
+from workbench.errors import Raised
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
 from workbench.graph.changes import show_call
 from workbench.graph.places import is_user_file
 from workbench.graph.subgraph import Cutter
-from workbench.recording.step import CompiledCall
 from workbench.results.finding import Finding, Kind
 from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import Tolerance
@@ -25,14 +25,14 @@ _FAILS_ALWAYS = f"{_NOT_LOCATED} the backend also fails on a graph of one `relu`
 _USE_THE_GRAPH = "check the function itself: it must compile whichever graph it is given"
 
 
-def raised(called: CompiledCall) -> Finding:
+def raised(error: Raised, has_compiled: bool) -> Finding:
     """A finding for the whole graph."""
-    assert called.error is not None
-    what = "the compiled graph" if called.compiled else "while compiling, the backend"
-    own = [frame for frame in called.error.frames if is_user_file(frame.path)]
-    cause = "\n".join([f"{what} raised {called.error}", *map(str, own[:1])])
-    kind: Kind = "crash" if called.compiled else "pass_raised"
-    return Finding(kind, cause, detail=called.error.type_name, raised=called.error)
+    what = "the compiled graph" if has_compiled else "while compiling, the backend"
+    own = [frame for frame in error.frames if is_user_file(frame.path)]
+    how = error.outcome if error.is_fatal else f"raised {error}"
+    cause = "\n".join([f"{what} {how}", *map(str, own[:1])])
+    kind: Kind = "crash" if has_compiled else "pass_raised"
+    return Finding(kind, cause, detail=error.type_name, raised=error)
 
 
 def differing(symptoms: Sequence[Symptom]) -> Finding:
@@ -57,8 +57,8 @@ class FaultSearch:
         self._narrower, self._cutter = narrower, cutter
         self._runner, self._tolerance = runner, tolerance
 
-    def where_it_raises(self, called: CompiledCall) -> Finding:
-        finding, units = raised(called), tuple(self._cutter.units)
+    def where_it_raises(self, finding: Finding) -> Finding:
+        units = tuple(self._cutter.units)
         if not self._narrower.handles_any_graph():
             return _with_line(finding, _FAILS_ALWAYS, _USE_THE_GRAPH)
         if not (units and self._narrower.fails(units)):
@@ -127,11 +127,10 @@ class FaultSearch:
             if name in wrong and execution.steps[name].has_value:
                 execution.overwrite(name, [(execution.steps[name].value, wrong[name])])
 
-        results = self._runner.run(program, run, hook=go_wrong).results
-        shown = {s.slot: results[s.slot] for s in symptoms if s.slot in results}
+        again = self._runner.run(program, run, hook=go_wrong)
         # One site of many may move the outputs by little, so any movement counts.
-        moved = {s.slot for s in differences(shown, program, run, self._runner, Tolerance(0, 0))[0]}
-        return [s for s in symptoms if s.slot in moved or s.slot not in results]
+        moved = {s.slot for s in compare(run, again, Tolerance(0, 0)).symptoms("values", "writes")}
+        return [s for s in symptoms if s.slot in moved or s.slot not in again.results]
 
     def _wrong_result(
         self, group: Group, sites: list[str], caused: list[Symptom], report: Report
@@ -143,7 +142,7 @@ class FaultSearch:
         finding = self._at(differing(caused), group, "still differs", sites)
         finding = _with_line(finding, f"there, {local.describe()}", finding.help)
         if not self._narrower.magnifies_rounding(group):
-            return _with_kernels(finding, trial.called.kernels)
+            return _with_kernels(finding, trial.code.kernels)
         report.unchecked.append(ROUNDING_FLIPS)
         line = f"the backend only rounds {listed(group[:-1])} differently; `{name}` magnifies that"
         remedy = f"keep the inputs of `{name}` away from its steps, or compute them more precisely"

@@ -8,14 +8,15 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from workbench.checks.locate.symptoms import Symptom, difference_between
-from workbench.engine.backends.trial import compile_and_call, differences, results_of
+from workbench.checks.rounding import is_rounding_in_every_element
+from workbench.engine.backends.trial import OF_STORAGE, CompiledCode, aligned, compare_with_graph
+from workbench.execution.region import Region
 from workbench.execution.runner import Runner
 from workbench.graph.collectives import communicates
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.graph.subgraph import Cutter, Subgraph, whole
-from workbench.recording.step import CompiledCall
 from workbench.tensors.comparison import Tolerance
 
 MOST_UNITS = 12  # A larger subgraph says too little to name a node for.
@@ -28,8 +29,14 @@ class CompiledSubgraph:
     """A subgraph that was compiled by itself, and how its results differ from eager ones."""
 
     subgraph: Subgraph
-    called: CompiledCall
+    code: CompiledCode
+    run: Run
     symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
+
+    @property
+    def failure(self) -> tuple[bool, str] | None:
+        """Whether it compiled, and the type of what it raised. None if nothing did."""
+        return (self.code.error is None, self.run.error.type_name) if self.run.error else None
 
     def node_of(self, symptom: Symptom) -> str | None:
         is_output = symptom.slot.kind == "output"
@@ -57,35 +64,34 @@ class Narrower:
         self._trials: dict[Group, CompiledSubgraph] = {}
 
     def _reference(self, subgraph: Subgraph) -> Run:
-        return self._runner.but(calls=(subgraph.inputs,), rehearses=True).run(
+        return self._runner.but(calls=(subgraph.inputs,), rehearses=True, gradients_of=()).run(
             subgraph.program, self._cutter.run
         )
 
     def _try(self, subgraph: Subgraph) -> CompiledSubgraph:
+        untried = CompiledSubgraph(subgraph, CompiledCode(), Run({}, {}), None)
         if communicates(subgraph.program):  # The other ranks are trying other subgraphs.
-            return CompiledSubgraph(subgraph, CompiledCall(), None)
-        reference = self._reference(subgraph)
+            return untried
+        reference, runner = self._reference(subgraph), self._runner
         if reference.crashes or not (subgraph.results or self._watches_state):
-            return CompiledSubgraph(subgraph, CompiledCall(), None)
-        called = compile_and_call(self._compile, subgraph, self._runner)
-        results = None if called.error else results_of(called, reference)
-        if results is None:
-            return CompiledSubgraph(subgraph, called, None)
+            return untried
+        code = CompiledCode.of(self._compile, subgraph, runner)
+        with runner.scenario.entered():
+            run = aligned(code.call(subgraph.values, runner.device), reference)
+        if run.error or run.output_count != reference.output_count:
+            return CompiledSubgraph(subgraph, code, run, None)
+        waived = OF_STORAGE if self._watches_state else {*OF_STORAGE, "writes"}
+        both, _ = compare_with_graph(
+            run, subgraph.program, reference, runner, self._tolerance, waived
+        )
         # A write to a value at the cut is seen by no caller of the whole graph.
         given = self._cutter.program.placeholders
-        results = {
-            slot: result
-            for slot, result in results.items()
-            if slot.kind == "output"
-            or (
-                self._watches_state
-                and (slot.kind == "attribute" or subgraph.sources[int(slot.key)] in given)
-            )
-        }
-        symptoms, _ = differences(
-            results, subgraph.program, reference, self._runner, self._tolerance
+        symptoms = (
+            s
+            for s in both.errors
+            if s.slot.kind != "input" or subgraph.sources[int(s.slot.key)] in given
         )
-        return CompiledSubgraph(subgraph, called, tuple(symptoms))
+        return CompiledSubgraph(subgraph, code, run, tuple(symptoms))
 
     def trial(self, group: Collection[str]) -> CompiledSubgraph:
         key = tuple(group)
@@ -95,7 +101,7 @@ class Narrower:
 
     def fails(self, group: Collection[str]) -> bool:
         trial = self.trial(group)
-        return trial.called.failure == self._failure if self._failure else bool(trial.symptoms)
+        return trial.failure == self._failure if self._failure else bool(trial.symptoms)
 
     def handles_any_graph(self) -> bool:
         """A backend that fails on everything would get the first node blamed for it."""
@@ -145,16 +151,24 @@ class Narrower:
                     twins[unit_of[a]] = unit_of.get(b, b)
         return tuple(sorted(set(twins.values()), key=program.order.__getitem__))
 
+    def _only_rounds(self, name: str, value: Any, group: Group) -> bool:
+        cutter, placed = self._cutter, self._runner.placement.program(self._cutter.program)
+        region = Region(
+            placed, cutter.run.steps, name, lambda n: cutter.unit_of.get(n) not in group
+        )
+        return is_rounding_in_every_element(value, region, self._runner.scenario)
+
     def magnifies_rounding(self, group: Group) -> bool:
         """Whether the last unit, run eagerly on the backend's numbers, gives its result."""
         if len(group) == 1 or self._failure or self._tolerance:
             return False
         ahead, both = self.trial(group[:-1]), self.trial(group)
-        if ahead.symptoms != () or any(
-            s.difference in ("shape", "dtype") for s in both.symptoms or ()
-        ):
+        if ahead.symptoms != () or any(s.difference != "values" for s in both.symptoms or ()):
             return False
-        rounded = dict(zip(ahead.subgraph.results, ahead.called.outputs, strict=True))
+        values = (result.value for result in ahead.run.outputs.values())
+        rounded = dict(zip(ahead.subgraph.results, values, strict=True))
+        if not all(self._only_rounds(name, value, group) for name, value in rounded.items()):
+            return False
         last = self._cutter.cut(group[-1:], values=rounded)
         eager = self._reference(last).outputs.values()
         expected = dict(zip(last.results, (result.value for result in eager), strict=False))

@@ -1,17 +1,18 @@
 """Compiling one graph, calling the result, and comparing that with an eager run."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from workbench._torch import pytree
-from workbench.checks.locate.symptoms import Symptom, symptoms_in
-from workbench.checks.rounding import beyond_rounding, region_of
+from workbench.checks.comparison import Comparison, compare
+from workbench.checks.rounding import region_of, with_rounding_settled
 from workbench.errors import Raised
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.region import Float64Reference
@@ -19,56 +20,81 @@ from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
-from workbench.graph.run import Result, Run, Slot
+from workbench.graph.run import Run, Slot, opaque_run
 from workbench.graph.subgraph import Subgraph
-from workbench.recording.step import CompiledCall
 from workbench.results.reasons import Reason
 from workbench.tensors import rounding
 from workbench.tensors.comparison import Tolerance, equal, gap, is_numeric, same_shape
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import map_tensors, tensors_in
+from workbench.tensors.values import is_plain, map_tensors, tensors_in
+
+OF_STORAGE = frozenset({"strides", "aliasing"})
 
 
-def compile_and_call(
-    compile_function: Callable[..., Any], subgraph: Subgraph, runner: Runner
-) -> CompiledCall:
-    """The backend gets copies of everything, and may ruin them."""
-    bare = Program(subgraph.program.module)
-    for _, body in bare.walk():
-        body.overrides.clear()  # They stand in for the backend, which gets the nodes themselves.
-    module = copy_module(runner.placement.program(bare).module, _lender())
-    attributes = named_tensors(module)
-    examples, given = (map_tensors(_lender(), list(subgraph.inputs.values)) for _ in range(2))
-    compiled = None
-    try:
+@dataclass
+class CompiledCode:
+    """What a backend made of one graph, or what it raised."""
+
+    function: Callable[..., Any] | None = None
+    error: Raised | None = None
+    attributes: dict[str, Tensor] = field(default_factory=dict)  # Those that it was given.
+    # Whether a result lay in a runtime's own buffer, which has no strides or aliases of torch's.
+    has_own_buffers: bool = False
+
+    @classmethod
+    def of(
+        cls, compile_function: Callable[..., Any], subgraph: Subgraph, runner: Runner
+    ) -> "CompiledCode":
+        """The backend gets copies of everything, and may ruin them."""
+        module = copy_module(
+            runner.placement.program(bare(subgraph.program.module)).module, _lender()
+        )
+        attributes = named_tensors(module)
+        examples = map_tensors(_lender(), list(subgraph.inputs.values))
         with runner.scenario.entered():
-            call = partial(compile_function, module, examples)
-            compiled = _callable(guarded(Site("whole", "compiling"), (), call))
-        with runner.scenario.entered():
-            outputs = _outputs(compiled, given, runner.device)
-    except (Exception, SystemExit) as error:
-        return CompiledCall(error=Raised.of(error), compiled=compiled is not None)
-    state = {Slot("input", index): value for index, value in enumerate(given)}
-    state |= {Slot("attribute", path): tensor for path, tensor in attributes.items()}
-    return CompiledCall(
-        outputs, state, kernels=getattr(compiled, "__dict__", {}).get("kernels", ())
-    )
+            try:
+                call = partial(compile_function, module, examples)
+                function = guarded(Site("whole", "compiling"), (), call)
+            except (Exception, SystemExit) as error:
+                return cls(error=Raised.of(error))
+        if not callable(function):
+            refusal = TypeError(f"the backend returned a {type(function).__name__}, not a callable")
+            return cls(error=Raised.of(refusal))
+        return cls(function, attributes=attributes)
+
+    @property
+    def kernels(self) -> tuple[tuple[str, str], ...]:
+        """The name and source of each that was generated."""
+        return getattr(self.function, "__dict__", {}).get("kernels", ())
+
+    def call(self, values: Sequence[Any], device: torch.device | None = None) -> Run:
+        """One call, on copies of these values."""
+        if self.function is None:
+            return Run({}, {}, error=self.error)
+        device = device or next((t.device for t in tensors_in(list(values))), torch.device("cpu"))
+        given = map_tensors(_lender(), list(values))
+        try:
+            returned = guarded(
+                Site("whole", "the compiled graph"), (), partial(self.function, *given)
+            )
+        except (Exception, SystemExit) as error:
+            return Run({}, {}, error=Raised.of(error))
+        outputs = [as_tensor(leaf) for leaf in pytree.tree_leaves(returned)]
+        self.has_own_buffers |= any(map(is_in_own_buffer, outputs))
+        state = {Slot("input", index): value for index, value in enumerate(given)}
+        state |= {Slot("attribute", path): tensor for path, tensor in self.attributes.items()}
+        # A runtime may hand out a buffer that it will use again.
+        keep = _lender()
+        outputs, state = map_tensors(lambda t: keep(t).detach().to(device), (outputs, state))
+        return opaque_run(outputs, state)
 
 
-def call_compiled(compiled: Callable[..., Any], values: Sequence[Any]) -> CompiledCall:
-    """One call of a runtime that holds its own state, on copies of these values."""
-    device = next((t.device for t in tensors_in(list(values))), torch.device("cpu"))
-    try:
-        return CompiledCall(_outputs(compiled, map_tensors(_lender(), list(values)), device))
-    except Exception as error:
-        return CompiledCall(error=Raised.of(error))
-
-
-def _outputs(
-    compiled: Callable[..., Any], given: Sequence[Any], device: torch.device
-) -> tuple[Any, ...]:
-    returned = guarded(Site("whole", "the compiled graph"), (), partial(compiled, *given))
-    return tuple(_own(leaf, device) for leaf in pytree.tree_leaves(returned))
+def bare(module: GraphModule) -> Program:
+    """Without overrides. They stand in for the backend, which gets the nodes themselves."""
+    program = Program(module)
+    for _, body in program.walk():
+        body.overrides.clear()
+    return program
 
 
 def _lender() -> Callable[[Tensor], Tensor]:
@@ -84,64 +110,69 @@ def _lender() -> Callable[[Tensor], Tensor]:
     return lend
 
 
-def _callable(compiled: Any) -> Callable[..., Any]:
-    if not callable(compiled):
-        raise TypeError(f"the backend returned a {type(compiled).__name__}, not a callable")
-    return compiled
+def as_tensor(value: Any) -> Any:
+    is_array = isinstance(value, (np.ndarray, np.generic))
+    return torch.from_numpy(np.array(value)) if is_array else value
 
 
-def _own(value: Any, device: torch.device) -> Any:
-    """A runtime may hand out an array, or a buffer that it will use again."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        value = torch.from_numpy(np.array(value))
-    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
+def is_in_own_buffer(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_plain(value) and not value.untyped_storage().resizable()
 
 
-def results_of(called: CompiledCall, reference: Run) -> dict[Slot, Result] | None:
-    """A call under the slots of an eager run. None if the outputs are too many or too few."""
-    slots = list(reference.outputs)
-    if len(called.outputs) != len(slots):
+def aligned(called: Run, reference: Run) -> Run:
+    """A call of compiled code under the slots of its graph's run, if it has as many outputs.
+
+    Outputs that are constants may be left out, and state that cannot be seen counts as right.
+    """
+    slots, given = list(reference.outputs), list(called.outputs.values())
+    if len(given) != len(slots):
         slots = [slot for slot in slots if reference.results[slot].node is not None]
-    if len(called.outputs) != len(slots):
-        return None
-    results = dict(reference.outputs)
-    for slot, value in zip(slots, called.outputs, strict=True):
-        is_number = is_numeric(results[slot].value) and not isinstance(results[slot].value, Tensor)
+    if called.error or len(given) != len(slots):
+        return called
+    results = dict(reference.results)
+    for slot, result in zip(slots, given, strict=True):
+        old, value = results[slot], result.value
+        is_number = is_numeric(old.value) and not isinstance(old.value, Tensor)
         unwrap = is_number and isinstance(value, Tensor) and value.numel() == 1
-        results[slot] = replace(results[slot], value=value.item() if unwrap else value)
-    for slot, value in called.state.items():
-        old = reference.results.get(slot)
-        if old is None or not isinstance(old.value, Tensor):
+        results[slot] = replace(old, value=value.item() if unwrap else value)
+    for slot, old in reference.results.items():
+        if slot.kind == "output" or slot not in called.results or not isinstance(old.value, Tensor):
             continue
+        value = called.results[slot].value
         written = not equal(value, old.initial)
         # A backend holds its own weights and buffers, and may do to ours what it likes.
-        if (old.written and written) or (slot.kind == "input" and (old.written or written)):
+        if slot.kind == "input" or written == old.written:
             results[slot] = replace(old, value=value, written=written)
-    return results
+    return Run({}, results)
 
 
-def differences(
-    results: Mapping[Slot, Result],
+def unseen_writes(run: Run, reference: Run) -> list[Slot]:
+    """The slots that the graph writes to, and that an `aligned` run has taken from the graph's."""
+    changed = (
+        s for s, r in reference.results.items() if r.written and not equal(r.value, r.initial)
+    )
+    return [slot for slot in changed if run.results.get(slot) is reference.results[slot]]
+
+
+def compare_with_graph(
+    run: Run,
     program: Program,
     reference: Run,
     runner: Runner,
     tolerance: Tolerance | None,
-) -> tuple[list[Symptom], list[Reason]]:
-    """Strides and aliasing are not compared: a runtime lays out its own buffers."""
-    pairs = {slot: (new, reference.results[slot]) for slot, new in results.items()}
-    symptoms = symptoms_in(pairs, tolerance)
-    if tolerance:
-        return symptoms, []
-    placed = runner.placement.program(program)
-    return beyond_rounding(symptoms, placed, reference, runner.scenario, is_old=True)
+    waived: Collection[str] = OF_STORAGE,
+) -> tuple[Comparison, list[Reason]]:
+    """`run` is `aligned` with the program's own."""
+    both = compare(reference, run, tolerance, waived)
+    return with_rounding_settled(
+        both, runner.placement.program(program), reference, runner.scenario
+    )
 
 
-def rounding_note(
-    results: Mapping[Slot, Result], program: Program, reference: Run, scenario: Scenario
-) -> str | None:
+def rounding_note(run: Run, program: Program, reference: Run, scenario: Scenario) -> str | None:
     """For results that passed and are still far from eager's: how far each is from float64."""
     for slot, old in reference.outputs.items():
-        new = results[slot].value if slot in results else None
+        new = run.results[slot].value if slot in run.results else None
         if not (rounding.can_round(new) and rounding.can_round(old.value)):
             continue
         region = region_of(program, reference, old)

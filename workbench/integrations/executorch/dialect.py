@@ -22,10 +22,11 @@ from workbench.integrations.tracks import Dialect
 from workbench.recording.decompose import may_decompose
 from workbench.recording.exported_recorder import ExportedRecorder, Signature, unlifted
 from workbench.recording.recorder import Frame
-from workbench.recording.step import Policy
+from workbench.recording.step import Policy, Waiver
 
 # Integer kernels and fused rescaling move results by a step of the quantization.
 QUANTIZED_SNR = 20.0
+WAIVED: frozenset[Waiver] = frozenset({"strides", "aliasing", "metadata"})
 _QUANTIZED = re.compile(r"quant|qparams|^cortex_m::|_q(cs|s|d?\d)|::q\d")
 _OWN_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed")
 # Their Python kernels are for tracing, and disagree with the stock passes on correct models.
@@ -96,7 +97,7 @@ class Edge(Dialect):
         """Edge operators copy where ATen's give views, and the runtime lays out its own memory."""
         requantizes = quantized_operators(given) != quantized_operators(program)
         min_snr = QUANTIZED_SNR if requantizes else None
-        return Policy(True, False, min_snr, excused=("layout", "aliasing", "stale_meta"))
+        return Policy(True, False, min_snr, WAIVED)
 
     def learns_from(self, pipeline: Pipeline) -> bool:
         """A backend's operator that raises has a kernel for show, or for some arguments only."""

@@ -7,10 +7,11 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from workbench.api.lowering import Lowering
+from workbench.api.options import Options
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.integrations.executorch.dialect import Edge
-from workbench.integrations.watch import OPTIONS, Watch, parse_options
+from workbench.integrations.watch import Watch
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 
 _Runner = Callable[[ExportedProgram], Any]
@@ -50,7 +51,7 @@ def debug_manager(run: _Runner, given: Mapping[str, Any]) -> Lowering:
             raise WorkbenchError(f"this manager runs itself, and takes no `{name}`", "leave it out")
     program = copy.deepcopy(source)
     program.example_inputs = resolve_arguments(source, given["args"], given["kwargs"])
-    watch = Watch(parse_options(**{name: given[name] for name in OPTIONS}), is_private=True)
+    watch = Watch(Options.parse(given), is_private=True)
     with working_conditions(), watch.hooked():
         track = watch.exports.track_of(program)
         assert track is not None

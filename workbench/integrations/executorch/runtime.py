@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from workbench.engine.backends.trial import call_compiled
+from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
-from workbench.integrations.executorch.dialect import QUANTIZED_SNR, quantized_operators
-from workbench.integrations.judging import WatchOptions, errors_of, with_remarks
+from workbench.integrations.executorch.dialect import QUANTIZED_SNR, WAIVED, quantized_operators
+from workbench.integrations.judging import errors_of
 from workbench.integrations.tracks import Track
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
-from workbench.recording.step import Policy
+from workbench.recording.step import Compiler, Policy
 from workbench.results.reasons import Reason
 
 _TOSA = "TOSABackend"
@@ -68,8 +68,8 @@ def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]
 def _against(pipeline: Pipeline, index: int, name: str, function: Any, called: Any) -> Backend:
     """A compiler's stage that is held against an earlier graph, and narrowed down in that."""
     program = pipeline.steps[index].program
-    policy = Policy(min_snr=QUANTIZED_SNR if quantized_operators(program) else None)
-    return Backend(name, function, {program: called}, given=program, policy=policy)
+    policy = Policy(True, False, QUANTIZED_SNR if quantized_operators(program) else None, WAIVED)
+    return Backend.seen(name, program, Compiler(function, called), policy)
 
 
 def after_program(
@@ -78,37 +78,36 @@ def after_program(
     track: Track,
     pipeline: Pipeline,
     partitions: Sequence[Pipeline],
-    options: WatchOptions,
-) -> Pipeline:
+) -> Backend | Reason:
     if any(map(errors_of, (pipeline, *partitions))):
-        return with_remarks(pipeline, -1, _AFTER_FAULT)
+        return _AFTER_FAULT
     if absent := _absent_backends(pipeline):
         text = f"the runtime here has no {' and no '.join(absent)}, so the program was not run"
-        return with_remarks(pipeline, -1, Reason("opaque", text))
+        return Reason("opaque", text)
     names = [stage.name for stage in pipeline.judged]
     starts = ("to_backend", "weights_to_outputs_pass")
     index = next((i for i, name in enumerate(names) if name in starts), len(names)) - 1
     if quantized_operators(pipeline.steps[index].program):
         importlib.import_module("executorch.kernels.quantized")
-    called = call_compiled(_method(manager, method), pipeline.scenario.inputs.values)
+    called = CompiledCode(_method(manager, method)).call(pipeline.scenario.inputs.values)
     if called.error and "0x14" in called.error.summary.replace(":", ""):
         text = f"the runtime here lacks a kernel for this program: {called.error}"
-        return with_remarks(pipeline, -1, Reason("opaque", text))
+        return Reason("opaque", text)
     partitioners = track.invocation.options.get("partitioner", ()) if track.invocation else ()
     function = partial(_lowered, partitioners)
-    return options.extended(pipeline, [_against(pipeline, index, "runtime", function, called)])
+    return _against(pipeline, index, "runtime", function, called)
 
 
 def after_partition(
-    backend: str, payload: bytes, pipeline: Pipeline, _: Sequence[Pipeline], options: WatchOptions
-) -> Pipeline:
+    backend: str, payload: bytes, pipeline: Pipeline, _: Sequence[Pipeline]
+) -> Backend | None:
     """Only TOSA has a reference model. Other payloads are run with their whole program."""
     if (
         backend != _TOSA
         or errors_of(pipeline)
         or not importlib.util.find_spec("tosa_reference_model")
     ):
-        return pipeline
+        return None
     run = pipeline.judged[0].run
     likes = [result.value for result in run.outputs.values()] if run else []
     nodes = pipeline.steps[0].program.nodes
@@ -116,8 +115,8 @@ def after_partition(
         pipeline.steps[0].program.placeholders, pipeline.scenario.inputs.values, strict=True
     )
     values = [value for name, value in pairs if nodes[name].users]
-    called = call_compiled(partial(_tosa_reference, payload, likes), values)
-    return options.extended(pipeline, [_against(pipeline, 0, "tosa_reference_model", None, called)])
+    called = CompiledCode(partial(_tosa_reference, payload, likes)).call(values)
+    return _against(pipeline, 0, "tosa_reference_model", None, called)
 
 
 def _tosa_reference(payload: bytes, likes: Sequence[Tensor], *values: Tensor) -> list[Tensor]:

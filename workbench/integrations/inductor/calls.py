@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -12,15 +13,15 @@ import torch
 from torch import Tensor
 
 from workbench._torch import pytree
+from workbench.engine.whole_call import compare_calls
 from workbench.errors import Raised
+from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.internals import Compiled, Settings
-from workbench.investigate.call_differences import differences_between
 from workbench.recording.intercept import intercepted
 from workbench.recording.reachable import PLAIN_VALUES, NotRepeatable
 from workbench.recording.real_call import (
-    CallResult,
     RealCall,
     RepeatedCall,
     eagerly,
@@ -31,6 +32,8 @@ from workbench.recording.saved_call import Copies
 from workbench.tensors.comparison import Tolerance
 
 FIRST_CALLS = 5
+_CHEAP_SECONDS = 4.0  # Every call is checked until that has cost so much, and then ever fewer.
+_SECONDS_TO_JUDGE = 0.25  # For a call that is kept, since it is not plainly eager's.
 MOST_KINDS = 12  # Later calls that are checked because their arguments are of a new kind.
 
 
@@ -41,6 +44,7 @@ class CompiledFunction:
     compiled: Compiled
     calls: int = 0
     checked: int = 0
+    seconds: float = 0.0  # What checking its calls has cost, or will.
     kinds: set[Hashable] = field(default_factory=set)
     is_due: bool = False  # It recompiled too late in a call for that call to be checked.
     has_graphs: bool = False
@@ -54,7 +58,11 @@ class CompiledFunction:
             is_new = kind not in self.kinds
             self.kinds.add(kind)
         is_due, self.is_due = self.is_due, False
-        return self.calls <= FIRST_CALLS or is_new or is_due
+        is_cheap = self.calls <= FIRST_CALLS or self.seconds < _CHEAP_SECONDS
+        return is_cheap or self.calls.bit_count() == 1 or is_new or is_due
+
+    def spend(self, seconds: float) -> None:
+        self.seconds += seconds
 
 
 def _kind_of(argument: Any) -> Hashable:
@@ -72,12 +80,19 @@ class CheckedCall:
     function: CompiledFunction
     number: int
     real: RealCall
-    eager: CallResult
+    eager: Run
+    drew: bool  # Whether the eager function drew random numbers.
     is_private: bool
     graphs: list[GraphCall] = field(default_factory=list)
     settings: Settings | None = None
     shows_graphs: bool = False  # It is the first to run some graph, or the function's first.
     rerun: RepeatedCall | None = None  # Of the eager function, while a backward pass may come.
+
+    def close(self) -> None:
+        """Wait for no backward pass any longer."""
+        self.rerun = None
+        for tap in (self.real.tap, *(graph.tap for graph in self.graphs if graph.tap)):
+            tap.close()
 
 
 class CallWatcher:
@@ -105,8 +120,7 @@ class CallWatcher:
 
     def _let_go(self) -> None:
         for call in self.calls:
-            call.real.tap.close()
-            call.rerun = None
+            call.close()
 
     def _wrap(self, run: Any, context: Any, function: Any) -> Any:
         compiled = run(context, function)
@@ -134,7 +148,7 @@ class CallWatcher:
                 result = run(*args, **kwargs)
             except Exception as error:
                 if local.call:
-                    local.call.real.result = CallResult(error=Raised.of(innermost_error(error)))
+                    local.call.real.result = Run({}, {}, error=Raised.of(innermost_error(error)))
                     self._end(local.call)
                 raise
             if call := local.call:
@@ -155,7 +169,7 @@ class CallWatcher:
     def _begin(
         self, function: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        compiled, self._local.call = function.compiled, False
+        compiled, self._local.call, started = function.compiled, False, time.perf_counter()
         try:
             if self._api.compiled_autograd.in_compiled_autograd_region:
                 raise NotRepeatable("is a backward pass under compiled autograd")
@@ -166,37 +180,45 @@ class CallWatcher:
             function.obstacles[str(obstacle)] = None
             return
         function.checked += 1
-        call = CheckedCall(function, function.calls, real, rerun.result, self._graphs.is_private)
-        call.rerun = rerun if rerun.result.differentiable else None
+        eager, is_private = rerun.result, self._graphs.is_private
+        call = CheckedCall(function, function.calls, real, eager, rerun.drew, is_private)
+        call.rerun = rerun if any(result.needs_grad for result in eager.results.values()) else None
+        function.spend(2 * (time.perf_counter() - started))  # Comparing takes about as long again.
         self._local.call, self._graphs.sink = call, call.graphs
 
     def _end(self, call: CheckedCall) -> None:
         function, real = call.function, call.real.result
         call.shows_graphs = not function.has_graphs or any(g.is_first for g in call.graphs)
         function.has_graphs |= real.error is None
-        if call.shows_graphs or real.differentiable or self._differs(call):
+        if call.shows_graphs or self._differs(call) or call.real.differentiable:
             call.settings = Settings.current(self._api)
             self.calls.append(call)
         else:
-            call.real.tap.close()
+            call.close()
         # A loop that never runs backward must not keep every call's activations.
         waiting = [c for c in self.calls if c.function is function and c.rerun is not None]
         for old in waiting[: -2 * FIRST_CALLS]:
-            old.real.tap.close()
-            old.rerun = None
+            old.close()
+            if not (old.shows_graphs or self._differs(old)):
+                self._drop(old)
 
     def _differs(self, call: CheckedCall) -> bool:
-        real = call.real
-        return bool(differences_between(real.result, call.eager, real, self._tolerance))
+        differs = bool(compare_calls(call.eager, call.real.result, self._tolerance).errors)
+        call.function.spend(_SECONDS_TO_JUDGE * differs)
+        return differs
+
+    def _drop(self, call: CheckedCall) -> None:
+        self.calls.remove(call)
+        self._graphs.forget(call.graphs)
 
     def _after_backward(self, call: CheckedCall) -> None:
         rerun, call.rerun = call.rerun, None
         if rerun is not None and call.real.tap.is_whole:
             with eagerly():
                 rerun.backward(call.real.tap.entering)
+            call.eager = rerun.result
         function = call.function
         call.shows_graphs |= not function.has_backward
         function.has_backward = True
         if not (call.shows_graphs or self._differs(call)):
-            self.calls.remove(call)
-            self._graphs.forget(call.graphs)
+            self._drop(call)

@@ -11,13 +11,14 @@ import torch
 from torch.export import ExportedProgram
 
 from workbench.api.isolation import proxy
+from workbench.api.options import Options
 from workbench.api.recording import Recording
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.internals import Compiled
-from workbench.integrations.watch import Watch, parse_options
+from workbench.integrations.watch import Watch
 from workbench.recording.capture.objects import tensors_inside
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
@@ -69,7 +70,7 @@ def debug_compile(
         make: Any = partial(_parts, given)
         parts: Any = proxy.in_child(make, spawn, timeout, progress)
         return Recording(*parts)
-    watch = Watch(parse_options(tolerance=tolerance, reuse=reuse, progress=progress), True)
+    watch = Watch(Options.parse(given | {"gradients": False}), True)
     api = internals.load()
     compiled = _compiled(api, model, mode, options, dynamic, fullgraph)
     holder = resolve_model(compiled.target)

@@ -6,16 +6,18 @@ from typing import Any
 
 from workbench.api.fix import Fix, Fixes
 from workbench.api.lowering import Lowering
+from workbench.api.options import Options
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
 from workbench.integrations.inductor.calls import CheckedCall
-from workbench.integrations.inductor.placing import CACHES, CallJudge
+from workbench.integrations.inductor.placing import CACHES, CallSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import WatchOptions, errors_of
+from workbench.integrations.judging import errors_of
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
+from workbench.recording.step import invocation_of
 from workbench.results.finding import Finding
 from workbench.views.progress import Progress
 
@@ -36,14 +38,16 @@ _OF_PARTITION: tuple[dict[str, Any], ...] = (
 )
 
 
-def _candidates(finding: Finding, config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """`config` has the settings that the user has changed."""
+def _candidates(
+    finding: Finding, config: Mapping[str, Any], cache: str | None
+) -> Iterator[dict[str, Any]]:
+    """`config` has the settings that the user has changed, and `cache` is the one that served."""
     stage = finding.stage.partition("@")[0].partition("#")[0]
     label, _, name = stage.partition(".")
     if stage == "inductor" and finding.kind == "mutation":
         yield {"disabled_passes": "reinplace_inplaceable_ops"}
     if stage == "cache":
-        yield from ({key: False} for key in CACHES if key == finding.detail)
+        yield from ({key: False} for key in CACHES if key == cache)
     elif "custom" in label:
         yield {label: None}
     elif name:
@@ -68,7 +72,7 @@ class Origin:
     """The call that a lowering shows, and the means to make it again."""
 
     watcher: CompileWatcher
-    options: WatchOptions
+    options: Options
     call: CheckedCall
 
 
@@ -83,11 +87,12 @@ class CompiledLowering(Lowering):
             chosen, found = self._checked.choose(finding), FoundFixes()
             if chosen is None or self.origin is None:
                 return super().fixes(finding)
-            invocation = self._checked.pipeline.steps[0].invocation
+            invocation = invocation_of(self._checked.pipeline.steps)
             config = invocation.options.get("options", {}) if invocation else {}
             fixes = Fixes(found, chosen, [])
             with self.origin.watcher.replaying():
-                for setting in _candidates(chosen, config):
+                served = (each.graph.cache for each in self.origin.call.graphs)
+                for setting in _candidates(chosen, config, next(filter(None, served), None)):
                     progress.begin(words := _words(self.origin, setting))
                     if isinstance(fix := self._attempt(chosen, setting, words), Fix):
                         fixes.append(fix)
@@ -103,19 +108,17 @@ class CompiledLowering(Lowering):
         watcher, options, call = self.origin.watcher, self.origin.options, self.origin.call
         if not all(watcher.knows(key) for key in setting):
             return "this torch has no such setting"
-        rerun = CallJudge(
-            watcher, replace(options, progress=False, narrows=False), call
-        ).judged_with(setting)
-        parts = [part for graph in rerun.graphs for part in graph.parts.values()]
+        steps = CallSteps(watcher, replace(options, progress=False), call, narrows=False)
+        parts = [part for graph in steps.graphs_with(setting) for part in graph.parts.values()]
         if errors := [error for part in parts for error in errors_of(part)]:
             stays = any(error.stage == finding.stage for error in errors)
             return "the finding stays" if stays else f"then {errors[0].headline}"
-        if not parts or not parts[0].judged[-1].result.ran:
+        if not parts or not parts[0].stages[-1].result.ran:
             return "the call could then not be checked"
         program = self._checked.pipeline.steps[finding.stage_index].program
         changes = Changes(Side(program), Side(program), Lineage.unchanged(program))
-        gaps = tuple(s.name for part in parts for s in part.judged if s.result.unchecked)
-        drift = parts[0].judged[-1].result.drift
+        gaps = tuple(s.name for part in parts for s in part.stages if s.result.unchecked)
+        drift = parts[0].stages[-1].result.drift
         fix = SettingFix(ProvenFix(words, "skip", (), (), changes, (), drift, gaps), finding, [])
         fix.options = setting
         return fix

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,16 +19,16 @@ from workbench.execution.hazards import Site
 from workbench.execution.randomness import RandomState
 from workbench.execution.scenario import Autocast, current_autocast
 from workbench.graph.modules import copy_module
-from workbench.graph.run import Slot
+from workbench.graph.run import Run, Slot, opaque_run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
 from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.recording.gradient_tap import GradientTap
 from workbench.recording.intercept import announced, intercepted
 from workbench.recording.real_call import innermost_error
 from workbench.recording.saved_call import Copies, has_own_data
-from workbench.recording.step import CompiledCall
-from workbench.tensors.values import map_tensors, tensors_in
+from workbench.tensors.values import has_grad_fn, map_tensors, tensors_in
 
 
 @dataclass(eq=False)
@@ -55,7 +56,7 @@ class Exchange:
 
     inputs: tuple[Any, ...]
     random_state: RandomState
-    called: CompiledCall | None = None  # None if the compile failed.
+    called: Run | None = None  # None if the compile failed.
 
 
 @dataclass(eq=False)
@@ -71,6 +72,26 @@ class GraphCall:
     forward: Exchange | None = None
     backward: Exchange | None = None
     autograd_nodes: range = range(0)
+    tap: GradientTap | None = None
+    differentiable: tuple[bool, ...] = ()  # For each output.
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.tap is not None and self.tap.was_heard
+
+    def with_gradients(self, called: Run) -> Run:
+        """The call's record, with what needed a gradient and with its backward pass."""
+        flags = {"input": self.needs_grad, "output": self.differentiable}
+        results = {
+            slot: replace(result, needs_grad=flags[slot.kind][int(slot.key)])
+            for slot, result in called.results.items()
+        }
+        run = replace(called, results=results)
+        return (
+            self.tap.with_gradients(run)
+            if self.tap and self.has_gradients and self.tap.is_whole
+            else run
+        )
 
 
 class GraphWatcher:
@@ -87,6 +108,7 @@ class GraphWatcher:
         self._by_number: dict[Any, GraphCompile] = {}  # Inductor's `graph_id`.
         self._codes: dict[int, tuple[Any, str]] = {}  # Generated code, and its direction.
         self._awaiting_backward: list[GraphCall] = []
+        self._taps = weakref.WeakSet[GradientTap]()
         self.is_private = False
         self.strays: list[GraphCall] = []  # First calls that no checked call took.
 
@@ -102,6 +124,11 @@ class GraphWatcher:
         for key, wrapper in wrappers.items():
             stack.enter_context(intercepted(getattr(self._api, key), wrapper))
         stack.callback(self._codes.clear)
+        stack.callback(self._close_taps)
+
+    def _close_taps(self) -> None:
+        for tap in self._taps:
+            tap.close()
 
     def intercept_untraced(self, function: Any, wrapper: Callable[..., Any]) -> None:
         """For a function that is called while Dynamo looks for frames to compile."""
@@ -263,9 +290,16 @@ class GraphWatcher:
             if call is None:
                 with announced(_site_of(record)):
                     return run(*inputs)
+            call.tap = GradientTap(_by_slot("input", inputs)) if any(call.needs_grad) else None
             outputs = self._run(call.whole, inputs, lambda: run(*inputs), record)
         finally:
             self._local.call = outer
+        call.differentiable = tuple(
+            has_grad_fn(each) or any(each is given for given in inputs) for each in outputs or ()
+        )
+        if call.tap:
+            call.tap.listen(_by_slot("output", outputs or ()))
+            self._taps.add(call.tap)
         call.autograd_nodes = range(first, _torch.next_node_number())
         self._awaiting_backward += [call] * bool(call.autograd_nodes)
         return outputs
@@ -275,12 +309,16 @@ class GraphWatcher:
             with announced(_site_of(record)):
                 outputs = run()
         except Exception as error:
-            exchange.called = CompiledCall(error=Raised.of(error))
+            exchange.called = Run({}, {}, error=Raised.of(error))
             raise
         copy = self._copies.copier()
         state = {Slot("input", i): value for i, value in enumerate(map_tensors(copy, inputs))}
-        exchange.called = CompiledCall(map_tensors(copy, tuple(outputs or ())), state)
+        exchange.called = opaque_run(map_tensors(copy, tuple(outputs or ())), state)
         return outputs
+
+
+def _by_slot(kind: Any, values: Sequence[Any]) -> dict[Slot, Tensor]:
+    return {Slot(kind, i): value for i, value in enumerate(values) if isinstance(value, Tensor)}
 
 
 def _site_of(record: GraphCompile) -> Site:

@@ -1,6 +1,5 @@
-"""From the frames of one compile and the values of one call to judged pipelines."""
+"""The steps of one compile, with the values of one call, as pipelines for the judge."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -10,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from workbench import _torch
-from workbench.checks.explain.explanation import finding_at, listed
-from workbench.engine.backends.trial import differences, results_of
+from workbench.api.options import Options
+from workbench.checks.explain.explanation import listed
+from workbench.engine.backends.trial import OF_STORAGE, aligned, compare_with_graph
 from workbench.engine.pipeline import Pipeline
 from workbench.graph.dialects import is_stand_in
 from workbench.graph.program import Program
-from workbench.graph.run import Run
+from workbench.graph.run import Run, Slot, opaque_run
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import Autograd, fresh, joined
@@ -29,26 +29,18 @@ from workbench.integrations.inductor.interface import (
 from workbench.integrations.inductor.kernels import kernels_only
 from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.integrations.inductor.whole import as_one_node, has_transforms
-from workbench.integrations.judging import (
-    WATCHED,
-    WatchOptions,
-    blaming_spans,
-    errors_of,
-    rewritten,
-    with_findings,
-    with_line,
-    with_remarks,
-    without_graph,
-)
+from workbench.integrations.judging import WATCHED, errors_of, extended, started, without_graph
+from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.recording.backend import Backend
 from workbench.recording.recorder import Frame, Recorded
-from workbench.recording.step import CompiledCall, Invocation, Step, StepSource
+from workbench.recording.step import Compiler, Eager, Invocation, StepSource, TraceStep
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.tensors.values import is_plain, storage_id
+from workbench.tensors.comparison import equal
+from workbench.tensors.values import is_inexact, is_plain, storage_id
 
 _NO_BACKWARD = "no backward pass ran, so only the forward graph is checked"
-_SETTING = "; lowering.fixes() looks for a setting that avoids it"
+_SETTING = "lowering.fixes() looks for a setting that avoids it"
 _HIDDEN = Reason("opaque", "Inductor's passes did not run here, so they were not seen")
 _NOT_JOINED = Reason("not_convertible", "the backward graph could not be joined to the forward one")
 _DISTRIBUTED = Reason(
@@ -58,117 +50,165 @@ _IN_WRAPPERS = (
     "the graph that AOTAutograd traced, its passes and its generated code are right, so the fault "
     "is in how AOTAutograd packs this graph's inputs and unpacks its results"
 )
+# Inside AOTAutograd no caller sees a result: it lays out and aliases those anew on the way out.
+_INSIDE = OF_STORAGE
+_OF_GRADIENTS = _INSIDE | {"zero_signs"}
+
+_Last = tuple[str, Compiler]  # The stage that ends a pipeline.
 
 
 @dataclass
-class JudgedGraph:
+class GraphParts:
     """The pipelines of one graph, each under a word for the part of the compile that it covers."""
 
     call: GraphCall | None
-    parts: dict[str, Pipeline] = field(default_factory=dict)
+    parts: dict[str, CheckedPipeline] = field(default_factory=dict)
     # What the compiled code gave, beside what Dynamo's graph gives eagerly, where both are judged.
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
 
     @property
-    def first(self) -> str:
-        return next(iter(self.parts))
+    def first(self) -> CheckedPipeline:
+        return next(iter(self.parts.values()))
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for part in self.parts.values() for finding in errors_of(part)]
 
+    def add(self, part: str, pipeline: Pipeline, *gaps: Reason) -> None:
+        self.parts[part] = CheckedPipeline(pipeline, unreached=gaps)
+
 
 @dataclass(frozen=True)
-class GraphJudge:
+class GraphSteps:
     """The maker of pipelines for one call of one graph."""
 
     api: SimpleNamespace
     adapter: Adapter
-    options: WatchOptions
+    options: Options
     call: GraphCall
     invocation: Invocation | None = None
+    narrows: bool = True  # Whether a fault in compiled code is narrowed down to a node.
+    eager_raises: bool = False
 
-    def judged(self) -> JudgedGraph:
-        call, found = self.call, JudgedGraph(self.call)
+    def parts(self) -> GraphParts:
+        call, found = self.call, GraphParts(self.call)
         frames = call.graph.forward.frames
         early = [frame for frame in frames if frame.level == "dynamo"]
         late = frames[len(early) :]
         if any(map(_torch.is_dtensor, call.whole.inputs)):  # Its operators wait for other ranks.
-            start = without_graph(self.options)
-            found.parts["before AOTAutograd"] = with_remarks(start, 0, _DISTRIBUTED)
+            found.add("before AOTAutograd", without_graph(self.options), _DISTRIBUTED)
             if call.forward is not None:
-                found.parts["after AOTAutograd"] = self._inner(late)
+                found.add("after AOTAutograd", self._inner(late))
             return found
-        start = self.start()
+        joint = [frame for frame in late if frame.level == "joint"]
+        has_backward = bool(call.graph.backward and call.backward and call.forward)
+        start = self.start(*[_NO_BACKWARD] * bool(joint and not call.has_gradients))
+        self._add_forward(found, start, early, late)
         run = start.judged[0].run
-        assert run is not None
-        count = len(run.outputs) + len(run.blocked)
-        interface = self.adapter.plain_interface(early[-1].module, count, _views(run))
-        starts = {frame.level: frame.module for frame in reversed(late)}.values()
-        called = self._called(call.whole, "forward")
-        if all(self.adapter.fits(module, interface) for module in starts):
-            whole = self._finish(start, frames, interface, self._last(called))
-            found.parts[""] = self._blaming_wrappers(whole, late)
-        elif call.forward is not None:
-            inner = self._inner(late)
-            last = None if errors_of(inner) else self._wrappers(called)
-            found.parts["before AOTAutograd"] = _in_wrappers(
-                self._finish(start, early, None, last), "aot_autograd"
-            )
-            found.parts["after AOTAutograd"] = inner
-        else:  # Nothing that Inductor made was called, so the later graph's inputs are unknown.
-            raised = [replace(f, module=early[-1].module) for f in late if f.error]
-            found.parts[""] = self._finish(start, [*early, *raised], None, self._last(called))
-        if called and (results := results_of(called, run)):
-            found.pairs += [(new.value, run.results[slot].value) for slot, new in results.items()]
-        if call.graph.backward and call.backward and call.forward:
-            self._add_backward(found, [frame for frame in late if frame.level == "joint"])
-        elif any(frame.level == "joint" for frame in late):
-            found.parts[found.first] = with_remarks(found.parts[found.first], 0, _NO_BACKWARD)
-        if not call.graph.is_seen:
-            found.parts[found.first] = with_remarks(found.parts[found.first], -1, _HIDDEN)
+        if run and call.whole.called:
+            real = aligned(call.whole.called, run).outputs
+            found.pairs += [(real[s].value, r.value) for s, r in run.outputs.items() if s in real]
+        if has_backward:
+            self._add_backward(found, joint)
         return found
 
-    def start(self) -> Pipeline:
+    def start(self, *notes: str) -> Pipeline:
         """Dynamo's graph alone."""
-        return self._start(self._of_dynamo(self.call.graph.forward.frames[0]), self.call.whole)
+        program, whole = self._of_dynamo(self.call.graph.forward.frames[0]), self.call.whole
+        returns = whole.called is not None and whole.called.error is None
+        return self._start(program, whole, Eager(notes=notes, raises=self.eager_raises and returns))
+
+    def _add_forward(
+        self, found: GraphParts, start: Pipeline, early: list[Frame], late: list[Frame]
+    ) -> None:
+        call, run = self.call, start.judged[0].run
+        assert run is not None
+        gaps = [] if call.graph.is_seen else [_HIDDEN]
+        interface = self.adapter.plain_interface(early[-1].module, run.output_count, _views(run))
+        starts = {frame.level: frame.module for frame in reversed(late)}.values()
+        last = self._last(self._whole_call(), "forward")
+        if all(self.adapter.fits(module, interface) for module in starts):
+            whole = self._finish(start, [*early, *late], interface, last)
+            if last and self._is_in_wrappers(whole, late):
+                code = Compiler(None, last[1].seen, None, _IN_WRAPPERS, "aot_autograd")
+                source = Backend.seen(last[0], whole.steps[-1].program, code, WATCHED)
+                whole = extended(self.options, whole.graphs, [source])
+            return found.add("", whole, *gaps)
+        if call.forward is None:  # Nothing of Inductor's was called, so its inputs are unknown.
+            raised = [replace(f, module=early[-1].module) for f in late if f.error]
+            return found.add("", self._finish(start, [*early, *raised], None, last), *gaps)
+        inner = self._inner(late)
+        wrappers = last and ("aot_autograd", Compiler(None, last[1].seen, culprit=_IN_WRAPPERS))
+        wrappers = None if errors_of(inner) else wrappers
+        found.add("before AOTAutograd", self._finish(start, early, None, wrappers), *gaps)
+        return found.add("after AOTAutograd", inner)
+
+    def _is_in_wrappers(self, whole: Pipeline, late: list[Frame]) -> bool:
+        """The last stage holds the work of AOTAutograd's wrappers too."""
+        last = whole.judged[-1]
+        own = [f for f in errors_of(whole) if f.stage_index == last.index and f.kind != "layout"]
+        is_open = any(f.node is None or f.kind in ("aliasing", "gradient") for f in own)
+        if not (is_open and last.is_compiled and self.call.forward):
+            return False
+        return not errors_of(replace(self, narrows=False)._inner(late))
+
+    def _whole_call(self) -> Run | None:
+        """With what the lowerings of the backward pass leave open of its gradients."""
+        call, called = self.call, self.call.whole.called
+        if called is None or called.error or has_transforms(call.graph.forward.frames[0].module):
+            return called
+        real = call.with_gradients(called)
+        made = (
+            call.backward.called.outputs.values() if call.backward and call.backward.called else ()
+        )
+        gradients = (each for each in real.gradients.values() if each.any())
+        is_passed_on = made and all(any(equal(g, each.value) for each in made) for g in gradients)
+        is_dropped = sum(each.value is not None for each in made) > len(
+            call.tap.leaving if call.tap else ()
+        )
+        if is_passed_on and not (is_dropped and call.tap and call.tap.has_all):
+            real = replace(real, gradients={}, cotangents={})
+        is_cut = any(is_inexact(r.value) and not r.needs_grad for r in real.outputs.values())
+        return real if real.cotangents or (is_cut and any(call.needs_grad)) else called
 
     def _of_dynamo(self, frame: Frame) -> Program:
         program = self.adapter.program(frame, None, dict(self.call.autocast))
         is_whole = has_transforms(self.call.graph.forward.frames[0].module)
         return as_one_node(program, self.call.grad, self.call.needs_grad) if is_whole else program
 
-    def _start(self, program: Program, exchange: Exchange) -> Pipeline:
-        step = Step("trace", program, policy=WATCHED, invocation=self.invocation)
-        return self.options.start(step, exchange.inputs, random_start=exchange.random_state)
+    def _start(
+        self, program: Program, exchange: Exchange, eager: Eager | None = None, **modes: Any
+    ) -> Pipeline:
+        step = TraceStep("trace", program, policy=WATCHED, invocation=self.invocation)
+        modes |= {"random_start": exchange.random_state, "gradients": False}
+        return started(self.options, step, exchange.inputs, eager, **modes)
 
-    def _called(self, exchange: Exchange, direction: str) -> CompiledCall | None:
-        error = self.call.graph.errors.get(direction)
-        return CompiledCall(error=error, compiled=False) if error else exchange.called
-
-    def _last(self, called: CompiledCall | None) -> "_Last | None":
+    def _last(self, called: Run | None, direction: str) -> _Last | None:
         graph = self.call.graph
-        if called is None:
+        error = graph.errors.get(direction)
+        if called is None and error is None:
             return None
+        name, function, remedy = internals.backend_name(graph.backend), graph.backend, ""
         if graph.config is not None and (graph.forward.phases or not graph.is_seen):
-            return _Last("inductor", kernels_only(self.api, graph.config), called)
-        return _Last(internals.backend_name(graph.backend), graph.backend, called)
-
-    def _wrappers(self, called: CompiledCall | None) -> "_Last | None":
-        return None if called is None else _Last("aot_autograd", None, called)
+            name, function, remedy = "inductor", kernels_only(self.api, graph.config), _SETTING
+        seen = None if error else called
+        return name, Compiler(function if self.narrows else None, seen, error, help=remedy)
 
     def _finish(
         self,
         start: Pipeline,
         frames: Sequence[Frame],
         interface: FrameInterface | None,
-        last: "_Last | None",
+        last: _Last | None,
+        waived: frozenset[Any] = frozenset(),
         program: Program | None = None,
     ) -> Pipeline:
         """`program` is that of the first frame, if that is a stage of its own."""
-        sources: list[StepSource] = []
+        graph, sources = self.call.graph, list[StepSource]()
+        recorder = (frames[-1].level == "backward" and graph.backward) or graph.forward
         if program is not None:
-            sources.append(_step(replace(frames[0], evidence={}), start.steps[0].program, program))
+            first = replace(frames[0], evidence={})
+            sources.append(_step(first, start.steps[0].program, program, recorder, waived))
         program = program or start.steps[0].program
         for before, frame in pairwise(frames):
             given = program
@@ -176,22 +216,10 @@ class GraphJudge:
                 program = self._of_dynamo(frame)
             elif frame.module is not before.module:
                 program = self.adapter.program(frame, interface)
-            sources.append(_step(frame, given, program))
+            sources.append(_step(frame, given, program, recorder, waived))
         if last is not None and frames[-1].error is None:
-            function = last.function if self.options.narrows else None
-            sources.append(Backend(last.name, function, {program: last.called}))
-        pipeline = self.options.extended(start, sources)
-        graph = self.call.graph
-        recorder = graph.backward if frames[-1].level == "backward" else graph.forward
-        return blaming_spans(_explained(pipeline, recorder or graph.forward))
-
-    def _blaming_wrappers(self, whole: Pipeline, late: list[Frame]) -> Pipeline:
-        """The last stage holds the work of AOTAutograd's wrappers too."""
-        last = whole.judged[-1]
-        own = [f for f in errors_of(whole) if f.stage_index == last.index and f.node is None]
-        if not (own and last.step.compiler and self.call.forward) or errors_of(self._inner(late)):
-            return whole
-        return _in_wrappers(whole, last.name)
+            sources.append(Backend.seen(last[0], program, last[1], replace(WATCHED, waived=waived)))
+        return extended(self.options, start, sources)
 
     def _inner(self, frames: list[Frame]) -> Pipeline:
         """From AOTAutograd's graph on, with the values that the generated code got and gave."""
@@ -203,22 +231,21 @@ class GraphJudge:
         fitting = (i for i, f in enumerate(frames) if self.adapter.fits(f.module, interface))
         frames, called = frames[next(fitting, -1) :], exchange.called  # Freezing takes inputs away.
         if called and called.error is None:
-            called = replace(called, outputs=tuple(called.outputs[index] for index in kept))
+            state = {slot: r.value for slot, r in called.results.items() if slot.kind != "output"}
+            called = opaque_run([called.results[Slot("output", i)].value for i in kept], state)
         start = self._start(self.adapter.program(frames[0], interface), exchange)
-        # AOTAutograd makes the aliases among the results anew.
-        pipeline = self._finish(start, frames, interface, self._last(called))
-        return rewritten(pipeline, lambda finding: None if finding.kind == "aliasing" else finding)
+        return self._finish(start, frames, interface, self._last(called, "forward"), _INSIDE)
 
-    def _add_backward(self, found: JudgedGraph, joint: list[Frame]) -> None:
+    def _add_backward(self, found: GraphParts, joint: list[Frame]) -> None:
         recorder, exchange = self.call.graph.backward, self.call.backward
         assert recorder is not None and exchange is not None
         if joint:
-            found.parts["joint"] = self._joint(found, joint, recorder)
+            self._add_joint(found, joint, recorder)
         start = self._start(self.adapter.program(recorder.frames[0]), exchange)
-        last = self._last(self._called(exchange, "backward"))
-        found.parts["backward"] = self._finish(start, recorder.frames, None, last)
+        last = self._last(exchange.called, "backward")
+        found.add("backward", self._finish(start, recorder.frames, None, last, _OF_GRADIENTS))
 
-    def _joint(self, found: JudgedGraph, frames: list[Frame], backward: Any) -> Pipeline:
+    def _add_joint(self, found: GraphParts, frames: list[Frame], backward: Any) -> None:
         """The joint passes again, and the partitioner, this time judged by the gradients."""
         call, forward = self.call, self.call.graph.forward
         assert call.forward is not None and call.backward is not None
@@ -230,24 +257,26 @@ class GraphJudge:
         outputs = [d for d in output_descriptions(frames[0].module) if d and d.is_grad()]
         interface, given = FrameInterface(inputs, outputs), [values[d] for d in inputs]
         exchange = replace(call.forward, inputs=tuple(given))
-        program = self.adapter.program(frames[0], interface)
-        start, first = self._start(program, exchange), None
-        dynamo = found.parts[found.first].steps[0].program
-        autograd = Autograd(dynamo, fresh(call.whole.inputs), call.needs_grad, inputs, outputs)
+        program, dynamo = self.adapter.program(frames[0], interface), found.first.pipeline.steps[0]
+        names = tuple(_owner(each, dynamo.program) for each in outputs)
+        start, first = self._start(program, exchange, gradients_of=names), None
+        autograd = Autograd(
+            dynamo.program, fresh(call.whole.inputs), call.needs_grad, inputs, outputs
+        )
         eager = self._eager_gradients(autograd, start)
         if eager is not None:
-            sent = call.backward.called.outputs if call.backward.called else ()
-            real = dict(zip(output_descriptions(backward.frames[-1].module), sent, strict=False))
+            sent = call.backward.called.outputs.values() if call.backward.called else ()
+            described = output_descriptions(backward.frames[-1].module)
+            real = {each: result.value for each, result in zip(described, sent, strict=False)}
             found.pairs += [(real.get(d), value) for d, value in zip(outputs, eager, strict=True)]
             if self._differs(eager, start):  # Only then is eager autograd's own graph worth having.
                 traced = snapshot(autograd.traced(given), lambda tensor: tensor)
-                start, first = self._start(traced, exchange), program
-        names = [_owner(each, dynamo) for each in outputs]
+                start, first = self._start(traced, exchange, gradients_of=names), program
         halves = next(f for f in forward.frames if f.level == "forward"), backward.frames[0]
         both = joined(halves[0].module, halves[1].module)
         frames = [*frames, *([replace(halves[0], module=both, level="whole")] if both else [])]
-        pipeline = _of_gradients(self._finish(start, frames, interface, None, first), names)
-        return with_remarks(pipeline, -1, *[_NOT_JOINED] * (both is None))
+        pipeline = self._finish(start, frames, interface, None, _OF_GRADIENTS, first)
+        found.add("joint", pipeline, *[_NOT_JOINED] * (both is None))
 
     def _eager_gradients(self, autograd: Autograd, start: Pipeline) -> tuple[Any, ...] | None:
         """Without them, AOTAutograd's gradients are judged by those of the whole call."""
@@ -261,133 +290,62 @@ class GraphJudge:
                 return None
 
     def _differs(self, eager: Any, start: Pipeline) -> bool:
+        """Whether the joint graph's gradients may differ from eager's by more than rounding."""
         stage = start.judged[0]
         assert stage.run is not None
-        results = None if stage.run.crashes else results_of(CompiledCall(eager), stage.run)
-        runner, tolerance = start.judge.runner, self.options.tolerance
-        return not results or bool(
-            differences(results, stage.program, stage.run, runner, tolerance)[0]
+        if stage.run.crashes:
+            return True
+        terms = start.judge.runner, self.options.tolerance, _OF_GRADIENTS
+        both, _ = compare_with_graph(
+            aligned(opaque_run(eager), stage.run), stage.program, stage.run, *terms
         )
+        # A joint graph that works in a coarser type would be excused by its own noise.
+        is_coarse = bool(self.call.autocast) and any(
+            r.result == "rounding" for r in both.record("")
+        )
+        return bool(both.errors) or is_coarse
 
 
-@dataclass(frozen=True)
-class _Last:
-    """The compiler that ends a pipeline, and what its real call gave."""
-
-    name: str
-    function: Any
-    called: CompiledCall
-
-
-def _in_wrappers(pipeline: Pipeline, name: str) -> Pipeline:
-    """Lay the errors of one stage on AOTAutograd, at the nodes that give the wrong results."""
-    own = [finding for finding in errors_of(pipeline) if finding.stage == name]
-    stage = next((stage for stage in pipeline.judged if stage.name == "aot_autograd"), None)
-    if stage is None:
-        return pipeline
-    results, moved = stage.run.results if stage.run else {}, []
-    for finding in own:
-        node = next((results[slot].node for slot in sorted(finding.slots) if slot in results), None)
-        lines = [finding.cause.splitlines()[0], _IN_WRAPPERS]
-        located = finding_at(finding.kind, stage.program, node, lines)
-        moved.append(replace(located, slots=finding.slots, raised=finding.raised))
-    return with_findings(rewritten(pipeline, lambda f: None if f in own else f), stage.index, moved)
-
-
-def _step(frame: Frame, given: Program, program: Program) -> Recorded:
+def _step(
+    frame: Frame,
+    given: Program,
+    program: Program,
+    recorder: InductorRecorder,
+    waived: frozenset[Any],
+) -> Recorded:
     lowered = [
-        name
-        for name, node in program.nodes.items()
-        if is_stand_in(node.target) and name not in given.nodes
+        n for n, node in program.nodes.items() if is_stand_in(node.target) and n not in given.nodes
     ]
     reason = (
         f"{listed(lowered)} can run only as generated code, which the last stage checks; until "
         "then, the replaced nodes run"
     )
-    # Code generation gives each output the strides that it was traced with.
-    policy = WATCHED if frame.level == "dynamo" else replace(WATCHED, excused=("layout",))
-    if frame.level == "whole":  # The engine gives each gradient storage of its own.
-        policy = replace(policy, excused=("layout", "aliasing"))
-    policy = replace(policy, is_builtin="custom" not in frame.name or frame.level == "dynamo")
-    unchecked = (Reason("opaque", reason),) * bool(lowered)
-    return Recorded(
-        frame.name, policy=policy, frame=frame, given=given, program=program, unchecked=unchecked
+    # Inductor fills metadata in, and code generation gives each output its traced strides.
+    waived |= {"missing_metadata"} if frame.level == "dynamo" else {"missing_metadata", "strides"}
+    policy = replace(
+        WATCHED,
+        is_builtin="custom" not in frame.name or frame.level == "dynamo",
+        waived=waived,
+        derives_gradients=waived >= _OF_GRADIENTS and frame.name in ("aot_autograd", "partition"),
     )
-
-
-def _explained(pipeline: Pipeline, recorder: InductorRecorder) -> Pipeline:
-    """With the patterns that matched at a finding's nodes, and where to turn for a remedy."""
-    frames = {
-        stage.index: recorder.frames.index(source.frame)
-        for stage, source in zip(pipeline.judged[1:], pipeline.sources, strict=True)
-        if isinstance(source, Recorded) and source.frame in recorder.frames
-    }
-    blamed_patterns: list[tuple[int, Finding]] = []
-
-    def explained(finding: Finding) -> Finding | None:
-        stage, nodes = pipeline.judged[finding.stage_index], {*finding.sites, *finding.related}
-        if finding.kind == "stale_meta" and finding.detail == "missing":
-            return None  # Inductor fills that in.
-        is_code = stage.name == "inductor" and finding.severity == "error"
-        if is_code and finding.node and is_stand_in(stage.program.nodes[finding.node].target):
-            origin = next(s for s in pipeline.judged if finding.node in s.program.nodes)
-            line = "this node is the work of a lowering pattern, and differs once it is compiled"
-            blamed_patterns.append((origin.index, replace(with_line(finding, line), related=())))
-            return None
-        matches = [m for m in recorder.matches if m[0] == frames.get(stage.index)]
-        names = dict.fromkeys(name for _, name, made in matches if not nodes.isdisjoint(made))
-        if names := names or dict.fromkeys(name for _, name, _ in matches):
-            return with_line(finding, f"the pattern that matched is {' or '.join(names)}")
-        return replace(finding, help=(finding.help + _SETTING).lstrip("; ")) if is_code else finding
-
-    pipeline = rewritten(pipeline, explained)
-    for index, finding in dict.fromkeys(blamed_patterns):
-        pipeline = with_findings(pipeline, index, [finding])
-    return pipeline
+    position = recorder.frames.index(frame) if frame in recorder.frames else None
+    patterns = tuple(
+        (name, frozenset(made)) for at, name, made in recorder.matches if at == position
+    )
+    return Recorded(
+        frame.name,
+        policy=policy,
+        frame=frame,
+        given=given,
+        program=program,
+        unchecked=(Reason("opaque", reason),) * bool(lowered),
+        patterns=patterns,
+    )
 
 
 def _owner(gradient: Any, dynamo: Program) -> str:
     index = getattr(gradient.grad_of, "idx", None)
     return str(gradient.grad_of.expr()) if index is None else dynamo.placeholders[index]
-
-
-def _of_gradients(pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
-    """The outputs of a joint graph are the gradients of these inputs."""
-
-    def relabelled(finding: Finding) -> Finding:
-        cause = re.sub(
-            r"output\[(\d+)\]", lambda m: f"the gradient of `{names[int(m[1])]}`", finding.cause
-        )
-        is_autograd = finding.stage in ("aot_autograd", "partition")
-        is_wrong = is_autograd and finding.kind in ("values", "nonfinite")
-        return replace(finding, cause=cause, kind="gradient" if is_wrong else finding.kind)
-
-    return rewritten(pipeline, relabelled)
-
-
-def lost_error(pipeline: Pipeline) -> Pipeline:
-    """For a graph that raises as Dynamo gave it, and raises nothing once it is compiled."""
-    for fault in pipeline.judged[-1].faults:
-        crash = fault.finding
-        if crash.kind != "crash" or crash.stage_index or crash.raised is None:
-            continue
-        stage = pipeline.judged[fault.repaired_at or -1]
-        sites = pipeline.judged[stage.index - 1].faults
-        olds = next(f.nodes for f in sites if f.finding.id == crash.id)
-        nodes = stage.lineage.descendants(olds) & stage.program.nodes.keys()
-        node = max(nodes, key=stage.program.order.__getitem__, default=None)
-        lines = [
-            f"eager raises {crash.raised}",
-            f"that is at `{crash.node}`",
-            "from this stage on nothing is raised, and the compiled function returns a result",
-        ]
-        lost = finding_at("crash", stage.program, node, lines)
-        title = f"pass {stage.index} `{stage.name}` loses the error of `{crash.node}`"
-        remedy = "check this input yourself: the compiled code does not"
-        lost = replace(lost, title=title, help=remedy, detail=f"lost {crash.raised.type_name}")
-        pipeline = rewritten(pipeline, lambda f, crash=crash: None if f.id == crash.id else f)  # type: ignore[misc]
-        return with_findings(pipeline, stage.index, [lost])
-    return pipeline
 
 
 def _views(run: Run) -> dict[int, tuple[int, Tensor]]:

@@ -1,35 +1,29 @@
-"""Placing each difference between a compiled call and the eager one."""
+"""Finding out where a difference between a compiled call and the eager one first shows."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.checks.explain.explanation import finding_at
-from workbench.checks.locate.symptoms import difference_between
+from workbench.api.options import Options
+from workbench.checks.locate.symptoms import Symptom, difference_between
+from workbench.engine.whole_call import compare_calls, judge_whole_call
+from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
 from workbench.integrations.inductor.graphs import GraphCall
-from workbench.integrations.inductor.lowerings import GraphJudge, JudgedGraph, lost_error
+from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher, PrivateCompile
-from workbench.integrations.judging import (
-    WatchOptions,
-    rewritten,
-    with_findings,
-    with_remarks,
-    without_graph,
-)
-from workbench.investigate.call_differences import Difference, differences_between
+from workbench.integrations.judging import WATCHED, extended, without_graph
 from workbench.investigate.eager_values import first_node_unlike_eager
 from workbench.recording.backend import Backend
 from workbench.recording.intercept import intercepted
-from workbench.recording.real_call import CallResult, eager_rerun, eagerly
-from workbench.recording.step import Invocation
-from workbench.results.reasons import ROUNDING_FLIPS, Reason
-from workbench.tensors import rounding
+from workbench.recording.real_call import eager_rerun, eagerly
+from workbench.recording.step import Compiler, Invocation, WholeCall
+from workbench.results.reasons import Reason
 from workbench.tensors.comparison import equal
 
 CACHES = {"enable_autograd_cache": "AOTAutograd's cache", "fx_graph_cache": "the FX graph cache"}
@@ -38,76 +32,95 @@ _OWN_NUMBERS = Reason(
     "the call drew from Inductor's own generator, so a compile with `fallback_random` was checked "
     "in its place; set that option to check the call itself",
 )
-_OTHER_NUMBERS = Reason("random", "the compiled function draws other random numbers than eager")
 _VARIES = Reason("varies", "the eager function gives other results each time, even when seeded")
 _NO_GRADIENTS = Reason("gradients", "the call's gradients could not be held against eager's")
-_ASKS = "the function asks whether it is being compiled, and does other work if it is"
-# Dynamo's other backends, each with the work that it adds and the stage that stands for that.
-_LADDER = (
-    ("eager", "trace", "Dynamo"),
-    ("aot_eager", "aot_autograd", "AOTAutograd"),
-    ("aot_eager_decomp_partition", "aot_autograd", "Inductor's decompositions and partitioner"),
+_ASKS = Reason(
+    "opaque",
+    "the function asks whether it is being compiled, and does other work if it is, so it is not "
+    "held against eager",
 )
 
 
-@dataclass
-class JudgedCall:
-    """The graphs that one call ran, with all that was found in them and around them."""
+class CallSteps:
+    """The pipelines of one call. It compiles privately where the real compile was not seen."""
 
-    call: CheckedCall | None
-    graphs: list[JudgedGraph] = field(default_factory=list)
-
-
-class CallJudge:
-    """The judge of one call. It compiles privately where the user's own compile was not seen."""
-
-    def __init__(self, watcher: CompileWatcher, options: WatchOptions, call: CheckedCall) -> None:
+    def __init__(
+        self, watcher: CompileWatcher, options: Options, call: CheckedCall, narrows: bool = True
+    ) -> None:
         self._watcher, self._options, self._call = watcher, options, call
-        self._api, self._found = watcher.api, JudgedCall(call)
+        self._api, self._narrows, self._graphs = watcher.api, narrows, list[GraphParts]()
 
-    def judged(self) -> JudgedCall:
+    def graphs(self) -> list[GraphParts]:
         call, real = self._call, self._call.real.result
         if real.error and (call.eager.error or real.error.type_name in internals.REFUSALS):
-            return self._found  # The user's own error, or what `fullgraph` asks for.
+            return []  # The user's own error, or what `fullgraph` asks for.
         is_random = self._draws_own_numbers()
         if is_random and not call.shows_graphs:
             call.function.checked -= 1  # The first call has said why.
-            return self._found
+            return []
         replay = self._replay({"fallback_random": True} if is_random else {})
         result, graphs = (replay.result, replay.graphs) if replay else (real, call.graphs)
-        found = self._judge(result, graphs, replay is None)
-        if is_random:
-            self._remark(-1, _OWN_NUMBERS)
-        elif replay and (stale := self._only_in(real, found, replay.result)):
-            self._blame_reuse(stale)
-        if call.real.tap.was_heard and call.eager.gradients is None and not call.eager.error:
-            self._remark(-1, _NO_GRADIENTS)
-        return self._found
+        holder, whole = self._placed(result, graphs)
+        if replay and not is_random and (stale := self._only_in(real, replay.result)):
+            holder, whole = self._reused(stale)
+        lacks = call.real.tap.was_heard and not (call.eager.gradients or call.eager.error)
+        return self._with(holder, whole, *[_OWN_NUMBERS] * is_random, *[_NO_GRADIENTS] * lacks)
 
-    def judged_with(self, setting: Mapping[str, Any]) -> JudgedCall:
+    def graphs_with(self, setting: Mapping[str, Any]) -> list[GraphParts]:
         """The call as it would be under another setting."""
-        falls_back = {"fallback_random": True} if self._call.eager.drew else {}
+        falls_back = {"fallback_random": True} if self._call.drew else {}
         replay = self._watcher.replay(self._call, options={**falls_back, **setting})
-        self._judge(replay.result, replay.graphs, is_real=False)
-        return self._found
+        return self._with(*self._placed(replay.result, replay.graphs))
 
-    def _judge(
-        self, result: CallResult, graphs: list[GraphCall], is_real: bool
-    ) -> list[Difference]:
-        self._found.graphs = [self._graph(graph) for graph in graphs]
-        found = self._differences(result)
-        if found and not any(graph.errors for graph in self._found.graphs):
-            self._place(self._unexplained(found), result, is_real)
-        return found
+    def _with(self, holder: GraphParts | None, whole: WholeCall, *gaps: Reason) -> list[GraphParts]:
+        """The whole call goes with its holder: by default the last graph, or else an empty one."""
+        if not self._graphs and (gaps or self._differences(whole.run)):
+            self._graphs.append(GraphParts(None))
+            self._graphs[0].add("", without_graph(self._options))
+        for graph in [holder] if holder else self._graphs[-1:]:
+            part, first = next(iter(graph.parts.items()))
+            graph.parts[part] = replace(
+                first,
+                whole_call=judge_whole_call(whole, first.stages, self._options.tolerance),
+                unreached=(*first.unreached, *gaps),
+            )
+        return self._graphs
 
-    def _differences(self, result: CallResult, old: CallResult | None = None) -> list[Difference]:
-        call = self._call
-        return differences_between(result, old or call.eager, call.real, self._options.tolerance)
+    def _placed(self, result: Run, graphs: list[GraphCall]) -> tuple[GraphParts | None, WholeCall]:
+        self._graphs = [self._steps(graph).parts() for graph in graphs]
+        whole, found = self._whole(result), self._differences(result)
+        if any(graph.errors for graph in self._graphs):
+            return None, replace(whole, is_explained=True)
+        everything = frozenset(symptom.slot for symptom in found)
+        if not (found := [symptom for symptom in found if not self._was_judged(symptom)]):
+            return None, replace(whole, rounded=everything)
+        slots = {symptom.slot for symptom in found}
+        if any(symptom.slot in slots for symptom in self._differences(self._eager_again())):
+            return None, replace(whole, gap=_VARIES)
+        traced = self._watcher.replay(self._call, "eager")
+        if shown := [each for each in self._differences(traced.result) if each.slot in slots]:
+            return self._of_dynamo(shown, traced)
+        is_reused = not all(graph.is_first for graph in graphs)
+        if is_reused and (stale := self._only_in(result, self._watcher.replay(self._call).result)):
+            return self._reused(stale)
+        # Dynamo is right, and each graph only rounds on its real inputs, or has a gap.
+        stages = [s.result for g in self._graphs for part in g.parts.values() for s in part.stages]
+        if gap := next((gap for stage in stages for gap in stage.unchecked), None):
+            return None, replace(whole, gap=gap)
+        is_inexact = any(row.result in ("close", "rounding") for s in stages for row in s.compared)
+        line = 'with backend="eager" this does not show'
+        return None, replace(whole, rounded=everything if is_inexact else frozenset(), culprit=line)
+
+    def _whole(self, result: Run, **fields: Any) -> WholeCall:
+        return WholeCall(self._call.eager, result, self._words, **fields)
+
+    def _differences(self, result: Run, old: Run | None = None) -> list[Symptom]:
+        return compare_calls(old or self._call.eager, result, self._options.tolerance).errors
 
     def _draws_own_numbers(self) -> bool:
         call = self._call
         backend = call.function.compiled.backend
-        if not (call.eager.drew and isinstance(backend, self._api.inductor)) or call.is_private:
+        if not (call.drew and isinstance(backend, self._api.inductor)) or call.is_private:
             return False
         assert call.settings is not None
         falls_back = backend.config.get(
@@ -122,20 +135,13 @@ class CallJudge:
             for each in call.graphs
         )
         lacks_backward = self._options.gradients and not call.real.tap.was_heard
-        if lacks_backward and call.real.result.differentiable:
+        if lacks_backward and call.real.differentiable:
             self._watcher.make_up_backward(call)
         elif not options and is_seen and (call.graphs or call.real.result.error or call.is_private):
             return None
         return self._watcher.replay(call, options=options, goes_on=not options)
 
-    def _graph(self, call: GraphCall) -> JudgedGraph:
-        judged = self._graph_judge(call).judged()
-        first = judged.parts[judged.first]
-        if self._call.eager.error and call.whole.called and not call.whole.called.error:
-            judged.parts[judged.first] = lost_error(first)
-        return judged
-
-    def _graph_judge(self, call: GraphCall, earlier: Sequence[CheckedCall] = ()) -> GraphJudge:
+    def _steps(self, call: GraphCall, earlier: Sequence[CheckedCall] = ()) -> GraphSteps:
         """A repro makes the `earlier` calls first."""
         checked, compiled = self._call, self._call.function.compiled
         keywords = {"options": call.graph.config or {}, "dynamic": compiled.dynamic}
@@ -145,169 +151,99 @@ class CallJudge:
         calls = tuple((loan.args, loan.kwargs) for loan in loans)
         backward = checked.real.tap.was_heard
         invocation = Invocation("torch.compile", keywords, compiled.target, calls, backward)
-        return GraphJudge(self._api, self._watcher.adapter, self._options, call, invocation)
+        terms = invocation, self._narrows, checked.eager.error is not None
+        return GraphSteps(self._api, self._watcher.adapter, self._options, call, *terms)
 
-    def _unexplained(self, found: list[Difference]) -> list[Difference]:
-        """A difference is rounding where Dynamo's graph gives what eager does, and was judged."""
-        pairs = [pair for graph in self._found.graphs for pair in graph.pairs]
+    def _was_judged(self, symptom: Symptom) -> bool:
+        """Whether it lies between a graph's compiled code and that graph, which gives eager's."""
+        return symptom.in_numbers and any(
+            equal(new, symptom.new.value) and not difference_between(old, symptom.old.value)
+            for graph in self._graphs
+            for new, old in graph.pairs
+        )
 
-        def is_judged(difference: Difference) -> bool:
-            return difference.in_numbers and any(
-                equal(new, difference.new) and not difference_between(old, difference.old)
-                for new, old in pairs
-            )
-
-        return [difference for difference in found if not is_judged(difference)]
-
-    def _place(self, found: list[Difference], result: CallResult, is_real: bool) -> None:
-        """Find the first of Dynamo's backends with which a private compile shows the same."""
-        if not found:
-            return None
-        call, keys = self._call, {difference.key for difference in found}
-        if any(d.key in keys for d in self._differences(self._eager_again())):
-            return self._remark(0, _VARIES)
-        for backend, stage, who in _LADDER:
-            replay = self._watcher.replay(call, backend)
-            shown = [d for d in self._differences(replay.result) if d.key in keys]
-            if shown and stage == "trace":
-                return self._blame_dynamo(shown, replay)
-            if shown and call.eager.drew and all(d.in_numbers for d in shown):
-                return self._remark(-1, _OTHER_NUMBERS)
-            # Decompositions round differently, and each graph was judged with that in mind.
-            if shown := [d for d in shown if backend == "aot_eager" or not d.in_numbers]:
-                shown = [d for d in shown if not (d.in_numbers and _is_near(d))]
-            if shown:
-                line = f'torch.compile(backend="{backend}") shows this too, so it comes from {who}'
-                return self._blame(stage, shown, line)
-        if is_real and not all(graph.is_first for graph in call.graphs):
-            afresh = self._watcher.replay(call).result
-            if stale := self._only_in(result, self._differences(afresh), afresh):
-                return self._blame_reuse(stale)
-        if certain := [difference for difference in found if not difference.in_numbers]:
-            name = internals.backend_name(call.function.compiled.backend)
-            line = 'with backend="aot_eager_decomp_partition" this does not show'
-            return self._blame(name, certain, line)
-        if not all(map(_is_near, found)):
-            self._remark(-1, _OTHER_NUMBERS if call.eager.drew else ROUNDING_FLIPS)
-        return None
-
-    def _eager_again(self) -> CallResult:
+    def _eager_again(self) -> Run:
         call = self._call
         rerun = eager_rerun(call.real, call.function.compiled.function)
         with eagerly():
             rerun.backward(call.real.tap.entering)
         return rerun.result
 
-    def _only_in(self, real: CallResult, known: list[Difference], other: Any) -> list[Difference]:
+    def _only_in(self, real: Run, private: Run) -> list[Symptom]:
         """The user's differences from eager that a private compile does not share."""
-        own = {d.key for d in self._differences(real, other)} - {
-            d.key for d in known if not _is_near(d)
-        }
-        found = self._differences(real)
-        return [d for d in found if d.key in own and not (d.in_numbers and _is_near(d))]
+        own = {s.slot for s in self._differences(real, private) if not s.is_slight}
+        own -= {s.slot for s in self._differences(private) if not s.is_slight}
+        return [s for s in self._differences(real) if s.slot in own and not s.is_slight]
 
-    def _blame_dynamo(self, found: list[Difference], replay: PrivateCompile) -> None:
+    def _of_dynamo(
+        self, found: list[Symptom], traced: PrivateCompile
+    ) -> tuple[GraphParts | None, WholeCall]:
         with _posing_as_compiled():
-            keys = {difference.key for difference in found}
-            asks = not any(
-                d.key in keys for d in self._differences(replay.result, self._eager_again())
-            )
-        if asks:
-            return self._remark(0, Reason("opaque", f"{_ASKS}, so it is not held against eager"))
+            posing = self._differences(traced.result, self._eager_again())
+        if not {symptom.slot for symptom in found} & {symptom.slot for symptom in posing}:
+            return None, self._whole(traced.result, gap=_ASKS)
         line = 'torch.compile(backend="eager") shows this too, so it comes from Dynamo\'s tracing'
-        return self._blame(
-            "trace", found, line, "keep this code out of the graph with torch.compiler.disable"
+        remedy = "keep this code out of the graph with torch.compiler.disable"
+        holder, node = self._diverging(found[0])
+        return holder, self._whole(
+            traced.result, stage="trace", node=node, culprit=line, help=remedy
         )
 
-    def _blame_reuse(self, found: list[Difference]) -> None:
+    def _reused(self, found: list[Symptom]) -> tuple[GraphParts | None, WholeCall]:
         """The private compile is right, so the user's call ran code that was made for another."""
-        call = self._call
+        call, whole = self._call, self._whole(self._call.real.result)
         same = (each for each in self._watcher.calls.calls if each.function is call.function)
         earlier = [each for each in same if each.number < call.number and each.shows_graphs]
-        judges = [self._graph_judge(graph, earlier) for graph in call.graphs]
-        graphs = [JudgedGraph(judge.call, {"": judge.start()}) for judge in judges]
-        for graph in graphs:
-            assert graph.call is not None
-            cache, called, start = graph.call.graph.cache, graph.call.whole.called, graph.parts[""]
-            if not (cache and called):
+        graphs = []
+        for each in call.graphs:
+            graphs.append(graph := GraphParts(each))
+            graph.add("", start := self._steps(each, earlier).start())
+            if not ((cache := each.graph.cache) and each.whole.called):
                 continue
-            served = Backend("cache", None, {start.steps[0].program: called})
-            pipeline = self._options.extended(start, [served])
+            lines = (
+                f"this is {self._words}, whose code came from {CACHES[cache]}\n"
+                "a private compile without the caches is right"
+            )
+            remedy = f"switch the cache off with `{cache}`, or clear it"
+            served = Compiler(None, each.whole.called, culprit=lines, help=remedy)
+            step = Backend.seen("cache", start.steps[0].program, served, WATCHED)
+            pipeline = extended(self._options, start, [step])
             if pipeline.judged[-1].own_findings:
-                lines = (
-                    f"this is {self._words}, whose code came from {CACHES[cache]}\n"
-                    "a private compile without the caches is right"
-                )
-                remedy = f"switch the cache off with `{cache}`, or clear it"
-                graph.parts[""] = rewritten(
-                    pipeline,
-                    lambda f: replace(f, cause=f"{f.cause}\n{lines}", help=remedy, detail=cache),  # noqa: B023
-                )
-                self._found.graphs = [graph]
-                return
-        self._found.graphs = graphs or self._found.graphs
+                graph.add("", pipeline)
+                self._graphs = [graph]
+                return graph, replace(whole, is_explained=True)
+        self._graphs = graphs or self._graphs
         line = "it ran a graph that was compiled for an earlier call, and a new compile is right"
         remedy = "Dynamo has no guard on something that changed: pass it in as a tensor or argument"
-        self._blame("trace", found, line, remedy, "reused")
+        holder, node = self._diverging(found[0])
+        others = frozenset(s.slot for s in self._differences(whole.run)) - {s.slot for s in found}
+        where: dict[str, Any] = {"stage": "trace", "node": node, "detail": "reused"}
+        return holder, replace(whole, rounded=others, culprit=line, help=remedy, **where)
 
     @property
     def _words(self) -> str:
         return f"call {self._call.number} of `{self._call.function.compiled.name}`"
 
-    def _blame(
-        self, stage: str, found: list[Difference], line: str, remedy: str = "", detail: str = ""
-    ) -> None:
-        first = min(found, key=lambda d: ("crash", "shape", "dtype", d.kind).index(d.kind))
-        graph, node = self._holder(), None
-        if stage == "trace" and first.kind != "crash":
-            graph, node = self._diverging(first) or (graph, None)
-        pipeline = graph.parts[graph.first]
-        index = next(
-            (s.index for s in pipeline.judged if s.name == stage), len(pipeline.judged) - 1
-        )
-        if stage != "trace":
-            node = _giver_of(first, graph, index)
-        lines = [f"against the eager function, {first.line}", f"this is {self._words}", line]
-        finding = finding_at(first.kind, pipeline.judged[index].program, node, lines)
-        title = "" if node else f"`{pipeline.judged[index].name}` changes what the call does"
-        finding = replace(finding, help=remedy, title=title, detail=detail or first.path)
-        graph.parts[graph.first] = with_findings(pipeline, index, [finding])
-
-    def _diverging(self, difference: Difference) -> tuple[JudgedGraph, str | None] | None:
-        call, graphs = self._call, self._found.graphs
-        stages = [graph.parts[graph.first].judged[0] for graph in graphs]
+    def _diverging(self, symptom: Symptom) -> tuple[GraphParts | None, str | None]:
+        call, graphs = self._call, self._graphs
+        if symptom.kind == "crash":
+            return None, None
+        stages = [graph.first.pipeline.judged[0] for graph in graphs]
         with eagerly():
             found = first_node_unlike_eager(call.real, call.function.compiled.function, stages)
         if found:
             return graphs[found[0]], found[1]
-        givers = ((graph, _giver_of(difference, graph, 0)) for graph in graphs)
-        return next((pair for pair in givers if pair[1]), None)
-
-    def _holder(self) -> JudgedGraph:
-        """The last graph, or an empty one where Dynamo captured none."""
-        if not self._found.graphs:
-            self._found.graphs.append(JudgedGraph(None, {"": without_graph(self._options)}))
-        return self._found.graphs[-1]
-
-    def _remark(self, index: int, reason: Reason) -> None:
-        graph = self._holder()
-        graph.parts[graph.first] = with_remarks(graph.parts[graph.first], index, reason)
+        givers = ((graph, _giver_of(symptom, graph)) for graph in graphs)
+        return next((pair for pair in givers if pair[1]), (None, None))
 
 
-def _is_near(difference: Difference) -> bool:
-    new, old = difference.new, difference.old
-    can_round = difference.in_numbers and rounding.can_round(new) and rounding.can_round(old)
-    return can_round and rounding.is_near("loose", new, old)
-
-
-def _giver_of(difference: Difference, graph: JudgedGraph, index: int) -> str | None:
-    """The node whose value the caller got, if it is a result of this graph."""
-    called = graph.call and graph.call.whole.called
-    run = graph.parts[graph.first].judged[index].run
-    if not (called and run and isinstance(difference.new, Tensor)):
+def _giver_of(symptom: Symptom, graph: GraphParts) -> str | None:
+    """The node of Dynamo's graph whose value the caller got, if there is one."""
+    called, run = graph.call and graph.call.whole.called, graph.first.pipeline.judged[0].run
+    if not (called and run and isinstance(symptom.new.value, Tensor)):
         return None
-    results = zip(called.outputs, run.outputs.values(), strict=False)
-    return next((result.node for value, result in results if equal(value, difference.new)), None)
+    results = zip(called.outputs.values(), run.outputs.values(), strict=False)
+    return next((own.node for real, own in results if equal(real.value, symptom.new.value)), None)
 
 
 @contextlib.contextmanager

@@ -1,47 +1,47 @@
 """The lowerings of all that torch.compile was seen to do, and what to say beside them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from workbench.api.lowering import Lowering
-from workbench.integrations.inductor.calls import FIRST_CALLS, CompiledFunction
+from workbench.api.options import Options
+from workbench.integrations.inductor.calls import CheckedCall, CompiledFunction
 from workbench.integrations.inductor.fixes import Origin, lowering_of
-from workbench.integrations.inductor.lowerings import GraphJudge
-from workbench.integrations.inductor.placing import CallJudge, JudgedCall
+from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
+from workbench.integrations.inductor.placing import CallSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import Remark, WatchOptions, errors_of
+from workbench.integrations.judging import Remark, with_probes
 from workbench.results.reasons import Reason
 
 
-def lowerings(
-    watcher: CompileWatcher, options: WatchOptions
-) -> Iterator[tuple[str, Lowering] | Remark]:
+def lowerings(watcher: CompileWatcher, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
     """A later call of a graph adds lowerings only if it shows something new."""
-    numbers, shown, captured = dict[object, int](), set[str](), set[CompiledFunction]()
+    numbers, shown, captured = dict[object, int](), set[Hashable](), set[CompiledFunction]()
     with watcher.replaying():
-        judged = [CallJudge(watcher, options, call).judged() for call in watcher.calls.calls]
+        judged: list[tuple[CheckedCall | None, GraphParts]] = [
+            (call, graph)
+            for call in watcher.calls.calls
+            for graph in CallSteps(watcher, options, call).graphs()
+        ]
         for stray in watcher.graphs.strays:
-            graph = GraphJudge(watcher.api, watcher.adapter, options, stray).judged()
-            first = graph.parts[graph.first].judged[0]
-            is_users_error = first.run is not None and first.run.crashes
-            judged += [JudgedCall(None, [graph])] * (not is_users_error)
-    for found in judged:
-        call = found.call
-        captured |= {call.function} if call and found.graphs else set()
-        for graph in found.graphs:
-            key = graph.call.graph if graph.call else graph
-            is_new = id(key) not in numbers and (call is None or call.shows_graphs)
-            number = numbers.setdefault(id(key), len(numbers) + 1)
-            for part, pipeline in graph.parts.items():
-                news = {f"{call and id(call.function)} {f.id}" for f in errors_of(pipeline)}
-                news |= {f"{number} {r.text}" for s in pipeline.judged for r in s.result.unchecked}
-                news |= {f"{number} {part}"} if call is None or call.shows_graphs else set()
-                if is_new or news - shown:
-                    later = f"call {call.number}" if call and call.number > 1 else ""
-                    title = ", ".join(filter(None, [f"graph {number}", part, later]))
-                    origin = Origin(watcher, options, call) if call else None
-                    yield title, lowering_of(options.checked(pipeline), origin, options.progress)
-                shown |= news
+            graph = GraphSteps(watcher.api, watcher.adapter, options, stray).parts()
+            first = graph.first.pipeline.judged[0]
+            if not (first.run and first.run.crashes):  # That is the user's own error.
+                judged.append((None, graph))
+    for call, graph in judged:
+        captured |= {call.function} if call else set()
+        key, is_shown = graph.call.graph if graph.call else graph, not call or call.shows_graphs
+        number = numbers.setdefault(id(key), len(numbers) + 1)
+        for part, checked in graph.parts.items():
+            news: set[Hashable] = {(call and call.function, f.id) for f in checked.findings}
+            news |= {(number, gap) for stage in checked.stages for gap in stage.result.unchecked}
+            news |= {(number, part)} if is_shown else set()
+            if news - shown:
+                later = f"call {call.number}" if call and call.number > 1 else ""
+                title = ", ".join(filter(None, [f"graph {number}", part, later]))
+                origin = Origin(watcher, options, call) if call else None
+                yield title, lowering_of(with_probes(options, checked), origin, options.progress)
+            shown |= news
     yield from _remarks(watcher, captured)
 
 
@@ -64,6 +64,6 @@ def _remarks(watcher: CompileWatcher, captured: set[CompiledFunction]) -> Iterat
             yield f"all {count} calls of `{name}` were held against eager"
         elif 0 < checked[name] < count:
             yield (
-                f"{checked[name]} of {count} calls of `{name}` were held against eager: the first "
-                f"{FIRST_CALLS}, each that recompiled, and some with arguments of a new kind"
+                f"{checked[name]} of {count} calls of `{name}` were held against eager: all while "
+                "that was cheap, then ever fewer, and each that recompiled"
             )

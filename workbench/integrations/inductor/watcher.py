@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from workbench.execution.randomness import seeded
+from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CallWatcher, CheckedCall
 from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.recording.pass_calls import PassCall, PassCalls
-from workbench.recording.real_call import CallResult, RepeatedCall, eager_rerun, eagerly
+from workbench.recording.real_call import RepeatedCall, eager_rerun, eagerly
 from workbench.recording.saved_call import Copies
 from workbench.tensors.comparison import Tolerance
 
@@ -23,7 +24,7 @@ from workbench.tensors.comparison import Tolerance
 class PrivateCompile:
     """A call made again on copies, through a private compile that no cache served."""
 
-    result: CallResult
+    result: Run
     graphs: list[GraphCall]
 
 
@@ -110,8 +111,8 @@ class CompileWatcher:
         """For a call whose backward pass the user did not run."""
         real = call.real
         with seeded(real.saved.devices):
-            for path in sorted(real.result.differentiable):
-                real.tap.entering[path] = torch.randn_like(real.result.outputs[path])
+            for slot in real.differentiable:
+                real.tap.entering[slot] = torch.randn_like(real.result.results[slot].value)
         rerun = eager_rerun(real, call.function.compiled.function)
         with eagerly():
             rerun.backward(real.tap.entering)

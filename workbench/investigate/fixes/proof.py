@@ -102,7 +102,7 @@ class FixChecker:
             return Rerun(shallow, objection=_STAYS)
         whole = at(shallow.pipeline).completed()
         rerun = self._judged(whole, is_whole=True)
-        doubt = self._doubt(whole if self._first.is_hidden else shallow)
+        doubt = self._doubt(whole if self._first.probe else shallow)
         return rerun if rerun.objection else Rerun(whole, objection=doubt)
 
     def _judged(self, checked: CheckedPipeline, is_whole: bool = False) -> Rerun:

@@ -23,7 +23,7 @@ from workbench.recording.pass_lines import files_of, line_at, pass_stack
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.binding import holds_program
 from workbench.recording.passes.conventions import Pass, expand
-from workbench.recording.step import Step, StepSource
+from workbench.recording.step import FailedStep, Step, StepSource
 from workbench.recording.tracebacks import loop_variables
 
 _POSITIVE = (ast.Eq, ast.Is, ast.In)
@@ -158,10 +158,11 @@ def why_not(
     pass_ = _callable(source)
     with contextlib.redirect_stdout(io.StringIO()), tracer.tracing():
         again = PassCaller(scenario).call(stage, steps[:-1], pass_)
-    if (again.error is None, again.changed) != (steps[-1].error is None, steps[-1].changed):
+    if (type(again), again.changed) != (type(steps[-1]), steps[-1].changed):
+        error = again.error if isinstance(again, FailedStep) else None
         raise WorkbenchError(
             f"`{stage}` does something else when it is called again"
-            + (f": it {again.error.raised.outcome}" if again.error else ""),
+            + (f": it {error.raised.outcome}" if error else ""),
             "a pass that keeps state, or needs its compiler around it, cannot be asked",
         )
     return _explained(stage, name, node, tracer)

@@ -160,6 +160,7 @@ class Admission:
         found = plain.against_eager(
             eager, self._first.program, run, runner, self._judge.tolerance
         ).findings
+        found = [finding for finding in found if finding.severity == "error"]
         return f"the traced graph differs from the model ({found[0].kind})" if found else None
 
 

@@ -1,5 +1,6 @@
 """One probe, followed through the stages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,31 +9,23 @@ from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.runner import Runner
 from workbench.graph.run import Run
-from workbench.investigate.gradients.tracking import GradientChecks
-from workbench.recording.step import Eager, Step
+from workbench.investigate.follower import Followed, Follower
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
-from workbench.results.reasons import Reason
+from workbench.results.record import open_rows
 from workbench.results.stage import Fault
 from workbench.tensors.comparison import gap
 from workbench.tensors.values import epsilon, is_inexact, is_plain
 
-
-@dataclass(frozen=True)
-class ProbeResult:
-    """What a probe showed of one stage."""
-
-    step: Step
-    faults: tuple[Fault, ...] = ()  # Of this stage and all before it.
-    bodies: frozenset[str] = frozenset()
-    remarks: tuple[str, ...] = ()  # Differences that are no faults.
-    unchecked: tuple[Reason, ...] = ()  # What was compared on the example, and not on this.
-    refusal: str | None = None  # Why the probe stops counting here.
+_GRAVE_GAPS = ("memory", "not_compared", "branch_not_taken")
 
 
 def runner_for(probe: Probe, runner: Runner) -> Runner:
     inputs = replace(runner.inputs, values=probe.values)
-    return runner.but(calls=(inputs,) * probe.calls, is_example=False, rehearses=True)
+    gradients = runner.scenario.gradients and probe.calls == 1
+    return runner.but(
+        calls=(inputs,) * probe.calls, is_example=False, rehearses=True, gradients=gradients
+    )
 
 
 def bodies_run(run: Run | None, prefix: str = "") -> set[str]:
@@ -45,81 +38,54 @@ def bodies_run(run: Run | None, prefix: str = "") -> set[str]:
     return found
 
 
-@dataclass(frozen=True)
-class ProbeRun:
-    """One probe, and what the recorded steps give on it. The passes are not called again."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProbeRun(Follower):
+    """One probe, and what the recorded steps give on it."""
 
-    probe: Probe
-    eager: Run
-    gradients: GradientChecks | None = None
-    results: tuple[ProbeResult, ...] = ()
-    _judged: Pipeline | None = None  # Without its values, as there are many probes.
+    trusts_table: bool  # Whether the decompositions are torch's own.
 
-    def _started(self, example: Pipeline) -> Pipeline:
-        started = example.restarted(runner_for(self.probe, example.judge.runner), Eager(self.eager))
-        return started.asking_home(always=example.home is not None)
+    def _runner(self, example: Pipeline, earlier: Sequence[Follower]) -> Runner:
+        return runner_for(self.probe, example.judge.runner)
 
-    def whole(self, example: Pipeline) -> Pipeline:
-        """The pipeline as it runs on this probe, with its values."""
-        return self._started(example).following(example)
-
-    def following(self, example: Pipeline, trusts_table: bool) -> "ProbeRun":
-        """Bring the results up to date, from the last step that they share with the pipeline."""
-        pairs = zip(self.results, example.steps, strict=False)
-        results, judged = [result for result, step in pairs if result.step is step], self._judged
+    def _followed(self, judged: Pipeline, example: Pipeline, before: Followed | None) -> Followed:
+        stages = judged.stages
+        stage = stages[-1]
+        own = [f for f in stage.own_findings if f.kind != "gradient" and f.detail != "zero_sign"]
         # Torch's decompositions assume the traced strides and sizes, as export itself does.
-        excuses_torch = trusts_table or self.probe.family in ("layout", "size")
-        for step in example.steps[len(results) :]:
-            index, refusal = len(results), results[-1].refusal if results else None
-            if not refusal:
-                judged = (judged or self._started(example)).following(example.up_to(index))
-                own = judged.stages[-1].own_findings if step.gave_graph else []
-                if own and excuses_torch and step.policy.is_builtin:
-                    refusal = f"`{step.name}` differs from the traced graph ({own[0].kind})"
-            results.append(
-                ProbeResult(step, refusal=refusal)
-                if refusal or judged is None
-                else self._result(example, judged.stages)
-            )
-        gradients, counted = self.gradients, sum(not result.refusal for result in results)
-        if judged and gradients and counted:
-            gradients = gradients.following(judged.up_to(counted - 1), lambda _: None)
-        if judged:
-            judged.free_values()
-        return replace(self, results=tuple(results), gradients=gradients, _judged=judged)
-
-    def faults(self, index: int) -> tuple[Fault, ...]:
-        """Of a stage and all before it. Torch's own work may choose another subgradient."""
-        result = self.results[index]
-        if result.refusal or not self.gradients:
-            return result.faults
-        found = self.gradients.results[index].faults
-        steps = [each.step for each in self.results]
-        own = (f for f in found if not steps[f.finding.stage_index].policy.is_builtin)
-        return (*result.faults, *own)
-
-    def _result(self, example: Pipeline, stages: Stages) -> ProbeResult:
-        stage, known = stages[-1], example.stages[len(stages) - 1].result.unchecked
+        excuses_torch = self.trusts_table or self.probe.family in ("layout", "size")
+        if own and stage.result.ran and excuses_torch and stage.step.policy.is_builtin:
+            refusal = f"`{stage.name}` differs from the traced graph ({own[0].kind})"
+            return Followed(stage.step, stage.result, refusal=refusal)
         faults, remarks = [], []
         for fault in stage.faults:
-            finding = fault.finding
-            if not stages[finding.stage_index].result.ran:  # No input has a part in that.
+            finding, guilty = fault.finding, stages[fault.finding.stage_index]
+            # No input has a part in a pass that raised. Torch may choose another subgradient.
+            if not guilty.result.ran or (
+                finding.kind == "gradient" and guilty.step.policy.is_builtin
+            ):
                 continue
             if (excuse := self._excuse(finding, stages)) is None:
                 is_error = self.probe.family == "values" and finding.severity == "error"
                 is_faint = is_error and _is_faint(finding, stages, example)
                 faults.append(_as_warning(fault) if is_faint else fault)
-            elif finding.stage_index == stage.index:
+            elif guilty is stage:
                 remarks.append(excuse)
-        gaps = (
-            r for r in stage.result.unchecked if r not in known and r.kind != "branch_not_taken"
-        )
-        bodies = frozenset(bodies_run(stage.run))
-        return ProbeResult(stage.step, tuple(faults), bodies, tuple(remarks), tuple(gaps))
+        # A lesser gap on a contrived input is a remark, and leaves the example's verdict standing.
+        known, gaps = example.stages[stage.index].result.unchecked, stage.result.unchecked
+        lesser = [gap for gap in gaps if gap.kind not in _GRAVE_GAPS]
+        remarks[:0] = [str(gap) for gap in lesser if gap not in known]
+        record = stage.result.compared
+        if not faults:
+            record = tuple(r._replace(result="waived") if open_rows([r]) else r for r in record)
+        grave = tuple(gap for gap in gaps if gap not in lesser)
+        result = replace(stage.result, faults=tuple(faults), unchecked=grave, compared=record)
+        return Followed(stage.step, result, tuple(remarks))
 
     def _excuse(self, finding: Finding, stages: Stages) -> str | None:
         """Contrived inputs also bring out differences that a correct pass may make."""
         family = self.probe.family
+        if finding.detail == "zero_sign" and family != "given":
+            return f"`{finding.node}` gives a zero of the other sign"
         if finding.by_rounding and (family == "values" or finding.severity == "warning"):
             return f"`{finding.node}` magnifies a difference in rounding"
         both = stages[finding.stage_index - 1], stages[finding.stage_index]

@@ -17,6 +17,7 @@ from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
 from workbench.investigate.reduce.trial import Failure, Trials
+from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 
 _FEW = 8  # Up to this many operators, a region grows by one step at a time.
@@ -41,7 +42,10 @@ class Reduction:
             return WorkbenchError(
                 "this finding is of the model itself, which is not at hand", remedy
             )
-        if not self.pipeline.sources[-1].policy.is_repeatable or self.pipeline.steps[-1].compiler:
+        if (
+            not self.pipeline.sources[-1].policy.is_repeatable
+            or self.pipeline.judged[-1].is_compiled
+        ):
             cause = f"`{self.finding.stage}` cannot be run again: this lowering lacks its code"
             return WorkbenchError(cause, "reduce the finding in the process that has the pass")
         return WorkbenchError(
@@ -72,7 +76,7 @@ def reduce_finding(checked: CheckedPipeline, finding: Finding) -> Reduction:
             "debug on a real device, or save with weights",
         )
     shown = checked.showing(finding)
-    if not finding.stage_index or shown.steps[-1].compiler:
+    if not finding.stage_index or shown.judged[-1].is_compiled:
         return Reduction(finding, shown)
     return _Reducer(pipeline, shown, finding).run()
 
@@ -107,7 +111,7 @@ class _Reducer:
         """What cannot be cut up, as a recorded edit or a graph of no calls, still fails whole."""
         shown, failure = self._shown, None
         before, values = shown.stages[-2], shown.scenario.inputs.values
-        if shown.sources[-1].policy.is_repeatable or shown.steps[-1].gave_graph:
+        if shown.sources[-1].policy.is_repeatable or not isinstance(shown.steps[-1], FailedStep):
             subgraph = Subgraph(
                 before.program, values, values, tuple(before.program.placeholders), ()
             )

@@ -13,9 +13,8 @@ from workbench.errors import WorkbenchError
 from workbench.graph.program import CALLS, op_name
 from workbench.graph.subgraph import Subgraph
 from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.gradients.tracking import GradientChecks
 from workbench.investigate.reduce.recorded import replaying
-from workbench.recording.step import Eager, Policy, Step
+from workbench.recording.step import Eager, Policy, TraceStep
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import has_data
 from workbench.tensors.values import is_plain
@@ -67,9 +66,7 @@ class Trials:
         except WorkbenchError:
             return None
         checked = CheckedPipeline(pipeline)
-        if self._finding.kind == "gradient":
-            checked = CheckedPipeline(pipeline, gradients=GradientChecks()).completed()
-        elif self._finding.kind != "pass_raised" and self._finding.node is None:
+        if self._finding.kind not in ("gradient", "pass_raised") and self._finding.node is None:
             checked = CheckedPipeline(pipeline.confirmed())
         # An earlier pass that fails only now, as calibration does on other inputs, skips its work.
         if any(
@@ -107,9 +104,10 @@ class Trials:
         calls = tuple(
             replace(subgraph.inputs, values=v) for v in (*subgraph.earlier, subgraph.values)
         )
-        runner = self._runner.but(calls=calls, is_example=True, rehearses=True)
+        modes = {"is_example": True, "rehearses": True, "gradients_of": ()}
+        runner = self._runner.but(calls=calls, gradients=self._finding.kind == "gradient", **modes)
         run = runner.run(subgraph.program)
-        step = Step("trace", subgraph.program, policy=Policy(is_builtin=True))
+        step = TraceStep("trace", subgraph.program, policy=Policy(is_builtin=True))
         return (
             None if run.crashes else Pipeline.start(step, runner, Eager(), self._tolerance, run=run)
         )

@@ -14,7 +14,7 @@ from workbench.graph.minimise import minimise
 from workbench.graph.subgraph import Cutter, Subgraph, whole
 from workbench.investigate.reduce.reduction import regions_around
 from workbench.investigate.repro import compilers
-from workbench.recording.step import Invocation
+from workbench.recording.step import CompiledStep, Invocation, invocation_of
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
 from workbench.tensors.snr import NoiseBound
@@ -44,14 +44,16 @@ class CompilerCase:
 
 def calls_a_compiler(pipeline: Pipeline, finding: Finding) -> bool:
     """Whether a finding is the work of a compiler that a script can call."""
-    step, invocation = pipeline.steps[finding.stage_index], pipeline.steps[0].invocation
+    step, invocation = pipeline.steps[finding.stage_index], invocation_of(pipeline.steps)
     if _is_of_registration(pipeline, finding):
         return True
     if invocation and not (finding.stage_index and invocation.compiler == "torch.export"):
         return not (
-            finding.stage_index and pipeline.sources[-1].policy.is_repeatable and not step.compiler
+            finding.stage_index
+            and pipeline.sources[-1].policy.is_repeatable
+            and not isinstance(step, CompiledStep)
         )
-    return step.compiler is not None and step.compiler.function is not None
+    return isinstance(step, CompiledStep) and step.compiler.function is not None
 
 
 def _is_of_registration(pipeline: Pipeline, finding: Finding) -> bool:
@@ -64,7 +66,10 @@ def _is_of_registration(pipeline: Pipeline, finding: Finding) -> bool:
 
 def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
     """`pipeline` ends with the finding's stage."""
-    invocation, compiler = pipeline.steps[0].invocation, pipeline.steps[-1].compiler
+    invocation, compiler = (
+        invocation_of(pipeline.steps),
+        getattr(pipeline.steps[-1], "compiler", None),
+    )
     if _is_of_registration(pipeline, finding):
         stage = pipeline.judged[0]
         assert stage.run is not None
@@ -151,7 +156,7 @@ class _SubgraphSearch:
         trial, raised = self._narrower.trial(units), self._finding.raised
         if raised is None:
             return bool(self._shown(trial.symptoms))
-        error = trial.called.error  # A compiler wraps it in its own, or keeps only its frames.
+        error = trial.run.error  # A compiler wraps it in its own, or keeps only its frames.
         return error is not None and (
             raised.type_name in error.summary or raised.frames[-1:] == error.frames[-1:]
         )

@@ -15,6 +15,7 @@ from workbench.graph.subgraph import operator_count
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import folder as files
 from workbench.investigate.repro.compiler_case import CompilerCase, calls_a_compiler, compiler_case
+from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors, show_value, tensors_in
@@ -82,7 +83,7 @@ class Repro:
             lines.append(f"# {name}: {real}" + f"; traced as {traced}" * (traced != real))
         stage, failure = " ".join(self.finding.stage.split()), self._reduction.failure
         lines += [*[f"# before `{stage}`"] * bool(failure), *_listing(self._before)]
-        if failure and failure.pipeline.steps[-1].gave_graph:
+        if failure and not isinstance(failure.pipeline.steps[-1], FailedStep):
             lines += [f"# after `{stage}`", *_listing(self._after)]
         return "\n".join(lines)
 

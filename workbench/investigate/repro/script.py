@@ -20,6 +20,7 @@ from workbench.investigate.repro.definitions import global_names
 from workbench.investigate.repro.graph_source import GraphSource
 from workbench.investigate.repro.python_source import PythonSource
 from workbench.paths import shared_data
+from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
 from workbench.tensors.storage import Copier
@@ -127,7 +128,9 @@ def write_script(failure: Failure, source_of: SourceMaker, imports_first: bool) 
     runner = failure.pipeline.judge.runner
     source = source_of({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
     shown = {"Traced": stages[0]} if len(stages) > 2 else {}
-    shown |= {"Before": stages[-2]} | ({"After": stages[-1]} if stages[-1].step.gave_graph else {})
+    shown |= {"Before": stages[-2]} | (
+        {"After": stages[-1]} if not isinstance(stages[-1].step, FailedStep) else {}
+    )
     classes, tensors = [], dict[str, Any]()
     for name, stage in shown.items():
         fault = finding.node if stage is list(shown.values())[-1] else None

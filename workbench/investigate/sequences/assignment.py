@@ -1,25 +1,27 @@
 """Giving each call a graph. One that no graph takes, such as a prefill, gets its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from workbench.checks import plain
+from workbench.engine.faults import placed_in
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.ranks import from_all_ranks, together
 from workbench.errors import WorkbenchError
 from workbench.execution.scenario import StatefulInputs
 from workbench.graph.run import Run, Slot, same_results
-from workbench.investigate.sequences.call_run import CallRun, RecordedCall
+from workbench.investigate.sequences.call_run import CallRun
 from workbench.investigate.sequences.call_sequence import CallSequence, describe_call
 from workbench.recording.capture.capturer import Capturer
 from workbench.recording.capture.objects import copy_arguments
 from workbench.recording.capture.sequence import CallStart
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason
+from workbench.results.stage import Fault, StageResult
 from workbench.tensors.comparison import equal
 from workbench.tensors.storage import Copier
 
@@ -46,7 +48,7 @@ class Assignment:
     ) -> None:
         self._trace, self._given = trace, given
         self.graphs = [given] if given else []
-        self._calls: list[RecordedCall] = []
+        self._calls: list[CallRun] = []
         self._left: list[dict[Slot, Any]] = []  # What each call returned or wrote.
 
     def sequence(self, starts: Sequence[CallStart], begin: Callable[[str], None]) -> CallSequence:
@@ -69,7 +71,8 @@ class Assignment:
             self.graphs.append(self._trace([s for s in starts[position:] if s.form == start.form]))
             self._take(self.graphs[-1], start, words)
         given = self._given.pipeline.steps[0] if self._given else None
-        return CallSequence(tuple(map(CallRun, self._calls)), given, tuple(unchecked))
+        last = (replace(run, is_last=True) for run in self._calls[-1:])
+        return CallSequence((*self._calls[:-1], *last), given, tuple(unchecked))
 
     def _take(self, graph: TracedGraph, start: CallStart, words: str) -> bool:
         capturer, judge, trace = graph.capturer, graph.pipeline.judge, graph.pipeline.steps[0]
@@ -86,11 +89,11 @@ class Assignment:
             run = together(runner, program, partial(runner.run, program))
         reference = partial(capturer.reference, program, run, start)
         eager = together(runner, program, reference, partial(capturer.run_call, program, start))
-        findings = []
+        of_trace, first = None, graph.pipeline.judged[0]
         if eager.run and not (run.crashes or eager.unchecked):
-            findings = plain.against_eager(
-                eager.run, program, run, runner, judge.tolerance
-            ).findings
+            report = plain.against_eager(eager.run, program, run, runner, judge.tolerance)
+            faults = tuple(Fault(placed_in(first, f), frozenset()) for f in report.findings)
+            of_trace = StageResult(0, first.name, faults, report.compared)
         # A recording holds for one run, and has the Python branches and numbers of that.
         is_same = eager.run is None or eager.unchecked or same_results(eager.run, run)
         fits = is_own or not capturer.recorded or bool(is_same and not run.crashes)
@@ -98,8 +101,8 @@ class Assignment:
             return False
         args, kwargs = copy_arguments(start.arguments, Copier())
         probe = Probe(words, "call", args, kwargs, inputs.values, call=len(self._calls))
-        sources = self._sources(run)
-        self._calls.append(RecordedCall(probe, trace, inputs, eager, tuple(findings), sources))
+        own: dict[str, Any] = {"trace": trace, "inputs": inputs, "of_trace": of_trace}
+        self._calls.append(CallRun(probe, eager, sources=self._sources(run), **own))
         results = (eager.run or run).results
         left = (slot for slot, r in run.results.items() if r.written or slot.kind == "output")
         self._left.append({slot: results[slot].value for slot in left if slot in results})

@@ -7,81 +7,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.engine.faults import placed_in
+from workbench.engine.judge import unproven
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage
 from workbench.execution.placement import Placement
+from workbench.execution.runner import Runner
 from workbench.execution.scenario import StatefulInputs
 from workbench.graph.program import Program
 from workbench.graph.run import Slot
-from workbench.recording.step import Eager, Step
-from workbench.results.finding import Finding
-from workbench.results.probe import Probe
-from workbench.results.stage import Fault, StageResult
+from workbench.investigate.follower import Followed, Follower
+from workbench.recording.step import Step
+from workbench.results.stage import StageResult
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import identity, is_plain
 
 
-@dataclass(frozen=True, eq=False)
-class RecordedCall:
-    """One call as the eager model got it."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CallRun(Follower):
+    """One call as the eager model got it, and what the recorded steps give on it."""
 
-    probe: Probe
     trace: Step  # Of the graph that takes it.
     inputs: StatefulInputs
-    eager: Eager = field(default_factory=Eager)
-    findings: tuple[Finding, ...] = ()  # Of the traced graph, against the eager model.
+    of_trace: StageResult | None = None  # That graph, held against the eager model on this call.
     # The earlier call, and the result of it, that an input or attribute is.
     sources: Mapping[Slot, tuple[int, Slot]] = field(default_factory=dict)
+    is_last: bool = False
 
+    def _alike(self, earlier: Sequence[Any]) -> list["CallRun"]:
+        return [run for run in earlier if run.trace is self.trace]
 
-@dataclass(frozen=True)
-class JudgedCall:
-    """What a call showed of one stage, and the state that the stage takes to later calls."""
+    def _runner(self, example: Pipeline, earlier: Sequence[Follower]) -> Runner:
+        calls = (*(run.inputs for run in self._alike(earlier)), self.inputs)
+        return example.judge.runner.but(calls=calls, is_example=False)
 
-    step: Step
-    result: StageResult
-    carried: Mapping[Slot, Any]  # Where the stage has left the eager model's course.
-    added: Mapping[str, Tensor]  # Attributes that passes made.
-
-
-@dataclass(frozen=True)
-class CallRun:
-    """One call, and what the recorded steps give on it. The passes are not called again."""
-
-    call: RecordedCall
-    results: tuple[JudgedCall, ...] = ()
-    _judged: Pipeline | None = None  # Without its values, as there are many calls.
-
-    def whole(self, example: Pipeline) -> Pipeline:
-        """The pipeline as it runs on this call."""
-        assert self._judged is not None
-        return self._judged.following(example)
-
-    def following(
-        self, example: Pipeline, earlier: Sequence["CallRun"], is_last: bool
-    ) -> "CallRun":
-        """Bring the results up to date. `earlier` has the calls before, which are so already."""
-        pairs = zip(self.results, example.steps, strict=False)
-        results, judged = [result for result, step in pairs if result.step is step], self._judged
-        alike = [run for run in earlier if run.call.trace is self.call.trace]
-        calls = (*(run.call.inputs for run in alike), self.call.inputs)
-        runner = (judged or example).judge.runner
-        runner = runner if judged else runner.but(calls=calls, is_example=False)
-        for index, step in list(enumerate(example.steps))[len(results) :]:
-            paths = _traced_paths(step.program, self.call.trace.program)
-            added = alike[-1].results[index].added if alike else {}
-            runner.starts.setdefault(step.program, self._start(index, step, paths, added, earlier))
-            if judged is None:
-                started = example.restarted(runner, self.call.eager)
-                judged = started.asking_home(always=example.home is not None)
-            judged = judged.following(example.up_to(index))
-            made = self._result(judged, paths, results[-1] if results else None)
-            results.append(made if is_last else _without_forecasts(made))
-        if judged:
-            judged.free_values()
-        return replace(self, results=tuple(results), _judged=judged)
+    def _prepare(self, runner: Runner, step: Step, index: int, earlier: Sequence[Any]) -> None:
+        alike, paths = self._alike(earlier), _traced_paths(step.program, self.trace.program)
+        added = alike[-1].followed[index].added if alike else {}
+        runner.starts.setdefault(step.program, self._start(index, step, paths, added, earlier))
 
     def _start(
         self,
@@ -92,16 +55,16 @@ class CallRun:
         earlier: Sequence["CallRun"],
     ) -> StatefulInputs:
         """The call's inputs and attributes, with what this stage made of them in earlier calls."""
-        inputs = self.call.inputs
+        inputs = self.inputs
         values, state = list(inputs.values), dict(inputs.state)
-        for slot, (position, source) in self.call.sources.items():
-            if (own := earlier[position].results[index].carried.get(source)) is None:
+        for slot, (position, source) in self.sources.items():
+            if (own := earlier[position].followed[index].carried.get(source)) is None:
                 continue
             if slot.kind == "input":
                 values[int(slot.key)] = own
             else:
                 state[str(slot.key)] = own
-        tensors, traced = step.program.tensors, self.call.trace.program.tensors
+        tensors, traced = step.program.tensors, self.trace.program.tensors
         own_state = {
             path: _laid_out(state[old], tensors[path], traced[old])
             for path, old in paths.items()
@@ -109,32 +72,35 @@ class CallRun:
         }
         return replace(inputs, values=tuple(values), state={**own_state, **added})
 
-    def _result(
-        self, pipeline: Pipeline, paths: Mapping[str, str], before: JudgedCall | None
-    ) -> JudgedCall:
-        stages = pipeline.stages
-        stage = stages[-1]
-        of_trace = (Fault(placed_in(stages[0], f), frozenset()) for f in self.call.findings)
-        result = replace(stage.result, faults=(*of_trace, *stage.faults))
+    def _followed(self, pipeline: Pipeline, _: Pipeline, before: Followed | None) -> Followed:
+        stage = pipeline.stages[-1]
+        result, paths = stage.result, _traced_paths(stage.program, self.trace.program)
+        if self.of_trace:
+            result = replace(result, faults=(*self.of_trace.faults, *result.faults))
+        if self.of_trace and before is None:
+            result = replace(result, compared=self.of_trace.compared)
+            result = replace(result, unchecked=(*result.unchecked, *unproven(result)))
         carried, added = _state_after(stage, paths, pipeline)
         # Rounding must not pile up from call to call: the judge would take it for a fault.
         only_rounds = pipeline.judge.tolerance is None and not result.is_lossy
         if before is None:
-            carried = carried if result.faults else {}
+            carried = carried if _open_faults(result) else {}
         elif not stage.changed or stage.run is None:
             carried, added = dict(before.carried), dict(before.added)
         elif only_rounds and _open_faults(result) == _open_faults(before.result):
             carried = dict(before.carried)
             alike = (p for p in added if p in before.added and _is_close(added[p], before.added[p]))
             added |= {path: before.added[path] for path in list(alike)}
-        return JudgedCall(stage.step, result, carried, added)
+        if not self.is_last:
+            result = _without_forecasts(result, added)
+        return Followed(stage.step, result, carried=carried, added=added)
 
 
-def _without_forecasts(made: JudgedCall) -> JudgedCall:
+def _without_forecasts(result: StageResult, added: Mapping[str, Tensor]) -> StageResult:
     """The judge tries a pass's own state on a repeat of the call. Here the next call shows it."""
-    added = {Slot("attribute", path) for path in made.added}
-    faults = (f for f in made.result.faults if not (f.finding.slots and f.finding.slots <= added))
-    return replace(made, result=replace(made.result, faults=tuple(faults)))
+    slots = {Slot("attribute", path) for path in added}
+    faults = (f for f in result.faults if not (f.finding.slots and f.finding.slots <= slots))
+    return replace(result, faults=tuple(faults))
 
 
 def _open_faults(result: StageResult) -> set[str]:

@@ -40,7 +40,7 @@ from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.sequence import CallStart, settings_of
 from workbench.recording.capture.source import is_taken_as_it_is
 from workbench.recording.capture.training import TrainingStep, training_refused
-from workbench.recording.step import Eager, Invocation, Policy, Step
+from workbench.recording.step import Eager, Invocation, Policy, Step, TraceStep
 from workbench.recording.unlift import unlifted
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
@@ -128,7 +128,7 @@ class Capturer:
             raise Rejected.by(error) from error
         options = {"dynamic_shapes": dynamic_shapes, "strict": strict}
         invocation = Invocation("torch.export", options, self._model, (self._arguments,))
-        step = Step("trace", program, policy=Policy(is_builtin=True), notes=tuple(self._notes))
+        step = TraceStep("trace", program, policy=Policy(is_builtin=True), notes=tuple(self._notes))
         return replace(step, invocation=invocation) if self._traced else step, inputs
 
     @property

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
@@ -60,7 +61,7 @@ def _stage(snapshot: LoweringSnapshot, index: int) -> dict[str, Any]:
     return {
         "name": stage.name,
         "status": snapshot.status(index),
-        "sameGraph": index > 0 and stage.step.gave_graph and not stage.changed,
+        "sameGraph": index > 0 and not isinstance(stage.step, FailedStep) and not stage.changed,
         **snapshot.counts(index),
         "drift": number(result.drift),
         "loss": noise and {"text": loss.caption(noise), "bars": loss.bars(noise, stage.program)},

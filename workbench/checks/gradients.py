@@ -7,16 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from workbench.checks.comparison import Comparison, compare
 from workbench.checks.locate.pair import Pair
+from workbench.execution.backward import Steer, run_backward
 from workbench.graph.changes import Changes
 from workbench.graph.program import CALLS
-from workbench.graph.run import Slot
-from workbench.investigate.gradients.backward import Backward, Steer, run_backward
+from workbench.graph.run import Run, Slot
 from workbench.tensors import rounding
-from workbench.tensors.comparison import computable, equal, nonfinite_mismatch, numbers_of
+from workbench.tensors.comparison import equal
+from workbench.tensors.rounding import GradientBound
 from workbench.tensors.values import epsilon, is_inexact, storage_id, tensors_in
-
-_GROSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class PairedNode:
     makes_storage: bool
 
 
-class GradientComparison:
+class GradientPair:
     """The gradients of two stages, which run backward from the same forward numbers.
 
     A node that agrees with its counterpart up to rounding takes its numbers. Otherwise
     a value that rounds across the kink of a later `relu` would pass for a wrong gradient.
     """
 
-    def __init__(self, pair: Pair, old: Backward, wide: bool = False) -> None:
+    def __init__(self, pair: Pair, old: Run, wide: bool = False) -> None:
         self.pair, self.old, self._wide = pair, old, wide
         real = [
             t
@@ -44,20 +44,23 @@ class GradientComparison:
         self._epsilon = max(
             (epsilon(tensor.dtype) for tensor in real), default=epsilon(torch.float32)
         )
+        self.bound = GradientBound.of(old.gradients.values(), self._epsilon)
         self.links = dict(_links(pair.changes))
         self.matched: dict[str, list[str]] = {}  # The counterparts with the same forward value.
         self.new = self.run_again()
 
-    def run_again(self, steer_gradient: Steer | None = None) -> Backward:
+    def run_again(self, steer_gradient: Steer | None = None) -> Run:
         pair = self.pair
         return run_backward(pair.after, pair.runner, self._wide, self._old_numbers, steer_gradient)
 
     def _old_numbers(self, name: str, value: Tensor) -> Tensor | None:
         link = self.links.get(name)
-        olds = [old for old in link.olds if old in self.old.values] if link else []
-        self.matched[name] = [old for old in olds if self.is_close(value, self.old.values[old])]
+        olds = [old for old in link.olds if old in self.old.steps] if link else []
+        self.matched[name] = [
+            old for old in olds if self.is_close(value, self.old.steps[old].value)
+        ]
         if link and link.makes_storage and self.matched[name]:
-            numbers = self.old.values[self.matched[name][0]]
+            numbers = self.old.steps[self.matched[name][0]].value
             return None if equal(value, numbers) else numbers
         return None
 
@@ -69,38 +72,8 @@ class GradientComparison:
             return False
         return equal(new, old) or self._is_within(rounding.distance(new, old) / slack)
 
-    @cached_property
-    def _largest(self) -> float:
-        sizes = (_size(gradient.nan_to_num(0, 0, 0)) for gradient in self.old.gradients.values())
-        return max(sizes, default=0.0)
-
-    @property
-    def _floor(self) -> float:
-        """A gradient that is zero on paper, as that of a bias ahead of softmax, is all rounding."""
-        return self._largest * epsilon(torch.float32)
-
     def differ(self, new: Tensor, old: Tensor) -> bool:
-        """Where the old gradient is NaN or infinite, any new one is as good."""
-        if equal(new, old):
-            return False
-        x, y = computable(numbers_of(new)), computable(numbers_of(old))
-        if not y.sum().isfinite():
-            x, y = x.where(y.isfinite(), 0), y.nan_to_num(0, 0, 0)
-        if nonfinite_mismatch(x, y) is not None:
-            return True
-        return _size(x - y) > self._floor and not self._is_within(rounding.distance(x, y))
-
-    @property
-    def is_beyond_doubt(self) -> bool:
-        """Whether some gradient is not finite, or is off by more than float32 could make it."""
-        for slot in self.differing:
-            new, old = self.new.gradients[slot], self.old.gradients[self.slots[slot]]
-            gross = _GROSS * max(_size(old), _GROSS * self._largest)
-            if not new.isfinite().all() or (
-                not rounding.is_half_precision(self._epsilon) and _size(new - old) > gross
-            ):
-                return True
-        return False
+        return not (equal(new, old) or self.bound.accepts(new, old))
 
     @cached_property
     def slots(self) -> dict[Slot, Slot]:
@@ -143,26 +116,26 @@ class GradientComparison:
         ]
 
     @cached_property
-    def differing(self) -> list[Slot]:
-        new, old = self.new.gradients, self.old.gradients
-        return [slot for slot, was in self.slots.items() if self.differ(new[slot], old[was])]
+    def comparison(self) -> Comparison:
+        moved: dict[Slot, Slot | None] = dict.fromkeys(self.old.gradients)
+        moved |= {old: new for new, old in self.slots.items()}
+        return compare(self.old, self.new, self.bound, aspects=["gradients"], moved=moved)
 
     @property
     def outputs_agree(self) -> bool:
-        pairs = zip(self.new.outputs, self.old.outputs, strict=False)
-        return len(self.new.outputs) == len(self.old.outputs) and all(
-            self.is_close(a, b) if is_inexact(a) and is_inexact(b) else equal(a, b)
-            for a, b in pairs
+        return self.gives_outputs_of(self.old)
+
+    def gives_outputs_of(self, run: Run, slack: float = 1) -> bool:
+        news, olds = ([r.value for r in each.outputs.values()] for each in (self.new, run))
+        return len(news) == len(olds) and all(
+            self.is_close(a, b, slack) if is_inexact(a) and is_inexact(b) else equal(a, b)
+            for a, b in zip(news, olds, strict=True)
         )
 
 
 def _still_read_as_often(pair: Pair, old: str) -> bool:
     new = pair.lineage.survivors.get(old)
     return new is not None and len(pair.after.nodes[new].users) >= len(pair.before.nodes[old].users)
-
-
-def _size(tensor: Tensor) -> float:
-    return rounding.rms(computable(numbers_of(tensor)))
 
 
 def _links(

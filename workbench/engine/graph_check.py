@@ -1,41 +1,23 @@
 """Running a new stage, comparing it with the right earlier ones, and blaming the right one."""
 
 from dataclasses import replace
-from typing import Protocol
 
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import compare_behaviour, unchecked_results
+from workbench.checks.comparison import compare
 from workbench.checks.crash import crashes_in
 from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import registration_findings
 from workbench.engine.faults import BEHAVIOUR, FaultTracker
-from workbench.engine.stage import JudgedStage, Stages, last_that_ran
-from workbench.execution.runner import Runner
+from workbench.engine.stage import JudgedStage, Stages, Terms, last_that_ran, pair_of
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import inherit_places, lineage_between
 from workbench.graph.matching import match_by_values
-from workbench.graph.run import Run
-from workbench.recording.step import Eager
 from workbench.results.finding import Finding
-from workbench.tensors.comparison import Tolerance
-from workbench.tensors.snr import NoiseBound
 
 
-class Terms(Protocol):
-    """What a comparison needs of its judge."""
-
-    @property
-    def runner(self) -> Runner: ...
-    @property
-    def eager(self) -> Eager: ...
-    @property
-    def baseline(self) -> Run: ...
-    @property
-    def tolerance(self) -> Tolerance | None: ...
-
-
-class Comparison:
+class GraphCheck:
     """The check of one graph that can be run. What it finds goes to the tracker."""
 
     def __init__(
@@ -50,20 +32,15 @@ class Comparison:
         return [*self._earlier, self._stage]
 
     def _pair(self, before: JudgedStage) -> Pair:
-        after, stages = self._stage, self._stages
-        assert before.run is not None and after.run is not None
-        lineage = lineage_between(stages, before.index, after.index)
-        sides = before.program, before.run, after.program, after.run
-        between = stages[before.index + 1 :]
-        bound = NoiseBound.across(stage.step.policy.min_snr for stage in between if stage.changed)
-        return Pair(*sides, lineage, self._runner, bound or self._tolerance, stages[0].program)
+        return pair_of(self._stages, before.index, self._stage.index, self._runner, self._tolerance)
 
     def judged(self) -> JudgedStage:
         stage, last, last_run = self._stage, self._last, self._last_run
         adjacent = last.index == stage.index - 1
         if adjacent and not stage.changed and self._runner.reuse:
             stage = stage.with_run(last_run).but(drift=last.result.drift, stale=last.result.stale)
-            self._stage = stage.doubted(*unchecked_results(last_run))
+            record = compare(last_run, last_run, waived=stage.step.policy.waived).record(last.name)
+            self._stage = stage.with_record(record).with_gaps(*unchecked_results(last_run))
             if not metadata.same_claims(stage.program, last.program):
                 self._check_metadata(self._pair(last))
             return self._stage
@@ -86,7 +63,9 @@ class Comparison:
 
     def _check_behaviour(self, pair: Pair) -> None:
         stage, tracker, report = self._stage, self._tracker, compare_behaviour(pair)
-        self._stage = stage.but(exact=report.exact, loss=report.loss).doubted(*report.unchecked)
+        self._stage = stage.but(compared=report.compared, loss=report.loss).with_gaps(
+            *report.unchecked
+        )
         crashes = [fault.finding for fault in tracker.faults if fault.finding.kind == "crash"]
         own = [finding for finding in crashes if finding.stage_index == stage.index]
         at_crashes = {name for finding in own for name in (*finding.sites, *finding.related)}
@@ -168,10 +147,11 @@ class Comparison:
         suspects = [n for n in stage.program.nodes if n in known or _has_new_operator(pair, n)]
         report = registration_findings(stage.program, pair.after_run, stale, suspects, known)
         stale = dict.fromkeys(report.wrong_fakes, "fake") | stale
-        self._stage = stage.but(stale=stale).doubted(*report.unchecked)
-        tracker.add(report.findings)
+        self._stage = stage.but(stale=stale).with_gaps(*report.unchecked)
+        is_waived = "metadata" in pair.waived
+        tracker.add(f for f in report.findings if not (is_waived and f.kind == "stale_meta"))
         tracker.settle_metadata(stale)
-        trusted = stage.step.policy.is_builtin or not self._runner.scenario.is_example
+        trusted = is_waived or stage.step.policy.is_builtin or not self._runner.scenario.is_example
         if trusted or not metadata.describes_inputs(first.program, first.result.stale):
             return
         own = [f for f in tracker.faults if f.finding.stage_index == stage.index]
@@ -179,6 +159,8 @@ class Comparison:
         if not at_fault.isdisjoint(stage.program.attributes):  # Such as weights cast all at once.
             at_fault.update(filter(pair.changes.is_edited, stage.program.attributes))
         excused = at_fault | stage.program.downstream({n.partition(".")[0] for n in at_fault})
+        if "missing_metadata" in pair.waived:
+            stale = {name: problem for name, problem in stale.items() if problem != "missing"}
         tracker.add(metadata.stale_findings(pair, stale, self._last.result.stale, excused))
 
 

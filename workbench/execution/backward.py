@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils.hooks import RemovableHandle
 
-from workbench.errors import summarize
+from workbench.errors import Raised, summarize
 from workbench.execution.calls import bound_call
 from workbench.execution.float64 import widen_module, widen_tensor
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.runner import Runner
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, Program
-from workbench.graph.run import Slot
+from workbench.graph.run import NodeRun, Result, Run, Slot, output_labels
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import is_inexact, is_plain, leaves, map_tensors, tensors_in
+from workbench.tensors.values import (
+    has_grad_fn,
+    is_inexact,
+    is_plain,
+    leaves,
+    map_tensors,
+    tensors_in,
+)
 
 aten = torch.ops.aten
 
@@ -27,16 +33,9 @@ aten = torch.ops.aten
 class CannotDifferentiate(Exception):
     """A graph has no backward run. The text completes "backward cannot run:"."""
 
-
-@dataclass
-class Backward:
-    """The values and gradients of one forward and backward run."""
-
-    outputs: list[Any] = field(default_factory=list)
-    values: dict[str, Tensor] = field(default_factory=dict)  # Of nodes that give one tensor.
-    arrived: dict[str, Tensor] = field(default_factory=dict)  # The gradient of each such value.
-    tracked: set[str] = field(default_factory=set)  # Those that autograd follows.
-    gradients: dict[Slot, Tensor] = field(default_factory=dict)  # Of inputs and weights.
+    def __init__(self, text: str, in_backward: Raised | None = None) -> None:
+        super().__init__(text)
+        self.in_backward = in_backward  # What autograd raised, if the forward run went well.
 
 
 # Given a node's name and its value or gradient, these may answer with other numbers to go on with.
@@ -67,31 +66,48 @@ def run_backward(
     wide: bool = False,
     steer_value: Steer | None = None,
     steer_gradient: Steer | None = None,
-) -> Backward:
-    """`wide` computes in float64. Raises CannotDifferentiate."""
+    like: Run | None = None,
+    through: Callable[[GraphModule, list[Any]], list[Any]] | None = None,
+) -> Run:
+    """Raises CannotDifferentiate. Only nodes that give one real tensor have a step.
+
+    `wide` computes in float64. `like` is a real call, whose backward pass is then the one to make.
+    `through` gives the outputs in place of the nodes, as compiled code does.
+    """
     placed, copier = runner.placement.program(program), Copier()
-    values = runner.placement.value(runner.inputs.values)
-    if not all(map(is_plain, tensors_in(values))):
+    start = runner.placed(runner.start_of(program))
+    if not all(map(is_plain, tensors_in(start.values))):
         raise CannotDifferentiate("an input is not an ordinary dense tensor")
-    weights = [
-        p for p, t in placed.tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad
-    ]
+
+    def own(tensor: Tensor) -> Tensor:
+        return copier(widen_tensor(tensor.detach()) if wide else tensor).detach()
+
     module: Any = widen_module(placed.module) if wide else copy_module(placed.module, copier)
-    values = map_tensors(lambda t: copier(widen_tensor(t.detach()) if wide else t).detach(), values)
-    tensors = named_tensors(module)
-    sources = {Slot("input", i): value for i, value in enumerate(values) if is_inexact(value)}
-    sources |= {Slot("attribute", path): tensors[path] for path in weights}
+    values, tensors = map_tensors(own, start.values), named_tensors(module)
+    for path, carried in start.state.items():
+        tensors[path].data = own(carried)
+    inputs = {Slot("input", i): value for i, value in enumerate(values) if is_inexact(value)}
+    sources = {
+        slot: value for slot, value in inputs.items() if not like or like.results[slot].needs_grad
+    }
+    labels = {slot: f"input `{start.names[int(slot.key)]}`" for slot in sources}
+    for path, tensor in placed.tensors.items():
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            slot = Slot("attribute", path)
+            sources[slot], labels[slot] = tensors[path], f"`{path}`"
     for source in sources.values():
         source.requires_grad_()
-    tape = _Tape(steer_value, steer_gradient)
+    tape = _Tape(steer_value, steer_gradient, like.cotangents if like else None)
     with runner.scenario.entered(grad=True), closing(tape):
         given = [_Writable.apply(v) if is_inexact(v) else v for v in values]
-        result = tape.differentiate(
-            leaves(_Forward(Program(module), given, tape).result()), sources
+        outputs = (
+            through(module, given) if through else _Forward(Program(module), given, tape).result()
         )
+        run = tape.differentiate(leaves(outputs), sources)
+    run.results |= {slot: Result(label, None) for slot, label in labels.items()}
     for source in sources.values():  # The module is cyclic garbage, and would hold them for long.
         source.data = source.new_empty(0)
-    return result
+    return run
 
 
 class _Forward(Interpreter):
@@ -148,9 +164,14 @@ class _Forward(Interpreter):
 class _Tape:
     """The record of every value in a run, and of the gradient that reaches it."""
 
-    def __init__(self, steer_value: Steer | None, steer_gradient: Steer | None) -> None:
+    def __init__(
+        self,
+        steer_value: Steer | None,
+        steer_gradient: Steer | None,
+        cotangents: Mapping[Slot, Tensor] | None,
+    ) -> None:
         self._steer_value, self._steer_gradient = steer_value, steer_gradient
-        self._result = Backward()
+        self._cotangents, self._steps = cotangents, dict[str, NodeRun]()
         self._tracked: list[Tensor] = []
         self._hooks: list[RemovableHandle] = []
         self._failing = ""
@@ -164,7 +185,8 @@ class _Tape:
     def watch(self, name: str, value: Tensor) -> None:
         if self._steer_value and (numbers := self._steer_value(name, value.detach())) is not None:
             value.data.copy_(numbers)
-        self._result.values[name] = Copier()(value.detach())
+        step = self._steps[name] = NodeRun(Copier()(value.detach()), has_value=True)
+        step.needs_grad = value.requires_grad
         if not value.requires_grad:
             return
 
@@ -172,20 +194,26 @@ class _Tape:
             self._failing = name
             if gradient is None:
                 return None
-            self._result.arrived[name] = gradient
+            step.gradient = gradient
             return self._steer_gradient(name, gradient) if self._steer_gradient else None
 
         self._hooks.append(value.register_hook(note))
         self._tracked.append(value)
-        self._result.tracked.add(name)
 
-    def differentiate(self, outputs: list[Any], sources: Mapping[Slot, Tensor]) -> Backward:
-        result = self._result
-        result.outputs = map_tensors(Tensor.detach, outputs)
-        ends = [(out, i) for i, out in enumerate(outputs) if is_inexact(out) and out.requires_grad]
-        if not all(is_plain(out) for out, _ in ends):
-            raise CannotDifferentiate("an output is not an ordinary dense tensor")
-        seeds = [(out, cotangent(position, out)) for out, position in ends]
+    def differentiate(self, outputs: list[Any], sources: Mapping[Slot, Tensor]) -> Run:
+        run, seeds = Run(self._steps, {}), []
+        labels = output_labels(outputs[0] if len(outputs) == 1 else outputs)
+        for index, (label, output) in enumerate(zip(labels, outputs, strict=True)):
+            slot, is_live = Slot("output", index), is_inexact(output) and output.requires_grad
+            run.results[slot] = Result(
+                label, map_tensors(Tensor.detach, output), needs_grad=has_grad_fn(output)
+            )
+            if is_live and not is_plain(output):
+                raise CannotDifferentiate("an output is not an ordinary dense tensor")
+            if is_live and (self._cotangents is None or slot in self._cotangents):
+                given = self._cotangents[slot] if self._cotangents else cotangent(index, output)
+                run.cotangents[slot] = given.to(output.device, output.dtype)
+                seeds.append((output, run.cotangents[slot]))
         if self._steer_gradient:  # Every node is asked, also behind one that cuts the gradient.
             seeds += [(value, torch.zeros_like(value)) for value in self._tracked]
         found: Any = [None] * len(sources)
@@ -197,11 +225,11 @@ class _Tape:
                 )
         except Exception as error:
             where = f"at `{self._failing}`, " if self._failing else ""
-            raise CannotDifferentiate(where + summarize(error, 160)) from None
+            raise CannotDifferentiate(where + summarize(error, 160), Raised.of(error)) from None
         for (slot, source), gradient in zip(sources.items(), found, strict=True):
             dense = torch.zeros_like(source) if gradient is None else gradient.to_dense()
-            result.gradients[slot] = dense.detach()
-        return result
+            run.gradients[slot] = dense.detach()
+        return run
 
 
 def _write_backs(program: Program) -> set[str]:

@@ -1,6 +1,6 @@
 """The forward node that is responsible for a gradient that differs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,33 +8,33 @@ from torch import Tensor
 
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at, inside_body
+from workbench.checks.gradients import GradientPair
 from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.symptoms import describe_gap
-from workbench.graph.run import Slot
-from workbench.investigate.gradients.backward import Backward, CannotDifferentiate
-from workbench.investigate.gradients.comparison import GradientComparison
+from workbench.checks.locate.symptoms import Symptom
+from workbench.execution.backward import CannotDifferentiate
+from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding
 
 
-def gradient_finding(comparison: GradientComparison) -> Finding:
-    pair, slots = comparison.pair, comparison.differing
+def gradient_finding(comparison: GradientPair, symptoms: Sequence[Symptom]) -> Finding:
+    pair, news = comparison.pair, {old: new for new, old in comparison.slots.items()}
+    # A gradient that differs says more than an output that has lost its `grad_fn`.
+    first = min(symptoms, key=lambda symptom: symptom.slot not in news)
+    slots = [news[symptom.slot] for symptom in symptoms if symptom.slot in news]
     starts = [name for slot in slots for name in _readers(pair, slot)]
     finding = _Locator(comparison, pair).finding(starts)
-    new, old = (
-        comparison.new.gradients[slots[0]],
-        comparison.old.gradients[comparison.slots[slots[0]]],
-    )
-    label = pair.after_run.results[slots[0]].label
-    line = f"outputs agree, and the gradient of {label} {_describe(new, old)}"
     others = f"; that of {len(slots) - 1} more differs too" if len(slots) > 1 else ""
-    cause = "\n".join(filter(None, [line + others, finding.cause]))
+    cause = "\n".join(filter(None, [f"outputs agree, and {first.line}{others}", finding.cause]))
     return replace(finding, cause=cause, slots=frozenset(slots))
 
 
-def _describe(new: Tensor, old: Tensor) -> str:
-    if old.any() and not new.any():
-        return "is now zero"
-    return describe_gap(new, old) if old.any() else "was zero, and no longer is"
+def _arrived_at(run: Run, name: str) -> Tensor:
+    step = run.steps[name]
+    return torch.zeros_like(step.value) if step.gradient is None else step.gradient
+
+
+def _is_tracked(run: Run, name: str) -> bool:
+    return name in run.steps and run.steps[name].needs_grad
 
 
 def _readers(pair: Pair, slot: Slot) -> list[str]:
@@ -46,7 +46,7 @@ def _readers(pair: Pair, slot: Slot) -> list[str]:
 class _Locator:
     """A search against the flow of a wrong gradient, for the last node that it differs at."""
 
-    def __init__(self, comparison: GradientComparison, pair: Pair, prefix: str = "") -> None:
+    def __init__(self, comparison: GradientPair, pair: Pair, prefix: str = "") -> None:
         self._comparison, self._pair, self._prefix = comparison, pair, prefix
         self._program = pair.after
 
@@ -72,27 +72,23 @@ class _Locator:
         finding = finding_at("gradient", pair.after, name, self._lines(name, last, run), why)
         return replace(finding, sites=sites)
 
-    def _arrived(self, run: Backward, name: str) -> Tensor | None:
+    def _arrived(self, run: Run, name: str) -> Tensor | None:
         full = self._prefix + name
-        return (
-            run.arrived.get(full, torch.zeros_like(run.values[full]))
-            if full in run.values
-            else None
-        )
+        return _arrived_at(run, full) if full in run.steps else None
 
     def _expected(self, full_name: str) -> list[Tensor]:
         """A node that took over from several may get the gradient of any, or of all together."""
         old, olds = self._comparison.old, self._comparison.matched.get(full_name, [])
-        each = [old.arrived.get(name, torch.zeros_like(old.values[name])) for name in olds]
+        each = [_arrived_at(old, name) for name in olds]
         return [*each, torch.stack(each).sum(0)] if len(each) > 1 else each
 
-    def _differs(self, name: str, run: Backward) -> bool | None:
+    def _differs(self, name: str, run: Run) -> bool | None:
         arrived, expected = self._arrived(run, name), self._expected(self._prefix + name)
-        if arrived is None or not expected or self._prefix + name not in run.tracked:
+        if arrived is None or not expected or not _is_tracked(run, self._prefix + name):
             return None
         return all(self._comparison.differ(arrived, old) for old in expected)
 
-    def _reach(self, starts: Iterable[str], run: Backward) -> dict[str, bool | None]:
+    def _reach(self, starts: Iterable[str], run: Run) -> dict[str, bool | None]:
         """The search sees through nodes without a counterpart, and stops at those that agree."""
         reached: dict[str, bool | None] = {}
         pending = list(starts)
@@ -109,50 +105,53 @@ class _Locator:
         bodies = (pair.changes.bodies.get(path) for path in pair.after.bodies_of(name))
         return pair.changes.is_edited(name) or any(body and body.has_edits for body in bodies)
 
-    def _culprit(self, last: str, reached: dict[str, bool | None], run: Backward) -> str | None:
+    def _culprit(self, last: str, reached: dict[str, bool | None], run: Run) -> str | None:
         """An edited node that passes the gradient on to `last`, or else the nearest ahead of it."""
         order = self._program.order
         users = [user.name for user in self._program.nodes[last].users]
         region = sorted(self._reach(users, run), key=order.__getitem__)
         suspects = [name for name in region if self._is_suspect(name)]
-        suspects.sort(key=lambda name: self._prefix + name not in run.tracked)
+        suspects.sort(key=lambda name: not _is_tracked(run, self._prefix + name))
         telling = [name for name in suspects if self._cuts(name, run) or self._poisons(name, run)]
         ahead = [n for n in reached if order[n] <= order[last] and self._is_suspect(n)]
         nearest = sorted(ahead, key=order.__getitem__)[-1:]
         return next(iter([*telling[-1:], *suspects[:1], *nearest]), None)
 
-    def _flows(self, name: str, run: Backward) -> tuple[Tensor | None, list[Tensor]]:
+    def _flows(self, name: str, run: Run) -> tuple[Tensor | None, list[Tensor]]:
         sources = (self._arrived(run, source) for source in self._program.calls[name].inputs)
         return self._arrived(run, name), [found for found in sources if found is not None]
 
-    def _poisons(self, name: str, run: Backward) -> bool:
+    def _poisons(self, name: str, run: Run) -> bool:
         arrived, passed = self._flows(name, run)
         is_finite = arrived is not None and bool(arrived.isfinite().all())
         if not is_finite or all(found.isfinite().all() for found in passed):
             return False
         # Another reader of the same input may be the one. A pole shows as an infinity or a zero.
-        value = run.values[self._prefix + name]
+        value = run.steps[self._prefix + name].value
         alone = all(len(source.users) == 1 for source in self._program.nodes[name].all_input_nodes)
         selects = self._program.nodes[name].target is torch.ops.aten.where.self
         return alone or not (selects or (value.isfinite().all() and value.all()))
 
-    def _cuts(self, name: str, run: Backward) -> bool:
+    def _cuts(self, name: str, run: Run) -> bool:
         full, node = self._prefix + name, self._program.nodes[name]
-        tracked = any(self._prefix + source.name in run.tracked for source in node.all_input_nodes)
-        flowed = not self._comparison.old.tracked.isdisjoint(self._comparison.matched.get(full, ()))
+        tracked = any(
+            _is_tracked(run, self._prefix + source.name) for source in node.all_input_nodes
+        )
+        olds = self._comparison.matched.get(full, ())
+        flowed = any(_is_tracked(self._comparison.old, old) for old in olds)
         stops = flowed or node.target is torch.ops.aten.detach.default
-        return tracked and stops and full not in run.tracked
+        return tracked and stops and not _is_tracked(run, full)
 
-    def _lines(self, name: str, last: str | None, run: Backward) -> list[str]:
+    def _lines(self, name: str, last: str | None, run: Run) -> list[str]:
         if self._cuts(name, run):
             return [f"no gradient flows back through `{name}`"]
         if self._poisons(name, run):
-            overflows = not run.values[self._prefix + name].isfinite().all()
+            overflows = not run.steps[self._prefix + name].value.isfinite().all()
             why = ": its result is not finite, even where a later node discards it" * overflows
             return [f"a finite gradient reaches `{name}`, and NaN or infinity leaves it{why}"]
         return [f"going backward, the gradient first differs at `{last}`"]
 
-    def _remedy(self, name: str, run: Backward) -> str:
+    def _remedy(self, name: str, run: Run) -> str:
         if self._poisons(name, run):
             return f"clamp the input of `{name}` to where its derivative is finite"
         return f"give the rewrite at `{name}` the derivative of what it replaces, or skip this case"

@@ -1,0 +1,58 @@
+"""The keywords that every way in shares, and the one parser of them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.errors import unknown_name
+from workbench.execution.cache import parse_budget
+from workbench.execution.placement import resolve_device
+from workbench.execution.scenario import Scenario
+from workbench.graph.inputs import Inputs
+from workbench.investigate.probes.admission import Request, parse_request
+from workbench.tensors.comparison import Tolerance
+
+OF_THE_JUDGE = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How stages are run and judged. `debug` documents each keyword."""
+
+    tolerance: Tolerance | None = None
+    device: Any = None
+    probe: Request | None = None
+    gradients: bool = False
+    memory_budget: int | None = None
+    reuse: bool = True
+    progress: bool | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """From the keywords of any way in. Those that are its own business are left to it."""
+        if given.get("device") is not None:
+            resolve_device(given["device"], torch.device("cpu"))
+        return cls(
+            Tolerance.parse(given.get("tolerance")),
+            given.get("device"),
+            parse_request(given.get("probe")),
+            bool(given.get("gradients")),
+            parse_budget(given.get("memory_budget")),
+            given.get("reuse", True),
+            given.get("progress"),
+        )
+
+    def scenario(
+        self, inputs: Inputs, home: torch.device, device: torch.device, **modes: Any
+    ) -> Scenario:
+        modes.setdefault("gradients", self.gradients)
+        return Scenario(
+            (inputs,), home, device, device_is_asked_for=self.device is not None, **modes
+        )
+
+
+def require_known(given: Collection[str], known: Collection[str], function: str) -> None:
+    for name in sorted(set(given) - set(known)):
+        raise unknown_name(f"option of `{function}`", name, known, f"help(workbench.{function})")

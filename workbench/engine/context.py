@@ -1,0 +1,85 @@
+"""What the stages around a new finding add to it."""
+
+from dataclasses import replace
+
+from workbench.checks.crash import Crash
+from workbench.checks.explain.explanation import finding_at, listed
+from workbench.engine.faults import FaultTracker
+from workbench.engine.stage import JudgedStage, Stages
+from workbench.graph.program import op_name
+from workbench.recording.step import PassStep
+from workbench.results.finding import Finding
+from workbench.results.stage import Fault
+
+
+def in_context(fault: Fault, stages: Stages) -> Fault:
+    finding = fault.finding
+    step = stages[finding.stage_index].step
+    if step.policy.derives_gradients and finding.kind in ("values", "nonfinite"):
+        finding = replace(finding, kind="gradient")
+    if not step.policy.is_repeatable:
+        if finding.raised and finding.raised.is_fatal and finding.node is None:
+            finding = replace(finding, title=f"the program dies in `{step.name}`")
+        finding = _with_span(_with_plain_operator(finding, stages), stages)
+    if isinstance(step, PassStep) and step.patterns:
+        nodes = {*finding.sites, *finding.related}
+        names = [name for name, made in step.patterns if nodes & made]
+        names = names or [name for name, _ in step.patterns]
+        line = f"the pattern that matched is {' or '.join(dict.fromkeys(names))}"
+        finding = replace(finding, cause=f"{finding.cause}\n{line}")
+    return replace(fault, finding=finding)
+
+
+def _with_plain_operator(finding: Finding, stages: Stages) -> Finding:
+    """A compiler's own graph may call Python functions, which print with their addresses."""
+    if finding.node is None:
+        return finding
+    program, name = stages[finding.stage_index].program.find(finding.node)
+    node = program.nodes[name]
+    return replace(finding, op=op_name(node)) if str(node.target).startswith("<") else finding
+
+
+def _with_span(finding: Finding, stages: Stages) -> Finding:
+    """A difference that shows after graphs which could not be run belongs to all their passes."""
+    before = stages[: finding.stage_index]
+    start = max((stage.index for stage in before if stage.run is not None), default=0)
+    span = [stage.name for stage in before[start + 1 :] if stage.changed]
+    if not span or finding.kind in ("pass_raised", "malformed") or finding.title:
+        return finding
+    names = listed([*span, finding.stage])
+    if len(span) > 2:
+        names = f"the {len(span) + 1} stages from `{span[0]}` to `{finding.stage}`"
+    what = f"`{finding.node}`" if finding.node else "the graph"
+    return replace(finding, title=f"one of {names} breaks {what}")
+
+
+def as_expected(crash: Crash) -> Crash:
+    """For a first graph that raises as the model does."""
+    return replace(crash, finding=replace(crash.finding, severity="warning"))
+
+
+def settle_expected_error(earlier: Stages, stage: JudgedStage, tracker: FaultTracker) -> None:
+    """Where the model raises, the stage that stops raising is at fault."""
+    for position, fault in enumerate(earlier[-1].faults):
+        crash = fault.finding
+        if crash.kind != "crash" or crash.stage_index or crash.raised is None:
+            continue
+        if tracker.faults[position].is_open and not stage.is_compiled:
+            continue
+        nodes = stage.lineage.descendants(fault.nodes) & stage.program.nodes.keys()
+        node = max(nodes, key=stage.program.order.__getitem__, default=None)
+        lines = [
+            f"eager raises {crash.raised}",
+            f"that is at `{crash.node}`",
+            "from this stage on nothing is raised, and the compiled function returns a result",
+        ]
+        lost = replace(
+            finding_at("crash", stage.program, node, lines),
+            title=f"pass {stage.index} `{stage.name}` loses the error of `{crash.node}`",
+            help="check this input yourself: the compiled code does not",
+            detail=f"lost {crash.raised.type_name}",
+            is_lasting=True,
+        )
+        del tracker.faults[position]
+        tracker.add([lost])
+        return

@@ -1,1 +1,0 @@
-"""Comparing the gradients of stages whose outputs agree."""
