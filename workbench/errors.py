@@ -49,6 +49,13 @@ def short_path(place: str) -> str:
     return (cell_name(path) or os.path.basename(path)) + place[len(path) :]
 
 
+def innermost_error(error: BaseException) -> BaseException:
+    """A compiler may wrap the exceptions of its backends."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error
+
+
 class Fatal(Exception):
     """An error raised in place of a call that is known to kill its process, or to hang."""
 

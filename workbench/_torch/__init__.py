@@ -120,7 +120,15 @@ from workbench._torch.parts import (
     sparse_from,
     sparse_parts,
 )
-from workbench._torch.precision import full_precision, without_tf32
+from workbench._torch.precision import (
+    Precision,
+    current_precision,
+    full_precision,
+    has_coarse_products,
+    known_precision,
+    precision_set,
+    without_tf32,
+)
 from workbench._torch.storage import (
     copy_on_write,
     is_small,
@@ -133,3 +141,14 @@ from workbench._torch.storage import (
     with_flags,
 )
 from workbench._torch.tracing import is_importing_library, make_fx_trace, program_holding
+from workbench._torch.watching import (
+    cut_off_other_ranks,
+    function_modes,
+    function_modes_set,
+    graph_module_call,
+    has_memory,
+    has_started_accelerator,
+    is_capturing,
+    start_accelerator,
+    unobserved,
+)

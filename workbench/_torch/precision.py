@@ -2,20 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+
+_OPERATIONS = ("all", "matmul", "conv", "rnn")
+_KEYS = [("generic", "all"), *((each, op) for each in ("cuda", "mkldnn") for op in _OPERATIONS)]
+Precision = tuple[tuple[str, ...], tuple[Any, ...]]  # For each of `_KEYS`, and of `_FLAGS`.
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """Torch has old and new flags for this, and raises on reading an old one if they disagree."""
     get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    keys = [
-        (backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")
-    ]
-    keys.insert(0, ("generic", "all"))
     saved = {}
-    for key in keys:  # A flag that is "none" reads as its parent, so each parent is cleared first.
+    for key in _KEYS:  # A flag that is "none" reads as its parent, so each parent is cleared first.
         saved[key] = get(*key)
         put(*key, "none")
 
@@ -58,4 +59,42 @@ def full_precision() -> Iterator[None]:
             stack.callback(put, *(saved if isinstance(saved, tuple) else [saved]))
             put(value)
         stack.enter_context(without_tf32())
+        yield
+
+
+def current_precision() -> Precision:
+    """The flags as they are. It only reads."""
+    flags = tuple(getattr(torch._C, f"_get_{name}")() for name in _FLAGS)
+    return tuple(torch._C._get_fp32_precision_getter(*key) for key in _KEYS), flags
+
+
+def known_precision(saved: Any) -> Precision | None:
+    """Flags from a file, if they are those of this torch."""
+    return saved if saved and list(map(len, saved)) == [len(_KEYS), len(_FLAGS)] else None
+
+
+def has_coarse_products(flags: Precision, device: torch.device) -> bool:
+    words = dict(zip(_KEYS, flags[0], strict=True))
+    if device.type == "cuda":
+        return "tf32" in (words["cuda", "matmul"], words["cuda", "conv"])
+    return "bf16" in (words["mkldnn", "matmul"], words["mkldnn", "conv"])
+
+
+@contextlib.contextmanager
+def precision_set(flags: Precision | None) -> Iterator[None]:
+    """Touches nothing if they are so already, as they are for most of a watch."""
+    if flags is None or flags == current_precision():
+        yield
+        return
+    words = dict(zip(_KEYS, flags[0], strict=True))
+    with full_precision():
+        coarse = "medium" if words["mkldnn", "matmul"] == "bf16" else "high"
+        torch.set_float32_matmul_precision(
+            coarse if words["cuda", "matmul"] == "tf32" else "highest"
+        )
+        torch._C._set_cudnn_allow_tf32(words["cuda", "conv"] == "tf32")
+        for key, word in words.items():
+            torch._C._set_fp32_precision_setter(*key, word)
+        for name, value in zip(_FLAGS, flags[1], strict=True):
+            getattr(torch._C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
         yield

@@ -232,8 +232,7 @@ def _sharers(run: Run) -> dict[Slot, dict[Slot, str]]:
     holders: dict[int, dict[Slot, str]] = {}
     found: dict[Slot, dict[Slot, str]] = {}
     for slot, result in sorted(run.results.items(), key=lambda item: item[0].kind == "output"):
-        # A Python object that a call fills, such as a cache, may hold an output or a copy of it.
-        keys = storages(result.value) if slot.kind == "output" or result.initial is not None else ()
+        keys = storages(result.value)
         if slot.kind == "output":
             found[slot] = {s: label for key in keys for s, label in holders.get(key, {}).items()}
         for key in keys:

@@ -66,6 +66,8 @@ def judge_rounding(
         return Judgement(True)
 
     eps = max(old.coarsest_epsilon, *(rounding.epsilon_of(b) for _, b in differing.values()))
+    if scenario.product_epsilon and old.has_products:
+        eps = max(eps, scenario.product_epsilon)
     of_old = shared(old, eps) if shared else Float64Reference(old, new, eps, scenario)
     of_new = new and Float64Reference(new, old, eps, scenario)
     both = [reference for reference in (of_old, of_new) if reference]

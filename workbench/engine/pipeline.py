@@ -160,6 +160,15 @@ class Pipeline:
             pipeline.judge.cache.clear()
             pipeline.judge.backward.clear()
 
+    def discard(self) -> None:
+        """Free its values now. A pipeline is cyclic, so they would wait for a collection."""
+        for run in {id(stage.run): stage.run for stage in self.judged if stage.run}.values():
+            run.evict(keeps_outline=False)
+        vars(self.judge.runner).clear()
+        self.judge.baseline.results.clear()
+        for stage in self.judged:
+            vars(stage.step).pop("compiler", None)
+
     # Reading
 
     @property

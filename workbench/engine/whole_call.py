@@ -1,6 +1,8 @@
-"""Judging a whole call of a compiled function, of which a pipeline holds one graph."""
+"""Judging a whole call of a compiled function, with all the Python around its graphs."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from workbench.checks.comparison import Comparison, compare
 from workbench.checks.explain.explanation import finding_at
@@ -10,52 +12,92 @@ from workbench.engine.judge import unproven
 from workbench.engine.merge import Seen, merge
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.graph.run import Run
-from workbench.recording.step import WholeCall
-from workbench.results.record import EAGER
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
+from workbench.results.record import EAGER, Record
 from workbench.results.stage import Fault, StageResult
 from workbench.tensors.comparison import Tolerance
 
 _GRAVEST_FIRST = ("crash", "shape", "dtype")
 
 
-def compare_calls(eager: Run, run: Run, tolerance: Tolerance | None) -> Comparison:
-    """Python state that only one call leaves behind, such as a lazy cache, is not compared."""
-    own = (slot for slot in eager.results if slot.kind != "output" and slot not in run.results)
-    return compare(eager, run, tolerance, ["zero_signs"], moved=dict.fromkeys(own))
+def compare_calls(
+    eager: Run,
+    run: Run,
+    tolerance: Tolerance | None,
+    initial: Callable[[list[Any]], Sequence[Any]],
+) -> Comparison:
+    """`initial` gives the state at some paths before the calls, which their records leave out.
+
+    Python state that only one call leaves behind, such as a lazy cache, is not compared.
+    """
+    shared = eager.results.keys() & run.results.keys()
+    if slots := [s for s in shared if eager.results[s].written != run.results[s].written]:
+        before = dict(zip(slots, initial([slot.key for slot in slots]), strict=True))
+        eager, run = (
+            replace(
+                each,
+                results=each.results
+                | {s: replace(each.results[s], initial=v) for s, v in before.items()},
+            )
+            for each in (eager, run)
+        )
+    own = (slot for slot in eager.results if slot.kind != "output" and slot not in shared)
+    both = compare(eager, run, tolerance, ["zero_signs"], moved=dict.fromkeys(own))
+    return both.settled((symptom, "close") for symptom in both.errors if symptom.is_slight)
+
+
+@dataclass(frozen=True)
+class WholeCall:
+    """What holding a call against eager showed, as plain data."""
+
+    compared: Record = ()
+    finding: Finding | None = None  # Not yet placed in a graph.
+    node: str | None = None
+    gap: Reason | None = None  # Why the comparison proves nothing.
+
+    @classmethod
+    def of(
+        cls,
+        both: Comparison,
+        words: str,
+        node: str | None = None,
+        culprit: str = "",
+        help: str = "",
+        detail: str = "",
+        gap: Reason | None = None,
+    ) -> "WholeCall":
+        """`words` say which call it is. Any difference is a finding, unless there is a `gap`."""
+        record = tuple(row._replace(scenario=words) for row in both.record(EAGER))
+        if gap or not both.errors:
+            return cls(record, gap=gap)
+        first = min(both.errors, key=lambda s: (*_GRAVEST_FIRST, s.kind).index(s.kind))
+        lines = [f"against the eager function, {first.describe()}", f"this is {words}", culprit]
+        cause, detail = "\n".join(filter(None, lines)), detail or str(first.slot.key)
+        return cls(record, Finding(first.kind, cause, help=help, detail=detail), node)
+
+    def result(self, first: JudgedStage) -> StageResult:
+        """What this adds to the first stage of one of the call's graphs."""
+        result = StageResult(0, first.name, compared=self.compared, ran=True)
+        if self.finding is None:
+            return replace(result, unchecked=(self.gap,) if self.gap else tuple(unproven(result)))
+        node = self.node if self.node in first.program.nodes else None
+        finding = replace(
+            finding_at(self.finding.kind, first.program, node, [self.finding.cause]),
+            help=self.finding.help,
+            title="" if node else f"`{first.name}` changes what the call does",
+            detail=self.finding.detail,
+        )
+        fault = Fault(placed_in(first, finding), frozenset(finding.sites))
+        return replace(result, faults=(in_context(fault, [first]),))
 
 
 def with_whole_call(stages: Stages, result: StageResult) -> tuple[JudgedStage, ...]:
-    """The stages, with what holding the call against eager adds from its stage on."""
+    """The stages, with a `WholeCall.result` merged in."""
 
     def merged(stage: JudgedStage) -> JudgedStage:
-        added = result if stage.index == result.index else StageResult(0, "", result.faults)
+        added = StageResult(0, "", result.faults) if stage.index else result
         seen = [Seen(stage.result), Seen(added, graph="the whole call")]
         return replace(stage, result=merge(stage.result, seen))
 
-    return (*stages[: result.index], *map(merged, stages[result.index :]))
-
-
-def judge_whole_call(call: WholeCall, stages: Stages, tolerance: Tolerance | None) -> StageResult:
-    stage = next((stage for stage in stages if stage.name == call.stage), stages[-1])
-    both = compare_calls(call.eager, call.run, tolerance)
-    both = both.settled(
-        (s, "rounding") for s in both.errors if s.slot in call.rounded and s.in_numbers
-    )
-    record = tuple(row._replace(scenario=call.words) for row in both.record(EAGER))
-    result = StageResult(stage.index, stage.name, compared=record, ran=True)
-    if call.is_explained:
-        return result
-    if call.gap:
-        return replace(result, unchecked=(call.gap,))
-    if not both.errors:
-        return replace(result, unchecked=tuple(unproven(result)))
-    first = min(both.errors, key=lambda s: (*_GRAVEST_FIRST, s.kind).index(s.kind))
-    lines = [f"against the eager function, {first.describe()}", f"this is {call.words}"]
-    finding = replace(
-        finding_at(first.kind, stage.program, call.node, filter(None, [*lines, call.culprit])),
-        help=call.help,
-        title="" if call.node else f"`{stage.name}` changes what the call does",
-        detail=call.detail or str(first.slot.key),
-    )
-    fault = Fault(placed_in(stage, finding), frozenset(finding.sites))
-    return replace(result, faults=(in_context(fault, stages),))
+    return tuple(map(merged, stages))

@@ -83,9 +83,10 @@ def forget_other_threads() -> None:
 
 
 @contextlib.contextmanager
-def working_conditions(new_lowering: bool = False) -> Iterator[None]:
+def working_conditions(new_lowering: bool = False, as_it_is: bool = False) -> Iterator[None]:
     """Full precision, outside inference mode, whose tensors cannot be traced or shared.
 
+    With `as_it_is`, as in a watch, nothing changes that another thread could notice.
     Threads take turns. Leaving the outermost block turns a hazard into a `WorkbenchError`.
     """
     with _Settings.lock, contextlib.ExitStack() as stack:
@@ -96,7 +97,8 @@ def working_conditions(new_lowering: bool = False) -> Iterator[None]:
         stack.enter_context(_COLLECTION.older_objects_set_aside(new_lowering))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
-        stack.enter_context(_torch.full_precision())
+        if not as_it_is:
+            stack.enter_context(_torch.full_precision())
         for kind in LOST:
             stack.enter_context(_torch.accelerator_hidden(kind))
         stack.callback(setattr, _Settings, "holder", None)

@@ -37,23 +37,35 @@ class RandomState:
     of_numpy: Any
 
     @classmethod
-    def current(cls, devices: Iterable[torch.device]) -> "RandomState":
+    def current(cls, devices: Iterable[torch.device], only_torch: bool = False) -> "RandomState":
+        """A graph draws from torch's alone, and another thread may be drawing from the others."""
         states = tuple(source.get_state() for source in generators(devices))
+        if only_torch:
+            return cls(states, None, None)
         return cls(states, random.getstate(), np.random.get_state())
 
     def restore(self, devices: Iterable[torch.device]) -> None:
         # A GPU may have been started or lost since.
         for source, state in zip(generators(devices), self.of_torch, strict=False):
             source.set_state(state)
-        random.setstate(self.of_python)
-        np.random.set_state(self.of_numpy)
+        if self.of_python is not None:
+            random.setstate(self.of_python)
+            np.random.set_state(self.of_numpy)
 
 
 @contextlib.contextmanager
-def seeded(devices: Iterable[torch.device] = (), start: int | RandomState = SEED) -> Iterator[None]:
-    """Draw from a seed or from a saved state, and put the generators back afterwards."""
+def seeded(
+    devices: Iterable[torch.device] = (), start: int | RandomState | None = SEED
+) -> Iterator[None]:
+    """Draw from a seed or from a saved state, and put the generators back afterwards.
+
+    None is for work that draws nothing, and leaves them alone.
+    """
+    if start is None:
+        yield
+        return
     devices = list(devices)
-    saved = RandomState.current(devices)
+    saved = RandomState.current(devices, isinstance(start, RandomState) and start.of_python is None)
     try:
         if isinstance(start, RandomState):
             start.restore(devices)

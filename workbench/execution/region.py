@@ -98,6 +98,12 @@ class Region:
         names = [name for name in self.nodes if name == self.end or not self.is_cast(name)]
         return max(map(self.epsilon_at, names))
 
+    @cached_property
+    def has_products(self) -> bool:
+        """Whether it may hold a convolution or a matrix product: a step with two real matrices."""
+        operands = (tensors_in(list(self.steps[name].inputs.values())) for name in self.nodes)
+        return any(sum(t.dim() > 1 and is_inexact(t) for t in each) > 1 for each in operands)
+
     def epsilon_at(self, name: str) -> float:
         tensors = filter(is_inexact, leaves(self.steps[name].value))
         return max((epsilon(tensor.dtype) for tensor in tensors), default=0.0)

@@ -61,7 +61,8 @@ class Scenario:
     device: torch.device
     grad: bool = field(default_factory=torch.is_grad_enabled)  # For passes. Runs need none.
     autocast: Autocast = field(default_factory=current_autocast)
-    random_start: int | RandomState = SEED
+    random_start: int | RandomState | None = SEED
+    precision: _torch.Precision | None = None  # That of a watched call. By default, full.
     gradients: bool = False  # Whether each graph also runs backward.
     # Of a graph whose outputs are gradients: whose each one is.
     gradients_of: tuple[str, ...] = ()
@@ -82,6 +83,12 @@ class Scenario:
         """Whether real values are computed on another device than the model's."""
         return self.device != self.home and self.device.type != "meta"
 
+    @property
+    def product_epsilon(self) -> float:
+        """That of convolutions and matrix products, where a flag lets them round like TF32."""
+        is_coarse = self.precision and _torch.has_coarse_products(self.precision, self.device)
+        return 2.0**-10 if is_coarse else 0.0
+
     @contextlib.contextmanager
     def entered(self, grad: bool = False) -> Iterator[None]:
         autocast = dict(self.autocast)
@@ -90,6 +97,7 @@ class Scenario:
         with (
             working_conditions(),
             using([self.device], self.rehearses),
+            _torch.precision_set(self.precision),
             seeded([self.device], self.random_start),
             autocast_set(tuple(autocast.items())),
             torch.set_grad_enabled(grad),

@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 
 import torch
 
+from workbench import _torch
 from workbench.engine.judge import Judge
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Entry, Plan
@@ -144,7 +145,7 @@ class _Reader:
             pipeline,
             self._probe_set(saved.probes, pipeline) if saved.probes else None,
             tuple(steps[: saved.covered]),
-            whole_call=self._result(saved.whole_call_stage, "", whole) if whole else None,
+            whole_call=self._result(0, "", whole) if whole else None,
             unreached=_reasons(saved.unreached),
         )
 
@@ -205,10 +206,11 @@ class _Reader:
             device=device,
             grad=saved.grad,
             autocast=tuple(self._named(saved.autocast).items()),
-            random_start=random if isinstance(random, int) else RandomState(*random),
+            random_start=RandomState(*random) if isinstance(random, list) else random or SEED,
             device_is_asked_for=is_asked_for,
             gradients=saved.gradients,
             gradients_of=saved.gradients_of,
+            precision=_torch.known_precision(self._values.read(saved.precision)),
             is_example=saved.is_example,
             rehearses=True,  # A file's graphs must not end this process's use of its GPU.
         )

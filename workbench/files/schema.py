@@ -353,6 +353,7 @@ class Conditions:
     random: Value = None  # A seed, or the states of torch's, Python's and NumPy's generators.
     gradients: bool = False
     gradients_of: tuple[str, ...] = ()
+    precision: Value = None  # Torch's flags for TF32 and sums, if not those of full precision.
     is_example: bool = True
     reuse: bool = True
     tolerance: tuple[float, float] | None = None
@@ -368,7 +369,6 @@ class Trace:
     probes: Probes | None = None
     covered: int = 0  # How many stages the probes and calls have been through.
     whole_call: Check | None = None  # A compiled function's call, held against eager.
-    whole_call_stage: int = 0
     unreached: tuple[Gap, ...] = ()  # Gaps in a watched compiler's work, beyond those of a stage.
     compiler: str | None = None
     options: dict[str, Value] = field(default_factory=dict)

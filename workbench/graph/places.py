@@ -24,6 +24,11 @@ def is_user_file(path: str) -> bool:
     return not path.startswith((_TORCH, "torch/", "<eval_with_key>", "<frozen"))
 
 
+def is_own_file(path: str | None) -> bool:
+    """Whether a file is the user's own, and no part of an installed library."""
+    return path is not None and is_user_file(path) and f"-packages{os.sep}" not in path
+
+
 def is_layer_file(path: str) -> bool:
     return path.startswith(_TORCH + "nn" + os.sep)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,15 +19,14 @@ from workbench.api.options import Options
 from workbench.execution.hazards import Site
 from workbench.execution.scenario import current_autocast
 from workbench.graph.program import call_of
+from workbench.integrations.eager_export import EagerExport
 from workbench.integrations.judging import Remark
 from workbench.integrations.tracks import Example, Track, judged_tracks
+from workbench.recording.copies import Copies, has_own_data
 from workbench.recording.exported_recorder import ExportedRecorder
-from workbench.recording.intercept import announced, intercepted
+from workbench.recording.intercept import announced, intercepted, own_errors_reported, shielded
 from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.recording.passes.binding import referents
-from workbench.recording.reachable import NotRepeatable
-from workbench.recording.real_call import with_eager_run
-from workbench.recording.saved_call import Copies, has_own_data
 from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors, tensors_in
 
@@ -68,6 +68,7 @@ class ExportWatcher:
         self._places: weakref.WeakKeyDictionary[Graph, _Place] = weakref.WeakKeyDictionary()
         self._examples: weakref.WeakKeyDictionary[Graph, Example] = weakref.WeakKeyDictionary()
         self._edited: dict[int, str] = {}  # By graph, the stage after which it changed unseen.
+        self._awaiting = weakref.WeakKeyDictionary[GraphModule, Track]()
         self.tracks: list[Track] = []
         self.remarks: list[Remark] = []
         self.preparers: list[Callable[[GraphModule, ExportedRecorder], None]] = []
@@ -80,13 +81,14 @@ class ExportWatcher:
         self.intercept(_torch.make_fx_trace(), self._make_fx)
         pass_calls.hook_function(ExportedProgram.run_decompositions)
         self.intercept(GraphModule.recompile, self._recompile)
+        self.intercept(_torch.graph_module_call(), self._called)
         stack.callback(self._close)
 
     def intercept(self, function: Any, wrapper: Callable[..., Any]) -> None:
         def when_on(run: Any, /, *args: Any, **kwargs: Any) -> Any:
             return wrapper(run, *args, **kwargs) if self.is_on else run(*args, **kwargs)
 
-        self.stack.enter_context(intercepted(function, when_on))
+        self.stack.enter_context(intercepted(function, shielded(when_on)))
 
     @property
     def _thread(self) -> _Thread:
@@ -130,32 +132,29 @@ class ExportWatcher:
             self._examples[program.graph] = Example(None, is_helper=True)
             return program
         with self.muted():
-            example = self._example(mod, args, dict(kwargs or {}))
+            example = self.example_of((args, kwargs or {}))
+            eager = (
+                EagerExport(mod, args, dict(kwargs or {}), more, self.copies)
+                if example.values is not None
+                else None
+            )
+            started = time.perf_counter()
             program = run(mod, args, kwargs, **more)
-        self._examples[program.graph] = example
+            if eager:
+                eager.wait(time.perf_counter() - started)
+        self._examples[program.graph] = replace(example, eager=eager)
         self.track_of(program)
         return program
-
-    def _example(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
-        """The model's own results are taken first: exporting may leave marks on it."""
-        example = self.example_of((args, kwargs))
-        if example.values is None:
-            return example
-
-        def flat(*given: Any, **named: Any) -> tuple[Any, ...]:
-            return tuple(pytree.tree_leaves(model(*given, **named)))
-
-        try:
-            call, rerun = with_eager_run(model, flat, args, kwargs, self.copies)
-        except NotRepeatable as obstacle:
-            return replace(example, obstacle=f"the model's call {obstacle}")
-        return replace(example, call=call, eager=rerun.result)
 
     def example_of(self, arguments: Any) -> Example:
         values = tuple(pytree.tree_leaves(arguments))
         if not all(map(has_own_data, tensors_in(values))):
             return Example(None)
-        return Example(tuple(map_tensors(self.copies.copier(), values)), current_autocast())
+        return Example(
+            tuple(map_tensors(self.copies.copier(), values)),
+            current_autocast(),
+            _torch.current_precision(),
+        )
 
     def _make_fx(self, run: Any, tracer: Any, function: Any, *args: Any) -> Any:
         if self.is_busy:
@@ -203,8 +202,10 @@ class ExportWatcher:
             self._edited[id(graph)] = place.track.recorder.frames[place.count - 1].name
 
     def _close(self) -> None:
-        for graph in list(self._places):
-            self._look_at(graph)
+        with own_errors_reported():
+            for graph in list(self._places):
+                self._look_at(graph)
+        self._awaiting.clear()
         self._places.clear()
 
     # Tracks
@@ -246,7 +247,7 @@ class ExportWatcher:
         track = Track(ExportedRecorder(module, program), example or Example(None))
         track.recorder.prepare = self._prepare
         if track.example.values is None and program is None:
-            self._await_call(module, track)
+            self._awaiting[module] = track
         self.tracks.append(track)
         self._settle(track)
         return track
@@ -255,14 +256,11 @@ class ExportWatcher:
         for prepare in self.preparers:
             prepare(module, recorder)
 
-    def _await_call(self, module: GraphModule, track: Track) -> None:
+    def _called(self, run: Any, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A graph that came with no inputs takes those of its first call in the block."""
-
-        def note(_: Any, args: Any, kwargs: Any) -> None:
-            if track.example.values is None and self.is_on and not self.is_busy:
-                track.example = self.example_of((args, kwargs))
-
-        self.stack.callback(module.register_forward_pre_hook(note, with_kwargs=True).remove)
+        if not self.is_busy and (track := self._awaiting.pop(module, None)):
+            track.example = self.example_of((args, kwargs))
+        return run(wrapper, module, *args, **kwargs)
 
     def _settle(self, track: Track) -> None:
         recorder = track.recorder

@@ -1,22 +1,27 @@
 """From the steps that a compiler was seen to take to judged lowerings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from workbench import _torch
 from workbench.api.lowering import Lowering
 from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Plan
 from workbench.errors import Fatal, Raised
 from workbench.execution.hazards import Site
+from workbench.execution.interpreter import reporting_nodes
 from workbench.execution.placement import resolve_device
 from workbench.execution.runner import Runner
+from workbench.execution.scenario import autocast_set
 from workbench.graph.inputs import Inputs
-from workbench.graph.program import Program
+from workbench.graph.modules import copy_module, graph_modules
+from workbench.graph.places import is_own_file
+from workbench.graph.program import Program, op_name
 from workbench.graph.run import Run
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.probes.admission import Admission
@@ -27,7 +32,9 @@ from workbench.recording.recorder import Frame, Recorded
 from workbench.recording.step import Compiler, Eager, PassError, Policy, Step, StepSource, TraceStep
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.tensors.values import tensors_in
+from workbench.results.stage import Outcome, gaps_of, outcome_of, verdict_of
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors, tensors_in
 from workbench.views.progress import Progress
 
 WATCHED = Policy(is_builtin=True, is_repeatable=False)
@@ -50,7 +57,7 @@ def started(
 def extended(options: Options, pipeline: Pipeline, sources: Sequence[StepSource]) -> Pipeline:
     plan = Plan.of(pipeline.sources, sources)
     names = plan.names()
-    with Progress(options.progress, len(sources)) as progress:
+    with Progress(options.progress, len(sources)) as progress, reporting_nodes(progress.tick):
         for entry in plan.pending:
             progress.begin(names[entry])
             pipeline = pipeline.then(entry.source, names[entry])
@@ -90,6 +97,64 @@ def lowering_of_death(site: Site, how: str) -> Lowering:
         seen, error = (Run({}, {}, error=raised), None) if site.node else (None, raised)
         source = Backend.seen(site.what, program, Compiler(None, seen, error, help=remedy), WATCHED)
     return Lowering(CheckedPipeline(extended(options, pipeline, [source])).completed(), [], False)
+
+
+def outcome_of_pipeline(pipeline: Pipeline) -> Outcome:
+    results = [stage.result for stage in pipeline.stages]
+    return outcome_of(verdict_of(results[-1].faults), gaps_of(results))
+
+
+def _targets(module: GraphModule) -> Iterator[Node]:
+    return (
+        node
+        for _, each in graph_modules(module)
+        for node in each.graph.nodes
+        if node.op == "call_function"
+    )
+
+
+def has_collectives(module: GraphModule) -> bool:
+    return any("c10d" in str(node.target) for node in _targets(module))
+
+
+def has_lost_its_group(module: GraphModule) -> bool:
+    return has_collectives(module) and not torch.distributed.is_initialized()
+
+
+def users_code_in(module: GraphModule) -> list[str]:
+    """The custom operators and plain functions of the user's own that a graph calls."""
+    found = []
+    for node in _targets(module):
+        target = getattr(node.target, "default", node.target)
+        schema, code = _torch.schema_of(target), getattr(target, "__code__", None)
+        is_custom = schema and schema.name.partition("::")[0] not in ("aten", "prims")
+        files = _torch.registering_files(schema.name) if is_custom else [code and code.co_filename]
+        found += [op_name(node)] * any(map(is_own_file, files))
+    return list(dict.fromkeys(found))
+
+
+class _Draws(BaseException):
+    """An operator is about to draw random numbers."""
+
+
+class _NoDraws(_torch.TorchDispatchMode):
+    """A mode that stops at the first random operator."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise _Draws
+        return op(*args, **kwargs or {})
+
+
+def draws_random_numbers(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Found without touching the generators, which another thread may be drawing from."""
+    try:
+        with torch.no_grad(), autocast_set(()), _torch.transforms_unwound(), _NoDraws():
+            own = copy_module(module, Copier())
+            Interpreter(own).run(*map_tensors(Copier(), tuple(inputs)), enable_io_processing=False)
+    except (_Draws, Exception):  # A graph that cannot run under a mode may draw.
+        return True
+    return False
 
 
 def errors_of(checked: Pipeline | CheckedPipeline) -> list[Finding]:

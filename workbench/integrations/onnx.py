@@ -69,7 +69,9 @@ class _Exporter:
             return run(program, *args, **kwargs)
 
     def _export(self, run: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("dynamo", inspect.signature(run).parameters["dynamo"].default):
+        if not kwargs.get(
+            "dynamo", inspect.signature(torch.onnx.export).parameters["dynamo"].default
+        ):
             self._watcher.remarks.append(_TORCHSCRIPT)
             return run(*args, **kwargs)
         keywords, self._track = {k: kwargs[k] for k in _KEYWORDS if k in kwargs}, None

@@ -7,21 +7,22 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
+from workbench import _torch
 from workbench.api.lowering import Lowering
 from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
 from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast
-from workbench.graph.inputs import Inputs
+from workbench.graph.places import is_own_file
 from workbench.graph.program import Program
-from workbench.graph.run import Run, plain_run
 from workbench.graph.snapshot import snapshot
+from workbench.integrations.eager_export import EagerExport
 from workbench.integrations.judging import (
     WATCHED,
     Remark,
+    errors_of,
     extended,
     started,
     with_probes,
@@ -30,12 +31,9 @@ from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.recording.backend import Backend
 from workbench.recording.exported_recorder import ExportedRecorder
 from workbench.recording.intercept import function_behind
-from workbench.recording.reachable import is_own_file
-from workbench.recording.real_call import RealCall
 from workbench.recording.recorder import Frame, Recorded
-from workbench.recording.step import Eager, Invocation, Policy, StepSource, TraceStep
+from workbench.recording.step import Invocation, Policy, Step, StepSource, TraceStep
 from workbench.results.reasons import Reason
-from workbench.tensors.values import identity
 
 _MADE_UP = Reason("no_data", "the graph's real inputs were not seen, so it ran on random ones")
 _UNFINISHED = Reason(
@@ -54,9 +52,8 @@ class Example:
 
     values: tuple[Any, ...] | None
     autocast: Autocast = ()
-    call: RealCall | None = None
-    eager: Run | None = None
-    obstacle: str = ""  # Why the eager model was not run.
+    precision: _torch.Precision | None = None
+    eager: EagerExport | None = None
     is_helper: bool = False
 
 
@@ -167,9 +164,7 @@ def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> P
         return Reason("no_data", f"{text}; call that graph once inside the block")
     gaps = () if is_real else (_MADE_UP,)
     step = TraceStep("trace", program, policy=WATCHED, unchecked=gaps, invocation=track.invocation)
-    modes: dict[str, Any] = {"autocast": example.autocast}
-    modes |= {"random_start": example.call.random_state} if example.call else {}
-    start = started(options, step, values, _eager(example, program), **modes)
+    start = _started(options, step, values, example)
     sources: list[StepSource] = []
     for before, frame in pairwise(frames):
         given = program
@@ -191,23 +186,18 @@ def is_users_own(function: Any) -> bool:
     return found is not None and is_own_file(found[0].__code__.co_filename)
 
 
-def _eager(example: Example, program: Program) -> Eager:
-    result, values = example.eager, example.values
-    if example.obstacle or (result and result.error):
-        why = example.obstacle or f"the eager model raises {result and result.error}"
-        return Eager(unchecked=(Reason("untried", f"{why}, so the graph is not held against it"),))
-    if result is None or example.call is None or values is None:
-        return Eager()
-    before = example.call.saved.before
-    after = {str(s.key): r.value for s, r in result.results.items() if s.kind != "output"}
-    places = {identity(tensor): path for path, tensor in reversed(before.items())}
-    finals = [
-        after.get(places.get(identity(v), ""), v) if isinstance(v, Tensor) else v for v in values
-    ]
-    state = {p: after[f"self.{p}"] for p in program.tensors if f"self.{p}" in after}
-    outputs = tuple(r.value for slot, r in result.outputs.items() if str(slot.key).endswith("]"))
-    inputs = Inputs(values, tuple(program.placeholders))
-    return Eager(plain_run(outputs, inputs, finals, program.tensors, state))
+def _started(options: Options, step: Step, values: tuple[Any, ...], example: Example) -> Pipeline:
+    modes: dict[str, Any] = {"autocast": example.autocast, "precision": example.precision}
+    if example.eager is None:
+        return started(options, step, values, **modes)
+    eager, modes["random_start"] = (
+        example.eager.reference(step.program, values),
+        example.eager.random_state,
+    )
+    start = started(options, step, values, eager, **modes)
+    differs = any(finding.slots for finding in errors_of(start))
+    doubt = example.eager.unless_reproduced(eager) if differs else None
+    return started(options, step, values, doubt, **modes) if doubt else start
 
 
 def _made_up(program: Program) -> tuple[Any, ...] | None:

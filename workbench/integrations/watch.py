@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import mmap
 import os
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +14,15 @@ from workbench.api.options import OF_THE_JUDGE, Options, require_known
 from workbench.api.recording import Recording
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import is_working, working_conditions
+from workbench.execution.hazards import is_out_of_memory
 from workbench.integrations import executorch, onnx, quantization
 from workbench.integrations.exported import ExportWatcher
 from workbench.integrations.inductor import results
 from workbench.integrations.inductor.watcher import CompileWatcher
+from workbench.recording.copies import Copies
 from workbench.recording.edit_log import edits_logged
-from workbench.recording.intercept import after_imports
+from workbench.recording.intercept import FAILURE_LISTENERS, after_imports, own_errors_reported
 from workbench.recording.pass_calls import PassCall, PassCalls
-from workbench.recording.saved_call import Copies
 from workbench.results.reasons import Reason
 
 _WATCHES: list["Watch"] = []  # Only the innermost one records.
@@ -53,12 +55,13 @@ class Watch:
         self._options, self._is_private, self._copies = options, is_private, Copies()
         self.compiles: CompileWatcher | None = None
         self.gaps: dict[Reason, None] = {}
+        self._has_failed = False
         self._process, self._forked_work = os.getpid(), mmap.mmap(-1, 1)  # Forks share this byte.
         self.exports = ExportWatcher(self._copies, self._is_idle)
 
     def _is_on(self) -> bool:
         """A `debug` inside the block does its own tracing, and calls its own passes."""
-        if self not in _WATCHES or (is_working() and not self._is_private):
+        if self._has_failed or self not in _WATCHES or (is_working() and not self._is_private):
             return False
         if os.getpid() != self._process:
             self._forked_work[0] = True
@@ -66,6 +69,29 @@ class Watch:
         if _WATCHES[-1] is not self and not _WATCHES[-1]._is_private:
             self.gaps[_IN_ANOTHER] = None
         return _WATCHES[-1] is self
+
+    def _fail(self, error: BaseException) -> None:
+        """What has been recorded so far is sound, and what would follow may not be."""
+        self._has_failed = True
+        if is_out_of_memory(error):
+            self.gaps[Reason("memory", "the watch's own copies did not fit in memory")] = None
+        else:
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            text = (
+                f"the workbench itself failed, and left the program alone from there on:\n{trace}"
+            )
+            self.gaps[Reason("own_error", text)] = None
+
+    @contextlib.contextmanager
+    def _failing_softly(self) -> Iterator[None]:
+        """In a private watch, an error of ours reaches the caller."""
+        listeners = [] if self._is_private else [self._fail]
+        FAILURE_LISTENERS.extend(listeners)
+        try:
+            yield
+        finally:
+            for listener in listeners:
+                FAILURE_LISTENERS.remove(listener)
 
     def _is_idle(self) -> bool:
         """Whether no torch.compile is at work, whose helpers export graphs too."""
@@ -81,10 +107,8 @@ class Watch:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            self.compiles = CompileWatcher(
-                self._copies, self._watches_compiles, self._options.tolerance
-            )
+        with self._failing_softly(), contextlib.ExitStack() as stack:
+            self.compiles = CompileWatcher(self._copies, self._watches_compiles, self._options)
             pass_calls = PassCalls(stack, self._call_pass)
             self.compiles.install(stack, pass_calls, self._is_private)
             self.exports.install(stack, pass_calls)
@@ -100,13 +124,12 @@ class Watch:
 
     def judged(self) -> Recording:
         assert self.compiles is not None
-        with working_conditions(new_lowering=True):
-            found = [
-                *results.lowerings(self.compiles, self._options),
-                *self.exports.lowerings(self._options),
-                *self.gaps,
-                *[_IN_A_FORK] * self._forked_work[0],
-            ]
+        found: list[Any] = []
+        with self._failing_softly():
+            for part in (results.lowerings(self.compiles), self.exports.lowerings(self._options)):
+                with own_errors_reported(), working_conditions(new_lowering=True, as_it_is=True):
+                    found.extend(part)
+        found += [*self.gaps, *[_IN_A_FORK] * self._forked_work[0]]
         functions = self.compiles.calls.functions
         unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
         return Recording(

@@ -88,7 +88,7 @@ class CheckedPipeline:
     @property
     def _own_stages(self) -> tuple[JudgedStage, ...]:
         stages = self.pipeline.stages
-        if self.whole_call and self.whole_call.index < len(stages):
+        if self.whole_call:
             stages = with_whole_call(stages, self.whole_call)
         stages = (*stages[:-1], stages[-1].with_gaps(*self.unreached)) if self.unreached else stages
         return tuple(map(self._extended, stages))

@@ -1,6 +1,5 @@
 """Listening to the part of someone else's backward pass that belongs to one call."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from workbench import _torch
 from workbench.graph.run import Run, Slot
+from workbench.recording.copies import Copies
+from workbench.recording.intercept import own_errors_reported
 
 Edge = tuple[Any, int]  # An autograd node, and which of its results.
 
@@ -21,6 +22,16 @@ def _edge(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
+def _hook(function: Callable[..., None], *own: Any) -> Callable[..., None]:
+    """A backward pass may start inside compiled code, and Dynamo must not trace our part in it."""
+
+    def hook(*args: Any) -> None:
+        with own_errors_reported():
+            function(*own, *args)
+
+    return torch.compiler.disable(hook)
+
+
 class GradientTap:
     """The gradients that enter a call at its results, and those that leave it at its inputs.
 
@@ -28,7 +39,8 @@ class GradientTap:
     weights, is not counted. Only the first backward pass is heard, and none is changed.
     """
 
-    def __init__(self, inputs: Mapping[Slot, Tensor]) -> None:
+    def __init__(self, inputs: Mapping[Slot, Tensor], copies: Copies) -> None:
+        self._copies = copies
         self.entering: dict[Slot, Tensor] = {}
         self.leaving: dict[Slot, Tensor] = {}
         self.is_whole = True  # False if gradients also enter at a tensor that is not known.
@@ -45,10 +57,10 @@ class GradientTap:
         self._done: Callable[[], None] | None = None
 
     def listen(
-        self, results: Mapping[Slot, Tensor], done: Callable[[], None] | None = None
+        self, results: Mapping[Slot, Tensor], entered: Callable[[], None], done: Callable[[], None]
     ) -> None:
-        """After the call. `done` is called when the backward pass has ended."""
-        self._done, own = done, range(self._first, _torch.next_node_number())
+        """After the call. `entered` is called ahead of each of its nodes, and `done` after backward."""
+        own = range(self._first, _torch.next_node_number())
         for slot, tensor in results.items():
             if tensor.grad_fn is not None and (edge := _edge(tensor)) not in self._inputs:
                 self._results.setdefault(edge, slot)
@@ -58,20 +70,24 @@ class GradientTap:
             if node is not None and node not in nodes and _torch.node_number(node) in own:
                 nodes.add(node)
                 waiting += [below for below, _ in node.next_functions]
+        self._done = done if nodes else None
         for node in nodes:
             targets = [(n, i, n in nodes) for n, i in node.next_functions]
-            # A backward pass may start inside compiled code, and Dynamo must not trace these.
-            before = torch.compiler.disable(functools.partial(self._before, node))
-            after = torch.compiler.disable(functools.partial(self._after, targets))
+            before = _hook(self._before, node, entered)
+            after = _hook(self._after, targets)
             self._handles += [node.register_prehook(before), node.register_hook(after)]
 
     @property
     def was_heard(self) -> bool:
         return self._has_begun
 
-    def with_gradients(self, run: Run, has_all: bool = False) -> Run:
+    @property
+    def is_listening(self) -> bool:
+        return bool(self._handles)
+
+    def with_gradients(self, run: Run) -> Run:
         """The call's record with its backward pass. A gradient that never came is zero."""
-        absent = self._sources if has_all or self.has_all else []
+        absent = self._sources if self.has_all else []
         values = {slot: run.results[slot].value for slot in absent if slot in run.results}
         zeros = {
             s: torch.zeros_like(v)
@@ -81,17 +97,18 @@ class GradientTap:
         gradients = {slot: each for slot, each in self.leaving.items() if slot in run.results}
         return replace(run, cotangents=dict(self.entering), gradients=gradients | zeros)
 
-    def _before(self, node: Any, gradients: Sequence[Tensor | None]) -> None:
+    def _before(self, node: Any, entered: Callable[[], None], gradients: Sequence[Any]) -> None:
+        entered()
         if not self._has_begun:
             self._has_begun, self.has_all = True, _torch.computes_all_gradients()
-            _torch.after_this_backward(torch.compiler.disable(self._end))
+            _torch.after_this_backward(_hook(self._end))
         for index, gradient in enumerate(gradients):
             inner = self._inner.pop((node, index), None)
             if gradient is None:
                 continue
             if slot := self._results.get((node, index)):
                 outer = gradient.detach() if inner is None else gradient.detach() - inner
-                self.entering[slot] = outer.clone()
+                self.entering[slot] = self._copies.of(outer)
             elif inner is None:
                 self.is_whole = False
 
@@ -101,7 +118,7 @@ class GradientTap:
             key = (node, index) if is_own else self._inputs.get((node, index))
             if gradient is not None and key is not None:
                 gradient = gradient.detach()
-                sums[key] = sums[key] + gradient if key in sums else gradient.clone()
+                sums[key] = sums[key] + gradient if key in sums else self._copies.of(gradient)
 
     def _end(self) -> None:
         done = self._done

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from workbench.execution.hazards import CALL_OBSERVERS, Site
+from workbench.execution.hazards import CALL_OBSERVERS, DeviceLost, OutOfMemory, Site
 
 _FORWARDER = """
 def outer({free}):
@@ -56,6 +56,60 @@ def intercepted(function: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
             co_firstlineno=code.co_firstlineno,
         )
         yield
+
+
+# Each takes an error of ours. A watch adds one, so that its failure does not end the program.
+FAILURE_LISTENERS: list[Callable[[BaseException], None]] = []
+_OWN_FAILURES = (Exception, OutOfMemory, DeviceLost)
+
+
+@contextlib.contextmanager
+def own_errors_reported() -> Iterator[None]:
+    """For our own work inside a watch. Without a listener, an error reaches the caller."""
+    try:
+        yield
+    except _OWN_FAILURES as error:
+        if not FAILURE_LISTENERS:
+            raise
+        FAILURE_LISTENERS[-1](error)
+
+
+class _Once:
+    """A call of the user's, which remembers what came of it."""
+
+    __slots__ = ("error", "has_run", "original", "result")
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original, self.has_run = original, False
+        self.error: BaseException | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.has_run = True
+        try:
+            self.result = self.original(*args, **kwargs)
+        except BaseException as error:
+            self.error = error
+            raise
+        return self.result
+
+
+def shielded(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper for `intercepted` whose own failure leaves the call to give what it would give."""
+
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        once = _Once(original)
+        try:
+            return wrapper(once, *args, **kwargs)
+        except _OWN_FAILURES as error:
+            if error is once.error or not FAILURE_LISTENERS:
+                once.error = None  # Or it would be a cycle, with this frame in its traceback.
+                raise
+            FAILURE_LISTENERS[-1](error)
+        if once.error:
+            raise once.error
+        return once.result if once.has_run else original(*args, **kwargs)
+
+    return call
 
 
 @contextlib.contextmanager

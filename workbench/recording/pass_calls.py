@@ -14,7 +14,7 @@ from torch.fx.passes import pass_manager as plain_managers
 from torch.fx.passes.infra.pass_base import PassBase
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from workbench.recording.intercept import function_behind, intercepted, subclasses
+from workbench.recording.intercept import function_behind, intercepted, shielded, subclasses
 
 SUBJECTS = (GraphModule, Graph, ExportedProgram)
 
@@ -64,7 +64,7 @@ class PassCalls:
         for base in (PassBase, PassManager, plain_managers.PassManager):
             self.hook_class(base)
         for base in (PassManager, plain_managers.PassManager):  # For classes yet to be defined.
-            stack.enter_context(intercepted(base.__init__, self._new_manager))
+            stack.enter_context(intercepted(base.__init__, shielded(self._new_manager)))
 
     def hook_class(self, base: type) -> None:
         for kind in subclasses(base):
@@ -83,7 +83,7 @@ class PassCalls:
     def _hook(self, function: Any, wrapper: Callable[..., Any]) -> None:
         if function not in self._hooked:
             self._hooked.add(function)
-            self._stack.enter_context(intercepted(function, wrapper))
+            self._stack.enter_context(intercepted(function, shielded(wrapper)))
 
     def _new_manager(self, run: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
         self.hook_class(type(manager))
@@ -120,7 +120,7 @@ class PassCalls:
             with contextlib.ExitStack() as stack:
                 for function, entries in self._by_function(passes_of(manager)).items():
                     called = functools.partial(self._listed_called, entries)
-                    stack.enter_context(intercepted(function, called))
+                    stack.enter_context(intercepted(function, shielded(called)))
                 yield
         finally:
             self._running.pop()

@@ -9,7 +9,7 @@ from workbench.execution.randomness import SEED, RandomState
 from workbench.graph.lineage import Evidence, Lineage, inherit_places, lineage_between
 from workbench.graph.matching import match
 from workbench.graph.program import Program
-from workbench.graph.run import Run, Slot
+from workbench.graph.run import Run
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.results.record import Aspect
@@ -48,6 +48,7 @@ class Invocation:
     model: Any = None
     calls: tuple[tuple[tuple[Any, ...], dict[str, Any]], ...] = ()  # The model's args and kwargs.
     backward: bool = False
+    words: str = ""  # Which call it is.
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,21 +190,3 @@ class Eager:
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
     raises: bool = False  # The model raises on these inputs, and so must whatever is made of it.
-
-
-@dataclass(frozen=True)
-class WholeCall:
-    """A call of a compiled function beside the eager one, with all the Python around its graphs."""
-
-    eager: Run
-    run: Run
-    words: str  # Which call it is.
-    rounded: frozenset[Slot] = frozenset()  # Results that the graphs' own stages have judged.
-    is_explained: bool = False  # By an error in one of its graphs.
-    gap: Reason | None = None  # Why a difference would prove nothing.
-    # Where any other difference first shows. By default, in the last stage.
-    stage: str = ""
-    node: str | None = None
-    culprit: str = ""
-    help: str = ""
-    detail: str = ""

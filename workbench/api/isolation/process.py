@@ -29,9 +29,8 @@ from workbench.graph.places import is_user_file
 _POLL = 0.05
 _SLOW_FACTOR, _SLOW_SECONDS = 10, 30  # For a call that does a whole graph's work.
 _SPAWN = (
-    "import sys; sys.path[:] = sys.argv[4:];"
-    "from workbench.api.isolation.child import serve_spawned;"
-    "serve_spawned(*map(int, sys.argv[1:4]))"
+    "import pkgutil, sys; sys.path[:] = sys.argv[3:];"
+    "pkgutil.resolve_name(sys.argv[1])(*map(int, sys.argv[2].split()))"
 )
 
 
@@ -42,7 +41,7 @@ class ChildDied(Exception):
         self.running, self.how, self.hung = running, how, hung
 
 
-def _end(pid: int, owner: int, *files: Any) -> None:
+def end_child(pid: int, owner: int, *files: Any) -> None:
     if os.getpid() == owner:  # Not in a later child, which inherits this object.
         with contextlib.suppress(OSError):
             if not os.waitpid(pid, os.WNOHANG)[0]:
@@ -57,19 +56,19 @@ def _end(pid: int, owner: int, *files: Any) -> None:
 class ChildProcess:
     """One child. It starts on the given requests at once, and replies to the last."""
 
-    def __init__(self, requests: list[Request], fatal: FatalCalls, spawn: bool) -> None:
-        messages = _for_a_new_process(requests, fatal) if spawn else []
+    def __init__(self, requests: list[Request], fatal: FatalCalls, is_new: bool) -> None:
+        messages = _for_a_new_process(requests, fatal) if is_new else []
         ours, theirs = socket.socketpair()
         shared, self._log = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
         shared.truncate(shared_call.SIZE)
         self._shared = SharedCall(shared.fileno())
         files = theirs.fileno(), shared.fileno(), self._log.fileno()
         serve = partial(child.serve, files, lambda _: (requests, fatal))
-        self._pid = _spawn(files) if spawn else _fork(serve)
+        self._pid = spawn(f"{child.__name__}:serve_spawned", files) if is_new else fork(serve)
         theirs.close()
         self._connection = Connection(ours.detach())
         self.end = weakref.finalize(
-            self, _end, self._pid, os.getpid(), self._connection, shared, self._log
+            self, end_child, self._pid, os.getpid(), self._connection, shared, self._log
         )
         for message in messages:
             self.send(message)
@@ -122,7 +121,7 @@ class ChildProcess:
         return ""
 
 
-def _fork(work: Callable[[], object]) -> int:
+def fork(work: Callable[[], object]) -> int:
     """The child exits with 0 if `work` returns."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # Or the child would print it again.
@@ -140,14 +139,15 @@ def _fork(work: Callable[[], object]) -> int:
 
 def fork_can_run_backward() -> bool:
     """Autograd refuses in a fork of a process in which it has worked, and does not say ahead."""
-    pid = _fork(torch.inference_mode(False)(lambda: torch.ones((), requires_grad=True).backward()))
+    pid = fork(torch.inference_mode(False)(lambda: torch.ones((), requires_grad=True).backward()))
     return os.waitpid(pid, 0)[1] == 0
 
 
-def _spawn(files: tuple[int, int, int]) -> int:
+def spawn(function: str, files: tuple[int, ...]) -> int:
+    """Start a new process that calls `module:name` with these files."""
     for file in files:
         os.set_inheritable(file, True)
-    command = [sys.executable, "-c", _SPAWN, *map(str, files), *sys.path]
+    command = [sys.executable, "-c", _SPAWN, function, " ".join(map(str, files)), *sys.path]
     try:
         return os.posix_spawn(sys.executable, command, os.environ)
     finally:
@@ -157,7 +157,7 @@ def _spawn(files: tuple[int, int, int]) -> int:
 
 def _for_a_new_process(requests: list[Request], fatal: FatalCalls) -> list[bytes]:
     try:
-        return [transport.dumps(_custom_operators()), transport.dumps((requests, fatal))]
+        return [transport.dumps(custom_operators()), transport.dumps((requests, fatal))]
     except Exception as error:
         raise WorkbenchError(
             f"the model or a pass cannot be sent to a new process: {summarize(error)}",
@@ -165,7 +165,7 @@ def _for_a_new_process(requests: list[Request], fatal: FatalCalls) -> list[bytes
         ) from error
 
 
-def _custom_operators() -> tuple[list[str], list[str]]:
+def custom_operators() -> tuple[list[str], list[str]]:
     """The modules that register operators, and the operators that only `__main__` does."""
     by_file = {getattr(m, "__dict__", {}).get("__file__"): n for n, m in list(sys.modules.items())}
     modules, homeless = set(), []

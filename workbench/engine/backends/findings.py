@@ -7,7 +7,7 @@ from workbench.checks.comparison import compare
 from workbench.checks.explain.explanation import Explanation, finding_at, listed
 from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import Symptom
-from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
+from workbench.engine.backends.narrowing import MOST_SECONDS, MOST_UNITS, Group, Narrower
 from workbench.errors import Raised
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
@@ -22,6 +22,7 @@ from workbench.tensors.values import show_value
 _MOST_SEARCHES, _MOST_KERNELS, _MOST_LINES = 4, 2, 20
 _NOT_LOCATED = "no node is named, because"
 _FAILS_ALWAYS = f"{_NOT_LOCATED} the backend also fails on a graph of one `relu` or one `add`"
+_OUT_OF_TIME = f"{_NOT_LOCATED} the search for it was given up after {MOST_SECONDS:g} s"
 _USE_THE_GRAPH = "check the function itself: it must compile whichever graph it is given"
 
 
@@ -62,7 +63,8 @@ class FaultSearch:
         if not self._narrower.handles_any_graph():
             return _with_line(finding, _FAILS_ALWAYS, _USE_THE_GRAPH)
         if not (units and self._narrower.fails(units)):
-            return _with_line(finding, f"{_NOT_LOCATED} no subgraph raises like this")
+            none = f"{_NOT_LOCATED} no subgraph raises like this"
+            return _with_line(finding, _OUT_OF_TIME if self._narrower.is_out_of_time else none)
         group = self._narrower.smallest(units)
         if len(group) > MOST_UNITS:
             return _with_line(finding, _too_large(group))
@@ -82,6 +84,7 @@ class FaultSearch:
             line, remedy = self._search(units, symptoms, report), ""
         else:
             line, remedy = _FAILS_ALWAYS, _USE_THE_GRAPH
+        line = _OUT_OF_TIME if self._narrower.is_out_of_time else line
         explained = {slot for finding in report.findings for slot in finding.slots}
         left = [symptom for symptom in certain if symptom.slot not in explained]
         if left and not any(finding.severity == "error" for finding in report.findings):

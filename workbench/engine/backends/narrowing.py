@@ -1,5 +1,6 @@
 """Finding the smallest subgraph that a backend gets wrong, and the others like it."""
 
+import time
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from workbench.graph.subgraph import Cutter, Subgraph, whole
 from workbench.tensors.comparison import Tolerance
 
 MOST_UNITS = 12  # A larger subgraph says too little to name a node for.
+MOST_SECONDS = 90.0
 _MOST_SITES_COMPILED = 16
 Group = tuple[str, ...]
 
@@ -62,6 +64,12 @@ class Narrower:
         self._runner = runner
         self._failure, self._watches_state = failure, watches_state
         self._trials: dict[Group, CompiledSubgraph] = {}
+        self._deadline = time.monotonic() + MOST_SECONDS
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """From then on nothing is compiled, and a subgraph that was not tried counts as right."""
+        return time.monotonic() > self._deadline
 
     def _reference(self, subgraph: Subgraph) -> Run:
         return self._runner.but(calls=(subgraph.inputs,), rehearses=True, gradients_of=()).run(
@@ -70,7 +78,8 @@ class Narrower:
 
     def _try(self, subgraph: Subgraph) -> CompiledSubgraph:
         untried = CompiledSubgraph(subgraph, CompiledCode(), Run({}, {}), None)
-        if communicates(subgraph.program):  # The other ranks are trying other subgraphs.
+        # The other ranks are trying other subgraphs.
+        if self.is_out_of_time or communicates(subgraph.program):
             return untried
         reference, runner = self._reference(subgraph), self._runner
         if reference.crashes or not (subgraph.results or self._watches_state):
@@ -111,7 +120,7 @@ class Narrower:
             graph = Graph()
             graph.output((graph.call_function(target, (graph.placeholder("x"),) * count),))
             trial = self._try(whole(Program(GraphModule({}, graph)), [example]))
-            if trial.symptoms == ():
+            if trial.symptoms == () or self.is_out_of_time:
                 return True
         return False
 

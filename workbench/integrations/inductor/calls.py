@@ -1,40 +1,39 @@
-"""The calls of compiled functions, each held beside a call of the user's own eager function."""
+"""The calls of compiled functions: which are checked, and which are kept until the block ends."""
 
 import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench._torch import pytree
-from workbench.engine.whole_call import compare_calls
-from workbench.errors import Raised
-from workbench.graph.run import Run
+from workbench import _torch
+from workbench.api.isolation.sandbox import CannotRun, Sandbox, can_fork
+from workbench.engine.whole_call import WholeCall
+from workbench.errors import Raised, innermost_error
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
-from workbench.integrations.inductor.internals import Compiled, Settings
-from workbench.recording.intercept import intercepted
-from workbench.recording.reachable import PLAIN_VALUES, NotRepeatable
-from workbench.recording.real_call import (
-    RealCall,
-    RepeatedCall,
-    eagerly,
-    innermost_error,
-    with_eager_run,
-)
-from workbench.recording.saved_call import Copies
+from workbench.integrations.inductor.internals import Compiled
+from workbench.integrations.inductor.tracing import Call, TracingReport, check_tracing
+from workbench.recording.copies import Copies
+from workbench.recording.intercept import intercepted, shielded
+from workbench.recording.reachable import PLAIN_VALUES
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome
 from workbench.tensors.comparison import Tolerance
 
-FIRST_CALLS = 5
-_CHEAP_SECONDS = 4.0  # Every call is checked until that has cost so much, and then ever fewer.
-_SECONDS_TO_JUDGE = 0.25  # For a call that is kept, since it is not plainly eager's.
-MOST_KINDS = 12  # Later calls that are checked because their arguments are of a new kind.
+_FIRST_CALLS = 5
+_MOST_KINDS = 16  # Later calls that are checked because their arguments are of a new kind.
+# Every call is checked until that has cost so many seconds, and then ever fewer.
+_SECONDS_FOR_GRAPHS, _SECONDS_FOR_TRACING = 4.0, 2.0
+_CHILD_SECONDS, _CHILD_FACTOR = 15.0, 10  # The child's limit, beside the longest real call.
+_MOST_SUSPECTS = 2  # Later calls of a graph that are kept, since a quick look left a doubt.
+_IN_COMPILED_AUTOGRAD = CannotRun("a backward pass under compiled autograd cannot be repeated")
 
 
 @dataclass(eq=False)
@@ -43,60 +42,91 @@ class CompiledFunction:
 
     compiled: Compiled
     calls: int = 0
-    checked: int = 0
-    seconds: float = 0.0  # What checking its calls has cost, or will.
+    checked: int = 0  # Calls whose graphs were held against their compiled code.
+    traced: int = 0  # Calls that were held against the eager function too.
+    graph_seconds: float = 0.0
+    tracing_seconds: float = 0.0
+    longest_call: float = 0.0
     kinds: set[Hashable] = field(default_factory=set)
     is_due: bool = False  # It recompiled too late in a call for that call to be checked.
+    obstacle: CannotRun | None = None  # What kept a child from running it.
     has_graphs: bool = False
-    has_backward: bool = False
-    obstacles: dict[str, None] = field(default_factory=dict)
+    error: Raised | None = None  # What its first call raised.
+    gaps: dict[Reason, None] = field(default_factory=dict)
 
-    def wants(self, args: Any, kwargs: Any) -> bool:
+    def stands_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a call is checked whatever that costs."""
         is_new = False
-        if len(self.kinds) < FIRST_CALLS + MOST_KINDS:
-            kind = torch.is_grad_enabled(), *map(_kind_of, pytree.tree_leaves((args, kwargs)))
+        if len(self.kinds) < _MOST_KINDS:
+            kind = torch.is_grad_enabled(), *map(_kind_of, (*args, *kwargs.values()))
             is_new = kind not in self.kinds
             self.kinds.add(kind)
         is_due, self.is_due = self.is_due, False
-        is_cheap = self.calls <= FIRST_CALLS or self.seconds < _CHEAP_SECONDS
-        return is_cheap or self.calls.bit_count() == 1 or is_new or is_due
-
-    def spend(self, seconds: float) -> None:
-        self.seconds += seconds
+        return self.calls <= _FIRST_CALLS or self.calls.bit_count() == 1 or is_new or is_due
 
 
 def _kind_of(argument: Any) -> Hashable:
-    if isinstance(argument, Tensor):
-        is_dense = argument.layout == torch.strided and not argument.is_nested
-        form = str((argument.shape, argument.stride())) if is_dense else None
-        return argument.dtype, argument.requires_grad, form
-    return repr(argument) if isinstance(argument, PLAIN_VALUES) else type(argument).__name__
+    if type(argument) is Tensor and argument.layout == torch.strided and not argument.is_nested:
+        return argument.dtype, argument.requires_grad, argument.shape, argument.stride()
+    return repr(argument) if type(argument) in PLAIN_VALUES else type(argument)
 
 
 @dataclass(eq=False)
 class CheckedCall:
-    """One call of a compiled function, with what the eager function does in its place."""
+    """One call of a compiled function, with the graphs that it ran."""
 
     function: CompiledFunction
     number: int
-    real: RealCall
-    eager: Run
-    drew: bool  # Whether the eager function drew random numbers.
-    is_private: bool
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Copies, for a repro.
+    child: Sandbox[TracingReport] | None = None  # Until it has given its report.
+    report: TracingReport | None = None
+    error: Raised | None = None
     graphs: list[GraphCall] = field(default_factory=list)
-    settings: Settings | None = None
-    shows_graphs: bool = False  # It is the first to run some graph, or the function's first.
-    rerun: RepeatedCall | None = None  # Of the eager function, while a backward pass may come.
+    kept: list[GraphCall] = field(default_factory=list)  # Those that are judged in full.
+    is_counted: bool = True
 
-    def close(self) -> None:
-        """Wait for no backward pass any longer."""
-        self.rerun = None
-        for tap in (self.real.tap, *(graph.tap for graph in self.graphs if graph.tap)):
-            tap.close()
+    @property
+    def words(self) -> str:
+        return f"call {self.number} of `{self.function.compiled.name}`"
+
+    @property
+    def has_news(self) -> bool:
+        """Whether Dynamo's own check has found something, or is yet to be made."""
+        return bool(self.child or (self.report and self.report.whole.finding))
+
+    def hear_from_child(self) -> None:
+        child, self.child, function = self.child, None, self.function
+        try:
+            self.report = child and child.result(
+                _CHILD_SECONDS + _CHILD_FACTOR * function.longest_call
+            )
+        except CannotRun as obstacle:
+            function.obstacle = obstacle.with_traceback(None)
+            self.report = _untried(obstacle)
+        if self.report and len(self.report.graphs) == len(self.graphs):
+            for graph, module in zip(self.graphs, self.report.graphs, strict=True):
+                graph.graph.backend = graph.graph.backend or function.compiled.backend
+                graph.adopt(module)
+        function.traced += bool(self.report and not self.report.whole.gap)
+
+
+def _untried(obstacle: CannotRun) -> TracingReport:
+    text = f"the call was not held against eager: in a child process, {obstacle}"
+    return TracingReport(WholeCall(gap=Reason("untried", text)))
+
+
+class _Thread(threading.local):
+    """The outermost call that a thread is in."""
+
+    open: tuple[Any, ...] | None = None
+    call: CheckedCall | None = None
 
 
 class CallWatcher:
-    """The interceptions of compiled functions, those from before the watch too."""
+    """The interceptions of compiled functions, those from before the watch too.
+
+    `screen` holds a later call's compiled code against its graph, or gives None if it cannot.
+    """
 
     def __init__(
         self,
@@ -105,22 +135,29 @@ class CallWatcher:
         copies: Copies,
         is_on: Callable[[], bool],
         tolerance: Tolerance | None,
+        screen: Callable[[GraphCall], Outcome | None],
     ) -> None:
         self._api, self._graphs, self._copies, self._is_on = api, graphs, copies, is_on
-        self._tolerance, self._local = tolerance, threading.local()
+        self._tolerance, self._screen = tolerance, screen
+        self._thread, self._lock = _Thread(), threading.RLock()
         self.functions: list[CompiledFunction] = []
         self.calls: list[CheckedCall] = []
+        self.eager_error: Raised | None = None  # Of the latest call that a child has made.
 
     def install(self, stack: contextlib.ExitStack, finds_earlier: bool) -> None:
         for wrapper in internals.compiled_functions(self._api) if finds_earlier else ():
             self._watch(wrapper)
         self._graphs.intercept_untraced(self._api.wrap, self._wrap)
-        stack.enter_context(intercepted(self._api.new_frame, self._new_frame))
-        stack.callback(self._let_go)
+        self._graphs.after_backward = self._after_backward
+        stack.enter_context(intercepted(self._api.new_frame, shielded(self._new_frame)))
 
-    def _let_go(self) -> None:
-        for call in self.calls:
-            call.close()
+    def finish(self) -> None:
+        """After the block: no backward pass is to come, and new processes may take their time."""
+        for call in list(self.calls):
+            if call.child:
+                call.hear_from_child()
+                self.eager_error = call.report and call.report.eager_error
+            self._settle(call, waits=False)
 
     def _wrap(self, run: Any, context: Any, function: Any) -> Any:
         compiled = run(context, function)
@@ -134,91 +171,135 @@ class CallWatcher:
             self._graphs.intercept_untraced(wrapper, functools.partial(self._call, function))
 
     def _call(self, function: CompiledFunction, run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        local = self._local
-        is_inner = getattr(local, "open", None) or self._graphs.compiling
-        if is_inner or not self._is_on() or internals.is_helper_compile(self._api):
+        thread, graphs = self._thread, self._graphs
+        if (
+            thread.open
+            or graphs.compiling
+            or not self._is_on()
+            or internals.is_helper_compile(self._api)
+        ):
             return run(*args, **kwargs)
-        self.functions += [function] * (not function.calls)
-        function.calls += 1
-        local.open, local.call, strays = (function, args, kwargs), None, len(self._graphs.strays)
+        with self._lock:
+            self.functions += [function] * (not function.calls)
+            function.calls += 1
+        strays = len(graphs.strays)
         try:
-            if function.wants(args, kwargs) or self._graphs.is_private:
-                self._begin(function, args, kwargs)
+            thread.open = function, run, args, kwargs
+            stands_out = function.stands_out(args, kwargs) or graphs.is_private
+            if stands_out or function.graph_seconds < _SECONDS_FOR_GRAPHS:
+                self._begin(stands_out or function.tracing_seconds < _SECONDS_FOR_TRACING)
+            started = time.perf_counter()
             try:
-                result = run(*args, **kwargs)
+                return run(*args, **kwargs)
             except Exception as error:
-                if local.call:
-                    local.call.real.result = Run({}, {}, error=Raised.of(innermost_error(error)))
-                    self._end(local.call)
+                if thread.call:
+                    thread.call.error = Raised.of(innermost_error(error))
                 raise
-            if call := local.call:
-                call.real.returned(result, functools.partial(self._after_backward, call))
-                self._end(call)
-            function.is_due = len(self._graphs.strays) > strays and not function.obstacles
-            return result
+            except BaseException:  # An interrupt must not wait for our checks.
+                thread.call = None
+                raise
+            finally:
+                function.is_due = len(graphs.strays) > strays
+                if thread.call:
+                    function.longest_call = max(
+                        function.longest_call, time.perf_counter() - started
+                    )
+                    self._end(thread.call)
         finally:
-            local.open = local.call = self._graphs.sink = None
+            thread.open = thread.call = graphs.sink = None
 
     def _new_frame(self, run: Any, catcher: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         """A call that recompiles is checked, if it has done nothing so far."""
-        current = getattr(self._local, "open", None)
-        if current and self._local.call is None and current[0].compiled.starts_with(frame.f_code):
-            self._begin(*current)
+        current, call = self._thread.open, self._thread.call
+        is_unheld = call is None or not (call.child or call.report or call.graphs)
+        if current and is_unheld and current[0].compiled.starts_with(frame.f_code):
+            self._begin(True, is_recompile=True)
         return run(catcher, frame, *args, **kwargs)
 
-    def _begin(
-        self, function: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        compiled, self._local.call, started = function.compiled, False, time.perf_counter()
+    def _begin(self, checks_tracing: bool, is_recompile: bool = False) -> None:
+        assert self._thread.open is not None
+        function, run, args, kwargs = self._thread.open
+        if _torch.is_capturing():  # Any kernel of ours would become part of the user's graph.
+            return
+        started = time.perf_counter()
+        for earlier in [each for each in self.calls if each.function is function]:
+            self._settle(earlier, waits=False)  # Or a loop without backward would keep every call.
+        call = CheckedCall(function, function.calls, self._copies.of((args, kwargs)))
+        function.graph_seconds += time.perf_counter() - started
+        # A new process takes seconds to start, and has none of the guards that reuse is about.
+        if checks_tracing and (can_fork() or is_recompile or function.calls == 1):
+            started = time.perf_counter()
+            self._start_child(
+                call, Call(function.compiled, args, kwargs, getattr(run, "original", run))
+            )
+            function.tracing_seconds += time.perf_counter() - started
+        self._thread.call, self._graphs.sink = call, call.graphs
+
+    def _start_child(self, call: CheckedCall, subject: Call) -> None:
+        function = call.function
+        if not can_fork():
+            own = replace(subject.compiled, function=subject.compiled.target, backend=None)
+            subject = replace(subject, compiled=own, wrapper=None)
         try:
             if self._api.compiled_autograd.in_compiled_autograd_region:
-                raise NotRepeatable("is a backward pass under compiled autograd")
-            real, rerun = with_eager_run(
-                compiled.target, compiled.function, args, kwargs, self._copies
-            )
-        except NotRepeatable as obstacle:
-            function.obstacles[str(obstacle)] = None
-            return
-        function.checked += 1
-        eager, is_private = rerun.result, self._graphs.is_private
-        call = CheckedCall(function, function.calls, real, eager, rerun.drew, is_private)
-        call.rerun = rerun if any(result.needs_grad for result in eager.results.values()) else None
-        function.spend(2 * (time.perf_counter() - started))  # Comparing takes about as long again.
-        self._local.call, self._graphs.sink = call, call.graphs
+                raise _IN_COMPILED_AUTOGRAD
+            if function.obstacle is None:
+                with self._api.compile_lock:  # A child must not begin inside another's compile.
+                    work = functools.partial(check_tracing, call.words, self._tolerance)
+                    call.child = Sandbox(subject, work)
+        except CannotRun as obstacle:
+            function.obstacle = obstacle.with_traceback(None)
+        call.report = _untried(function.obstacle) if function.obstacle else None
 
     def _end(self, call: CheckedCall) -> None:
-        function, real = call.function, call.real.result
-        call.shows_graphs = not function.has_graphs or any(g.is_first for g in call.graphs)
-        function.has_graphs |= real.error is None
-        if call.shows_graphs or self._differs(call) or call.real.differentiable:
-            call.settings = Settings.current(self._api)
+        function, started = call.function, time.perf_counter()
+        if call.child and call.child.is_forked:
+            call.hear_from_child()
+        function.tracing_seconds += time.perf_counter() - started
+        with self._lock:
+            function.checked += 1
+            function.has_graphs |= bool(call.graphs)
+            function.error = function.error if function.checked > 1 else call.error
             self.calls.append(call)
-        else:
-            call.close()
-        # A loop that never runs backward must not keep every call's activations.
-        waiting = [c for c in self.calls if c.function is function and c.rerun is not None]
-        for old in waiting[: -2 * FIRST_CALLS]:
-            old.close()
-            if not (old.shows_graphs or self._differs(old)):
-                self._drop(old)
+            self.eager_error = call.report and call.report.eager_error
+        self._settle(call)
 
-    def _differs(self, call: CheckedCall) -> bool:
-        differs = bool(compare_calls(call.eager, call.real.result, self._tolerance).errors)
-        call.function.spend(_SECONDS_TO_JUDGE * differs)
-        return differs
+    def _after_backward(self, graph: GraphCall) -> None:
+        for call in [each for each in self.calls if graph in each.graphs]:
+            self._settle(call)
 
-    def _drop(self, call: CheckedCall) -> None:
-        self.calls.remove(call)
-        self._graphs.forget(call.graphs)
+    def _settle(self, call: CheckedCall, waits: bool = True) -> None:
+        """Look at each graph that waits for no backward pass, and keep only what needs more."""
+        started = time.perf_counter()
+        with self._lock:
+            for graph in list(call.graphs):
+                if graph.has_gradients and not graph.graph.has_backward:
+                    graph.graph.has_backward = graph.shows_graph = True
+                if graph in call.kept:
+                    continue
+                if graph.shows_graph or call.has_news:
+                    call.kept.append(graph)
+                elif not (waits and graph.awaits_backward):
+                    graph.close()
+                    (call.kept.append if self._is_suspect(call, graph) else call.graphs.remove)(
+                        graph
+                    )
+            if call in self.calls and not (call.graphs or call.has_news):
+                self.calls.remove(call)
+                if call.report and call.report.whole.gap:
+                    call.function.gaps[call.report.whole.gap] = None
+        call.function.graph_seconds += time.perf_counter() - started
 
-    def _after_backward(self, call: CheckedCall) -> None:
-        rerun, call.rerun = call.rerun, None
-        if rerun is not None and call.real.tap.is_whole:
-            with eagerly():
-                rerun.backward(call.real.tap.entering)
-            call.eager = rerun.result
-        function = call.function
-        call.shows_graphs |= not function.has_backward
-        function.has_backward = True
-        if not (call.shows_graphs or self._differs(call)):
-            self._drop(call)
+    def _is_suspect(self, call: CheckedCall, graph: GraphCall) -> bool:
+        outcome, function = self._screen(graph), call.function
+        if outcome == "ok":
+            return False
+        if outcome and graph.graph.suspects < _MOST_SUSPECTS:
+            graph.graph.suspects += 1
+            return True
+        if outcome == "error":
+            text = f"more calls of `{function.compiled.name}` look wrong than could be kept"
+            function.gaps[Reason("unseen", text)] = None
+        function.checked -= call.is_counted
+        call.is_counted, function.graph_seconds = False, _SECONDS_FOR_GRAPHS
+        return False

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
+from workbench import _torch
 from workbench.api.isolation import proxy
 from workbench.api.options import Options
 from workbench.api.recording import Recording
@@ -19,11 +21,13 @@ from workbench.execution.randomness import seeded
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.internals import Compiled
 from workbench.integrations.watch import Watch
-from workbench.recording.capture.objects import tensors_inside
+from workbench.recording.capture.objects import copy_arguments, tensors_inside
+from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.reachable import NotRepeatable
-from workbench.recording.saved_call import CallCopies, Copies, SavedCall
+from workbench.recording.reachable import ReachableState
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import is_plain
 
 
 def debug_compile(
@@ -75,8 +79,8 @@ def debug_compile(
     compiled = _compiled(api, model, mode, options, dynamic, fullgraph)
     holder = resolve_model(compiled.target)
     arguments = _calls(holder, args, kwargs, calls)
-    with working_conditions(), _privately(api, compiled.target, arguments) as loan, watch.hooked():
-        error = _call(compiled.privately(api), loan, gradients)
+    with working_conditions(), _privately(api, compiled.target, arguments) as own, watch.hooked():
+        error = _call(compiled.privately(api), own, gradients)
     recording = watch.judged()
     _require_results(watch, recording, error)
     return recording
@@ -124,65 +128,74 @@ def _compiled(
 
 
 @contextlib.contextmanager
-def _privately(api: SimpleNamespace, model: Any, arguments: Any) -> Iterator[CallCopies]:
-    try:
-        saved = SavedCall(model, (arguments,), {}, Copies())
-    except NotRepeatable as obstacle:
-        raise WorkbenchError(
-            f"the call {obstacle}, so it cannot be made on copies",
-            "make the call yourself, inside `with wb.watch():`",
-        ) from None
-    loan = saved.loan()
+def _privately(api: SimpleNamespace, model: Any, calls: Any) -> Iterator[Any]:
+    """Gives copies of the calls. The model is put back afterwards, as in `debug`."""
+    state = SavedState(model if isinstance(model, torch.nn.Module) else torch.nn.Module())
+    reachable = ReachableState({"self": model, "calls": calls if callable(calls) else None})
+    state.watch([*reachable.tensors.values(), *reachable.objects.values()])
     with (
         internals.dynamo_restored(api),
         internals.shape_history(api, None),
         internals.graph_caches_off(api),
-        loan.in_place(),
-        seeded(saved.devices),
+        state.everything_restored(),
+        seeded({tensor.device for tensor in tensors_inside(calls).values()}),
     ):
-        try:
-            yield loan
-        finally:
-            loan.undo_stray_writes()
+        yield calls if callable(calls) else copy_arguments(calls, _ViewCopier())
 
 
-def _call(function: Callable[..., Any], loan: CallCopies, gradients: bool) -> Exception | None:
-    if callable(calls := loan.args[0]):
+class _ViewCopier(Copier):
+    """A view stays one, since AOTAutograd compiles overlapping inputs by way of their base."""
+
+    def __init__(self) -> None:
+        super().__init__(Tensor.clone)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        base = _torch.view_base(tensor)
+        if base is None or not (is_plain(tensor) and is_plain(base)) or base.dtype != tensor.dtype:
+            made = super()._copy(tensor)
+            return made if tensor.is_leaf else made.clone()  # It may be written to.
+        if tensor.is_conj() or base.requires_grad != tensor.requires_grad:
+            return super()._copy(tensor)
+        return self(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _call(function: Callable[..., Any], calls: Any, gradients: bool) -> Exception | None:
+    for args, kwargs in [((function,), {})] if callable(calls) else calls:
         try:
-            calls(function)
+            output = (calls if callable(calls) else function)(*args, **kwargs)
         except Exception as error:
             return error
-        return None
-    for args, kwargs in calls:
-        try:
-            output = function(*args, **kwargs)
-        except Exception as error:
-            return error
-        if gradients:
-            _run_backward(output, loan)
+        if gradients and not callable(calls):
+            _run_backward(output)
     return None
 
 
-def _run_backward(output: Any, loan: CallCopies) -> None:
+def _run_backward(output: Any) -> None:
     outputs = [tensor for tensor in tensors_inside(output).values() if tensor.requires_grad]
     if not outputs:
         raise WorkbenchError(
             "`gradients` is set, and no output of a compiled graph has a gradient",
             "call outside torch.no_grad(), with a parameter or input that requires one",
         )
+    nodes, waiting = set(), [tensor.grad_fn for tensor in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [below for below, _ in node.next_functions]
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     weights = [torch.randn_like(tensor) for tensor in outputs]
     with contextlib.suppress(RuntimeError):  # The watch has seen it, and says whose it is.
-        torch.autograd.grad(outputs, loan.leaves, weights, allow_unused=True)
+        torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
 
 
 def _require_results(watch: Watch, recording: Recording, error: Exception | None) -> None:
     """A model that stops because a graph gave it wrong values is explained by that verdict."""
     assert watch.compiles is not None
     calls = watch.compiles.calls.calls
-    if not all(each.graph.is_seen for call in calls for each in call.graphs):
+    if not all(each.graph.is_seen for call in calls for each in call.kept):
         raise internals.hooks_not_found("it compiled without calling its post-grad phase")
     if error is not None and recording.verdict is None:
-        if calls and (rejection := calls[-1].eager.error):
+        if rejection := watch.compiles.calls.eager_error:
             raise WorkbenchError(
                 f"the model itself rejects these inputs: {rejection}",
                 "make model(*args, **kwargs) work first",

@@ -6,13 +6,12 @@ from typing import Any
 
 from workbench.api.fix import Fix, Fixes
 from workbench.api.lowering import Lowering
-from workbench.api.options import Options
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Lineage
-from workbench.integrations.inductor.calls import CheckedCall
-from workbench.integrations.inductor.placing import CACHES, CallSteps
+from workbench.integrations.inductor.graphs import GraphCall
+from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.integrations.judging import errors_of
 from workbench.investigate.deep_checks import CheckedPipeline
@@ -21,6 +20,7 @@ from workbench.recording.step import invocation_of
 from workbench.results.finding import Finding
 from workbench.views.progress import Progress
 
+CACHES = {"enable_autograd_cache": "AOTAutograd's cache", "fx_graph_cache": "the FX graph cache"}
 # Inductor's options for code generation, from the least costly in speed to the most.
 _OF_CODE: tuple[dict[str, Any], ...] = (
     {"emulate_precision_casts": True},
@@ -72,8 +72,7 @@ class Origin:
     """The call that a lowering shows, and the means to make it again."""
 
     watcher: CompileWatcher
-    options: Options
-    call: CheckedCall
+    call: GraphCall
 
 
 class CompiledLowering(Lowering):
@@ -90,26 +89,25 @@ class CompiledLowering(Lowering):
             invocation = invocation_of(self._checked.pipeline.steps)
             config = invocation.options.get("options", {}) if invocation else {}
             fixes = Fixes(found, chosen, [])
-            with self.origin.watcher.replaying():
-                served = (each.graph.cache for each in self.origin.call.graphs)
-                for setting in _candidates(chosen, config, next(filter(None, served), None)):
-                    progress.begin(words := _words(self.origin, setting))
-                    if isinstance(fix := self._attempt(chosen, setting, words), Fix):
-                        fixes.append(fix)
-                        break
-                    fixes.rejected.append((words, fix))
-                    progress.end()
+            for setting in _candidates(chosen, config, self.origin.call.graph.cache):
+                progress.begin(words := _words(self.origin, setting))
+                if isinstance(fix := self._attempt(chosen, setting, words), Fix):
+                    fixes.append(fix)
+                    break
+                fixes.rejected.append((words, fix))
+                progress.end()
             if not (fixes or fixes.rejected):
                 fixes.rejected.append(("change a setting", "none reaches into Dynamo's tracing"))
             return fixes
 
     def _attempt(self, finding: Finding, setting: dict[str, Any], words: str) -> Fix | str:
         assert self.origin is not None
-        watcher, options, call = self.origin.watcher, self.origin.options, self.origin.call
+        watcher, options = self.origin.watcher, replace(self.origin.watcher.options, progress=False)
         if not all(watcher.knows(key) for key in setting):
             return "this torch has no such setting"
-        steps = CallSteps(watcher, replace(options, progress=False), call, narrows=False)
-        parts = [part for graph in steps.graphs_with(setting) for part in graph.parts.values()]
+        again = watcher.recompile(self.origin.call, setting, options.gradients)
+        steps = GraphSteps(watcher.api, watcher.adapter, options, again, narrows=False)
+        parts = list(steps.parts().parts.values())
         if errors := [error for part in parts for error in errors_of(part)]:
             stays = any(error.stage == finding.stage for error in errors)
             return "the finding stays" if stays else f"then {errors[0].headline}"

@@ -14,21 +14,28 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import Raised
-from workbench.execution.hazards import Site
-from workbench.execution.randomness import RandomState
-from workbench.execution.scenario import Autocast, current_autocast
+from workbench.errors import Raised, innermost_error
+from workbench.execution.backward import cotangent
+from workbench.execution.hazards import CALL_OBSERVERS, Site
+from workbench.execution.randomness import RandomState, seeded
+from workbench.execution.scenario import Autocast, autocast_set, current_autocast
 from workbench.graph.modules import copy_module
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.backward import fresh
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
 from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.integrations.inductor.tracing import AsTraced
+from workbench.integrations.judging import has_collectives, users_code_in
+from workbench.recording.copies import Copies, has_own_data
 from workbench.recording.gradient_tap import GradientTap
-from workbench.recording.intercept import announced, intercepted
-from workbench.recording.real_call import innermost_error
-from workbench.recording.saved_call import Copies, has_own_data
+from workbench.recording.intercept import announced, intercepted, shielded
+from workbench.tensors.comparison import equal
+from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_grad_fn, map_tensors, tensors_in
+
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(eq=False)
@@ -36,18 +43,58 @@ class GraphCompile:
     """The compile of one of Dynamo's graphs."""
 
     backend: Any
-    forward: InductorRecorder
+    settings: internals.Settings
+    # None for a graph from before the watch, until a child process has traced it again.
+    recorder: InductorRecorder | None = None
     backward: InductorRecorder | None = None
     config: dict[str, Any] | None = None  # Inductor's settings, if Inductor had a part in it.
     cache: str | None = None  # The setting of the cache that served it.
     errors: dict[str, Raised] = field(default_factory=dict)  # Of code generation, by direction.
+    is_earlier: bool = False
     was_called: bool = False
+    has_backward: bool = False  # Some call of it has had one.
+    suspects: int = 0
+    draws: bool | None = None  # Whether it draws random numbers, once that is known.
+
+    @property
+    def forward(self) -> InductorRecorder:
+        assert self.recorder is not None
+        return self.recorder
+
+    @property
+    def module(self) -> GraphModule | None:
+        """The graph as Dynamo traced it."""
+        return self.recorder.frames[0].module if self.recorder else None
 
     @property
     def is_seen(self) -> bool:
         """Whether its passes ran here. A cache hides them, and so does another process."""
-        recorders = filter(None, (self.forward, self.backward)) if self.config is not None else ()
-        return not self.cache and all(recorder.has_ended for recorder in recorders)
+        recorders = filter(None, (self.recorder, self.backward)) if self.config is not None else ()
+        return not (self.cache or self.is_earlier) and all(each.has_ended for each in recorders)
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether running it on copies reaches neither other ranks nor the user's own code."""
+        return self.module is not None and not (
+            has_collectives(self.module) or users_code_in(self.module)
+        )
+
+    def is_stock(self, api: SimpleNamespace) -> bool:
+        """Whether it was compiled by Inductor, with no pass of the user's."""
+        if not isinstance(self.backend, api.inductor):
+            return False
+        settings = {**self.settings.values[2], **self.backend.config}
+        return not any(
+            value for key, value in settings.items() if "custom" in key and callable(value)
+        )
+
+    def has_own_generator(self, api: SimpleNamespace) -> bool:
+        """Whether its code draws random numbers in Inductor's way."""
+        config = self.config or getattr(self.backend, "config", None) or {}
+        is_inductor = self.config is not None or isinstance(self.backend, api.inductor)
+        return is_inductor and not config.get(
+            "fallback_random", self.settings.values[2]["fallback_random"]
+        )
 
 
 @dataclass(eq=False)
@@ -56,6 +103,7 @@ class Exchange:
 
     inputs: tuple[Any, ...]
     random_state: RandomState
+    drew: bool = False  # Whether torch's generators moved, be it through another thread.
     called: Run | None = None  # None if the compile failed.
 
 
@@ -68,7 +116,8 @@ class GraphCall:
     autocast: Autocast
     grad: bool
     needs_grad: tuple[bool, ...]  # For each input.
-    is_first: bool
+    precision: _torch.Precision
+    shows_graph: bool  # It is the graph's first call, or its first with a backward pass.
     forward: Exchange | None = None
     backward: Exchange | None = None
     autograd_nodes: range = range(0)
@@ -78,6 +127,21 @@ class GraphCall:
     @property
     def has_gradients(self) -> bool:
         return self.tap is not None and self.tap.was_heard
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.tap is not None and self.tap.is_listening
+
+    def close(self) -> None:
+        if self.tap:
+            self.tap.close()
+
+    def adopt(self, module: GraphModule) -> None:
+        """Take a new trace for the graph, if that was not seen and this one fits the call."""
+        fits = len(module.graph.find_nodes(op="placeholder")) == len(self.whole.inputs)
+        if self.graph.recorder is None and fits:
+            self.graph.recorder = InductorRecorder(module)
+            self.graph.recorder.close()
 
     def with_gradients(self, called: Run) -> Run:
         """The call's record, with what needed a gradient and with its backward pass."""
@@ -107,12 +171,12 @@ class GraphWatcher:
         self._local = threading.local()
         self._by_number: dict[Any, GraphCompile] = {}  # Inductor's `graph_id`.
         self._codes: dict[int, tuple[Any, str]] = {}  # Generated code, and its direction.
-        self._awaiting_backward: list[GraphCall] = []
         self._taps = weakref.WeakSet[GradientTap]()
         self.is_private = False
+        self.after_backward: Callable[[GraphCall], None] = lambda _: None
         self.strays: list[GraphCall] = []  # First calls that no checked call took.
 
-    def install(self, stack: contextlib.ExitStack) -> None:
+    def install(self, stack: contextlib.ExitStack, finds_earlier: bool) -> None:
         self._stack = stack
         wrappers: dict[str, Callable[..., Any]] = {
             "call_backend": self._compile,
@@ -122,7 +186,11 @@ class GraphWatcher:
             "call_code": self._call_code,
         }
         for key, wrapper in wrappers.items():
-            stack.enter_context(intercepted(getattr(self._api, key), wrapper))
+            stack.enter_context(intercepted(getattr(self._api, key), shielded(wrapper)))
+        settings = internals.Settings.current(self._api)
+        for function in internals.compiled_graphs(self._api) if finds_earlier else ():
+            record = GraphCompile(None, settings, is_earlier=True)
+            self.intercept_untraced(function, functools.partial(self._call_graph, record))
         stack.callback(self._codes.clear)
         stack.callback(self._close_taps)
 
@@ -132,7 +200,7 @@ class GraphWatcher:
 
     def intercept_untraced(self, function: Any, wrapper: Callable[..., Any]) -> None:
         """For a function that is called while Dynamo looks for frames to compile."""
-        self._stack.enter_context(intercepted(function, torch.compiler.disable(wrapper)))
+        self._stack.enter_context(intercepted(function, torch.compiler.disable(shielded(wrapper))))
         self._api.skip_code(function.__code__)
 
     @property
@@ -148,21 +216,26 @@ class GraphWatcher:
     def compiling(self) -> GraphCompile | None:
         return getattr(self._local, "compiling", None)
 
-    def forget(self, calls: Sequence[GraphCall]) -> None:
-        self._awaiting_backward = [c for c in self._awaiting_backward if c not in calls]
-
     def _compile(self, run: Any, output: Any, module: GraphModule, examples: Any) -> Any:
         self._local.compiled = None
         is_helper = output.export or internals.is_helper_compile(self._api)
+        if AsTraced.current and not is_helper:
+            return AsTraced.current(module, examples)
         if self.compiling or is_helper or not self._is_on():
             with self._hooks.following(None):
                 return run(output, module, examples)
-        record = GraphCompile(internals.backend_of(self._api, output), InductorRecorder(module))
-        name, hits = internals.backend_name(record.backend), internals.cache_hits(self._api)
+        backend = internals.backend_of(self._api, output)
+        return self._compiled(backend, module, examples, functools.partial(run, output))
+
+    def _compiled(self, backend: Any, module: GraphModule, examples: Any, compile_: Any) -> Any:
+        record = GraphCompile(
+            backend, internals.Settings.current(self._api), InductorRecorder(module)
+        )
+        name, hits = internals.backend_name(backend), internals.cache_hits(self._api)
         self._local.compiling, record.forward.doing = record, name
         try:
             with self._hooks.following(record.forward), announced(Site("whole", name)):
-                compiled = run(output, module, examples)
+                compiled = compile_(module, examples)
         except Exception as error:
             if internals.steers_dynamo(self._api, error):
                 raise
@@ -176,6 +249,42 @@ class GraphWatcher:
         record.cache = _cache_hit_since(self._api, hits)
         self._local.compiled = record
         return compiled
+
+    def repeated(self, real: GraphCall, backend: Any, backward: bool) -> GraphCall:
+        """A call like a real one, on copies, of what a backend makes of the same graph."""
+        assert real.graph.module is not None
+        module, values = copy_module(real.graph.module, Copier()), fresh(real.whole.inputs)
+        devices, self.sink = {tensor.device for tensor in tensors_in(values)}, []
+        with (
+            torch.set_grad_enabled(real.grad),
+            autocast_set(real.autocast),
+            _torch.precision_set(real.precision),
+            seeded(devices, real.whole.random_state if real.whole.drew else None),
+        ):
+            leaves = [
+                v.requires_grad_()
+                for v, needs in zip(values, real.needs_grad, strict=True)
+                if needs
+            ]
+            after = real.whole.called.results if real.whole.called else {}
+            for index, value in enumerate(values):  # A leaf may not be written to.
+                result = after.get(Slot("input", index))
+                if real.needs_grad[index] and result and not equal(result.value, value):
+                    values[index] = value.clone()
+            compiled = self._compiled(backend, module, values, backend)
+            with contextlib.suppress(Exception):  # The call's record has what it raises.
+                outputs = self._call_graph(self._local.compiled, compiled, *values)
+                ends = {Slot("output", i): t for i, t in enumerate(outputs) if has_grad_fn(t)}
+                given = real.tap.entering if real.tap and real.has_gradients else None
+                made_up = {
+                    slot: cotangent(int(slot.key), t) for slot, t in ends.items() if backward
+                }
+                if sent := {s: g for s, g in (given or made_up).items() if s in ends}:
+                    with autocast_set(()):
+                        torch.autograd.grad(
+                            [ends[s] for s in sent], leaves, fresh(sent.values()), allow_unused=True
+                        )
+        return self.sink[0]
 
     def _install(self, run: Any, output: Any, name: str, value: Any) -> None:
         """Dynamo's bytecode calls a compiled graph through a global."""
@@ -213,7 +322,7 @@ class GraphWatcher:
         else:
             recorder.move_to(module, "before_compile_fx_inner")
         recorder.doing = "inductor"
-        return self._overheard(generate(), "forward")
+        return self._noted(generate(), "forward")
 
     def _generate_backward(self, record: GraphCompile, module: GraphModule, generate: Any) -> Any:
         recorder = record.backward = InductorRecorder(module, "backward")
@@ -233,14 +342,14 @@ class GraphWatcher:
 
             vars(code)["_boxed_call"] = True
         record.cache = record.cache or _cache_hit_since(self._api, hits)
-        return self._overheard(code, "backward")
+        return self._noted(code, "backward")
 
-    def _overheard(self, code: Any, direction: str) -> Any:
+    def _noted(self, code: Any, direction: str) -> Any:
         """A graph without calls gets a plain function. The caches pickle any other code object."""
         self._codes[id(code)] = code, direction
         if hasattr(code, "__code__"):
             call = functools.partial(self._run_code, code)
-            self._stack.enter_context(intercepted(code, call))
+            self._stack.enter_context(intercepted(code, shielded(call)))
         return code
 
     def _call_code(self, run: Any, code: Any, inputs: list[Any]) -> Any:
@@ -251,14 +360,15 @@ class GraphWatcher:
         _, direction = self._codes.get(id(code), (None, ""))
         call: GraphCall | None = getattr(self._local, "call", None)
         if direction == "backward":
-            number = _torch.running_autograd_number()
-            call = next((c for c in self._awaiting_backward if number in c.autograd_nodes), None)
+            call = getattr(self._local, "backward", lambda: None)()
+            call = (
+                call if call and _torch.running_autograd_number() in call.autograd_nodes else None
+            )
         if call is None or not direction or getattr(call, direction):
             return run(inputs)
         given, exchange = tuple(inputs), self._exchange(inputs)
         setattr(call, direction, exchange)
         if direction == "backward":  # It may use its saved inputs as scratch space.
-            self._awaiting_backward.remove(call)
             given = ()
         with padded_buffers(code) if self.is_private else contextlib.nullcontext():
             return self._run(exchange, given, lambda: run(inputs), call.graph)
@@ -266,31 +376,45 @@ class GraphWatcher:
     def _exchange(self, inputs: Sequence[Any]) -> Exchange:
         devices = {tensor.device for tensor in tensors_in(list(inputs))}
         copied = map_tensors(self._copies.copier(), tuple(inputs))
-        return Exchange(tuple(copied), RandomState.current(devices))
+        return Exchange(tuple(copied), RandomState.current(devices, only_torch=True))
 
     def _begin_call(self, record: GraphCompile, inputs: Sequence[Any]) -> GraphCall | None:
         sink = self.sink
         is_wanted = sink is not None or not record.was_called
-        if not (is_wanted and self._is_on() and all(map(has_own_data, tensors_in(list(inputs))))):
+        if not (is_wanted and self._is_on()) or _torch.is_capturing():
+            return None
+        if not all(has_own_data(t) and _torch.has_memory(t) for t in tensors_in(list(inputs))):
             return None
         grad = torch.is_grad_enabled()
         needs_grad = tuple(grad and isinstance(v, Tensor) and v.requires_grad for v in inputs)
         exchange = self._exchange(inputs)
         call = GraphCall(
-            record, exchange, current_autocast(), grad, needs_grad, not record.was_called
+            record,
+            exchange,
+            current_autocast(),
+            grad,
+            needs_grad,
+            _torch.current_precision(),
+            not record.was_called,
         )
         record.was_called = True
         (self.strays if sink is None else sink).append(call)
         return call
 
     def _call_graph(self, record: GraphCompile, run: Any, *inputs: Any) -> Any:
+        if AsTraced.current:
+            return AsTraced.current.run(record.module, *inputs)
         outer, call = getattr(self._local, "call", None), self._begin_call(record, inputs)
         self._local.call, first = call, _torch.next_node_number()
         try:
             if call is None:
-                with announced(_site_of(record)):
+                with announced(_site_of(record)) if CALL_OBSERVERS else _NOTHING:
                     return run(*inputs)
-            call.tap = GradientTap(_by_slot("input", inputs)) if any(call.needs_grad) else None
+            call.tap = (
+                GradientTap(_by_slot("input", inputs), self._copies)
+                if any(call.needs_grad)
+                else None
+            )
             outputs = self._run(call.whole, inputs, lambda: run(*inputs), record)
         finally:
             self._local.call = outer
@@ -298,10 +422,13 @@ class GraphWatcher:
             has_grad_fn(each) or any(each is given for given in inputs) for each in outputs or ()
         )
         if call.tap:
-            call.tap.listen(_by_slot("output", outputs or ()))
+            # Autograd may run the nodes on a thread of its own.
+            entered = functools.partial(setattr, self._local, "backward", weakref.ref(call))
+            call.tap.listen(
+                _by_slot("output", outputs or ()), entered, lambda: self.after_backward(call)
+            )
             self._taps.add(call.tap)
         call.autograd_nodes = range(first, _torch.next_node_number())
-        self._awaiting_backward += [call] * bool(call.autograd_nodes)
         return outputs
 
     def _run(self, exchange: Exchange, inputs: Any, run: Any, record: GraphCompile) -> Any:
@@ -311,6 +438,8 @@ class GraphWatcher:
         except Exception as error:
             exchange.called = Run({}, {}, error=Raised.of(error))
             raise
+        now = RandomState.current({t.device for t in tensors_in(exchange.inputs)}, only_torch=True)
+        exchange.drew = not equal(now.of_torch, exchange.random_state.of_torch)
         copy = self._copies.copier()
         state = {Slot("input", i): value for i, value in enumerate(map_tensors(copy, inputs))}
         exchange.called = opaque_run(map_tensors(copy, tuple(outputs or ())), state)

@@ -15,7 +15,7 @@ from workbench import _torch
 from workbench.execution.hazards import Site
 from workbench.integrations.inductor import internals, overrides
 from workbench.integrations.inductor.recorder import InductorRecorder
-from workbench.recording.intercept import announced, intercepted
+from workbench.recording.intercept import announced, intercepted, shielded
 from workbench.recording.pass_calls import PassCall, PassCalls, pass_name
 
 _Original = Callable[..., Any]
@@ -69,7 +69,7 @@ class Hooks:
             **{p: functools.partial(self._phase, p) for p in ("pre_grad", "joint", "post_grad")},
         }
         for key, wrapper in wrappers.items():
-            stack.enter_context(intercepted(getattr(self._api, key), wrapper))
+            stack.enter_context(intercepted(getattr(self._api, key), shielded(wrapper)))
 
     @contextlib.contextmanager
     def following(self, recorder: InductorRecorder | None) -> Iterator[None]:

@@ -218,3 +218,7 @@ def _module_path(source: str) -> str:
     path = re.sub(r"(?:\._modules)?\['?([^\]']+)'?\]", r".\1", str(source))
     path = re.sub(r"getattr\(|\)", "", re.sub(r", '([^']+)'", r".\1", path))
     return re.sub(r"^[LG]\.(?:(?:self|fn)(?:\.|$))?", "", path)
+
+
+def without_checkpoints(module: GraphModule) -> None:
+    pass

@@ -60,6 +60,7 @@ _NEEDED = {
     "seen_code": "torch._dynamo.convert_frame:input_codes",
     "shape_history": "torch._dynamo:pgo",
     "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "cleanups": "torch._dynamo.utils:CleanupManager.instance",
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
 }
 # What Dynamo raises, by design, for a program that it is told to capture whole and cannot.
@@ -96,6 +97,13 @@ def _wrapper_code(api: SimpleNamespace) -> CodeType:
 def compiled_functions(api: SimpleNamespace) -> list[Any]:
     """All that `torch.compile` has returned so far. A compiled module has one as its `forward`."""
     return list(filter(inspect.isfunction, gc.get_referrers(_wrapper_code(api))))
+
+
+def compiled_graphs(api: SimpleNamespace) -> list[Any]:
+    """The functions through which Dynamo's bytecode calls all the graphs compiled so far."""
+    hooks = (hook for hooks in list(api.cleanups.values.values()) for hook in hooks)
+    found = (hook.scope.get(hook.name) for hook in hooks if hook.name.startswith("__compiled_fn"))
+    return list(filter(inspect.isfunction, found))
 
 
 def compiled_function_of(compiled: Any) -> Any:
@@ -236,15 +244,14 @@ def _same(a: Any, b: Any) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
-    """The configuration of Dynamo, AOTAutograd and Inductor, and the sizes seen to vary."""
+    """The configuration of Dynamo, AOTAutograd and Inductor."""
 
     values: tuple[dict[str, Any], ...]
-    shape_history: Any
 
     @classmethod
     def current(cls, api: SimpleNamespace) -> "Settings":
         values = tuple(map(_values, (api.dynamo_config, api.aot_config, api.config)))
-        return cls(values, copy.deepcopy(api.shape_history._CODE_STATE))
+        return cls(values)
 
     @contextlib.contextmanager
     def restored(self, api: SimpleNamespace) -> Iterator[None]:
@@ -253,7 +260,6 @@ class Settings:
             for config, saved in zip(configs, self.values, strict=True):
                 other = {k: v for k, v in saved.items() if not _same(v, getattr(config, k))}
                 stack.enter_context(config.patch(other))
-            stack.enter_context(shape_history(api, copy.deepcopy(self.shape_history)))
             yield
 
 
@@ -266,6 +272,15 @@ def shape_history(api: SimpleNamespace, history: Any) -> Iterator[None]:
             automatic_dynamic_local_pgo=False, automatic_dynamic_remote_pgo=False
         ),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def in_a_child(api: SimpleNamespace) -> Iterator[None]:
+    """Dynamo may trace again, and writes no file. A fork was made with its lock held."""
+    api.compile_lock._at_fork_reinit()
+    local = {"automatic_dynamic_local_pgo": False, "automatic_dynamic_remote_pgo": False}
+    with api.dynamo_config.patch(local):
         yield
 
 

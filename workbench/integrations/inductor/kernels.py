@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule
 
+from workbench.errors import innermost_error
 from workbench.integrations.inductor import internals
-from workbench.recording.real_call import innermost_error
 
 _MARGIN = 4096  # Elements.
 _BOILERPLATE = re.compile(r"^.*(#include|integer_div_error|^import |^from ).*\n", re.MULTILINE)

@@ -29,7 +29,14 @@ from workbench.integrations.inductor.interface import (
 from workbench.integrations.inductor.kernels import kernels_only
 from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.integrations.inductor.whole import as_one_node, has_transforms
-from workbench.integrations.judging import WATCHED, errors_of, extended, started, without_graph
+from workbench.integrations.judging import (
+    WATCHED,
+    draws_random_numbers,
+    errors_of,
+    extended,
+    started,
+    without_graph,
+)
 from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.recording.backend import Backend
 from workbench.recording.recorder import Frame, Recorded
@@ -57,14 +64,12 @@ _OF_GRADIENTS = _INSIDE | {"zero_signs"}
 _Last = tuple[str, Compiler]  # The stage that ends a pipeline.
 
 
-@dataclass
+@dataclass(eq=False)
 class GraphParts:
     """The pipelines of one graph, each under a word for the part of the compile that it covers."""
 
     call: GraphCall | None
     parts: dict[str, CheckedPipeline] = field(default_factory=dict)
-    # What the compiled code gave, beside what Dynamo's graph gives eagerly, where both are judged.
-    pairs: list[tuple[Any, Any]] = field(default_factory=list)
 
     @property
     def first(self) -> CheckedPipeline:
@@ -104,13 +109,24 @@ class GraphSteps:
         has_backward = bool(call.graph.backward and call.backward and call.forward)
         start = self.start(*[_NO_BACKWARD] * bool(joint and not call.has_gradients))
         self._add_forward(found, start, early, late)
-        run = start.judged[0].run
-        if run and call.whole.called:
-            real = aligned(call.whole.called, run).outputs
-            found.pairs += [(real[s].value, r.value) for s, r in run.outputs.items() if s in real]
         if has_backward:
             self._add_backward(found, joint)
         return found
+
+    @property
+    def words(self) -> str:
+        return f"this is {self.invocation.words}\n" if self.invocation else ""
+
+    def brief(self, name: str = "", culprit: str = "", remedy: str = "") -> Pipeline:
+        """The compiled code against Dynamo's graph, with no stage between them."""
+        start, graph = self.start(), self.call.graph
+        compiler = Compiler(
+            None, self._whole_call(trusts_parts=False), culprit=culprit, help=remedy
+        )
+        name = name or internals.backend_name(graph.backend)
+        return extended(
+            self.options, start, [Backend.seen(name, start.steps[0].program, compiler, WATCHED)]
+        )
 
     def start(self, *notes: str) -> Pipeline:
         """Dynamo's graph alone."""
@@ -152,7 +168,7 @@ class GraphSteps:
             return False
         return not errors_of(replace(self, narrows=False)._inner(late))
 
-    def _whole_call(self) -> Run | None:
+    def _whole_call(self, trusts_parts: bool = True) -> Run | None:
         """With what the lowerings of the backward pass leave open of its gradients."""
         call, called = self.call, self.call.whole.called
         if called is None or called.error or has_transforms(call.graph.forward.frames[0].module):
@@ -166,7 +182,7 @@ class GraphSteps:
         is_dropped = sum(each.value is not None for each in made) > len(
             call.tap.leaving if call.tap else ()
         )
-        if is_passed_on and not (is_dropped and call.tap and call.tap.has_all):
+        if trusts_parts and is_passed_on and not (is_dropped and call.tap and call.tap.has_all):
             real = replace(real, gradients={}, cotangents={})
         is_cut = any(is_inexact(r.value) and not r.needs_grad for r in real.outputs.values())
         return real if real.cotangents or (is_cut and any(call.needs_grad)) else called
@@ -180,7 +196,12 @@ class GraphSteps:
         self, program: Program, exchange: Exchange, eager: Eager | None = None, **modes: Any
     ) -> Pipeline:
         step = TraceStep("trace", program, policy=WATCHED, invocation=self.invocation)
-        modes |= {"random_start": exchange.random_state, "gradients": False}
+        call = self.call
+        if call.graph.draws is None and (call.whole.drew or call.whole.called is None):
+            assert call.graph.module is not None
+            call.graph.draws = draws_random_numbers(call.graph.module, call.whole.inputs)
+        random_start = exchange.random_state if call.graph.draws else None
+        modes |= {"random_start": random_start, "precision": call.precision, "gradients": False}
         return started(self.options, step, exchange.inputs, eager, **modes)
 
     def _last(self, called: Run | None, direction: str) -> _Last | None:
@@ -264,14 +285,10 @@ class GraphSteps:
             dynamo.program, fresh(call.whole.inputs), call.needs_grad, inputs, outputs
         )
         eager = self._eager_gradients(autograd, start)
-        if eager is not None:
-            sent = call.backward.called.outputs.values() if call.backward.called else ()
-            described = output_descriptions(backward.frames[-1].module)
-            real = {each: result.value for each, result in zip(described, sent, strict=False)}
-            found.pairs += [(real.get(d), value) for d, value in zip(outputs, eager, strict=True)]
-            if self._differs(eager, start):  # Only then is eager autograd's own graph worth having.
-                traced = snapshot(autograd.traced(given), lambda tensor: tensor)
-                start, first = self._start(traced, exchange, gradients_of=names), program
+        # Only where they differ is eager autograd's own graph worth having.
+        if eager is not None and self._differs(eager, start):
+            traced = snapshot(autograd.traced(given), lambda tensor: tensor)
+            start, first = self._start(traced, exchange, gradients_of=names), program
         halves = next(f for f in forward.frames if f.level == "forward"), backward.frames[0]
         both = joined(halves[0].module, halves[1].module)
         frames = [*frames, *([replace(halves[0], module=both, level="whole")] if both else [])]
@@ -279,7 +296,7 @@ class GraphSteps:
         found.add("joint", pipeline, *[_NOT_JOINED] * (both is None))
 
     def _eager_gradients(self, autograd: Autograd, start: Pipeline) -> tuple[Any, ...] | None:
-        """Without them, AOTAutograd's gradients are judged by those of the whole call."""
+        """Without them, the joint graph is the first that gives gradients."""
         if not autograd.fits or has_transforms(self.call.graph.forward.frames[0].module):
             return None
         scenario = start.scenario

@@ -2,68 +2,183 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from workbench.api.lowering import Lowering
-from workbench.api.options import Options
-from workbench.integrations.inductor.calls import CheckedCall, CompiledFunction
-from workbench.integrations.inductor.fixes import Origin, lowering_of
+from workbench.engine.whole_call import WholeCall
+from workbench.graph.run import same_results
+from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.calls import CheckedCall
+from workbench.integrations.inductor.fixes import CACHES, Origin, lowering_of
+from workbench.integrations.inductor.graphs import GraphCall
 from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
-from workbench.integrations.inductor.placing import CallSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import Remark, with_probes
+from workbench.integrations.judging import (
+    Remark,
+    has_lost_its_group,
+    outcome_of_pipeline,
+    with_probes,
+    without_graph,
+)
+from workbench.recording.intercept import own_errors_reported
+from workbench.recording.step import Invocation
 from workbench.results.reasons import Reason
 
+_UNKNOWN = Reason("unseen", "a graph that was compiled before the block could not be traced again")
+_NO_GROUP = Reason(
+    "ranks", "a graph has collectives, and its process group was gone when the block ended"
+)
+_NOT_HELD = Reason("untried", "the call was not held against eager")
 
-def lowerings(watcher: CompileWatcher, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
+
+def lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remark]:
     """A later call of a graph adds lowerings only if it shows something new."""
-    numbers, shown, captured = dict[object, int](), set[Hashable](), set[CompiledFunction]()
-    with watcher.replaying():
-        judged: list[tuple[CheckedCall | None, GraphParts]] = [
-            (call, graph)
-            for call in watcher.calls.calls
-            for graph in CallSteps(watcher, options, call).graphs()
-        ]
-        for stray in watcher.graphs.strays:
-            graph = GraphSteps(watcher.api, watcher.adapter, options, stray).parts()
-            first = graph.first.pipeline.judged[0]
-            if not (first.run and first.run.crashes):  # That is the user's own error.
-                judged.append((None, graph))
-    for call, graph in judged:
-        captured |= {call.function} if call else set()
-        key, is_shown = graph.call.graph if graph.call else graph, not call or call.shows_graphs
-        number = numbers.setdefault(id(key), len(numbers) + 1)
+    watcher.calls.finish()
+    numbers, shown, options = dict[object, int](), set[Hashable](), watcher.options
+    for call, graph in _judged(watcher):
+        if isinstance(graph, Reason):
+            yield graph
+            continue
+        real = graph.call
+        number = numbers.setdefault(real.graph if real else graph, len(numbers) + 1)
         for part, checked in graph.parts.items():
             news: set[Hashable] = {(call and call.function, f.id) for f in checked.findings}
             news |= {(number, gap) for stage in checked.stages for gap in stage.result.unchecked}
-            news |= {(number, part)} if is_shown else set()
+            news |= {(number, part)} if real is None or real.shows_graph else set()
             if news - shown:
                 later = f"call {call.number}" if call and call.number > 1 else ""
                 title = ", ".join(filter(None, [f"graph {number}", part, later]))
-                origin = Origin(watcher, options, call) if call else None
+                origin = Origin(watcher, real) if real else None
                 yield title, lowering_of(with_probes(options, checked), origin, options.progress)
             shown |= news
-    yield from _remarks(watcher, captured)
+    yield from _remarks(watcher)
 
 
-def _remarks(watcher: CompileWatcher, captured: set[CompiledFunction]) -> Iterator[Remark]:
-    calls, checked = Counter[str](), Counter[str]()
-    failed = {c.function: c.real.result.error for c in watcher.calls.calls if c.real.result.error}
+def _judged(watcher: CompileWatcher) -> list[tuple[CheckedCall | None, GraphParts | Reason]]:
+    found: list[tuple[CheckedCall | None, GraphParts | Reason]] = []
+    for call in watcher.calls.calls:
+        with own_errors_reported():
+            found += [(call, each) for each in _of_call(watcher, call)]
+    for stray in watcher.graphs.strays:
+        with own_errors_reported():
+            found += [(None, each) for each in filter(None, [_of_graph(watcher, stray, None)])]
+    return found
+
+
+def _of_call(watcher: CompileWatcher, call: CheckedCall) -> list[GraphParts | Reason]:
+    """Its graphs, each with what the call gave against the eager function."""
+    report, error = call.report, call.error
+    if error and (error.type_name in internals.REFUSALS or (report and report.eager_error)):
+        return []  # What `fullgraph` asks for, or the user's own error.
+    judged = [_of_graph(watcher, graph, call) for graph in call.kept]
+    graphs = [each for each in judged if isinstance(each, GraphParts)]
+    whole = report.whole if report else WholeCall(gap=_NOT_HELD)
+    if report and (raised := report.traced_error) and not error:
+        # It is the child's own, unless a graph raises it here too.
+        is_lost = any(graph.first.pipeline.judged[0].run.crashes for graph in graphs)  # type: ignore[union-attr]
+        text = f"the call was not held against eager: in a child process, it raises {raised}"
+        whole = WholeCall(gap=Reason("untried", text)) if not is_lost else None  # type: ignore[assignment]
+    if whole is None or (report is None and not any(g.shows_graph for g in call.kept)):
+        return list(filter(None, judged))
+    position = -1 if report is None or report.position is None else report.position
+    holder = judged[position] if -len(judged) <= position < len(judged) else None
+    if whole.finding and not isinstance(holder, GraphParts):
+        holder = GraphParts(None)
+        holder.add("", without_graph(watcher.options))
+        judged.append(holder)
+    for graph in [holder] if whole.finding and isinstance(holder, GraphParts) else graphs:
+        part, first = next(iter(graph.parts.items()))
+        graph.parts[part] = replace(first, whole_call=whole.result(first.pipeline.judged[0]))
+    return list(filter(None, judged))
+
+
+def _of_graph(
+    watcher: CompileWatcher, real: GraphCall, call: CheckedCall | None
+) -> GraphParts | Reason | None:
+    """None for a graph that raises as its compiled code does, which is the user's own error."""
+    graph = real.graph
+    if graph.module is None:
+        return _UNKNOWN
+    if has_lost_its_group(graph.module):
+        return _NO_GROUP
+    raises = bool(call and call.report and call.report.eager_error)
+    terms = watcher.api, watcher.adapter, watcher.options
+    steps = GraphSteps(*terms, real, call and _invocation(watcher, real, call), eager_raises=raises)
+    parts = _parts(watcher, steps)
+    run = parts.first.pipeline.judged[0].run
+    if run is None or not run.crashes or raises:
+        return parts
+    if real.whole.called and real.whole.called.error:
+        return None
+    is_dynamos = call and call.report and call.report.whole.finding
+    text = f"Dynamo's graph cannot be run apart from its program: it raises {run.raised}"
+    return parts if is_dynamos or graph.forward.has_failed else Reason("not_runnable", text)
+
+
+def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
+    """Where the real compile was not seen, a private one gives the stages, if it bears that out."""
+    real, graph = steps.call, steps.call.graph
+    backward = watcher.options.gradients and any(real.differentiable) and not real.has_gradients
+    if backward or ("backward" in graph.errors and not real.backward):
+        return replace(
+            replace(steps, call=watcher.recompile(real, backward=True)).parts(), call=real
+        )
+    if graph.is_seen or real.whole.called is None:
+        return steps.parts()
+    found = GraphParts(real)
+    found.add("", brief := steps.brief())
+    outcome = outcome_of_pipeline(brief)
+    # The user's own backend and passes are called again only to place a fault.
+    if not graph.runs_alone or (outcome != "error" and not graph.is_stock(watcher.api)):
+        return found
+    private = watcher.recompile(real)
+    parts = replace(replace(steps, call=private).parts(), call=real)
+    if private.whole.called is None or private.graph.forward.has_failed:
+        return found
+    if outcome == "error" and not parts.errors and graph.cache:
+        culprit = f"its code came from {CACHES[graph.cache]}, and a private compile without the caches is right"
+        remedy = f"switch the cache off with `{graph.cache}`, or clear it"
+        found.add("", steps.brief("cache", f"{steps.words}{culprit}", remedy))
+        return found
+    is_same = outcome != "incomplete" or same_results(real.whole.called, private.whole.called)
+    return parts if is_same and bool(parts.errors) == (outcome == "error") else found
+
+
+def _invocation(watcher: CompileWatcher, graph: GraphCall, call: CheckedCall) -> Invocation:
+    """Where a graph was wrongly reused, a repro makes the calls that compiled it first."""
+    compiled = call.function.compiled
+    keywords = {"backend": compiled.backend, "dynamic": compiled.dynamic}
+    if isinstance(compiled.backend, watcher.api.inductor):
+        keywords = {
+            "options": graph.graph.config or compiled.backend.config,
+            "dynamic": compiled.dynamic,
+        }
+    same = (each for each in watcher.calls.calls if each.function is call.function)
+    earlier = [each for each in same if each.number < call.number and each.kept]
+    is_reused = graph.graph.cache or call.has_news
+    calls = tuple(each.arguments for each in (*(earlier if is_reused else ()), call))
+    return Invocation(
+        "torch.compile", keywords, compiled.target, calls, graph.has_gradients, call.words
+    )
+
+
+def _remarks(watcher: CompileWatcher) -> Iterator[Remark]:
+    calls, checked, traced = Counter[str](), Counter[str](), Counter[str]()
+    judged = {call.function for call in watcher.calls.calls if call.has_news or not call.error}
     for function in watcher.calls.functions:
         name = function.compiled.name
         calls[name] += function.calls
         checked[name] += function.checked
-        for obstacle in function.obstacles:
-            yield Reason(
-                "untried", f"a call of `{name}` {obstacle}, so it was not held against eager"
-            )
-        if function.checked and function not in captured:
-            why = f"raises {failed[function]}" if function in failed else "gave Dynamo no graph"
+        traced[name] += function.traced
+        yield from function.gaps
+        if not function.has_graphs and function not in judged:
+            why = f"raises {function.error}" if function.error else "gave Dynamo no graph"
             yield Reason("no_result", f"`{name}` {why}, so no graph of it was checked")
     for name, count in calls.items():
-        if checked[name] == count > 1:
+        if traced[name] == checked[name] == count > 1:
             yield f"all {count} calls of `{name}` were held against eager"
-        elif 0 < checked[name] < count:
+        elif checked[name] and count > 1:
             yield (
-                f"{checked[name]} of {count} calls of `{name}` were held against eager: all while "
-                "that was cheap, then ever fewer, and each that recompiled"
+                f"{checked[name]} of {count} calls of `{name}` were held against its graphs, and "
+                f"{traced[name]} against eager: all while that was cheap, then ever fewer"
             )

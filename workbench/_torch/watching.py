@@ -1,0 +1,85 @@
+"""What a watch must know of the state of the user's thread and process."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def has_started_accelerator() -> bool:
+    return any(getattr(torch, kind).is_initialized() for kind in ("cuda", "xpu"))
+
+
+def start_accelerator() -> None:
+    if torch.cuda.is_available():
+        torch.zeros(1, device="cuda")
+
+
+def is_capturing() -> bool:
+    """Whether this thread's kernels go into a CUDA graph, where a read from the host is an error."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """FSDP frees a weight's storage between its uses, and CUDA graphs take that of a stale result."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return True
+    if tensor.is_nested or tensor.is_meta or not tensor.numel():
+        return True
+    try:
+        return bool(torch._C._data_address(tensor)) and bool(tensor.untyped_storage().nbytes())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return False
+
+
+def graph_module_call() -> Any:
+    """The function that every call of a GraphModule goes through."""
+    return torch.fx.graph_module._WrappedCall.__call__
+
+
+def function_modes() -> list[Any]:
+    return list(_get_current_function_mode_stack())
+
+
+@contextlib.contextmanager
+def function_modes_set(modes: list[Any]) -> Iterator[None]:
+    """For a new thread, which has none. One of them holds the default device."""
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+    yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our work from the user's modes and from their hooks on saved tensors."""
+    modes = [torch._C._pop_torch_function_stack() for _ in function_modes()]
+    try:
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        with _disable_current_modes(), hooks if has_hooks else contextlib.nullcontext():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def cut_off_other_ranks() -> None:
+    """In a child process: make every collective return at once, having exchanged nothing."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    c10d: Any = sys.modules["torch._C._distributed_c10d"]
+    for group in list(dist.distributed_c10d._world.pg_map):
+        # The real backend must outlive the child: its destructor waits for threads that are gone.
+        _CUT_OFF.extend(group._get_backend(device) for device in group._device_types)
+        fake = c10d.FakeProcessGroup._create_internal(group.rank(), group.size())
+        for device in group._device_types:
+            group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, fake)
+
+
+_CUT_OFF: list[Any] = []

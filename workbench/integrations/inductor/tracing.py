@@ -1,0 +1,234 @@
+"""Checking Dynamo itself: the eager function against the compiled one with its graphs run as traced.
+
+Both run in a child process, from the same state, and should give the same bits.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from workbench import _torch
+from workbench.api.isolation.sandbox import Again
+from workbench.checks.comparison import Comparison
+from workbench.checks.locate.symptoms import difference_between
+from workbench.engine.whole_call import WholeCall, compare_calls
+from workbench.errors import Raised
+from workbench.graph.modules import copy_module
+from workbench.graph.program import CALLS
+from workbench.graph.run import Run
+from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.interface import without_checkpoints
+from workbench.recording.copies import has_own_data
+from workbench.recording.intercept import intercepted
+from workbench.recording.plain_call import PlainCall, portable
+from workbench.results.reasons import Reason
+from workbench.tensors.comparison import Tolerance
+from workbench.tensors.values import is_plain, tensors_in
+
+_VARIES = Reason("varies", "the function gives other results each time, even when seeded")
+_ASKS = Reason(
+    "opaque",
+    "the function asks whether it is being compiled, and does other work if it is, so it is not "
+    "held against eager",
+)
+_OF_TRACING = (
+    'torch.compile(backend="eager") shows this too, so it comes from Dynamo\'s tracing',
+    "keep this code out of the graph with torch.compiler.disable",
+    "",
+)
+_OF_REUSE = (
+    "it ran a graph that was compiled for an earlier call, and a new compile is right",
+    "Dynamo has no guard on something that changed: pass it in as a tensor or argument",
+    "reused",
+)
+Samples = dict[Any, list[Tensor]]  # Of every tensor that a run has seen, by shape and dtype.
+
+
+class GraphUnknown(BaseException):
+    """A graph was compiled before the watch. It is no Exception, so the user's code lets it by."""
+
+
+class AsTraced:
+    """A backend that runs each graph node by node. In a child it stands in for every other."""
+
+    current: "AsTraced | None" = None
+
+    def __init__(self, eager: Samples | None = None) -> None:
+        self.graphs: list[GraphModule] = []  # In the order of their calls.
+        self.stray: tuple[int, str] | None = None  # The first node whose value eager never has.
+        self._eager = eager
+
+    def __call__(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+        return partial(self.run, copy_module(module, lambda tensor: tensor))
+
+    def run(self, module: GraphModule | None, *inputs: Any) -> Any:
+        if module is None:
+            raise GraphUnknown
+        self.graphs.append(module)
+        own = copy_module(module, lambda tensor: tensor)
+        without_checkpoints(own)
+        interpreter: Any = Interpreter(own)
+        interpreter.extra_traceback = False
+        if self._eager is not None:
+            interpreter.run_node = partial(self._checked, interpreter.run_node)
+        return interpreter.run(*inputs, enable_io_processing=False)
+
+    def _checked(self, run_node: Callable[[Node], Any], node: Node) -> Any:
+        value = run_node(node)
+        for tensor in _readable(value) if node.op in CALLS and self.stray is None else ():
+            alike = (self._eager or {}).get((tensor.shape, tensor.dtype), ())
+            is_unset = "empty" in str(node.target)
+            if not any(is_unset or not difference_between(_sample(tensor), each) for each in alike):
+                self.stray = len(self.graphs) - 1, node.name
+        return value
+
+
+class _Sampler(_torch.TorchDispatchMode):
+    """A mode that keeps a sample of each tensor that an operator takes or gives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.samples: Samples = defaultdict(list)
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note([args, kwargs])
+        result = op(*args, **kwargs or {})
+        self._note(result)
+        return result
+
+    def _note(self, value: Any) -> None:
+        for tensor in _readable(value):
+            self.samples[tensor.shape, tensor.dtype].append(_sample(tensor))
+
+
+def _readable(value: Any) -> list[Tensor]:
+    return [t for t in tensors_in(value) if is_plain(t) and has_own_data(t) and not t.is_meta]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    return flat[:: (len(flat) // 256) | 1].clone()
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a compiled function, as a child gets it."""
+
+    compiled: internals.Compiled
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    wrapper: Callable[..., Any] | None  # The user's own, with its guards. Only a fork has it.
+
+    @property
+    def plain(self) -> PlainCall:
+        return PlainCall(self.compiled.target, self.args, self.kwargs)
+
+    def eagerly(self, around: Callable[[], Any] = contextlib.nullcontext) -> Run:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            with around():
+                return self.compiled.function(*args, **kwargs)
+
+        with torch.compiler.set_stance("force_eager"):
+            return self.plain.run(function, backward=True)
+
+    def samples(self) -> Samples:
+        sampler = _Sampler()
+        self.eagerly(lambda: sampler)
+        return dict(sampler.samples)
+
+    def traced(self, afresh: bool = False, eager: Samples | None = None) -> "_Traced | None":
+        """None if it needs a graph that only a new compile can give."""
+        api, backend = internals.load(), AsTraced(eager)
+        is_new = afresh or self.wrapper is None
+        with internals.in_a_child(api), contextlib.suppress(GraphUnknown):
+            AsTraced.current = backend
+            function = (
+                replace(self.compiled, backend=backend).privately(api) if is_new else self.wrapper
+            )
+            assert function is not None
+            run = self.plain.run(function, backward=True)
+            return _Traced(run, backend.stray, backend.graphs if afresh and not eager else [])
+        return None
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """What the compiled function gave with its graphs run as traced."""
+
+    run: Run
+    stray: tuple[int, str] | None
+    graphs: list[GraphModule]
+
+
+@dataclass(frozen=True)
+class TracingReport:
+    """What a child found of one call."""
+
+    whole: WholeCall
+    position: int | None = None  # Among the call's graphs, of that which has `whole.node`.
+    eager_error: Raised | None = None
+    traced_error: Raised | None = None
+    graphs: list[GraphModule] = field(default_factory=list)  # If some were not known.
+
+
+def check_tracing(words: str, tolerance: Tolerance | None, again: Again) -> TracingReport:
+    """A disagreement counts only once both sides have given it twice."""
+
+    def compared(old: Run, new: Run) -> Comparison:
+        return compare_calls(old, new, tolerance, lambda slots: again(partial(_initial, slots)))
+
+    eager, traced = again(Call.eagerly), again(Call.traced)
+    afresh = traced is None
+    traced = traced or again(partial(Call.traced, afresh=True))
+    assert traced is not None
+    both = compared(eager, traced.run)
+    report = partial(
+        TracingReport, eager_error=eager.error, traced_error=traced.run.error, graphs=traced.graphs
+    )
+    if not both.errors:
+        return report(WholeCall.of(both, words))
+    samples = again(Call.samples)
+    repeated = again(partial(Call.traced, afresh=afresh, eager=samples))
+    assert repeated is not None
+    if compared(eager, again(Call.eagerly)).errors or compared(traced.run, repeated.run).errors:
+        return report(WholeCall.of(both, words, gap=_VARIES))
+    posing = compared(again(partial(Call.eagerly, around=_posing_as_compiled)), traced.run)
+    if not {symptom.slot for symptom in both.errors} & {symptom.slot for symptom in posing.errors}:
+        # It only keeps other books, or it computes something else.
+        is_in_python = not any(
+            tensors_in(s.old.value) or s.slot.kind == "output" for s in both.errors
+        )
+        return report(
+            WholeCall.of(posing, words) if is_in_python else WholeCall.of(both, words, gap=_ASKS)
+        )
+    new = traced if afresh else again(partial(_traced_afresh))
+    line, remedy, detail = _OF_TRACING if compared(eager, new.run).errors else _OF_REUSE
+    position, node = repeated.stray if repeated.stray and not eager.error else (None, None)
+    return report(WholeCall.of(both, words, node, line, remedy, detail), position)
+
+
+def _traced_afresh(call: Call) -> _Traced:
+    traced = call.traced(afresh=True)
+    assert traced is not None
+    return replace(traced, graphs=[])
+
+
+def _initial(paths: list[Any], call: Call) -> list[Any]:
+    leaves = call.plain.state().leaves
+    return [portable(leaves.get(path)) for path in paths]
+
+
+@contextlib.contextmanager
+def _posing_as_compiled() -> Iterator[None]:
+    with (
+        intercepted(torch.compiler.is_compiling, lambda _: True),
+        intercepted(torch.compiler.is_dynamo_compiling, lambda _: True),
+    ):
+        yield
