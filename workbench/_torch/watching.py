@@ -22,12 +22,12 @@ def start_accelerator() -> None:
 
 
 def is_capturing() -> bool:
-    """Whether this thread's kernels go into a CUDA graph, where a read from the host is an error."""
+    """Whether this thread's kernels go into a CUDA graph, where the host may read nothing."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """FSDP frees a weight's storage between its uses, and CUDA graphs take that of a stale result."""
+    """FSDP frees a weight's storage between uses, and CUDA graphs take that of a stale result."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return True
     if tensor.is_nested or tensor.is_meta or not tensor.numel():

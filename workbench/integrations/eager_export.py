@@ -94,7 +94,8 @@ class EagerExport:
         copies: Copies,
     ) -> None:
         self.random_state, self._seconds = RandomState.current([], only_torch=True), _SECONDS
-        self._call = _Call(model, *copies.of((args, kwargs)), options)
+        own_args, own_kwargs = copies.of((args, kwargs))
+        self._call = _Call(model, own_args, own_kwargs, options)
         self._answer: Sandbox[Run] | Run | CannotRun
         try:
             self._answer = Sandbox(_Call(model, args, kwargs, {}), _eager)

@@ -127,8 +127,9 @@ def users_code_in(module: GraphModule) -> list[str]:
     for node in _targets(module):
         target = getattr(node.target, "default", node.target)
         schema, code = _torch.schema_of(target), getattr(target, "__code__", None)
-        is_custom = schema and schema.name.partition("::")[0] not in ("aten", "prims")
-        files = _torch.registering_files(schema.name) if is_custom else [code and code.co_filename]
+        name = schema.name if schema else "aten"
+        is_custom = name.partition("::")[0] not in ("aten", "prims")
+        files = _torch.registering_files(name) if is_custom else [code and code.co_filename]
         found += [op_name(node)] * any(map(is_own_file, files))
     return list(dict.fromkeys(found))
 

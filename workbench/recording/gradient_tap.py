@@ -59,7 +59,7 @@ class GradientTap:
     def listen(
         self, results: Mapping[Slot, Tensor], entered: Callable[[], None], done: Callable[[], None]
     ) -> None:
-        """After the call. `entered` is called ahead of each of its nodes, and `done` after backward."""
+        """After the call. `entered` runs ahead of each of its nodes, and `done` after backward."""
         own = range(self._first, _torch.next_node_number())
         for slot, tensor in results.items():
             if tensor.grad_fn is not None and (edge := _edge(tensor)) not in self._inputs:

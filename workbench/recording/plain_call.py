@@ -124,4 +124,4 @@ def digest(tensor: Tensor) -> Any:
     own = plain if plain.is_contiguous() else plain.contiguous()
     start = own.storage_offset() * own.itemsize
     data = whole_storage(own)[start : start + own.nbytes]
-    return plain.shape, plain.dtype, zlib.crc32(data.cpu().numpy())
+    return plain.shape, plain.dtype, zlib.crc32(data.cpu().numpy().data)

@@ -61,7 +61,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 class ReachableState:
-    """The tensors and plain values that some objects lead to, each under its path, nearest first."""
+    """The tensors and plain values that some objects lead to, by path, nearest first."""
 
     def __init__(self, roots: dict[str, Any], follows_code: bool = True) -> None:
         self.leaves: dict[str, Any] = {}

@@ -65,7 +65,7 @@ class CompiledFunction:
         return self.calls <= _FIRST_CALLS or self.calls.bit_count() == 1 or is_new or is_due
 
 
-def _kind_of(argument: Any) -> Hashable:
+def _kind_of(argument: Any) -> object:
     if type(argument) is Tensor and argument.layout == torch.strided and not argument.is_nested:
         return argument.dtype, argument.requires_grad, argument.shape, argument.stride()
     return repr(argument) if type(argument) in PLAIN_VALUES else type(argument)
@@ -96,10 +96,9 @@ class CheckedCall:
 
     def hear_from_child(self) -> None:
         child, self.child, function = self.child, None, self.function
+        assert child is not None
         try:
-            self.report = child and child.result(
-                _CHILD_SECONDS + _CHILD_FACTOR * function.longest_call
-            )
+            self.report = child.result(_CHILD_SECONDS + _CHILD_FACTOR * function.longest_call)
         except CannotRun as obstacle:
             function.obstacle = obstacle.with_traceback(None)
             self.report = _untried(obstacle)
@@ -156,7 +155,7 @@ class CallWatcher:
         for call in list(self.calls):
             if call.child:
                 call.hear_from_child()
-                self.eager_error = call.report and call.report.eager_error
+                self.eager_error = call.report.eager_error if call.report else None
             self._settle(call, waits=False)
 
     def _wrap(self, run: Any, context: Any, function: Any) -> Any:
@@ -261,7 +260,7 @@ class CallWatcher:
             function.has_graphs |= bool(call.graphs)
             function.error = function.error if function.checked > 1 else call.error
             self.calls.append(call)
-            self.eager_error = call.report and call.report.eager_error
+            self.eager_error = call.report.eager_error if call.report else None
         self._settle(call)
 
     def _after_backward(self, graph: GraphCall) -> None:

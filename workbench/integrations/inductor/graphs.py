@@ -281,8 +281,9 @@ class GraphWatcher:
                 }
                 if sent := {s: g for s, g in (given or made_up).items() if s in ends}:
                     with autocast_set(()):
+                        weights = fresh([*sent.values()])
                         torch.autograd.grad(
-                            [ends[s] for s in sent], leaves, fresh(sent.values()), allow_unused=True
+                            [ends[s] for s in sent], leaves, weights, allow_unused=True
                         )
         return self.sink[0]
 
@@ -291,7 +292,8 @@ class GraphWatcher:
         record = getattr(self._local, "compiled", None)
         if record and name.startswith("__compiled_fn"):
             self._local.compiled = None
-            self.intercept_untraced(value, functools.partial(self._call_graph, record))
+            function = internals.function_of_graph(value)
+            self.intercept_untraced(function, functools.partial(self._call_graph, record))
         run(output, name, value)
 
     def _inductor(self, run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -103,7 +103,13 @@ def compiled_graphs(api: SimpleNamespace) -> list[Any]:
     """The functions through which Dynamo's bytecode calls all the graphs compiled so far."""
     hooks = (hook for hooks in list(api.cleanups.values.values()) for hook in hooks)
     found = (hook.scope.get(hook.name) for hook in hooks if hook.name.startswith("__compiled_fn"))
-    return list(filter(inspect.isfunction, found))
+    return [function_of_graph(each) for each in found if callable(each)]
+
+
+def function_of_graph(compiled: Any) -> Any:
+    """Dynamo wraps a backend's function in a function, and a backend's module in a module."""
+    own = vars(compiled)
+    return compiled if inspect.isfunction(compiled) else own.get("_forward") or own["forward"]
 
 
 def compiled_function_of(compiled: Any) -> Any:

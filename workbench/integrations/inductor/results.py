@@ -103,7 +103,8 @@ def _of_graph(
         return _NO_GROUP
     raises = bool(call and call.report and call.report.eager_error)
     terms = watcher.api, watcher.adapter, watcher.options
-    steps = GraphSteps(*terms, real, call and _invocation(watcher, real, call), eager_raises=raises)
+    invocation = _invocation(watcher, real, call) if call else None
+    steps = GraphSteps(*terms, real, invocation, eager_raises=raises)
     parts = _parts(watcher, steps)
     run = parts.first.pipeline.judged[0].run
     if run is None or not run.crashes or raises:
@@ -136,7 +137,8 @@ def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
     if private.whole.called is None or private.graph.forward.has_failed:
         return found
     if outcome == "error" and not parts.errors and graph.cache:
-        culprit = f"its code came from {CACHES[graph.cache]}, and a private compile without the caches is right"
+        source = CACHES[graph.cache]
+        culprit = f"its code came from {source}, and a private compile without the caches is right"
         remedy = f"switch the cache off with `{graph.cache}`, or clear it"
         found.add("", steps.brief("cache", f"{steps.words}{culprit}", remedy))
         return found

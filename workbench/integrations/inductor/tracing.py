@@ -1,4 +1,4 @@
-"""Checking Dynamo itself: the eager function against the compiled one with its graphs run as traced.
+"""Checking Dynamo: the eager function against the compiled one, with its graphs run as traced.
 
 Both run in a child process, from the same state, and should give the same bits.
 """

@@ -40,7 +40,7 @@ class CompileWatcher:
         self.calls.install(stack, finds_earlier=not is_private)
 
     def _screen(self, call: GraphCall) -> Outcome | None:
-        """This runs inside the user's block, so it leaves out what would reach beyond its copies."""
+        """This runs in the user's block, so it leaves out what would reach beyond its copies."""
         budget = self.options.memory_budget
         size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(call.whole.inputs))
         if not call.graph.runs_alone or (budget is not None and size > budget):
