@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
 
 from workbench.errors import WorkbenchError
-from workbench.graph.modules import named_tensors
 from workbench.integrations.exported import ExportWatcher
 from workbench.recording.passes.conventions import lossy
-from workbench.tensors.values import map_tensors
 
 _PT2E = "torchao.quantization.pt2e.quantize_pt2e"
 _NOT_WATCHED = (
@@ -67,11 +66,12 @@ def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float =
         return prepare_pt2e(gm, quantizer)
 
     def calibrate(gm: GraphModule) -> None:
-        devices = [t.device for t in named_tensors(gm).values() if t.device.type != "cpu"]
+        # A saved repro gets a copy of this function, so it uses torch alone.
+        devices = [t.device for t in (*gm.parameters(), *gm.buffers()) if t.device.type != "cpu"]
         device = devices[0] if devices else None
         with torch.no_grad():
             for call in calls:
-                gm(*map_tensors(lambda t: t.to(device, copy=True), call))
+                gm(*tree_map_only(Tensor, lambda t: t.to(device, copy=True), call))
 
     def convert(gm: GraphModule) -> GraphModule:
         return convert_pt2e(gm)
