@@ -22,7 +22,7 @@ class PassLine:
 
 @dataclass(frozen=True)
 class Edit:
-    """One call that edited a graph. A node that was retraced afterwards has an old name only."""
+    """One call that edited a graph. A node that the result lacks has an old name only."""
 
     kind: EditKind
     line: PassLine
@@ -40,7 +40,9 @@ class EditIndex:
         for position, edit in enumerate(self.edits):
             names = {"new": edit.new, "old": None if edit.new else edit.old}
             for side, name in (names | {"bypassed": edit.bypassed}).items():
-                if name is not None:
+                # A retrace makes a node again, after the line that decided on it.
+                is_remade = edit.kind == "create" and ("new", "create", name) in self._last
+                if name is not None and not (side == "new" and is_remade):
                     self._last[side, edit.kind, name] = position
 
     def _latest(self, side: str, kinds: Iterable[EditKind], names: Iterable[str]) -> int | None:

@@ -1,80 +1,152 @@
-"""Noting which line of a pass makes each edit to an FX graph."""
+"""Noting which line of a pass makes each edit to an FX graph, and which node a retrace is at."""
 
 import contextlib
 import inspect
+import linecache
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
+from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from workbench.graph.edits import EditKind
+from workbench.graph.program import call_of
+from workbench.recording.history import Log, LoggedEdit
 from workbench.recording.intercept import intercepted
-from workbench.recording.pass_lines import Stack, pass_stack
+from workbench.recording.pass_lines import pass_frames, pass_stack
 
 _CALL_PARTS = frozenset(["op", "target", "args", "kwargs"])
+# Each of these has the node that it is retracing in its local `node`.
+_RUN, _COPY = Interpreter.run.__code__, Graph.node_copy.__code__
+_LOGS = weakref.WeakKeyDictionary[Graph, Log]()
 _Original = Callable[..., Any]
 
 
-class LoggedEdit(NamedTuple):
-    """An edit as it was seen. A strong reference to a node would keep its graph in the log."""
-
-    kind: EditKind
-    node: weakref.ref[Node]
-    bypassed: tuple[weakref.ref[Node], ...]
-    stack: Stack
+def begin_log(graph: Graph) -> None:
+    _LOGS[graph] = Log(is_watched=True)
 
 
-_LOGS = weakref.WeakKeyDictionary[Graph, list[LoggedEdit]]()
+def take_log(graph: Graph) -> Log:
+    """The edits to a graph since its log began. Raises what went wrong in noting them."""
+    log = _LOGS.pop(graph, None) or Log()
+    if log.failure:
+        raise log.failure
+    return log
 
 
-def take_log(graph: Graph) -> list[LoggedEdit]:
-    """The edits to a graph since this was last asked."""
-    return _LOGS.pop(graph, [])
+class _OwnErrors:
+    """A block of our code inside a pass. Its errors wait for `take_log`.
+
+    Raised on the spot, they would be caught by the pass, or be blamed on it.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, Exception):
+            for log in list(_LOGS.values()):
+                log.failure = log.failure or error
+        return isinstance(error, Exception)
 
 
-def _note(kind: EditKind, nodes: list[Node], bypassed: list[Node] | None = None) -> None:
-    caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
-    if nodes and (stack := pass_stack(caller)):
-        gone = tuple(map(weakref.ref, bypassed or ()))
-        log = _LOGS.setdefault(nodes[0].graph, [])
-        log += [LoggedEdit(kind, weakref.ref(node), gone, stack) for node in nodes]
+def _note(
+    kind: EditKind, nodes: Sequence[Node], bypassed: Sequence[Node] = (), successor: object = None
+) -> None:
+    caller = inspect.currentframe()
+    if not (nodes and (stack := pass_stack(caller))):
+        return
+    log = _LOGS.setdefault(nodes[0].graph, Log())
+    gone, histories = tuple(map(log.history, bypassed)), list(map(log.history, nodes))
+    if isinstance(successor, Node):
+        log.history(successor).replaced += gone
+    if kind == "erase":
+        histories[0].is_erased = True
+    if kind == "create" and (source := _retraced_node(caller, nodes[0].graph)):
+        earlier = _LOGS[source.graph]
+        log.is_watched, log.earlier[earlier] = True, None
+        histories[0].source = earlier.history(source)
+        histories[0].source.target = source.target
+    log.edits += [LoggedEdit(kind, history, gone, stack) for history in histories]
+
+
+def _retraced_node(frame: FrameType | None, into: Graph) -> Node | None:
+    """The node of another watched graph that is being run or copied. The outermost one counts."""
+    for outer in reversed(pass_frames(frame)):
+        if outer.f_code is _RUN or outer.f_code is _COPY:
+            node = outer.f_locals.get("node")
+        elif outer.f_code.co_filename.startswith("<eval_with_key>"):
+            node = _node_of_line(outer)
+        else:
+            continue
+        if node and node.graph is not into and (log := _LOGS.get(node.graph)) and log.is_watched:
+            return node
+    return None
+
+
+def _node_of_line(frame: FrameType) -> Node | None:
+    """Each line of a graph's generated code assigns to the name of its node."""
+    module = frame.f_locals.get("self")
+    if not (isinstance(module, GraphModule) and (log := _LOGS.get(module.graph))):
+        return None
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+    name = line.partition("=")[0].partition(":")[0].strip()
+    if name not in log.named:
+        log.named.update({node.name: node for node in module.graph.nodes})
+    return log.named.get(name)
+
+
+def _own_part(node: Node) -> Hashable:
+    """All of a node's call but which nodes it reads."""
+    return node.op, node.target, call_of(node).literals
 
 
 def _set_attribute(run: _Original, node: Node, name: str, value: Any) -> None:
     if name not in _CALL_PARTS or not hasattr(node, "users"):
         return run(node, name, value)
-    inputs = node.all_input_nodes
+    inputs, was = node.all_input_nodes, None
+    with _OwnErrors():
+        was = _own_part(node)
     run(node, name, value)
-    return _note("change", [node], [old for old in inputs if node not in old.users])
+    with _OwnErrors():
+        kind: EditKind = "rewire" if _own_part(node) == was else "change"
+        if kind == "change" or node.all_input_nodes != inputs:
+            _note(kind, [node], [old for old in inputs if node not in old.users])
+    return None
 
 
 def _insert_argument(run: _Original, node: Node, *args: Any, **kwargs: Any) -> None:
     run(node, *args, **kwargs)
-    _note("change", [node])
+    with _OwnErrors():
+        _note("change", [node])
 
 
 def _replace_input(run: _Original, node: Node, old_input: Node, new_input: Node) -> None:
     run(node, old_input, new_input)
-    _note("rewire", [node], [old_input])
+    with _OwnErrors():
+        _note("rewire", [node], [old_input], new_input)
 
 
-def _replace_uses(run: _Original, node: Node, *args: Any, **kwargs: Any) -> list[Node]:
-    users = run(node, *args, **kwargs)
-    _note("rewire", users, [node])
+def _replace_uses(run: _Original, node: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
+    users = run(node, replace_with, *args, **kwargs)
+    with _OwnErrors():
+        _note("rewire", users, [node], replace_with)
     return users
 
 
 def _create(run: _Original, graph: Graph, *args: Any, **kwargs: Any) -> Node:
     node = run(graph, *args, **kwargs)
-    _note("create", [node])
+    with _OwnErrors():
+        _note("create", [node])
     return node
 
 
 def _erase(run: _Original, graph: Graph, to_erase: Node) -> None:
     run(graph, to_erase)
-    _note("erase", [to_erase])
+    with _OwnErrors():
+        _note("erase", [to_erase])
 
 
 class _Hooks:

@@ -69,20 +69,22 @@ class _Roles(dict[str, str]):
 _ROLES = _Roles()
 
 
-def pass_stack(frame: FrameType | None) -> Stack:
-    """The lines of passes from a frame outwards, as far as the workbench's call of the pass."""
-    found: list[tuple[CodeType, int]] = []
-    while frame is not None:
-        code = frame.f_code
-        if role := _ROLES[code.co_filename]:
-            if role == "caller":
-                return tuple(found)
-            found.append((code, frame.f_lineno))
+def pass_frames(frame: FrameType | None) -> list[FrameType]:
+    """The frames from this one outwards, as far as the workbench's call of the pass."""
+    found = []
+    while frame is not None and _ROLES[frame.f_code.co_filename] != "caller":
+        found.append(frame)
         frame = frame.f_back
-    return ()
+    return found if frame else []
 
 
-@functools.lru_cache(4096)
+def pass_stack(frame: FrameType | None) -> Stack:
+    """The lines of passes among those frames."""
+    own = (each for each in pass_frames(frame) if _ROLES[each.f_code.co_filename])
+    return tuple((each.f_code, each.f_lineno) for each in own)
+
+
+# Not cached by `stack`: code objects of two files or notebook cells are equal if their text is.
 def telling_line(stack: Stack, pass_name: str) -> PassLine:
     """The innermost line that decides something, if possible in the file of the pass itself.
 

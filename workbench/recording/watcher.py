@@ -1,23 +1,21 @@
 """Watching a pass for evidence of which node became which."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
-from workbench.graph.edits import Edit
 from workbench.graph.lineage import Evidence
 from workbench.graph.modules import graph_modules
 from workbench.graph.program import CALLS
-from workbench.recording.edit_log import LoggedEdit, take_log
-from workbench.recording.pass_lines import telling_line
+from workbench.recording.edit_log import begin_log, take_log
+from workbench.recording.log_reader import LogReader, Origin
 
 # Of all metadata, only `custom` survives decomposition, `Transformer` and re-export.
 _STAMP = "workbench_origin"
-Origin = tuple[str, str]
 
 
 def _stamp_of(node: Node) -> Origin | None:
@@ -71,7 +69,7 @@ class Watcher:
         self._hook = _Hook(self._note_replacement)
         for path, module in graph_modules(root):
             _torch.replace_hooks(module).append(self._hook)
-            take_log(module.graph)
+            begin_log(module.graph)
             for node in module.graph.nodes:
                 # Export copies the `custom` of placeholders by name, and asserts where names moved.
                 if restamp and stamps and node.op in CALLS:
@@ -89,8 +87,19 @@ class Watcher:
 
     def finish(self, result: GraphModule, pass_name: str = "") -> dict[str, Evidence]:
         """Stop watching, and give the evidence for each graph in the result, by path."""
-        found = {}
-        for path, module in graph_modules(result):
+        results, found = dict(graph_modules(result)), {}
+        for module in (*self._modules, *results.values()):
+            hooks = _torch.replace_hooks(module)
+            hooks[:] = [hook for hook in hooks if hook is not self._hook]
+        graphs = [*self._graphs.values(), *(module.graph for module in results.values())]
+        logs = {graph: take_log(graph) for graph in dict.fromkeys(graphs)}
+        origins = {
+            history: self._origins[node]
+            for log in logs.values()
+            for node, history in log.histories.items()
+            if node in self._origins
+        }
+        for path, module in results.items():
             evidence = found[path] = Evidence()
             for node in module.graph.nodes:
                 if node in self._origins:
@@ -99,27 +108,7 @@ class Watcher:
                     evidence.stamped[node.name] = stamp
                 if replaced := self._replaced.get((module.graph, node.name)):
                     evidence.replaced[node.name] = list(replaced)
-            graphs = dict.fromkeys([self._graphs.get(path, module.graph), module.graph])
-            logged = (each for graph in graphs for each in take_log(graph))
-            evidence.edits = tuple(
-                edit for each in logged for edit in self._edits(each, module.graph, pass_name)
-            )
-        for module in (*self._modules, *(module for _, module in graph_modules(result))):
-            hooks = _torch.replace_hooks(module)
-            hooks[:] = [hook for hook in hooks if hook is not self._hook]
+            reader = LogReader(module.graph, logs[module.graph], origins)
+            reader.add_retraced(evidence)
+            evidence.edits = reader.edits(logs[self._graphs.get(path, module.graph)], pass_name)
         return found
-
-    def _edits(self, logged: LoggedEdit, result: Graph, pass_name: str) -> Iterator[Edit]:
-        if (node := logged.node()) is None:
-            return
-        line = telling_line(logged.stack, pass_name)
-        new = node.name if node.graph is result and not _torch.is_erased(node) else None
-        for bypassed in [self._old_name(ref()) for ref in logged.bypassed] or [None]:
-            yield Edit(logged.kind, line, new, self._old_name(node), bypassed)
-
-    def _old_name(self, node: Node | None) -> str | None:
-        if node is None:
-            return None
-        replaced = self._replaced.get((node.graph, node.name), ())
-        origin = self._origins.get(node) or next(iter(replaced), None) or _stamp_of(node)
-        return origin[1] if origin else None

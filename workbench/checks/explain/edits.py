@@ -133,7 +133,8 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
     for old in dict.fromkeys(old_inputs):
         if old in pair.changes.removed and not _is_rebuilt(pair, old, new_inputs):
             why.extend(_removal(pair, old))
-    for new in dict.fromkeys(new_inputs):
+    is_rewired = any(item.kind == "input" for item in change.fields)
+    for new in dict.fromkeys(new_inputs if is_rewired else ()):
         if new not in pair.lineage.same and pair.after.nodes[new].op != "get_attr":
             why.lines.append(f"the pass added {show_call(pair.after.nodes[new])}")
             why.related.append(new)
