@@ -10,6 +10,7 @@ from workbench.engine.stage import JudgedStage
 from workbench.graph.places import Place
 from workbench.graph.program import Program, op_name
 from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
 from workbench.results.stage import Fault
 
 _NUMERIC = ("shape", "dtype", "nonfinite", "values")
@@ -22,6 +23,7 @@ class FaultTracker:
     def __init__(self, earlier: Sequence[JudgedStage], stage: JudgedStage) -> None:
         self._earlier, self._stage = earlier, stage
         self._before = earlier[-1].faults if earlier else ()
+        self.unchecked: list[Reason] = []  # In place of errors that may be an earlier stage's.
         self.faults = [
             replace(fault, nodes=stage.lineage.descendants(fault.nodes))
             if stage.changed and fault.nodes
@@ -42,6 +44,10 @@ class FaultTracker:
         """`stage` is the guilty one, if that is not the stage in which the findings were made."""
         for finding in findings:
             guilty = stage or self._stage
+            if excuse := _excuse(finding, guilty, self._earlier[: guilty.index]):
+                seen = finding.cause.partition("\n")[0]
+                self.unchecked.append(Reason("broken_input", f"{seen}; {excuse}"))
+                continue
             before = self._earlier[guilty.index - 1].program if guilty.index else None
             placed = placed_in(guilty, finding, before)
             self.faults.append(Fault(placed, frozenset(nodes_now or finding.sites)))
@@ -114,6 +120,24 @@ class FaultTracker:
                 (stale[n] in ("shape", "dtype")) >= is_error for n in fault.nodes if n in stale
             ):
                 self.repair([position])
+
+
+def _excuse(finding: Finding, stage: JudgedStage, earlier: Sequence[JudgedStage]) -> str | None:
+    """Why an error may be damage from an earlier stage, and no fault of this one's pass."""
+    if finding.severity != "error" or not earlier:
+        return None
+    errors = [f.finding for f in earlier[-1].faults if f.is_open and f.finding.severity == "error"]
+    # A lossy pass takes its scales from what earlier passes measured on the graph.
+    is_noise = stage.step.policy.min_snr is not None and finding.kind in ("values", "nonfinite")
+    for other in earlier:
+        gaps = {reason.kind for reason in other.result.unchecked}
+        was_kept_from_running = errors and "broken_input" in gaps
+        if other.step.error and (is_noise or was_kept_from_running):
+            return f"the pass is not blamed, since `{other.name}` before it could not run"
+    for error in errors if is_noise else ():
+        if error.stage_index and error.kind in ("crash", *_NUMERIC):
+            return f"the pass is not blamed, since it got the graph that `{error.stage}` broke"
+    return None
 
 
 def placed_in(stage: JudgedStage, finding: Finding, before: Program | None = None) -> Finding:

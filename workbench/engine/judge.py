@@ -125,7 +125,7 @@ class Judge:
         else:
             stage = Comparison(earlier, stage, tracker, self).judged()
             stage = stage.doubted(*opaque_work(step.program))
-        return stage.but(faults=tuple(tracker.faults))
+        return stage.but(faults=tuple(tracker.faults)).doubted(*tracker.unchecked)
 
     def _obstacles(
         self, previous: JudgedStage, step: Step, tracker: FaultTracker
