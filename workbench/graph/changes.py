@@ -1,5 +1,6 @@
 """What was added, removed and changed between two graphs, and which edits repeat."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ from workbench.graph.lineage import Lineage
 from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import Run
-from workbench.tensors.comparison import equal
-from workbench.tensors.values import aspect, identity, is_plain, show_aspect
+from workbench.tensors import rounding
+from workbench.tensors.comparison import equal, relative_gap
+from workbench.tensors.values import aspect, identity, is_plain, leaves, show_aspect
 
 ABSENT = "(absent)"
+_FADED = 1e4  # A difference that shrinks by this factor has been made good.
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,31 @@ class Changes:
     def is_edited(self, name: str) -> bool:
         change = self.of(name)
         return change is not None and change.is_edit
+
+    @cached_property
+    def errors(self) -> dict[str, float]:
+        """How far each node's value is from that of its counterpart, if it has a true one.
+
+        `a @ b` has none in the `x @ a` that it replaced: the two differ on purpose, and on every
+        way to a result that difference is made good.
+        """
+        found, lasting = {}, dict[str, float]()  # How much of a difference reaches a result.
+        steps = self.after.run.steps if self.after.run else {}
+        for name, step in reversed(steps.items()):
+            node = self.after.program.nodes[name]
+            is_result = step.wrote or step.error or node.op == "output"
+            onward = (lasting.get(user.name, 0.0) for user in node.users)
+            lasting[name] = math.inf if is_result else max(onward, default=0.0)
+            new = None if step.borrowed else step.value
+            olds = map(self.before.value, self.lineage.counterparts.get(name, ()))
+            rated = [(relative_gap(new, o), o) for o in olds if o is not None and new is not None]
+            if known := [(gap, old) for gap, old in rated if gap is not None]:
+                gap, old = min(known, key=lambda each: each[0])
+                agrees = not gap or is_close(new, old)
+                if agrees or not min(gap, 1.0) > lasting[name] * _FADED:
+                    found[name] = gap
+                lasting[name] = 0.0 if agrees else min(lasting[name], gap)
+        return found
 
     @cached_property
     def has_edits(self) -> bool:
@@ -270,6 +298,12 @@ class Changes:
         else:
             position = None
         return None if position is None else (position, index.edits[position].line)
+
+
+def is_close(new: Any, old: Any) -> bool:
+    """Whether two values of one shape differ by no more than a few operators' rounding."""
+    pairs = zip(leaves(new), leaves(old), strict=True)
+    return all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs)
 
 
 def _plainly_alike(new: Any, old: Any) -> bool:

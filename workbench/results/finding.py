@@ -84,9 +84,16 @@ class Finding:
             return f"{who} {'raises' if self.kind == 'pass_raised' else 'breaks the graph'}"
         op = "" if self.op == self.node else f" ({self.op_name or self.op})"
         more = f", and {len(self.sites) - 1} more like it" if len(self.sites) > 1 else ""
-        return f"{who} {_VERBS.get(self.kind, 'breaks')} `{self.node}`{op}{more}"
+        verb = 'leaves no meta["val"] on' if self._lacks_meta else _VERBS.get(self.kind, "breaks")
+        return f"{who} {verb} `{self.node}`{op}{more}"
+
+    @property
+    def _lacks_meta(self) -> bool:
+        return (self.kind, self.detail) == ("stale_meta", "missing")
 
     def __str__(self) -> str:
+        if self._lacks_meta:  # Most passes that add nodes get this, and it must not bury an error.
+            return f"{self.severity}[{self.kind}]: {self.headline}"
         lines = self.cause.splitlines()
         if self.pass_source and self.kind != "pass_raised":  # Its cause has the line already.
             lines += [f"edited at {short_path(self.pass_source)}"]

@@ -11,7 +11,6 @@ from workbench.graph.changes import Changes
 from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
 from workbench.graph.training import forward_nodes, phase_of
-from workbench.tensors.comparison import relative_gap
 from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.snapshot import LoweringSnapshot
 
@@ -57,8 +56,6 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
         node_run = run.steps[name] if run else None
         value = node_run.value if node_run and not node_run.borrowed else None
         place, change = program.place(name), changes.of(name)
-        olds = map(changes.before.value, changes.lineage.counterparts.get(name, ()))
-        gaps = [relative_gap(value, old) for old in olds if old is not None and value is not None]
         facts = _facts(value)
         yield (
             prefix + name,
@@ -68,7 +65,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
             short_path(place.source) if place.source else None,
             change.change if change else "",
             changes.lineage.origins.get(name),
-            min((gap for gap in gaps if gap is not None), default=None),
+            changes.errors.get(name),
             str(node_run.error) if node_run and node_run.error else "",
             *facts[4:],
         )

@@ -17,6 +17,7 @@ from workbench.checks.locate.symptoms import Symptom, difference_between
 from workbench.checks.rounding import judge_rounding
 from workbench.execution.execution import Execution
 from workbench.execution.region import Region
+from workbench.graph.changes import is_close
 from workbench.graph.program import CALLS
 from workbench.graph.run import Run
 from workbench.results.reasons import Reason
@@ -147,7 +148,7 @@ class Replay:
 
     def _match_writes(self, name: str, old: str) -> bool:
         new, was = self._execution.steps[name].written, self._pair.before_run.steps[old].written
-        if _comparable(new, was) and _is_close(new, was):
+        if _comparable(new, was) and is_close(new, was):
             self._agree(name, old)
         else:
             self.diverged[name] = math.inf
@@ -186,7 +187,7 @@ class Replay:
         if name in self._faint:
             return judgement.is_rounding and judgement.is_strict
         if judgement.changes_formula and judgement.is_strict:
-            is_faint = _is_close(*values) or _distance(*values)[0] < _FAINT
+            is_faint = is_close(*values) or _distance(*values)[0] < _FAINT
             self._faint.update([name] * is_faint)
             self._formula.setdefault(name, name)
         elif judgement.is_rounding and not judgement.is_strict and name in self._formula:
@@ -237,7 +238,7 @@ class Replay:
         whole &= identity(self._pair.before_run.steps[old.node].value) == identity(old.value)
         if not whole or (new.node, old.node) in self._judged or new.node in self.matched:
             return True
-        if new.node in self._faint and not _is_close(new.value, old.value):
+        if new.node in self._faint and not is_close(new.value, old.value):
             return True  # Float64 would take long to say the same.
         return not self._is_rounding(new.node, old.node)
 
@@ -271,11 +272,6 @@ class Replay:
         ]
         olds = [old for user in users for old in pair.lineage.ancestors(user)]
         return any(own in pair.before.calls[old].inputs for old in olds)
-
-
-def _is_close(new: Any, old: Any) -> bool:
-    pairs = zip(leaves(new), leaves(old), strict=True)
-    return all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs)
 
 
 def _distance(new: Any, old: Any) -> tuple[float, bool]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.investigate.cost import Cost
-from workbench.tensors.comparison import has_data, relative_gap
+from workbench.tensors.comparison import has_data
 from workbench.tensors.values import identity
 from workbench.views.model.facts import number
 from workbench.views.model.flat_graph import FlatGraph, Vertex
@@ -18,7 +18,7 @@ def error_of(vertex: Vertex) -> float | None:
         return None
     if identity(new) == identity(old) and has_data(new):
         return 0.0
-    return relative_gap(new, old)
+    return vertex.changes.errors.get(vertex.local)
 
 
 def bytes_of(vertex: Vertex) -> float | None:
