@@ -160,3 +160,144 @@ def test_a_harmless_difference_of_two_lowerings_is_named_and_is_no_error():
 def test_misuse_is_explained(make, words):
     with pytest.raises(wb.WorkbenchError, match=words):
         wb.compare(*make())
+
+
+def outcome(a, b, *args):
+    return wb.compare(a, b, *args).to_dict()["outcome"]
+
+
+cos_to_sin = retarget(aten.cos.default, aten.sin.default, "cos_to_sin")
+exp_to_neg = retarget(aten.exp.default, aten.neg.default)
+
+
+def test_the_pass_at_which_behaviour_diverges_is_named():
+    def commit(*edits):
+        names = "simplify", "approximate", "restore", "lower", "finish"
+        return lowered(*map(named, names, edits))
+
+    def idle(gm):
+        pass
+
+    old = commit(*[idle] * 5)
+    both = wb.compare(old, commit(div_to_mul, sin_to_cos, cos_to_sin, exp_to_neg, sin_to_cos))
+    assert (both.verdict.stage, both.verdict.node) == ("lower", "exp")
+    assert "`b` diverges from `a` after `lower`, at `exp`" in repr(both)
+    assert "first differ after `simplify`" in repr(both)
+    assert outcome(old, commit(div_to_mul, sin_to_cos, cos_to_sin, idle, idle)) == "ok"
+
+
+def test_a_harmless_difference_in_one_graph_does_not_hide_the_next():
+    def recording(*passes):
+        return wb.Recording((f"graph {i}", lowered(*each)) for i, each in enumerate(passes))
+
+    assert (
+        wb.compare(recording([], []), recording([div_to_mul], [sin_to_cos])).verdict.node == "sin"
+    )
+
+
+def test_work_that_a_lowering_lacks_is_a_gap():
+    assert (
+        outcome(lowered(named("lower")), lowered(named("lower", lambda gm: 1 / 0))) == "incomplete"
+    )
+
+
+class Ratio(nn.Module):
+    def __init__(self, is_flipped=False):
+        super().__init__()
+        self.is_flipped = is_flipped
+
+    def forward(self, top, bottom, more):
+        return (bottom / top if self.is_flipped else top / bottom) + more["a"] - 2 * more["b"]
+
+
+def test_keywords_and_dict_items_pair_by_name(tmp_path):
+    top, bottom, a, b = (torch.rand(3) + 1 for _ in range(4))
+    first = torch.export.export(
+        Ratio(), (), {"top": top, "bottom": bottom, "more": {"a": a, "b": b}}
+    )
+    shuffled = {"more": {"b": b, "a": a}, "bottom": bottom, "top": top}
+    for args, kwargs in [((), shuffled), ((top, bottom, shuffled["more"]), {})]:
+        same, flipped = (torch.export.export(Ratio(f), args, kwargs) for f in (False, True))
+        assert outcome(first, same) == outcome(wb.trace(same), wb.trace(first)) == "ok"
+        both = wb.compare(wb.trace(first), wb.trace(flipped))
+        assert both.verdict.node == "div"
+    both = wb.load(both.save(tmp_path / "both.wb"))
+    assert torch.equal(both[1].graph_module(**shuffled), Ratio(True)(**shuffled))
+    assert both.reduce().op_count == 1
+
+
+def test_other_keywords_are_refused():
+    x = torch.ones(2)
+    a = wb.trace(lambda *, p: p + 1, (), kwargs={"p": x})
+    with pytest.raises(wb.WorkbenchError, match="keywords"):
+        wb.compare(a, wb.trace(lambda *, q: q + 1, (), kwargs={"q": x}))
+
+
+class Running(nn.Module):
+    """Two buffers that begin equal."""
+
+    def __init__(self, names=("total", "peak"), rate=1.0, limit=None):
+        super().__init__()
+        self.names, self.rate, self.limit = names, rate, limit
+        for name in sorted(names):
+            self.register_buffer(name, torch.zeros(3))
+
+    def forward(self, x):
+        total, peak = (getattr(self, name) for name in self.names)
+        total.add_(x * self.rate)
+        peak.copy_(torch.maximum(peak, x))
+        return (total.clamp(max=self.limit) if self.limit else total) - peak
+
+
+def test_a_renamed_buffer_is_no_fault():
+    x = torch.tensor([1.0, -2.0, 3.0])
+    assert outcome(Running(), Running(("a_sum", "b_max")), x) == "ok"
+    verdict = wb.compare(Running(), Running(("a_sum", "b_max"), rate=2.0), x).verdict
+    assert verdict.node == "mul"
+
+
+def test_every_saved_call_runs_in_its_own_state(tmp_path):
+    def drive(model):
+        for _ in range(2):
+            model(torch.tensor([1.0, -2.0, 3.0]))
+        model(torch.tensor([1.0, -2.0, 30.0]))
+        getattr(model, model.names[0]).zero_()
+        model(torch.ones(3))
+
+    old = wb.debug(Running(), calls=drive)
+    assert outcome(old, wb.debug(Running(("a_sum", "b_max")), calls=drive)) == "ok"
+    capped = Running(("a_sum", "b_max"), limit=33.0)
+    example_only = wb.trace(capped, torch.ones(3))
+    saved = old.save(tmp_path / "old.wb")
+    for pair in ((saved, example_only), (example_only, old), (old, capped)):
+        both = wb.compare(*pair)
+        assert both.verdict.call == 2 and "call 3 of 4" in both.verdict.cause
+    assert wb.load(both.save(tmp_path / "both.wb")).reduce().finding.node == "clamp"
+    assert outcome(old, example_only, torch.ones(3)) == "ok"
+    bare = old.save(tmp_path / "bare.wb", weights=False)
+    assert outcome(old, bare) == outcome(example_only, bare) == "incomplete"
+
+
+def test_calls_that_need_several_graphs():
+    calls = [(torch.ones(2),), (torch.ones(2, dtype=torch.float64),)]
+
+    def wrong_for_doubles(gm):
+        if gm.graph.find_nodes(op="placeholder")[0].meta["val"].dtype == torch.float64:
+            sin_to_cos(gm)
+
+    old, new = (wb.debug(model, passes=p, calls=calls) for p in ([], [wrong_for_doubles]))
+    assert (wb.compare(old, new).verdict.call, outcome(old, old)) == (1, "ok")
+    assert outcome(old, model) == "incomplete"
+
+
+def test_a_call_that_only_one_program_takes_is_a_gap():
+    sizes = wb.debug(model, calls=[(torch.ones(5),), (torch.ones(7),)])
+    assert "1 of 2 saved calls did not run" in repr(wb.compare(sizes, lowered()))
+
+
+@pytest.mark.parametrize("net", [gelu_net("none"), torch.sin], ids=["weights", "none"])
+def test_a_file_without_tensors_is_incomplete_on_either_side(net, tmp_path):
+    whole = wb.trace(net, torch.randn(4, 8))
+    bare = whole.save(tmp_path / "bare.wb", weights=False)
+    for other in (whole, net):
+        assert outcome(other, bare) == outcome(bare, other) == "incomplete"

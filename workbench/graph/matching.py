@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from workbench.graph.changes import Side
 from workbench.graph.edits import Edit
-from workbench.graph.likeness import alike
 from workbench.graph.lineage import Evidence, Lineage
+from workbench.graph.pairing import alike
 from workbench.graph.program import CALLS, Program
 from workbench.graph.structure import fits, leading_only_to, match_by_structure
 from workbench.tensors.comparison import equal

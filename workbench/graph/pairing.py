@@ -1,97 +1,141 @@
-"""Pairing the nodes of two graphs that share no history, by their values and their modules.
+"""Pairing the nodes of two runs by what they computed, and by where in the model they lie."""
 
-This gives the evidence that watching a pass would have. `matching` goes on from it by structure.
-"""
-
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import groupby
 
 import torch
-from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch import Tensor
 
 from workbench.graph.changes import Side
 from workbench.graph.lineage import Evidence
 from workbench.graph.places import Place
-from workbench.graph.program import CALLS, Program, op_name
-from workbench.tensors.comparison import equal, has_data
-from workbench.tensors.values import aspect, is_packed, is_plain, tensors_in
+from workbench.graph.program import CALLS, Program
+from workbench.graph.run import Run
+from workbench.tensors.comparison import numbers_of
+from workbench.tensors.values import aspect, is_plain, tensors_in
 
-_SAMPLES = 256
-# Distances are relative to the sum of both norms, so unrelated tensors are about 0.7 apart.
-_EQUAL, _ALIKE = 1e-6, 0.35
+_SAMPLES = 48
+_NEAREST = 16  # Candidates for each node. Copies and no-op views make several equally good.
+_CLOSE = 0.01  # Nearer than this, values alone are proof.
+_RELATED = 0.7  # Unrelated tensors are about 1.4 apart.
+_TIED = 1e-4  # Nearer than this, the operator counts for more than the distance.
+_MASK = 1e4  # Larger magnitudes are left out, or all that holds one mask would look alike.
 
 
-def evidence_between(before: Side, after: Side) -> Evidence:
-    pairs = dict(_by_values(before, after))
+@functools.lru_cache(256)
+def _positions(shape: torch.Size) -> tuple[Tensor, ...]:
+    generator = torch.Generator().manual_seed(0)
+    return tuple(
+        torch.randint(size, (_SAMPLES,), generator=generator, device="cpu") for size in shape
+    )
+
+
+def _samples(run: Run, names: Iterable[str]) -> dict[Hashable, dict[str, Tensor]]:
+    """The same few elements of each node's first tensor, grouped by shape."""
+    groups: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
+    for name in names:
+        value = run.steps[name].value
+        for tensor in tensors_in(value)[:1]:
+            if is_plain(tensor) and tensor.numel() and not tensor.is_meta:
+                numbers = torch.atleast_1d(numbers_of(tensor))
+                places = _positions(numbers.shape)
+                kind = numbers.shape, tensor is value, tensor.is_floating_point()
+                groups[kind][name] = numbers[places].cpu().double()
+    return groups
+
+
+def _stacked(samples: dict[str, Tensor]) -> Tensor:
+    rows = torch.stack(list(samples.values()))
+    return rows.where(rows.abs() < _MASK, 0)
+
+
+def alike(
+    before: Side,
+    olds: Iterable[str],
+    after: Side,
+    news: Iterable[str],
+    limit: float,
+    same: Mapping[str, str],
+) -> dict[str, str]:
+    """For new nodes, an old one each whose numbers are within `limit` of their own spread."""
+    assert before.run is not None and after.run is not None
+    old_groups, candidates = _samples(before.run, olds), []
+    ranking = _Ranking(before.program, after.program, same)
+    for kind, group in _samples(after.run, news if old_groups else ()).items():
+        if kind not in old_groups:
+            continue
+        old_names, old_rows = list(old_groups[kind]), _stacked(old_groups[kind])
+        spread = (old_rows - old_rows.median(1, keepdim=True).values).abs().sum(1)
+        distances = (torch.cdist(_stacked(group), old_rows, p=1) / spread).nan_to_num(0)
+        nearest, columns = (part[:, :_NEAREST].tolist() for part in distances.sort(stable=True))
+        for row, new in enumerate(group):
+            for apart, column in zip(nearest[row], columns[row], strict=True):
+                old = old_names[column]
+                if apart <= limit and (apart <= _CLOSE or ranking.reads_no_more(new, old)):
+                    candidates.append((ranking.rank(new, old, apart), new, old))
+    found: dict[str, str] = {}
+    taken = set()
+    for _, new, old in sorted(candidates):
+        if new not in found and old not in taken:
+            found[new] = old
+            taken.add(old)
+    return found
+
+
+class _Ranking:
+    """What the two graphs say of a pair of nodes whose values are alike."""
+
+    def __init__(self, before: Program, after: Program, same: Mapping[str, str]) -> None:
+        self._before, self._after, self._same = before, after, same
+
+    def rank(self, new: str, old: str, apart: float) -> tuple[float, ...]:
+        """Of a rewrite's steps with one value, the last that has as many readers is its result."""
+        a, b = self._after.nodes[new], self._before.nodes[old]
+        row, column = self._after.order[new], self._before.order[old]
+        if (a.op, a.target) == (b.op, b.target):
+            return max(apart / 2, _TIED), 0, apart, row, column
+        return max(apart, _TIED), 1, apart, abs(len(a.users) - len(b.users)), -row, -column
+
+    def reads_no_more(self, new: str, old: str) -> bool:
+        """A residual stream looks alike from layer to layer, but each layer has other weights."""
+        news, olds = self._sources
+        return not news[new] & ~olds[old]
+
+    @functools.cached_property
+    def _sources(self) -> tuple[dict[str, int], dict[str, int]]:
+        """For each node, as bits, the inputs and weights of the old graph that it depends on."""
+        known = (*self._before.placeholders, *self._before.attributes)
+        bits = {name: 1 << index for index, name in enumerate(known)}
+        own = {new: bits[old] for new, old in self._same.items() if old in bits}
+        return _spread(self._after, own), _spread(self._before, bits)
+
+
+def _spread(program: Program, bits: Mapping[str, int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, call in program.calls.items():
+        given = (found.get(source, 0) for source in call.inputs)
+        found[name] = functools.reduce(operator.or_, given, bits.get(name, 0))
+    return found
+
+
+def evidence_between(before: Side, after: Side, same: Mapping[str, str]) -> Evidence:
+    """For graphs with no shared history, the evidence that watching a pass would have given.
+
+    `same` pairs their inputs and weights.
+    """
+    olds, news = (
+        [name for name, node in side.program.nodes.items() if node.op in CALLS]
+        for side in (before, after)
+    )
+    pairs = alike(before, olds, after, news, _RELATED, same) if before.run and after.run else {}
     for key in (lambda place: (place.module, place.code), lambda place: place.module):
         for new, old in _by_place(before, after, key):
             if new not in pairs and old not in pairs.values():
                 pairs[new] = old
     return Evidence(replaced={new: [("", old)] for new, old in pairs.items()})
-
-
-def _samples(side: Side) -> dict[torch.Size, dict[str, Tensor]]:
-    """By shape, the elements of each call's value at places that depend on that shape alone."""
-    found: dict[torch.Size, dict[str, Tensor]] = defaultdict(dict)
-    for name, node in side.program.nodes.items():
-        value = side.value(name) if node.op in CALLS else None
-        if not (isinstance(value, Tensor) and is_plain(value) and value.numel()):
-            continue
-        if not (value.is_meta or is_packed(value.dtype)):
-            count, source = value.numel(), torch.Generator().manual_seed(0)
-            few = count <= _SAMPLES
-            places = (
-                torch.arange(count) if few else torch.randint(count, (_SAMPLES,), generator=source)
-            )
-            sample = value.detach().reshape(-1)[places.to(value.device)].cpu()
-            numbers = sample.real + sample.imag if sample.is_complex() else sample
-            found[value.shape][name] = (
-                numbers.double().nan_to_num(0, 1e30, -1e30).clamp(-1e30, 1e30)
-            )
-    return found
-
-
-def _by_values(before: Side, after: Side) -> Iterator[tuple[str, str]]:
-    """Nodes that are each the nearest to the other. Unequal ones must lie in the same module."""
-    old_samples, a, b = _samples(before), before.program, after.program
-    modules = {a.place(n).module for n in a.nodes} & {b.place(n).module for n in b.nodes}
-
-    def elsewhere(new: str, old: str) -> bool:
-        both = {b.place(new).module, a.place(old).module}
-        return len(both) == 2 and both <= modules
-
-    def rank(pair: tuple[str, str]) -> tuple[bool, bool, int]:
-        """Of equal values, the first is where a difference comes in."""
-        new, old = pair
-        other_op = op_name(b.nodes[new]) != op_name(a.nodes[old])
-        return elsewhere(new, old), other_op, b.order[new] + a.order[old]
-
-    for shape, samples in _samples(after).items():
-        if shape not in old_samples:
-            continue
-        news, olds = list(samples), list(old_samples[shape])
-        apart = _distances(*(torch.stack([*s.values()]) for s in (samples, old_samples[shape])))
-        nearest = torch.minimum(apart.amin(0, keepdim=True), apart.amin(1, keepdim=True))
-        is_nearest = (apart <= nearest * 1.001 + _EQUAL) & (apart < _ALIKE)
-        found = [
-            (news[i], olds[j])
-            for i, j in is_nearest.nonzero().tolist()
-            if apart[i, j] < _EQUAL or not elsewhere(news[i], olds[j])
-        ]
-        free_news, free_olds = set(news), set(olds)
-        for new, old in sorted(found, key=rank):
-            if new in free_news and old in free_olds:
-                free_news.remove(new)
-                free_olds.remove(old)
-                yield new, old
-
-
-def _distances(news: Tensor, olds: Tensor) -> Tensor:
-    norms = news.norm(dim=1)[:, None] + olds.norm(dim=1)
-    apart = torch.cdist(news, olds, compute_mode="donot_use_mm_for_euclid_dist")
-    return apart / norms.clamp(min=torch.finfo(norms.dtype).tiny)
 
 
 def _by_place(
@@ -115,33 +159,3 @@ def _ends(program: Program, key: Callable[[Place], Hashable]) -> dict[Hashable, 
         if program.place(last):
             found[place].append(last)
     return found
-
-
-def same_up_to_names(a: Program, b: Program) -> bool:
-    """Whether two graphs make the same calls in the same order, on equal constants."""
-    if len(a.nodes) != len(b.nodes):
-        return False
-    renamed = dict(zip(a.nodes, b.nodes, strict=True))
-    for old, new in renamed.items():
-        x, y, call = a.nodes[old], b.nodes[new], b.calls[new]
-        inputs = tuple(map(renamed.get, a.calls[old].inputs))
-        if (x.op, a.calls[old].literals, inputs) != (y.op, call.literals, call.inputs):
-            return False
-        if x.op in ("call_function", "call_method") and op_name(x) != op_name(y):
-            return False
-        if not _same_attribute(a.attributes.get(old), b.attributes.get(new)):
-            return False
-    return True
-
-
-def _same_attribute(a: object, b: object) -> bool:
-    if isinstance(a, GraphModule) and isinstance(b, GraphModule):
-        return same_up_to_names(Program(a), Program(b))
-    if isinstance(a, nn.Module) and isinstance(b, nn.Module):
-        return type(a) is type(b) and _same_attribute(
-            [*a.state_dict().values()], [*b.state_dict().values()]
-        )
-    if not tensors_in(a):
-        return type(a) is type(b)
-    alike = all(aspect(a, name) == aspect(b, name) for name in ("shape", "dtype"))
-    return alike and (not (has_data(a) and has_data(b)) or equal(a, b))
