@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import workbench as wb
 from tests import models
-from tests.rewrites import append, aten, done, emit, swap
+from tests.rewrites import append, aten, bypass, done, emit, swap
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
@@ -251,6 +251,54 @@ def plant(gm, seed, planted, is_faulty=True):
     return rewrite_randomly(gm, seed, leave | {faulty})
 
 
+def rsqrt_to_pow(node):
+    node.target, node.args = aten.pow.Tensor_Scalar, (node.args[0], -0.5)
+
+
+def _adds_square_maps(node):
+    """An attention mask to the scores, or a residual to a feature map."""
+    shape = node.meta["val"].shape if node.target is aten.add.Tensor and _is_real(node) else ()
+    return len(shape) == 4 and shape[-1] == shape[-2] and node.args[0].meta["val"].shape == shape
+
+
+def plant_crowded(gm, seed, planted, is_faulty=True):
+    """As `plant`, with the fault's readers rewritten too. One fault in three drops an addend."""
+    rng = random.Random(seed)
+    if rng.random() < 1 / 3:
+        add = rng.choice([node for node in gm.graph.nodes if _adds_square_maps(node)])
+        # The sum's reader is to blame, or whatever a correct rewrite puts in its place.
+        kept = next(iter(next(iter(add.users)).users))
+        if is_faulty:
+            bypass(add)
+        rewrite_randomly(gm, seed, {add, kept})
+        planted.append(kept.args[0].name)
+        return gm
+    nodes = [node for node in gm.graph.nodes if node.target in FAULTS and _is_real(node)]
+    op = rng.choice(list(dict.fromkeys(node.target for node in nodes)))
+    node = rng.choice([node for node in nodes if node.target is op])
+    faults = FAULTS[op] + [setting(1, [-2])] * (op is aten.mean.dim and node.args[1] == [-1])
+    fault = rng.choice(faults)
+    for other in nodes:
+        if other.target is aten.rsqrt.default and other is not node and rng.random() < 0.5:
+            rsqrt_to_pow(other)
+    # Folding a batch norm would rewrite the faulty convolution itself.
+    leave = {node, *(user for user in node.users if user.target is BATCH_NORM)}
+    faulty = fault(node) if is_faulty else node
+    planted.append(faulty.name)
+    return rewrite_randomly(gm, seed, leave | {faulty})
+
+
+def _rebuilt_by_hand(gm, args):
+    """No function of FX runs or copies a node here."""
+    graph, made = fx.Graph(), {}
+    for node in gm.graph.nodes:
+        arguments = fx.map_arg((node.args, node.kwargs), made.get)
+        made[node] = graph.create_node(node.op, node.target, *arguments)
+        made[node].meta.update({key: node.meta[key] for key in node.meta.keys() & {"val"}})
+    graph.set_codegen(gm.graph._codegen)
+    return fx.GraphModule(gm, graph)
+
+
 def _copied_bare(gm, args):
     graph = fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
@@ -270,6 +318,9 @@ RETRACES = {
     "make_fx": lambda gm, args: make_fx(gm)(*args),
     "export": lambda gm, args: torch.export.export(gm, args).module(check_guards=False),
 }
+
+
+INSIDE = {**RETRACES, "by hand": _rebuilt_by_hand}
 
 
 def outputs(gm, args):
@@ -322,6 +373,7 @@ class Trial:
     """One pipeline. Its seed picks the model, the dtype, the rewrites and both retraces."""
 
     seed: int
+    plant = staticmethod(plant)
 
     @property
     def dtype(self):
@@ -348,7 +400,7 @@ class Trial:
         gm, args = exported(self.build, self.dtype)
 
         def under_test(gm):
-            return RETRACES[self.inside](edit(gm), args)
+            return INSIDE[self.inside](edit(gm), args)
 
         def later(gm):
             return RETRACES[self.after](rewrite_lightly(gm, self.seed), args)
@@ -369,12 +421,14 @@ class Trial:
         """How the fault was placed, and the lowering. None if a plain loop shows no fault."""
         gm, args = exported(self.build, self.dtype)
         planted = []
-        faulty, sound = (plant(copy.deepcopy(gm), self.seed, planted, f) for f in (True, False))
+        faulty, sound = (
+            self.plant(copy.deepcopy(gm), self.seed, planted, each) for each in (True, False)
+        )
         if largest_move(outputs(faulty, args), outputs(sound, args)) == 0:
             return None
         if largest_move(_in_float64(faulty, args), _in_float64(sound, args)) < 1e-5:
             return None
-        lowering = self._debug(lambda gm: plant(gm, self.seed, []))
+        lowering = self._debug(lambda gm: self.plant(gm, self.seed, []))
         errors = [finding for finding in lowering.findings if finding.severity == "error"]
         if not errors:
             return "missed" if lowering.to_dict()["outcome"] == "ok" else "incomplete", lowering
@@ -383,6 +437,17 @@ class Trial:
         node = _node_with_value_of(planted[0], faulty, lowering[1].graph_module, args)
         is_exact = [finding.sites for finding in errors] == [(node,)]
         return "exact" if is_exact else "misplaced", lowering
+
+
+class CrowdedTrial(Trial):
+    """A pipeline whose guilty pass makes correct edits next to the fault, and always retraces."""
+
+    plant = staticmethod(plant_crowded)
+
+    @property
+    def inside(self):
+        ways = list(INSIDE)[1:]
+        return ways[self.seed // 3 % len(ways)]
 
 
 def rewrite_lightly(gm, seed):

@@ -32,3 +32,16 @@ def test_symbolic_sizes():
     lie = editing(aten.sin.default, lambda n: n.meta.update(val=n.meta["val"].repeat(2, 1)))
     finding = only_finding(chain, X, lie, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     check(finding, "stale_meta", "sin", "2*s")
+
+
+def test_missing_metadata_is_one_line_however_many_nodes_lack_it():
+    def strip(gm):
+        for node in gm.graph.find_nodes(op="call_function", target=aten.sin.default):
+            node.meta.clear()
+
+    finding = only_finding(lambda x: sum(x.sin() for _ in range(30)), X, strip)
+    assert len(finding.sites) == 30
+    assert str(finding) == (
+        'warning[stale_meta]: pass 2 `strip` leaves no meta["val"] on `sin` (aten.sin.default), '
+        "and 29 more like it"
+    )

@@ -11,6 +11,7 @@ from tests import models
 from tests.planting import (
     FAULTS,
     TUPLE_OPS,
+    CrowdedTrial,
     Trial,
     exported,
     largest_move,
@@ -43,6 +44,12 @@ def test_faults_are_located_exactly(first):
 @pytest.mark.parametrize("seed", [65, 122, 265, 280, 354, 357, 459, 503])
 def test_a_retrace_that_hides_the_faults_neighbours_too(seed):
     placed, lowering = Trial(seed).with_fault()
+    assert placed == "exact", lowering
+
+
+@pytest.mark.parametrize("seed", range(0, 18, 3))  # Each retrace.
+def test_a_fault_between_correct_edits_of_a_pass_that_retraces(seed):
+    placed, lowering = CrowdedTrial(seed).with_fault()
     assert placed == "exact", lowering
 
 

@@ -169,6 +169,15 @@ class Changes:
             if name not in self.lineage.survivors
         }
 
+    def above(self, old: str) -> set[str]:
+        """What an earlier node read, directly or through removed nodes."""
+        found, waiting = set[str](), [old]
+        while waiting:
+            inputs = set(self.before.program.calls[waiting.pop()].inputs) - found
+            found |= inputs
+            waiting += inputs & self.removed.keys()
+        return found
+
     @cached_property
     def bodies(self) -> dict[str, "Changes"]:
         return {

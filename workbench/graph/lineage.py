@@ -86,10 +86,11 @@ def _unique(names: Iterable[str]) -> tuple[str, ...]:
 class Evidence:
     """What watching a pass revealed about one graph. Earlier nodes are (graph path, name)."""
 
-    kept: dict[str, tuple[str, str]] = field(default_factory=dict)  # The very same object.
+    kept: dict[str, tuple[str, str]] = field(default_factory=dict)  # The same object, or a copy.
     stamped: dict[str, tuple[str, str]] = field(default_factory=dict)  # Carries its metadata.
     replaced: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # Took its users.
     edits: tuple[Edit, ...] = ()
+    is_retraced: bool = False  # The graph is a new one, and its `kept` nodes are copies.
 
 
 def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:

@@ -64,6 +64,8 @@ class _Matcher:
             return {n: o for n, o in known.items() if n in after.nodes and o in before.nodes}
 
         self._kept, self._stamped = own(evidence.kept), own(evidence.stamped)
+        # A retrace that edits as it goes never says which node takes another's users.
+        self._hides_replacements = evidence.is_retraced and not evidence.replaced
         self._replaced = {
             new: [old for where, old in olds if where == path and old in before.nodes]
             for new, olds in evidence.replaced.items()
@@ -94,8 +96,8 @@ class _Matcher:
         self._match_parts()
         open_ = [n for n in self.after.nodes if n == self.after.output or not self._is_settled(n)]
         calls = [name for name, node in self.after.nodes.items() if node.op in CALLS]
-        is_retraced = self._kept.keys().isdisjoint(calls)
-        return replace(self._completed({}), guessed=tuple(open_ if is_retraced else ()))
+        is_blind = self._hides_replacements or self._kept.keys().isdisjoint(calls)
+        return replace(self._completed({}), guessed=tuple(open_ if is_blind else ()))
 
     def rematched(self, first: Lineage, by_value: Mapping[str, str]) -> Lineage:
         """Start again from what was more than a guess, with values as evidence."""

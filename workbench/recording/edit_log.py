@@ -15,11 +15,12 @@ from workbench.graph.edits import EditKind
 from workbench.graph.program import call_of
 from workbench.recording.history import Log, LoggedEdit
 from workbench.recording.intercept import intercepted
-from workbench.recording.pass_lines import pass_frames, pass_stack
+from workbench.recording.pass_lines import is_pass_file, pass_frames, pass_stack
 
 _CALL_PARTS = frozenset(["op", "target", "args", "kwargs"])
 # Each of these has the node that it is retracing in its local `node`.
 _RUN, _COPY = Interpreter.run.__code__, Graph.node_copy.__code__
+_MAKERS = __file__, _COPY.co_filename
 _LOGS = weakref.WeakKeyDictionary[Graph, Log]()
 _Original = Callable[..., Any]
 
@@ -64,7 +65,7 @@ def _note(
         log.history(successor).replaced += gone
     if kind == "erase":
         histories[0].is_erased = True
-    if kind == "create" and (source := _retraced_node(caller, nodes[0].graph)):
+    if kind == "create" and (source := _retraced_node(caller, nodes[0])):
         earlier = _LOGS[source.graph]
         log.is_watched, log.earlier[earlier] = True, None
         histories[0].source = earlier.history(source)
@@ -72,18 +73,29 @@ def _note(
     log.edits += [LoggedEdit(kind, history, gone, stack) for history in histories]
 
 
-def _retraced_node(frame: FrameType | None, into: Graph) -> Node | None:
+def _retraced_node(frame: FrameType | None, made: Node) -> Node | None:
     """The node of another watched graph that is being run or copied. The outermost one counts."""
-    for outer in reversed(pass_frames(frame)):
+
+    def is_source(node: object) -> bool:
+        if not isinstance(node, Node) or node.graph is made.graph:
+            return False
+        return node.graph in _LOGS and _LOGS[node.graph].is_watched
+
+    frames = pass_frames(frame)
+    for outer in reversed(frames):
         if outer.f_code is _RUN or outer.f_code is _COPY:
             node = outer.f_locals.get("node")
         elif outer.f_code.co_filename.startswith("<eval_with_key>"):
             node = _node_of_line(outer)
         else:
             continue
-        if node and node.graph is not into and (log := _LOGS.get(node.graph)) and log.is_watched:
+        if is_source(node):
             return node
-    return None
+    # A pass that builds a graph in a loop of its own holds the node that it is making again.
+    maker = next((f for f in frames if f.f_code.co_filename not in _MAKERS), None)
+    held = maker.f_locals.values() if maker and is_pass_file(maker.f_code.co_filename) else ()
+    alike = [node for node in held if is_source(node) and node.target == made.target]
+    return alike[0] if len(set(alike)) == 1 else None
 
 
 def _node_of_line(frame: FrameType) -> Node | None:

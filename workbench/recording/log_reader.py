@@ -28,6 +28,7 @@ class LogReader:
 
     def add_retraced(self, evidence: Evidence) -> None:
         """Give retraced nodes the evidence that an edit in place would have left."""
+        evidence.is_retraced = bool(self._log.earlier) and not evidence.kept
         for history, nodes in self._became.items() if self._log.earlier else ():
             calls = _needed([node for node in nodes if node.op in CALLS], history)
             if not calls:

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from workbench.checks.explain.explanation import Explanation, listed
 from workbench.checks.explain.lost_options import lost_options
+from workbench.checks.locate.neighbours import Neighbours
 from workbench.checks.locate.pair import Pair
 from workbench.checks.operators import undeclared_write
 from workbench.graph.changes import ABSENT, Change, Field, pattern_of, show_argument, show_call
@@ -39,15 +40,26 @@ def explain_edit(pair: Pair, name: str) -> Explanation:
         return Explanation()
     rewrite = pair.changes.rewrite_of(name)
     replaced = change.change == "added" or any(item.kind == "op" for item in change.fields)
-    why = _replacement(pair, change, rewrite) if replaced else _edited_arguments(pair, change)
     # A node that only reads something else is one of many: the fault is what went or came.
     rewired = not replaced and all(item.kind == "input" for item in change.fields if item.is_edit)
+    if not rewired and (dropped := Neighbours(pair, name).dropped()):
+        return _dropped_step(pair, name, *dropped)
+    why = _replacement(pair, change, rewrite) if replaced else _edited_arguments(pair, change)
     if rewired and why.removed:
         why.pattern = ("removed", *sorted({op_name(pair.before.nodes[n]) for n in why.removed}))
     else:
         rewrite = pair.changes.rewrite_of(why.related[0]) if rewired and why.related else rewrite
         why.pattern = (pattern_of([c for c in rewrite if c.is_edit], pair.after, pair.before),)
     return why
+
+
+def _dropped_step(pair: Pair, name: str, old: str, source: str) -> Explanation:
+    node = pair.before.nodes[old]
+    lines = [
+        f"the pass removed {show_call(node)}",
+        f"it also rewrote `{name}`, which would be right with `{old}` in place of `{source}`",
+    ]
+    return Explanation(lines, ("removed", op_name(node)), [source], [old], f"keep `{old}`")
 
 
 def _replacement(pair: Pair, change: Change, rewrite: list[Change]) -> Explanation:
@@ -210,7 +222,8 @@ def _overwritten_inputs(pair: Pair, name: str) -> Explanation:
     writers = pair.after_run.steps[name].writers
     why = Explanation()
     for writer in writers:
-        if seen_before.isdisjoint(pair.lineage.ancestors(writer)):
+        reads_its_result = pair.after.calls[name].inputs == (writer,)
+        if seen_before.isdisjoint(pair.lineage.ancestors(writer)) and not reads_its_result:
             target = listed(pair.after_run.steps[writer].wrote)
             line = f"`{writer}` now overwrites {target} before `{name}` reads that memory"
             remedy = f"let `{writer}` write to a copy, or run it after `{name}`"

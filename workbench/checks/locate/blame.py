@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.checks.locate.neighbours import Neighbours
 from workbench.checks.locate.pair import Pair, roots_of
 from workbench.checks.locate.replay import Replay
 from workbench.graph.program import op_name
@@ -21,7 +22,12 @@ _CUTS = {"select", "slice", "narrow", "split", "split_with_sizes", "chunk", "unb
 
 
 def behind_unpacking(pair: Pair, name: str, has_wrong_numbers: bool = True) -> str:
-    """The new operator that a node takes its part from, unless it only picks the wrong part."""
+    """The new operator that a node takes its part from, unless it only picks the wrong part.
+
+    Or the node that was put in front of it, if its own rewrite is right.
+    """
+    if has_wrong_numbers and (inserted := Neighbours(pair, name).inserted()):
+        return inserted
     picked, old = pair.after_run.steps[name].value, pair.old_value(name)
 
     def is_right(part: Any) -> bool:

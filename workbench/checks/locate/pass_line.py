@@ -37,9 +37,14 @@ def _suspects(
     nodes = changes.after.program.nodes
     named = [name.removeprefix(prefix) for name in (finding.node or "", *finding.related)]
     named = [name for name in named if name in nodes]
-    gone = (changes.removed.get(name.removeprefix(old_prefix)) for name in finding.removed)
+    olds = (name.removeprefix(old_prefix) for name in finding.removed)
+    gone = [changes.removed[name] for name in olds if name in changes.removed]
+    # A cause that begins with a removed node and with its input, now read in its place.
+    stand_ins = changes.lineage.counterparts.get(named[1], ()) if named[1:] else ()
+    if len(gone) == 1 and not changes.above(gone[0].node).isdisjoint(stand_ins):
+        yield changes, gone[0]
     edited = [change for change in map(changes.of, named) if change and change.is_edit]
-    for change in (*edited[:1], *filter(None, gone), *edited[1:]):
+    for change in (*edited[:1], *gone, *edited[1:]):
         yield changes, change
     waiting, seen = deque(named), set(named)
     while waiting:
