@@ -47,7 +47,7 @@ def test_a_retrace_that_hides_the_faults_neighbours_too(seed):
     assert placed == "exact", lowering
 
 
-@pytest.mark.parametrize("seed", range(0, 18, 3))  # Each retrace.
+@pytest.mark.parametrize("seed", [*range(0, 18, 3), 5017])  # Each retrace, and a faint fault.
 def test_a_fault_between_correct_edits_of_a_pass_that_retraces(seed):
     placed, lowering = CrowdedTrial(seed).with_fault()
     assert placed == "exact", lowering

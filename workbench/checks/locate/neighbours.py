@@ -13,7 +13,7 @@ from workbench.graph.changes import is_close
 from workbench.graph.collectives import communicates
 from workbench.graph.program import CALLS
 from workbench.graph.subgraph import SubgraphBuilder
-from workbench.tensors.comparison import has_data, same_shape
+from workbench.tensors.comparison import equal, has_data, same_shape
 
 _MOST_NODES = 32
 
@@ -75,12 +75,14 @@ class Neighbours:
         if any(each is None or not has_data(each) for each in (wanted, value, lost)):
             return False
         members, inputs = self._region(self._name, new)
-        if len(members) > _MOST_NODES or not same_shape(value, lost) or is_close(value, lost):
+        if len(members) > _MOST_NODES or not same_shape(value, lost) or equal(value, lost):
             return False
         # Old values throughout, so that a fault further up does not change the answer.
         given = {source: pair.old_value(source) for source in inputs} | {new: lost}
         result = self._result(members, given)
-        return same_shape(result, wanted) and is_close(result, wanted)
+        # Being close proves nothing of a step that changed the value as little.
+        agrees = equal if is_close(value, lost) else is_close
+        return same_shape(result, wanted) and agrees(result, wanted)
 
     def _result(self, members: list[str], given: Mapping[str, Any]) -> Any:
         program = self._pair.after
