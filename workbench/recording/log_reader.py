@@ -66,11 +66,11 @@ class LogReader:
             linecache.checkcache(path)  # The file may have been edited and loaded again.
         found = []
         for kind, history, bypassed, stack in logged:
-            nodes = self._became.get(history, [])
+            names: list[str | None] = [node.name for node in self._became.get(history, [])]
             # What was done to a node that the pass then erased explains nothing in the result.
             old = None if history.is_erased and kind != "erase" else self._old_name(history)
             line, gone = telling_line(stack, pass_name), list(map(self._old_name, bypassed))
-            for new in [node.name for node in nodes] or [None]:
+            for new in names or [None]:
                 found += [Edit(kind, line, new, old, each) for each in gone or [None]]
         return tuple(found)
 
