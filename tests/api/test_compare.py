@@ -301,3 +301,4 @@ def test_a_file_without_tensors_is_incomplete_on_either_side(net, tmp_path):
     bare = whole.save(tmp_path / "bare.wb", weights=False)
     for other in (whole, net):
         assert outcome(other, bare) == outcome(bare, other) == "incomplete"
+    assert "contents changed" not in str(wb.compare(whole, bare)[1].diff)

@@ -16,7 +16,7 @@ from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import Run
 from workbench.tensors import rounding
-from workbench.tensors.comparison import equal, relative_gap
+from workbench.tensors.comparison import equal, has_data, relative_gap
 from workbench.tensors.values import aspect, identity, is_plain, leaves, show_aspect
 
 ABSENT = "(absent)"
@@ -192,7 +192,11 @@ class Changes:
         if name in after.attributes or old_name in before.attributes:
             is_body = str(new.target) in self.lineage.bodies
             held = after.attributes.get(name), before.attributes.get(old_name)
-            if not (is_body or after.same_attribute(name, before, old_name) or _is_copy(*held)):
+            is_same = after.same_attribute(name, before, old_name) or _is_copy(*held)
+            # One side is from a file without tensors, so neither run has values.
+            is_unknown = _plainly_alike(*held) and has_data(held[0]) != has_data(held[1])
+            is_unknown = is_unknown and not has_data(self.before.value(old_name))
+            if not (is_body or is_same or is_unknown):
                 fields.append(Field("attribute", "contents", f"`{old.target}`", f"`{new.target}`"))
         elif new.op != "placeholder" and (new.op != old.op or new.target != old.target):
             fields.append(Field("op", "op", op_name(old), op_name(new)))
