@@ -135,7 +135,7 @@ class Judge:
         known = {fault.finding.id for before in earlier[-1:] for fault in before.faults}
         stages = [*earlier, stage]
         faults = (f if f.finding.id in known else in_context(f, stages) for f in tracker.faults)
-        stage = stage.but(faults=tuple(faults))
+        stage = stage.but(faults=tuple(faults)).with_gaps(*tracker.unchecked)
         return stage.with_gaps(*unproven(stage.result, self.runner.scenario.gradients))
 
     def _obstacles(

@@ -25,6 +25,7 @@ from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import CompiledStep, Eager, FailedStep, Step, StepSource
 from workbench.results.finding import Finding
+from workbench.results.stage import Outcome, gaps_of, outcome_of, verdict_of
 from workbench.tensors.comparison import Tolerance
 
 Named = tuple[str, StepSource]  # A pass keeps the name of its stage, wherever it moves.
@@ -159,6 +160,11 @@ class Pipeline:
         for pipeline in filter(None, (self, self.home)):
             pipeline.judge.cache.clear()
             pipeline.judge.backward.clear()
+
+    @property
+    def outcome(self) -> Outcome:
+        results = [stage.result for stage in self.stages]
+        return outcome_of(verdict_of(results[-1].faults), gaps_of(results))
 
     def discard(self) -> None:
         """Free its values now. A pipeline is cyclic, so they would wait for a collection."""

@@ -1,5 +1,6 @@
 """What was added, removed and changed between two graphs, and which edits repeat."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ from workbench.graph.lineage import Lineage
 from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import Run
-from workbench.tensors.comparison import equal
-from workbench.tensors.values import aspect, identity, is_plain, show_aspect
+from workbench.tensors import rounding
+from workbench.tensors.comparison import equal, has_data, relative_gap
+from workbench.tensors.values import aspect, identity, is_plain, leaves, show_aspect
 
 ABSENT = "(absent)"
+_FADED = 1e4  # A difference that shrinks by this factor has been made good.
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,31 @@ class Changes:
         return change is not None and change.is_edit
 
     @cached_property
+    def errors(self) -> dict[str, float]:
+        """How far each node's value is from that of its counterpart, if it has a true one.
+
+        `a @ b` has none in the `x @ a` that it replaced: the two differ on purpose, and on every
+        way to a result that difference is made good.
+        """
+        found, lasting = {}, dict[str, float]()  # How much of a difference reaches a result.
+        steps = self.after.run.steps if self.after.run else {}
+        for name, step in reversed(steps.items()):
+            node = self.after.program.nodes[name]
+            is_result = step.wrote or step.error or node.op == "output"
+            onward = (lasting.get(user.name, 0.0) for user in node.users)
+            lasting[name] = math.inf if is_result else max(onward, default=0.0)
+            new = None if step.borrowed else step.value
+            olds = map(self.before.value, self.lineage.counterparts.get(name, ()))
+            rated = [(relative_gap(new, o), o) for o in olds if o is not None and new is not None]
+            if known := [(gap, old) for gap, old in rated if gap is not None]:
+                gap, old = min(known, key=lambda each: each[0])
+                agrees = not gap or is_close(new, old)
+                if agrees or not min(gap, 1.0) > lasting[name] * _FADED:
+                    found[name] = gap
+                lasting[name] = 0.0 if agrees else min(lasting[name], gap)
+        return found
+
+    @cached_property
     def has_edits(self) -> bool:
         """Whether the pass did more than rename, here or in a body."""
         edited = self.removed or any(map(self.is_edited, self.after.program.nodes))
@@ -140,6 +168,15 @@ class Changes:
             for name, node in self.before.program.nodes.items()
             if name not in self.lineage.survivors
         }
+
+    def above(self, old: str) -> set[str]:
+        """What an earlier node read, directly or through removed nodes."""
+        found, waiting = set[str](), [old]
+        while waiting:
+            inputs = set(self.before.program.calls[waiting.pop()].inputs) - found
+            found |= inputs
+            waiting += inputs & self.removed.keys()
+        return found
 
     @cached_property
     def bodies(self) -> dict[str, "Changes"]:
@@ -155,7 +192,11 @@ class Changes:
         if name in after.attributes or old_name in before.attributes:
             is_body = str(new.target) in self.lineage.bodies
             held = after.attributes.get(name), before.attributes.get(old_name)
-            if not (is_body or after.same_attribute(name, before, old_name) or _is_copy(*held)):
+            is_same = after.same_attribute(name, before, old_name) or _is_copy(*held)
+            # One side is from a file without tensors, so neither run has values.
+            is_unknown = _plainly_alike(*held) and has_data(held[0]) != has_data(held[1])
+            is_unknown = is_unknown and not has_data(self.before.value(old_name))
+            if not (is_body or is_same or is_unknown):
                 fields.append(Field("attribute", "contents", f"`{old.target}`", f"`{new.target}`"))
         elif new.op != "placeholder" and (new.op != old.op or new.target != old.target):
             fields.append(Field("op", "op", op_name(old), op_name(new)))
@@ -270,6 +311,12 @@ class Changes:
         else:
             position = None
         return None if position is None else (position, index.edits[position].line)
+
+
+def is_close(new: Any, old: Any) -> bool:
+    """Whether two values of one shape differ by no more than a few operators' rounding."""
+    pairs = zip(leaves(new), leaves(old), strict=True)
+    return all(equal(a, b) or rounding.is_near("loose", a, b) for a, b in pairs)
 
 
 def _plainly_alike(new: Any, old: Any) -> bool:

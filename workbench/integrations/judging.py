@@ -32,7 +32,6 @@ from workbench.recording.recorder import Frame, Recorded
 from workbench.recording.step import Compiler, Eager, PassError, Policy, Step, StepSource, TraceStep
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.results.stage import Outcome, gaps_of, outcome_of, verdict_of
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors, tensors_in
 from workbench.views.progress import Progress
@@ -97,11 +96,6 @@ def lowering_of_death(site: Site, how: str) -> Lowering:
         seen, error = (Run({}, {}, error=raised), None) if site.node else (None, raised)
         source = Backend.seen(site.what, program, Compiler(None, seen, error, help=remedy), WATCHED)
     return Lowering(CheckedPipeline(extended(options, pipeline, [source])).completed(), [], False)
-
-
-def outcome_of_pipeline(pipeline: Pipeline) -> Outcome:
-    results = [stage.result for stage in pipeline.stages]
-    return outcome_of(verdict_of(results[-1].faults), gaps_of(results))
 
 
 def _targets(module: GraphModule) -> Iterator[Node]:

@@ -16,7 +16,6 @@ from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.integrations.judging import (
     Remark,
     has_lost_its_group,
-    outcome_of_pipeline,
     with_probes,
     without_graph,
 )
@@ -128,7 +127,7 @@ def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
         return steps.parts()
     found = GraphParts(real)
     found.add("", brief := steps.brief())
-    outcome = outcome_of_pipeline(brief)
+    outcome = brief.outcome
     # The user's own backend and passes are called again only to place a fault.
     if not graph.runs_alone or (outcome != "error" and not graph.is_stock(watcher.api)):
         return found

@@ -14,7 +14,6 @@ from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import GraphSteps
-from workbench.integrations.judging import outcome_of_pipeline
 from workbench.recording.copies import Copies
 from workbench.recording.pass_calls import PassCalls
 from workbench.results.stage import Outcome
@@ -48,7 +47,7 @@ class CompileWatcher:
         options = Options(self.options.tolerance, memory_budget=budget, progress=False)
         with working_conditions(as_it_is=True), _torch.unobserved():
             pipeline = GraphSteps(self.api, self.adapter, options, call).brief()
-            outcome = outcome_of_pipeline(pipeline)
+            outcome = pipeline.outcome
             pipeline.discard()
         return outcome
 
