@@ -79,6 +79,29 @@ def test_an_inductor_custom_pass_is_called_through_torch_compile(tmp_path, monke
     run_test(tmp_path)
 
 
+def writing(x):
+    return x.add_(1).sin()
+
+
+@pytest.mark.parametrize(
+    ("model", "old", "new", "words"),
+    [
+        (torch.sin, aten.sin.default, aten.cos.default, "output 0 differs in"),
+        (torch.abs, aten.abs.default, aten.log.default, "became nan"),
+        (torch.sin, aten.sin.default, aten.sum.default, "is torch.float32 of shape ()"),
+        (torch.sin, aten.sin.default, aten.isnan.default, "is torch.bool of shape"),
+        (torch.clone, aten.clone.default, aten.alias.default, "is in the storage of input 0"),
+        (writing, aten.add_.Tensor, aten.add.Tensor, "the write to input 0 is absent"),
+    ],
+)
+def test_a_script_names_its_symptom_and_passes_once_that_is_gone(model, old, new, words, tmp_path):
+    saved(debug(model, X - X.mean(), retarget(old, new)), tmp_path)
+    symptom = runpy.run_path(str(tmp_path / "repro.py"))["symptom"]
+    assert words in symptom()
+    symptom.__globals__["After"] = symptom.__globals__["Before"]
+    assert symptom() is None
+
+
 def scaled_norm(x, s):
     return nn.functional.layer_norm(x * s, x.shape[-1:], eps=s / 2)
 
@@ -225,6 +248,7 @@ def test_a_quantization_fault_keeps_its_calibration_and_its_observers(badly_cali
     repro = badly_calibrated.reduce()
     assert min(scales(repro.graph_module)) == min(scales(badly_calibrated[-1].graph_module))
     assert "HistogramObserver" in (repro.save(tmp_path / "bug") / "repro.py").read_text()
+    assert "a copy of the pass" in repro.about_test
     loaded = wb.load(badly_calibrated.save(tmp_path / "bug.wb"))
     assert torch.equal(
         *(each["calibrate"].value("output")[0] for each in (loaded, badly_calibrated))

@@ -13,19 +13,35 @@ from workbench.graph.lineage import lineage_between
 from workbench.graph.minimise import minimise
 from workbench.graph.subgraph import Cutter, Subgraph, whole
 from workbench.investigate.reduce.reduction import regions_around
-from workbench.investigate.repro import compilers
+from workbench.investigate.repro import harness
 from workbench.recording.step import Invocation
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
 from workbench.tensors.snr import NoiseBound
 
-_BY_NAME: dict[str, Callable[..., Any]] = {
-    "torch.compile": compilers.with_torch_compile,
-    "torch.export": compilers.with_export,
-    "executorch": compilers.with_executorch,
-    "onnx": compilers.with_onnx,
-}
 _OF_RESULTS = ("shape", "dtype", "nonfinite", "values", "mutation", "crash", "pass_raised")
+
+
+@dataclass(frozen=True)
+class CompilerCall:
+    """How a repro calls one compiler."""
+
+    title: str
+    # As a `with_` function of `harness`. The script gets its source, and the imports of `harness`.
+    compile_model: Callable[..., Any]
+    packages: tuple[str, ...] = ()  # Whose versions the report gives.
+    # From the user's options, and whether the graph draws random numbers, to those that a script
+    # may use, the simplest first. The last are live objects, fit to compile with here.
+    options: Callable[[dict[str, Any], bool], Sequence[Mapping[str, Any]]] = lambda given, _: [
+        given
+    ]
+    subject: Callable[[GraphModule], Any] = lambda graph: graph  # What to compile of a subgraph.
+
+
+BACKEND = CompilerCall("a backend", harness.with_backend)
+OPCHECK = CompilerCall("a custom operator", harness.with_opcheck)
+# By the name in an `Invocation`. Integrations add theirs.
+COMPILERS = {"torch.export": CompilerCall("torch.export", harness.with_export)}
 
 
 @dataclass(frozen=True)
@@ -33,8 +49,8 @@ class CompilerCase:
     """A compiler, and what to give it: part of a graph, or failing that the user's own call."""
 
     name: str
-    compile_model: Callable[..., Any]  # One of `compilers`.
-    options: Mapping[str, Any]
+    compiler: CompilerCall
+    options: Sequence[Mapping[str, Any]]
     stage: str  # That the subgraph is from.
     subgraph: Subgraph
     is_reduced: bool = False
@@ -69,65 +85,47 @@ def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
         stage = pipeline.judged[0]
         assert stage.run is not None
         subgraph = Cutter(stage.program, stage.run).cut([finding.node or ""])
-        return CompilerCase("opcheck", compilers.with_opcheck, {}, stage.name, subgraph, True)
+        return CompilerCase("opcheck", OPCHECK, [{}], stage.name, subgraph, True)
     start, options = 0, dict(invocation.options) if invocation else {}
     name: str
     if invocation and not (compiler and invocation.compiler == "torch.export"):
-        name, function = invocation.compiler, _BY_NAME[invocation.compiler]
+        name, call = invocation.compiler, COMPILERS[invocation.compiler]
     else:
         assert compiler is not None
-        name, function, options = (
-            finding.stage,
-            compilers.with_backend,
-            {"backend": compiler.function},
-        )
+        name, call, options = finding.stage, BACKEND, {"backend": compiler.function}
         start = max(stage.index for stage in pipeline.judged[:-1] if stage.run is not None)
         invocation = None
     stage, runner = pipeline.judged[start], pipeline.judge.runner
     assert stage.run is not None
-    if name == "torch.compile":
-        options = _for_torch_compile(options, any(s.drew_from for s in stage.run.steps.values()))
-    known = name, function, options, stage.name
+    choices = call.options(options, any(step.drew_from for step in stage.run.steps.values()))
+    known = name, call, choices, stage.name
     # What tracing gets wrong is in the graph already, so that the graph cannot show it.
     if finding.stage_index and finding.kind in _OF_RESULTS and not stage.run.crashes:
         lineage = lineage_between(pipeline.judged, start, finding.stage_index)
         seeds = {
             old for new in (finding.node or "", *finding.related) for old in lineage.ancestors(new)
         }
-        if found := _SubgraphSearch(pipeline, start, finding, function, options).smallest(seeds):
+        if found := _SubgraphSearch(pipeline, start, finding, call, choices[-1]).smallest(seeds):
             return CompilerCase(*known, found[0], True, found[1], invocation)
     subgraph = whole(stage.program, runner.placement.value(runner.inputs.values))
     return CompilerCase(*known, subgraph, invocation=invocation)
-
-
-def _for_torch_compile(options: dict[str, Any], draws: bool) -> dict[str, Any]:
-    """Inductor's own random numbers differ from eager's by design."""
-    if type(options.get("backend")).__module__.startswith(
-        "workbench."
-    ):  # `debug_compile` wraps it.
-        options["backend"] = options["backend"].backend
-    if draws and "backend" not in options:
-        options["options"] = {**options.get("options", {}), "fallback_random": True}
-    return {key: value for key, value in options.items() if value is not None and value != {}}
 
 
 class _SubgraphSearch:
     """The search for the smallest subgraph that the compiler fails on as the finding says."""
 
     def __init__(
-        self, pipeline: Pipeline, start: int, finding: Finding, function: Any, options: Any
+        self, pipeline: Pipeline, start: int, finding: Finding, call: CompilerCall, options: Any
     ) -> None:
         def compile_graph(module: GraphModule, inputs: list[Any]) -> Any:
-            # Dynamo counts the compiles of all GraphModules as one function's, and soon gives up.
-            model = module.forward if function is compilers.with_torch_compile else module
-            return function(model, tuple(inputs), {}, **options)
+            return call.compile_model(call.subject(module), tuple(inputs), {}, **options)
 
         stage, judge = pipeline.judged[start], pipeline.judge
         assert stage.run is not None
         self._finding, self._cutter = finding, Cutter(stage.program, stage.run, flat=True)
         bound = NoiseBound.across(step.policy.min_snr for step in pipeline.steps[start + 1 :])
         self._narrower = Narrower(
-            options["backend"] if function is compilers.with_backend else compile_graph,
+            options["backend"] if call is BACKEND else compile_graph,
             self._cutter,
             judge.runner,
             bound or judge.tolerance,

@@ -21,10 +21,10 @@ from workbench.execution.randomness import seeded
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import regression
 from workbench.investigate.repro.compiler_case import CompilerCase
-from workbench.investigate.repro.compiler_script import compiler_scripts
 from workbench.investigate.repro.python_source import NoSource, PythonSource
 from workbench.investigate.repro.report import write_report
-from workbench.investigate.repro.script import REPRODUCED, Saveable, Script, write_script
+from workbench.investigate.repro.script import REPRODUCED, Script, compiler_scripts, pass_script
+from workbench.investigate.repro.tensor_source import Saveable
 from workbench.paths import as_path, atomic_write, shared_data, writing_errors
 from workbench.tensors.values import map_tensors
 
@@ -100,7 +100,7 @@ class _Draft:
         if self._case:
             yield from compiler_scripts(self._case, self._finding, self._scenario, self._source)
         if failure := self._failure:
-            yield from (partial(write_script, failure, self._source, b) for b in (False, True))
+            yield from (partial(pass_script, failure, self._source, b) for b in (False, True))
 
     def failing_script(self) -> tuple[Script, str]:
         problems, tried = [], set()

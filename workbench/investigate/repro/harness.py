@@ -1,10 +1,18 @@
-"""The functions that a repro script is given a copy of. They may use torch and nothing of ours."""
+"""The functions that a repro script is given a copy of. They may use torch and nothing of ours.
 
+A check holds a callable against eager. Each of the two is a function that makes a fresh
+`(model, function)`: the owner of the weights, and what to call. A `look` makes one call with
+`run()`, may read the inputs and weights with `state()`, and returns what it saw by name.
+A `with_` function compiles a model, and returns what to call.
+"""
+
+import copy
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 def load_tensors() -> dict[str, Any]:
@@ -12,29 +20,147 @@ def load_tensors() -> dict[str, Any]:
     return torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)
 
 
-def run_graph(graph: Any) -> SimpleNamespace:
+def saved_calls(requires_grad: bool = False) -> list[Any]:
     tensors = load_tensors()
-    module = graph(tensors[graph.__name__])
-    for args in [*tensors["earlier"], tensors["args"]]:
+    for x in tensors["args"] if requires_grad else ():
+        if torch.is_tensor(x) and x.is_floating_point():
+            x.requires_grad_()
+    return [(tuple(args), {}) for args in [*tensors["earlier"], tensors["args"]]]
+
+
+def loaded(graph: Any) -> tuple[Any, Any]:
+    module = graph(load_tensors()[graph.__name__])
+    return module, module
+
+
+def copied(model: Any, compile_model: Any = None, call: Any = (), **options: Any) -> Any:
+    model = copy.deepcopy(model)
+    return model, compile_model(model, *call, **options) if compile_model else model
+
+
+def with_export(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    class Function(torch.nn.Module):
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return model(*args, **kwargs)
+
+    module = model if isinstance(model, torch.nn.Module) else Function()
+    return torch.export.export(module, args, kwargs, **options).module()
+
+
+def with_backend(model: Any, args: Any, kwargs: Any, backend: Any) -> Any:
+    graph_module = torch.export.export(model, args, kwargs).module(check_guards=False)
+    graph_module.graph.set_codegen(torch.fx.graph.CodeGen())
+    graph_module.recompile()
+    return backend(graph_module, list(args))
+
+
+def with_opcheck(model: Any, args: Any, kwargs: Any) -> Any:
+    class Check(torch.overrides.TorchFunctionMode):
+        """A mode that runs `opcheck` on each call of a custom operator."""
+
+        def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if getattr(op, "namespace", "aten") != "aten":
+                tests = "test_schema", "test_faketensor"
+                torch.library.opcheck(op, args, kwargs, test_utils=tests)
+            return op(*args, **(kwargs or {}))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with Check():
+            return model(*args, **kwargs)
+
+    return run
+
+
+def named_outputs(run: Any) -> dict[str, Any]:
+    leaves = (x for x in tree_leaves(run()) if x is not None)
+    return {f"output {i}": torch.as_tensor(x) for i, x in enumerate(leaves)}
+
+
+def named_state(model: Any, inputs: Any) -> dict[str, Any]:
+    state = {f"input {i}": x for i, x in enumerate(tree_leaves(inputs)) if torch.is_tensor(x)}
+    if isinstance(model, torch.nn.Module):
+        state |= {f"`{name}`": x for name, x in (*model.named_parameters(), *model.named_buffers())}
+    return state
+
+
+def values_of(run: Any, state: Any) -> dict[str, Any]:
+    return {name: x.detach().clone() for name, x in named_outputs(run).items()}
+
+
+def nonfinite_of(run: Any, state: Any) -> dict[str, Any]:
+    return {name: x.masked_fill(x.isfinite(), 0) for name, x in named_outputs(run).items()}
+
+
+def forms_of(run: Any, state: Any) -> dict[str, Any]:
+    return {name: f"{x.dtype} of shape {tuple(x.shape)}" for name, x in named_outputs(run).items()}
+
+
+def strides_of(run: Any, state: Any) -> dict[str, Any]:
+    def layout(x: Any) -> str:
+        strides = (str(step) if n > 1 else "_" for n, step in zip(x.shape, x.stride(), strict=True))
+        return f"on {x.device} with strides ({', '.join(strides)})"
+
+    return {name: layout(x) for name, x in named_outputs(run).items()}
+
+
+def aliases_of(run: Any, state: Any) -> dict[str, Any]:
+    # A pass may rename a weight.
+    owners = {x.untyped_storage().data_ptr(): "a weight" for x in state().values()}
+    owners |= {
+        x.untyped_storage().data_ptr(): n for n, x in state().items() if n.startswith("input")
+    }
+    return {
+        name: f"in the storage of {owners.setdefault(x.untyped_storage().data_ptr(), name)}"
+        for name, x in named_outputs(run).items()
+    }
+
+
+def writes_of(run: Any, state: Any) -> dict[str, Any]:
+    initial = {name: x.detach().clone() for name, x in state().items()}
+    run()
+    return {
+        f"the write to {name}": x.detach().clone()
+        for name, x in state().items()
+        if difference(initial.get(name), x)
+    }
+
+
+def gradients_of(run: Any, state: Any) -> dict[str, Any]:
+    for position, x in enumerate(named_outputs(run).values()):
+        if x.requires_grad:  # Random weights: a plain sum has no gradient through softmax.
+            weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(position))
+            x.backward(weights.to(x), retain_graph=True)
+    return {
+        f"the gradient of {name}": torch.zeros_like(x) if x.grad is None else x.grad.clone()
+        for name, x in state().items()
+        if x.requires_grad and x.is_leaf
+    }
+
+
+def observed(make: Any, calls: Any, look: Any) -> dict[str, Any]:
+    (model, function), seen = make(), {}
+    for number, (args, kwargs) in enumerate(calls(), 1):
         torch.manual_seed(20_240_229)
-        with torch.no_grad():
-            outputs = module(*args)
-    return SimpleNamespace(module=module, args=args, outputs=outputs)
+        state = partial(named_state, model, (args, kwargs))
+        found = look(partial(function, *args, **kwargs), state)
+        seen |= {f"in call {number}, {name}" if number > 1 else name: found[name] for name in found}
+    return seen
 
 
-def paired_outputs(before: Any, after: Any) -> list[tuple[str, Any, Any]]:
-    olds, news = run_graph(before).outputs, run_graph(after).outputs
-    pairs = enumerate(zip(olds, news, strict=True))
-    return [(f"output {i}", torch.as_tensor(old), torch.as_tensor(new)) for i, (old, new) in pairs]
-
-
-def gap_between(old: Any, new: Any, tolerance: float) -> str | None:
-    if old.is_nested:
-        old, new = (torch.cat([part.flatten() for part in x.unbind()]) for x in (old, new))
-    if old.shape != new.shape:
-        return f"has shape {tuple(new.shape)}; it had {tuple(old.shape)}"
-    if old.is_floating_point() or old.is_complex():
-        wrong = ~torch.isclose(new.to(old.dtype), old, rtol=0, atol=tolerance, equal_nan=True)
+def difference(old: Any, new: Any, rtol: float = 0, atol: float = 0, of_largest: float = 0) -> Any:
+    if not (torch.is_tensor(old) and torch.is_tensor(new)):
+        was, now = ("there" if torch.is_tensor(x) else x for x in (old, new))
+        return f"is {now}; it was {was}" if now != was else None
+    old, new = (
+        torch.cat([part.flatten() for part in x.unbind()]) if x.is_nested else x.to_dense()
+        for x in (old.detach().cpu(), new.detach().cpu())
+    )
+    if (old.dtype, old.shape) != (new.dtype, new.shape):
+        return difference(*(f"{x.dtype} of shape {tuple(x.shape)}" for x in (old, new)))
+    if old.numel() and (old.is_floating_point() or old.is_complex()):
+        old, new = (x if x.is_complex() else x.double() for x in (old, new))
+        atol += of_largest * old.abs().nan_to_num(0, 0).max().item()
+        wrong = ~torch.isclose(new, old, rtol, atol, equal_nan=True)
     else:
         wrong = new != old
     if not wrong.any():
@@ -43,135 +169,46 @@ def gap_between(old: Any, new: Any, tolerance: float) -> str | None:
     return f"differs in {int(wrong.sum())} of {wrong.numel()} elements: {example}"
 
 
-def check_crash(before: Any, after: Any, error: str) -> str | None:
-    run_graph(before)
+def check_same(
+    eager: Any, other: Any, calls: Any, look: Any, common_only: bool = False, **bounds: float
+) -> str | None:
+    olds, news = observed(eager, calls, look), observed(other, calls, look)
+    for name in olds | news:
+        if common_only and not (name in olds and name in news):
+            continue
+        if found := difference(olds.get(name, "absent"), news.get(name, "absent"), **bounds):
+            return f"{name} {found}"
+    return None
+
+
+def check_runs(eager: Any, other: Any, calls: Any, look: Any, who: str, errors: Any) -> str | None:
+    observed(eager, calls, look)
     try:
-        run_graph(after)
+        observed(other, calls, look)
     except Exception as raised:
-        if type(raised).__name__ != error:
+        cause: BaseException | None = raised  # A compiler wraps an error in its own.
+        while cause and not any(error in f"{type(cause).__name__}: {cause}" for error in errors):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
             raise
-        return f"the graph raises {error}: {raised}"
+        return f"{who} raises {type(cause).__name__}: {cause}"
     return None
 
 
-def check_malformed(before: Any, after: Any) -> str | None:
-    run_graph(before)
-    try:
-        outputs = run_graph(after).outputs
-    except (NameError, AttributeError, TypeError) as raised:
-        return f"the graph is no valid program: {raised}"
-    return "the graph returns nothing" if outputs is None else None
-
-
-def check_shape(before: Any, after: Any) -> str | None:
-    old, new = (
-        [tuple(getattr(output, "shape", ())) for output in run_graph(graph).outputs]
-        for graph in (before, after)
-    )
-    return f"the outputs have shapes {new}; they had {old}" if new != old else None
-
-
-def check_dtype(before: Any, after: Any) -> str | None:
-    for label, old, new in paired_outputs(before, after):
-        if new.dtype != old.dtype:
-            return f"{label} has dtype {new.dtype}; it had {old.dtype}"
-    return None
-
-
-def check_nonfinite(before: Any, after: Any) -> str | None:
-    for label, old, new in paired_outputs(before, after):
-        odd = ~(old.isfinite() & new.isfinite())
-        if found := gap_between(old[odd], new[odd], 0):
-            return f"where it is or was not finite, {label} {found}"
-    return None
-
-
-def check_values(before: Any, after: Any, tolerance: float) -> str | None:
-    for label, old, new in paired_outputs(before, after):
-        if found := gap_between(old, new, tolerance):
-            return f"{label} {found}"
-    return None
-
-
-def check_layout(before: Any, after: Any) -> str | None:
-    for label, old, new in paired_outputs(before, after):
-        if new.device != old.device:
-            return f"{label} is on {new.device}; it was on {old.device}"
-        if any(
-            n > 1 and a != b for n, a, b in zip(old.shape, old.stride(), new.stride(), strict=True)
-        ):
-            return f"{label} has strides {new.stride()}; it had {old.stride()}"
-    return None
-
-
-def check_aliasing(before: Any, after: Any) -> str | None:
-    def sharing(graph: Any) -> set[str]:
-        run = run_graph(graph)
-        holders = [(f"input {i}", arg) for i, arg in enumerate(run.args)]
-        holders += [("a weight", weight) for weight in run.module.state_dict().values()]
-        holders += [(f"output {i}", output) for i, output in enumerate(run.outputs)]
-        storages = [
-            (label, x.untyped_storage().data_ptr()) for label, x in holders if torch.is_tensor(x)
-        ]
-        return {
-            f"{label} shares storage with {other}"
-            for position, (label, storage) in enumerate(storages)
-            for other, earlier in storages[:position]
-            if label.startswith("output") and storage == earlier
-        }
-
-    old, new = sharing(before), sharing(after)
-    changes = [f"now {line}" for line in new - old] + [f"no longer: {line}" for line in old - new]
-    return "; ".join(sorted(changes)) or None
-
-
-def check_mutation(before: Any, after: Any, tolerance: float) -> str | None:
-    def written(graph: Any) -> dict[str, tuple[Any, Any]]:
-        run, fresh = run_graph(graph), load_tensors()
-        state = {
-            f"input {i}": pair for i, pair in enumerate(zip(fresh["args"], run.args, strict=True))
-        }
-        weights = fresh[graph.__name__]
-        state |= {k: (weights[k], x) for k, x in run.module.state_dict().items() if k in weights}
-        return {k: v for k, v in state.items() if torch.is_tensor(v[0]) and gap_between(*v, 0)}
-
-    old, new = written(before), written(after)
-    for label, (initial, _) in (new | old).items():
-        ends = [side.get(label, (None, initial))[1] for side in (old, new)]
-        if found := gap_between(ends[0], ends[1], tolerance):
-            return f"after the call, {label} {found}"
-    return None
-
-
-def check_gradient(before: Any, after: Any, tolerance: float) -> str | None:
-    def gradients(graph: Any) -> dict[str, Any]:
-        tensors = load_tensors()
-        module, args = graph(tensors[graph.__name__]), tensors["args"]
-        sources = {
-            f"input {i}": x
-            for i, x in enumerate(args)
-            if torch.is_tensor(x) and x.is_floating_point()
-        }
-        sources = {label: x.requires_grad_() for label, x in sources.items()}
-        torch.manual_seed(20_240_229)
-        for position, output in enumerate(module(*args)):
-            if torch.is_tensor(output) and output.requires_grad:
-                weights = torch.randn(
-                    output.shape, generator=torch.Generator().manual_seed(position)
-                )
-                output.backward(weights.to(output), retain_graph=True)
-        sources |= dict(module.named_parameters())
-        return {k: torch.zeros_like(x) if x.grad is None else x.grad for k, x in sources.items()}
-
-    olds, news = gradients(before), gradients(after)
-    for label, old in olds.items():
-        if found := gap_between(old, news.get(label, old), tolerance * old.abs().max().item()):
-            return f"the gradient of {label} {found}"
-    return None
+def check_raises_alike(eager: Any, other: Any, calls: Any, look: Any) -> str | None:
+    errors = {}
+    for who, make in {"eager": eager, "the compiled model": other}.items():
+        try:
+            observed(make, calls, look)
+        except Exception as raised:
+            errors[who] = f"only {who} raises {raised!r}"
+    return next(iter(errors.values())) if len(errors) == 1 else None
 
 
 def check_stale_meta(after: Any, aspect: str, claimed: Any) -> str | None:
-    value = run_graph(after).module.watched[0]
+    module, _ = loaded(after)
+    observed(lambda: (module, module), saved_calls, values_of)
+    value = module.watched[0]
     real = {"shape": tuple(value.shape), "dtype": value.dtype, "strides": value.stride()}
     if claimed is None:
         return f'the pass leaves no meta["val"] on a tensor of shape {real["shape"]}'
@@ -180,9 +217,8 @@ def check_stale_meta(after: Any, aspect: str, claimed: Any) -> str | None:
 
 
 def check_pass_raised(before: Any, run_pass: Any, error: str, dynamic_shapes: Any) -> str | None:
-    tensors = load_tensors()
-    module, args = before(tensors[before.__name__]), tuple(tensors["args"])
-    program = torch.export.export(module, args, dynamic_shapes=dynamic_shapes)
+    args = tuple(load_tensors()["args"])
+    program = torch.export.export(loaded(before)[0], args, dynamic_shapes=dynamic_shapes)
     try:
         run_pass(program)
     except (Exception, SystemExit) as raised:

@@ -10,8 +10,6 @@ from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro.compiler_case import CompilerCase
 from workbench.paths import shared_data
 
-_PACKAGES = {"executorch": ("executorch",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
-
 
 def _version(package: str) -> str:
     try:
@@ -55,7 +53,7 @@ def write_report(
 ) -> str:
     original, shown = reduction.finding, reduction.failure or reduction
     found = versions(shown.pipeline.scenario.device)
-    found |= {name: _version(name) for name in _PACKAGES.get(case.name if case else "", ())}
+    found |= {name: _version(name) for name in (case.compiler.packages if case else ())}
     parts = [
         f"# {_plain(original.stage)}: {original.kind.replace('_', ' ')}"
         + (f" at {_plain(original.op)}" if original.op else ""),

@@ -1,9 +1,10 @@
-"""`repro.py` and its tensors."""
+"""`repro.py`, which holds the graph after a pass, or a compiled model, against eager."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,30 +17,51 @@ from workbench.graph.effects import effects_of
 from workbench.graph.program import Program
 from workbench.investigate.reduce.trial import Failure
 from workbench.investigate.repro import harness
+from workbench.investigate.repro.compiler_case import OPCHECK, CompilerCase
 from workbench.investigate.repro.definitions import global_names
 from workbench.investigate.repro.graph_source import GraphSource
-from workbench.investigate.repro.python_source import PythonSource
+from workbench.investigate.repro.python_source import NoSource, PythonSource
+from workbench.investigate.repro.tensor_source import function_making
 from workbench.paths import shared_data
+from workbench.recording.capture.source import FunctionModule
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap
-from workbench.tensors.storage import Copier
-from workbench.tensors.values import leaves, storage_id, tensors_in
+from workbench.tensors.values import is_inexact, leaves, tensors_in
 
 REPRODUCED = "reproduced: "
 _MARGIN = 4  # The script fails on a difference this many times smaller than the one that was seen.
-_GRADIENT_TOLERANCE = 1e-4
+_LOOKS = {
+    "mutation": "writes_of",
+    "gradient": "gradients_of",
+    "aliasing": "aliases_of",
+    "layout": "strides_of",
+}
+# A compiler's smallest subgraph may show such a fault as any other difference of values.
+_LOOKS_OF_A_PASS = _LOOKS | dict.fromkeys(("shape", "dtype", "malformed"), "forms_of")
+_LOOKS_OF_A_PASS |= {"nonfinite": "nonfinite_of"}
+_OF_MALFORMED = ["NameError", "UnboundLocalError", "AttributeError", "TypeError"]
+_HARNESS = {
+    name: item
+    for name, item in vars(harness).items()
+    if inspect.isfunction(item) and item.__module__ == harness.__name__
+}
+_RESERVED = {*_HARNESS, "Traced", "Before", "After", "Reduced", "OPTIONS", "symptom"}
+_RESERVED |= {"example_weights", "example_calls", "tree_leaves"}
 _SUBJECTS = {"program": "program", "graph": "program.module(check_guards=False).graph"}
 _TEMPLATE = '''\
 """{summary}. Run it with Python: it exits with 1 while the failure shows."""
 
 {diagnostic}
 
-{imports[0]}import sys
+import copy
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-{imports[1]}
+from torch.utils._pytree import tree_leaves
+
 aten = torch.ops.aten
 
 
@@ -69,39 +91,32 @@ class Script:
     options: Mapping[str, Any] | None = None  # Those of the compiler, if it calls one.
 
 
-def functions_of(module: ModuleType) -> dict[str, Any]:
-    """Those that it defines itself, in their order."""
-    found = vars(module).items()
-    return {n: f for n, f in found if inspect.isfunction(f) and f.__module__ == module.__name__}
-
-
-_HARNESS = functions_of(harness)
-
-
 def autocast_blocks(scenario: Scenario) -> list[str]:
     return [f"torch.autocast({kind!r}, {dtype})" for kind, dtype in scenario.autocast]
 
 
-def assembled(
+def _assembled(
     summary: str,
     finding: Finding,
     definitions: Sequence[str],
     call: str,
-    helpers: Mapping[str, Any],
     blocks: Sequence[str],
-    imports: tuple[str, str] = ("from types import SimpleNamespace\n", ""),
-    parameters: str = "",
+    compile_model: Callable[..., Any] | None = None,
 ) -> str:
     """A script whose `symptom` makes `call` inside `blocks`, with the helpers that this needs."""
+    helpers = _HARNESS | ({compile_model.__name__: compile_model} if compile_model else {})
     return _TEMPLATE.format(
         summary=summary,
         diagnostic=as_comment(shared_data(str(finding))),
-        imports=imports,
         definitions="\n\n\n".join(filter(None, [*definitions, *_needed(helpers, call)])),
-        parameters=parameters,
+        parameters="options=OPTIONS" if compile_model else "",
         body=f"with {', '.join(blocks)}:\n        " * bool(blocks) + f"return {call}",
         reproduced=REPRODUCED,
     )
+
+
+def _call(check: str, *arguments: str) -> str:
+    return f"{check}(" + "".join(f"\n            {each}," for each in arguments) + "\n        )"
 
 
 def as_comment(text: str) -> str:
@@ -121,11 +136,11 @@ def dynamic_shapes_code(program: Program) -> str:
     return f"({', '.join(shapes)},)" if any("AUTO" in shape for shape in shapes) else "None"
 
 
-def write_script(failure: Failure, source_of: SourceMaker, imports_first: bool) -> Script:
+def pass_script(failure: Failure, source_of: SourceMaker, imports_first: bool) -> Script:
     """Raises NoSource."""
     stages, finding = failure.pipeline.stages, failure.finding
     runner = failure.pipeline.judge.runner
-    source = source_of({*_HARNESS, "Traced", "Before", "After", "symptom"}, imports_first)
+    source = source_of(_RESERVED, imports_first)
     shown = {"Traced": stages[0]} if len(stages) > 2 else {}
     shown |= {"Before": stages[-2]} | ({"After": stages[-1]} if stages[-1].step.gave_graph else {})
     classes, tensors = [], dict[str, Any]()
@@ -144,28 +159,83 @@ def write_script(failure: Failure, source_of: SourceMaker, imports_first: bool) 
     for key, values in (("args", failure.subgraph.values), ("example", failure.subgraph.example)):
         tensors[key] = list(runner.placement.value(values))
     tensors["earlier"] = list(map(list, runner.placement.value(failure.subgraph.earlier)))
-    call = _check_call(failure, source)
+    call = _check_of_pass(failure, source)
     settings = ["torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN."]
     settings *= any(effects_of(node).uninitialised for node in stages[-1].program.nodes.values())
     definitions, blocks = [*settings, source.statements, *classes], autocast_blocks(runner.scenario)
-    text = assembled("A failure of one pass, reduced", finding, definitions, call, _HARNESS, blocks)
+    blocks += ["torch.no_grad()"] * (finding.kind not in ("gradient", "pass_raised"))
+    text = _assembled("A failure of one pass, reduced", finding, definitions, call, blocks)
     return Script(text, tensors, source, next(iter(shown)))
 
 
-class Saveable:
-    """A map to tensors that share as before, but never one storage as two dtypes: torch refuses."""
+def compiler_scripts(
+    case: CompilerCase, finding: Finding, scenario: Scenario, source_of: SourceMaker
+) -> Iterator[Callable[[], Script]]:
+    """Ways to write it, the best first: the reduced graph, the user's own call, the whole graph."""
+    has_model = case.invocation and callable(case.invocation.model) and case.invocation.calls
+    subjects = [False] * case.is_reduced + [True] * bool(has_model)
+    subjects += [False] * (not case.is_reduced and finding.stage_index > 0)
+    reserved = {*_RESERVED, case.compiler.compile_model.__name__}
+    for is_users, options, imports_first in product(subjects, case.options, (False, True)):
+        source = source_of(reserved, imports_first)
+        yield partial(_compiler_script, case, finding, scenario, source, is_users, options)
 
-    def __init__(self) -> None:
-        self._known: dict[int, Tensor] = {}
-        self._dtypes: dict[int, torch.dtype] = {}
 
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._known:
-            is_first = self._dtypes.setdefault(storage_id(tensor), tensor.dtype) == tensor.dtype
-            self._known[id(tensor)] = (
-                tensor if is_first else Copier(Tensor.clone)(tensor)
-            ).detach()
-        return self._known[id(tensor)]
+def _compiler_script(
+    case: CompilerCase,
+    finding: Finding,
+    scenario: Scenario,
+    source: PythonSource,
+    is_users: bool,
+    options: Mapping[str, Any],
+) -> Script:
+    needs_grad, compile_model = finding.kind == "gradient", case.compiler.compile_model
+    definitions, weights = [], {}
+    if is_users and case.invocation:
+        calls, model = list(case.invocation.calls), source.expression(_own(case.invocation.model))
+        needs_grad |= case.invocation.backward
+    else:
+        graph = GraphSource("Reduced", case.subgraph.program, None, source)
+        calls, weights = [(case.subgraph.values, {})], graph.weights
+        model = f"Reduced({'example_weights()' if weights else '{}'})"
+        definitions = [
+            graph.text,
+            function_making("example_weights", weights, source) * bool(weights),
+        ]
+    definitions.append(function_making("example_calls", calls, source))
+    definitions.append(f"OPTIONS = {source.expression(options)}")
+    check, *more = _check_of_compiler(case, finding, is_users, [calls, weights])
+    compiled = f"lambda: copied({model}, {compile_model.__name__}, example_calls()[0], **options)"
+    call = _call(check, f"lambda: copied({model})", compiled, "example_calls", *more)
+    blocks = [*autocast_blocks(scenario), *["torch.no_grad()"] * (not needs_grad)]
+    summary, definitions = f"A fault of {case.compiler.title}", [source.statements, *definitions]
+    text = _assembled(summary, finding, definitions, call, blocks, compile_model)
+    return Script(text, {}, source, options=options)
+
+
+def _own(model: Any) -> Any:
+    if not isinstance(model, FunctionModule):
+        return model
+    if not hasattr(model.forward, "__wrapped__"):
+        raise NoSource("a built-in function")
+    return model.forward.__wrapped__
+
+
+def _check_of_compiler(
+    case: CompilerCase, finding: Finding, is_users: bool, given: Any
+) -> list[str]:
+    """The check, its look and its further arguments."""
+    look, who = _LOOKS.get(finding.kind, "values_of"), 'who="the compiled model"'
+    if case.compiler is OPCHECK:
+        return ["check_runs", "values_of", 'who="opcheck"', 'errors=["OpCheckError"]']
+    if finding.raised:
+        return ["check_runs", look, who, f"errors=[{finding.raised.type_name!r}]"]
+    if finding.kind == "crash":  # One of the two raises, and the other does not.
+        return ["check_raises_alike", look]
+    is_half = any(is_inexact(t) and t.dtype.itemsize < 4 for t in tensors_in(given))
+    loose, gap = 0.05 if is_half else 0.001, None if is_users else case.least_gap
+    rtol, atol = (loose, loose) if gap is None else (loose / 100, gap / _MARGIN)
+    return ["check_same", look, f"rtol={rtol:g}", f"atol={atol:.2g}"]
 
 
 def _caption(name: str, failure: Failure) -> str:
@@ -184,9 +254,9 @@ def _needed(helpers: Mapping[str, Any], code: str) -> list[str]:
     return [inspect.getsource(item).rstrip() for name, item in helpers.items() if name in needed]
 
 
-def _check_call(failure: Failure, source: PythonSource) -> str:
+def _check_of_pass(failure: Failure, source: PythonSource) -> str:
     finding, (before, after) = failure.finding, failure.pipeline.stages[-2:]
-    kind, given = finding.kind, ["Before", "After"]
+    kind = finding.kind
     if kind == "pass_raised":
         step = failure.passes[-1][1]
         function = "torch.export.ExportedProgram.run_decompositions"
@@ -197,16 +267,23 @@ def _check_call(failure: Failure, source: PythonSource) -> str:
             "program.module(check_guards=False)",
         )
         shapes = dynamic_shapes_code(before.program)
-        given = ["Before", f"lambda program: {function}({subject})", repr(finding.detail), shapes]
-    elif kind == "stale_meta":
-        given = ["After", *map(source.expression, _claim(after, finding.node or ""))]
-    elif kind == "crash":
-        given.append(f"error={finding.detail!r}")
-    elif kind == "gradient":
-        given.append(f"tolerance={_GRADIENT_TOLERANCE}")
+        run = f"lambda program: {function}({subject})"
+        return _call("check_pass_raised", "Before", run, repr(finding.detail), shapes)
+    if kind == "stale_meta":
+        claim = map(source.expression, _claim(after, finding.node or ""))
+        return _call("check_stale_meta", "After", *claim)
+    calls = "lambda: saved_calls(requires_grad=True)" if kind == "gradient" else "saved_calls"
+    given = ["lambda: loaded(Before)", "lambda: loaded(After)", calls]
+    given.append(_LOOKS_OF_A_PASS.get(kind, "values_of"))
+    if kind in ("crash", "malformed"):
+        errors = [finding.detail] if kind == "crash" else _OF_MALFORMED
+        runs = _call("check_runs", *given, 'who="the graph"', f"errors={errors!r}")
+        return runs if kind == "crash" else f"{runs} or {_call('check_same', *given)}"
+    if kind == "gradient":  # A pass may fold a weight away.
+        given += ["common_only=True", "of_largest=1e-4"]
     elif kind in ("values", "mutation"):
-        given.append(f"tolerance={_least_gap(failure) / _MARGIN:.2g}")
-    return f"check_{kind}({', '.join(given)})"
+        given.append(f"atol={_least_gap(failure) / _MARGIN:.2g}")
+    return _call("check_same", *given)
 
 
 def _claim(stage: JudgedStage, full_name: str) -> tuple[str, Any]:

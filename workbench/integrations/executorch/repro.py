@@ -1,0 +1,44 @@
+"""How a repro calls ExecuTorch."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from workbench.investigate.repro.compiler_case import CompilerCall
+from workbench.investigate.repro.python_source import Constructed
+
+
+def with_executorch(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+    from executorch.runtime import Runtime
+
+    options.setdefault("compile_config", EdgeCompileConfig(_check_ir_validity=False))
+    exported = torch.export.export(model, args, kwargs)
+    lowered = to_edge_transform_and_lower(exported, **options).to_executorch()
+    count = len(exported.graph_signature.user_outputs)  # What it writes to comes ahead of these.
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        program = Runtime.get().load_program(lowered.buffer)
+        outputs = program.load_method("forward").execute(tree_leaves((args, kwargs)))
+        return copy.deepcopy(outputs[len(outputs) - count :])
+
+    return run
+
+
+def _options(options: dict[str, Any], draws: bool) -> list[dict[str, Any]]:
+    """A partitioner that has been used holds much that a new one does not need."""
+    used = options.get("partitioner") or ()
+    try:
+        for each in used:
+            inspect.signature(type(each)).bind()
+    except TypeError:
+        return [options]
+    new = {**options, "partitioner": [Constructed(type(each)) for each in used]}
+    return [new, options] if used else [options]
+
+
+CALL = CompilerCall("ExecuTorch", with_executorch, ("executorch",), _options)
