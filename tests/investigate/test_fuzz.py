@@ -15,6 +15,7 @@ from torch.fx import replace_pattern
 
 import workbench as wb
 from tests.rewrites import aten, calls, emit
+from workbench.api.fuzzing.tester import real_errors
 from workbench.cli import main
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.fuzzing.graphs import as_source
@@ -215,11 +216,28 @@ def test_an_interrupt_after_the_search_keeps_what_was_found(interrupts, repros):
     assert "pass 1 `interrupted` breaks" in repr(result)
 
 
-def test_an_error_of_the_workbench_is_told_and_loses_nothing(monkeypatch):
+def test_an_error_of_the_workbench_reaches_the_caller_with_what_was_found(monkeypatch):
     after_a_find(monkeypatch, lambda: 1 / 0)
-    result = wb.fuzz(drops_alpha, trials=60)
-    assert result.counterexamples
-    assert "the workbench itself failed" in repr(result)
+    with pytest.raises(ZeroDivisionError) as caught:
+        wb.fuzz(drops_alpha, trials=60)
+    assert "error[values]: pass 1 `drops_alpha`" in caught.value.__notes__[0]
+
+
+def test_no_values_are_quoted_for_a_graph_that_raises():
+    def drops_times_one(gm):
+        for node in calls(gm, aten.mul.Tensor):
+            if node.args[1] == 1:
+                node.replace_all_uses_with(node.args[0])
+                gm.graph.erase_node(node)
+
+    graph = torch.fx.Graph()
+    x, y = graph.placeholder("x"), graph.placeholder("y")
+    copied = graph.call_function(aten.mul.Tensor, (x, 1))
+    graph.call_function(aten.mul_.Tensor, (copied, y))
+    graph.output([copied])
+    args = torch.randn(3).expand(2, 3), torch.randn(2, 3)
+    lowering = wb.debug(torch.fx.GraphModule({}, graph), args, [drops_times_one], decompose=False)
+    assert [finding.kind for finding in real_errors(lowering)] == ["crash"]
 
 
 def test_generated_graphs_run_and_their_metadata_is_true():

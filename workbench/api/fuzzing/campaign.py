@@ -2,20 +2,19 @@
 
 import contextlib
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.api.entry import debug
-from workbench.api.fuzzing.result import OWN_ERROR, UNCONFIRMED, FuzzResult, PassCoverage
-from workbench.api.fuzzing.tester import PassTester, flattened, silently
+from workbench.api.fuzzing.result import FuzzResult, PassCoverage
+from workbench.api.fuzzing.tester import PassTester, flattened, real_errors, silently
 from workbench.api.isolation import proxy
 from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.api.transfer import in_this_process
 from workbench.engine.plan import Plan
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.investigate.fuzzing.case import Case
 from workbench.investigate.fuzzing.causes import Cause, FindingKey
@@ -46,7 +45,6 @@ class Campaign:
 
     def run(self, seeds: Sequence[Any], clues: Clues) -> FuzzResult:
         self._started, self._notes = time.monotonic(), list[str]()
-        self._own_errors = Counter[str]()
         sources = flattened(self.tester.items)
         self._names = list(Plan.of((), sources).names().values())
         starts = [case for seed in seeds for case in self._cases_of(seed, clues)]
@@ -76,9 +74,13 @@ class Campaign:
                 while len(repros) < len(causes) and interrupts < 2:
                     repros.append(self._repro(causes[len(repros)], is_risky))
                 unreduced = tuple(cause.symptom.text for cause in causes[len(repros) :])
-                return self._result(search, list(filter(None, repros)), unreduced, interrupts > 0)
+                return self._result(search, repros, unreduced, interrupts > 0)
             except KeyboardInterrupt:
                 interrupts += 1
+            except BaseException as error:  # It reaches the caller, and loses nothing.
+                for cause in search.causes:
+                    error.add_note(f"before this, the fuzzer found {cause.symptom.text}")
+                raise
 
     def _search(self, search: Search, supervisor: Any) -> None:
         started, slowest = time.monotonic(), 0.0
@@ -98,7 +100,7 @@ class Campaign:
                     supervisor and supervisor.deaths,
                     time.monotonic(),
                 )
-                self._step(search, has_time)
+                search.step(has_time)
                 if supervisor and supervisor.deaths == deaths:
                     slowest = max(slowest, time.monotonic() - begun)
                 elif supervisor and any(cause.symptom.hangs for cause in search.causes):
@@ -106,17 +108,6 @@ class Campaign:
                     supervisor.timeout = min(supervisor.timeout, max(_LEAST_TIMEOUT, slowest))
                 if search.trials > known:
                     bar.end(f"fired {search.fired:,}, causes {len(search.causes)}")
-
-    def _step(self, search: Search, has_time: Callable[[], bool]) -> None:
-        """A fault of the workbench on one odd graph must not cost what was found on the others."""
-        try:
-            search.step(has_time)
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            if not search.trials:
-                raise
-            self._own_errors[summarize(error)] += 1
 
     def _cases_of(self, seed: Any, clues: Clues) -> Iterator[Case]:
         if isinstance(seed, Recording):
@@ -141,16 +132,20 @@ class Campaign:
         symptom = cause.symptom
         isolation = {"isolate": self.isolate, "timeout": self.timeout} if is_risky else {}
         lowering = self.tester.lowering(cause.case, symptom.is_on_probe, **isolation)
-        findings = lowering.findings if lowering else ()
+        findings = real_errors(lowering) if lowering else ()
         finding = next((f for f in findings if symptom.is_like(FindingKey.of(f))), None)
         if lowering and finding:
             with silently(), contextlib.suppress(WorkbenchError):
                 return lowering.reduce(finding)
-        self._notes.append(f"{UNCONFIRMED}: {symptom.kind} after `{symptom.stage}`")
+        self._notes.append(f"not repeated on a second run: {symptom.kind} after `{symptom.stage}`")
         return None
 
     def _result(
-        self, search: Search, repros: list[Repro], unreduced: tuple[str, ...], interrupted: bool
+        self,
+        search: Search,
+        repros: list[Repro | None],
+        unreduced: tuple[str, ...],
+        interrupted: bool,
     ) -> FuzzResult:
         if not search.trials and not interrupted and search.refusals:
             raise WorkbenchError(
@@ -168,15 +163,13 @@ class Campaign:
             self._notes.append(
                 f"{search.unchecked.total()} graphs were not compared; {count}: {reason}"
             )
-        for error, count in self._own_errors.items():
-            self._notes.append(f"{OWN_ERROR} on {count} of the graphs; please report it: {error}")
         if search.refusals.total() > search.trials:
             reason = search.refusals.most_common(1)[0][0]
             self._notes.append(f"most graphs did not reach the passes, mainly because {reason}")
         counts = search.trials, min(search.fired + pruned, search.trials)
         seconds = time.monotonic() - self._started
         return FuzzResult(
-            repros,
+            list(filter(None, repros)),
             *counts,
             tuple(passes),
             search.unchecked.total(),
@@ -184,4 +177,5 @@ class Campaign:
             interrupted,
             seconds,
             unreduced,
+            repros.count(None),
         )

@@ -14,8 +14,6 @@ from workbench.views.data import finding_dict
 from workbench.views.text import printable
 
 _MOST_SHOWN = 8
-# How the notes start that keep the outcome from being `ok`.
-UNCONFIRMED, OWN_ERROR = "not repeated on a second run", "the workbench itself failed"
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,7 @@ class FuzzResult:
     interrupted: bool
     seconds: float
     unreduced: tuple[str, ...] = ()  # Diagnostics that an interrupt left without a repro.
+    unconfirmed: int = 0  # Failures that were seen once, and not on a second run.
 
     @property
     def outcome(self) -> Literal["ok", "incomplete", "error"]:
@@ -58,10 +57,8 @@ class FuzzResult:
             return f"{', '.join(idle)} never fired, so nothing is known; give `seeds` or `prepare`"
         if self.unchecked * 2 > self.fired:
             return "most of the graphs that were changed could not be compared"
-        if any(note.startswith(UNCONFIRMED) for note in self.notes):
+        if self.unconfirmed:
             return "a failure was seen and could not be repeated"
-        if any(note.startswith(OWN_ERROR) for note in self.notes):
-            return OWN_ERROR
         return "the search was interrupted" * self.interrupted
 
     @property

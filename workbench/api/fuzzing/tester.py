@@ -39,9 +39,11 @@ from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Item, Manager, Pass
 from workbench.recording.step import Step, StepSource
 from workbench.recording.unlift import unlifted
+from workbench.results.finding import Finding
 
 _CPU = torch.device("cpu")
 _PROBES = 8
+_WITHOUT_RESULTS = ("crash", "malformed", "pass_raised", "stale_meta")
 
 
 class _Refused(Exception):
@@ -154,7 +156,7 @@ class PassTester:
         first, *stages = lowering._history
         if any(finding.severity == "error" for finding in first.own_findings):
             raise _Refused(f"the prepared graph fails by itself: {first.own_findings[0].kind}")
-        errors = (finding for finding in lowering.findings if finding.severity == "error")
+        errors = real_errors(lowering)
         reasons = (reason for stage in stages for reason in stage.result.unchecked)
         # Both branches of a generated `cond` are the same, and most graphs refuse some probe.
         gaps = (r.text for r in reasons if r.kind not in ("branch_not_taken", "probes"))
@@ -177,6 +179,26 @@ class _Watched(Pass):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.coverage.tracing():
             return super().__call__(*args, **kwargs)
+
+
+def real_errors(lowering: Lowering) -> list[Finding]:
+    """Those that a call of the graph shows.
+
+    The judge goes on past a node that raises, but a graph that raises gives its caller nothing.
+    """
+    errors = [finding for finding in lowering.findings if finding.severity == "error"]
+    names = [stage.name for stage in lowering]
+
+    def raises_at(finding: Finding) -> bool:
+        return any(
+            crash.kind == "crash"
+            and crash.probe == finding.probe
+            and crash.stage_index <= finding.stage_index
+            and crash.repaired_by not in names[: finding.stage_index + 1]
+            for crash in errors
+        )
+
+    return [f for f in errors if f.kind in _WITHOUT_RESULTS or not raises_at(f)]
 
 
 def _caller(program: Program, args: tuple[Any, ...]) -> PassCaller:

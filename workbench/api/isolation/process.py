@@ -156,8 +156,9 @@ def _spawn(files: tuple[int, int, int]) -> int:
 
 
 def _for_a_new_process(requests: list[Request], fatal: FatalCalls) -> list[bytes]:
+    operators = transport.dumps(_custom_operators())
     try:
-        return [transport.dumps(_custom_operators()), transport.dumps((requests, fatal))]
+        return [operators, transport.dumps((requests, fatal))]
     except Exception as error:
         raise WorkbenchError(
             f"the model or a pass cannot be sent to a new process: {summarize(error)}",

@@ -185,24 +185,23 @@ class Case:
 
 
 def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Tensor]]:
+    if not all(ref in values for ref in call.reads):
+        raise Invalid(key)
+    operator, (args, kwargs) = operator_named(call.op), call.bound(values.__getitem__)
+    is_trusting = call.op.startswith(_TRUSTING)
+    without_data = call.bound(lambda ref: values[ref].to("meta")) if is_trusting else None
     try:
-        if call.op.startswith(_TRUSTING):
-            _check_without_data(call, values)
-        args, kwargs = call.bound(values.__getitem__)
-        result = operator_named(call.op)(*args, **kwargs)
-    except Exception:  # Torch's, or a read of what is not there.
+        if without_data:
+            with contextlib.suppress(NotImplementedError):
+                operator(*without_data[0], **without_data[1])
+        result = operator(*args, **kwargs)
+    except Exception:
         raise Invalid(key) from None
     parts = [(None, result)] if not isinstance(result, (tuple, list)) else list(enumerate(result))
     tensors = [(Ref(key, part), value) for part, value in parts if value is not None]
     if not tensors or len(tensors) > 8 or not all(_is_usable(value) for _, value in tensors):
         raise Invalid(key)
     return iter(tensors)
-
-
-def _check_without_data(call: OpCall, values: Values) -> None:
-    args, kwargs = call.bound(lambda ref: values[ref].to("meta"))
-    with contextlib.suppress(NotImplementedError):
-        operator_named(call.op)(*args, **kwargs)
 
 
 def _is_usable(value: Any) -> bool:

@@ -108,4 +108,7 @@ class _Builder:
 
 def _finished(root: nn.Module, graph: Graph, outputs: list[Node]) -> GraphModule:
     graph.output(tuple(outputs))
-    return GraphModule(root.eval(), graph)
+    try:
+        return GraphModule(root.eval(), graph)
+    except SyntaxError:  # FX writes no code for an overload that is a keyword, as `random.from`.
+        raise Invalid from None

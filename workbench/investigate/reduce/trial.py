@@ -72,8 +72,11 @@ class Trials:
         elif self._finding.kind != "pass_raised" and self._finding.node is None:
             checked = CheckedPipeline(pipeline.confirmed())
         # An earlier pass that fails only now, as calibration does on other inputs, skips its work.
+        # A graph that raises only now has no values to show.
         if any(
-            f.stage != guilty and f.raised and (f.stage, f.kind) not in self._known
+            (f.stage != guilty or f.kind == "crash" != self._finding.kind)
+            and f.raised
+            and (f.stage, f.kind) not in self._known
             for f in checked.findings
         ):
             return None
