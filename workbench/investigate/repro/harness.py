@@ -138,7 +138,8 @@ def gradients_of(run: Any, state: Any) -> dict[str, Any]:
 
 
 def observed(make: Any, calls: Any, look: Any) -> dict[str, Any]:
-    (model, function), seen = make(), {}
+    model, function = make()
+    seen: dict[str, Any] = {}
     for number, (args, kwargs) in enumerate(calls(), 1):
         torch.manual_seed(20_240_229)
         state = partial(named_state, model, (args, kwargs))
@@ -156,7 +157,8 @@ def difference(old: Any, new: Any, rtol: float = 0, atol: float = 0, of_largest:
         for x in (old.detach().cpu(), new.detach().cpu())
     )
     if (old.dtype, old.shape) != (new.dtype, new.shape):
-        return difference(*(f"{x.dtype} of shape {tuple(x.shape)}" for x in (old, new)))
+        was, now = (f"{x.dtype} of shape {tuple(x.shape)}" for x in (old, new))
+        return difference(was, now)
     if old.numel() and (old.is_floating_point() or old.is_complex()):
         old, new = (x if x.is_complex() else x.double() for x in (old, new))
         atol += of_largest * old.abs().nan_to_num(0, 0).max().item()
