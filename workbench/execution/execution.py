@@ -51,6 +51,7 @@ class Execution(Interpreter):
         self._inputs, self._scenario, self._device = inputs, scenario, scenario.device
         self._generators = randomness.generators([scenario.device])
         self._memory, self._autocast = LiveValues(), current_autocast()
+        self._unwritten = set[int]()  # Storages that a node which failed was to write.
         self._known: dict[Hashable, list[NodeRun]] = defaultdict(list)
         # Jagged tensors of different runs cannot be combined, though their offsets be equal.
         earlier = _distinct_steps([run for run in previous if not run.has_jagged])
@@ -68,13 +69,18 @@ class Execution(Interpreter):
     def evaluate(self, name: str) -> None:
         node, inputs = self.program.nodes[name], self.program.calls[name].inputs
         if node.op in CALLS:
-            ready = all(source in self._memory.values for source in inputs)
-            step = self._call(node) if ready else NodeRun()
+            step = self._call(node) if all(map(self._is_known, inputs)) else NodeRun()
+            for target in () if step.has_value else inputs_named(node, effects_of(node).writes):
+                self._unwritten.update(self._memory.storages.get(target, ()))
         else:
             step = self._read(node)
         self.steps[name] = step
         if step.has_value:
             self._memory.store(name, step.value)
+
+    def _is_known(self, key: str | Slot) -> bool:
+        memory = self._memory
+        return key in memory.values and self._unwritten.isdisjoint(memory.storages[key])
 
     def release(self, name: str) -> None:
         self._memory.release(name)
@@ -263,11 +269,13 @@ class Execution(Interpreter):
             slot = Slot("output", index)
             if not isinstance(item, Node):
                 results[slot] = Result(label, item)
-            elif item.name in memory.values:
+            elif self._is_known(item.name):
                 results[slot] = Result(label, memory.values[item.name], item.name)
             else:
                 blocked.add(slot)
         for slot, initial in self._initial.items():
+            if not self._is_known(slot):
+                continue
             writers = memory.writers_seen_by(slot)
             is_input = isinstance(slot.key, int)
             label = f"input `{self._inputs.names[int(slot.key)]}`" if is_input else f"`{slot.key}`"

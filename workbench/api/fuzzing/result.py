@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
 from workbench.errors import short_path
 from workbench.investigate.repro.repro import Repro
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome, outcome_of
 from workbench.views.data import finding_dict
 from workbench.views.text import printable
 
 _MOST_SHOWN = 8
-# How the notes start that keep the outcome from being `ok`.
-UNCONFIRMED, OWN_ERROR = "not repeated on a second run", "the workbench itself failed"
 
 
 @dataclass(frozen=True)
@@ -45,24 +46,30 @@ class FuzzResult:
     interrupted: bool
     seconds: float
     unreduced: tuple[str, ...] = ()  # Diagnostics that an interrupt left without a repro.
+    unconfirmed: int = 0  # Failures that were seen once, and not on a second run.
 
     @property
-    def outcome(self) -> Literal["ok", "incomplete", "error"]:
+    def outcome(self) -> Outcome:
         """`ok` needs every pass to have fired on a graph that was then compared."""
-        if self.counterexamples or self.unreduced:
-            return "error"
-        return "incomplete" if self._gap() else "ok"
+        return outcome_of(self.counterexamples or self.unreduced, self.gaps)
 
-    def _gap(self) -> str:
-        if idle := [f"`{each.name}`" for each in self.passes if not each.fired]:
-            return f"{', '.join(idle)} never fired, so nothing is known; give `seeds` or `prepare`"
-        if self.unchecked * 2 > self.fired:
-            return "most of the graphs that were changed could not be compared"
-        if any(note.startswith(UNCONFIRMED) for note in self.notes):
-            return "a failure was seen and could not be repeated"
-        if any(note.startswith(OWN_ERROR) for note in self.notes):
-            return OWN_ERROR
-        return "the search was interrupted" * self.interrupted
+    @property
+    def findings(self) -> list[Finding]:
+        return [repro.finding for repro in self.counterexamples]
+
+    @property
+    def gaps(self) -> list[Reason]:
+        """What the search leaves open."""
+        idle = ", ".join(f"`{each.name}`" for each in self.passes if not each.fired)
+        never = f"{idle} never fired, so nothing is known; give `seeds` or `prepare`"
+        most = "most of the graphs that were changed could not be compared"
+        possible = {
+            Reason("never_fired", never): idle,
+            Reason("not_compared", most): self.unchecked * 2 > self.fired,
+            Reason("varies", "a failure was seen and could not be repeated"): self.unconfirmed,
+            Reason("interrupted", "the search was interrupted"): self.interrupted,
+        }
+        return [reason for reason, applies in possible.items() if applies]
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -95,7 +102,8 @@ class FuzzResult:
         count = len(self.counterexamples) + len(self.unreduced)
         found = f"{count or 'no'} counterexample{'s' * (count > 1)}"
         tried = f"{found} in {self.trials:,} trials, of which {self.fired:,} changed the graph"
-        return f"{self.outcome}: {tried}" + f"; {self._gap()}" * (self.outcome == "incomplete")
+        why = f"; {self.gaps[0]}" if self.outcome == "incomplete" else ""
+        return f"{self.outcome}: {tried}{why}"
 
     def __repr__(self) -> str:
         blocks = list(map(repr, self.counterexamples[:_MOST_SHOWN]))

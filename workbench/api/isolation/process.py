@@ -156,8 +156,9 @@ def spawn(function: str, files: tuple[int, ...]) -> int:
 
 
 def _for_a_new_process(requests: list[Request], fatal: FatalCalls) -> list[bytes]:
+    operators = transport.dumps(custom_operators())
     try:
-        return [transport.dumps(custom_operators()), transport.dumps((requests, fatal))]
+        return [operators, transport.dumps((requests, fatal))]
     except Exception as error:
         raise WorkbenchError(
             f"the model or a pass cannot be sent to a new process: {summarize(error)}",
