@@ -13,7 +13,6 @@ from workbench.api.recording import Recording
 from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.graph.overrides import run_as
-from workbench.integrations import repros as _repros  # noqa: F401  (It registers the compilers.)
 from workbench.integrations.fuzz import fuzz
 from workbench.integrations.inductor.entry import debug_compile
 from workbench.integrations.magic import load_ipython_extension

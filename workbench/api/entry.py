@@ -8,8 +8,10 @@ from typing import Any, Literal
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from workbench.api.isolation import proxy
 from workbench.api.lowering import Lowering
 from workbench.api.options import Options
+from workbench.api.registry import INTEGRATIONS
 from workbench.api.tracing import Tracing
 from workbench.checks.malformed import malformed_findings
 from workbench.errors import WorkbenchError
@@ -81,10 +83,9 @@ def debug(
     _unfinished.clear()
     if isolate or timeout is not None:
         return _isolated(options)
-    from workbench.integrations.executorch import managers  # It watches, which is built on this.
-
-    if run := managers.runner_of(passes):
-        return managers.debug_manager(run, options)
+    for integration in INTEGRATIONS.values():
+        if (managed := integration.debug_manager(options)) is not None:
+            return managed
     items = expand(passes, settings)
     judging = Options.parse(options)
     source = resolve_model(model)
@@ -114,8 +115,6 @@ def debug(
 
 
 def _isolated(options: dict[str, Any]) -> Lowering:
-    from workbench.api.isolation import proxy
-
     isolate, timeout = options.pop("isolate"), options.pop("timeout")
     proxy.require_isolation_options(isolate, timeout)
     # Each child goes through the passes again, and a generator would be spent.

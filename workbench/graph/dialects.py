@@ -1,53 +1,13 @@
-"""Nodes of other projects' dialects that do not run eagerly as they are written."""
+"""What a compiler leaves in a graph in the place of nodes that it has taken over."""
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch import Tensor
-
-from workbench import _torch
-
-_OWN_GENERATOR = "it draws from Inductor's own generator, unless fallback_random is on"
-
-
-def fused_activation(bounds: Any, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """XNNPACK clamps the result to the bounds that `FuseActivationPass` leaves in `meta`."""
-    result, limits = op(*args, **kwargs), [float(bounds.output_min), float(bounds.output_max)]
-    if not result.is_floating_point():  # A real bound would make it real.
-        whole = torch.iinfo(result.dtype)
-        limits = [int(min(max(limit, whole.min), whole.max)) for limit in limits]
-    return result.clamp(*limits)
-
-
-def _unpacked_linear(x: Tensor, _packed: Tensor, weight: Tensor, bias: Any, _rows: int) -> Tensor:
-    return torch.nn.functional.linear(x, weight, bias)
-
-
-BY_META_KEY = {"XNN_FUSED_ACTIVATION": fused_activation}
-
-# Words, and what runs in the operator's place. Without a function, the words say why nothing can.
-_BY_OPERATOR: dict[str, tuple[str, Callable[..., Any] | None]] = {
-    "prims::inductor_random": (_OWN_GENERATOR, None),
-    "prims::inductor_randint": (_OWN_GENERATOR, None),
-    # Its kernel crashes on a copy of the packed weight.
-    "mkl::_mkl_linear": ("linear with the unpacked weight", _unpacked_linear),
-}
 
 
 def is_delegate(attribute: Any) -> bool:
-    """Whether it is a subgraph that ExecuTorch has compiled for a backend."""
+    """Whether it is a subgraph that has been compiled for a backend."""
     return all(hasattr(type(attribute), name) for name in ("processed_bytes", "original_module"))
 
 
 def is_stand_in(target: Any) -> bool:
-    """Whether one of Inductor's lowering functions has been taught to run on tensors."""
+    """Whether it is a compiler's own function, which has been taught to run on tensors."""
     return hasattr(target, "replaced_nodes")
-
-
-def known_target(target: Any) -> tuple[str, Callable[..., Any] | None] | None:
-    if schema := _torch.schema_of(target) or _torch.schema_of(getattr(target, "default", None)):
-        return _BY_OPERATOR.get(schema.name)
-    if hasattr(target, "_inductor_lowering_function") and not is_stand_in(target):
-        return "it works on Inductor's own representation, not on tensors", None
-    return None

@@ -8,7 +8,6 @@ from typing import Any
 from torch.fx import Node
 
 from workbench.errors import WorkbenchError
-from workbench.graph.dialects import BY_META_KEY, known_target
 from workbench.tensors.values import identity, tensors_in
 
 
@@ -35,6 +34,7 @@ class Override:
 
 
 _RULES: list["Rule"] = []
+DIALECT_RULES: dict[str, Callable[[Node], Override | None]] = {}  # By integration.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +58,8 @@ def override_of(node: Node) -> Override | None:
     """The latest of the user's rules wins, and any of them over a dialect's."""
     if node.op != "call_function":
         return None
-    for rule in _RULES:
-        if override := rule.override_of(node):
-            return override
-    for key, function in BY_META_KEY.items():
-        if override := _of_marked(key, function, node):
-            return override
-    known = known_target(node.target)
-    return known and Override(*known)
+    rules = (*(rule.override_of for rule in _RULES), *DIALECT_RULES.values())
+    return next(filter(None, (rule(node) for rule in rules)), None)
 
 
 def _name_of(function: Any) -> str:
@@ -79,7 +73,7 @@ def _of_operator(subject: Any, function: Callable[..., Any] | None, node: Node) 
     return Override(text, function)
 
 
-def _of_marked(subject: str, function: Callable[..., Any] | None, node: Node) -> Override | None:
+def of_marked(subject: str, function: Callable[..., Any] | None, node: Node) -> Override | None:
     if (value := node.meta.get(subject)) is None:
         return None
     if function is None:
@@ -108,6 +102,6 @@ def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
         raise WorkbenchError(
             f"a {type(function).__name__} cannot run a node", "pass a function, or None"
         )
-    find: Any = _of_marked if isinstance(subject, str) else _of_operator
+    find: Any = of_marked if isinstance(subject, str) else _of_operator
     _RULES.insert(0, Rule(partial(find, subject, function)))
     return _RULES[0]

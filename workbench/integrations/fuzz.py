@@ -12,9 +12,9 @@ from workbench.api.fuzzing.result import FuzzResult
 from workbench.api.fuzzing.tester import PassTester, flattened
 from workbench.api.isolation.proxy import require_isolation_options
 from workbench.api.recording import Recording
+from workbench.api.registry import INTEGRATIONS
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.execution.placement import resolve_device
-from workbench.integrations.executorch.dialect import to_edge
 from workbench.investigate.fuzzing.clues import Clues
 from workbench.investigate.probes.admission import parse_request
 from workbench.recording.passes.conventions import expand
@@ -24,7 +24,6 @@ _MINUTE, _TIMEOUT = 60.0, 10.0
 _OF_THE_JUDGE = ("device", "tolerance", "probe", "gradients", "reuse")
 _OF_THE_SEARCH = ("isolate", "timeout", "progress", "max_counterexamples", "finite")
 _OPTIONS = (*_OF_THE_JUDGE, "settings", *_OF_THE_SEARCH)
-_DIALECTS = {"executorch": to_edge}  # By the package whose operators a pass names.
 
 
 def fuzz(
@@ -85,7 +84,8 @@ def plan(
     if not items:
         raise WorkbenchError("there is no pass to fuzz", "give at least one pass")
     clues = PassTester(items, ()).first_clues()
-    prepare = prepare or [_DIALECTS[name] for name in clues.dialects if name in _DIALECTS]
+    named = (each for name, each in INTEGRATIONS.items() if name in clues.dialects)
+    prepare = prepare or [each.to_dialect for each in named if each.to_dialect]
     preparing = flattened(expand(prepare, options.get("settings")))
     tester = PassTester(items, preparing, judged, bool(options.get("finite")))
     limit = None if trials is not None and seconds is _MINUTE else seconds

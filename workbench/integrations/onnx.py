@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from workbench.api.registry import Integration
 from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import Raised
 from workbench.integrations.exported import ExportWatcher
 from workbench.integrations.judging import WATCHED
 from workbench.integrations.tracks import Dialect, Track
+from workbench.investigate.repro.compiler_case import CompilerCall
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Invocation, Policy
@@ -154,3 +156,11 @@ def _last_stage(
         return _NO_RUNTIME
     program = pipeline.steps[-1].program
     return Backend.seen("onnxruntime", program, replace(seen, function=onnxruntime), _POLICY)
+
+
+def with_onnx(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    return torch.onnx.export(model, args, kwargs=kwargs, dynamo=True, verbose=False, **options)
+
+
+_CALL = CompilerCall("torch.onnx.export", with_onnx, ("onnx", "onnxscript", "onnxruntime"))
+INTEGRATION = Integration("onnx", export_hooks=hooks, repro=_CALL)

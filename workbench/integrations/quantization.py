@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
+from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
 from workbench.integrations.exported import ExportWatcher
 from workbench.recording.passes.conventions import lossy
@@ -79,3 +80,6 @@ def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float =
         return convert_pt2e(gm)
 
     return [prepare, calibrate, lossy(convert, min_snr)]
+
+
+INTEGRATION = Integration("quantization", export_hooks=hooks)

@@ -5,20 +5,18 @@ import inspect
 import mmap
 import os
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 from workbench.api.entry import debug
 from workbench.api.lowering import Lowering
 from workbench.api.options import OF_THE_JUDGE, Options, require_known
 from workbench.api.recording import Recording
+from workbench.api.registry import INTEGRATIONS
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import is_working, working_conditions
 from workbench.execution.hazards import is_out_of_memory
-from workbench.integrations import executorch, onnx, quantization
 from workbench.integrations.exported import ExportWatcher
-from workbench.integrations.inductor import results
-from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.recording.copies import Copies
 from workbench.recording.edit_log import edits_logged
 from workbench.recording.intercept import FAILURE_LISTENERS, after_imports, own_errors_reported
@@ -47,15 +45,37 @@ def parse_options(given: dict[str, Any]) -> Options:
     return Options.parse(given)
 
 
+class CompilerWatcher(Protocol):
+    """The hooks on a compiler that works while the program runs, and what they have recorded."""
+
+    @property
+    def is_compiling(self) -> bool:
+        """Whether it is at work on this thread. What it exports meanwhile is its own business."""
+
+    @property
+    def calls_checked(self) -> tuple[int, int]:
+        """How many calls of compiled code were checked, and how many were made."""
+
+    def install(
+        self, stack: contextlib.ExitStack, pass_calls: PassCalls, is_private: bool
+    ) -> None: ...
+
+    def pass_caller(self) -> Callable[[PassCall], Any] | None:
+        """What is to make the call of a pass, if this compiler is the one that calls it."""
+
+    def lowerings(self) -> Iterator[tuple[str, Lowering] | str | Reason]:
+        """After the block: its lowerings with their titles, its notes and its gaps."""
+
+
 class Watch:
     """The hooks on every compiler, and what they have recorded."""
 
     def __init__(self, options: Options, is_private: bool = False) -> None:
         """`is_private` is for a compile of our own, whose results nobody reads."""
         self._options, self._is_private, self._copies = options, is_private, Copies()
-        self.compiles: CompileWatcher | None = None
+        self.compilers: dict[str, CompilerWatcher] = {}
         self.gaps: dict[Reason, None] = {}
-        self._has_failed = False
+        self.has_begun = self._has_failed = False
         self._process, self._forked_work = os.getpid(), mmap.mmap(-1, 1)  # Forks share this byte.
         self.exports = ExportWatcher(self._copies, self._is_idle)
 
@@ -94,49 +114,49 @@ class Watch:
                 FAILURE_LISTENERS.remove(listener)
 
     def _is_idle(self) -> bool:
-        """Whether no torch.compile is at work, whose helpers export graphs too."""
-        return self._is_on() and not (self.compiles and self.compiles.graphs.compiling)
+        """Whether no compiler is at work, whose helpers export graphs too."""
+        return self._is_on() and not any(each.is_compiling for each in self.compilers.values())
 
     def _watches_compiles(self) -> bool:
         return self._is_on() and not self.exports.is_busy
 
     def _call_pass(self, call: PassCall) -> Any:
-        if self.compiles and self.compiles.hooks.recorder:
-            return self.compiles.hooks.call_pass(call)
-        return self.exports.call_pass(call)
+        callers = filter(None, (each.pass_caller() for each in self.compilers.values()))
+        return next(callers, self.exports.call_pass)(call)
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
         with self._failing_softly(), contextlib.ExitStack() as stack:
-            self.compiles = CompileWatcher(self._copies, self._watches_compiles, self._options)
             pass_calls = PassCalls(stack, self._call_pass)
-            self.compiles.install(stack, pass_calls, self._is_private)
+            later: dict[str, Callable[[], None]] = {}
+            for name, integration in INTEGRATIONS.items():
+                later |= integration.export_hooks(self.exports)
+                if make := integration.watcher:
+                    self.compilers[name] = make(self._copies, self._watches_compiles, self._options)
+                    self.compilers[name].install(stack, pass_calls, self._is_private)
             self.exports.install(stack, pass_calls)
-            integrations = (executorch, onnx, quantization)
-            later = {
-                m: hook for each in integrations for m, hook in each.hooks(self.exports).items()
-            }
             stack.enter_context(after_imports(later))
             stack.enter_context(edits_logged())
             _WATCHES.append(self)
             stack.callback(_WATCHES.remove, self)
+            self.has_begun = True
             yield
 
     def judged(self) -> Recording:
-        assert self.compiles is not None
         found: list[Any] = []
         with self._failing_softly():
-            for part in (results.lowerings(self.compiles), self.exports.lowerings(self._options)):
+            compiled = (each.lowerings() for each in self.compilers.values())
+            for part in (*compiled, self.exports.lowerings(self._options)):
                 with own_errors_reported(), working_conditions(new_lowering=True, as_it_is=True):
                     found.extend(part)
         found += [*self.gaps, *[_IN_A_FORK] * self._forked_work[0]]
-        functions = self.compiles.calls.functions
+        counts = [each.calls_checked for each in self.compilers.values()]
         unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
         return Recording(
             (each for each in found if type(each) is tuple and isinstance(each[1], Lowering)),
             (each for each in unique if isinstance(each, str)),
             (each for each in unique if isinstance(each, Reason)),
-            (sum(each.checked for each in functions), sum(each.calls for each in functions)),
+            (sum(checked for checked, _ in counts), sum(made for _, made in counts)),
         )
 
 
@@ -159,7 +179,7 @@ def _watching(options: Options) -> Iterator[Recording]:
     except BaseException as error:  # Also `SystemExit`, and the outcomes of pytest.
         if not (isinstance(error, SystemExit) and not error.code):
             watch.gaps[Reason("raised", f"the block raised {summarize(error)}")] = None
-        if watch.compiles is not None:
+        if watch.has_begun:
             judge()
         if recording.verdict:
             error.add_note(f"the workbench found: {recording.verdict}")

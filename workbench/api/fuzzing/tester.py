@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from workbench import _torch
 from workbench.api.entry import debug
+from workbench.api.isolation.child import STAY_BEHIND
 from workbench.api.lowering import Lowering
 from workbench.errors import Fatal, WorkbenchError
 from workbench.execution.conditions import working_conditions
@@ -170,6 +171,9 @@ class PassTester:
             {key._replace(text=""): key for key in map(FindingKey.of, errors)}.values()
         )
         return trial._replace(symptoms=symptoms, unchecked="" if symptoms else next(gaps, ""))
+
+
+STAY_BEHIND.append(PassTester)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ import torch
 
 from workbench import _torch
 from workbench.api.fix import Fix
-from workbench.api.fuzzing.tester import PassTester
 from workbench.api.isolation import transport
 from workbench.api.isolation.shared_call import SharedCall
 from workbench.api.isolation.watchdog import FatalCalls, Watchdog
@@ -33,7 +32,8 @@ from workbench.recording.intercept import intercepted
 from workbench.views.diff import Diff
 from workbench.views.model.controller import Controller
 
-STAY_BEHIND = (Lowering, Stage, Diff, Fix, Repro, Controller, PassTester)
+# The kinds of object of which the parent gets a handle, and no copy. Features above add theirs.
+STAY_BEHIND: list[type] = [Lowering, Stage, Diff, Fix, Repro, Controller]
 
 
 class Handle(NamedTuple):

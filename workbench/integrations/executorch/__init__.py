@@ -1,6 +1,18 @@
 """Watching ExecuTorch, from `to_edge` through each delegate to the runtime."""
 
-from workbench.graph.dialects import fused_activation  # Saved repros import it from here.
+from workbench.api.registry import Integration
+from workbench.integrations.executorch.dialect import fused_activation, override_of, to_edge
 from workbench.integrations.executorch.hooks import hooks
+from workbench.integrations.executorch.managers import debug_manager
+from workbench.integrations.executorch.repro import CALL
 
-__all__ = ["fused_activation", "hooks"]
+__all__ = ["INTEGRATION", "fused_activation"]  # Repros call `fused_activation` by this name.
+
+INTEGRATION = Integration(
+    "executorch",
+    export_hooks=hooks,
+    debug_manager=debug_manager,
+    to_dialect=to_edge,
+    override=override_of,
+    repro=CALL,
+)

@@ -8,15 +8,18 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench.engine.pipeline import Pipeline
 from workbench.graph.modules import attribute, graph_modules, set_attribute
-from workbench.graph.overrides import run_as
+from workbench.graph.overrides import of_marked, run_as
 from workbench.graph.program import Program
 from workbench.integrations.tracks import Dialect
 from workbench.recording.decompose import may_decompose
@@ -135,3 +138,15 @@ def _decomposed_operators() -> set[Any]:
         table = set(_default_decomposition_table().keys())
     names = set(map(str, table))
     return {op for op in table if str(op).replace("_copy.", ".") in names}
+
+
+def fused_activation(bounds: Any, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """XNNPACK clamps the result to the bounds that `FuseActivationPass` leaves in `meta`."""
+    result, limits = op(*args, **kwargs), [float(bounds.output_min), float(bounds.output_max)]
+    if not result.is_floating_point():  # Clamping to a float would turn it into floats.
+        whole = torch.iinfo(result.dtype)
+        limits = [int(min(max(limit, whole.min), whole.max)) for limit in limits]
+    return result.clamp(*limits)
+
+
+override_of = partial(of_marked, "XNN_FUSED_ACTIVATION", fused_activation)

@@ -17,7 +17,7 @@ from workbench.recording.capture.source import resolve_arguments, resolve_model
 _Runner = Callable[[ExportedProgram], Any]
 
 
-def runner_of(passes: Any) -> _Runner | None:
+def _runner_of(passes: Any) -> _Runner | None:
     """For Arm's, Qualcomm's and Cortex-M's managers, the call by which their backends run them."""
     is_one = isinstance(passes, (list, tuple)) and len(passes) == 1
     given = passes[0] if is_one else passes
@@ -38,8 +38,11 @@ def runner_of(passes: Any) -> _Runner | None:
     return None
 
 
-def debug_manager(run: _Runner, given: Mapping[str, Any]) -> Lowering:
-    """`given` has the arguments of `debug`."""
+def debug_manager(given: Mapping[str, Any]) -> Lowering | None:
+    """`given` has the arguments of `debug`. None if its passes are no such manager."""
+    run = _runner_of(given["passes"])
+    if run is None:
+        return None
     source = resolve_model(given["model"])
     if not isinstance(source, ExportedProgram):
         raise WorkbenchError(

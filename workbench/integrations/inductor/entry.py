@@ -20,6 +20,7 @@ from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.internals import Compiled
+from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.integrations.watch import Watch
 from workbench.recording.capture.objects import copy_arguments, tensors_inside
 from workbench.recording.capture.saved_state import SavedState
@@ -190,12 +191,13 @@ def _run_backward(output: Any) -> None:
 
 def _require_results(watch: Watch, recording: Recording, error: Exception | None) -> None:
     """A model that stops because a graph gave it wrong values is explained by that verdict."""
-    assert watch.compiles is not None
-    calls = watch.compiles.calls.calls
+    compiles = watch.compilers["torch.compile"]
+    assert isinstance(compiles, CompileWatcher)
+    calls = compiles.calls.calls
     if not all(each.graph.is_seen for call in calls for each in call.kept):
         raise internals.hooks_not_found("it compiled without calling its post-grad phase")
     if error is not None and recording.verdict is None:
-        if rejection := watch.compiles.calls.eager_error:
+        if rejection := compiles.calls.eager_error:
             raise WorkbenchError(
                 f"the model itself rejects these inputs: {rejection}",
                 "make model(*args, **kwargs) work first",

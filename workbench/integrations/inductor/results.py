@@ -30,7 +30,14 @@ _NO_GROUP = Reason(
 _NOT_HELD = Reason("untried", "the call was not held against eager")
 
 
-def lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remark]:
+class WatchedCompiles(CompileWatcher):
+    """The watcher of every `torch.compile`, with the lowerings of what it saw."""
+
+    def lowerings(self) -> Iterator[tuple[str, Lowering] | Remark]:
+        return _lowerings(self)
+
+
+def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remark]:
     """A later call of a graph adds lowerings only if it shows something new."""
     watcher.calls.finish()
     numbers, shown, options = dict[object, int](), set[Hashable](), watcher.options

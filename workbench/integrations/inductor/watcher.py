@@ -15,7 +15,7 @@ from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.recording.copies import Copies
-from workbench.recording.pass_calls import PassCalls
+from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.results.stage import Outcome
 from workbench.tensors.values import tensors_in
 
@@ -37,6 +37,18 @@ class CompileWatcher:
         self.hooks.install(stack, pass_calls)
         self.graphs.install(stack, finds_earlier=not is_private)
         self.calls.install(stack, finds_earlier=not is_private)
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.graphs.compiling is not None
+
+    @property
+    def calls_checked(self) -> tuple[int, int]:
+        functions = self.calls.functions
+        return sum(each.checked for each in functions), sum(each.calls for each in functions)
+
+    def pass_caller(self) -> Callable[[PassCall], Any] | None:
+        return self.hooks.call_pass if self.hooks.recorder else None
 
     def _screen(self, call: GraphCall) -> Outcome | None:
         """This runs in the user's block, so it leaves out what would reach beyond its copies."""
