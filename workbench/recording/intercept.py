@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -48,6 +49,8 @@ def intercepted(function: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if vars(function).setdefault("__wrapped__", original) is original:  # For its signature.
             stack.callback(vars(function).pop, "__wrapped__")
+        # Stored tracebacks keep the code object, and the collector cannot see its constants.
+        stack.callback(target.__setstate__, (weakref.proxy(function), (), {}, None))  # type: ignore[attr-defined]
         stack.callback(setattr, function, "__code__", code)
         function.__code__ = forwarder.replace(
             co_consts=tuple(target if c == "target" else c for c in forwarder.co_consts),

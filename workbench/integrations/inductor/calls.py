@@ -179,7 +179,8 @@ class CallWatcher:
         ):
             return run(*args, **kwargs)
         with self._lock:
-            self.functions += [function] * (not function.calls)
+            if not function.calls:
+                self.functions.append(function)
             function.calls += 1
         strays = len(graphs.strays)
         try:
@@ -280,9 +281,10 @@ class CallWatcher:
                     call.kept.append(graph)
                 elif not (waits and graph.awaits_backward):
                     graph.close()
-                    (call.kept.append if self._is_suspect(call, graph) else call.graphs.remove)(
-                        graph
-                    )
+                    if self._is_suspect(call, graph):
+                        call.kept.append(graph)
+                    else:
+                        call.graphs.remove(graph)
             if call in self.calls and not (call.graphs or call.has_news):
                 self.calls.remove(call)
                 if call.report and call.report.whole.gap:

@@ -453,7 +453,7 @@ def _by_slot(kind: Any, values: Sequence[Any]) -> dict[Slot, Tensor]:
 
 
 def _site_of(record: GraphCompile) -> Site:
-    """Its code is running, which `node` says."""
+    """Where a death would be: in the backend's code, as opposed to its compile."""
     return Site("whole", internals.backend_name(record.backend), "code")
 
 
