@@ -1,13 +1,22 @@
-"""The exception that misuse raises, and other people's exceptions as data."""
+"""The exception that misuse raises, telling our errors from foreign ones, and those as data."""
 
 import difflib
+import dis
+import functools
+import linecache
 import os
 import re
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import CodeType, FunctionType, TracebackType
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
 
 _PASSING = re.compile(r" at 0x[0-9a-f]+|(?<=<eval_with_key>)\.\d+")  # Addresses and serial numbers.
 
@@ -55,6 +64,126 @@ class Fatal(Exception):
 
 class NotTried(Exception):
     """An error that stands for a call which could not be made. It is nobody's fault."""
+
+
+_OUR_MODULE = re.compile(r"workbench(?!\.(passes|ops|examples|puzzles)\b)(\.|$)")
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+_DESCRIPTORS = staticmethod, classmethod, property, functools.cached_property
+_WRAPPED = "__func__", "fget", "func"  # Where these keep their function.
+_ESCAPED: list[BaseException] = []  # Errors of ours that went into foreign code.
+
+
+def raise_if_ours(error: BaseException) -> None:
+    """The first line of every broad handler: a bug of the workbench goes on to the caller.
+
+    An error is ours if the frame that raised it is, also where foreign code has wrapped it in its
+    own. Foreign code is the user's, a library's, and our passes, operators, examples and puzzles.
+    """
+    raise_escaped()
+    if own := _own_error(error):
+        raise own
+
+
+def deliberate(error: E) -> E:
+    """Mark an error that our code raises about foreign code, so that it is not taken for a bug."""
+    vars(error)["is_deliberate"] = True
+    return error
+
+
+def called_by_foreign_code(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a hook or a mode of ours, whose caller may swallow its errors or reword them."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if own := _own_error(error):
+                _ESCAPED.append(own)
+            raise
+
+    return call
+
+
+def raise_escaped() -> None:
+    """Raise the first bug that a function which is `called_by_foreign_code` has had, if any."""
+    if _ESCAPED:
+        first = _ESCAPED[0]
+        _ESCAPED.clear()
+        raise first
+
+
+def _own_error(error: BaseException) -> BaseException | None:
+    """The bug of ours that an error is, or that it wraps."""
+    pending, seen = [error], set[int]()
+    while pending:
+        error = pending.pop()
+        is_meant = isinstance(error, (WorkbenchError, Fatal, NotTried))
+        if id(error) in seen or is_meant or "is_deliberate" in vars(error):
+            continue
+        seen.add(id(error))
+        if isinstance(error, Exception) and _was_raised_by_us(error):
+            return error
+        wrapped = [error.__cause__, vars(error).get("inner_exception")]
+        caught_at = error.__context__ and error.__context__.__traceback__
+        if caught_at and not _is_ours(caught_at.tb_frame.f_globals):  # Or we have dealt with it.
+            wrapped.append(error.__context__)
+        pending += [each for each in wrapped if isinstance(each, BaseException)]
+    return None
+
+
+def _is_ours(namespace: dict[str, Any]) -> bool:
+    return bool(_OUR_MODULE.match(str(namespace.get("__name__"))))
+
+
+def _was_raised_by_us(error: Exception) -> bool:
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    ours = [i for i, entry in enumerate(entries) if _is_ours(entry.tb_frame.f_globals)]
+    if isinstance(error, RecursionError):  # The stack can end in anyone's frame.
+        return len(ours) > 0.9 * len(entries)
+    if len(entries) < 2:  # The `try` block itself, which holds only what it is meant to catch.
+        return False
+    if beneath := entries[ours[-1] + 1 if ours else 0 :]:
+        codes = {entry.tb_frame.f_code for entry in beneath}
+        codes = {code for code in codes if not code.co_filename.startswith(_LIBRARIES)}
+        return bool(codes) and not codes.isdisjoint(_patched_in())
+    if isinstance(error, AttributeError) and entries[-1].tb_frame.f_code.co_name == "__getattr__":
+        return False
+    return not _passes_call_on(entries[-1])
+
+
+def _passes_call_on(entry: TracebackType) -> bool:
+    """Whether a frame is at `f(*args)`, or calls a function that it holds in a variable.
+
+    A kernel in C++ has no frame, and neither has a function that refuses its arguments. So their
+    errors seem to come from the line of ours that passed the call on.
+    """
+    code = entry.tb_frame.f_code
+    at = [each for each in dis.get_instructions(code) if each.offset <= entry.tb_lasti][-1]
+    if at.opname == "CALL_FUNCTION_EX":
+        return True
+    if "CALL" not in at.opname or not at.positions:
+        return False
+    line = linecache.getline(code.co_filename, at.positions.lineno or 0)
+    called = re.match(r"(\w+)\(", line[at.positions.col_offset :])
+    return bool(called and called[1] in (*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+
+
+def _patched_in() -> Iterator[CodeType]:
+    """The code of outside functions that have been put in the place of ours."""
+    for name, module in list(sys.modules.items()):
+        values = list(vars(module).values()) if module and _OUR_MODULE.match(name) else []
+        classes = [v for v in values if issubclass(type(v), type) and v.__module__ == name]
+        for value in (*values, *(member for kind in classes for member in vars(kind).values())):
+            if issubclass(type(value), _DESCRIPTORS):
+                value = next(getattr(value, n) for n in _WRAPPED if hasattr(value, n))
+            if type(value) is FunctionType:
+                package = str(value.__globals__.get("__name__")).partition(".")[0]
+                if package not in ("workbench", "torch"):
+                    yield value.__code__
 
 
 class TracebackLine(NamedTuple):

@@ -64,9 +64,11 @@ def check_inputs(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[st
 
 def accepts(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the result of `unlift`, with its guards, holds for these inputs."""
+    from torch.export._unlift import _check_input_constraints_pre_hook
+
     unlifted: Any = module
     try:
-        check_inputs(module, args, kwargs)
+        _check_input_constraints_pre_hook(module, args, kwargs)
         if hasattr(module, "_guards_fn"):
             unlifted._guards_fn(*fx_pytree.tree_flatten_spec((args, kwargs), unlifted._in_spec))
     except (AssertionError, RuntimeError, ValueError):

@@ -20,7 +20,7 @@ from workbench.api.transfer import in_this_process
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.operators import unrunnable_nodes
 from workbench.engine.pipeline import Pipeline
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.placement import resolve_device
 from workbench.execution.runner import Runner
@@ -183,6 +183,7 @@ def _inputs(subject: _Subject, arguments: Arguments) -> Inputs:
     try:
         values = placeholder_values(subject.program.module, *arguments)
     except (TypeError, ValueError, RuntimeError, LookupError) as error:
+        raise_if_ours(error)
         raise WorkbenchError(
             f"`{subject.name}` does not take these inputs: {summarize(error)}",
             "give them as its model takes them",

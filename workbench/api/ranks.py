@@ -22,7 +22,7 @@ from workbench.api.isolation.shared_call import RunningCall
 from workbench.api.isolation.watchdog import FatalCalls
 from workbench.api.recording import RankLowerings
 from workbench.api.transfer import from_child
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.ranks.peers import WAITING, peers
 from workbench.graph.limits import MOST_PASSES
@@ -158,6 +158,7 @@ def _work(
     try:
         built = guarded(_BUILD, (), partial(build, rank))
     except Exception as error:
+        raise_if_ours(error)
         raise WorkbenchError(f"`build` raises {summarize(error)}", "make it work first") from error
     if not (isinstance(built, tuple) and len(built) == 2):
         raise WorkbenchError(f"`build` returns a {type(built).__name__}", "return (model, args)")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from workbench.checks.explain.explanation import finding_at
 from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.plain import differences_from
-from workbench.errors import Raised
+from workbench.errors import Raised, raise_if_ours
 
 _REMEDY = "keep the module's hooks and class, or put what they do into the graph"
 
@@ -23,6 +23,7 @@ def report_with_hooks(pair: Pair, of_graphs: Report) -> Report:
         try:
             runs.append(pair.runner.run_plainly(program, hooks=True))
         except Exception as error:  # The hook's own.
+            raise_if_ours(error)
             if program is pair.before:
                 return of_graphs
             raised = Raised.of(error)

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from workbench import _torch
 from workbench.checks.explain.explanation import Explanation, finding_at, listed
 from workbench.checks.locate.pair import Report
-from workbench.errors import summarize
+from workbench.errors import raise_if_ours, summarize
 from workbench.graph.dispatch import kernels_of, route_of
 from workbench.graph.effects import effects_of, inputs_named
 from workbench.graph.program import Program, named_arguments, op_name
@@ -114,6 +114,7 @@ def wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | Reason | 
             with quiet():
                 fake = operator(*args, **kwargs)
         except Exception as error:
+            raise_if_ours(error)
             if not _torch.has_fake_kernel(operator):
                 return None
             text = f"the fake kernel of {op_name(node)} raises {summarize(error, 120)}"

@@ -6,6 +6,7 @@ import torch
 
 from workbench import _torch
 from workbench.engine.pipeline import Pipeline
+from workbench.errors import called_by_foreign_code, raise_if_ours
 from workbench.execution.calls import bound_call
 from workbench.graph.minimise import minimise
 from workbench.recording.capture.export import quiet
@@ -58,6 +59,7 @@ class _Decomposing(_torch.TorchDispatchMode):
         super().__init__()
         self._table = table
 
+    @called_by_foreign_code
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._table:
             with self:
@@ -82,7 +84,8 @@ def _suspects(traced: Pipeline, table: Any) -> tuple[Any, ...]:
         try:
             with traced.scenario.entered(), quiet(), _Decomposing(table):
                 value = call()
-        except Exception:  # Torch's. A trial then tells whether it matters.
+        except Exception as error:  # Torch's. A trial then tells whether it matters.
+            raise_if_ours(error)
             value = None
         if aspect(value, "layout") != aspect(step.value, "layout"):
             found[node.target] = None

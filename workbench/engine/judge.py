@@ -19,7 +19,7 @@ from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.gradients import GradientCheck
 from workbench.engine.graph_check import GraphCheck
 from workbench.engine.stage import JudgedStage, Stages
-from workbench.errors import Raised
+from workbench.errors import Raised, raise_if_ours
 from workbench.execution.cache import RunCache
 from workbench.execution.conditions import holds_weights, working_conditions
 from workbench.execution.hazards import OutOfMemory, memory_reason
@@ -178,6 +178,7 @@ class Judge:
             except OutOfMemory as error:
                 return stage.with_gaps(memory_reason(error))
             except Exception as error:
+                raise_if_ours(error)
                 return self._with_code_at_fault([*stages[:-1], stage], Raised.of(error))
             placed = self.runner.placement.program(stage.program)
             report = plain.differences_from(run, placed, stage.run, self.runner.scenario, None)
@@ -218,7 +219,8 @@ class Judge:
             try:
                 self.runner.run_plainly(earlier.program)
                 break
-            except Exception:
+            except Exception as error:
+                raise_if_ours(error)
                 guilty = earlier
         cause = f"every node runs, but calling the generated code raises {raised}"
         remedy = "look in stage.graph_module.code for an argument that FX cannot write as Python"

@@ -1,6 +1,5 @@
 """Judging on several ranks: each judges its own graph, and all end with the same findings."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +11,7 @@ from workbench.engine.faults import placed_in
 from workbench.engine.judge import Judge
 from workbench.engine.merge import Group, Seen, Sighting, merge
 from workbench.engine.stage import JudgedStage, Stages
+from workbench.errors import raise_if_ours
 from workbench.execution.ranks.lockstep import (
     CollectiveMismatch,
     JointRun,
@@ -72,10 +72,12 @@ def _lockstep(
             return False
         if job.kind == "run":
             return not runner.run(program).crashes
-        with contextlib.suppress(Exception):  # The user's code. Its own judgement reports that.
+        try:
             eager() if job.kind == "eager" else runner.run_plainly(program)
-            return True
-        return False
+        except Exception as error:  # The user's code. Its own judgement reports that.
+            raise_if_ours(error)
+            return False
+        return True
 
     lockstep = Lockstep(ranks, programs, serve)
     return lockstep

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.utils.hooks import RemovableHandle
 
-from workbench.errors import Raised, summarize
+from workbench.errors import Raised, called_by_foreign_code, raise_if_ours, summarize
 from workbench.execution.calls import bound_call
 from workbench.execution.float64 import widen_module, widen_tensor
 from workbench.execution.interpreter import Interpreter
@@ -156,6 +156,7 @@ class _Forward(Interpreter):
         try:
             return call()
         except Exception as error:
+            raise_if_ours(error)
             raise CannotDifferentiate(
                 f"`{prefix}{node.name}` raises {summarize(error, 160)}"
             ) from None
@@ -190,6 +191,7 @@ class _Tape:
         if not value.requires_grad:
             return
 
+        @called_by_foreign_code
         def note(gradient: Tensor | None) -> Tensor | None:
             self._failing = name
             if gradient is None:
@@ -224,6 +226,7 @@ class _Tape:
                     roots, list(sources.values()), weights, allow_unused=True
                 )
         except Exception as error:
+            raise_if_ours(error)
             where = f"at `{self._failing}`, " if self._failing else ""
             raise CannotDifferentiate(where + summarize(error, 160), Raised.of(error)) from None
         for (slot, source), gradient in zip(sources.items(), found, strict=True):

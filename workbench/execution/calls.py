@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def bound_call(
 
     def call() -> Any:
         if node.op == "call_method":
-            return getattr(args[0], target)(*args[1:], **kwargs)
+            return methodcaller(target, *args[1:], **kwargs)(*args[:1])
         return target(*args, **kwargs)
 
     return partial(guarded, Site("node", op_name(node), node.name), (args, kwargs), call)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from workbench import _torch
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, raise_escaped
 from workbench.execution.hazards import (
     LOST,
     OUT_OF_MEMORY_HELP,
@@ -100,6 +100,7 @@ def working_conditions(new_lowering: bool = False) -> Iterator[None]:
         for kind in LOST:
             stack.enter_context(_torch.accelerator_hidden(kind))
         stack.callback(setattr, _Settings, "holder", None)
+        stack.callback(raise_escaped)
         _Settings.holder = threading.get_ident()
         try:
             yield

@@ -1,6 +1,5 @@
 """One run of one program, a node at a time."""
 
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from workbench import _torch
-from workbench.errors import NotTried, Raised
+from workbench.errors import NotTried, Raised, raise_if_ours
 from workbench.execution import randomness
 from workbench.execution.calls import body_scenario, bound_call, overhear
 from workbench.execution.copy_on_write import CopyOnWrite
@@ -175,6 +174,7 @@ class Execution(Interpreter):
         try:
             value = call()
         except Exception as error:
+            raise_if_ours(error)
             is_excused = self._device.type == "meta" and needs_data(node, error)
             step.error = Raised.of(NotTried("cannot run without data") if is_excused else error)
         step.seconds = time.perf_counter() - started
@@ -283,10 +283,12 @@ class Execution(Interpreter):
         flat = _torch.pytree.tree_leaves(returned)
         specs = _torch.call_specs(self.program.module.graph)
         if specs and specs[1] is not None and specs[1].num_leaves == len(flat):
-            with contextlib.suppress(Exception):  # A user's class may reject stand-in leaves.
+            try:
                 whole = _torch.pytree.tree_unflatten(range(len(flat)), specs[1])
                 if len(output_labels(whole)) == len(flat):
                     return flat, whole
+            except Exception as error:  # A user's class may reject stand-in leaves.
+                raise_if_ours(error)
         return flat, returned
 
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench._torch.batching import whole_batch
+from workbench.errors import raise_if_ours
 from workbench.execution.calls import bound_call
 from workbench.graph.effects import effects_of
 from workbench.graph.modules import copy_module, graph_modules
@@ -84,7 +85,8 @@ def call_in_float64(node: Node, inputs: dict[str, Any], module: Any, real: Any) 
         call = _prepared(node, inputs, module, function, on_cpu)
         try:
             value = call()
-        except Exception:  # The operator's own refusal.
+        except Exception as error:  # The operator's own refusal.
+            raise_if_ours(error)
             continue
         results = tensors_in(value)
         if all(t.dtype == _wide(t.dtype) for t in results if t.numel()):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import torch
 
 from workbench import _torch
-from workbench.errors import summarize
+from workbench.errors import raise_if_ours, summarize
 from workbench.execution.rehearsal import Rehearsal
 from workbench.results.reasons import Reason
 
@@ -110,7 +110,8 @@ def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
 def _require_usable(device: torch.device, site: Site, error: Exception) -> None:
     try:
         _torch.synchronize(device)
-    except RuntimeError:
+    except RuntimeError as again:
+        raise_if_ours(again)
         LOST.add(device.type)
         for observer in CALL_OBSERVERS:
             observer.give_up(f"takes the GPU down with {summarize(error, 120)}")

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import LOST
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import Program, named_arguments
@@ -41,6 +41,7 @@ def resolve_device(requested: object, home: torch.device) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except Exception as error:
+        raise_if_ours(error)
         raise WorkbenchError(
             f"device {device} is not available on this machine ({summarize(error, 120)})",
             'pass device="cpu", or leave it out to use the best device present',

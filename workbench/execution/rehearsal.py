@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench._torch import pytree
-from workbench.errors import NotTried
+from workbench.errors import NotTried, called_by_foreign_code, raise_if_ours
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_inexact, is_plain, tensors_in
 
@@ -61,6 +61,7 @@ class Rehearsal(_torch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # `torch.cond` compiles its branches, which any other mode would prevent.
 
+    @called_by_foreign_code
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -74,7 +75,8 @@ class Rehearsal(_torch.TorchDispatchMode):
         if _may_assert(func, tensors):
             try:
                 _rehearse(func, args, kwargs)
-            except NotImplementedError:
+            except NotImplementedError as error:
+                raise_if_ours(error)
                 if func.namespace != "aten" and not _torch.has_python_kernel(func):
                     raise NotTried(f"cannot be tried safely: {func} has no CPU kernel") from None
         if func.namespace == "aten" or not _torch.has_python_kernel(func):

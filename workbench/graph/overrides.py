@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, deliberate
 from workbench.graph.dialects import BY_META_KEY, known_target
 from workbench.tensors.values import identity, tensors_in
 
@@ -28,7 +28,7 @@ class Override:
 
         def as_the_backend_runs_it(*args: Any, **kwargs: Any) -> Any:
             if self.function is None:
-                raise NotImplementedError(self.text)
+                raise deliberate(NotImplementedError(self.text))
             return self.function(*self.leading, *args, **kwargs)
 
         return as_the_backend_runs_it

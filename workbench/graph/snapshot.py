@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
+from workbench.errors import raise_if_ours
 from workbench.graph import codegen
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import Program
@@ -46,6 +47,7 @@ def snapshot(
         try:
             graph_module.recompile()
         except Exception as error:
+            raise_if_ours(error)
             program.codegen_error = error
     return program
 

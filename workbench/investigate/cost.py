@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from workbench import _torch
 from workbench.engine.stage import JudgedStage
+from workbench.errors import raise_if_ours
 from workbench.execution.calls import MOST_BODY_CALLS, bound_call
 from workbench.execution.runner import Runner
 from workbench.graph.allocations import peak_bytes
@@ -79,7 +80,8 @@ class FlopCounter:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: _form(side, n.name))
             try:
                 return int(formula(*args, **kwargs, out_val=result))
-            except Exception:  # Torch's formula, or the user's, does not cover these shapes.
+            except Exception as error:  # The formula does not cover these shapes.
+                raise_if_ours(error)
                 return None
         if not overload:
             return _counted_call(side, name, runner)
@@ -120,7 +122,8 @@ def _counted_call(side: Side, name: str, runner: Runner) -> int | None:
     with runner.scenario.entered(), FlopCounterMode(display=False) as counter:
         try:
             call()
-        except Exception:  # The node ran without the counter, so the counter cannot follow it.
+        except Exception as error:  # It ran before, so the counter cannot follow it.
+            raise_if_ours(error)
             return None
     return int(counter.get_total_flops())
 

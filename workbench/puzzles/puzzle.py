@@ -1,6 +1,5 @@
 """A puzzle, and its grading: the pass must do the job, and the fuzzer must not break it."""
 
-import contextlib
 import inspect
 import operator
 from collections import Counter
@@ -16,7 +15,7 @@ from torch.fx import GraphModule
 from workbench import _torch
 from workbench.api.entry import debug
 from workbench.api.fuzzing.result import FuzzResult
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.integrations.fuzz import fuzz
 from workbench.investigate.repro.repro import Repro
 from workbench.operator_facts import declared_writes
@@ -46,6 +45,7 @@ class Job:
         try:
             torch.testing.assert_close(self.after(*args), self.before(*args), rtol=1e-4, atol=1e-4)
         except Exception as error:
+            raise_if_ours(error)
             raise WorkbenchError(
                 f"a job's `before` and `after` do not agree on its inputs: {summarize(error)}",
                 "give Job(before, after, *shapes), with two functions that compute the same",
@@ -58,9 +58,11 @@ class Job:
         The job stands twice in one graph, at two sizes, so knowing the example does not help.
         """
         first = second = self.example[1]
-        with contextlib.suppress(Exception):  # The functions may name sizes.
+        try:
             self.before(*self._args(2)), self.after(*self._args(2))
             second = self._args(2)
+        except Exception as error:  # The functions may name sizes.
+            raise_if_ours(error)
         args = (*first, *(tensor.clone() for tensor in second))
 
         def twice(function: Function) -> Function:

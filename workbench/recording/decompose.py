@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, deliberate, raise_if_ours
 from workbench.graph.inputs import Inputs, call_arguments
 from workbench.operator_facts import declared_writes, undeclared_writes
 from workbench.recording.capture.dispatch_trace import record
@@ -95,7 +95,8 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
         try:
             args, kwargs = call_arguments(module, map_tensors(Tensor.clone, inputs.values))
             run(export(module, args, kwargs, dynamic_shapes=None))
-        except Exception:
+        except Exception as error:
+            raise_if_ours(error)
             return False
         return True
 
@@ -104,10 +105,13 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
         try:
             return run(program)
         except Exception as error:
+            raise_if_ours(error)
             if (shared := _sharing_memory(inputs)) and works_on_separate_inputs(program):
-                raise ValueError(
-                    f"inputs {shared} share memory, and torch decomposes this model only when they "
-                    "do not, as happens if it writes to one: pass separate tensors"
+                raise deliberate(
+                    ValueError(
+                        f"inputs {shared} share memory, and torch decomposes this model only when they "
+                        "do not, as happens if it writes to one: pass separate tensors"
+                    )
                 ) from error
             if not program.constants:
                 raise
@@ -117,7 +121,8 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
     def of_recording(module: GraphModule) -> ExportedProgram | GraphModule:
         try:
             return run(to_exported(module, map_tensors(Copier(), inputs.values)))
-        except Exception:
+        except Exception as error:
+            raise_if_ours(error)
             return _record_decomposed(module, table, inputs)
 
     return of_recording if recorded else of_export

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench._torch.batching import whole_batch
+from workbench._torch.subclasses import inner_tensors, wrapper_form
 from workbench.errors import WorkbenchError
 from workbench.tensors.nested import components
 from workbench.tensors.values import aspect, identity, is_inexact, is_packed, is_plain, leaves
@@ -20,6 +21,9 @@ def numbers_of(value: Any) -> Tensor:
     """Any tensor or number as an ordinary real tensor, on a device that has float64."""
     if not isinstance(value, Tensor):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    if parts := [numbers_of(part) for part in inner_tensors(value).values()]:
+        # The wrapper itself may have hardly any operators.
+        return parts[0] if len(parts) == 1 else torch.cat([p.flatten().double() for p in parts])
     tensor = whole_batch(value).detach()
     if tensor.is_nested:
         parts = [part.flatten() for part in components(tensor)]
@@ -67,6 +71,8 @@ def _equal_leaves(a: Any, b: Any) -> bool:
         return a == b if comparable else isinstance(a, torch.nn.Module) or type(a) is type(b)
     if not (has_data(a) and has_data(b)) or _are_twins(a, b):
         return True
+    if (ours := inner_tensors(a)) and (theirs := inner_tensors(b)):
+        return wrapper_form(a) == wrapper_form(b) and equal(ours, theirs)
     x, y = numbers_of(a), numbers_of(b)
     if x.shape != y.shape:
         return False

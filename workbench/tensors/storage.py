@@ -10,6 +10,7 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench._torch.batching import is_batched
+from workbench._torch.subclasses import inner_tensors, map_inner
 from workbench.tensors.nested import is_jagged
 from workbench.tensors.values import has_storage, storage_id
 
@@ -72,15 +73,18 @@ class Copier:
     def _copy(self, tensor: Tensor) -> Tensor:
         if is_batched(tensor):  # It means something only inside its own vmap.
             return tensor
-        if not has_storage(tensor):
-            if isinstance(tensor, torch.nn.Parameter):
-                return copy.deepcopy(tensor)
+        if has_storage(tensor):
+            key = storage_id(tensor)
+            if key not in self.storages:
+                original = whole_storage(tensor)
+                self.storages[key] = original, self._copy_storage(original)
+            result = rebase(tensor, self.storages[key][1])
+        elif inner_tensors(tensor):
+            result = map_inner(self, tensor)
+        elif isinstance(tensor, torch.nn.Parameter):
+            return copy.deepcopy(tensor)
+        else:
             return tensor.detach().clone()
-        key = storage_id(tensor)
-        if key not in self.storages:
-            original = whole_storage(tensor)
-            self.storages[key] = original, self._copy_storage(original)
-        result = rebase(tensor, self.storages[key][1])
         if isinstance(tensor, torch.nn.Parameter):
             return torch.nn.Parameter(result, tensor.requires_grad)
         return result.requires_grad_() if tensor.requires_grad else result

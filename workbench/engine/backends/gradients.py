@@ -16,7 +16,7 @@ from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import Symptom
 from workbench.engine.backends.trial import as_tensor, is_in_own_buffer
 from workbench.engine.stage import JudgedStage
-from workbench.errors import summarize
+from workbench.errors import raise_if_ours, summarize
 from workbench.execution.backward import CannotDifferentiate, run_backward
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.runner import Runner
@@ -93,6 +93,7 @@ def _backward(program: Program, runner: Runner, compile_function: Callable[..., 
             )
             returned = guarded(Site("whole", "the compiled graph"), (), partial(function, *tensors))
         except Exception as error:
+            raise_if_ours(error)
             raise CannotDifferentiate(
                 f"under autograd, the backend raises {summarize(error, 160)}"
             ) from None

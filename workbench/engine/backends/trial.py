@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from workbench._torch import pytree
 from workbench.checks.comparison import Comparison, compare
 from workbench.checks.rounding import region_of, with_rounding_settled
-from workbench.errors import Raised
+from workbench.errors import Raised, raise_if_ours
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.region import Float64Reference
 from workbench.execution.runner import Runner
@@ -56,6 +56,7 @@ class CompiledCode:
                 call = partial(compile_function, module, examples)
                 function = guarded(Site("whole", "compiling"), (), call)
             except (Exception, SystemExit) as error:
+                raise_if_ours(error)
                 return cls(error=Raised.of(error))
         if not callable(function):
             refusal = TypeError(f"the backend returned a {type(function).__name__}, not a callable")
@@ -78,6 +79,7 @@ class CompiledCode:
                 Site("whole", "the compiled graph"), (), partial(self.function, *given)
             )
         except (Exception, SystemExit) as error:
+            raise_if_ours(error)
             return Run({}, {}, error=Raised.of(error))
         outputs = [as_tensor(leaf) for leaf in pytree.tree_leaves(returned)]
         self.has_own_buffers |= any(map(is_in_own_buffer, outputs))

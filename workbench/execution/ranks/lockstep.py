@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from workbench import _torch, operator_facts
-from workbench.errors import NotTried
+from workbench.errors import NotTried, called_by_foreign_code, deliberate
 from workbench.execution.hazards import CALL_OBSERVERS, Site
 from workbench.execution.ranks.peers import Peers, has_fake_group, peers, show_ranks
 from workbench.execution.ranks.signature import CollectiveCall, can_start, describe_deadlock
@@ -63,6 +63,7 @@ class _Intercepting(_torch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @called_by_foreign_code
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _torch.has_distributed_types(types):
             return NotImplemented
@@ -206,7 +207,9 @@ class Lockstep:
                 self._is_broken = True
                 if failed := [rank for rank, message in enumerate(messages) if message is False]:
                     raise NotTried(f"needs {show_ranks(failed)}, which did not get this far")
-                raise CollectiveMismatch(f"the ranks would hang ({describe_deadlock(posted)})")
+                raise deliberate(
+                    CollectiveMismatch(f"the ranks would hang ({describe_deadlock(posted)})")
+                )
         raise NotTried("needs the other ranks, which are out of step")
 
 

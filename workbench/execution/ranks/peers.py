@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from workbench import _torch
-from workbench.errors import summarize
+from workbench.errors import raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded
 
 WAITING = Site("whole", "the wait for the other ranks")
@@ -54,6 +54,7 @@ class Peers:
         try:
             guarded(WAITING, (), partial(self._gather, messages, message))
         except RuntimeError as error:
+            raise_if_ours(error)
             self.silent = self._behind()
             seconds = _torch.group_timeout().total_seconds()
             who = show_ranks(self.silent) if self.silent else "a rank"
@@ -71,6 +72,7 @@ class Peers:
         store = _torch.default_store()
         try:
             rounds = [store.add(f"workbench/rounds/{rank}", 0) for rank in range(self.size)]
-        except RuntimeError:  # The store lived in the rank that died.
+        except RuntimeError as error:  # The store lived in the rank that died.
+            raise_if_ours(error)
             return ()
         return tuple(rank for rank, count in enumerate(rounds) if count < self._round)

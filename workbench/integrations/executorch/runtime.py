@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
+from workbench.errors import deliberate
 from workbench.integrations.executorch.dialect import QUANTIZED_SNR, WAIVED, quantized_operators
 from workbench.integrations.judging import errors_of
 from workbench.integrations.tracks import Track
@@ -126,7 +127,7 @@ def _tosa_reference(payload: bytes, likes: Sequence[Tensor], *values: Tensor) ->
     inputs = [value.permute(value.dim_order()).contiguous().numpy() for value in values]
     outputs, status = tosa_reference_model.run(payload, inputs, verbosity="NONE")
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
-        raise RuntimeError(f"the reference model finds the graph {status.name}")
+        raise deliberate(RuntimeError(f"the reference model finds the graph {status.name}"))
     results = [torch.empty_like(like) for like in likes]
     for result, output in zip(results, outputs, strict=True):
         view = result.permute(result.dim_order())

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule
 from workbench.graph.modules import graph_modules
 from workbench.investigate.fixes.surgery import Patch, nodes_named
 from workbench.recording.passes.conventions import Pass
+from workbench.recording.passes.returned import unwrap_result
 from workbench.recording.unlift import unlifted
 
 _PARAMETERS = {"module": "gm", "graph": "graph", "program": "ep", None: "subject"}
@@ -76,10 +77,7 @@ def _module_of(subject: Any) -> GraphModule:
 
 
 def _result_of(returned: Any, subject: Any) -> Any:
-    if not isinstance(returned, (GraphModule, ExportedProgram)):
-        returned = getattr(
-            returned, "exported_program", getattr(returned, "graph_module", returned)
-        )
+    returned = unwrap_result(returned).made
     if isinstance(returned, Graph) and returned is not _module_of(subject).graph:
         _module_of(subject).graph = returned
         return _module_of(subject)

@@ -1,6 +1,5 @@
 """Small edits to a graph whose nodes are known by name. Each patch is itself an FX pass."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
+from workbench.errors import deliberate, raise_if_ours
 from workbench.graph.modules import attribute, graph_modules
 from workbench.recording.capture.export import quiet
 from workbench.tensors.values import map_tensors, tensors_in
@@ -27,9 +27,11 @@ AS_RESHAPE: dict[Any, Any] = {
 def nodes_named(module: GraphModule, names: Iterable[str]) -> list[Node]:
     by_name = {node.name: node for node in module.graph.nodes}
     if missing := [name for name in names if name not in by_name]:
-        raise ValueError(
-            f"this fix was made for a graph with a node `{missing[0]}`, and this one has none: "
-            "call fixes() on a lowering of this model"
+        raise deliberate(
+            ValueError(
+                f"this fix was made for a graph with a node `{missing[0]}`, and this one has none: "
+                "call fixes() on a lowering of this model"
+            )
         )
     return [by_name[name] for name in names]
 
@@ -107,16 +109,21 @@ def refresh_metadata(module: GraphModule) -> None:
 
 def _infer_metadata(node: Node) -> None:
     """A node that fake tensors cannot run keeps what it has. The rerun judges that."""
-    with contextlib.suppress(Exception):
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
-        modes = (
-            t.fake_mode for t in tensors_in([args, kwargs]) if isinstance(t, _torch.FakeTensor)
-        )
-        target: Any = node.target
-        with next(modes), torch.no_grad():
+    if any("val" not in source.meta for source in node.all_input_nodes):
+        return
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+    modes = [t.fake_mode for t in tensors_in([args, kwargs]) if isinstance(t, _torch.FakeTensor)]
+    if not modes:
+        return
+    target: Any = node.target
+    try:
+        with modes[0], torch.no_grad():
             value = map_tensors(torch.Tensor.detach, target(*args, **kwargs))
-        if tensors_in(value):
-            node.meta["val"] = value
+    except Exception as error:
+        raise_if_ours(error)
+        return
+    if tensors_in(value):
+        node.meta["val"] = value
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
+from workbench.errors import raise_if_ours
 from workbench.graph.program import CALLS, op_name
 from workbench.recording.tracebacks import syntax_tree
 from workbench.tensors.values import show_value
@@ -58,7 +59,8 @@ def operands(condition: ast.expr, frame: FrameType) -> dict[str, Any]:
     for part in _parts(condition, is_whole=True):
         try:
             found[ast.unparse(part)] = eval(compile(ast.Expression(part), "", "eval"), scope)
-        except Exception:  # The test did not get as far as this part, or it is a private name.
+        except Exception as error:  # The test never got this far, or the name is private.
+            raise_if_ours(error)
             continue
     return found
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.checks import plain
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.ranks import from_all_ranks, together
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.ranks.lockstep import works_together
 from workbench.execution.runner import Runner
 from workbench.graph.run import Run
@@ -110,6 +110,7 @@ class Admission:
             if unknown := kwargs.keys() - example[1].keys():
                 raise TypeError(f"the example has no keyword `{min(unknown)}`")
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            raise_if_ours(error)
             raise WorkbenchError(
                 f"`probe[{number}]` is not structured like `args` ({summarize(error, 120)})",
                 "give each probe as a tuple like `args`, or as a wb.Call with the same keywords",

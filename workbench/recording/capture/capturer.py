@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import Fatal, WorkbenchError, summarize
+from workbench.errors import Fatal, WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded, using
 from workbench.execution.randomness import seeded
 from workbench.execution.ranks.lockstep import run_whole
@@ -125,6 +125,7 @@ class Capturer:
                 _torch.check_inputs(self._model, *self._arguments)
             inputs = self.inputs(program, self._arguments)
         except Exception as error:
+            raise_if_ours(error)
             raise Rejected.by(error) from error
         options = {"dynamic_shapes": dynamic_shapes, "strict": strict}
         invocation = Invocation("torch.export", options, self._model, (self._arguments,))
@@ -220,6 +221,7 @@ class Capturer:
                     f"while it is traced, the model {error}", "make model(*args) work first"
                 ) from error
             except Exception as error:
+                raise_if_ours(error)
                 return error
 
     def _record(self, interface: Interface, refusal: str) -> GraphModule:
@@ -232,6 +234,7 @@ class Capturer:
         except UnsupportedResult:
             raise
         except Exception as error:
+            raise_if_ours(error)
             self._try_model()
             raise WorkbenchError(
                 f"the model runs, but torch.export refuses it ({refusal}) "
@@ -297,6 +300,7 @@ class Capturer:
                     Site("whole", "the model"), (), partial(run_whole, "eager", None, call)
                 )
         except Exception as error:
+            raise_if_ours(error)
             raise Rejected.by(error) from error
 
     def run_eager(

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch, operator_facts
 from workbench._torch import pytree
+from workbench.errors import called_by_foreign_code, deliberate
 from workbench.graph.collectives import collective_name
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import model_frame_filter
@@ -97,8 +98,11 @@ class _DispatchTracer(_torch.TorchDispatchMode):
             for dim, other in enumerate(tensor.shape if is_jagged(tensor) else ()):
                 if _torch.is_ragged_size(other) and other == size:
                     return self.graph.call_function(aten.sym_size.int, (node, dim))
-        raise NotImplementedError(f"it uses the ragged size {size} of an outside tensor")
+        raise deliberate(
+            NotImplementedError(f"it uses the ragged size {size} of an outside tensor")
+        )
 
+    @called_by_foreign_code
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -115,7 +119,9 @@ class _DispatchTracer(_torch.TorchDispatchMode):
             with self:
                 return branch(*operands)
         if isinstance(func, _torch.HigherOrderOperator):
-            raise NotImplementedError(f"it calls the higher-order operator `{func.name()}`")
+            raise deliberate(
+                NotImplementedError(f"it calls the higher-order operator `{func.name()}`")
+            )
         # Decompositions are written for dense tensors.
         if func in self._table and not any(t.is_nested for t in tensors_in([args, kwargs])):
             with self:
@@ -156,10 +162,12 @@ def _paths_of(model: nn.Module) -> dict[int, str]:
 def _modules_followed(model: nn.Module, stack: dict[str, tuple[str, str]]) -> Iterator[None]:
     paths = {id(module): path for path, module in model.named_modules()}
 
+    @called_by_foreign_code
     def enter(module: nn.Module, _: Any) -> None:
         if (path := paths.get(id(module))) is not None:
             stack[path] = path, f"{type(module).__module__}.{type(module).__qualname__}"
 
+    @called_by_foreign_code
     def leave(module: nn.Module, *_: Any) -> None:
         stack.pop(paths.get(id(module)), None)  # type: ignore[arg-type]
 
@@ -202,9 +210,11 @@ def record(
             write = (tracer.node_of(old), tracer.node_of(tensor))  # `self.total = ...`
             graph.call_function(aten.copy_.default, write)
     if any(getattr(node.target, "namespace", "") == "c10d" for node in graph.nodes):
-        raise NotImplementedError(
-            "it calls a process group directly, as DDP does, and a graph holds only functional "
-            "collectives"
+        raise deliberate(
+            NotImplementedError(
+                "it calls a process group directly, as DDP does, and a graph holds only functional "
+                "collectives"
+            )
         )
     outputs, out_spec = pytree.tree_flatten(result)
     graph.output(tuple(map_tensors(tracer.node_of, outputs)))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from workbench import _torch
 from workbench._torch import pytree
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, called_by_foreign_code
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.objects import closed, is_object, tensors_inside
 
@@ -56,6 +56,7 @@ class Interface:
         """Make the model take and give what its graph will, until its attributes are restored."""
         calls: list[OpenCall | None] = []
 
+        @called_by_foreign_code
         def before(_: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
             if calls:  # The model calls itself.
                 calls.append(None)
@@ -64,6 +65,7 @@ class Interface:
             calls.append(self.begin(arguments))
             return arguments
 
+        @called_by_foreign_code
         def after(_: nn.Module, __: Any, output: Any) -> Any:
             call = calls.pop()
             return self.result(call, output, is_traced=True) if call else None

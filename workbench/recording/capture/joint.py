@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export.graph_signature import OutputKind
 
 from workbench import _torch
+from workbench.errors import called_by_foreign_code, raise_if_ours
 from workbench.execution.calls import bound_call
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.runner import Runner
@@ -62,6 +63,7 @@ def _differentiably(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except RuntimeError as error:
+        raise_if_ours(error)
         raise _NoDerivative from error
 
 
@@ -117,6 +119,7 @@ class _Listening(_torch.TorchDispatchMode):
         super().__init__()
         self._note = note
 
+    @called_by_foreign_code
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         self._note(result)

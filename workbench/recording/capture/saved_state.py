@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench import _torch
+from workbench.errors import called_by_foreign_code
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.objects import parts_of, set_parts
 from workbench.tensors.storage import Copier, same_bytes, whole_storage
@@ -135,6 +136,7 @@ class SavedState:
         attributes = Attributes()
         attributes.save(self._model)
 
+        @called_by_foreign_code
         def save_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             self._keep_plain(attributes.save(optimizer))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._torch import pytree
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, called_by_foreign_code, raise_if_ours, summarize
 from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast, autocast_set, current_autocast
 from workbench.graph.modules import named_tensors
@@ -154,6 +154,7 @@ class _Listener:
             self._before, with_kwargs=True, prepend=True
         )
 
+    @called_by_foreign_code
     def _before(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self._hook.remove()
         _require_few_calls(len(self.starts) + 1)
@@ -164,6 +165,7 @@ class _Listener:
         self.starts.append(CallStart.of(model, (args, kwargs), earlier, (*self._changed.items(),)))
         self._hook, self.is_in_call = model.register_forward_hook(self._after), True
 
+    @called_by_foreign_code
     def _after(self, model: nn.Module, *_: Any) -> None:
         self._hook.remove()
         self._left = settings_of(model)
@@ -181,6 +183,7 @@ def record_calls(model: nn.Module, calls: Calls, state: SavedState) -> list[Call
             except WorkbenchError:
                 raise
             except Exception as error:
+                raise_if_ours(error)
                 who = "the model itself" if listener.is_in_call else "the function in `calls`"
                 when = "on" if listener.is_in_call else "after"
                 raise WorkbenchError(

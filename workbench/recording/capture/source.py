@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import quiet
@@ -110,6 +110,7 @@ def _load(path: Path) -> ExportedProgram:
         with quiet():
             return _torch.load_exported(path)
     except Exception as error:
+        raise_if_ours(error)
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from workbench import _torch
+from workbench.errors import deliberate
 from workbench.graph.program import CALLS
 from workbench.graph.training import Phase, set_phase
 
@@ -29,7 +30,7 @@ class _BackwardRefused(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.backward or func is torch.autograd.backward:
-            raise TrainingStep("the model calls backward")
+            raise deliberate(TrainingStep("the model calls backward"))
         return func(*args, **(kwargs or {}))
 
 
@@ -38,7 +39,7 @@ def training_refused(strict: bool) -> Iterator[None]:
     """A strict export refuses a training step by itself."""
 
     def refuse(*_: Any) -> None:
-        raise TrainingStep("the model steps an optimizer")
+        raise deliberate(TrainingStep("the model steps an optimizer"))
 
     mode = contextlib.nullcontext() if strict else _BackwardRefused()
     with register_optimizer_step_pre_hook(refuse), mode:

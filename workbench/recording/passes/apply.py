@@ -1,7 +1,6 @@
 """Calling passes, and taking a snapshot after each."""
 
 import contextlib
-import inspect
 import time
 import warnings
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
-from workbench.errors import Raised, WorkbenchError, summarize
+from workbench.errors import Raised, WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import OutOfMemory, Site, guarded, memory_reason
 from workbench.execution.randomness import RandomState
 from workbench.execution.scenario import Scenario
@@ -26,6 +25,7 @@ from workbench.recording.edit_log import edits_logged
 from workbench.recording.passes.binding import referents
 from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import follow_renaming, to_exported
+from workbench.recording.passes.returned import unwrap_result
 from workbench.recording.passes.working_copy import Subject, WorkingCopy, module_of
 from workbench.recording.step import Step, StepSource, last_usable, next_step, step_without_graph
 from workbench.recording.tracebacks import pass_error
@@ -35,7 +35,6 @@ from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors
 
 _TYPES: dict[Form, type] = {"program": ExportedProgram, "graph": Graph}
-_GRAPH_ATTRIBUTES = ("exported_program", "graph_module")
 _ATEN_DIALECTS = ("ATEN", "TRAINING")
 
 
@@ -95,6 +94,7 @@ class PassCaller:
             try:
                 held = _lifted(held, map_tensors(loan.lend, self._scenario.inputs.values))
             except Exception as error:  # Torch's, from exporting.
+                raise_if_ours(error)
                 text = f"the graph cannot be made into an ExportedProgram: {summarize(error)}"
                 return step_without_graph(
                     earlier, name, unchecked=(Reason("not_convertible", text),)
@@ -112,6 +112,7 @@ class PassCaller:
                 site = Site("whole" if pass_.policy.is_builtin else "pass", pass_.name)
                 returned = guarded(site, (), call)
         except (Exception, SystemExit) as error:
+            raise_if_ours(error)
             if other := _form_asked_for(error) if pass_.form is None and form == "module" else None:
                 return self._call(name, earlier, pass_, other)
             failure = pass_error(error, earlier[-1].program, pass_.hint)
@@ -167,6 +168,7 @@ def _snapshot(
                 follow_renaming(result)
             module = unlifted(result)
     except Exception as error:
+        raise_if_ours(error)
         return snapshot(result.graph_module, loan.take_back), Raised.of(error)
     return snapshot(module, loan.take_back, result), None
 
@@ -180,8 +182,8 @@ def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
 
 def _unrun_parts(returned: Any) -> tuple[Reason, ...]:
     """A pass's result, or a manager that takes more passes, only holds a graph. Others do more."""
-    holds_graph = any(hasattr(returned, name) for name in _GRAPH_ATTRIBUTES)
-    is_plain = isinstance(returned, (GraphModule, ExportedProgram, tuple))
+    holds_graph = unwrap_result(returned).made is not None
+    is_plain = isinstance(returned, (GraphModule, ExportedProgram, Graph, tuple))
     if not holds_graph or is_plain or any(hasattr(returned, n) for n in ("modified", "transform")):
         return ()
     text = f"the pass returned a {type(returned).__name__}, of which only the graph inside was run"
@@ -190,27 +192,19 @@ def _unrun_parts(returned: Any) -> tuple[Reason, ...]:
 
 def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool | None]:
     """The module or program that a pass means, and whether it says that it changed anything."""
-    modified = getattr(returned, "modified", None)
-    if not isinstance(returned, (GraphModule, ExportedProgram)):
-        for name in _GRAPH_ATTRIBUTES:
-            if hasattr(returned, name):
-                returned = getattr(returned, name)
-                returned = returned() if inspect.ismethod(returned) else returned
-                break
-    if returned is module_of(held) or returned is held.graph:
+    made, modified = unwrap_result(returned)
+    if made is module_of(held) or made is held.graph:
         return held, modified
-    if isinstance(returned, (GraphModule, ExportedProgram)):
-        return returned, modified
-    if isinstance(returned, Graph) and isinstance(held, GraphModule):
-        if _torch.call_specs(returned) is None:  # The way to call it belongs to the module.
-            returned.set_codegen(_torch.codegen_of(held.graph))
-        _torch.adopt_graph(held, returned)
+    if isinstance(made, (GraphModule, ExportedProgram)):
+        return made, modified
+    if isinstance(made, Graph) and isinstance(held, GraphModule):
+        if _torch.call_specs(made) is None:  # The way to call it belongs to the module.
+            made.set_codegen(_torch.codegen_of(held.graph))
+        _torch.adopt_graph(held, made)
         return held, modified
-    if isinstance(returned, bool) or (
-        isinstance(returned, int) and (form == "graph" or step.counts)
-    ):
+    if isinstance(returned, int) and (form == "graph" or step.counts):
         return held, bool(returned)
-    if returned is None or codegen.is_code(returned):
+    if returned is None or codegen.is_code(returned) or (made is None and modified is not None):
         return held, modified
     raise WorkbenchError(
         f"`{step.name}` returned a {type(returned).__name__}, which is not a graph",

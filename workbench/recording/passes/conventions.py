@@ -14,7 +14,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.graph.limits import require_few_passes
 from workbench.recording.passes.binding import holds_program, rebound
 from workbench.recording.step import Step, StepSource
@@ -155,6 +155,7 @@ def _expand_manager(manager: Any, settings: Any) -> list[Item]:
         try:
             manager.solve_constraints()
         except RuntimeError as error:
+            raise_if_ours(error)
             raise WorkbenchError(
                 f"the manager's constraints cannot be met: {summarize(error)}",
                 "remove the circular constraint, or pass the passes as a list",
@@ -255,6 +256,7 @@ def _require_call(function: Any, args: tuple[Any, ...], name: str) -> None:
         elif signature := _signature(function):
             signature.bind(*args)
     except TypeError as error:
+        raise_if_ours(error)
         if _is_class(function):
             cause, remedy = "be built without arguments", f"pass an instance: {name}(...)"
         else:

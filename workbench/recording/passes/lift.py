@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from workbench import _torch
 from workbench._torch import pytree
+from workbench.errors import deliberate, raise_if_ours
 from workbench.graph.inputs import call_arguments
 from workbench.graph.modules import attribute, copy_module
 from workbench.tensors.values import leaves, map_tensors, tensors_in
@@ -23,15 +24,22 @@ def to_exported(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram
     args, kwargs = call_arguments(module, values)
     try:
         return _lift(copy_module(module, lambda tensor: tensor), args, kwargs)
-    except Exception:  # Not an ATen graph, such as one from symbolic_trace.
+    except Exception as error:  # Not an ATen graph, such as one from symbolic_trace.
+        raise_if_ours(error)
         with _torch.global_hooks_restored():
             return torch.export.export(module, args, kwargs, strict=False)
+
+
+def _value_of(node: Node) -> Any:
+    if "val" not in node.meta:
+        raise deliberate(ValueError(f"`{node.name}` has no metadata"))
+    return node.meta["val"]
 
 
 def _argument_spec(argument: Any) -> Any:
     if not isinstance(argument, Node):
         return specs.ConstantArgument("", argument)
-    value = argument.meta["val"]
+    value = _value_of(argument)
     if isinstance(value, Tensor):
         return specs.TensorArgument(argument.name)
     if isinstance(value, torch.SymInt):
@@ -41,7 +49,9 @@ def _argument_spec(argument: Any) -> Any:
 
 def _fill_missing_values(module: GraphModule) -> None:
     known = [t for node in module.graph.nodes for t in tensors_in(node.meta.get("val"))]
-    mode = next(tensor.fake_mode for tensor in known if isinstance(tensor, _torch.FakeTensor))
+    mode = next((t.fake_mode for t in known if isinstance(t, _torch.FakeTensor)), None)
+    if mode is None:
+        raise deliberate(ValueError("the graph has no fake tensors"))
     for node in module.graph.nodes:
         if "val" in node.meta:
             continue
@@ -50,7 +60,7 @@ def _fill_missing_values(module: GraphModule) -> None:
             if isinstance(value, Tensor):
                 node.meta["val"] = mode.from_tensor(value, static_shapes=True)
         elif node.op == "call_function":
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), _value_of)
             with mode:
                 node.meta["val"] = map_tensors(Tensor.detach, node.target(*args, **kwargs))
 
@@ -112,10 +122,11 @@ def _lift_tensors(
         return kinds.BUFFER if path in buffers else kinds.CONSTANT_TENSOR
 
     inputs, state, constants = [], {}, {}  # type: ignore[var-annotated]
-    first = graph.find_nodes(op="placeholder")[0]
+    if not (placeholders := graph.find_nodes(op="placeholder")):
+        raise deliberate(ValueError("the graph has no inputs"))
     for path in sorted(readers, key=lambda path: kind_of(path).value):
         kind = kind_of(path)
-        with graph.inserting_before(first):
+        with graph.inserting_before(placeholders[0]):
             placeholder = graph.placeholder(f"{kind.name[0].lower()}_{path.replace('.', '_')}")
         placeholder.target, placeholder.meta = placeholder.name, dict(readers[path][0].meta)
         for node in readers[path]:
@@ -159,7 +170,9 @@ def follow_renaming(program: ExportedProgram) -> None:
     renamed = {}
     for word, (declared, nodes) in sides.items():
         if len(declared) != len(nodes):
-            raise ValueError(f"the graph has {len(nodes)} {word}, the signature {len(declared)}")
+            raise deliberate(
+                ValueError(f"the graph has {len(nodes)} {word}, the signature {len(declared)}")
+            )
         for spec, node in zip(declared, nodes, strict=True):
             if isinstance(node, Node) and not isinstance(spec.arg, specs.ConstantArgument):
                 if word == "inputs":
