@@ -1,7 +1,11 @@
-"""Making each function of the workbench raise in turn, to see where the error ends up."""
+"""Making each function of the workbench raise in turn, to see where the error ends up.
+
+`python -m tests.injection --all` repeats each injection under every broad handler above it.
+"""
 
 import os
 import sys
+from functools import partial
 from types import FunctionType
 
 import torch
@@ -12,7 +16,7 @@ from tests.rewrites import aten, retarget
 
 X = torch.linspace(0.5, 2, 6).view(2, 3)
 FOREIGN = tuple(f"workbench.{name}" for name in ("passes", "ops", "examples", "puzzles"))
-HANDLING = {"Exception", "RuntimeError", "TypeError", "suppress"}
+HANDLING = {"Exception", "raise_if_ours", "suppress"}
 
 
 class Injected(RuntimeError, TypeError, ValueError, LookupError):
@@ -36,30 +40,26 @@ def _handler_above(frame):
     return None
 
 
-def sweep(scenario, tried, under_each_handler=False):
+def sweep(scenario, is_due):
     """Run a scenario, and say which injected errors did not reach its caller.
 
-    At the first call of each function that is not in `tried`, the process forks and the child
-    raises there. So the scenario runs once, however many functions it enters.
+    Where `is_due` accepts the frame of a call, the process forks and the child raises there. So
+    the scenario runs once, however many functions it enters.
     """
     lost, parent, earlier = [], os.getpid(), sys.gettrace()
 
     def on_call(frame, event, argument):
         code = frame.f_code
-        if code.co_name in ("<module>", "<genexpr>") or not _is_ours(frame):
+        if code.co_name.startswith("<") or not (_is_ours(frame) and is_due(frame)):
             return
-        key = code, under_each_handler and _handler_above(frame)
-        if key in tried:
-            return
-        tried.add(key)
         if not (child := os.fork()):
+            sys.unraisablehook = lambda _: os._exit(0)  # A finalizer has no caller.
             frame.f_globals["INJECTED"] = Injected
             FunctionType(_fail.__code__, frame.f_globals)()  # A frame of that very module.
         if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
             how = {1: "was swallowed", 2: "became another error"}.get(status, status)
             lost.append(f"{frame.f_globals['__name__']}.{code.co_qualname}: {how}")
 
-    scenario()  # So that no import or cache is filled under the trace.
     status = 2
     sys.settrace(on_call)
     try:
@@ -72,6 +72,28 @@ def sweep(scenario, tried, under_each_handler=False):
         if os.getpid() != parent:
             os._exit(status)
     return lost
+
+
+def sweep_all(under_each_handler=False):
+    """How many errors were injected, and which were lost. Calls under a broad handler go first."""
+    tried, lost = set(), []
+
+    def is_due(needs_handler, frame):
+        if not under_each_handler and (frame.f_code, None) in tried:
+            return False
+        handler = _handler_above(frame)
+        key = frame.f_code, handler if under_each_handler else None
+        if key in tried or (needs_handler and not handler):
+            return False
+        tried.add(key)
+        return True
+
+    for scenario in SCENARIOS.values():
+        scenario()  # So that nothing is imported under the trace.
+    for needs_handler in (True, False):
+        for name, scenario in SCENARIOS.items():
+            lost += [f"{name}: {each}" for each in sweep(scenario, partial(is_due, needs_handler))]
+    return len(tried), lost
 
 
 def unchanged(gm):
@@ -144,9 +166,15 @@ SCENARIOS = {
     "gradients": debug(
         lambda x: x * x.abs(), retarget(aten.abs.default, aten.detach.default), gradients=True
     ),
-    "calls": debug(Counter(), unchanged, calls=2),
+    "calls": debug(Counter(), unchanged, calls=[(X,), (X + 1,)]),
     "a backend": debug(torch.sin, wb.backend(wrong_backend)),
     "a backend's gradients": debug(torch.sin, wb.backend(lambda gm, _: gm), gradients=True),
     "a recorded model": debug(branches_on_data, unchanged, decompose=True),
     "a model that swallows errors": debug(swallows_errors),
 }
+
+
+if __name__ == "__main__":
+    count, lost = sweep_all(under_each_handler="--all" in sys.argv)
+    print(f"{count} errors injected", *lost, sep="\n")
+    sys.exit(bool(lost))

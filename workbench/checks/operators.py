@@ -55,7 +55,8 @@ def unrunnable_nodes(program: Program, with_data: bool) -> dict[str, str]:
             elif with_data and (operator := _custom(node)):
                 if operator not in computes:
                     computes[operator] = not _torch.is_dispatched(operator) or any(
-                        kernel.computes for kernel in kernels_of(operator)
+                        kernel.computes or kernel.key == "Python"  # The one for tensor subclasses.
+                        for kernel in kernels_of(operator)
                     )
                 if not computes[operator]:
                     found[prefix + name] = "missing kernel: it has none for any device"

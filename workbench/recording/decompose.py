@@ -109,8 +109,8 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
             if (shared := _sharing_memory(inputs)) and works_on_separate_inputs(program):
                 raise deliberate(
                     ValueError(
-                        f"inputs {shared} share memory, and torch decomposes this model only when they "
-                        "do not, as happens if it writes to one: pass separate tensors"
+                        f"inputs {shared} share memory, and torch decomposes this model only when "
+                        "they do not, as happens if it writes to one: pass separate tensors"
                     )
                 ) from error
             if not program.constants:

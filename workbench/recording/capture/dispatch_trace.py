@@ -4,7 +4,7 @@ import contextlib
 import operator
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from workbench import _torch, operator_facts
 from workbench._torch import pytree
 from workbench.errors import called_by_foreign_code, deliberate
+from workbench.execution import randomness
 from workbench.graph.collectives import collective_name
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import model_frame_filter
@@ -22,7 +23,7 @@ from workbench.recording.capture.objects import local_state, tensors_inside
 from workbench.recording.capture.training import PhaseTracker
 from workbench.tensors.nested import is_jagged
 from workbench.tensors.storage import rebase, whole_storage
-from workbench.tensors.values import has_storage, map_tensors, tensors_in
+from workbench.tensors.values import facts_of, has_storage, leaves, map_tensors, tensors_in
 
 aten = torch.ops.aten
 _BOOKKEEPING = (
@@ -45,6 +46,7 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
         self._generators: dict[int, Node] = {}
+        self._draws: dict[Hashable, list[Node]] = {}
         self.module_stack: dict[str, tuple[str, str]] = {}
         self._keep, self._table = keep, table
         self._paths = _paths_of(model)
@@ -131,7 +133,17 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         if func is aten.lift_fresh.default:  # A literal, which each run must get its own copy of.
             func = aten.lift_fresh_copy.default
         node_args, node_kwargs = pytree.tree_map(self._argument, (args, kwargs))
+        draw = _draw_of(func, args, kwargs)
         result = func(*args, **kwargs)
+        if draw and draw == _draw_of(func, args, kwargs):  # It drew nothing after all.
+            draw = None
+        if draw in self._draws and _torch.running_autograd_number() is not None:
+            self._repeat(
+                self._draws[draw],
+                result,
+                node_args[0] if operator_facts.declared_writes(func) else None,
+            )
+            return result
         # A result that is no tensor goes to Python, and comes back as a constant if at all.
         if tensors_in(result) or operator_facts.declared_writes(func):
             node = self.graph.call_function(func, node_args, node_kwargs)
@@ -140,7 +152,33 @@ class _DispatchTracer(_torch.TorchDispatchMode):
             node.meta["nn_module_stack"] = dict(self.module_stack)
             self.phases.note(node)
             self.bind(node, result)
+            if draw:
+                self._draws[draw] = [self.node_of(tensor) for tensor in tensors_in(result)]
         return result
+
+    def _repeat(self, drawn: list[Node], result: Any, written: Node | None) -> None:
+        """Checkpointing rewinds the generator to draw a mask again. A graph must keep the mask."""
+        for source, tensor in zip(drawn, tensors_in(result), strict=True):
+            with self.graph.inserting_after(source):  # Before anything writes to it.
+                node = self.graph.call_function(aten.clone.default, (source,))
+            node.meta.update(source.meta)
+            self.bind(node, tensor)
+            if written:
+                node = self.graph.call_function(aten.copy_.default, (written, node))
+                node.meta.update(source.meta)
+                self.phases.note(node)
+                self.bind(node, tensor)
+
+
+def _draw_of(func: Any, args: Any, kwargs: Any) -> Hashable:
+    """Equal for two random calls that draw the same numbers. None for any other call."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return None
+    given = leaves([args, kwargs])
+    sources = [each for each in given if isinstance(each, torch.Generator)]
+    sources = sources or randomness.generators(t.device for t in tensors_in(given))
+    forms = [facts_of(each) if isinstance(each, Tensor) else each for each in given]
+    return func, repr(forms), randomness.state_of(sources)
 
 
 def _paths_of(model: nn.Module) -> dict[int, str]:
