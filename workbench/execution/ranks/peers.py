@@ -63,15 +63,16 @@ class Peers:
         return messages
 
     def _gather(self, messages: list[Any], message: Any) -> None:
-        _torch.default_store().add(f"workbench/rounds/{self.rank}", 1)
+        add = _torch.default_store().add  # Called through a variable, its errors count as torch's.
+        add(f"workbench/rounds/{self.rank}", 1)
         if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=_torch.group_timeout())
         dist.all_gather_object(messages, message, group=self._group)
 
     def _behind(self) -> tuple[int, ...]:
-        store = _torch.default_store()
+        add = _torch.default_store().add
         try:
-            rounds = [store.add(f"workbench/rounds/{rank}", 0) for rank in range(self.size)]
+            rounds = [add(f"workbench/rounds/{rank}", 0) for rank in range(self.size)]
         except RuntimeError as error:  # The store lived in the rank that died.
             raise_if_ours(error)
             return ()
