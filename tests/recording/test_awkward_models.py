@@ -59,3 +59,16 @@ def test_a_checkpointed_step_keeps_its_dropout_mask(reentrant):
         return hidden.detach()
 
     assert wb.debug(step, X, [unchanged], decompose=not reentrant).outcome == "ok"
+
+
+def test_a_graph_from_dynamo_with_a_checkpoint():
+    graphs, x = [], X.clone().requires_grad_()
+
+    def attend(x):
+        return scaled_dot_product_attention(x, x, x, dropout_p=0.3)
+
+    def model(x):
+        return checkpoint(attend, x, use_reentrant=False)
+
+    torch.compile(model, backend=lambda gm, _: graphs.append(gm) or gm)(x)
+    assert wb.debug(graphs[0], x, [unchanged]).outcome == "ok"

@@ -63,6 +63,7 @@ from workbench._torch.graphs import (
     codegen_of,
     copy_graph,
     flatten_as,
+    generate_lazy_code,
     is_erased,
     note_call_specs,
     replace_hooks,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.fx._pytree as fx_pytree
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 
 
@@ -99,3 +100,8 @@ GENERATED_ATTRIBUTES = frozenset(["_graph", "_code", "_lineno_map", "_prologue_s
 
 def replace_hooks(module: GraphModule) -> list[Any]:
     return module._replace_hooks
+
+
+def generate_lazy_code(module: GraphModule) -> None:
+    """Until its first call, the `forward` of a graph from Dynamo takes `*args, **kwargs`."""
+    _LazyGraphModule.force_recompile(module)

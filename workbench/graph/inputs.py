@@ -29,6 +29,7 @@ def placeholder_values(
     specs = _torch.call_specs(module.graph)
     if specs and _takes_keywords(specs[0]):
         return _torch.flatten_as((args, kwargs), specs[0])
+    _torch.generate_lazy_code(module)
     bound = inspect.signature(module.forward).bind(*args, **kwargs)
     bound.apply_defaults()
     values = list(bound.arguments.values())
@@ -45,6 +46,7 @@ def call_arguments(
         return (tree[0], tree[1]) if _takes_keywords(specs[0]) else (tuple(tree), {})
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
+    _torch.generate_lazy_code(module)
     parameters = inspect.signature(module.forward).parameters.values()
     for parameter, value in zip(parameters, values, strict=True):
         if parameter.kind is parameter.VAR_POSITIONAL:
