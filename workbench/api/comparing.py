@@ -16,7 +16,7 @@ from workbench.api.lowering import Lowering
 from workbench.api.recording import Recording
 from workbench.api.stage import Stage
 from workbench.api.transfer import in_this_process
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.placement import resolve_device
 from workbench.graph.inputs import Inputs, call_arguments, placeholder_values
@@ -205,6 +205,7 @@ def _inputs(subject: Subject, arguments: Arguments) -> Inputs:
     try:
         values = placeholder_values(subject.traced.module, *arguments)
     except (TypeError, ValueError, RuntimeError, LookupError) as error:
+        raise_if_ours(error)
         raise WorkbenchError(
             f"`{subject.name}` does not take these inputs: {summarize(error)}",
             "give them as its model takes them",

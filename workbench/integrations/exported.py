@@ -27,6 +27,7 @@ from workbench.recording.exported_recorder import ExportedRecorder
 from workbench.recording.intercept import announced, intercepted, own_errors_reported, shielded
 from workbench.recording.pass_calls import PassCall, PassCalls
 from workbench.recording.passes.binding import referents
+from workbench.recording.passes.returned import unwrap_result
 from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors, tensors_in
 
@@ -327,10 +328,7 @@ class ExportWatcher:
         self._settle(track)
 
     def _finish(self, current: _Open, call: PassCall, result: Any) -> None:
-        made = result
-        for name in ("exported_program", "graph_module"):
-            if not isinstance(made, (ExportedProgram, GraphModule)):
-                made = getattr(made, name, made)
+        made, modified = unwrap_result(result)
         made = made if isinstance(made, (ExportedProgram, GraphModule)) else call.subject
         module, track = _module_of(made), current.track
         assert track is not None and module is not None
@@ -338,8 +336,8 @@ class ExportWatcher:
             self.track_of(made, f"the end of {current.name}")
             return
         recorder = track.recorder
-        # ExecuTorch's managers drop a new graph that is reported as not modified.
-        is_dropped = getattr(result, "modified", True) is False and module is not recorder.root
+        # Some managers drop a new graph that is reported as not modified.
+        is_dropped = modified is False and module is not recorder.root
         held = [each for each in referents(call.function) if isinstance(each, ExportedProgram)]
         programs = [made, *held] if isinstance(made, ExportedProgram) else held
         if recorder.program is not None or isinstance(made, ExportedProgram):

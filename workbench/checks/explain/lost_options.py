@@ -7,6 +7,7 @@ from torch.fx import Node, map_arg
 
 from workbench import _torch
 from workbench.checks.locate.pair import Pair
+from workbench.errors import raise_if_ours
 from workbench.execution.hazards import Site, guarded
 from workbench.graph.effects import Effects, effects_of
 from workbench.graph.program import named_arguments, op_name
@@ -58,7 +59,8 @@ def _values_with(
         given = pair.before_run.steps[node.name].inputs | values
         try:
             values[node.name] = _call(node, given, edit if node is edited else {})
-        except Exception:  # The operator's own: without the option, the call is not valid.
+        except Exception as error:  # Without the option, the call is not valid.
+            raise_if_ours(error)
             return {}
     return values
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from workbench import _torch
-from workbench.errors import summarize
+from workbench.errors import raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded
 
 WAITING = Site("whole", "the wait for the other ranks")
@@ -54,6 +54,7 @@ class Peers:
         try:
             guarded(WAITING, (), partial(self._gather, messages, message))
         except RuntimeError as error:
+            raise_if_ours(error)
             self.silent = self._behind()
             seconds = _torch.group_timeout().total_seconds()
             who = show_ranks(self.silent) if self.silent else "a rank"
@@ -62,15 +63,17 @@ class Peers:
         return messages
 
     def _gather(self, messages: list[Any], message: Any) -> None:
-        _torch.default_store().add(f"workbench/rounds/{self.rank}", 1)
+        add = _torch.default_store().add  # Called through a variable, its errors count as torch's.
+        add(f"workbench/rounds/{self.rank}", 1)
         if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=_torch.group_timeout())
         dist.all_gather_object(messages, message, group=self._group)
 
     def _behind(self) -> tuple[int, ...]:
-        store = _torch.default_store()
+        add = _torch.default_store().add
         try:
-            rounds = [store.add(f"workbench/rounds/{rank}", 0) for rank in range(self.size)]
-        except RuntimeError:  # The store lived in the rank that died.
+            rounds = [add(f"workbench/rounds/{rank}", 0) for rank in range(self.size)]
+        except RuntimeError as error:  # The store lived in the rank that died.
+            raise_if_ours(error)
             return ()
         return tuple(rank for rank, count in enumerate(rounds) if count < self._round)

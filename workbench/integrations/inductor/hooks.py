@@ -17,6 +17,7 @@ from workbench.integrations.inductor import internals, overrides
 from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.recording.intercept import announced, intercepted, shielded
 from workbench.recording.pass_calls import PassCall, PassCalls, pass_name
+from workbench.recording.passes.returned import unwrap_result
 
 _Original = Callable[..., Any]
 
@@ -175,7 +176,7 @@ class Hooks:
                 result = call.run()
         finally:
             at.in_listed = False
-        made = getattr(result, "graph_module", result)
+        made = unwrap_result(result).made
         if isinstance(made, GraphModule) and made is not module and not (path or at.observer):
             recorder.move_to(made, name)
         else:
