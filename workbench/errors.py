@@ -65,6 +65,13 @@ def innermost_error(error: BaseException) -> BaseException:
     return error
 
 
+def listed(names: Iterable[str], most: int = 3) -> str:
+    quoted = [f"`{name}`" for name in names]
+    if len(quoted) > most:
+        return f"{', '.join(quoted[:most])} and {len(quoted) - most} more"
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+
+
 class Fatal(Exception):
     """An error raised in place of a call that is known to kill its process, or to hang."""
 

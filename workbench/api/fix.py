@@ -3,10 +3,9 @@
 from html import escape
 from typing import Any
 
-from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Plan
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, listed
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
 from workbench.results.finding import Finding
 from workbench.views.diff import Diff

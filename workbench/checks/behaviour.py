@@ -9,7 +9,6 @@ from workbench.checks import plain
 from workbench.checks.aliasing import aliasing_finding
 from workbench.checks.comparison import Comparison, compare
 from workbench.checks.explain.edits import explain_edit
-from workbench.checks.explain.explanation import listed
 from workbench.checks.form import form_findings, meta_layout_doubt, zero_sign_finding
 from workbench.checks.hooks import report_with_hooks
 from workbench.checks.locate.pair import Pair, Report
@@ -21,6 +20,7 @@ from workbench.checks.mutation import (
     write_finding,
 )
 from workbench.checks.values import value_findings
+from workbench.errors import listed
 from workbench.graph.changes import Changes
 from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding, Kind

@@ -2,7 +2,7 @@
 
 import torch.distributed
 
-from workbench.checks.explain.explanation import listed
+from workbench.errors import listed
 from workbench.graph.dialects import is_delegate
 from workbench.graph.effects import is_collective
 from workbench.graph.program import Program

@@ -11,9 +11,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from workbench import _torch
-from workbench.checks.explain.explanation import Explanation, finding_at, listed
+from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.checks.locate.pair import Report
-from workbench.errors import raise_if_ours, summarize
+from workbench.errors import listed, raise_if_ours, summarize
 from workbench.graph.dispatch import kernels_of, route_of
 from workbench.graph.effects import effects_of, inputs_named
 from workbench.graph.program import Program, named_arguments, op_name

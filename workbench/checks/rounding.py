@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from workbench.checks.comparison import Comparison
-from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.symptoms import Symptom
+from workbench.errors import listed
 from workbench.execution.region import Float64Reference, Region
 from workbench.execution.scenario import Scenario
 from workbench.graph.program import Program, op_name

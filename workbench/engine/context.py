@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from workbench.checks.crash import Crash
-from workbench.checks.explain.explanation import finding_at, listed
+from workbench.checks.explain.explanation import finding_at
 from workbench.engine.faults import FaultTracker
 from workbench.engine.stage import JudgedStage, Stages
+from workbench.errors import listed
 from workbench.graph.program import op_name
 from workbench.recording.step import PassStep
 from workbench.results.finding import Finding

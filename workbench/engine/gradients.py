@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import takewhile
 
 from workbench.checks.comparison import Comparison
-from workbench.checks.explain.explanation import listed
 from workbench.checks.gradients import GradientPair
 from workbench.checks.locate.gradient import gradient_finding
 from workbench.engine.faults import FaultTracker
 from workbench.engine.stage import JudgedStage, Stages, Terms, pair_of
+from workbench.errors import listed
 from workbench.execution.backward import CannotDifferentiate, run_backward
 from workbench.graph.collectives import communicates
 from workbench.graph.run import Run

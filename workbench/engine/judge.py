@@ -7,7 +7,6 @@ from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.crash import crashes_in
 from workbench.checks.drift import drift_note, unexplained_drift
-from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.pair import Pair
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.opaque import opaque_work
@@ -19,7 +18,7 @@ from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.gradients import GradientCheck
 from workbench.engine.graph_check import GraphCheck
 from workbench.engine.stage import JudgedStage, Stages
-from workbench.errors import Raised, raise_if_ours
+from workbench.errors import Raised, listed, raise_if_ours
 from workbench.execution.cache import RunCache
 from workbench.execution.conditions import holds_weights, working_conditions
 from workbench.execution.hazards import OutOfMemory, memory_reason

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.checks.explain.explanation import listed
 from workbench.engine.stage import JudgedStage
+from workbench.errors import listed
 from workbench.files.targets import DialectOperator
 from workbench.graph.overrides import Override
 from workbench.graph.program import Program, op_name

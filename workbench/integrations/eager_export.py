@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench._torch import pytree
 from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox
 from workbench.engine.whole_call import compare_calls
-from workbench.errors import Raised
+from workbench.errors import Raised, raise_if_ours
 from workbench.execution.randomness import RandomState
 from workbench.graph.inputs import Inputs
 from workbench.graph.modules import named_tensors
@@ -48,6 +48,7 @@ class _Call:
             before = {path: digest(tensor) for path, tensor in named_tensors(model).items()}
             outputs = pytree.tree_leaves(model(*self.args, **self.kwargs))
         except (Exception, SystemExit) as error:
+            raise_if_ours(error)
             return Run({}, {}, error=Raised.of(error))
         returned = set(map(storage_id, tensors_in(outputs)))
         state = {

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from workbench.api.registry import Integration
 from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
-from workbench.errors import Raised
+from workbench.errors import Raised, raise_if_ours
 from workbench.integrations.exported import ExportWatcher
 from workbench.integrations.judging import WATCHED
 from workbench.integrations.tracks import Dialect, Track
@@ -150,6 +150,7 @@ def _last_stage(
             with quiet():
                 return _session(torch.onnx.export(module, tuple(inputs), verbose=False, **keywords))
         except Exception as error:
+            raise_if_ours(error)
             raise _root(error) from None
 
     if seen is None:

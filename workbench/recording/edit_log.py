@@ -1,8 +1,8 @@
 """Noting which line of a pass makes each edit to an FX graph, and which node a retrace is at."""
 
 import contextlib
-import inspect
 import linecache
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -56,7 +56,7 @@ class _OwnErrors:
 def _note(
     kind: EditKind, nodes: Sequence[Node], bypassed: Sequence[Node] = (), successor: object = None
 ) -> None:
-    caller = inspect.currentframe()
+    caller = sys._getframe(1)  # Our own frame would be a cycle that keeps the pass's locals alive.
     if not (nodes and (stack := pass_stack(caller))):
         return
     log = _LOGS.setdefault(nodes[0].graph, Log())

@@ -30,6 +30,10 @@ def _forwarder(free: tuple[str, ...]) -> CodeType:
     return scope["outer"](*free).__code__
 
 
+def _call(reference: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return reference()(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def intercepted(function: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Send a Python function's calls to `wrapper`, with the original as first argument.
@@ -50,7 +54,7 @@ def intercepted(function: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
         if vars(function).setdefault("__wrapped__", original) is original:  # For its signature.
             stack.callback(vars(function).pop, "__wrapped__")
         # Stored tracebacks keep the code object, and the collector cannot see its constants.
-        stack.callback(target.__setstate__, (weakref.proxy(function), (), {}, None))  # type: ignore[attr-defined]
+        stack.callback(target.__setstate__, (_call, (weakref.ref(function),), {}, None))  # type: ignore[attr-defined]
         stack.callback(setattr, function, "__code__", code)
         function.__code__ = forwarder.replace(
             co_consts=tuple(target if c == "target" else c for c in forwarder.co_consts),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench import _torch
-from workbench.errors import Raised, innermost_error
+from workbench.errors import Raised, innermost_error, raise_if_ours
 from workbench.execution.backward import cotangent
 from workbench.graph.run import Result, Run, Slot
 from workbench.recording.reachable import ReachableState
@@ -55,6 +55,7 @@ class PlainCall:
         try:
             returned = function(*self._args, **self._kwargs)
         except (Exception, SystemExit) as error:
+            raise_if_ours(error)
             return Run({}, {}, error=Raised.of(innermost_error(error)))
         outputs, state = ReachableState({OUTPUT: returned}, follows_code=False), self.state()
         results = {}
@@ -100,6 +101,7 @@ class PlainCall:
                 ends, list(sources.values()), weights, materialize_grads=True
             )
         except Exception as error:
+            raise_if_ours(error)
             return replace(run, backward_error=Raised.of(error))
         return replace(run, gradients=dict(zip(sources, map(portable, found), strict=True)))
 

@@ -61,10 +61,3 @@ def inside_body(finding: Finding, path: str, old_path: str) -> Finding:
         related=named(finding.related, path),
         removed=named(finding.removed, old_path),
     )
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    quoted = [f"`{name}`" for name in names]
-    if len(quoted) > most:
-        return f"{', '.join(quoted[:most])} and {len(quoted) - most} more"
-    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench.checks.comparison import compare
-from workbench.checks.explain.explanation import Explanation, finding_at, listed
+from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import Symptom
 from workbench.engine.backends.narrowing import MOST_SECONDS, MOST_UNITS, Group, Narrower
-from workbench.errors import Raised
+from workbench.errors import Raised, listed
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
 from workbench.graph.changes import show_call

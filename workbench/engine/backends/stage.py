@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from workbench.checks import plain
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.comparison import compare
-from workbench.checks.explain.explanation import listed
 from workbench.checks.locate.pair import Report
 from workbench.checks.locate.symptoms import Symptom
 from workbench.engine.backends import findings
@@ -24,7 +23,7 @@ from workbench.engine.backends.trial import (
 )
 from workbench.engine.faults import FaultTracker
 from workbench.engine.stage import JudgedStage, Stages, Terms, last_that_ran
-from workbench.errors import Raised
+from workbench.errors import Raised, listed
 from workbench.graph.dialects import is_stand_in
 from workbench.graph.program import CALLS
 from workbench.graph.run import NodeRun, Run, Slot

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from workbench.api.lowering import Lowering
 from workbench.api.options import Options
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.integrations.executorch.dialect import Edge
 from workbench.integrations.watch import Watch
@@ -62,6 +62,7 @@ def debug_manager(given: Mapping[str, Any]) -> Lowering | None:
         try:
             run(program)
         except Exception as error:
+            raise_if_ours(error)
             if not track.has_failed:
                 raise WorkbenchError(
                     f"outside any pass, the manager raises {summarize(error)}",

@@ -15,7 +15,7 @@ from workbench import _torch
 from workbench.api.isolation import proxy
 from workbench.api.options import Options
 from workbench.api.recording import Recording
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
 from workbench.integrations.inductor import internals
@@ -165,6 +165,7 @@ def _call(function: Callable[..., Any], calls: Any, gradients: bool) -> Exceptio
         try:
             output = (calls if callable(calls) else function)(*args, **kwargs)
         except Exception as error:
+            raise_if_ours(error)
             return error
         if gradients and not callable(calls):
             _run_backward(output)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import Raised, innermost_error
+from workbench.errors import Raised, innermost_error, raise_if_ours
 from workbench.execution.backward import cotangent
 from workbench.execution.hazards import CALL_OBSERVERS, Site
 from workbench.execution.randomness import RandomState, seeded
@@ -239,6 +239,8 @@ class GraphWatcher:
         except Exception as error:
             if internals.steers_dynamo(self._api, error):
                 raise
+            if self.is_private:  # In the user's compile, `shielded` keeps our errors out.
+                raise_if_ours(error)
             _note_failure(record, record.forward, "forward", error)
             if not self.is_private:
                 self._begin_call(record, [_hint(example) for example in examples])

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule
 
-from workbench.errors import innermost_error
+from workbench.errors import innermost_error, raise_if_ours
 from workbench.integrations.inductor import internals
 
 _MARGIN = 4096  # Elements.
@@ -51,6 +51,7 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
             try:
                 code = api.compile_fx_inner(module, inputs, is_inference=True)
             except Exception as error:
+                raise_if_ours(error)
                 raise innermost_error(error) from None
 
         def call(*values: Any) -> Any:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench.api.options import Options
-from workbench.checks.explain.explanation import listed
 from workbench.engine.backends.trial import OF_STORAGE, aligned, compare_with_graph
 from workbench.engine.pipeline import Pipeline
+from workbench.errors import listed
 from workbench.graph.dialects import is_stand_in
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot, opaque_run

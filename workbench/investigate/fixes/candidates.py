@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.checks.explain.explanation import listed
+from workbench.errors import listed
 from workbench.graph.changes import ABSENT, Change, Changes, pattern_of
 from workbench.graph.program import CALLS
 from workbench.investigate.fixes import surgery

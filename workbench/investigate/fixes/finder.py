@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from workbench.checks.explain.explanation import listed
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.engine.stage import JudgedStage
+from workbench.errors import listed
 from workbench.graph.changes import Changes, Side
 from workbench.graph.lineage import Evidence, lineage_between
 from workbench.graph.matching import match

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from workbench.checks.explain.explanation import listed
 from workbench.engine.merge import Group, Seen, merge
 from workbench.engine.pipeline import Pipeline
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, listed
 from workbench.investigate.follower import ProbeRow
 from workbench.investigate.probes.admission import Admitted
 from workbench.investigate.probes.probe_run import ProbeRun
