@@ -17,10 +17,10 @@ from dataclasses import replace
 from typing import Any
 
 from tests import cases
-from workbench.integrations.fuzz import plan
-from workbench.investigate.fuzzing.case import Case
-from workbench.investigate.fuzzing.clues import Clues
-from workbench.investigate.fuzzing.search import Search, Trial
+from workbench.fuzzing.cases.case import Case
+from workbench.fuzzing.cases.clues import Clues
+from workbench.fuzzing.cases.search import Search, Trial
+from workbench.fuzzing.entry import plan
 
 
 class Blind(Search):

@@ -11,7 +11,7 @@ from torch.fx.passes.infra.pass_base import PassBase
 
 from tests.integrations import tensorrt
 from workbench.integrations.executorch.dialect import to_edge
-from workbench.recording.decompose import may_decompose
+from workbench.recording.passes.decompose import may_decompose
 
 Subject = tuple[str, Any, dict[str, Any]]  # A name, a pass and options of `fuzz`.
 

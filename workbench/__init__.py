@@ -5,19 +5,17 @@ from types import ModuleType
 
 from workbench.api.comparing import compare
 from workbench.api.entry import debug, trace, unfinished
-from workbench.api.fix import Fix
 from workbench.api.loading import load
-from workbench.api.lowering import Lowering
+from workbench.api.objects.fix import Fix
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.recording import Recording
+from workbench.api.objects.stage import Stage
 from workbench.api.ranks import debug_ranks
-from workbench.api.recording import Recording
-from workbench.api.stage import Stage
 from workbench.errors import WorkbenchError
+from workbench.fuzzing.entry import fuzz
 from workbench.graph.overrides import run_as
-from workbench.integrations.fuzz import fuzz
 from workbench.integrations.inductor.entry import debug_compile
-from workbench.integrations.magic import load_ipython_extension
 from workbench.integrations.quantization import quantization_passes
-from workbench.integrations.watch import watch
 from workbench.investigate.repro.repro import Repro
 from workbench.recording.backend import backend
 from workbench.recording.capture.sequence import Call
@@ -27,6 +25,8 @@ from workbench.results.probe import Probe
 from workbench.views.diff import Diff
 from workbench.views.dispatch import dispatch_table
 from workbench.views.memory import explain_view
+from workbench.watching.magic import load_ipython_extension
+from workbench.watching.watch import watch
 
 __all__ = [
     "Call",

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol, get_args
 
 from workbench.api.entry import debug
-from workbench.api.fuzzing.result import FuzzResult
-from workbench.api.lowering import Lowering
+from workbench.api.objects.lowering import Lowering
 from workbench.errors import WorkbenchError, unknown_name
-from workbench.integrations.fuzz import fuzz
+from workbench.fuzzing.entry import fuzz
+from workbench.fuzzing.result import FuzzResult
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason, ReasonKind
 from workbench.results.stage import Outcome

@@ -16,10 +16,10 @@ from torch.fx import replace_pattern
 import workbench as wb
 from tests.rewrites import aten, calls, emit
 from workbench.cli import main
-from workbench.investigate.fuzzing.clues import Clues
-from workbench.investigate.fuzzing.graphs import as_source
-from workbench.investigate.fuzzing.mutations import Mutator
-from workbench.investigate.fuzzing.search import Search
+from workbench.fuzzing.cases.clues import Clues
+from workbench.fuzzing.cases.graphs import as_source
+from workbench.fuzzing.cases.mutations import Mutator
+from workbench.fuzzing.cases.search import Search
 
 FIRST = {"trials": 1500, "max_counterexamples": 1}
 

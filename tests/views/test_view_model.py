@@ -232,7 +232,9 @@ def test_the_display_carries_the_metadata_that_colab_needs(broken, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "google.colab.output", output)
     shown = []
-    monkeypatch.setattr("workbench.views.widget.display", lambda data, **how: shown.append(how))
+    monkeypatch.setattr(
+        "workbench.views.pages.widget.display", lambda data, **how: shown.append(how)
+    )
     broken.widget.show()
     [metadata] = shown[0]["metadata"].values()
     assert metadata == {"colab": {"custom_widget_manager": {"url": "manager.js"}}}

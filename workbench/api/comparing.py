@@ -12,17 +12,17 @@ from torch.export import ExportedProgram
 
 from workbench.api.entry import trace
 from workbench.api.loading import load
-from workbench.api.lowering import Lowering
-from workbench.api.recording import Recording
-from workbench.api.stage import Stage
-from workbench.api.transfer import in_this_process
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.recording import Recording
+from workbench.api.objects.stage import Stage
+from workbench.api.objects.transfer import in_this_process
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.placement import resolve_device
 from workbench.graph.inputs import Inputs, call_arguments, placeholder_values
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.two_lowerings import LoweredGraph, graphs_of, judged_to_the_end
-from workbench.investigate.two_programs import Subject, judged, obstacle
+from workbench.investigate.compare.lowerings import LoweredGraph, graphs_of, judged_to_the_end
+from workbench.investigate.compare.programs import Subject, judged, obstacle
+from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.paths import as_path
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.results.reasons import Reason

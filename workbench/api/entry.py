@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench.api.isolation import proxy
-from workbench.api.lowering import Lowering
+from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.api.registry import INTEGRATIONS
 from workbench.api.tracing import Tracing
@@ -21,8 +21,8 @@ from workbench.graph.limits import MOST_PASSES
 from workbench.graph.program import Program
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.decompose import wants_decomposition
 from workbench.recording.passes.conventions import expand
+from workbench.recording.passes.decompose import wants_decomposition
 from workbench.views.progress import Progress
 
 _unfinished: list[Lowering] = []

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from workbench.api.lowering import Lowering
-from workbench.api.recording import RankLowerings, Recording
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.recording import RankLowerings, Recording
 from workbench.execution.cache import parse_budget
 from workbench.files import reader
 from workbench.files.trust import Trust

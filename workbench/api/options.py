@@ -11,7 +11,7 @@ from workbench.execution.cache import parse_budget
 from workbench.execution.placement import resolve_device
 from workbench.execution.scenario import Scenario
 from workbench.graph.inputs import Inputs
-from workbench.investigate.probes.admission import Request, parse_request
+from workbench.investigate.scenarios.probes.admission import Request, parse_request
 from workbench.tensors.comparison import Tolerance
 
 OF_THE_JUDGE = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")

@@ -20,11 +20,11 @@ from workbench.api.isolation.process import ChildDied, ChildProcess
 from workbench.api.isolation.proxy import must_spawn, require_isolation_options
 from workbench.api.isolation.shared_call import RunningCall
 from workbench.api.isolation.watchdog import FatalCalls
-from workbench.api.recording import RankLowerings
-from workbench.api.transfer import from_child
+from workbench.api.objects.recording import RankLowerings
+from workbench.api.objects.transfer import from_child
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded
-from workbench.execution.ranks.peers import WAITING, peers
+from workbench.execution.peers import WAITING, peers
 from workbench.graph.limits import MOST_PASSES
 from workbench.recording.capture.sequence import Call, parse_calls
 from workbench.views.progress import Progress

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from workbench.api.lowering import Lowering
+from workbench.api.objects.lowering import Lowering
 from workbench.graph.overrides import DIALECT_RULES, Override
 from workbench.investigate.repro.compiler_case import COMPILERS, CompilerCall
 

@@ -15,13 +15,13 @@ from workbench.engine.decomposition import decomposed
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.ranks import together
 from workbench.errors import WorkbenchError
+from workbench.execution.lockstep import works_together
 from workbench.execution.placement import resolve_device
-from workbench.execution.ranks.lockstep import works_together
 from workbench.execution.runner import Runner
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.probes.admission import Admission
-from workbench.investigate.probes.probe_set import ProbeSet
-from workbench.investigate.sequences.assignment import Assignment, TracedGraph
+from workbench.investigate.scenarios.calls.assignment import Assignment, TracedGraph
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.investigate.scenarios.probes.admission import Admission
+from workbench.investigate.scenarios.probes.probe_set import ProbeSet
 from workbench.recording.capture.capturer import Capturer
 from workbench.recording.capture.dynamic_shapes import NotDynamic, resolve_shapes, varying_shapes
 from workbench.recording.capture.interface import Arguments
@@ -29,7 +29,7 @@ from workbench.recording.capture.joint import label_joint
 from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.sequence import Calls, CallStart, record_calls
 from workbench.recording.capture.source import is_taken_as_it_is, module_of
-from workbench.recording.decompose import Decomposition
+from workbench.recording.passes.decompose import Decomposition
 from workbench.recording.step import Step
 from workbench.views.progress import Progress
 

@@ -1,10 +1,10 @@
 """Findings of outputs that share storage with something, or stop doing so."""
 
-from workbench.checks.comparison import storages
+from workbench.checks.compare.comparison import storages
+from workbench.checks.compare.pair import Pair
+from workbench.checks.compare.symptoms import Symptom
 from workbench.checks.explain.edits import explain_edit
 from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.symptoms import Symptom
 from workbench.graph.program import CALLS
 from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding

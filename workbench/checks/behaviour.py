@@ -7,11 +7,11 @@ from typing import get_args
 from workbench import _torch
 from workbench.checks import plain
 from workbench.checks.aliasing import aliasing_finding
-from workbench.checks.comparison import Comparison, compare
+from workbench.checks.compare.comparison import Comparison, compare
+from workbench.checks.compare.pair import Pair, Report
 from workbench.checks.explain.edits import explain_edit
 from workbench.checks.form import form_findings, meta_layout_doubt, zero_sign_finding
 from workbench.checks.hooks import report_with_hooks
-from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.lossy import loss_report
 from workbench.checks.mutation import (
     carried_state_findings,
@@ -21,8 +21,8 @@ from workbench.checks.mutation import (
 )
 from workbench.checks.values import value_findings
 from workbench.errors import listed
-from workbench.graph.changes import Changes
 from workbench.graph.run import Run, Slot
+from workbench.lineage.changes import Changes
 from workbench.results.finding import Finding, Kind
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import has_data

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.graph.changes import show_call
 from workbench.graph.collectives import EarlyRead, collective_name
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
+from workbench.lineage.changes import show_call
+from workbench.lineage.lineage import Lineage
 from workbench.results.finding import Finding
 
 MISSING_WAIT = "missing wait"

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
+from workbench.checks.compare.pair import Pair
 from workbench.checks.explain.edits import explain, explain_edit, rewired_input_lines
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
-from workbench.checks.locate.pair import Pair
-from workbench.checks.operators import missing_kernel
-from workbench.graph.lineage import Lineage
+from workbench.checks.explain.operators import missing_kernel
 from workbench.graph.program import op_name
 from workbench.graph.run import NodeRun
+from workbench.lineage.lineage import Lineage
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import equal
 from workbench.tensors.strides import resolve_shape, view_obstacles

@@ -1,7 +1,7 @@
 """Holding the last stage against eager, since differences that each stage excuses add up."""
 
-from workbench.checks.comparison import compare
-from workbench.checks.rounding import with_rounding_settled
+from workbench.checks.compare.comparison import compare
+from workbench.checks.compare.rounding import with_rounding_settled
 from workbench.execution.runner import Runner
 from workbench.graph.program import Program
 from workbench.graph.run import Run

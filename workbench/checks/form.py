@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-from workbench.checks.comparison import compare, describe_form, form_aspect, show_form
+from workbench.checks.compare.comparison import compare, describe_form, form_aspect, show_form
+from workbench.checks.compare.pair import Pair
+from workbench.checks.compare.symptoms import Symptom
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at, inside_body
 from workbench.checks.locate.blame import behind_unpacking
-from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.symptoms import Symptom
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import zero_sign_mismatch
 from workbench.tensors.values import aspect

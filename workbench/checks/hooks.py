@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from workbench.checks.compare.pair import Pair, Report
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.plain import differences_from
 from workbench.errors import Raised, raise_if_ours
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from workbench.checks.compare.pair import Pair, Report
+from workbench.checks.compare.symptoms import Symptom
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.locate.replay import take_numbers
-from workbench.checks.locate.symptoms import Symptom
 from workbench.execution.execution import Execution
 from workbench.graph.program import CALLS
 from workbench.graph.run import Result, Slot

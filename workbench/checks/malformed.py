@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.errors import summarize
-from workbench.graph.changes import show_call
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
+from workbench.lineage.changes import show_call
+from workbench.lineage.lineage import Lineage
 from workbench.results.finding import Finding
 
 

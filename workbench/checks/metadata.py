@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from workbench import _torch
+from workbench.checks.compare.pair import Pair
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.checks.locate.pair import Pair
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.graph.subgraph import read_results

@@ -3,17 +3,17 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from workbench.checks.comparison import compare
+from workbench.checks.compare.comparison import compare
+from workbench.checks.compare.pair import Pair
+from workbench.checks.compare.rounding import region_of
+from workbench.checks.compare.symptoms import Symptom, describe_gap
 from workbench.checks.explain.edits import explain_edit
 from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.symptoms import Symptom, describe_gap
-from workbench.checks.operators import undeclared_write
-from workbench.checks.rounding import region_of
+from workbench.checks.explain.operators import undeclared_write
 from workbench.execution.region import Float64Reference
-from workbench.graph.changes import show_call
 from workbench.graph.program import Program
 from workbench.graph.run import Result, Run, Slot
+from workbench.lineage.changes import show_call
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import equal, has_data
 from workbench.tensors.values import epsilon, is_inexact, storage_id, tensors_in

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from workbench.checks.comparison import Comparison, compare
+from workbench.checks.compare.comparison import Comparison, compare
+from workbench.checks.compare.pair import Report
+from workbench.checks.compare.rounding import with_rounding_settled
+from workbench.checks.compare.symptoms import Symptom, paired_results
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.locate.pair import Report
-from workbench.checks.locate.symptoms import Symptom, paired_results
-from workbench.checks.rounding import with_rounding_settled
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
 from workbench.graph.program import Program

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.errors import Raised, TracebackLine
-from workbench.graph.changes import show_call
 from workbench.graph.places import is_user_file
 from workbench.graph.program import Program
+from workbench.lineage.changes import show_call
 from workbench.recording.step import PassError, Policy
 from workbench.results.finding import Finding
 

@@ -3,19 +3,19 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from workbench.checks.comparison import compare
+from workbench.checks.compare.comparison import compare
+from workbench.checks.compare.pair import Pair, Report
+from workbench.checks.compare.symptoms import (
+    Symptom,
+    describe_gap,
+    difference_between,
+)
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.checks.locate import chance
 from workbench.checks.locate.amplified import amplified_finding
 from workbench.checks.locate.blame import behind_unpacking, overlooked_edit, past_relayout
-from workbench.checks.locate.pair import Pair, Report
 from workbench.checks.locate.replay import Replay
-from workbench.checks.locate.symptoms import (
-    Symptom,
-    describe_gap,
-    difference_between,
-)
 from workbench.graph.program import CALLS
 from workbench.results.finding import Finding
 from workbench.results.reasons import ROUNDING_FLIPS, Reason

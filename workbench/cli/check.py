@@ -4,8 +4,8 @@ import argparse
 from typing import get_args
 
 from workbench.api.entry import debug
-from workbench.api.lowering import Lowering
-from workbench.api.recording import Recording
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.recording import Recording
 from workbench.cli.loading import load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json
 from workbench.paths import as_path

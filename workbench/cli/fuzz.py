@@ -8,7 +8,7 @@ from workbench.api.loading import load
 from workbench.cli.check import add_allow_argument, is_given, status_of
 from workbench.cli.loading import import_module, load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json
-from workbench.integrations.fuzz import fuzz
+from workbench.fuzzing.entry import fuzz
 from workbench.investigate.repro.folder import require_room
 from workbench.paths import as_path
 

@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.files import container
 from workbench.investigate.repro import folder as repro_folder
 from workbench.investigate.repro.repro import Repro
-from workbench.views import html_file
+from workbench.views.pages import html_file
 
 _REPORT = "a JSON report of the workbench"
 

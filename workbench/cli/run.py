@@ -16,16 +16,16 @@ from typing import Any, cast
 from workbench.api.isolation import shared_call
 from workbench.api.isolation.proxy import require_isolation_options
 from workbench.api.loading import load
-from workbench.api.lowering import Lowering
-from workbench.api.recording import NOTHING_SEEN, Recording
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.recording import NOTHING_SEEN, Recording
 from workbench.cli import check, rescue
 from workbench.cli.outputs import require_outputs
 from workbench.cli.supervision import Ending, Supervisor
 from workbench.errors import WorkbenchError
-from workbench.integrations.judging import lowering_of_death
-from workbench.integrations.watch import parse_options, watch
 from workbench.paths import writing_errors
 from workbench.results.reasons import Reason
+from workbench.watching.judging import lowering_of_death
+from workbench.watching.watch import parse_options, watch
 
 _INTERRUPTED = "is stopped by SIGINT"
 _START = "import sys; from workbench.cli import run; run.child(sys.argv[1], sys.argv[2:])"

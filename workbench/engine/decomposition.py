@@ -10,7 +10,7 @@ from workbench.errors import called_by_foreign_code, raise_if_ours
 from workbench.execution.calls import bound_call
 from workbench.graph.minimise import minimise
 from workbench.recording.capture.export import quiet
-from workbench.recording.decompose import Decomposition
+from workbench.recording.passes.decompose import Decomposition
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import aspect, map_tensors

@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import replace
 from itertools import takewhile
 
-from workbench.checks.comparison import Comparison
-from workbench.checks.gradients import GradientPair
+from workbench.checks.compare.comparison import Comparison
+from workbench.checks.compare.gradients import GradientPair
 from workbench.checks.locate.gradient import gradient_finding
 from workbench.engine.faults import FaultTracker
 from workbench.engine.stage import JudgedStage, Stages, Terms, pair_of

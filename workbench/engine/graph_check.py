@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import compare_behaviour, unchecked_results
-from workbench.checks.comparison import compare
+from workbench.checks.compare.comparison import compare
+from workbench.checks.compare.pair import Pair
 from workbench.checks.crash import crashes_in
-from workbench.checks.locate.pair import Pair
-from workbench.checks.operators import registration_findings
+from workbench.checks.explain.operators import registration_findings
 from workbench.engine.faults import BEHAVIOUR, FaultTracker
 from workbench.engine.stage import JudgedStage, Stages, Terms, last_that_ran, pair_of
 from workbench.errors import listed
-from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import inherit_places, lineage_between
-from workbench.graph.matching import match_by_values
+from workbench.lineage.changes import Changes, Side
+from workbench.lineage.lineage import inherit_places, lineage_between
+from workbench.lineage.matching import match_by_values
 from workbench.results.finding import Finding
 
 

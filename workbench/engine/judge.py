@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
+from workbench.checks.compare.pair import Pair
 from workbench.checks.crash import crashes_in
 from workbench.checks.drift import drift_note, unexplained_drift
-from workbench.checks.locate.pair import Pair
+from workbench.checks.explain.operators import registration_findings, unrun_notes, unrunnable_nodes
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.opaque import opaque_work
-from workbench.checks.operators import registration_findings, unrun_notes, unrunnable_nodes
 from workbench.checks.raised import raised_finding
-from workbench.engine.backends.stage import CompiledCheck
+from workbench.engine.compiled_check import CompiledCheck
 from workbench.engine.context import as_expected, in_context, settle_expected_error
 from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.gradients import GradientCheck
@@ -23,9 +23,9 @@ from workbench.execution.cache import RunCache
 from workbench.execution.conditions import holds_weights, working_conditions
 from workbench.execution.hazards import OutOfMemory, memory_reason
 from workbench.execution.runner import Runner
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
 from workbench.graph.run import Run
+from workbench.lineage.lineage import Lineage
 from workbench.recording.step import CompiledStep, Eager, FailedStep, PassError, PassStep, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
 
-from workbench.checks.locate.pair import Pair
+from workbench.checks.compare.pair import Pair
 from workbench.engine.home import is_in_doubt, settled
 from workbench.engine.judge import Judge, first_broken
 from workbench.engine.ranks import RankJudge
 from workbench.engine.stage import JudgedStage, pair_of
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
-from workbench.execution.ranks.peers import peers
+from workbench.execution.peers import peers
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario
-from workbench.graph.changes import Changes, Side
 from workbench.graph.run import Run
+from workbench.lineage.changes import Changes, Side
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import CompiledStep, Eager, FailedStep, Step, StepSource

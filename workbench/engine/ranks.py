@@ -12,19 +12,19 @@ from workbench.engine.judge import Judge
 from workbench.engine.merge import Group, Seen, Sighting, merge
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.errors import raise_if_ours
-from workbench.execution.ranks.lockstep import (
+from workbench.execution.lockstep import (
     CollectiveMismatch,
     JointRun,
     Lockstep,
     run_whole,
     works_together,
 )
-from workbench.execution.ranks.peers import Peers, show_ranks
+from workbench.execution.peers import Peers, show_ranks
 from workbench.execution.runner import Runner
-from workbench.graph.changes import Changes, Side
 from workbench.graph.collectives import collective_name, communicates, early_reads
 from workbench.graph.program import Program
 from workbench.graph.run import Run
+from workbench.lineage.changes import Changes, Side
 from workbench.recording.step import CompiledStep, Eager, PassStep, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from workbench.checks.locate.pair import Pair
+from workbench.checks.compare.pair import Pair
 from workbench.execution.runner import Runner
-from workbench.graph.lineage import Lineage, lineage_between
 from workbench.graph.program import Program
 from workbench.graph.run import Run
+from workbench.lineage.lineage import Lineage, lineage_between
 from workbench.recording.step import CompiledStep, Eager, FailedStep, Step
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.checks.comparison import Comparison, compare
+from workbench.checks.compare.comparison import Comparison, compare
 from workbench.checks.explain.explanation import finding_at
 from workbench.engine.context import in_context
 from workbench.engine.faults import placed_in

@@ -20,10 +20,10 @@ from workbench.execution.live_values import LiveValues
 from workbench.execution.scenario import Scenario, current_autocast
 from workbench.graph.effects import Effects, effects_of, inputs_named, needs_data, poison
 from workbench.graph.inputs import Inputs
-from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, Program
 from workbench.graph.run import BodyCall, NodeRun, Result, Run, Slot, output_labels, structure_of
+from workbench.lineage.lineage import Lineage
 from workbench.tensors.nested import components
 from workbench.tensors.storage import Block, Copier, Pool, rebase
 from workbench.tensors.values import is_plain, map_tensors, storage_id, tensors_in

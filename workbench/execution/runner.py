@@ -11,14 +11,14 @@ from torch import Tensor
 
 from workbench.execution.execution import Execution
 from workbench.execution.hazards import Site, guarded
+from workbench.execution.lockstep import run_nodes, run_whole, without_peers
 from workbench.execution.placement import Placement
-from workbench.execution.ranks.lockstep import run_nodes, run_whole, without_peers
 from workbench.execution.scenario import Scenario, StatefulInputs
 from workbench.graph.inputs import Inputs, call_arguments
-from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
 from workbench.graph.run import Run, plain_run
+from workbench.lineage.lineage import Lineage
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
 

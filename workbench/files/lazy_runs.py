@@ -7,9 +7,9 @@ from typing import Any
 
 from workbench.engine.judge import Judge
 from workbench.engine.stage import JudgedStage
-from workbench.graph.lineage import lineage_between
 from workbench.graph.program import CALLS
 from workbench.graph.run import NodeRun, Run
+from workbench.lineage.lineage import lineage_between
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from workbench.engine.plan import Plan
 from workbench.investigate.cost import CostFigures
-from workbench.investigate.deep_checks import CheckedPipeline
+from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.results.reasons import Reason
 
 

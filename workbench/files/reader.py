@@ -9,6 +9,7 @@ from typing import Any, cast, get_args
 import torch
 
 from workbench import _torch
+from workbench.engine.follower import Followed
 from workbench.engine.judge import Judge
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Entry, Plan
@@ -29,21 +30,20 @@ from workbench.files.restrictions import keep_from_running, restrictions
 from workbench.files.tensors import TensorReader
 from workbench.files.trust import Trust
 from workbench.files.values import ValueReader, switches
-from workbench.graph.edits import Edit, PassLine
 from workbench.graph.inputs import Inputs
 from workbench.graph.limits import require_few_passes
-from workbench.graph.lineage import Lineage
 from workbench.graph.places import Place
 from workbench.graph.program import Program
 from workbench.graph.run import Result, Run, Slot
 from workbench.investigate.cost import CostFigures
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.follower import Followed
-from workbench.investigate.probes.admission import Admitted
-from workbench.investigate.probes.probe_run import ProbeRun, runner_for
-from workbench.investigate.probes.probe_set import ProbeSet
-from workbench.investigate.sequences.call_run import CallRun
-from workbench.investigate.sequences.call_sequence import CallSequence
+from workbench.investigate.scenarios.calls.call_run import CallRun
+from workbench.investigate.scenarios.calls.call_sequence import CallSequence
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.investigate.scenarios.probes.admission import Admitted
+from workbench.investigate.scenarios.probes.probe_run import ProbeRun, runner_for
+from workbench.investigate.scenarios.probes.probe_set import ProbeSet
+from workbench.lineage.edits import Edit, PassLine
+from workbench.lineage.lineage import Lineage
 from workbench.paths import as_path
 from workbench.recording.finished import Finished, SavedCode
 from workbench.recording.passes.apply import PassCaller

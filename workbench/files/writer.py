@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.engine.follower import Follower
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Entry
 from workbench.engine.stage import JudgedStage
@@ -23,14 +24,13 @@ from workbench.files.parts import FileParts, LoweringParts
 from workbench.files.tensors import TensorWriter
 from workbench.files.values import ValueWriter, switches
 from workbench.graph.inputs import Inputs
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.follower import Follower
-from workbench.investigate.probes.probe_set import ProbeSet
 from workbench.investigate.repro.report import versions
-from workbench.investigate.sequences.call_sequence import CallSequence
+from workbench.investigate.scenarios.calls.call_sequence import CallSequence
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.investigate.scenarios.probes.probe_set import ProbeSet
+from workbench.lineage.lineage import Lineage
 from workbench.recording.step import (
     Eager,
     FailedStep,

@@ -15,14 +15,14 @@ from workbench.api.registry import Integration
 from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import Raised, raise_if_ours
-from workbench.integrations.exported import ExportWatcher
-from workbench.integrations.judging import WATCHED
-from workbench.integrations.tracks import Dialect, Track
 from workbench.investigate.repro.compiler_case import CompilerCall
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Invocation, Policy
 from workbench.results.reasons import Reason
+from workbench.watching.exported import ExportWatcher
+from workbench.watching.judging import WATCHED
+from workbench.watching.tracks import Dialect, Track
 
 _PASSES = ("insert_type_promotion_nodes", "remove_assertion_nodes")
 _KEYWORDS = ("opset_version", "custom_translation_table", "optimize")

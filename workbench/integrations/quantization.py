@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
-from workbench.integrations.exported import ExportWatcher
 from workbench.recording.passes.conventions import lossy
+from workbench.watching.exported import ExportWatcher
 
 _PT2E = "torchao.quantization.pt2e.quantize_pt2e"
 _NOT_WATCHED = (

@@ -1,1 +1,1 @@
-"""From a finding to a fix: probes, gradients, fixes and reduction all rerun the evaluator."""
+"""From a finding to a fix: scenarios, fixes and reduction all ask the judge again."""

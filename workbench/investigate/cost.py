@@ -17,11 +17,11 @@ from workbench.errors import raise_if_ours
 from workbench.execution.calls import MOST_BODY_CALLS, bound_call
 from workbench.execution.runner import Runner
 from workbench.graph.allocations import peak_bytes
-from workbench.graph.changes import Side
 from workbench.graph.dispatch import kernels_of
 from workbench.graph.modules import copy_module
 from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run
+from workbench.lineage.changes import Side
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import facts_of, identity, is_plain, leaves, map_tensors, tensors_in
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from workbench.checks.compare.rounding import judge_rounding
+from workbench.checks.compare.symptoms import describe_gap, difference_between
 from workbench.checks.explain.explanation import finding_at
+from workbench.checks.explain.operators import missing_kernel
 from workbench.checks.locate.replay import take_numbers
-from workbench.checks.locate.symptoms import describe_gap, difference_between
-from workbench.checks.operators import missing_kernel
-from workbench.checks.rounding import judge_rounding
 from workbench.engine.faults import placed_in
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError

@@ -14,9 +14,9 @@ from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench.api.entry import debug
-from workbench.api.fuzzing.result import FuzzResult
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
-from workbench.integrations.fuzz import fuzz
+from workbench.fuzzing.entry import fuzz
+from workbench.fuzzing.result import FuzzResult
 from workbench.investigate.repro.repro import Repro
 from workbench.operator_facts import declared_writes
 

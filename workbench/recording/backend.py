@@ -9,8 +9,8 @@ from torch import nn
 from torch.fx import GraphModule
 
 from workbench.errors import WorkbenchError
-from workbench.graph.lineage import lineage_between
 from workbench.graph.program import Program
+from workbench.lineage.lineage import lineage_between
 from workbench.recording.step import CompiledStep, Compiler, Policy, Step, StepSource
 from workbench.results.record import Aspect
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from workbench.errors import Raised
 from workbench.execution.randomness import SEED, RandomState
-from workbench.graph.lineage import Evidence, Lineage, inherit_places, lineage_between
-from workbench.graph.matching import match
 from workbench.graph.program import Program
 from workbench.graph.run import Run
+from workbench.lineage.lineage import Evidence, Lineage, inherit_places, lineage_between
+from workbench.lineage.matching import match
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.results.record import Aspect

@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 import torch
 
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.investigate.follower import ProbeRow
+from workbench.engine.follower import ProbeRow
 from workbench.investigate.repro.report import versions
+from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.results.finding import Finding
 from workbench.results.record import was_compared
 from workbench.views import text

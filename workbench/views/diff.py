@@ -9,9 +9,9 @@ from html import escape
 import pandas as pd
 
 from workbench.engine.stage import JudgedStage
-from workbench.graph.changes import Change, Changes, Side, pattern_of, show_call
-from workbench.graph.lineage import lineage_between
 from workbench.graph.program import CALLS, op_name
+from workbench.lineage.changes import Change, Changes, Side, pattern_of, show_call
+from workbench.lineage.lineage import lineage_between
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30

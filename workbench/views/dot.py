@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
+from workbench.lineage.changes import Changes, Side
+from workbench.lineage.lineage import Lineage
 from workbench.results.finding import Finding
 from workbench.tensors.values import facts_of, is_plain, show_value
 

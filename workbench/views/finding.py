@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from workbench.graph.changes import Changes
+from workbench.lineage.changes import Changes
 from workbench.results.finding import Finding
 from workbench.views import notebook
 

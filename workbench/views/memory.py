@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.graph.changes import Side
+from workbench.lineage.changes import Side
 from workbench.tensors.strides import Obstacle, resolve_shape, view_obstacles
 from workbench.tensors.values import is_plain, leaves
 from workbench.views import memory_picture

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from workbench.engine.stage import JudgedStage
-from workbench.graph.changes import Changes, show_call
+from workbench.lineage.changes import Changes, show_call
 from workbench.results.finding import Finding
 from workbench.results.stage import Status
 from workbench.views import dot, loss, memory, text

@@ -7,10 +7,10 @@ import pandas as pd
 from torch import Tensor
 
 from workbench.errors import short_path
-from workbench.graph.changes import Changes
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import op_name
 from workbench.graph.training import forward_nodes, phase_of
+from workbench.lineage.changes import Changes
+from workbench.lineage.lineage import Lineage
 from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.snapshot import LoweringSnapshot
 

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from workbench import _torch
-from workbench.api.fix import Fix
 from workbench.api.isolation import transport
 from workbench.api.isolation.shared_call import SharedCall
 from workbench.api.isolation.watchdog import FatalCalls, Watchdog
-from workbench.api.lowering import Lowering
-from workbench.api.stage import Stage
+from workbench.api.objects.fix import Fix
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.stage import Stage
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import forget_other_threads
 from workbench.execution.hazards import CALL_OBSERVERS

@@ -13,12 +13,12 @@ import torch
 from workbench.api.isolation.child import Handle
 from workbench.api.isolation.process import fork_can_run_backward
 from workbench.api.isolation.supervisor import Supervisor
-from workbench.api.lowering import Lowering
+from workbench.api.objects.lowering import Lowering
 from workbench.errors import WorkbenchError
-from workbench.views import display
+from workbench.views.pages import display
 
 if TYPE_CHECKING:
-    from workbench.views.widget import Workbench
+    from workbench.views.pages.widget import Workbench
 
 T = TypeVar("T")
 _SPECIAL = ("__repr__", "__str__", "__len__", "__iter__", "__getitem__", "__contains__")

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.fx import Node
 
+from workbench.checks.compare.neighbours import Neighbours
+from workbench.checks.compare.pair import Pair
 from workbench.checks.explain.explanation import Explanation
 from workbench.checks.explain.lost_options import lost_options
-from workbench.checks.locate.neighbours import Neighbours
-from workbench.checks.locate.pair import Pair
-from workbench.checks.operators import undeclared_write
+from workbench.checks.explain.operators import undeclared_write
 from workbench.errors import listed
-from workbench.graph.changes import ABSENT, Change, Field, pattern_of, show_argument, show_call
 from workbench.graph.program import op_name
+from workbench.lineage.changes import ABSENT, Change, Field, pattern_of, show_argument, show_call
 from workbench.tensors.comparison import equal, gap
 from workbench.tensors.values import (
     facts_of,

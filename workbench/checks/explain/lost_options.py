@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from workbench import _torch
-from workbench.checks.locate.pair import Pair
+from workbench.checks.compare.pair import Pair
 from workbench.errors import raise_if_ours
 from workbench.execution.hazards import Site, guarded
 from workbench.graph.effects import Effects, effects_of

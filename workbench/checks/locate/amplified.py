@@ -4,12 +4,12 @@ import bisect
 import math
 from dataclasses import replace
 
+from workbench.checks.compare.pair import Pair
+from workbench.checks.compare.rounding import judge_rounding, region_of
+from workbench.checks.compare.symptoms import Symptom, describe_gap, difference_between
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at
-from workbench.checks.locate.pair import Pair
 from workbench.checks.locate.replay import Replay, take_numbers
-from workbench.checks.locate.symptoms import Symptom, describe_gap, difference_between
-from workbench.checks.rounding import judge_rounding, region_of
 from workbench.execution.execution import Execution
 from workbench.results.finding import Finding
 from workbench.tensors import rounding

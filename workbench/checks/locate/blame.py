@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checks.locate.neighbours import Neighbours
-from workbench.checks.locate.pair import Pair, roots_of
+from workbench.checks.compare.neighbours import Neighbours
+from workbench.checks.compare.pair import Pair, roots_of
 from workbench.checks.locate.replay import Replay
 from workbench.graph.program import op_name
 from workbench.graph.run import Run

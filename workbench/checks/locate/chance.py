@@ -5,7 +5,7 @@ import statistics
 
 import torch
 
-from workbench.checks.locate.pair import Pair
+from workbench.checks.compare.pair import Pair
 from workbench.graph.program import Program
 from workbench.tensors.comparison import equal, numbers_of
 from workbench.tensors.values import tensors_in

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from workbench.checks.compare.gradients import GradientPair
+from workbench.checks.compare.pair import Pair
+from workbench.checks.compare.symptoms import Symptom
 from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import finding_at, inside_body
-from workbench.checks.gradients import GradientPair
-from workbench.checks.locate.pair import Pair
-from workbench.checks.locate.symptoms import Symptom
 from workbench.execution.backward import CannotDifferentiate
 from workbench.graph.run import Run, Slot
 from workbench.results.finding import Finding

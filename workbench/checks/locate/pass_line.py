@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterator
 
-from workbench.graph.changes import Change, Changes, Side
-from workbench.graph.edits import PassLine
-from workbench.graph.lineage import Lineage
 from workbench.graph.program import Program
-from workbench.recording.pass_lines import is_pass_file
+from workbench.lineage.changes import Change, Changes, Side
+from workbench.lineage.edits import PassLine
+from workbench.lineage.lineage import Lineage
+from workbench.recording.edits.pass_lines import is_pass_file
 from workbench.results.finding import Finding
 
 

@@ -12,14 +12,14 @@ from typing import Any
 from torch import Tensor
 
 from workbench._torch.batching import is_batched
-from workbench.checks.locate.pair import Pair, roots_of
-from workbench.checks.locate.symptoms import Symptom, difference_between
-from workbench.checks.rounding import judge_rounding
+from workbench.checks.compare.pair import Pair, roots_of
+from workbench.checks.compare.rounding import judge_rounding
+from workbench.checks.compare.symptoms import Symptom, difference_between
 from workbench.execution.execution import Execution
 from workbench.execution.region import Region
-from workbench.graph.changes import is_close
 from workbench.graph.program import CALLS
 from workbench.graph.run import Run
+from workbench.lineage.changes import is_close
 from workbench.results.reasons import Reason
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal, is_numeric, same_shape

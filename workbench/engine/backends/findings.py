@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workbench.checks.comparison import compare
+from workbench.checks.compare.comparison import compare
+from workbench.checks.compare.pair import Report
+from workbench.checks.compare.symptoms import Symptom
 from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.checks.locate.pair import Report
-from workbench.checks.locate.symptoms import Symptom
 from workbench.engine.backends.narrowing import MOST_SECONDS, MOST_UNITS, Group, Narrower
 from workbench.errors import Raised, listed
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
-from workbench.graph.changes import show_call
 from workbench.graph.places import is_user_file
 from workbench.graph.subgraph import Cutter
+from workbench.lineage.changes import show_call
 from workbench.results.finding import Finding, Kind
 from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import Tolerance

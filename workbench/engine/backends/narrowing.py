@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from workbench.checks.locate.symptoms import Symptom, difference_between
-from workbench.checks.rounding import is_rounding_in_every_element
+from workbench.checks.compare.rounding import is_rounding_in_every_element
+from workbench.checks.compare.symptoms import Symptom, difference_between
 from workbench.engine.backends.trial import OF_STORAGE, CompiledCode, aligned, compare_with_graph
 from workbench.execution.region import Region
 from workbench.execution.runner import Runner

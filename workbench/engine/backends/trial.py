@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench._torch import pytree
-from workbench.checks.comparison import Comparison, compare
-from workbench.checks.rounding import region_of, with_rounding_settled
+from workbench.checks.compare.comparison import Comparison, compare
+from workbench.checks.compare.rounding import region_of, with_rounding_settled
 from workbench.errors import Raised, raise_if_ours
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.region import Float64Reference

@@ -21,11 +21,11 @@ from workbench.engine.pipeline import Pipeline
 from workbench.graph.modules import attribute, graph_modules, set_attribute
 from workbench.graph.overrides import of_marked, run_as
 from workbench.graph.program import Program
-from workbench.integrations.tracks import Dialect
-from workbench.recording.decompose import may_decompose
-from workbench.recording.exported_recorder import ExportedRecorder, Signature, unlifted
-from workbench.recording.recorder import Frame
+from workbench.recording.hooks.exported_recorder import ExportedRecorder, Signature, unlifted
+from workbench.recording.hooks.recorder import Frame
+from workbench.recording.passes.decompose import may_decompose
 from workbench.recording.step import Policy, Waiver
+from workbench.watching.tracks import Dialect
 
 # Integer kernels and fused rescaling move results by a step of the quantization.
 QUANTIZED_SNR = 20.0

@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from workbench.integrations.executorch import runtime
 from workbench.integrations.executorch.dialect import Edge, open_delegates
 from workbench.integrations.executorch.partitions import inputs_of_partition
-from workbench.integrations.exported import ExportWatcher
-from workbench.integrations.tracks import Example, Track
 from workbench.recording.intercept import subclasses
 from workbench.recording.step import Invocation
+from workbench.watching.exported import ExportWatcher
+from workbench.watching.tracks import Example, Track
 
 _VULKAN = "executorch.backends.vulkan._passes.insert_prepack_nodes"
 # Plain functions that `exir.program._program` calls as passes.

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from workbench.api.lowering import Lowering
+from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.integrations.executorch.dialect import Edge
-from workbench.integrations.watch import Watch
 from workbench.recording.capture.source import resolve_arguments, resolve_model
+from workbench.watching.watch import Watch
 
 _Runner = Callable[[ExportedProgram], Any]
 

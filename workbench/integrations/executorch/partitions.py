@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from workbench.engine.pipeline import Pipeline
 from workbench.graph.program import Program, call_of
 from workbench.graph.run import Run
-from workbench.recording.recorder import Frame, Recorded
+from workbench.recording.hooks.recorder import Frame, Recorded
 
 
 def inputs_of_partition(

@@ -13,12 +13,12 @@ from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import deliberate
 from workbench.integrations.executorch.dialect import QUANTIZED_SNR, WAIVED, quantized_operators
-from workbench.integrations.judging import errors_of
-from workbench.integrations.tracks import Track
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Policy
 from workbench.results.reasons import Reason
+from workbench.watching.judging import errors_of
+from workbench.watching.tracks import Track
 
 _TOSA = "TOSABackend"
 _AFTER_FAULT = Reason("broken_input", "the runtime is not judged on what a faulty pass has made")

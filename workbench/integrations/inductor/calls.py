@@ -20,9 +20,9 @@ from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.internals import Compiled
 from workbench.integrations.inductor.tracing import Call, TracingReport, check_tracing
-from workbench.recording.copies import Copies
+from workbench.recording.hooks.copies import Copies
+from workbench.recording.hooks.reachable import PLAIN_VALUES
 from workbench.recording.intercept import intercepted, shielded
-from workbench.recording.reachable import PLAIN_VALUES
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
 from workbench.tensors.comparison import Tolerance

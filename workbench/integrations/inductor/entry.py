@@ -13,22 +13,22 @@ from torch.export import ExportedProgram
 
 from workbench import _torch
 from workbench.api.isolation import proxy
+from workbench.api.objects.recording import Recording
 from workbench.api.options import Options
-from workbench.api.recording import Recording
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.internals import Compiled
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.watch import Watch
 from workbench.recording.capture.objects import copy_arguments, tensors_inside
 from workbench.recording.capture.saved_state import SavedState
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.reachable import ReachableState
+from workbench.recording.hooks.reachable import ReachableState
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain
+from workbench.watching.watch import Watch
 
 
 def debug_compile(

@@ -4,21 +4,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.api.fix import Fix, Fixes
-from workbench.api.lowering import Lowering
+from workbench.api.objects.fix import Fix, Fixes
+from workbench.api.objects.lowering import Lowering
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
-from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import Lineage
 from workbench.integrations.inductor.graphs import GraphCall
 from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import errors_of
-from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.lineage.changes import Changes, Side
+from workbench.lineage.lineage import Lineage
 from workbench.recording.step import invocation_of
 from workbench.results.finding import Finding
 from workbench.views.progress import Progress
+from workbench.watching.judging import errors_of
 
 CACHES = {"enable_autograd_cache": "AOTAutograd's cache", "fx_graph_cache": "the FX graph cache"}
 # Inductor's options for code generation, from the least costly in speed to the most.

@@ -27,13 +27,13 @@ from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
 from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.integrations.inductor.tracing import AsTraced
-from workbench.integrations.judging import has_collectives, users_code_in
-from workbench.recording.copies import Copies, has_own_data
-from workbench.recording.gradient_tap import GradientTap
+from workbench.recording.hooks.copies import Copies, has_own_data
+from workbench.recording.hooks.gradient_tap import GradientTap
 from workbench.recording.intercept import announced, intercepted, shielded
 from workbench.tensors.comparison import equal
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_grad_fn, map_tensors, tensors_in
+from workbench.watching.judging import has_collectives, users_code_in
 
 _NOTHING = contextlib.nullcontext()
 

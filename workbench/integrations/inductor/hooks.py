@@ -15,8 +15,8 @@ from workbench import _torch
 from workbench.execution.hazards import Site
 from workbench.integrations.inductor import internals, overrides
 from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.recording.hooks.pass_calls import PassCall, PassCalls, pass_name
 from workbench.recording.intercept import announced, intercepted, shielded
-from workbench.recording.pass_calls import PassCall, PassCalls, pass_name
 from workbench.recording.passes.returned import unwrap_result
 
 _Original = Callable[..., Any]

@@ -22,7 +22,7 @@ from workbench.graph.overrides import run_as
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import overrides
-from workbench.recording.recorder import Frame
+from workbench.recording.hooks.recorder import Frame
 
 aten = torch.ops.aten
 _GIVES_LIST = "workbench_gives"

@@ -29,7 +29,15 @@ from workbench.integrations.inductor.interface import (
 from workbench.integrations.inductor.kernels import kernels_only
 from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.integrations.inductor.whole import as_one_node, has_transforms
-from workbench.integrations.judging import (
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.recording.backend import Backend
+from workbench.recording.hooks.recorder import Frame, Recorded
+from workbench.recording.step import Compiler, Eager, Invocation, StepSource, TraceStep
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
+from workbench.tensors.comparison import equal
+from workbench.tensors.values import is_inexact, is_plain, storage_id
+from workbench.watching.judging import (
     WATCHED,
     draws_random_numbers,
     errors_of,
@@ -37,14 +45,6 @@ from workbench.integrations.judging import (
     started,
     without_graph,
 )
-from workbench.investigate.deep_checks import CheckedPipeline
-from workbench.recording.backend import Backend
-from workbench.recording.recorder import Frame, Recorded
-from workbench.recording.step import Compiler, Eager, Invocation, StepSource, TraceStep
-from workbench.results.finding import Finding
-from workbench.results.reasons import Reason
-from workbench.tensors.comparison import equal
-from workbench.tensors.values import is_inexact, is_plain, storage_id
 
 _NO_BACKWARD = "no backward pass ran, so only the forward graph is checked"
 _SETTING = "lowering.fixes() looks for a setting that avoids it"

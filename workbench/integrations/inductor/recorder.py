@@ -5,7 +5,7 @@ from typing import Literal
 from torch.fx import GraphModule
 
 from workbench.graph.program import CALLS
-from workbench.recording.recorder import Recorder
+from workbench.recording.hooks.recorder import Recorder
 from workbench.tensors.values import leaves
 
 Level = Literal["dynamo", "aten", "joint", "forward", "backward"]

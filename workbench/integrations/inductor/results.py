@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from workbench.api.lowering import Lowering
+from workbench.api.objects.lowering import Lowering
 from workbench.engine.whole_call import WholeCall
 from workbench.graph.run import same_results
 from workbench.integrations.inductor import internals
@@ -13,15 +13,15 @@ from workbench.integrations.inductor.fixes import CACHES, Origin, lowering_of
 from workbench.integrations.inductor.graphs import GraphCall
 from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
-from workbench.integrations.judging import (
+from workbench.recording.intercept import own_errors_reported
+from workbench.recording.step import Invocation
+from workbench.results.reasons import Reason
+from workbench.watching.judging import (
     Remark,
     has_lost_its_group,
     with_probes,
     without_graph,
 )
-from workbench.recording.intercept import own_errors_reported
-from workbench.recording.step import Invocation
-from workbench.results.reasons import Reason
 
 _UNKNOWN = Reason("unseen", "a graph that was compiled before the block could not be traced again")
 _NO_GROUP = Reason(

@@ -16,8 +16,8 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from workbench import _torch
 from workbench.api.isolation.sandbox import Again
-from workbench.checks.comparison import Comparison
-from workbench.checks.locate.symptoms import difference_between
+from workbench.checks.compare.comparison import Comparison
+from workbench.checks.compare.symptoms import difference_between
 from workbench.engine.whole_call import WholeCall, compare_calls
 from workbench.errors import Raised
 from workbench.graph.modules import copy_module
@@ -25,9 +25,9 @@ from workbench.graph.program import CALLS
 from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.interface import without_checkpoints
-from workbench.recording.copies import has_own_data
+from workbench.recording.hooks.copies import has_own_data
+from workbench.recording.hooks.plain_call import PlainCall, portable
 from workbench.recording.intercept import intercepted
-from workbench.recording.plain_call import PlainCall, portable
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import is_plain, tensors_in

@@ -14,8 +14,8 @@ from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import GraphSteps
-from workbench.recording.copies import Copies
-from workbench.recording.pass_calls import PassCall, PassCalls
+from workbench.recording.hooks.copies import Copies
+from workbench.recording.hooks.pass_calls import PassCall, PassCalls
 from workbench.results.stage import Outcome
 from workbench.tensors.values import tensors_in
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from workbench.errors import listed
-from workbench.graph.changes import ABSENT, Change, Changes, pattern_of
 from workbench.graph.program import CALLS
 from workbench.investigate.fixes import surgery
 from workbench.investigate.fixes.surgery import Patch
 from workbench.investigate.fixes.undo import Undo
+from workbench.lineage.changes import ABSENT, Change, Changes, pattern_of
 from workbench.results.finding import Finding
 from workbench.tensors.values import is_plain
 

@@ -7,13 +7,13 @@ from typing import Literal
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.engine.stage import JudgedStage
 from workbench.errors import listed
-from workbench.graph.changes import Changes, Side
-from workbench.graph.lineage import Evidence, lineage_between
-from workbench.graph.matching import match
 from workbench.graph.program import Program
-from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.candidates import candidate_chains
 from workbench.investigate.fixes.proof import REFRESH, FixChecker, Rerun, patched
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.lineage.changes import Changes, Side
+from workbench.lineage.lineage import Evidence, lineage_between
+from workbench.lineage.matching import match
 from workbench.recording.finished import Finished
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding

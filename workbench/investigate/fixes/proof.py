@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 
 from workbench.engine.pipeline import Named
 from workbench.errors import WorkbenchError
-from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.fixes.patched import PatchedPass
 from workbench.investigate.fixes.surgery import Patch, refresh_metadata
+from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding

@@ -10,10 +10,10 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from workbench.graph.layers import is_observer
-from workbench.graph.lineage import Lineage
 from workbench.graph.modules import copy_module, set_attribute
 from workbench.graph.program import Program
 from workbench.investigate.fixes.surgery import arrange, nodes_named
+from workbench.lineage.lineage import Lineage
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from workbench.recording.pass_lines import is_pass_file
+from workbench.recording.edits.pass_lines import is_pass_file
 
 _INSTALLED = sysconfig.get_path("purelib") + os.sep
 

@@ -11,11 +11,11 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.passes.utils.matcher_utils import InternalMatch
 
-from workbench.graph.changes import show_argument, show_call
-from workbench.graph.edits import PassLine
 from workbench.graph.program import CALLS, op_name
 from workbench.investigate.inside.conditions import show
-from workbench.recording.pass_lines import line_at, pass_stack
+from workbench.lineage.changes import show_argument, show_call
+from workbench.lineage.edits import PassLine
+from workbench.recording.edits.pass_lines import line_at, pass_stack
 
 _MATCHERS = {
     "matcher_utils.py": ("_match_nodes", "_match_literals", "_is_contained", "match"),

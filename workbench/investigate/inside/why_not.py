@@ -13,13 +13,13 @@ from torch.fx import Graph, Node
 
 from workbench.errors import WorkbenchError, short_path
 from workbench.execution.scenario import Scenario
-from workbench.graph.changes import Changes
-from workbench.graph.edits import PassLine
 from workbench.graph.program import CALLS, op_name
 from workbench.investigate.inside.branches import BranchTracer, Jump
 from workbench.investigate.inside.conditions import condition_at, operands, show, show_operands
 from workbench.investigate.inside.near_matches import Attempts, is_matcher, nodes_of_match
-from workbench.recording.pass_lines import files_of, line_at, pass_stack
+from workbench.lineage.changes import Changes
+from workbench.lineage.edits import PassLine
+from workbench.recording.edits.pass_lines import files_of, line_at, pass_stack
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.binding import holds_program
 from workbench.recording.passes.conventions import Pass, expand

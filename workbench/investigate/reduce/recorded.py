@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from torch.fx import GraphModule
 
-from workbench.graph.changes import Changes
 from workbench.graph.modules import copy_module
 from workbench.graph.program import CALLS
 from workbench.graph.subgraph import Subgraph, SubgraphBuilder
+from workbench.lineage.changes import Changes
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.step import StepSource
 from workbench.tensors.storage import Copier

@@ -9,14 +9,14 @@ from itertools import takewhile
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
 from workbench.execution.placement import Placement
-from workbench.graph.changes import Changes, Side
 from workbench.graph.minimise import minimise
 from workbench.graph.program import CALLS
 from workbench.graph.subgraph import Cutter, Subgraph
-from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.reduce.recorded import with_recorded_result
 from workbench.investigate.reduce.shrink import shrunk
 from workbench.investigate.reduce.trial import Failure, Trials
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.lineage.changes import Changes, Side
 from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.checks.locate.symptoms import paired_results
+from workbench.checks.compare.symptoms import paired_results
 from workbench.graph.modules import copy_module
 from workbench.graph.program import Program, named_arguments
 from workbench.graph.subgraph import Subgraph

@@ -12,8 +12,8 @@ from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
 from workbench.graph.program import CALLS, op_name
 from workbench.graph.subgraph import Subgraph
-from workbench.investigate.deep_checks import CheckedPipeline
 from workbench.investigate.reduce.recorded import replaying
+from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.step import Eager, Policy, TraceStep
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import has_data

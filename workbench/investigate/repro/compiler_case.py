@@ -9,11 +9,11 @@ from torch.fx import GraphModule
 from workbench import _torch
 from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.pipeline import Pipeline
-from workbench.graph.lineage import lineage_between
 from workbench.graph.minimise import minimise
 from workbench.graph.subgraph import Cutter, Subgraph, whole
 from workbench.investigate.reduce.reduction import regions_around
 from workbench.investigate.repro import harness
+from workbench.lineage.lineage import lineage_between
 from workbench.recording.step import CompiledStep, Invocation, invocation_of
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import gap

@@ -8,13 +8,13 @@ from typing import Any
 from torch.fx import GraphModule
 
 from workbench.execution.conditions import working_conditions
-from workbench.graph.changes import show_call
 from workbench.graph.modules import copy_module
 from workbench.graph.program import Program
 from workbench.graph.subgraph import operator_count
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import folder as files
 from workbench.investigate.repro.compiler_case import CompilerCase, calls_a_compiler, compiler_case
+from workbench.lineage.changes import show_call
 from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier

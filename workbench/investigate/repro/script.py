@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checks.locate.symptoms import paired_results
+from workbench.checks.compare.symptoms import paired_results
 from workbench.engine.stage import JudgedStage
 from workbench.execution.scenario import Scenario
 from workbench.graph.effects import effects_of

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from workbench.ops.kernels.resize_options import Options
 from workbench.ops.kernels.resize_taps import Taps, taps_for
-from workbench.ops.schemas import LIBRARY
+from workbench.ops.kernels.schemas import LIBRARY
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -14,8 +14,8 @@ from torch.fx import GraphModule
 from workbench import _torch
 from workbench.errors import Fatal, WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded, using
+from workbench.execution.lockstep import run_whole
 from workbench.execution.randomness import seeded
-from workbench.execution.ranks.lockstep import run_whole
 from workbench.graph.inputs import Inputs, call_arguments, placeholder_values
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors

@@ -21,7 +21,8 @@ from workbench.graph.limits import require_few_nodes
 from workbench.graph.program import Program
 from workbench.graph.sharing import share_unchanged
 from workbench.graph.snapshot import Loan, snapshot
-from workbench.recording.edit_log import edits_logged
+from workbench.recording.edits.edit_log import edits_logged
+from workbench.recording.edits.observer import Watcher, remove_stamps
 from workbench.recording.passes.binding import referents
 from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import follow_renaming, to_exported
@@ -30,7 +31,6 @@ from workbench.recording.passes.working_copy import Subject, WorkingCopy, module
 from workbench.recording.step import Step, StepSource, last_usable, next_step, step_without_graph
 from workbench.recording.tracebacks import pass_error
 from workbench.recording.unlift import unlifted
-from workbench.recording.watcher import Watcher, remove_stamps
 from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors
 

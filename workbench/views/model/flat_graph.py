@@ -9,10 +9,10 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.fx import Node
 
-from workbench.graph.changes import Change, Changes, Side
-from workbench.graph.lineage import Lineage
 from workbench.graph.run import NodeRun
 from workbench.graph.training import forward_nodes, phase_of
+from workbench.lineage.changes import Change, Changes, Side
+from workbench.lineage.lineage import Lineage
 
 DiffSide = Literal["after", "before", "both"]
 GONE = "-"  # Starts the id of a removed node. Every other id is a full name in the later stage.

@@ -9,8 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
 from workbench.errors import short_path
-from workbench.graph.changes import show_argument
 from workbench.graph.program import named_arguments, op_name
+from workbench.lineage.changes import show_argument
 from workbench.tensors.comparison import equal, has_data
 from workbench.tensors.values import identity, is_plain, tensors_in
 from workbench.views import memory

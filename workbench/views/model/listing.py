@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.errors import short_path
-from workbench.graph.changes import show_call
 from workbench.graph.program import op_name
 from workbench.investigate.fixes.patched import PatchedPass
+from workbench.lineage.changes import show_call
+from workbench.recording.edits.pass_lines import own_functions
 from workbench.recording.finished import SavedCode
-from workbench.recording.pass_lines import own_functions
 from workbench.views.diff import Diff, Rewrite
 from workbench.views.model.facts import (
     clip,

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.graph.changes import Change
 from workbench.graph.program import op_name
 from workbench.investigate.cost import Flops
+from workbench.lineage.changes import Change
 from workbench.views.cost import flops_text
 from workbench.views.model import geometry
 from workbench.views.model.facts import clip, is_noncontiguous, strides_text, type_text

@@ -1,1 +1,0 @@
-"""The fuzzer, joined to the judge and to a child process."""

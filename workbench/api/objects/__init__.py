@@ -1,0 +1,1 @@
+"""The objects that users hold: a lowering, its stages and fixes, and a recording."""

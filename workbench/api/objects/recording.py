@@ -1,0 +1,145 @@
+"""The result of watching compilers: several lowerings with one verdict."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+
+from workbench.api.objects.lowering import Lowering
+from workbench.api.objects.transfer import in_this_process
+from workbench.files import container, writer
+from workbench.files.parts import FileParts
+from workbench.investigate.repro.report import versions
+from workbench.results.finding import Finding
+from workbench.results.reasons import Reason
+from workbench.results.stage import Outcome, outcome_of
+from workbench.views import data
+from workbench.views.pages import display, recording
+
+NOTHING_SEEN = Reason("no_result", "no compiler ran, so nothing was checked")
+
+
+class Recording(list[Lowering]):
+    """A list with a `Lowering` for each graph or delegate partition that a compiler worked on.
+
+    `titles` names them. `notes` and `unchecked` hold what concerns no single one.
+    """
+
+    _saved_as: ClassVar[Literal["recording", "ranks"]] = "recording"
+
+    def __init__(
+        self,
+        titled: Iterable[tuple[str, Lowering]] = (),
+        notes: Iterable[str] = (),
+        unchecked: Iterable[Reason] = (),
+        calls: tuple[int, int] = (0, 0),
+    ) -> None:
+        pairs = list(titled)
+        super().__init__(lowering for _, lowering in pairs)
+        self._titles = [(lowering, title) for title, lowering in pairs]
+        self.calls = calls  # Of compiled functions: how many were checked, and how many were made.
+        self.notes = tuple(notes)
+        self.unchecked = tuple(unchecked) or (NOTHING_SEEN,) * (not pairs)
+
+    @property
+    def titles(self) -> list[str]:
+        """Which lowering is which."""
+        known = {id(lowering): title for lowering, title in self._titles}
+        return [known.get(id(each), f"lowering {index + 1}") for index, each in enumerate(self)]
+
+    def extend(self, lowerings: Iterable[Lowering]) -> None:
+        """Another recording brings its titles, notes and gaps along."""
+        if isinstance(lowerings, Recording):
+            own = (gap for gap in self.unchecked if gap != NOTHING_SEEN or self._titles)
+            self.unchecked = tuple(dict.fromkeys([*own, *lowerings.unchecked]))
+            self.notes = tuple(dict.fromkeys([*self.notes, *lowerings.notes]))
+            self.calls = self.calls[0] + lowerings.calls[0], self.calls[1] + lowerings.calls[1]
+            self._titles = [*self._titles, *lowerings._titles]
+        super().extend(list(lowerings))
+
+    def __iadd__(self, lowerings: Iterable[Lowering]) -> Self:  # type: ignore[override, misc]
+        self.extend(lowerings)
+        return self
+
+    @property
+    def gaps(self) -> list[Reason]:
+        """Every reason why the outcome cannot be `ok`: its own, and those of each lowering."""
+        own = self.unchecked or (NOTHING_SEEN,) * (not self)
+        return list(dict.fromkeys([*own, *(gap for lowering in self for gap in lowering.gaps)]))
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for lowering in self for finding in lowering.findings]
+
+    @property
+    def verdict(self) -> Finding | None:
+        """The first verdict of any lowering. A change of behaviour outranks stale metadata."""
+        verdicts = filter(None, (lowering.verdict for lowering in self))
+        return min(verdicts, key=lambda finding: finding.kind == "stale_meta", default=None)
+
+    @property
+    def outcome(self) -> Outcome:
+        """`ok`, `error`, or `incomplete` if there is no error and something was not checked."""
+        return outcome_of(self.verdict, self.gaps)
+
+    def _overview(self) -> recording.Overview:
+        verdict = self.verdict
+        rows = [
+            recording.LoweringRow.of(
+                title, lowering, verdict is not None and lowering.verdict == verdict
+            )
+            for title, lowering in zip(self.titles, self, strict=False)
+        ]
+        return recording.Overview(rows, self.notes, self.unchecked, self.outcome, self.calls)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The results as plain data for `json.dump`. docs/ci.md gives the format."""
+        overview, parts = self._overview(), [lowering.to_dict() for lowering in self]
+        guilty = (part for part, row in zip(parts, overview.rows, strict=False) if row.has_verdict)
+        return {
+            "version": data.VERSION,
+            "outcome": overview.outcome,
+            "verdict": next((part["verdict"] for part in guilty), None),
+            "findings": [finding for part in parts for finding in part["findings"]],
+            "lowerings": [{"title": t} | p for t, p in zip(self.titles, parts, strict=False)],
+            "notes": [*self.notes, *map(str, self.unchecked)],
+            "unchecked": [reason._asdict() for reason in self.unchecked],
+            "report": overview.text(),
+            "environment": versions(self[0].device if self else torch.device("cpu")),
+        }
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file with the workbench of every lowering. It needs no kernel or network."""
+        return self._overview().write(path, [lowering.to_html for lowering in self])
+
+    def save(self, path: str | os.PathLike[str], *, weights: bool = True) -> Path:
+        """Write one file that `wb.load` opens. With `weights=False` it holds no values."""
+        target = container.require_writable(path)
+        titled = zip(self, self.titles, strict=True)
+        lowerings = [in_this_process(lowering)._parts(title) for lowering, title in titled]
+        parts = FileParts(self._saved_as, lowerings, self.notes, self.unchecked, self.calls)
+        return writer.write(parts, target, weights)
+
+    def __repr__(self) -> str:
+        return self._overview().text()
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _ipython_display_(self) -> None:
+        display.show_recording(self)
+
+
+class RankLowerings(Recording):
+    """A list with each rank's `Lowering`. They all have the same findings."""
+
+    _saved_as = "ranks"
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self[0].findings
+
+    def __repr__(self) -> str:
+        return f"{self[0]!r}, on {len(self)} rank{'s' * (len(self) > 1)}"

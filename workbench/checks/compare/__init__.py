@@ -1,0 +1,1 @@
+"""The one comparison of two calls, and the rule for rounding."""

@@ -1,1 +1,0 @@
-"""Running graphs with collectives, on every rank of torch.distributed at once."""

@@ -1,0 +1,1 @@
+"""From a pass alone to the graphs that break it."""

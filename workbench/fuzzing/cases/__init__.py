@@ -1,0 +1,1 @@
+"""Making, mutating and simplifying the graphs that the fuzzer tries."""

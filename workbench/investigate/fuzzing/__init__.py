@@ -1,1 +1,0 @@
-"""Finding the graph that breaks a pass, from the pass alone."""

@@ -1,0 +1,1 @@
+"""The same steps on other inputs: probes, and sequences of calls."""

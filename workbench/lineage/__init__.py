@@ -1,0 +1,1 @@
+"""Which node of one graph became which of the next, and what a pass did to it."""

@@ -1,0 +1,1 @@
+"""Reading what other people's code does, without changing any of it."""

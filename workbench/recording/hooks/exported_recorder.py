@@ -1,0 +1,199 @@
+"""Following an exported program, whose weights are inputs, through other people's passes."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+from torch.fx.graph import CodeGen
+
+from workbench import _torch
+from workbench.graph.modules import copy_module, set_attribute
+from workbench.graph.program import CALLS
+from workbench.recording.hooks.recorder import Frame, Recorder, version_of
+from workbench.tensors.values import leaves
+
+_WRITES = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a program's inputs and outputs stand for, by position, as ExecuTorch reads it."""
+
+    inputs: tuple[tuple[str, Any] | None, ...]  # A weight's path and value. None for the user's.
+    outputs: tuple[int | str, ...]  # The input that is written, or else `"user"` or `"other"`.
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, program: ExportedProgram, others: Iterable[ExportedProgram] = ()) -> "Signature":
+        """`others` may hold weights that a pass has added."""
+        values: dict[str, Any] = {}
+        for each in (*others, program):
+            values |= {**each.constants, **each.state_dict}
+        specs = program.graph_signature.input_specs
+        inputs = tuple(
+            None
+            if spec.kind is InputKind.USER_INPUT
+            else (spec.target or spec.arg.name, values.get(spec.target or ""))
+            for spec in specs
+        )
+        places = {spec.target or spec.arg.name: index for index, spec in enumerate(specs)}
+        outputs = tuple(
+            places.get(spec.target or "", "other")
+            if spec.kind in _WRITES
+            else "user"
+            if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+            else "other"
+            for spec in program.graph_signature.output_specs
+        )
+        return cls(inputs, outputs, tuple(spec.arg.name for spec in specs))
+
+    def fit(self, module: GraphModule) -> tuple[bool, int]:
+        """Whether it can describe a graph, and how many names they share."""
+        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+        returned = leaves([node.args for node in module.graph.find_nodes(op="output")])
+        fits = len(names) == len(self.inputs) and len(returned) == len(self.outputs)
+        return fits, sum(a == b for a, b in zip(names, self.names, strict=False))
+
+
+def unlifted(
+    module: GraphModule, signature: Signature | None, keep: Callable[..., Any]
+) -> GraphModule:
+    """A copy that holds its weights, takes the user's inputs and returns a flat tuple."""
+    result = copy_module(module, keep)
+    result.__class__ = type(GraphModule.__new__(GraphModule))
+    _torch.drop_input_checks(result)
+    graph = result.graph
+    graph.set_codegen(CodeGen())
+    outputs = graph.find_nodes(op="output")
+    if not outputs:
+        return result
+    returned = leaves(outputs[0].args)
+    if signature is not None and signature.fit(module)[0]:
+        inputs = graph.find_nodes(op="placeholder")
+        for value, role in zip(returned, signature.outputs, strict=True):
+            # ExecuTorch's last passes put the write into the graph themselves.
+            if isinstance(role, int) and not _writes_to(value, inputs[role]):
+                with graph.inserting_before(outputs[0]):
+                    graph.call_function(torch.ops.aten.copy_.default, (inputs[role], value))
+        returned = [
+            v for v, role in zip(returned, signature.outputs, strict=True) if role == "user"
+        ]
+        outputs[0].args = (tuple(returned),)
+        _hold_weights(result, dict(zip(inputs, signature.inputs, strict=True)), keep)
+    else:
+        outputs[0].args = (tuple(returned),)
+    return result
+
+
+def _writes_to(value: Any, target: Node) -> bool:
+    schema = _torch.schema_of(getattr(value, "target", None))
+    return value is target or bool(schema and schema.is_mutable and target in value.all_input_nodes)
+
+
+def _hold_weights(module: GraphModule, inputs: dict[Node, Any], keep: Callable[..., Any]) -> None:
+    graph = module.graph
+    first_call = next(node for node in graph.nodes if node.op != "placeholder")
+    for node, weight in inputs.items():
+        if weight is not None:
+            path, value = weight
+            value = torch.zeros(0) if value is None else value  # A token, which orders effects.
+            set_attribute(module, path, keep(value) if isinstance(value, Tensor) else value)
+            with graph.inserting_before(first_call):
+                reader = graph.create_node("get_attr", path)
+            node.replace_all_uses_with(reader)
+            graph.erase_node(node)
+            reader.name, reader.meta = node.name, node.meta
+
+
+def _origin(node: Node) -> Hashable:
+    """Retracing passes hand a node's list of sources on as the very same object."""
+    sources = node.meta.get("from_node")
+    return id(sources) if sources else None
+
+
+class ExportedRecorder(Recorder):
+    """The frames of a graph that is exported or traced. Its hooks are on only while a pass runs."""
+
+    def __init__(self, root: GraphModule, program: ExportedProgram | None) -> None:
+        self.program, self.signature = program, Signature.of(program) if program else None
+        self.prepare: Callable[[GraphModule, ExportedRecorder], None] = lambda *_: None
+        self._origins: dict[Hashable, list[tuple[str, Any]]] = {}
+        super().__init__(root, "exported")
+        self.close()
+
+    def adopt(self, module: GraphModule, programs: Iterable[ExportedProgram]) -> None:
+        """Take the signature that fits a graph best. A pass may edit any program that it holds."""
+        known = [*programs, *filter(None, [self.program])]
+        options = [(Signature.of(each, known), each) for each in known]
+        options += [(self.signature, self.program)] if self.signature and self.program else []
+        if options:
+            self.signature, self.program = max(options, key=lambda option: option[0].fit(module))
+
+    def holds_weights(self) -> None:
+        """From here on the graph is in the form of `ExportedProgram.module()`."""
+        self.program = self.signature = None
+
+    def contents(self) -> list[Any]:
+        weights = filter(None, self.signature.inputs) if self.signature else ()
+        values = [version_of(value) for _, value in weights if isinstance(value, Tensor)]
+        return [*super().contents(), values]
+
+    def copy_root(self) -> GraphModule:
+        self._origins = defaultdict(list)
+        for node in self.root.graph.nodes:
+            if node.op in CALLS:
+                self._origins[_origin(node)].append((node.name, node.target))
+        # Their addresses stand for them, so they must outlive a pass that replaces them.
+        self._sources = [node.meta.get("from_node") for node in self.root.graph.nodes]
+        module = unlifted(self.root, self.signature, self.keep)
+        self.prepare(module, self)
+        return module
+
+    def sources_of(self, copy: GraphModule, level: str) -> dict[str, str]:
+        targets = {name: target for olds in self._origins.values() for name, target in olds}
+        found, taken = {}, set()
+        for node in (each for each in copy.graph.nodes if each.op in CALLS):
+            olds = self._origins.get(_origin(node), []) if _origin(node) else []
+            alike = [name for name, target in olds if target == node.target and name not in taken]
+            sources = [each.name for each in node.meta.get("from_node") or ()]
+            if not olds and not sources and targets.get(node.name) == node.target:
+                sources = [node.name]
+            names = [*alike[:1], *(name for name, _ in olds[-1:]), *sources[-1:]]
+            if name := next((name for name in names if name in targets), None):
+                found[node.name] = name
+                taken.add(name)
+        return found
+
+    def forked(self, count: int, root: GraphModule) -> "ExportedRecorder":
+        """Another history, which shares the first frames and goes on from this graph."""
+        fork = copy.copy(self)
+        fork.frames, fork.root = self.frames[:count], root
+        fork._origins = {}
+        return fork
+
+    def rebased(self, root: GraphModule, name: str) -> None:
+        """Go on with a graph that should be the last frame's. If it is not, that is a stage."""
+        before = self.frames[-1]
+        self.open()
+        if root.graph is self._graph and self._origins:
+            self.root = root
+            self.mark(name)
+        else:
+            self._copied(root, name, self.level)
+        if self.frames[-1] is not before:
+            self.frames[-1] = replace(self.frames[-1], level="between")
+
+    @property
+    def last(self) -> Frame:
+        return self.frames[-1]

@@ -1,0 +1,1 @@
+"""The views as a notebook or a browser gets them."""

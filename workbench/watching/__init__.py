@@ -1,0 +1,1 @@
+"""Recording the compilers that run inside a block. A watch only reads."""

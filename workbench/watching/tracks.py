@@ -1,0 +1,218 @@
+"""The history of one exported graph, and its judgement."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from workbench import _torch
+from workbench.api.objects.lowering import Lowering
+from workbench.api.options import Options
+from workbench.engine.pipeline import Pipeline
+from workbench.execution.randomness import seeded
+from workbench.execution.scenario import Autocast
+from workbench.graph.places import is_own_file
+from workbench.graph.program import Program
+from workbench.graph.snapshot import snapshot
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.recording.backend import Backend
+from workbench.recording.hooks.exported_recorder import ExportedRecorder
+from workbench.recording.hooks.recorder import Frame, Recorded
+from workbench.recording.intercept import function_behind
+from workbench.recording.step import Invocation, Policy, Step, StepSource, TraceStep
+from workbench.results.reasons import Reason
+from workbench.watching.eager_export import EagerExport
+from workbench.watching.judging import (
+    WATCHED,
+    Remark,
+    errors_of,
+    extended,
+    started,
+    with_probes,
+)
+
+_MADE_UP = Reason("no_data", "the graph's real inputs were not seen, so it ran on random ones")
+_UNFINISHED = Reason(
+    "unfinished",
+    "no compiler that is watched took this export further, so whatever was made of it is unchecked",
+)
+_UNRUN = Reason(
+    "unfinished", "the code of its delegates was not run; call to_executorch() in the block"
+)
+_OF_EXPORT = ("trace", "run_decompositions", "module")
+
+
+@dataclass(frozen=True)
+class Example:
+    """The inputs that a graph was exported on, and what the eager model gives for them."""
+
+    values: tuple[Any, ...] | None
+    autocast: Autocast = ()
+    precision: _torch.Precision | None = None
+    eager: EagerExport | None = None
+    is_helper: bool = False
+
+
+class Dialect:
+    """What the graphs of one compiler mean beyond what eager execution makes of them."""
+
+    def program(self, frame: Frame) -> Program:
+        return snapshot(frame.module, lambda tensor: tensor)
+
+    def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
+        return replace(WATCHED, is_builtin=frame.name == "run_decompositions")
+
+    def learns_from(self, pipeline: Pipeline) -> bool:
+        """Whether the stages have shown a node to mean something else, and must be judged again."""
+        return False
+
+
+@dataclass(eq=False)
+class Track:
+    """One graph on its way through passes, from its example to whatever runs it in the end."""
+
+    recorder: ExportedRecorder
+    example: Example
+    title: str = "graph"
+    dialect: Dialect = field(default_factory=Dialect)
+    invocation: Invocation | None = None
+    # The last stage or why there is none, given the judged stages and those of its partitions.
+    last: Callable[[Pipeline, Sequence[Pipeline]], Backend | Reason | None] | None = None
+    is_taken_over: bool = False  # By work that is not watched on purpose, such as quantizing.
+    parent: "Track | None" = None
+    # For a partition: its inputs, from the judged stages of its parent.
+    inputs_from: Callable[[Pipeline], tuple[Any, ...] | None] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.recorder.last.error is not None
+
+    @property
+    def has_passes(self) -> bool:
+        """Whether any compiler worked on it, beyond what every compiler starts with."""
+        return any(f.level != "between" and f.name not in _OF_EXPORT for f in self.recorder.frames)
+
+    def fail(self, name: str, error: BaseException) -> None:
+        """An exception is the fault of the innermost stage that it passes through."""
+        if not self.has_failed:
+            self.recorder.doing = name
+            self.recorder.fail(error)
+
+    def forked(self, count: int, root: GraphModule) -> "Track":
+        return replace(self, recorder=self.recorder.forked(count, root), last=None)
+
+
+def judged_tracks(
+    tracks: Sequence[Track], options: Options
+) -> Iterator[tuple[str, Lowering] | Remark]:
+    """A track is left out if another goes on from its end. So is an export that went no further."""
+    inner = {id(frame) for track in tracks for frame in track.recorder.frames[:-1]}
+    ends = {id(t.recorder.last): t for t in tracks if id(t.recorder.last) not in inner or t.last}
+    wanted = [
+        t for t in tracks if t in ends.values() or t.last or any(c.parent is t for c in tracks)
+    ]
+    has_passes = any(len(track.recorder.frames) > 1 for track in wanted)
+    counts = Counter[str]()
+    for track in (each for each in wanted if each.parent is None):
+        for member, checked in _family(track, wanted, track.example.values, options):
+            if isinstance(checked, Reason):
+                yield checked
+            elif len(checked.stages) > 1 or checked.findings or not has_passes:
+                counts[member.title] += 1
+                lowering = Lowering(with_probes(options, checked), [], options.progress)
+                yield f"{member.title} {counts[member.title]}", lowering
+        if not (track.has_passes or track.has_failed or track.is_taken_over or track.last):
+            yield _UNFINISHED
+
+
+def _family(
+    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: Options
+) -> list[tuple[Track, CheckedPipeline | Reason]]:
+    """A track, and then its partitions. Its last stage is judged after those."""
+    pipeline = _judged(track, values, options)
+    if isinstance(pipeline, Reason):
+        return [(track, pipeline)]
+    members = [
+        member
+        for child in tracks
+        if child.parent is track and child.inputs_from
+        for member in _family(child, tracks, child.inputs_from(pipeline), options)
+    ]
+    last: Backend | Reason | None = None
+    if track.last and not track.has_failed:
+        parts = [each.pipeline for _, each in members if isinstance(each, CheckedPipeline)]
+        last = track.last(pipeline, parts)
+    elif members and not track.has_failed:
+        last = _UNRUN
+    if isinstance(last, Backend):
+        pipeline = extended(options, pipeline, [last])
+    gaps = (last,) if isinstance(last, Reason) else ()
+    return [(track, CheckedPipeline(pipeline, unreached=gaps)), *members]
+
+
+def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> Pipeline | Reason:
+    frames, dialect, example = track.recorder.frames, track.dialect, track.example
+    program = dialect.program(frames[0])
+    is_real = values is not None and len(values) == len(program.placeholders)
+    values = values if is_real else _made_up(program)
+    if values is None:
+        text = f"`{frames[-1].name}` ran on a graph whose inputs are unknown, so it was not checked"
+        return Reason("no_data", f"{text}; call that graph once inside the block")
+    gaps = () if is_real else (_MADE_UP,)
+    step = TraceStep("trace", program, policy=WATCHED, unchecked=gaps, invocation=track.invocation)
+    start = _started(options, step, values, example)
+    sources: list[StepSource] = []
+    for before, frame in pairwise(frames):
+        given = program
+        made = program if frame.module is before.module else dialect.program(frame)
+        if frame.level == "between" and frame.error is None and made.same_computation(given):
+            continue
+        program, policy = made, dialect.policy(frame, given, made)
+        policy = replace(policy, is_builtin=False) if is_users_own(frame.function) else policy
+        sources.append(Recorded(frame.name, policy=policy, frame=frame, given=given, program=made))
+    pipeline = extended(options, start, sources)
+    if dialect.learns_from(pipeline):
+        return _judged(track, values if is_real else None, options)
+    return pipeline
+
+
+def is_users_own(function: Any) -> bool:
+    """Whether a pass lies in the user's own files, and not in an installed compiler's."""
+    found = function_behind(getattr(function, "call", function))
+    return found is not None and is_own_file(found[0].__code__.co_filename)
+
+
+def _started(options: Options, step: Step, values: tuple[Any, ...], example: Example) -> Pipeline:
+    modes: dict[str, Any] = {"autocast": example.autocast, "precision": example.precision}
+    if example.eager is None:
+        return started(options, step, values, **modes)
+    eager, modes["random_start"] = (
+        example.eager.reference(step.program, values),
+        example.eager.random_state,
+    )
+    start = started(options, step, values, eager, **modes)
+    differs = any(finding.slots for finding in errors_of(start))
+    doubt = example.eager.unless_reproduced(eager) if differs else None
+    return started(options, step, values, doubt, **modes) if doubt else start
+
+
+def _made_up(program: Program) -> tuple[Any, ...] | None:
+    """Random inputs like those that the graph's metadata describes."""
+    values = []
+    with seeded():
+        for name in program.placeholders:
+            meta = program.nodes[name].meta
+            like: Any = meta.get("val", meta.get("example_value", meta.get("tensor_meta")))
+            if hasattr(like, "shape"):
+                shape = [getattr(getattr(size, "node", None), "hint", size) for size in like.shape]
+                is_real = like.dtype.is_floating_point
+                values.append((torch.randn if is_real else torch.zeros)(shape).to(like.dtype))
+            elif like is None:
+                return None
+            else:
+                values.append(getattr(getattr(like, "node", None), "hint", like))
+    return tuple(values)
