@@ -47,7 +47,7 @@ def bound_call(
     return partial(guarded, Site("node", op_name(node), node.name), (args, kwargs), call)
 
 
-def overhear(
+def record_body_calls(
     body: nn.Module, names: list[str], device: torch.device, calls: list[BodyCall]
 ) -> None:
     """Note what a body is called with, so that it can be run again node by node."""

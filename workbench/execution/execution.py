@@ -13,7 +13,7 @@ from torch.fx import Node
 from workbench import _torch
 from workbench.errors import NotTried, Raised, raise_if_ours
 from workbench.execution import randomness
-from workbench.execution.calls import body_scenario, bound_call, overhear
+from workbench.execution.calls import body_scenario, bound_call, record_body_calls
 from workbench.execution.copy_on_write import CopyOnWrite
 from workbench.execution.interpreter import Interpreter
 from workbench.execution.live_values import LiveValues
@@ -167,13 +167,13 @@ class Execution(Interpreter):
         return step
 
     def _compute(self, node: Node, step: NodeRun, effects: Effects) -> None:
-        heard: dict[str, list[BodyCall]] = {}
+        body_calls: dict[str, list[BodyCall]] = {}
         cow = self._copy_on_write(node, step, effects)
         values, module = step.inputs, None
         if cow:
             values = {name: map_tensors(cow.cover, value) for name, value in values.items()}
             for name, modules in self._modules(node, step).items():
-                values[name] = self._private_copy(*modules, cow, heard)
+                values[name] = self._private_copy(*modules, cow, body_calls)
             module = values.get(node.name)
         before = randomness.state_of(self._generators) if effects.may_draw else None
         call, started = bound_call(node, values.__getitem__, module), time.perf_counter()
@@ -188,7 +188,7 @@ class Execution(Interpreter):
             self._autocast = current_autocast()
         if effects.may_draw and randomness.state_of(self._generators) != before:
             step.drew_from = before
-        for path, calls in heard.items():
+        for path, calls in body_calls.items():
             step.bodies[path] = [self._run_body(path, each) for each in calls]
         if step.error is not None:
             return
@@ -230,13 +230,13 @@ class Execution(Interpreter):
         return CopyOnWrite(tensors_in(certain), tensors_in(possible))
 
     def _private_copy(
-        self, path: str, module: nn.Module, cow: CopyOnWrite, heard: dict[str, list[BodyCall]]
+        self, path: str, module: nn.Module, cow: CopyOnWrite, body_calls: dict[str, list[BodyCall]]
     ) -> nn.Module:
         state = self._state_of(path, module)
         copy = copy_module(module, lambda tensor: cow.cover(state.get(id(tensor), tensor)))
         if path in self.program.bodies:
             names = self.program.bodies[path].placeholders
-            overhear(copy, names, self._device, heard.setdefault(path, []))
+            record_body_calls(copy, names, self._device, body_calls.setdefault(path, []))
         return copy
 
     def _run_body(self, path: str, call: BodyCall) -> Run:

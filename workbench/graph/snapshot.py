@@ -80,7 +80,7 @@ def _same_arguments(lent: Any, original: Any) -> bool:
     return not isinstance(lent, Node) and identity(lent) == identity(original)
 
 
-class Loan:
+class CopyOnWriteWeights:
     """Copy-on-write weights for a pass, and the way back to the originals afterwards."""
 
     def __init__(self, program: Program, lend: Copier | None = None) -> None:

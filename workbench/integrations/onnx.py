@@ -20,9 +20,9 @@ from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Invocation, Policy
 from workbench.results.reasons import Reason
+from workbench.watching.export_history import Dialect, ExportHistory
 from workbench.watching.exported import ExportWatcher
 from workbench.watching.judging import WATCHED
-from workbench.watching.tracks import Dialect, Track
 
 _PASSES = ("insert_type_promotion_nodes", "remove_assertion_nodes")
 _KEYWORDS = ("opset_version", "custom_translation_table", "optimize")
@@ -53,7 +53,7 @@ class _Exporter:
 
     def __init__(self, watcher: ExportWatcher) -> None:
         self._watcher = watcher
-        self._track: Track | None = None
+        self._history: ExportHistory | None = None
 
     def hook_export(self) -> None:
         self._watcher.intercept(torch.onnx.export, self._export)
@@ -66,7 +66,7 @@ class _Exporter:
         self._watcher.intercept(_core._exported_program_to_onnx_program, self._translate)
 
     def _translate(self, run: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
-        self._track = self._watcher.track_of(program, "translation")
+        self._history = self._watcher.history_of(program, "translation")
         with self._watcher.muted():
             return run(program, *args, **kwargs)
 
@@ -76,7 +76,7 @@ class _Exporter:
         ):
             self._watcher.remarks.append(_TORCHSCRIPT)
             return run(*args, **kwargs)
-        keywords, self._track = {k: kwargs[k] for k in _KEYWORDS if k in kwargs}, None
+        keywords, self._history = {k: kwargs[k] for k in _KEYWORDS if k in kwargs}, None
         try:
             program = run(*args, **kwargs)
         except Exception as error:
@@ -87,16 +87,16 @@ class _Exporter:
 
     def _end(self, keywords: dict[str, Any], made: Any) -> None:
         """The model shares its weights with the user's, so it is run before they can change."""
-        track, self._track = self._track, None
-        if track is None:
+        history, self._history = self._history, None
+        if history is None:
             return
-        values = track.example.values
+        values = history.example.values
         seen = Compiler(None, error=made) if isinstance(made, Raised) else None
         if seen is None and values is not None and importlib.util.find_spec("onnxruntime"):
             seen = Compiler(None, CompiledCode(_session(made)).call(values))
-        track.title, track.dialect = "onnx", _Onnx()
-        track.invocation = Invocation("onnx", keywords)
-        track.last = partial(_last_stage, keywords, seen)
+        history.title, history.dialect = "onnx", _Onnx()
+        history.invocation = Invocation("onnx", keywords)
+        history.last = partial(_last_stage, keywords, seen)
 
 
 def _root(error: BaseException) -> BaseException:

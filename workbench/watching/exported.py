@@ -28,15 +28,15 @@ from workbench.recording.passes.returned import unwrap_result
 from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors, tensors_in
 from workbench.watching.eager_export import EagerExport
+from workbench.watching.export_history import Example, ExportHistory, judged_histories
 from workbench.watching.judging import Remark
-from workbench.watching.tracks import Example, Track, judged_tracks
 
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a graph stands in a track."""
+    """Where a graph stands in a history."""
 
-    track: Track
+    history: ExportHistory
     count: int  # Of the frames up to it.
     program: ExportedProgram | None
     calls: Hashable  # What the graph was then.
@@ -48,7 +48,7 @@ class _Open:
     """A pass that is running."""
 
     name: str
-    track: Track | None
+    history: ExportHistory | None
     is_manager: bool
     was_split: bool = False
 
@@ -69,8 +69,8 @@ class ExportWatcher:
         self._places: weakref.WeakKeyDictionary[Graph, _Place] = weakref.WeakKeyDictionary()
         self._examples: weakref.WeakKeyDictionary[Graph, Example] = weakref.WeakKeyDictionary()
         self._edited: dict[int, str] = {}  # By graph, the stage after which it changed unseen.
-        self._awaiting = weakref.WeakKeyDictionary[GraphModule, Track]()
-        self.tracks: list[Track] = []
+        self._awaiting = weakref.WeakKeyDictionary[GraphModule, ExportHistory]()
+        self.histories: list[ExportHistory] = []
         self.remarks: list[Remark] = []
         self.preparers: list[Callable[[GraphModule, ExportedRecorder], None]] = []
 
@@ -144,7 +144,7 @@ class ExportWatcher:
             if eager:
                 eager.wait(time.perf_counter() - started)
         self._examples[program.graph] = replace(example, eager=eager)
-        self.track_of(program)
+        self.history_of(program)
         return program
 
     def example_of(self, arguments: Any) -> Example:
@@ -189,7 +189,7 @@ class ExportWatcher:
         """For a graph that becomes another model on purpose."""
         self._edited.pop(id(module.graph), None)
         if place := self._places.pop(module.graph, None):
-            place.track.is_taken_over = True
+            place.history.is_taken_over = True
 
     def _recompile(self, run: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not self.is_busy:
@@ -199,8 +199,8 @@ class ExportWatcher:
     def _look_at(self, graph: Graph) -> None:
         """Note a graph that has changed outside any pass. Handing it to one makes that a stage."""
         place = self._places.get(graph)
-        if place and place.track.last is None and place.calls != _calls_of(graph):
-            self._edited[id(graph)] = place.track.recorder.frames[place.count - 1].name
+        if place and place.history.last is None and place.calls != _calls_of(graph):
+            self._edited[id(graph)] = place.history.recorder.frames[place.count - 1].name
 
     def _close(self) -> None:
         with own_errors_reported():
@@ -211,10 +211,10 @@ class ExportWatcher:
 
     # Tracks
 
-    def track_of(
+    def history_of(
         self, subject: Any, name: str = "", example: Example | None = None
-    ) -> Track | None:
-        """The track that ends with this graph. With `example`, a new one in any case."""
+    ) -> ExportHistory | None:
+        """The history that ends with this graph. With `example`, a new one in any case."""
         program = subject if isinstance(subject, ExportedProgram) else None
         module = _module_of(subject)
         if module is None:
@@ -222,21 +222,21 @@ class ExportWatcher:
         place = None if example else self._places.get(module.graph)
         if place is None:
             return self._new_track(module, program, example)
-        track = place.track
-        if place.count < len(track.recorder.frames) or track.last is not None:
-            track = track.forked(place.count, module)
-            self.tracks.append(track)
-        recorder = track.recorder
+        history = place.history
+        if place.count < len(history.recorder.frames) or history.last is not None:
+            history = history.forked(place.count, module)
+            self.histories.append(history)
+        recorder = history.recorder
         if place.program is None and program is None:
             recorder.holds_weights()
         recorder.adopt(module, filter(None, [program, place.program]))
         recorder.rebased(module, place.name or f"before_{name}")
-        self._settle(track)
-        return track
+        self._settle(history)
+        return history
 
     def _new_track(
         self, module: GraphModule, program: ExportedProgram | None, example: Example | None
-    ) -> Track | None:
+    ) -> ExportHistory | None:
         example = example or self._examples.get(module.graph)
         if example is None and self._is_helper():
             return None
@@ -245,13 +245,13 @@ class ExportWatcher:
             example = self.example_of(program.example_inputs)
         if example is not None and example.is_helper:
             return None
-        track = Track(ExportedRecorder(module, program), example or Example(None))
-        track.recorder.prepare = self._prepare
-        if track.example.values is None and program is None:
-            self._awaiting[module] = track
-        self.tracks.append(track)
-        self._settle(track)
-        return track
+        history = ExportHistory(ExportedRecorder(module, program), example or Example(None))
+        history.recorder.prepare = self._prepare
+        if history.example.values is None and program is None:
+            self._awaiting[module] = history
+        self.histories.append(history)
+        self._settle(history)
+        return history
 
     def _prepare(self, module: GraphModule, recorder: ExportedRecorder) -> None:
         for prepare in self.preparers:
@@ -259,16 +259,16 @@ class ExportWatcher:
 
     def _called(self, run: Any, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A graph that came with no inputs takes those of its first call in the block."""
-        if not self.is_busy and (track := self._awaiting.pop(module, None)):
-            track.example = self.example_of((args, kwargs))
+        if not self.is_busy and (history := self._awaiting.pop(module, None)):
+            history.example = self.example_of((args, kwargs))
         return run(wrapper, module, *args, **kwargs)
 
-    def _settle(self, track: Track) -> None:
-        recorder = track.recorder
+    def _settle(self, history: ExportHistory) -> None:
+        recorder = history.recorder
         recorder.close()
         graph = recorder.root.graph
         self._places[graph] = _Place(
-            track, len(recorder.frames), recorder.program, _calls_of(graph)
+            history, len(recorder.frames), recorder.program, _calls_of(graph)
         )
         self._edited.pop(id(graph), None)
 
@@ -283,28 +283,28 @@ class ExportWatcher:
         if outer and outer.name == "<lambda>":
             outer.name = call.name
         if outer:
-            is_same = outer.track and _module_of(call.subject) is outer.track.recorder.root
-            if not (outer.track and (outer.is_manager or (call.is_manager and is_same))):
+            is_same = outer.history and _module_of(call.subject) is outer.history.recorder.root
+            if not (outer.history and (outer.is_manager or (call.is_manager and is_same))):
                 return self._unseen(call)
-            outer.track.recorder.close()
-        track = self.track_of(call.subject, call.name)
-        if track is None:
+            outer.history.recorder.close()
+        history = self.history_of(call.subject, call.name)
+        if history is None:
             return self._unseen(call)
-        current = _Open(call.name, track, call.is_manager)
+        current = _Open(call.name, history, call.is_manager)
         passes.append(current)
-        track.recorder.open()
+        history.recorder.open()
         try:
             with announced(Site("pass", call.name)):
                 result = call.run()
         except Exception as error:
-            track.fail(current.name, error)
+            history.fail(current.name, error)
             raise
         else:
             self._finish(current, call, result)
             return result
         finally:
             passes.pop()
-            track.recorder.close()
+            history.recorder.close()
             if outer:
                 outer.was_split = True
 
@@ -321,21 +321,21 @@ class ExportWatcher:
         finally:
             self._thread.passes.pop()
 
-    def advance(self, track: Track, program: ExportedProgram, name: str) -> None:
+    def advance(self, history: ExportHistory, program: ExportedProgram, name: str) -> None:
         """Add a stage whose pass has made a new program."""
-        track.recorder.adopt(program.graph_module, [program])
-        track.recorder.move_to(program.graph_module, name)
-        self._settle(track)
+        history.recorder.adopt(program.graph_module, [program])
+        history.recorder.move_to(program.graph_module, name)
+        self._settle(history)
 
     def _finish(self, current: _Open, call: PassCall, result: Any) -> None:
         made, modified = unwrap_result(result)
         made = made if isinstance(made, (ExportedProgram, GraphModule)) else call.subject
-        module, track = _module_of(made), current.track
-        assert track is not None and module is not None
+        module, history = _module_of(made), current.history
+        assert history is not None and module is not None
         if current.was_split and module.graph in self._places:
-            self.track_of(made, f"the end of {current.name}")
+            self.history_of(made, f"the end of {current.name}")
             return
-        recorder = track.recorder
+        recorder = history.recorder
         # Some managers drop a new graph that is reported as not modified.
         is_dropped = modified is False and module is not recorder.root
         held = [each for each in referents(call.function) if isinstance(each, ExportedProgram)]
@@ -348,14 +348,14 @@ class ExportWatcher:
         else:
             recorder.move_to(module, current.name)
         recorder.credit(current.name, call.function)
-        self._settle(track)
+        self._settle(history)
         if is_dropped:
             self._places[module.graph] = replace(
                 self._places[recorder.root.graph], calls=_calls_of(module.graph), name=current.name
             )
 
     def lowerings(self, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
-        yield from judged_tracks(self.tracks, options)
+        yield from judged_histories(self.histories, options)
         yield from self.remarks
         for name in self._edited.values():
             text = f"a graph was edited after `{name}`, outside any pass that is watched"

@@ -28,7 +28,7 @@ from workbench.investigate.scenarios.probes.admission import Admission
 from workbench.investigate.scenarios.probes.probe_set import ProbeSet
 from workbench.recording.backend import Backend
 from workbench.recording.capture.capturer import Capturer
-from workbench.recording.hooks.recorder import Frame, Recorded
+from workbench.recording.hooks.recorder import Frame, RecordedPass
 from workbench.recording.step import Compiler, Eager, PassError, Policy, Step, StepSource, TraceStep
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
@@ -91,7 +91,9 @@ def lowering_of_death(site: Site, how: str) -> Lowering:
     source: StepSource
     if site.kind == "pass":
         frame = Frame(site.what, "", program.module, error=PassError(raised, help=remedy))
-        source = Recorded(site.what, policy=WATCHED, frame=frame, given=program, program=program)
+        source = RecordedPass(
+            site.what, policy=WATCHED, frame=frame, given=program, program=program
+        )
     else:
         seen, error = (Run({}, {}, error=raised), None) if site.node else (None, raised)
         source = Backend.seen(site.what, program, Compiler(None, seen, error, help=remedy), WATCHED)

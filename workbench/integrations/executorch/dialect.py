@@ -25,7 +25,7 @@ from workbench.recording.hooks.exported_recorder import ExportedRecorder, Signat
 from workbench.recording.hooks.recorder import Frame
 from workbench.recording.passes.decompose import may_decompose
 from workbench.recording.step import Policy, Waiver
-from workbench.watching.tracks import Dialect
+from workbench.watching.export_history import Dialect
 
 # Integer kernels and fused rescaling move results by a step of the quantization.
 QUANTIZED_SNR = 20.0

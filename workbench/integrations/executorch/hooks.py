@@ -13,8 +13,8 @@ from workbench.integrations.executorch.dialect import Edge, open_delegates
 from workbench.integrations.executorch.partitions import inputs_of_partition
 from workbench.recording.intercept import subclasses
 from workbench.recording.step import Invocation
+from workbench.watching.export_history import Example, ExportHistory
 from workbench.watching.exported import ExportWatcher
-from workbench.watching.tracks import Example, Track
 
 _VULKAN = "executorch.backends.vulkan._passes.insert_prepack_nodes"
 # Plain functions that `exir.program._program` calls as passes.
@@ -43,7 +43,7 @@ class _ExecuTorch:
 
     def __init__(self, watcher: ExportWatcher) -> None:
         self._watcher = watcher
-        self._parents: list[Track] = []  # Those that are being partitioned.
+        self._parents: list[ExportHistory] = []  # Those that are being partitioned.
         self._backends: set[Any] = set()
         self._is_preprocessing = False
 
@@ -62,11 +62,11 @@ class _ExecuTorch:
         watcher.intercept(backend_api.to_backend, self._to_backend)
         watcher.intercept(_program.EdgeProgramManager.to_executorch, self._to_executorch)
 
-    def _claim(self, program: ExportedProgram, name: str) -> Track | None:
-        if (track := self._watcher.track_of(program, name)) and track.title == "graph":
-            track.title, track.dialect = "executorch", Edge()
-            track.invocation = Invocation("executorch", {})
-        return track
+    def _claim(self, program: ExportedProgram, name: str) -> ExportHistory | None:
+        if (history := self._watcher.history_of(program, name)) and history.title == "graph":
+            history.title, history.dialect = "executorch", Edge()
+            history.invocation = Invocation("executorch", {})
+        return history
 
     def _to_edge(self, run: Any, config: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._watcher.is_busy:
@@ -91,24 +91,24 @@ class _ExecuTorch:
         is_one = isinstance(first, ExportedProgram)
         programs = {"": first} if is_one else first.method_to_edge_program
         partitioners = {"": [*args, *kwargs.values()][1]} if is_one else first.method_to_partitioner
-        tracks = {name: self._claim(programs[name], "to_backend") for name in partitioners}
-        self._parents = list(filter(None, tracks.values()))
+        histories = {name: self._claim(programs[name], "to_backend") for name in partitioners}
+        self._parents = list(filter(None, histories.values()))
         try:
             with watcher.inside("to_backend"):
                 result = run(*args, **kwargs)
         except Exception as error:
-            is_known = any(t.parent in self._parents and t.has_failed for t in watcher.tracks)
+            is_known = any(t.parent in self._parents and t.has_failed for t in watcher.histories)
             for parent in () if is_known else self._parents:
                 parent.fail("to_backend", error)
             raise
         finally:
             self._parents = []
-        for name, track in tracks.items():
-            if track and track.invocation:
-                watcher.advance(track, result if is_one else result[name], "to_backend")
-                known = track.invocation.options.get("partitioner", [])
+        for name, history in histories.items():
+            if history and history.invocation:
+                watcher.advance(history, result if is_one else result[name], "to_backend")
+                known = history.invocation.options.get("partitioner", [])
                 keywords = {"partitioner": [*known, partitioners[name]]}
-                track.invocation = Invocation("executorch", keywords)
+                history.invocation = Invocation("executorch", keywords)
         return result
 
     def _preprocess(self, backend: str, run: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,51 +118,51 @@ class _ExecuTorch:
         if self._is_preprocessing or (watcher.is_busy and not self._parents):
             return run(*args, **kwargs)
         with watcher.apart():
-            track = (
-                self._partition(program) if self._parents else watcher.track_of(program, backend)
+            history = (
+                self._partition(program) if self._parents else watcher.history_of(program, backend)
             )
-            if track is None:
+            if history is None:
                 return run(*args, **kwargs)
-            track.title, track.dialect = f"{backend} partition", Edge()
+            history.title, history.dialect = f"{backend} partition", Edge()
             self._is_preprocessing = True
             try:
                 result = run(*args, **kwargs)
             except Exception as error:
-                track.fail(backend, error)
+                history.fail(backend, error)
                 raise
             finally:
                 self._is_preprocessing = False
-        track.last = partial(runtime.after_partition, backend, result.processed_bytes)
+        history.last = partial(runtime.after_partition, backend, result.processed_bytes)
         return result
 
-    def _partition(self, program: ExportedProgram) -> Track | None:
-        track = self._watcher.track_of(program, example=Example(None))
-        assert track is not None
-        first = track.recorder.frames[0].module
-        track.parent = max(self._parents, key=lambda each: _likeness(first, each))
-        track.inputs_from = partial(inputs_of_partition, first, track.parent.recorder.last)
-        track.invocation = track.parent.invocation
-        return track
+    def _partition(self, program: ExportedProgram) -> ExportHistory | None:
+        history = self._watcher.history_of(program, example=Example(None))
+        assert history is not None
+        first = history.recorder.frames[0].module
+        history.parent = max(self._parents, key=lambda each: _likeness(first, each))
+        history.inputs_from = partial(inputs_of_partition, first, history.parent.recorder.last)
+        history.invocation = history.parent.invocation
+        return history
 
     def _to_executorch(self, run: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
         if self._watcher.is_busy:
             return run(manager, *args, **kwargs)
         programs = {name: manager.exported_program(name) for name in sorted(manager.methods)}
-        tracks = {name: self._claim(each, "to_executorch") for name, each in programs.items()}
+        histories = {name: self._claim(each, "to_executorch") for name, each in programs.items()}
         try:
             result = run(manager, *args, **kwargs)
         except Exception as error:
-            known = list(filter(None, tracks.values()))
+            known = list(filter(None, histories.values()))
             if known and not any(each.has_failed for each in known):
                 known[0].fail("to_executorch", error)
             raise
-        for name, track in tracks.items():
-            if track:
-                track.last = partial(runtime.after_program, result, name, track)
+        for name, history in histories.items():
+            if history:
+                history.last = partial(runtime.after_program, result, name, history)
         return result
 
 
-def _likeness(partition: Any, parent: Track) -> int:
+def _likeness(partition: Any, parent: ExportHistory) -> int:
     """A partition's calls keep the names and the metadata that they have in their method."""
     nodes = {node.name: node for node in parent.recorder.last.module.graph.nodes}
     return sum(

@@ -56,14 +56,14 @@ def debug_manager(given: Mapping[str, Any]) -> Lowering | None:
     program.example_inputs = resolve_arguments(source, given["args"], given["kwargs"])
     watch = Watch(Options.parse(given), is_private=True)
     with working_conditions(), watch.hooked():
-        track = watch.exports.track_of(program)
-        assert track is not None
-        track.dialect = Edge()
+        history = watch.exports.history_of(program)
+        assert history is not None
+        history.dialect = Edge()
         try:
             run(program)
         except Exception as error:
             raise_if_ours(error)
-            if not track.has_failed:
+            if not history.has_failed:
                 raise WorkbenchError(
                     f"outside any pass, the manager raises {summarize(error)}",
                     "give it the kind of program that its backend would",

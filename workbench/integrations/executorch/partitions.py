@@ -7,14 +7,14 @@ from torch.fx import GraphModule, Node
 from workbench.engine.pipeline import Pipeline
 from workbench.graph.program import Program, call_of
 from workbench.graph.run import Run
-from workbench.recording.hooks.recorder import Frame, Recorded
+from workbench.recording.hooks.recorder import Frame, RecordedPass
 
 
 def inputs_of_partition(
     partition: GraphModule, cut_from: Frame, parent: Pipeline
 ) -> tuple[Any, ...] | None:
     """Its calls keep their names, so each input is what its first reader got in the parent."""
-    frames = [None, *(s.frame if isinstance(s, Recorded) else None for s in parent.sources)]
+    frames = [None, *(s.frame if isinstance(s, RecordedPass) else None for s in parent.sources)]
     names = [stage.name.partition("#")[0] for stage in parent.judged]
     start = frames.index(cut_from) if cut_from in frames else 0
     cut = names.index("to_backend", start) if "to_backend" in names[start:] else len(names)

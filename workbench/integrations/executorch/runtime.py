@@ -17,8 +17,8 @@ from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Policy
 from workbench.results.reasons import Reason
+from workbench.watching.export_history import ExportHistory
 from workbench.watching.judging import errors_of
-from workbench.watching.tracks import Track
 
 _TOSA = "TOSABackend"
 _AFTER_FAULT = Reason("broken_input", "the runtime is not judged on what a faulty pass has made")
@@ -76,7 +76,7 @@ def _against(pipeline: Pipeline, index: int, name: str, function: Any, called: A
 def after_program(
     manager: Any,
     method: str,
-    track: Track,
+    history: ExportHistory,
     pipeline: Pipeline,
     partitions: Sequence[Pipeline],
 ) -> Backend | Reason:
@@ -94,7 +94,7 @@ def after_program(
     if called.error and "0x14" in called.error.summary.replace(":", ""):
         text = f"the runtime here lacks a kernel for this program: {called.error}"
         return Reason("opaque", text)
-    partitioners = track.invocation.options.get("partitioner", ()) if track.invocation else ()
+    partitioners = history.invocation.options.get("partitioner", ()) if history.invocation else ()
     function = partial(_lowered, partitioners)
     return _against(pipeline, index, "runtime", function, called)
 

@@ -31,7 +31,7 @@ from workbench.integrations.inductor.recorder import InductorRecorder
 from workbench.integrations.inductor.whole import as_one_node, has_transforms
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.backend import Backend
-from workbench.recording.hooks.recorder import Frame, Recorded
+from workbench.recording.hooks.recorder import Frame, RecordedPass
 from workbench.recording.step import Compiler, Eager, Invocation, StepSource, TraceStep
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
@@ -329,7 +329,7 @@ def _step(
     program: Program,
     recorder: InductorRecorder,
     waived: frozenset[Any],
-) -> Recorded:
+) -> RecordedPass:
     lowered = [
         n for n, node in program.nodes.items() if is_stand_in(node.target) and n not in given.nodes
     ]
@@ -349,7 +349,7 @@ def _step(
     patterns = tuple(
         (name, frozenset(made)) for at, name, made in recorder.matches if at == position
     )
-    return Recorded(
+    return RecordedPass(
         frame.name,
         policy=policy,
         frame=frame,

@@ -5,13 +5,13 @@ from typing import Literal
 from torch.fx import GraphModule
 
 from workbench.graph.program import CALLS
-from workbench.recording.hooks.recorder import Recorder
+from workbench.recording.hooks.recorder import FrameRecorder
 from workbench.tensors.values import leaves
 
 Level = Literal["dynamo", "aten", "joint", "forward", "backward"]
 
 
-class InductorRecorder(Recorder):
+class InductorRecorder(FrameRecorder):
     """The frames of one of Dynamo's graphs on its way through a backend."""
 
     def __init__(self, root: GraphModule, level: Level = "dynamo") -> None:

@@ -54,7 +54,7 @@ class _Hook:
         return partial, (dict,)  # Takes the hook's keywords, and does nothing.
 
 
-class Watcher:
+class PassObserver:
     """The collector of lineage evidence while one pass runs."""
 
     def __init__(self, root: GraphModule, restamp: bool = True, stamps: bool = True) -> None:

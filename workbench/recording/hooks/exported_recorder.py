@@ -16,7 +16,7 @@ from torch.fx.graph import CodeGen
 from workbench import _torch
 from workbench.graph.modules import copy_module, set_attribute
 from workbench.graph.program import CALLS
-from workbench.recording.hooks.recorder import Frame, Recorder, version_of
+from workbench.recording.hooks.recorder import Frame, FrameRecorder, version_of
 from workbench.tensors.values import leaves
 
 _WRITES = (
@@ -122,7 +122,7 @@ def _origin(node: Node) -> Hashable:
     return id(sources) if sources else None
 
 
-class ExportedRecorder(Recorder):
+class ExportedRecorder(FrameRecorder):
     """The frames of a graph that is exported or traced. Its hooks are on only while a pass runs."""
 
     def __init__(self, root: GraphModule, program: ExportedProgram | None) -> None:

@@ -14,7 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.graph.modules import copy_module, graph_modules, named_tensors
 from workbench.graph.program import CALLS, Program, call_of
 from workbench.lineage.lineage import Evidence
-from workbench.recording.edits.observer import Watcher
+from workbench.recording.edits.observer import PassObserver
 from workbench.recording.step import PassError, Step, StepSource, next_step, step_without_graph
 from workbench.recording.tracebacks import pass_error
 from workbench.results.reasons import Reason
@@ -36,7 +36,7 @@ class Frame:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recorded(StepSource):
+class RecordedPass(StepSource):
     """The work of a pass that ran inside a compiler. It holds for one graph only."""
 
     frame: Frame = field(compare=False, repr=False)
@@ -67,7 +67,7 @@ def version_of(tensor: Tensor) -> Hashable:
     return id(tensor), identity(tensor), _torch.version_of(tensor)
 
 
-class Recorder:
+class FrameRecorder:
     """The frames of one graph that someone else's code edits. Hooks tell it when to look.
 
     It writes nothing into the graph, so that the compiler gives what it would give without us.
@@ -96,7 +96,7 @@ class Recorder:
             if self.root.graph is not self._graph:
                 self._copied(self.root, name, self.level)
             elif self.contents() != self._contents:
-                self._snapshot(name, self._watcher.finish(self.root, name))
+                self._snapshot(name, self._observer.finish(self.root, name))
             elif even_if_idle:
                 seconds = time.perf_counter() - self._since
                 self.frames.append(Frame(name, self.level, self.frames[-1].module, seconds=seconds))
@@ -115,7 +115,7 @@ class Recorder:
             self._copied(root, name, level or self.level)
 
     def _copied(self, root: GraphModule, name: str, level: str) -> None:
-        edits = self._watcher.finish(root, name)[""].edits
+        edits = self._observer.finish(root, name)[""].edits
         stamped = {name: ("", old) for name, old in self.sources_of(root, level).items()}
         self.root, self.level = root, level
         self._snapshot(name, {"": Evidence(stamped=stamped, edits=edits)})
@@ -142,10 +142,10 @@ class Recorder:
 
     def close(self) -> None:
         """Take the hooks off the graph."""
-        self._watcher.finish(self.root)
+        self._observer.finish(self.root)
 
     def open(self) -> None:
-        self._watcher: Watcher = Watcher(self.root, stamps=False)
+        self._observer: PassObserver = PassObserver(self.root, stamps=False)
 
     def _snapshot(self, name: str, evidence: Mapping[str, Evidence]) -> None:
         seconds = time.perf_counter() - self._since

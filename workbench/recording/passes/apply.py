@@ -20,9 +20,9 @@ from workbench.graph import codegen
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.program import Program
 from workbench.graph.sharing import share_unchanged
-from workbench.graph.snapshot import Loan, snapshot
+from workbench.graph.snapshot import CopyOnWriteWeights, snapshot
 from workbench.recording.edits.edit_log import edits_logged
-from workbench.recording.edits.observer import Watcher, remove_stamps
+from workbench.recording.edits.observer import PassObserver, remove_stamps
 from workbench.recording.passes.binding import referents
 from workbench.recording.passes.conventions import Form, Pass
 from workbench.recording.passes.lift import follow_renaming, to_exported
@@ -89,17 +89,17 @@ class PassCaller:
         as_program = form == "program" or in_dialect or pass_.needs_program
         working = self._lend(program, as_program)
         held: Any = working.subject
-        loan = working.ready()
+        weights = working.ready()
         if as_program and isinstance(held, GraphModule):
             try:
-                held = _lifted(held, map_tensors(loan.lend, self._scenario.inputs.values))
+                held = _lifted(held, map_tensors(weights.lend, self._scenario.inputs.values))
             except Exception as error:  # Torch's, from exporting.
                 raise_if_ours(error)
                 text = f"the graph cannot be made into an ExportedProgram: {summarize(error)}"
                 return step_without_graph(
                     earlier, name, unchecked=(Reason("not_convertible", text),)
                 )
-        watcher = Watcher(module_of(held), restamp=held is working.subject)
+        observer = PassObserver(module_of(held), restamp=held is working.subject)
         given: Any = held if form == "program" else module_of(held)
         subject = held.graph if form == "graph" else given
         call = partial(pass_, subject, held, earlier) if as_program else partial(pass_, subject)
@@ -127,23 +127,25 @@ class PassCaller:
             # A graph that the pass reports as not modified is dropped, as its manager would.
             result = _torch.with_graph_module(held, given if modified is False else result)
         require_few_nodes(len(result.graph.nodes), f"the graph from `{pass_.name}`")
-        evidence = watcher.finish(module_of(result), pass_.name)
+        evidence = observer.finish(module_of(result), pass_.name)
         remove_stamps(module_of(result))
-        made, problem = _snapshot(result, program, loan, is_renamed=given is not held)
+        made, problem = _snapshot(result, program, weights, is_renamed=given is not held)
         if made is not program:
             share_unchanged(made, program)
         is_users_own = result is not held and any(result is item for item in known)
         if problem is None and not is_users_own:
-            self._keep(result, made, working, loan)
+            self._keep(result, made, working, weights)
         fields: dict[str, Any] = {"policy": pass_.policy, "reported_change": modified}
         fields |= {"seconds": seconds, "unchecked": _unrun_parts(returned)}
         return next_step(earlier, name, made, evidence, signature_error=problem, **fields)
 
-    def _keep(self, result: Subject, made: Program, working: WorkingCopy, loan: Loan) -> None:
+    def _keep(
+        self, result: Subject, made: Program, working: WorkingCopy, weights: CopyOnWriteWeights
+    ) -> None:
         is_program = isinstance(result, ExportedProgram)
         if not is_program and len(result.graph.nodes) != len(made.nodes):
             return  # It has export's input checks, or two nodes of one name.
-        if result is working.subject and not is_program and loan.can_go_on():
+        if result is working.subject and not is_program and weights.can_go_on():
             self._working = replace(working, program=made)
         else:
             self._working = WorkingCopy.of(made, is_program, result)
@@ -156,12 +158,12 @@ def _form_asked_for(error: BaseException) -> Form | None:
 
 
 def _snapshot(
-    result: Subject, given: Program, loan: Loan, is_renamed: bool
+    result: Subject, given: Program, weights: CopyOnWriteWeights, is_renamed: bool
 ) -> tuple[Program, Raised | None]:
     """With why a program has no module form, if it has none."""
     if isinstance(result, GraphModule):
-        idle = loan.is_untouched(result, given.module)
-        return given if idle else snapshot(result, loan.take_back), None
+        idle = weights.is_untouched(result, given.module)
+        return given if idle else snapshot(result, weights.take_back), None
     try:
         with warnings.catch_warnings(action="ignore"):
             if is_renamed:
@@ -169,12 +171,12 @@ def _snapshot(
             module = unlifted(result)
     except Exception as error:
         raise_if_ours(error)
-        return snapshot(result.graph_module, loan.take_back), Raised.of(error)
-    return snapshot(module, loan.take_back, result), None
+        return snapshot(result.graph_module, weights.take_back), Raised.of(error)
+    return snapshot(module, weights.take_back, result), None
 
 
 def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
-    Watcher(module).finish(module)  # Only the stamps are wanted: they outlast the conversion.
+    PassObserver(module).finish(module)  # Only the stamps are wanted: they outlast the conversion.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return to_exported(module, values)

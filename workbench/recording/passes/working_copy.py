@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from workbench.graph import codegen
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import Program
-from workbench.graph.snapshot import Loan, copy_exported
+from workbench.graph.snapshot import CopyOnWriteWeights, copy_exported
 from workbench.tensors.storage import Copier
 
 Subject = GraphModule | ExportedProgram
@@ -53,13 +53,15 @@ class WorkingCopy:
 
     def is_intact(self) -> bool:
         """Whoever holds one of its nodes can edit it."""
-        return Loan(self.program, self.lend).is_untouched(module_of(self.subject), self._snapshot)
+        return CopyOnWriteWeights(self.program, self.lend).is_untouched(
+            module_of(self.subject), self._snapshot
+        )
 
-    def ready(self) -> Loan:
+    def ready(self) -> CopyOnWriteWeights:
         """Bring the generated code up to date, since a pass need not call `recompile`."""
         snapshots = dict(graph_modules(self._snapshot))
         for path, module in graph_modules(module_of(self.subject)):
             codegen.copy_code(module, snapshots[path])
         if not self.is_program:
             codegen.defer_recompiles(module_of(self.subject))
-        return Loan(self.program, self.lend)
+        return CopyOnWriteWeights(self.program, self.lend)

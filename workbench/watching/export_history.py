@@ -21,7 +21,7 @@ from workbench.graph.snapshot import snapshot
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.backend import Backend
 from workbench.recording.hooks.exported_recorder import ExportedRecorder
-from workbench.recording.hooks.recorder import Frame, Recorded
+from workbench.recording.hooks.recorder import Frame, RecordedPass
 from workbench.recording.intercept import function_behind
 from workbench.recording.step import Invocation, Policy, Step, StepSource, TraceStep
 from workbench.results.reasons import Reason
@@ -72,7 +72,7 @@ class Dialect:
 
 
 @dataclass(eq=False)
-class Track:
+class ExportHistory:
     """One graph on its way through passes, from its example to whatever runs it in the end."""
 
     recorder: ExportedRecorder
@@ -83,7 +83,7 @@ class Track:
     # The last stage or why there is none, given the judged stages and those of its partitions.
     last: Callable[[Pipeline, Sequence[Pipeline]], Backend | Reason | None] | None = None
     is_taken_over: bool = False  # By work that is not watched on purpose, such as quantizing.
-    parent: "Track | None" = None
+    parent: "ExportHistory | None" = None
     # For a partition: its inputs, from the judged stages of its parent.
     inputs_from: Callable[[Pipeline], tuple[Any, ...] | None] | None = None
 
@@ -102,60 +102,67 @@ class Track:
             self.recorder.doing = name
             self.recorder.fail(error)
 
-    def forked(self, count: int, root: GraphModule) -> "Track":
+    def forked(self, count: int, root: GraphModule) -> "ExportHistory":
         return replace(self, recorder=self.recorder.forked(count, root), last=None)
 
 
-def judged_tracks(
-    tracks: Sequence[Track], options: Options
+def judged_histories(
+    histories: Sequence[ExportHistory], options: Options
 ) -> Iterator[tuple[str, Lowering] | Remark]:
-    """A track is left out if another goes on from its end. So is an export that went no further."""
-    inner = {id(frame) for track in tracks for frame in track.recorder.frames[:-1]}
-    ends = {id(t.recorder.last): t for t in tracks if id(t.recorder.last) not in inner or t.last}
+    """A history is left out if another goes on from its end. So is an export that went no further."""
+    inner = {id(frame) for history in histories for frame in history.recorder.frames[:-1]}
+    ends = {id(t.recorder.last): t for t in histories if id(t.recorder.last) not in inner or t.last}
     wanted = [
-        t for t in tracks if t in ends.values() or t.last or any(c.parent is t for c in tracks)
+        t
+        for t in histories
+        if t in ends.values() or t.last or any(c.parent is t for c in histories)
     ]
-    has_passes = any(len(track.recorder.frames) > 1 for track in wanted)
+    has_passes = any(len(history.recorder.frames) > 1 for history in wanted)
     counts = Counter[str]()
-    for track in (each for each in wanted if each.parent is None):
-        for member, checked in _family(track, wanted, track.example.values, options):
+    for history in (each for each in wanted if each.parent is None):
+        for member, checked in _family(history, wanted, history.example.values, options):
             if isinstance(checked, Reason):
                 yield checked
             elif len(checked.stages) > 1 or checked.findings or not has_passes:
                 counts[member.title] += 1
                 lowering = Lowering(with_probes(options, checked), [], options.progress)
                 yield f"{member.title} {counts[member.title]}", lowering
-        if not (track.has_passes or track.has_failed or track.is_taken_over or track.last):
+        if not (history.has_passes or history.has_failed or history.is_taken_over or history.last):
             yield _UNFINISHED
 
 
 def _family(
-    track: Track, tracks: Sequence[Track], values: tuple[Any, ...] | None, options: Options
-) -> list[tuple[Track, CheckedPipeline | Reason]]:
-    """A track, and then its partitions. Its last stage is judged after those."""
-    pipeline = _judged(track, values, options)
+    history: ExportHistory,
+    histories: Sequence[ExportHistory],
+    values: tuple[Any, ...] | None,
+    options: Options,
+) -> list[tuple[ExportHistory, CheckedPipeline | Reason]]:
+    """A history, and then its partitions. Its last stage is judged after those."""
+    pipeline = _judged(history, values, options)
     if isinstance(pipeline, Reason):
-        return [(track, pipeline)]
+        return [(history, pipeline)]
     members = [
         member
-        for child in tracks
-        if child.parent is track and child.inputs_from
-        for member in _family(child, tracks, child.inputs_from(pipeline), options)
+        for child in histories
+        if child.parent is history and child.inputs_from
+        for member in _family(child, histories, child.inputs_from(pipeline), options)
     ]
     last: Backend | Reason | None = None
-    if track.last and not track.has_failed:
+    if history.last and not history.has_failed:
         parts = [each.pipeline for _, each in members if isinstance(each, CheckedPipeline)]
-        last = track.last(pipeline, parts)
-    elif members and not track.has_failed:
+        last = history.last(pipeline, parts)
+    elif members and not history.has_failed:
         last = _UNRUN
     if isinstance(last, Backend):
         pipeline = extended(options, pipeline, [last])
     gaps = (last,) if isinstance(last, Reason) else ()
-    return [(track, CheckedPipeline(pipeline, unreached=gaps)), *members]
+    return [(history, CheckedPipeline(pipeline, unreached=gaps)), *members]
 
 
-def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> Pipeline | Reason:
-    frames, dialect, example = track.recorder.frames, track.dialect, track.example
+def _judged(
+    history: ExportHistory, values: tuple[Any, ...] | None, options: Options
+) -> Pipeline | Reason:
+    frames, dialect, example = history.recorder.frames, history.dialect, history.example
     program = dialect.program(frames[0])
     is_real = values is not None and len(values) == len(program.placeholders)
     values = values if is_real else _made_up(program)
@@ -163,7 +170,9 @@ def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> P
         text = f"`{frames[-1].name}` ran on a graph whose inputs are unknown, so it was not checked"
         return Reason("no_data", f"{text}; call that graph once inside the block")
     gaps = () if is_real else (_MADE_UP,)
-    step = TraceStep("trace", program, policy=WATCHED, unchecked=gaps, invocation=track.invocation)
+    step = TraceStep(
+        "trace", program, policy=WATCHED, unchecked=gaps, invocation=history.invocation
+    )
     start = _started(options, step, values, example)
     sources: list[StepSource] = []
     for before, frame in pairwise(frames):
@@ -173,10 +182,12 @@ def _judged(track: Track, values: tuple[Any, ...] | None, options: Options) -> P
             continue
         program, policy = made, dialect.policy(frame, given, made)
         policy = replace(policy, is_builtin=False) if is_users_own(frame.function) else policy
-        sources.append(Recorded(frame.name, policy=policy, frame=frame, given=given, program=made))
+        sources.append(
+            RecordedPass(frame.name, policy=policy, frame=frame, given=given, program=made)
+        )
     pipeline = extended(options, start, sources)
     if dialect.learns_from(pipeline):
-        return _judged(track, values if is_real else None, options)
+        return _judged(history, values if is_real else None, options)
     return pipeline
 
 
