@@ -109,7 +109,7 @@ class ExportHistory:
 def judged_histories(
     histories: Sequence[ExportHistory], options: Options
 ) -> Iterator[tuple[str, Lowering] | Remark]:
-    """A history is left out if another goes on from its end. So is an export that went no further."""
+    """A history is left out if another continues it. So is an export that went no further."""
     inner = {id(frame) for history in histories for frame in history.recorder.frames[:-1]}
     ends = {id(t.recorder.last): t for t in histories if id(t.recorder.last) not in inner or t.last}
     wanted = [

@@ -221,7 +221,7 @@ class ExportWatcher:
             return None
         place = None if example else self._places.get(module.graph)
         if place is None:
-            return self._new_track(module, program, example)
+            return self._new_history(module, program, example)
         history = place.history
         if place.count < len(history.recorder.frames) or history.last is not None:
             history = history.forked(place.count, module)
@@ -234,7 +234,7 @@ class ExportWatcher:
         self._settle(history)
         return history
 
-    def _new_track(
+    def _new_history(
         self, module: GraphModule, program: ExportedProgram | None, example: Example | None
     ) -> ExportHistory | None:
         example = example or self._examples.get(module.graph)
