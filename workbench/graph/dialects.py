@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workbench import _torch
 
-_OWN_GENERATOR = "it draws from Inductor's own generator, unless fallback_random is on"
+_FROM_SEED = ("prims::inductor_random", "prims::inductor_randint")
 
 
 def fused_activation(bounds: Any, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -27,9 +27,8 @@ def _unpacked_linear(x: Tensor, _packed: Tensor, weight: Tensor, bias: Any, _row
 BY_META_KEY = {"XNN_FUSED_ACTIVATION": fused_activation}
 
 # Words, and what runs in the operator's place. Without a function, the words say why nothing can.
-_BY_OPERATOR: dict[str, tuple[str, Callable[..., Any] | None]] = {
-    "prims::inductor_random": (_OWN_GENERATOR, None),
-    "prims::inductor_randint": (_OWN_GENERATOR, None),
+# The Inductor integration adds the operators of Inductor's random generator.
+BY_OPERATOR: dict[str, tuple[str, Callable[..., Any] | None]] = {
     # Its kernel crashes on a copy of the packed weight.
     "mkl::_mkl_linear": ("linear with the unpacked weight", _unpacked_linear),
 }
@@ -45,9 +44,19 @@ def is_stand_in(target: Any) -> bool:
     return hasattr(target, "replaced_nodes")
 
 
+def computes_draws(target: Any) -> bool:
+    """Whether it makes random numbers from a seed of Inductor's, without torch's generator."""
+    return getattr(_torch.schema_of(target), "name", None) in _FROM_SEED
+
+
+def draws_seeds(target: Any) -> bool:
+    """Whether it takes Inductor's seeds from torch's generator."""
+    return getattr(_torch.schema_of(target), "name", None) == "prims::inductor_seeds"
+
+
 def known_target(target: Any) -> tuple[str, Callable[..., Any] | None] | None:
     if schema := _torch.schema_of(target) or _torch.schema_of(getattr(target, "default", None)):
-        return _BY_OPERATOR.get(schema.name)
+        return BY_OPERATOR.get(schema.name)
     if hasattr(target, "_inductor_lowering_function") and not is_stand_in(target):
         return "it works on Inductor's own representation, not on tensors", None
     return None

@@ -4,8 +4,10 @@ import math
 import statistics
 
 import torch
+from torch.fx import Node
 
 from workbench.checks.locate.pair import Pair
+from workbench.graph.dialects import computes_draws, draws_seeds
 from workbench.graph.program import Program
 from workbench.tensors.comparison import equal, numbers_of
 from workbench.tensors.values import tensors_in
@@ -26,9 +28,14 @@ def varies_by_itself(pair: Pair, name: str) -> bool:
 def draws_another_way(pair: Pair, name: str) -> bool:
     """Whether a node's randomness was lowered to other operators, with the same distribution."""
     olds = pair.counterparts(name)
+    if olds and _is_shifted_by_inductor(pair, name, olds[0]):
+        return True
     rewrite = [change for change in pair.changes.rewrite_of(name) if change.change != "removed"]
     redrawn = any(
-        pair.after_run.steps[change.node].drew_from is not None
+        (
+            pair.after_run.steps[change.node].drew_from is not None
+            or _takes_seed(pair.after.nodes[change.node])
+        )
         and (change.change == "added" or any(item.kind == "op" for item in change.fields))
         for change in rewrite
     )
@@ -45,6 +52,18 @@ def draws_another_way(pair: Pair, name: str) -> bool:
         return False
     new, old = _moments(pair, pair.after, name), _moments(pair, pair.before, olds[0])
     return bool(new) and len(new) == len(old) and all(map(_same_mean, new, old))
+
+
+def _takes_seed(node: Node) -> bool:
+    return computes_draws(node.target) or any(draws_seeds(n.target) for n in node.all_input_nodes)
+
+
+def _is_shifted_by_inductor(pair: Pair, name: str, old: str) -> bool:
+    """With a generator of its own, Inductor does not promise a draw its place in torch's stream."""
+    states = pair.before_run.steps[old].drew_from, pair.after_run.steps[name].drew_from
+    is_shifted = None not in states and states[0] != states[1]
+    is_same = pair.lineage.survivors.get(old) == name and not pair.changes.is_edited(name)
+    return is_shifted and is_same and any(draws_seeds(n.target) for n in pair.after.nodes.values())
 
 
 def _moments(pair: Pair, program: Program, name: str) -> list[tuple[float, ...]]:

@@ -12,6 +12,7 @@ from workbench.errors import Raised
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
 from workbench.graph.changes import show_call
+from workbench.graph.dialects import computes_draws
 from workbench.graph.places import is_user_file
 from workbench.graph.subgraph import Cutter
 from workbench.results.finding import Finding, Kind
@@ -70,7 +71,11 @@ class FaultSearch:
 
     def where_it_differs(self, symptoms: Sequence[Symptom]) -> Report:
         program, run = self._cutter.program, self._cutter.run
-        draws = [unit for unit in self._cutter.units if run.steps[unit].drew_from is not None]
+        draws = [
+            unit
+            for unit in self._cutter.units
+            if run.steps[unit].drew_from is not None or computes_draws(program.nodes[unit].target)
+        ]
         random = program.downstream(set(draws))
         certain = [s for s in symptoms if s.difference != "values" or s.old.node not in random]
         report = Report()

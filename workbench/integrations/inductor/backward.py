@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from workbench.graph.modules import attribute, copy_module, set_attribute
 from workbench.graph.program import Program
+from workbench.integrations.inductor.overrides import as_it_runs
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
 
@@ -74,7 +75,7 @@ class Autograd:
             for value, needs in zip(values, self._needs_grad, strict=True):
                 if needs:
                     value.requires_grad_()
-            outputs = torch.fx.Interpreter(self._program.module).run(*values)
+            outputs = torch.fx.Interpreter(as_it_runs(self._program)).run(*values)
             live = [index for index in tangents if outputs[index].requires_grad]
             return torch.autograd.grad(
                 [outputs[index] for index in live],

@@ -19,9 +19,10 @@ from torch.fx.graph import CodeGen
 from workbench import _torch
 from workbench.graph.modules import copy_module, graph_modules, set_attribute
 from workbench.graph.overrides import run_as
-from workbench.graph.program import Program
+from workbench.graph.program import Program, op_name
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import overrides
+from workbench.integrations.inductor.draws import Draws
 from workbench.recording.recorder import Frame
 
 aten = torch.ops.aten
@@ -52,11 +53,27 @@ def output_descriptions(module: GraphModule) -> list[Any]:
     return list(module.graph.output_node().meta.get("desc") or ())
 
 
+def without_checkpoints(module: GraphModule) -> None:
+    """Call checkpointed bodies plainly. Dynamo's node for them is only meant to be traced."""
+    for _, each in graph_modules(module):
+        nodes = [n for n in each.graph.nodes if op_name(n) == "tag_activation_checkpoint"]
+        for node in nodes:
+            node.target, node.kwargs = torch.ops.higher_order.wrap, {}
+        if nodes:
+            each.recompile()
+
+
 class Adapter:
     """The converter from a frame to a program that runs eagerly, with a given interface."""
 
-    def __init__(self, api: SimpleNamespace, stand_ins: Mapping[Any, Any]) -> None:
-        self._api, self._stand_ins = api, stand_ins
+    def __init__(
+        self, api: SimpleNamespace, stand_ins: Mapping[Any, Any], draws: Draws | None = None
+    ) -> None:
+        self._api, self._stand_ins, self._draws = api, stand_ins, draws
+
+    def with_inductors_draws(self, frames: Sequence[Frame]) -> "Adapter":
+        """An adapter whose programs draw as the code does that came of these forward frames."""
+        return Adapter(self._api, self._stand_ins, Draws(frames))
 
     def plain_interface(self, module: GraphModule, outputs: int, views: Any) -> FrameInterface:
         """That of Dynamo's graph."""
@@ -97,6 +114,9 @@ class Adapter:
         autocast: Mapping[str, torch.dtype] | None = None,
     ) -> Program:
         module = copy_module(frame.module, lambda tensor: tensor)
+        without_checkpoints(module)
+        if self._draws:
+            self._draws.give_to(module, frame)
         for _, each in graph_modules(module):
             # The compiler's own class generates no code until it is called.
             each.__class__ = type(GraphModule.__new__(GraphModule))

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from workbench.execution.placement import Placement
+from workbench.graph.program import Program
 from workbench.tensors.values import leaves
+
+
+def as_it_runs(program: Program) -> GraphModule:
+    """The module with its overrides in place, for a plain call. No tensor is moved."""
+    anywhere = torch.device("cpu")
+    return Placement(anywhere, anywhere).program(program).module
 
 
 def replaced_nodes(match: Any) -> GraphModule | None:

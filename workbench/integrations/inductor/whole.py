@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from workbench import _torch
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
+from workbench.integrations.inductor.overrides import as_it_runs
 from workbench.tensors.values import leaves, map_tensors
 
 # Between these calls, tensors are wrappers or carry autograd's state, and cannot be copied.
@@ -26,6 +27,7 @@ def has_transforms(module: GraphModule) -> bool:
 
 def as_one_node(program: Program, grad: bool, needs_grad: Sequence[bool]) -> Program:
     """A graph whose only call runs all of another, with autograd as the real call had it."""
+    module = as_it_runs(program)
 
     def traced_graph(*values: Any) -> Any:
         given = [
@@ -33,7 +35,7 @@ def as_one_node(program: Program, grad: bool, needs_grad: Sequence[bool]) -> Pro
             for value, needs in zip(values, needs_grad, strict=True)
         ]
         with _torch.transforms_unwound(), torch.set_grad_enabled(grad):
-            return map_tensors(Tensor.detach, program.module.forward(*given))
+            return map_tensors(Tensor.detach, module.forward(*given))
 
     graph = Graph()
     call = graph.call_function(traced_graph, tuple(map(graph.placeholder, program.placeholders)))

@@ -1,0 +1,381 @@
+"""Making every graph of a compile draw the random numbers that Inductor's code draws.
+
+That code takes all its seeds from torch's generator at once, with `inductor_seeds`, and computes
+each tensor of random numbers from one seed. Graphs from before `replace_random` are given the same
+`inductor_seeds` node, and each of their draws the seed that it ends up with. A draw that cannot be
+followed that far stays with torch's generator, and the judge reports a `random` gap.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+from workbench import _torch
+from workbench.errors import NotTried, summarize
+from workbench.execution.randomness import seeded
+from workbench.graph import dialects
+from workbench.graph.modules import attribute, graph_modules
+from workbench.graph.program import named_arguments, op_name
+from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.kernels import kernels_only
+from workbench.recording.recorder import Frame
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_REPLACED = {aten.rand: "rand", aten.randn: "randn", aten.randint: "randint"}
+_LIKE = {aten.rand_like: "rand", aten.randn_like: "randn", aten.randint_like: "randint"}
+_COMPARISONS = (aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar)
+_RANDOM = "prims.inductor_random.default"
+_SEED, _LOOKUP = "prims.inductor_seed.default", "prims.inductor_lookup_seed.default"
+
+
+class _Seed(NamedTuple):
+    """Where a seed is found: `inductor_seeds(count, device)[position]`."""
+
+    source: tuple[int, torch.device]
+    position: int
+
+
+class _Use(NamedTuple):
+    """What a traced graph does with a draw. Only literals, so that a node can hold them."""
+
+    dtype: str
+    dims: tuple[int, ...]  # The permutation that gives the numbers a tensor's layout.
+    comparison: str  # That which makes a mask of them, if any.
+
+
+def uses_own_generator(frames: Sequence[Frame]) -> bool:
+    """Whether a compile has moved any draw to Inductor's generator."""
+    modules = (each for root in {f.module for f in frames} for _, each in graph_modules(root))
+    return any(dialects.computes_draws(node.target) for m in modules for node in m.graph.nodes)
+
+
+class Draws:
+    """The seed of each draw in the frames of one compile."""
+
+    def __init__(self, frames: Sequence[Frame]) -> None:
+        self._seeds: dict[GraphModule, dict[str, _Seed | None]] = {}
+        self._traced: list[Node] = []  # The nodes of AOTAutograd's graph.
+        self._by_source: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)
+        modules = list(dict.fromkeys(f.module for f in frames if f.level != "dynamo"))
+        fused = next((i for i, module in enumerate(modules) if _looked_up(module)), 0)
+        later = _looked_up(modules[fused]) if fused else {}
+        for module in reversed(modules[:fused]):
+            later = _inherited(list(filter(_is_replaced, module.graph.nodes)), later)
+            self._seeds[module] = {node.name: seed for node, seed in later.items()}
+            self._traced = list(module.graph.nodes)
+        for node, seed in later.items():
+            for source in node.meta.get("from_node", ())[-1:]:
+                calls = self._by_source[_key(source.name, node)]
+                calls.setdefault(source.graph_id, []).append((seed, _use_of(node)))
+
+    def give_to(self, module: GraphModule, frame: Frame) -> None:
+        """Edit a copy of a frame's graph."""
+        if frame.level == "dynamo":
+            if self._traced:
+                self._give_to_dynamo(module)
+            return
+        seeds, sources = self._seeds.get(frame.module, {}), _Sources(module)
+        for node in list(module.graph.nodes):
+            if seed := seeds.get(node.name):
+                _draw_from(node, sources.at((node,), seed), seed.position)
+        for _, each in graph_modules(module):
+            for node in list(each.graph.nodes):
+                _compare_unrounded(node)
+                if op_name(node) == _RANDOM and not node.kwargs:
+                    node.update_kwarg("align_dtype", torch.float32)  # A float64 run widens it.
+
+    def _give_to_dynamo(self, module: GraphModule) -> None:
+        paths = list(_calls(module))
+        alike: dict[Hashable, list[Node]] = defaultdict(list)
+        for *_, node in paths:
+            alike[_key(node.name, node)].append(node)
+        traced = {source.name for n in self._traced for source in n.meta.get("from_node", ())}
+        sources = _Sources(module)
+        for path in paths:
+            node = path[-1]
+            key = _key(node.name, node)
+            calls = list(self._by_source.get(key, {}).values())
+            draws = calls[alike[key].index(node)] if len(calls) == len(alike[key]) else []
+            if draws and all(seed for seed, _ in draws):
+                given = [(sources.at(path, seed), seed.position, *use) for seed, use in draws]
+                _wrap(node, given)
+            elif node.name not in traced and _is_named_as_random(node):
+                _wrap(node, [])  # Nothing reads it, so the compiled code has no such draw.
+
+
+# Following draws from graph to graph
+
+
+def _looked_up(module: GraphModule) -> dict[Node, _Seed | None]:
+    lookups: list[Any] = [node for node in module.graph.nodes if op_name(node) == _LOOKUP]
+    return {node: _Seed(node.args[0].args, node.args[1]) for node in lookups if node.args[0].args}
+
+
+def _is_replaced(node: Node) -> bool:
+    """Whether `replace_random` gives a node a seed, or it is such a seed."""
+    stays = node.kwargs.get("generator") is not None or node.kwargs.get("pin_memory")
+    is_draw = getattr(node.target, "overloadpacket", None) in _REPLACED
+    return op_name(node) == _SEED or (is_draw and not stays)
+
+
+def _inherited(nodes: list[Node], later: dict[Node, _Seed | None]) -> dict[Node, _Seed | None]:
+    """A draw has the seed of its namesake in the next graph, or of the one that took its place."""
+    by_name, names = {n.name: seed for n, seed in later.items()}, {n.name for n in nodes}
+    olds, news = (
+        [n for n in nodes if n.name not in by_name],
+        [n for n in later if n.name not in names],
+    )
+    for old, new in zip(olds, news, strict=True) if len(olds) == len(news) else ():
+        if op_name(new) in (_SEED, _LOOKUP) or _form_of(old) == _form_of(new):
+            by_name[old.name] = later[new]
+    return {node: by_name.get(node.name) for node in nodes}
+
+
+def _form_of(node: Node) -> Hashable:
+    return node.target, str(node.args), _use_of(node)
+
+
+def _use_of(draw: Node) -> _Use:
+    node: Any = draw
+    dims, comparison = (), ""
+    while len(node.users) == 1:
+        node = next(iter(node.users))
+        if _source_name(node) != _source_name(draw):
+            break
+        if node.target is aten.permute.default:
+            dims = tuple(node.args[1])
+        elif node.target is not aten.clone.default:
+            comparison = node.target.__name__ if node.target in _COMPARISONS else ""
+            break
+    return _Use(str(draw.meta["val"].dtype).removeprefix("torch."), dims, comparison)
+
+
+def _source_name(node: Node) -> str | None:
+    return next((source.name for source in node.meta.get("from_node", ())[-1:]), None)
+
+
+def _key(name: str, node: Node) -> Hashable:
+    """What a node of Dynamo's shares with those traced from it. Names repeat between bodies."""
+    return name, node.meta.get("stack_trace"), tuple(node.meta.get("nn_module_stack") or ())
+
+
+def _calls(module: GraphModule, outer: tuple[Node, ...] = ()) -> Iterator[tuple[Node, ...]]:
+    """Each call in the order of running, after the `wrap` nodes whose bodies hold it."""
+    for node in list(module.graph.nodes):
+        if node.target is torch.ops.higher_order.wrap:
+            yield from _calls(attribute(module, node.args[0].target), (*outer, node))
+        elif node.op in ("call_function", "call_method"):
+            yield *outer, node
+
+
+def _is_named_as_random(node: Node) -> bool:
+    packet = getattr(aten, op_name(node), None)
+    overloads = (getattr(packet, name) for name in getattr(packet, "overloads", tuple)())
+    return any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+
+
+# Editing graphs
+
+
+class _Sources:
+    """The `inductor_seeds` nodes of a graph. Each stands just before its first draw."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module, self._nodes = module, dict[Hashable, Node]()
+
+    def at(self, path: tuple[Node, ...], seed: _Seed) -> Node:
+        """The seeds as the last node of a path sees them. A body takes them as an argument."""
+        *outer, node = path
+        graph, key = node.graph, (node.graph, seed.source)
+        if key not in self._nodes and outer:
+            outer[-1].args = (*outer[-1].args, self.at(tuple(outer), seed))
+            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+                self._nodes[key] = graph.placeholder(f"seeds_{seed.source[1].type}")
+        elif key not in self._nodes:
+            self._nodes[key] = _before(node, prims.inductor_seeds.default, *seed.source)
+        return self._nodes[key]
+
+
+def _before(node: Node, target: Any, *args: Any) -> Node:
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, args)
+    new.meta = {
+        key: node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in node.meta
+    }
+    return new
+
+
+def _draw_from(node: Node, seeds: Node, position: int) -> None:
+    """Edit a node as `replace_random` will, and keep its name."""
+    given = named_arguments(node)
+    steps: list[tuple[Any, ...]] = [(prims.inductor_lookup_seed.default, seeds, position)]
+    if op_name(node) != _SEED:
+        seed, dtype = _before(node, *steps[0]), node.meta["val"].dtype
+        mode = _REPLACED[node.target.overloadpacket]  # type: ignore[union-attr]
+        if mode == "randint":
+            bounds = given.get("low", 0), given["high"]
+            steps = [(prims.inductor_randint.default, *bounds, given["size"], seed)]
+        else:
+            steps = [(prims.inductor_random.default, given["size"], seed, mode)]
+        if dtype != (torch.int64 if mode == "randint" else torch.float32):
+            steps = [(prims.convert_element_type.default, _before(node, *steps[0]), dtype)]
+    node.target, node.args, node.kwargs = steps[0][0], steps[0][1:], {}
+
+
+def _compare_unrounded(node: Any) -> None:
+    """Generated code skips the cast of random numbers to half precision, and rounds the bound."""
+    if node.target not in _COMPARISONS or isinstance(node.args[1], Node):
+        return
+    cast = node.args[0]
+    while cast.target in (aten.permute.default, aten.clone.default) and len(cast.users) == 1:
+        cast = cast.args[0]
+    is_cast = cast.target is prims.convert_element_type.default and len(cast.users) == 1
+    if is_cast and dialects.computes_draws(cast.args[0].target) and _is_half(cast.args[1]):
+        node.update_arg(1, _rounded(node.args[1], cast.args[1]))
+        cast.update_arg(1, torch.float32)
+        while node is not cast:
+            node = node.args[0]
+            node.meta = {k: v for k, v in node.meta.items() if k not in ("val", "tensor_meta")}
+
+
+def _is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    with _torch.modes_off():
+        return torch.tensor(number, dtype=dtype).item()
+
+
+def _wrap(node: Node, draws: list[tuple[Any, ...]]) -> None:
+    target = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
+    node.op, node.target = "call_function", _taking_draws(target)
+    node.update_kwarg("draws", draws)
+    node.update_kwarg("precision", torch.float32)  # A float64 run widens it.
+
+
+@functools.cache
+def _taking_draws(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with the seeds of its draws as one more argument. With none, it takes none."""
+
+    def call(*args: Any, draws: Sequence[Any], precision: torch.dtype, **kwargs: Any) -> Any:
+        devices = [arg.device for arg in args if isinstance(arg, Tensor)]
+        with _OwnGenerator(draws, precision) if draws else seeded(devices):
+            return function(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = function.__name__
+    return call
+
+
+# Drawing
+
+
+class _OwnGenerator(_torch.TorchDispatchMode):
+    """A mode that gives random operators their numbers. What is made of those stays eager's."""
+
+    def __init__(self, draws: Sequence[Any], precision: torch.dtype) -> None:
+        super().__init__()
+        self._is_wide = precision == torch.float64
+        self._draws = [(seeds, position, _Use(*use)) for seeds, position, *use in draws]
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, packet = kwargs or {}, func.overloadpacket
+        if not self._draws or kwargs.get("generator") is not None or "out" in kwargs:
+            return func(*args, **kwargs)
+        makes_mask = self._draws[0][2].comparison in ("gt.Scalar", "lt.Scalar")
+        if func is aten.bernoulli_.float and makes_mask:  # The mask of a dropout on the CPU.
+            return args[0].copy_(self._mask(args[0], args[1] if args[1:] else 0.5))
+        if func is aten.native_dropout.default and makes_mask:
+            mask = self._mask(args[0], 1 - args[1])
+            return args[0] * mask * (1 / (1 - args[1])), mask
+        options = {key: value for key, value in kwargs.items() if key != "generator"}
+        if packet in _LIKE and not any(isinstance(arg, Tensor) for arg in args[1:]):
+            result, mode = torch.empty_like(args[0], **options), _LIKE[packet]
+        elif packet in _REPLACED and not options.get("pin_memory"):
+            whole = {"dtype": torch.int64} if packet is aten.randint else {}
+            result, mode = torch.empty(args[-1], **whole | options), _REPLACED[packet]
+        else:
+            return func(*args, **kwargs)
+        if self._is_wide and result.is_floating_point():
+            result = result.double()
+        bounds = [0, *(arg for arg in args if isinstance(arg, int))][-2:]
+        return result.copy_(self._numbers(result, mode, *bounds))
+
+    def _mask(self, like: Tensor, keep: float) -> Tensor:
+        use = self._draws[0][2]
+        numbers, dtype = self._numbers(like, "rand"), getattr(torch, use.dtype)
+        if use.comparison == "gt.Scalar":
+            return numbers.to(_at_least_float32(dtype)) > _rounded(1 - keep, dtype)
+        return numbers.to(_at_least_float32(dtype)) < _rounded(keep, dtype)
+
+    def _numbers(self, like: Tensor, mode: str, *bounds: int) -> Tensor:
+        seeds, position, use = self._draws.pop(0)
+        dims = use.dims or tuple(range(like.dim()))
+        size = [like.shape[dims.index(dim)] for dim in range(like.dim())]
+        seed = prims.inductor_lookup_seed(seeds, position)
+        drawn = _randint(*bounds, size, seed) if mode == "randint" else _random(size, seed, mode)
+        return drawn.permute(dims)
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _seeds(count: int, device: torch.device) -> Tensor:
+    if get_proxy_mode():
+        return prims.inductor_seeds(count, device)
+    limits = torch.iinfo(torch.int64)  # The operator's eager kernel has other bounds.
+    return torch.randint(limits.min, limits.max, [count], device=device)
+
+
+def _random(size: Sequence[int], seed: Tensor, mode: str, align_dtype: Any = None) -> Tensor:
+    drawn = _generated(prims.inductor_random.default, (), size, seed, (mode,))
+    return drawn.double() if align_dtype == torch.float64 else drawn
+
+
+def _randint(low: int, high: int, size: Sequence[int], seed: Tensor) -> Tensor:
+    return _generated(prims.inductor_randint.default, (low, high), size, seed, ())
+
+
+def _generated(op: Any, ahead: Any, size: Sequence[int], seed: Tensor, behind: Any) -> Tensor:
+    """The operator's eager kernel ignores the seed, so code that Inductor generates is asked."""
+    if get_proxy_mode() or seed.is_meta or not math.prod(size):
+        return op(*ahead, size, seed, *behind)
+    if seed.dim():
+        raise NotTried("draws with align_random_eager, which only generated code can do")
+    with _torch.modes_off():
+        like = seed.new_empty(math.prod(size), dtype=torch.uint8)
+        return _kernel(op, ahead, behind, seed.device)(like, seed.clone())[0].view(size).clone()
+
+
+@functools.cache
+def _kernel(op: Any, ahead: Any, behind: Any, device: torch.device) -> Callable[..., Any]:
+    """Code that gives as many numbers as a tensor has elements."""
+    trace = make_fx(lambda x, seed: (op(*ahead, x.shape, seed, *behind),), tracing_mode="symbolic")
+    like = torch.empty(1000, dtype=torch.uint8, device=device)
+    compile_alone = kernels_only(internals.load(), {"fallback_random": False})
+    with seeded([device]):
+        module = trace(like, like.new_zeros((), dtype=torch.int64))
+        examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+        try:
+            return compile_alone(module, examples)
+        except Exception as error:
+            text = f"needs Inductor's generator, which does not compile: {summarize(error, 120)}"
+            raise NotTried(text) from error
+
+
+dialects.BY_OPERATOR.update(
+    {
+        "prims::inductor_seeds": ("the draw of seeds that generated code makes", _seeds),
+        "prims::inductor_random": ("Inductor's own generator", _random),
+        "prims::inductor_randint": ("Inductor's own generator", _randint),
+    }
+)
