@@ -40,18 +40,23 @@ def every_kind(x):
     return y + torch.randn_like(x) + torch.randint(3, 9, (8,)) + torch.rand(8)
 
 
+def debug(function, args, gradients=False, **options):
+    options |= {"fallback_random": False}
+    return wb.debug_compile(function, args, options=options, gradients=gradients)
+
+
 def assert_ok(recording):
-    assert (recording.outcome, list(recording.findings)) == ("ok", [])
+    assert (recording.outcome, list(recording.findings)) == ("ok", []), str(recording)
 
 
 def test_every_kind_of_draw_is_checked_with_its_gradients(x):
-    assert_ok(wb.debug_compile(every_kind, (x,), gradients=True))
+    assert_ok(debug(every_kind, (x,), gradients=True))
 
 
 def test_a_half_precision_mask_is_that_of_the_generated_code():
     """One number in some thousands lies on the other side of the bound once it is rounded."""
     x = torch.ones(50_000, dtype=torch.bfloat16)
-    assert_ok(wb.debug_compile(lambda x: F.dropout(x, 0.1), (x,)))
+    assert_ok(debug(lambda x: F.dropout(x, 0.1), (x,)))
 
 
 def test_a_watch_leaves_the_draws_as_they_were(x):
@@ -83,16 +88,16 @@ def wrong_scale(graph):
     [("joint_custom_pre_pass", wrong_scale), ("post_grad_custom_post_pass", wrong_sine)],
 )
 def test_a_fault_at_or_behind_a_dropout_is_found(x, hook, fault):
-    recording = wb.debug_compile(dropped, (x.detach(),), options={hook: fault})
+    recording = debug(dropped, (x.detach(),), **{hook: fault})
     assert recording.verdict.stage == f"{hook}.{fault.__name__}"
 
 
 def test_a_draw_that_cannot_be_followed_is_a_gap():
-    recording = wb.debug_compile(lambda x: x + torch.empty_like(x).uniform_(), (torch.ones(64),))
+    recording = debug(lambda x: x + torch.empty_like(x).exponential_(), (torch.ones(64),))
     assert (recording.outcome, list(recording.findings)) == ("incomplete", [])
 
 
 def test_a_mask_that_backward_draws_again_is_found(x):
     with torch._functorch.config.patch(activation_memory_budget=0.0):
-        recording = wb.debug_compile(dropped, (x,), gradients=True)
+        recording = debug(dropped, (x,), gradients=True)
     assert recording.verdict.stage == "partition"

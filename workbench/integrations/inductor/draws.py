@@ -22,7 +22,7 @@ from workbench.errors import NotTried, summarize
 from workbench.execution.randomness import seeded
 from workbench.graph import dialects
 from workbench.graph.modules import attribute, graph_modules
-from workbench.graph.program import named_arguments, op_name
+from workbench.graph.program import op_name
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.kernels import kernels_only
 from workbench.recording.recorder import Frame
@@ -32,6 +32,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _REPLACED = {aten.rand: "rand", aten.randn: "randn", aten.randint: "randint"}
 _LIKE = {aten.rand_like: "rand", aten.randn_like: "randn", aten.randint_like: "randint"}
 _COMPARISONS = (aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar)
+_CAST = prims.convert_element_type.default
 _RANDOM = "prims.inductor_random.default"
 _SEED, _LOOKUP = "prims.inductor_seed.default", "prims.inductor_lookup_seed.default"
 
@@ -107,8 +108,8 @@ class Draws:
             if draws and all(seed for seed, _ in draws):
                 given = [(sources.at(path, seed), seed.position, *use) for seed, use in draws]
                 _wrap(node, given)
-            elif node.name not in traced and _is_named_as_random(node):
-                _wrap(node, [])  # Nothing reads it, so the compiled code has no such draw.
+            elif node.name not in traced and _is_named_as_random(node) and _is_dead(node):
+                _wrap(node, [])  # The compiled code has no such draw.
 
 
 # Following draws from graph to graph
@@ -182,6 +183,15 @@ def _is_named_as_random(node: Node) -> bool:
     return any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
 
 
+def _is_dead(node: Node) -> bool:
+    """Whether no output is computed from a node."""
+    reached = {node}
+    for each in node.graph.nodes:
+        if not reached.isdisjoint(each.all_input_nodes):
+            reached.add(each)
+    return node.graph.output_node() not in reached
+
+
 # Editing graphs
 
 
@@ -200,54 +210,38 @@ class _Sources:
             with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
                 self._nodes[key] = graph.placeholder(f"seeds_{seed.source[1].type}")
         elif key not in self._nodes:
-            self._nodes[key] = _before(node, prims.inductor_seeds.default, *seed.source)
+            with graph.inserting_before(node):
+                self._nodes[key] = graph.call_function(prims.inductor_seeds.default, seed.source)
         return self._nodes[key]
 
 
-def _before(node: Node, target: Any, *args: Any) -> Node:
-    with node.graph.inserting_before(node):
-        new = node.graph.call_function(target, args)
-    new.meta = {
-        key: node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in node.meta
-    }
-    return new
-
-
 def _draw_from(node: Node, seeds: Node, position: int) -> None:
-    """Edit a node as `replace_random` will, and keep its name."""
-    given = named_arguments(node)
-    steps: list[tuple[Any, ...]] = [(prims.inductor_lookup_seed.default, seeds, position)]
-    if op_name(node) != _SEED:
-        seed, dtype = _before(node, *steps[0]), node.meta["val"].dtype
-        mode = _REPLACED[node.target.overloadpacket]  # type: ignore[union-attr]
-        if mode == "randint":
-            bounds = given.get("low", 0), given["high"]
-            steps = [(prims.inductor_randint.default, *bounds, given["size"], seed)]
-        else:
-            steps = [(prims.inductor_random.default, given["size"], seed, mode)]
-        if dtype != (torch.int64 if mode == "randint" else torch.float32):
-            steps = [(prims.convert_element_type.default, _before(node, *steps[0]), dtype)]
-    node.target, node.args, node.kwargs = steps[0][0], steps[0][1:], {}
+    """Give a node of a traced graph its seed."""
+    if op_name(node) == _SEED:
+        node.target, node.args = prims.inductor_lookup_seed.default, (seeds, position)
+    else:
+        _wrap(node, [(seeds, position, *_use_of(node)._replace(dims=()))])
 
 
 def _compare_unrounded(node: Any) -> None:
     """Generated code skips the cast of random numbers to half precision, and rounds the bound."""
     if node.target not in _COMPARISONS or isinstance(node.args[1], Node):
         return
-    cast = node.args[0]
-    while cast.target in (aten.permute.default, aten.clone.default) and len(cast.users) == 1:
-        cast = cast.args[0]
-    is_cast = cast.target is prims.convert_element_type.default and len(cast.users) == 1
-    if is_cast and dialects.computes_draws(cast.args[0].target) and _is_half(cast.args[1]):
-        node.update_arg(1, _rounded(node.args[1], cast.args[1]))
-        cast.update_arg(1, torch.float32)
-        while node is not cast:
-            node = node.args[0]
-            node.meta = {k: v for k, v in node.meta.items() if k not in ("val", "tensor_meta")}
-
-
-def _is_half(dtype: torch.dtype) -> bool:
-    return dtype in (torch.float16, torch.bfloat16)
+    chain = [node.args[0]]
+    while chain[-1].target in (aten.permute.default, aten.clone.default):
+        chain.append(chain[-1].args[0])
+    first, dtype = chain[-1], getattr(chain[-1].meta.get("val"), "dtype", None)
+    if dtype not in (torch.float16, torch.bfloat16) or any(len(n.users) > 1 for n in chain):
+        return
+    if first.kwargs.get("draws"):
+        first.update_kwarg("dtype", torch.float32)
+    elif first.target is _CAST and dialects.computes_draws(first.args[0].target):
+        first.update_arg(1, torch.float32)
+    else:
+        return
+    node.update_arg(1, _rounded(node.args[1], dtype))
+    for each in chain:
+        each.meta = {k: v for k, v in each.meta.items() if k not in ("val", "tensor_meta")}
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
@@ -271,7 +265,7 @@ def _taking_draws(function: Callable[..., Any]) -> Callable[..., Any]:
         with _OwnGenerator(draws, precision) if draws else seeded(devices):
             return function(*args, **kwargs)
 
-    call.__name__ = call.__qualname__ = function.__name__
+    call.__name__ = call.__qualname__ = function.__name__.partition(".")[0]
     return call
 
 
@@ -337,6 +331,8 @@ def _seeds(count: int, device: torch.device) -> Tensor:
 
 
 def _random(size: Sequence[int], seed: Tensor, mode: str, align_dtype: Any = None) -> Tensor:
+    if get_proxy_mode():
+        return prims.inductor_random(size, seed, mode, align_dtype=torch.float32)
     drawn = _generated(prims.inductor_random.default, (), size, seed, (mode,))
     return drawn.double() if align_dtype == torch.float64 else drawn
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from torch.fx import GraphModule
 
+from workbench.graph.modules import attribute, graph_modules
 from workbench.graph.program import CALLS
 from workbench.recording.recorder import Recorder
 from workbench.tensors.values import leaves
@@ -42,7 +43,15 @@ class InductorRecorder(Recorder):
         if self.level != "dynamo" or level == "dynamo":
             return super().sources_of(copy, level)
         calls = (node for node in copy.graph.nodes if node.op in CALLS)
-        return {n.name: n.meta["from_node"][-1].name for n in calls if n.meta.get("from_node")}
+        sources = {n.name: n.meta["from_node"][-1] for n in calls if n.meta.get("from_node")}
+        callers = {  # The names in a body are its own, so its nodes count as those of its caller.
+            id(body.graph): caller.name
+            for holder in self.root.graph.find_nodes(op="get_attr")
+            if isinstance(held := attribute(self.root, holder.target), GraphModule)
+            for _, body in graph_modules(held)
+            for caller in holder.users
+        }
+        return {name: callers.get(each.graph_id, each.name) for name, each in sources.items()}
 
     def copy_root(self) -> GraphModule:
         """A pass that makes a new output node loses what AOTAutograd says of each output."""
