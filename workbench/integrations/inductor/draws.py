@@ -9,7 +9,7 @@ followed that far stays with torch's generator, and the judge reports a `random`
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from workbench import _torch
 from workbench.errors import NotTried, summarize
 from workbench.execution.randomness import seeded
 from workbench.graph import dialects
-from workbench.graph.modules import attribute, graph_modules
+from workbench.graph.modules import graph_modules
 from workbench.graph.program import op_name
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.kernels import kernels_only
@@ -29,6 +29,7 @@ from workbench.recording.recorder import Frame
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+NAME_IN_BODY = "workbench_name_in_body"  # A key of `meta`, for a node taken out of a body.
 _REPLACED = {aten.rand: "rand", aten.randn: "randn", aten.randint: "randint"}
 _LIKE = {aten.rand_like: "rand", aten.randn_like: "randn", aten.randint_like: "randint"}
 _COMPARISONS = (aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar)
@@ -83,10 +84,10 @@ class Draws:
             if self._traced:
                 self._give_to_dynamo(module)
             return
-        seeds, sources = self._seeds.get(frame.module, {}), _Sources(module)
+        seeds, sources = self._seeds.get(frame.module, {}), dict[Hashable, Node]()
         for node in list(module.graph.nodes):
             if seed := seeds.get(node.name):
-                _draw_from(node, sources.at((node,), seed), seed.position)
+                _draw_from(node, _seeds_for(node, seed, sources), seed.position)
         for _, each in graph_modules(module):
             for node in list(each.graph.nodes):
                 _compare_unrounded(node)
@@ -94,21 +95,20 @@ class Draws:
                     node.update_kwarg("align_dtype", torch.float32)  # A float64 run widens it.
 
     def _give_to_dynamo(self, module: GraphModule) -> None:
-        paths = list(_calls(module))
+        calls = (n for n in module.graph.nodes if n.op in ("call_function", "call_method"))
+        names = {node: node.meta.get(NAME_IN_BODY, node.name) for node in calls}
         alike: dict[Hashable, list[Node]] = defaultdict(list)
-        for *_, node in paths:
-            alike[_key(node.name, node)].append(node)
-        traced = {source.name for n in self._traced for source in n.meta.get("from_node", ())}
-        sources = _Sources(module)
-        for path in paths:
-            node = path[-1]
-            key = _key(node.name, node)
-            calls = list(self._by_source.get(key, {}).values())
-            draws = calls[alike[key].index(node)] if len(calls) == len(alike[key]) else []
+        for node, name in names.items():
+            alike[_key(name, node)].append(node)
+        traced = {_key(name, n) for n in self._traced if (name := _source_name(n))}
+        sources: dict[Hashable, Node] = {}
+        for node, name in names.items():
+            key = _key(name, node)
+            found = list(self._by_source.get(key, {}).values())
+            draws = found[alike[key].index(node)] if len(found) == len(alike[key]) else []
             if draws and all(seed for seed, _ in draws):
-                given = [(sources.at(path, seed), seed.position, *use) for seed, use in draws]
-                _wrap(node, given)
-            elif node.name not in traced and _is_named_as_random(node) and _is_dead(node):
+                _wrap(node, [(_seeds_for(node, s, sources), s.position, *use) for s, use in draws])
+            elif key not in traced and _is_named_as_random(node) and _is_dead(node):
                 _wrap(node, [])  # The compiled code has no such draw.
 
 
@@ -168,15 +168,6 @@ def _key(name: str, node: Node) -> Hashable:
     return name, node.meta.get("stack_trace"), tuple(node.meta.get("nn_module_stack") or ())
 
 
-def _calls(module: GraphModule, outer: tuple[Node, ...] = ()) -> Iterator[tuple[Node, ...]]:
-    """Each call in the order of running, after the `wrap` nodes whose bodies hold it."""
-    for node in list(module.graph.nodes):
-        if node.target is torch.ops.higher_order.wrap:
-            yield from _calls(attribute(module, node.args[0].target), (*outer, node))
-        elif node.op in ("call_function", "call_method"):
-            yield *outer, node
-
-
 def _is_named_as_random(node: Node) -> bool:
     packet = getattr(aten, op_name(node), None)
     overloads = (getattr(packet, name) for name in getattr(packet, "overloads", tuple)())
@@ -195,24 +186,12 @@ def _is_dead(node: Node) -> bool:
 # Editing graphs
 
 
-class _Sources:
-    """The `inductor_seeds` nodes of a graph. Each stands just before its first draw."""
-
-    def __init__(self, module: GraphModule) -> None:
-        self._module, self._nodes = module, dict[Hashable, Node]()
-
-    def at(self, path: tuple[Node, ...], seed: _Seed) -> Node:
-        """The seeds as the last node of a path sees them. A body takes them as an argument."""
-        *outer, node = path
-        graph, key = node.graph, (node.graph, seed.source)
-        if key not in self._nodes and outer:
-            outer[-1].args = (*outer[-1].args, self.at(tuple(outer), seed))
-            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
-                self._nodes[key] = graph.placeholder(f"seeds_{seed.source[1].type}")
-        elif key not in self._nodes:
-            with graph.inserting_before(node):
-                self._nodes[key] = graph.call_function(prims.inductor_seeds.default, seed.source)
-        return self._nodes[key]
+def _seeds_for(node: Node, seed: _Seed, made: dict[Hashable, Node]) -> Node:
+    """The graph's `inductor_seeds` node, which stands just before its first draw."""
+    if seed.source not in made:
+        with node.graph.inserting_before(node):
+            made[seed.source] = node.graph.call_function(prims.inductor_seeds.default, seed.source)
+    return made[seed.source]
 
 
 def _draw_from(node: Node, seeds: Node, position: int) -> None:

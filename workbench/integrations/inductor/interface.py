@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.graph import CodeGen
 
 from workbench import _torch
-from workbench.graph.modules import copy_module, graph_modules, set_attribute
+from workbench.graph.modules import attribute, copy_module, graph_modules, set_attribute
 from workbench.graph.overrides import run_as
-from workbench.graph.program import Program, op_name
+from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import overrides
-from workbench.integrations.inductor.draws import Draws
+from workbench.integrations.inductor.draws import NAME_IN_BODY, Draws
+from workbench.integrations.inductor.recorder import checkpoints
 from workbench.recording.recorder import Frame
 
 aten = torch.ops.aten
@@ -54,13 +55,38 @@ def output_descriptions(module: GraphModule) -> list[Any]:
 
 
 def without_checkpoints(module: GraphModule) -> None:
-    """Call checkpointed bodies plainly. Dynamo's node for them is only meant to be traced."""
-    for _, each in graph_modules(module):
-        nodes = [n for n in each.graph.nodes if op_name(n) == "tag_activation_checkpoint"]
-        for node in nodes:
-            node.target, node.kwargs = torch.ops.higher_order.wrap, {}
-        if nodes:
-            each.recompile()
+    """Put the nodes of checkpointed bodies in the graph. Dynamo's node for one is only for tracing.
+
+    They are named as the recorder names them, so that each is held against what is traced from it.
+    """
+    found = checkpoints(module)
+    for call, path, body in found:
+        without_checkpoints(body)
+        holder, *given = call.args
+        copies = dict[Node, Any](zip(body.graph.find_nodes(op="placeholder"), given, strict=True))
+        for node in body.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            target = node.target
+            if node.op in ("get_attr", "call_module"):
+                target = f"{path}_{target}"
+                set_attribute(module, target, attribute(body, node.target))
+            arguments: Any = map_arg((node.args, node.kwargs), copies.__getitem__)
+            with module.graph.inserting_before(call):
+                new = module.graph.create_node(node.op, target, *arguments, f"{path}_{node.name}")
+            copies[node], new.meta = new, {NAME_IN_BODY: node.name} | node.meta
+        results: Any = map_arg(body.graph.output_node().args[0], copies.__getitem__)
+        for pick in list(call.users):
+            pick.replace_all_uses_with(results[pick.args[1]])
+            module.graph.erase_node(pick)
+        module.graph.erase_node(call)
+        module.graph.erase_node(holder)  # type: ignore[arg-type]
+        delattr(module, path)
+    for child in module.children():
+        if isinstance(child, GraphModule):
+            without_checkpoints(child)
+    if found:
+        module.recompile()
 
 
 class Adapter:

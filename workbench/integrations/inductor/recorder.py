@@ -1,15 +1,29 @@
 """What the recorder must know of AOTAutograd's and Inductor's graphs."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from workbench.graph.modules import attribute, graph_modules
-from workbench.graph.program import CALLS
+from workbench.graph.modules import attribute
+from workbench.graph.program import CALLS, op_name
 from workbench.recording.recorder import Recorder
 from workbench.tensors.values import leaves
 
 Level = Literal["dynamo", "aten", "joint", "forward", "backward"]
+
+
+def checkpoints(module: GraphModule) -> list[tuple[Node, str, GraphModule]]:
+    """The nodes of Dynamo's graph that call a checkpointed body, each with its path and body."""
+    calls: list[Any] = [n for n in module.graph.nodes if op_name(n) == "tag_activation_checkpoint"]
+    return [(n, n.args[0].target, attribute(module, n.args[0].target)) for n in calls]
+
+
+def _prefixes(module: GraphModule, outer: str = "") -> Iterator[tuple[int, str]]:
+    """For each checkpointed graph, what its names begin with once it is part of the outer one."""
+    for _, path, body in checkpoints(module):
+        yield id(body.graph), f"{outer}{path}_"
+        yield from _prefixes(body, f"{outer}{path}_")
 
 
 class InductorRecorder(Recorder):
@@ -44,14 +58,8 @@ class InductorRecorder(Recorder):
             return super().sources_of(copy, level)
         calls = (node for node in copy.graph.nodes if node.op in CALLS)
         sources = {n.name: n.meta["from_node"][-1] for n in calls if n.meta.get("from_node")}
-        callers = {  # The names in a body are its own, so its nodes count as those of its caller.
-            id(body.graph): caller.name
-            for holder in self.root.graph.find_nodes(op="get_attr")
-            if isinstance(held := attribute(self.root, holder.target), GraphModule)
-            for _, body in graph_modules(held)
-            for caller in holder.users
-        }
-        return {name: callers.get(each.graph_id, each.name) for name, each in sources.items()}
+        prefixes = dict(_prefixes(self.root))
+        return {name: prefixes.get(s.graph_id, "") + s.name for name, s in sources.items()}
 
     def copy_root(self) -> GraphModule:
         """A pass that makes a new output node loses what AOTAutograd says of each output."""
