@@ -41,7 +41,7 @@ def every_kind(x):
 
 
 def debug(function, args, gradients=False, **options):
-    options |= {"fallback_random": False}
+    options = {"fallback_random": False} | options
     return wb.debug_compile(function, args, options=options, gradients=gradients)
 
 
@@ -101,3 +101,13 @@ def test_a_mask_that_backward_draws_again_is_found(x):
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         recording = debug(dropped, (x,), gradients=True)
     assert recording.verdict.stage == "partition"
+    assert recording.verdict.op == "prims.inductor_seeds.default"
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_draw_that_backward_repeats_from_a_saved_state_is_checked(x, falls_back):
+    def nested(x):
+        return checkpoint(lambda y: checkpoint(dropped, y, **plain) + 1, x, **plain)
+
+    plain = {"use_reentrant": False}
+    assert_ok(debug(nested, (x,), gradients=True, fallback_random=falls_back))

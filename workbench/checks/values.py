@@ -172,7 +172,7 @@ class _FaultSearch:
         if finding is None:
             local = describe_node(name, replay.run.steps[name].value, pair.old_value(name))
             lines = [] if name == first.new.node or name == pair.after.output else local
-            blamed = behind_unpacking(pair, name)
+            blamed = chance.seeds_drawn_again(pair, name) or behind_unpacking(pair, name)
             if not explain(pair, blamed).lines and (
                 edit := overlooked_edit(pair, replay.run, name)
             ):

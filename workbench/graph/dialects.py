@@ -51,7 +51,7 @@ def computes_draws(target: Any) -> bool:
 
 def draws_seeds(target: Any) -> bool:
     """Whether it takes Inductor's seeds from torch's generator."""
-    return getattr(_torch.schema_of(target), "name", None) == "prims::inductor_seeds"
+    return getattr(target, "__name__", "").partition(".")[0] == "inductor_seeds"
 
 
 def known_target(target: Any) -> tuple[str, Callable[..., Any] | None] | None:

@@ -54,6 +54,16 @@ def draws_another_way(pair: Pair, name: str) -> bool:
     return bool(new) and len(new) == len(old) and all(map(_same_mean, new, old))
 
 
+def seeds_drawn_again(pair: Pair, name: str) -> str | None:
+    """A second draw of Inductor's seeds that the pass has put ahead of a node."""
+    old, new = (
+        [n for n, node in each.nodes.items() if draws_seeds(node.target)]
+        for each in (pair.before, pair.after)
+    )
+    added = (n for n in new if 0 < len(old) < len(new) and pair.changes.is_edited(n))
+    return next((n for n in added if name in pair.after.downstream({n})), None)
+
+
 def _takes_seed(node: Node) -> bool:
     return computes_draws(node.target) or any(draws_seeds(n.target) for n in node.all_input_nodes)
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from workbench.graph.modules import attribute, copy_module, set_attribute
-from workbench.graph.program import Program
+from workbench.graph.program import Program, op_name
 from workbench.integrations.inductor.overrides import as_it_runs
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
@@ -24,6 +24,8 @@ def joined(forward: GraphModule, backward: GraphModule) -> GraphModule | None:
     graph, output = module.graph, module.graph.output_node()
     by_name = {node.name: node for node in graph.nodes}
     copies: dict[Node, Node] = {}
+    # A draw that backward repeats has its generator's state saved, under two names.
+    saved = (n for n in output.all_input_nodes if n.args[1:] == (0,) and _saves_state(n.args[0]))
     for node in backward.graph.nodes:
         description = node.meta.get("desc")
         if node.op == "output":
@@ -32,7 +34,9 @@ def joined(forward: GraphModule, backward: GraphModule) -> GraphModule | None:
         elif node.op == "placeholder" and node.name in by_name:
             copies[node] = by_name[node.name]
         elif node.op == "placeholder" and description is None:
-            return None
+            if not node.name.startswith("rng_state") or (state := next(saved, None)) is None:
+                return None
+            copies[node] = state
         else:
             first_call = next(each for each in graph.nodes if each.op != "placeholder")
             with graph.inserting_before(first_call if node.op == "placeholder" else output):
@@ -40,6 +44,10 @@ def joined(forward: GraphModule, backward: GraphModule) -> GraphModule | None:
             if node.op == "get_attr":
                 set_attribute(module, node.target, attribute(backward, node.target))
     return module
+
+
+def _saves_state(node: Any) -> bool:
+    return isinstance(node, Node) and op_name(node) == "run_and_save_rng_state"
 
 
 class Autograd:

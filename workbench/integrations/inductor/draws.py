@@ -67,6 +67,9 @@ class Draws:
         self._traced: list[Node] = []  # The nodes of AOTAutograd's graph.
         self._by_source: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)
         modules = list(dict.fromkeys(f.module for f in frames if f.level != "dynamo"))
+        # Where backward draws the seeds again, the partitioner hands their operator to another one.
+        given = (arg for module in modules[-1:] for n in module.graph.nodes for arg in n.args[:1])
+        self._has_eager_seeds = any(map(dialects.draws_seeds, given))
         fused = next((i for i, module in enumerate(modules) if _looked_up(module)), 0)
         later = _looked_up(modules[fused]) if fused else {}
         for module in reversed(modules[:fused]):
@@ -80,10 +83,15 @@ class Draws:
 
     def give_to(self, module: GraphModule, frame: Frame) -> None:
         """Edit a copy of a frame's graph."""
-        if frame.level == "dynamo":
-            if self._traced:
-                self._give_to_dynamo(module)
-            return
+        if frame.level != "dynamo":
+            self._give_to_traced(module, frame)
+        elif self._traced:
+            self._give_to_dynamo(module)
+        for node in module.graph.nodes:
+            if self._has_eager_seeds and dialects.draws_seeds(node.target):
+                node.target = inductor_seeds
+
+    def _give_to_traced(self, module: GraphModule, frame: Frame) -> None:
         seeds, sources = self._seeds.get(frame.module, {}), dict[Hashable, Node]()
         for node in list(module.graph.nodes):
             if seed := seeds.get(node.name):
@@ -273,7 +281,7 @@ class _OwnGenerator(_torch.TorchDispatchMode):
         if packet in _LIKE and not any(isinstance(arg, Tensor) for arg in args[1:]):
             result, mode = torch.empty_like(args[0], **options), _LIKE[packet]
         elif packet in _REPLACED and not options.get("pin_memory"):
-            whole = {"dtype": torch.int64} if packet is aten.randint else {}
+            whole: Any = {"dtype": torch.int64} if packet is aten.randint else {}
             result, mode = torch.empty(args[-1], **whole | options), _REPLACED[packet]
         else:
             return func(*args, **kwargs)
@@ -294,12 +302,18 @@ class _OwnGenerator(_torch.TorchDispatchMode):
         dims = use.dims or tuple(range(like.dim()))
         size = [like.shape[dims.index(dim)] for dim in range(like.dim())]
         seed = prims.inductor_lookup_seed(seeds, position)
-        drawn = _randint(*bounds, size, seed) if mode == "randint" else _random(size, seed, mode)
-        return drawn.permute(dims)
+        if mode == "randint":
+            return _randint(bounds[0], bounds[1], size, seed).permute(dims)
+        return _random(size, seed, mode).permute(dims)
 
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def inductor_seeds(count: int, device: torch.device) -> Tensor:
+    """The operator's eager kernel, which no override replaces."""
+    return prims.inductor_seeds.default.impl_aten(count, device)
 
 
 def _seeds(count: int, device: torch.device) -> Tensor:

@@ -71,9 +71,9 @@ def without_checkpoints(module: GraphModule) -> None:
             if node.op in ("get_attr", "call_module"):
                 target = f"{path}_{target}"
                 set_attribute(module, target, attribute(body, node.target))
-            arguments: Any = map_arg((node.args, node.kwargs), copies.__getitem__)
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             with module.graph.inserting_before(call):
-                new = module.graph.create_node(node.op, target, *arguments, f"{path}_{node.name}")
+                new = module.graph.create_node(node.op, target, args, kwargs, f"{path}_{node.name}")
             copies[node], new.meta = new, {NAME_IN_BODY: node.name} | node.meta
         results: Any = map_arg(body.graph.output_node().args[0], copies.__getitem__)
         for pick in list(call.users):
