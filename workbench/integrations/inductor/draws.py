@@ -312,8 +312,9 @@ def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 
 def inductor_seeds(count: int, device: torch.device) -> Tensor:
-    """The operator's eager kernel, which no override replaces."""
-    return prims.inductor_seeds.default.impl_aten(count, device)
+    """The seeds of generated code that saves the generator's state, and calls the eager kernel."""
+    draw = torch.ops.higher_order.run_and_save_rng_state
+    return draw(prims.inductor_seeds.default, count, device)[1]
 
 
 def _seeds(count: int, device: torch.device) -> Tensor:
