@@ -88,14 +88,6 @@ class GraphCompile:
             value for key, value in settings.items() if "custom" in key and callable(value)
         )
 
-    def has_own_generator(self, api: SimpleNamespace) -> bool:
-        """Whether its code draws random numbers in Inductor's way."""
-        config = self.config or getattr(self.backend, "config", None) or {}
-        is_inductor = self.config is not None or isinstance(self.backend, api.inductor)
-        return is_inductor and not config.get(
-            "fallback_random", self.settings.values[2]["fallback_random"]
-        )
-
 
 @dataclass(eq=False)
 class Exchange:

@@ -13,15 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.graph import CodeGen
 
 from workbench import _torch
-from workbench.graph.modules import copy_module, graph_modules, set_attribute
+from workbench.graph.modules import attribute, copy_module, graph_modules, set_attribute
 from workbench.graph.overrides import run_as
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import overrides
+from workbench.integrations.inductor.draws import NAME_IN_BODY, Draws
+from workbench.integrations.inductor.recorder import checkpoints
 from workbench.recording.hooks.recorder import Frame
 
 aten = torch.ops.aten
@@ -52,11 +54,52 @@ def output_descriptions(module: GraphModule) -> list[Any]:
     return list(module.graph.output_node().meta.get("desc") or ())
 
 
+def without_checkpoints(module: GraphModule) -> None:
+    """Put the nodes of checkpointed bodies in the graph. Dynamo's node for one is only for tracing.
+
+    They are named as the recorder names them, so that each is held against what is traced from it.
+    """
+    found = checkpoints(module)
+    for call, path, body in found:
+        without_checkpoints(body)
+        holder, *given = call.args
+        copies = dict[Node, Any](zip(body.graph.find_nodes(op="placeholder"), given, strict=True))
+        for node in body.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            target = node.target
+            if node.op in ("get_attr", "call_module"):
+                target = f"{path}_{target}"
+                set_attribute(module, target, attribute(body, node.target))
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            with module.graph.inserting_before(call):
+                new = module.graph.create_node(node.op, target, args, kwargs, f"{path}_{node.name}")
+            copies[node], new.meta = new, {NAME_IN_BODY: node.name} | node.meta
+        results: Any = map_arg(body.graph.output_node().args[0], copies.__getitem__)
+        for pick in list(call.users):
+            pick.replace_all_uses_with(results[pick.args[1]])
+            module.graph.erase_node(pick)
+        module.graph.erase_node(call)
+        module.graph.erase_node(holder)  # type: ignore[arg-type]
+        delattr(module, path)
+    for child in module.children():
+        if isinstance(child, GraphModule):
+            without_checkpoints(child)
+    if found:
+        module.recompile()
+
+
 class Adapter:
     """The converter from a frame to a program that runs eagerly, with a given interface."""
 
-    def __init__(self, api: SimpleNamespace, stand_ins: Mapping[Any, Any]) -> None:
-        self._api, self._stand_ins = api, stand_ins
+    def __init__(
+        self, api: SimpleNamespace, stand_ins: Mapping[Any, Any], draws: Draws | None = None
+    ) -> None:
+        self._api, self._stand_ins, self._draws = api, stand_ins, draws
+
+    def with_inductors_draws(self, frames: Sequence[Frame]) -> "Adapter":
+        """An adapter whose programs draw as the code does that came of these forward frames."""
+        return Adapter(self._api, self._stand_ins, Draws(frames))
 
     def plain_interface(self, module: GraphModule, outputs: int, views: Any) -> FrameInterface:
         """That of Dynamo's graph."""
@@ -97,6 +140,9 @@ class Adapter:
         autocast: Mapping[str, torch.dtype] | None = None,
     ) -> Program:
         module = copy_module(frame.module, lambda tensor: tensor)
+        without_checkpoints(module)
+        if self._draws:
+            self._draws.give_to(module, frame)
         for _, each in graph_modules(module):
             # The compiler's own class generates no code until it is called.
             each.__class__ = type(GraphModule.__new__(GraphModule))
@@ -218,7 +264,3 @@ def _module_path(source: str) -> str:
     path = re.sub(r"(?:\._modules)?\['?([^\]']+)'?\]", r".\1", str(source))
     path = re.sub(r"getattr\(|\)", "", re.sub(r", '([^']+)'", r".\1", path))
     return re.sub(r"^[LG]\.(?:(?:self|fn)(?:\.|$))?", "", path)
-
-
-def without_checkpoints(module: GraphModule) -> None:
-    pass

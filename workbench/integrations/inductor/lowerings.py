@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +20,7 @@ from workbench.graph.run import Run, Slot, opaque_run
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import Autograd, fresh, joined
+from workbench.integrations.inductor.draws import uses_own_generator
 from workbench.integrations.inductor.graphs import Exchange, GraphCall
 from workbench.integrations.inductor.interface import (
     Adapter,
@@ -95,6 +97,13 @@ class GraphSteps:
     narrows: bool = True  # Whether a fault in compiled code is narrowed down to a node.
     eager_raises: bool = False
 
+    @cached_property
+    def _adapter(self) -> Adapter:
+        """Where the code draws with Inductor's generator, every graph is made to draw alike."""
+        frames = self.call.graph.forward.frames
+        is_own = uses_own_generator(frames)
+        return self.adapter.with_inductors_draws(frames) if is_own else self.adapter
+
     def parts(self) -> GraphParts:
         call, found = self.call, GraphParts(self.call)
         frames = call.graph.forward.frames
@@ -140,10 +149,10 @@ class GraphSteps:
         call, run = self.call, start.judged[0].run
         assert run is not None
         gaps = [] if call.graph.is_seen else [_HIDDEN]
-        interface = self.adapter.plain_interface(early[-1].module, run.output_count, _views(run))
+        interface = self._adapter.plain_interface(early[-1].module, run.output_count, _views(run))
         starts = {frame.level: frame.module for frame in reversed(late)}.values()
         last = self._last(self._whole_call(), "forward")
-        if all(self.adapter.fits(module, interface) for module in starts):
+        if all(self._adapter.fits(module, interface) for module in starts):
             whole = self._finish(start, [*early, *late], interface, last)
             if last and self._is_in_wrappers(whole, late):
                 code = Compiler(None, last[1].seen, None, _IN_WRAPPERS, "aot_autograd")
@@ -188,7 +197,7 @@ class GraphSteps:
         return real if real.cotangents or (is_cut and any(call.needs_grad)) else called
 
     def _of_dynamo(self, frame: Frame) -> Program:
-        program = self.adapter.program(frame, None, dict(self.call.autocast))
+        program = self._adapter.program(frame, None, dict(self.call.autocast))
         is_whole = has_transforms(self.call.graph.forward.frames[0].module)
         return as_one_node(program, self.call.grad, self.call.needs_grad) if is_whole else program
 
@@ -236,7 +245,7 @@ class GraphSteps:
             if frame.module is not before.module and frame.level == "dynamo":
                 program = self._of_dynamo(frame)
             elif frame.module is not before.module:
-                program = self.adapter.program(frame, interface)
+                program = self._adapter.program(frame, interface)
             sources.append(_step(frame, given, program, recorder, waived))
         if last is not None and frames[-1].error is None:
             sources.append(Backend.seen(last[0], program, last[1], replace(WATCHED, waived=waived)))
@@ -249,12 +258,12 @@ class GraphSteps:
         known, described = set(output_descriptions(frames[0].module)), output_descriptions(last)
         kept = [index for index, each in enumerate(described) if each and each in known]
         interface = FrameInterface(input_descriptions(last), [described[index] for index in kept])
-        fitting = (i for i, f in enumerate(frames) if self.adapter.fits(f.module, interface))
+        fitting = (i for i, f in enumerate(frames) if self._adapter.fits(f.module, interface))
         frames, called = frames[next(fitting, -1) :], exchange.called  # Freezing takes inputs away.
         if called and called.error is None:
             state = {slot: r.value for slot, r in called.results.items() if slot.kind != "output"}
             called = opaque_run([called.results[Slot("output", i)].value for i in kept], state)
-        start = self._start(self.adapter.program(frames[0], interface), exchange)
+        start = self._start(self._adapter.program(frames[0], interface), exchange)
         return self._finish(start, frames, interface, self._last(called, "forward"), _INSIDE)
 
     def _add_backward(self, found: GraphParts, joint: list[Frame]) -> None:
@@ -262,7 +271,7 @@ class GraphSteps:
         assert recorder is not None and exchange is not None
         if joint:
             self._add_joint(found, joint, recorder)
-        start = self._start(self.adapter.program(recorder.frames[0]), exchange)
+        start = self._start(self._adapter.program(recorder.frames[0]), exchange)
         last = self._last(exchange.called, "backward")
         found.add("backward", self._finish(start, recorder.frames, None, last, _OF_GRADIENTS))
 
@@ -278,7 +287,7 @@ class GraphSteps:
         outputs = [d for d in output_descriptions(frames[0].module) if d and d.is_grad()]
         interface, given = FrameInterface(inputs, outputs), [values[d] for d in inputs]
         exchange = replace(call.forward, inputs=tuple(given))
-        program, dynamo = self.adapter.program(frames[0], interface), found.first.pipeline.steps[0]
+        program, dynamo = self._adapter.program(frames[0], interface), found.first.pipeline.steps[0]
         names = tuple(_owner(each, dynamo.program) for each in outputs)
         start, first = self._start(program, exchange, gradients_of=names), None
         autograd = Autograd(
