@@ -132,7 +132,7 @@ def test_a_pass_that_changes_signature_and_weights(conv_bn, convention):
     passes = [ExportPass, CONVENTIONS[convention](conv_bn), ExportPass]
     lowering = wb.debug(conv_bn, passes=passes)
     assert not lowering.findings
-    assert [stage.status for stage in lowering] == ["exact", "unchanged", "close", "unchanged"]
+    assert [stage.status for stage in lowering] == ["unchanged"] * 2 + ["close", "unchanged"]
     assert not lowering[-1].nodes.op.str.contains("batch_norm").any()
     assert list(conv_bn.graph_signature.inputs_to_parameters) == inputs
     assert not any("fused" in name for name in conv_bn.state_dict)
@@ -193,4 +193,4 @@ def test_a_mutated_buffer_and_a_dynamic_size_survive_retracing():
     manager = to_edge(torch.export.export(Running(), (torch.ones(3, 4),), dynamic_shapes=dynamic))
     lowering = wb.debug(manager, torch.randn(5, 4), [ReplaceScalarWithTensorArgPass, ExportPass])
     assert not lowering.findings
-    assert str(lowering).startswith("ok")
+    assert lowering.outcome == "ok"

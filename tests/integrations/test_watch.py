@@ -11,6 +11,7 @@ from torch._inductor import config
 
 import workbench as wb
 from tests.integrations.test_inductor import wave, wrong_tanh
+from workbench.integrations.inductor import calls
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -92,12 +93,11 @@ def test_globals_and_closures_are_changed_once_and_nothing_is_printed_twice(x, c
     assert recording.outcome == "ok"
 
 
-def test_a_call_that_cannot_be_repeated_is_made_once_and_is_not_ok(x):
+def test_a_call_that_uses_up_an_iterator_is_made_once_and_is_checked(x):
     numbers = iter([1, 2])
     recording = watched(lambda x: x + next(numbers), x, backend="eager")
     assert list(numbers) == [2]
-    assert recording.outcome == "incomplete"
-    assert "the iterator `numbers`" in str(recording)
+    assert recording.outcome == "ok"
 
 
 def code_of_hooks(compiled):
@@ -120,7 +120,8 @@ def test_hooks_come_off_after_an_exception_and_the_block_is_still_judged(x):
     assert recording.verdict.stage == "sloppy"
 
 
-def test_a_long_loop_checks_the_first_calls_and_each_recompile(x):
+def test_a_long_loop_checks_ever_fewer_calls_and_each_recompile(x, monkeypatch):
+    monkeypatch.setattr(calls, "_SECONDS_FOR_GRAPHS", 0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.0))
     compiled = torch.compile(model, backend="eager")
     with torch.no_grad(), wb.watch() as recording:
@@ -128,7 +129,7 @@ def test_a_long_loop_checks_the_first_calls_and_each_recompile(x):
             model.train(step < 150)
             compiled(x)
     assert recording.titles == ["graph 1", "graph 2, call 151"]
-    assert "6 of 200 calls" in str(recording)
+    assert "10 of 200 calls" in str(recording).splitlines()[-1]
     assert recording.outcome == "ok"
 
 
