@@ -231,6 +231,23 @@ def test_a_stale_cache_is_named_with_its_call(x):
     assert "call 3" in recording.verdict.cause
 
 
+def test_a_private_compile_keeps_symbolic_sizes(x):
+    """Or a fault that needs them would vanish, and the cache that served it would be blamed."""
+
+    def only_if_dynamic(graph):
+        if any(isinstance(node.meta.get("val"), torch.SymInt) for node in graph.nodes):
+            wrong_tanh(graph)
+
+    compiled = torch.compile(
+        wave, dynamic=True, options={"post_grad_custom_post_pass": only_if_dynamic}
+    )
+    with torch.no_grad():
+        compiled(x)
+        with wb.watch() as recording:
+            compiled(x)
+    assert recording.verdict.stage in ("inductor", "post_grad_custom_post_pass.only_if_dynamic")
+
+
 def test_the_pattern_that_matched_is_named():
     def over_heads(q, k, v):
         return ((q @ k.transpose(-2, -1)) / 4.0).softmax(1) @ v

@@ -15,14 +15,12 @@ from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench.errors import Raised, innermost_error, raise_if_ours
-from workbench.execution.backward import cotangent
 from workbench.execution.hazards import CALL_OBSERVERS, Site
-from workbench.execution.randomness import RandomState, seeded
-from workbench.execution.scenario import Autocast, autocast_set, current_autocast
+from workbench.execution.randomness import RandomState
+from workbench.execution.scenario import Autocast, current_autocast
 from workbench.graph.modules import copy_module
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.integrations.inductor import internals
-from workbench.integrations.inductor.backward import fresh
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
 from workbench.integrations.inductor.recorder import InductorRecorder
@@ -31,7 +29,6 @@ from workbench.recording.hooks.copies import Copies, has_own_data
 from workbench.recording.hooks.gradient_tap import GradientTap
 from workbench.recording.intercept import announced, intercepted, shielded
 from workbench.tensors.comparison import equal
-from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_grad_fn, map_tensors, tensors_in
 from workbench.watching.judging import has_collectives, users_code_in
 
@@ -217,9 +214,9 @@ class GraphWatcher:
             with self._hooks.following(None):
                 return run(output, module, examples)
         backend = internals.backend_of(self._api, output)
-        return self._compiled(backend, module, examples, functools.partial(run, output))
+        return self.compiled(backend, module, examples, functools.partial(run, output))
 
-    def _compiled(self, backend: Any, module: GraphModule, examples: Any, compile_: Any) -> Any:
+    def compiled(self, backend: Any, module: GraphModule, examples: Any, compile_: Any) -> Any:
         record = GraphCompile(
             backend, internals.Settings.current(self._api), InductorRecorder(module)
         )
@@ -244,42 +241,9 @@ class GraphWatcher:
         self._local.compiled = record
         return compiled
 
-    def repeated(self, real: GraphCall, backend: Any, backward: bool) -> GraphCall:
-        """A call like a real one, on copies, of what a backend makes of the same graph."""
-        assert real.graph.module is not None
-        module, values = copy_module(real.graph.module, Copier()), fresh(real.whole.inputs)
-        devices, self.sink = {tensor.device for tensor in tensors_in(values)}, []
-        with (
-            torch.set_grad_enabled(real.grad),
-            autocast_set(real.autocast),
-            _torch.precision_set(real.precision),
-            seeded(devices, real.whole.random_state if real.whole.drew else None),
-        ):
-            leaves = [
-                v.requires_grad_()
-                for v, needs in zip(values, real.needs_grad, strict=True)
-                if needs
-            ]
-            after = real.whole.called.results if real.whole.called else {}
-            for index, value in enumerate(values):  # A leaf may not be written to.
-                result = after.get(Slot("input", index))
-                if real.needs_grad[index] and result and not equal(result.value, value):
-                    values[index] = value.clone()
-            compiled = self._compiled(backend, module, values, backend)
-            with contextlib.suppress(Exception):  # The call's record has what it raises.
-                outputs = self._call_graph(self._local.compiled, compiled, *values)
-                ends = {Slot("output", i): t for i, t in enumerate(outputs) if has_grad_fn(t)}
-                given = real.tap.entering if real.tap and real.has_gradients else None
-                made_up = {
-                    slot: cotangent(int(slot.key), t) for slot, t in ends.items() if backward
-                }
-                if sent := {s: g for s, g in (given or made_up).items() if s in ends}:
-                    with autocast_set(()):
-                        weights = fresh([*sent.values()])
-                        torch.autograd.grad(
-                            [ends[s] for s in sent], leaves, weights, allow_unused=True
-                        )
-        return self.sink[0]
+    def call_latest(self, compiled: Any, *inputs: Any) -> Any:
+        """Call what this thread has just compiled, as Dynamo's bytecode would."""
+        return self._call_graph(self._local.compiled, compiled, *inputs)
 
     def _install(self, run: Any, output: Any, name: str, value: Any) -> None:
         """Dynamo's bytecode calls a compiled graph through a global."""

@@ -55,6 +55,7 @@ _NEEDED = {
     "operator_utils": "torch._higher_order_ops:utils",
     "fallbacks": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
     "restart": "torch._dynamo.exc:RestartAnalysis",
+    "floats_to_fix": "torch._dynamo.symbolic_convert:TensorifyState",
     "skip_frame": "torch._dynamo.exc:SkipFrame",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "seen_code": "torch._dynamo.convert_frame:input_codes",
@@ -177,6 +178,25 @@ class _Private:
 
     def __call__(self, module: Any, inputs: Any) -> Any:
         return self.backend(module, inputs)
+
+
+def symbolic_examples(module: Any) -> list[Any]:
+    """The fake inputs that Dynamo traced a graph with, if any size or float in it is symbolic."""
+    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    numbers = (node.meta.get("example_value") for node in module.graph.nodes)
+    is_symbolic = any(isinstance(each, (torch.SymInt, torch.SymFloat)) for each in numbers)
+    return fakes if is_symbolic and all(each is not None for each in fakes) else []
+
+
+@contextlib.contextmanager
+def tracing(api: SimpleNamespace, fakes: list[Any]) -> Iterator[None]:
+    """What Dynamo sets up around its call of a backend, and clears after it."""
+    guards = torch._guards
+    try:
+        with guards.tracing(guards.TracingContext(guards.detect_fake_mode(fakes))):
+            yield
+    finally:
+        api.floats_to_fix.clear()
 
 
 def backend_of(api: SimpleNamespace, output_graph: Any) -> Any:

@@ -14,6 +14,8 @@ from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import GraphSteps
+from workbench.integrations.inductor.private import repeated
+from workbench.recording.edits.edit_log import edits_logged
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.pass_calls import PassCall, PassCalls
 from workbench.results.stage import Outcome
@@ -81,11 +83,13 @@ class CompileWatcher:
         with contextlib.ExitStack() as stack:
             self.hooks.install(stack, PassCalls(stack, self.hooks.call_pass))
             graphs.install(stack, finds_earlier=False)
+            stack.enter_context(edits_logged())
             stack.enter_context(call.graph.settings.restored(api))
             stack.enter_context(api.config.patch(own))
             stack.enter_context(api.aot_config.patch(of_autograd))
             stack.enter_context(internals.graph_caches_off(api))
-            return graphs.repeated(call, internals.with_options(call.graph.backend, own), backward)
+            backend = internals.with_options(call.graph.backend, own)
+            return repeated(api, graphs, call, backend, backward)
 
     def is_inductor_option(self, key: str) -> bool:
         return internals.has_setting(self.api.config, key)
