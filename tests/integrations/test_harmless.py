@@ -224,6 +224,29 @@ def test_a_failure_of_ours_leaves_the_call_its_own_result(owner, name, error, ki
     assert ("Traceback" in gap.text) == (kind == "own_error")
 
 
+CALLS = []
+
+
+@torch.library.custom_op("harmless::noted", mutates_args=())
+def noted(x: torch.Tensor, keeps_count: bool) -> torch.Tensor:
+    if keeps_count:
+        CALLS.append(len(CALLS))
+    return x + 1
+
+
+noted.register_fake(lambda x, keeps_count: torch.empty_like(x))
+
+
+@pytest.mark.parametrize(("keeps_count", "outcome"), [(False, "ok"), (True, "incomplete")])
+def test_a_custom_operator_runs_again_only_if_it_has_no_side_effect(keeps_count, outcome):
+    CALLS.clear()
+    compiled = torch.compile(lambda x: noted(x, keeps_count) * 2, backend="aot_eager")
+    with wb.watch() as recording:
+        compiled(torch.ones(2))
+    assert (len(CALLS), recording.outcome) == (keeps_count, outcome)
+    assert ("changes `CALLS" in str(recording)) == keeps_count
+
+
 def test_all_memory_is_freed_with_the_recording():
     def alive():
         gc.collect()

@@ -1,6 +1,7 @@
 """What people really compile gives the unwatched bits inside a watch, and ends `ok`."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -60,12 +61,12 @@ def int8_weights():
         return torch.compile(model)(torch.randn(4, 32))
 
 
-def compiled_optimizer():
+def compiled_optimizer(backend):
     model = nn.Linear(4, 4)
     optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.1))
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
-    @torch.compile(backend="aot_eager")
+    @torch.compile(backend=backend)
     def step():
         optimizer.step()
         schedule.step()
@@ -83,7 +84,8 @@ def compiled_optimizer():
         train_gpt2,
         compile_each_block,
         int8_weights,
-        compiled_optimizer,
+        pytest.param(partial(compiled_optimizer, "aot_eager"), id="optimizer"),
+        pytest.param(partial(compiled_optimizer, "inductor"), id="optimizer with Inductor"),
     ],
 )
 def test_the_bits_are_the_same_and_the_outcome_is_ok(work):

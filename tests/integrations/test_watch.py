@@ -129,7 +129,7 @@ def test_a_long_loop_checks_ever_fewer_calls_and_each_recompile(x, monkeypatch):
             model.train(step < 150)
             compiled(x)
     assert recording.titles == ["graph 1", "graph 2, call 151"]
-    assert "10 of 200 calls" in str(recording).splitlines()[-1]
+    assert "11 of 200 calls" in str(recording).splitlines()[-1]
     assert recording.outcome == "ok"
 
 

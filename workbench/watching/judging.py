@@ -126,7 +126,8 @@ def users_code_in(module: GraphModule) -> list[str]:
         name = schema.name if schema else "aten"
         is_custom = name.partition("::")[0] not in ("aten", "prims")
         files = _torch.registering_files(name) if is_custom else [code and code.co_filename]
-        found += [op_name(node)] * any(map(is_own_file, files))
+        if any(map(is_own_file, files)):
+            found.append(op_name(node))
     return list(dict.fromkeys(found))
 
 

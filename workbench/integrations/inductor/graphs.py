@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,7 @@ from workbench.errors import Raised, innermost_error, raise_if_ours
 from workbench.execution.hazards import CALL_OBSERVERS, Site
 from workbench.execution.randomness import RandomState
 from workbench.execution.scenario import Autocast, current_autocast
-from workbench.graph.modules import copy_module
+from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.hooks import Hooks
@@ -52,6 +52,8 @@ class GraphCompile:
     has_backward: bool = False  # Some call of it has had one.
     suspects: int = 0
     draws: bool | None = None  # Whether it draws random numbers, once that is known.
+    # The user's tensors that the graph holds as attributes, as it does an optimizer's state.
+    held: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def forward(self) -> InductorRecorder:
@@ -63,6 +65,12 @@ class GraphCompile:
         """The graph as Dynamo traced it."""
         return self.recorder.frames[0].module if self.recorder else None
 
+    def swap(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+        """From the snapshot of a held tensor, which is of the compile's time, to one of these."""
+        known = named_tensors(self.module) if self.module and tensors else {}
+        by_id = {id(known[path]): tensors[path] for path in known if path in tensors}
+        return lambda tensor: by_id.get(id(tensor), tensor)
+
     @property
     def is_seen(self) -> bool:
         """Whether its passes ran here. A cache hides them, and so does another process."""
@@ -72,9 +80,10 @@ class GraphCompile:
     @property
     def runs_alone(self) -> bool:
         """Whether running it on copies reaches neither other ranks nor the user's own code."""
-        return self.module is not None and not (
-            has_collectives(self.module) or users_code_in(self.module)
-        )
+        module = self.module
+        if module is None or (self.is_earlier and named_tensors(module)):  # Those may have changed.
+            return False
+        return not (has_collectives(module) or users_code_in(module))
 
     def is_stock(self, api: SimpleNamespace) -> bool:
         """Whether it was compiled by Inductor, with no pass of the user's."""
@@ -92,6 +101,7 @@ class Exchange:
 
     inputs: tuple[Any, ...]
     random_state: RandomState
+    held: dict[str, Tensor] = field(default_factory=dict)  # The graph's attributes before the call.
     drew: bool = False  # Whether torch's generators moved, be it through another thread.
     called: Run | None = None  # None if the compile failed.
 
@@ -135,9 +145,10 @@ class GraphCall:
     def with_gradients(self, called: Run) -> Run:
         """The call's record, with what needed a gradient and with its backward pass."""
         flags = {"input": self.needs_grad, "output": self.differentiable}
-        results = {
+        results = called.results | {
             slot: replace(result, needs_grad=flags[slot.kind][int(slot.key)])
             for slot, result in called.results.items()
+            if slot.kind in flags
         }
         run = replace(called, results=results)
         return (
@@ -220,6 +231,8 @@ class GraphWatcher:
         record = GraphCompile(
             backend, internals.Settings.current(self._api), InductorRecorder(module)
         )
+        held = named_tensors(module).items()
+        record.held = weakref.WeakValueDictionary({p: t for p, t in held if _can_be_copied(t)})
         name, hits = internals.backend_name(backend), internals.cache_hits(self._api)
         self._local.compiling, record.forward.doing = record, name
         try:
@@ -326,28 +339,28 @@ class GraphWatcher:
             )
         if call is None or not direction or getattr(call, direction):
             return run(inputs)
-        given, exchange = tuple(inputs), self._exchange(inputs)
+        given, exchange = tuple(inputs), self._exchange(inputs, {})
         setattr(call, direction, exchange)
         if direction == "backward":  # It may use its saved inputs as scratch space.
             given = ()
         with padded_buffers(code) if self.is_private else contextlib.nullcontext():
             return self._run(exchange, given, lambda: run(inputs), call.graph)
 
-    def _exchange(self, inputs: Sequence[Any]) -> Exchange:
-        devices = {tensor.device for tensor in tensors_in(list(inputs))}
-        copied = map_tensors(self._copies.copier(), tuple(inputs))
-        return Exchange(tuple(copied), RandomState.current(devices, only_torch=True))
+    def _exchange(self, inputs: Sequence[Any], held: Mapping[str, Tensor]) -> Exchange:
+        devices, copy = {t.device for t in tensors_in(list(inputs))}, self._copies.copier()
+        copied, state = map_tensors(copy, tuple(inputs)), {p: copy(t) for p, t in held.items()}
+        return Exchange(tuple(copied), RandomState.current(devices, only_torch=True), state)
 
     def _begin_call(self, record: GraphCompile, inputs: Sequence[Any]) -> GraphCall | None:
         sink = self.sink
         is_wanted = sink is not None or not record.was_called
         if not (is_wanted and self._is_on()) or _torch.is_capturing():
             return None
-        if not all(has_own_data(t) and _torch.has_memory(t) for t in tensors_in(list(inputs))):
+        if not all(_can_be_copied(tensor) for tensor in tensors_in(list(inputs))):
             return None
         grad = torch.is_grad_enabled()
         needs_grad = tuple(grad and isinstance(v, Tensor) and v.requires_grad for v in inputs)
-        exchange = self._exchange(inputs)
+        exchange = self._exchange(inputs, record.held)
         call = GraphCall(
             record,
             exchange,
@@ -363,7 +376,8 @@ class GraphWatcher:
 
     def _call_graph(self, record: GraphCompile, run: Any, *inputs: Any) -> Any:
         if AsTraced.current:
-            return AsTraced.current.run(record.module, *inputs)
+            live = record.module and copy_module(record.module, record.swap(record.held))
+            return AsTraced.current.run(live, *inputs)
         outer, call = getattr(self._local, "call", None), self._begin_call(record, inputs)
         self._local.call, first = call, _torch.next_node_number()
         try:
@@ -402,8 +416,13 @@ class GraphWatcher:
         exchange.drew = not equal(now.of_torch, exchange.random_state.of_torch)
         copy = self._copies.copier()
         state = {Slot("input", i): value for i, value in enumerate(map_tensors(copy, inputs))}
+        state |= {Slot("attribute", p): copy(t) for p, t in record.held.items() if exchange.held}
         exchange.called = opaque_run(map_tensors(copy, tuple(outputs or ())), state)
         return outputs
+
+
+def _can_be_copied(tensor: Tensor) -> bool:
+    return has_own_data(tensor) and _torch.has_memory(tensor)
 
 
 def _by_slot(kind: Any, values: Sequence[Any]) -> dict[Slot, Tensor]:

@@ -6,7 +6,7 @@ backward graph on. Inputs and outputs are matched by its descriptions of them in
 
 import contextlib
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -89,17 +89,14 @@ def without_checkpoints(module: GraphModule) -> None:
         module.recompile()
 
 
+@dataclass(frozen=True)
 class Adapter:
     """The converter from a frame to a program that runs eagerly, with a given interface."""
 
-    def __init__(
-        self, api: SimpleNamespace, stand_ins: Mapping[Any, Any], draws: Draws | None = None
-    ) -> None:
-        self._api, self._stand_ins, self._draws = api, stand_ins, draws
-
-    def with_inductors_draws(self, frames: Sequence[Frame]) -> "Adapter":
-        """An adapter whose programs draw as the code does that came of these forward frames."""
-        return Adapter(self._api, self._stand_ins, Draws(frames))
+    _api: SimpleNamespace
+    _stand_ins: Mapping[Any, Any]
+    draws: Draws | None = None  # With these, its programs draw as Inductor's code does.
+    swap: Callable[[Tensor], Tensor] = lambda tensor: tensor  # An attribute as one call found it.
 
     def plain_interface(self, module: GraphModule, outputs: int, views: Any) -> FrameInterface:
         """That of Dynamo's graph."""
@@ -113,7 +110,7 @@ class Adapter:
             [kinds.PlainAOTOutput(i) for i in range(outputs)],
             views,
             {
-                kind(path): (path, tensor)
+                kind(path): (path, self.swap(tensor))
                 for kind, named in held.items()
                 for path, tensor in named(remove_duplicate=False)
             },
@@ -139,10 +136,10 @@ class Adapter:
         interface: FrameInterface | None = None,
         autocast: Mapping[str, torch.dtype] | None = None,
     ) -> Program:
-        module = copy_module(frame.module, lambda tensor: tensor)
+        module = copy_module(frame.module, self.swap)
         without_checkpoints(module)
-        if self._draws:
-            self._draws.give_to(module, frame)
+        if self.draws:
+            self.draws.give_to(module, frame)
         for _, each in graph_modules(module):
             # The compiler's own class generates no code until it is called.
             each.__class__ = type(GraphModule.__new__(GraphModule))

@@ -20,7 +20,7 @@ from workbench.graph.run import Run, Slot, opaque_run
 from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import Autograd, fresh, joined
-from workbench.integrations.inductor.draws import uses_own_generator
+from workbench.integrations.inductor.draws import Draws, uses_own_generator
 from workbench.integrations.inductor.graphs import Exchange, GraphCall
 from workbench.integrations.inductor.interface import (
     Adapter,
@@ -99,10 +99,10 @@ class GraphSteps:
 
     @cached_property
     def _adapter(self) -> Adapter:
-        """Where the code draws with Inductor's generator, every graph is made to draw alike."""
-        frames = self.call.graph.forward.frames
-        is_own = uses_own_generator(frames)
-        return self.adapter.with_inductors_draws(frames) if is_own else self.adapter
+        """Every graph is given the call's attributes, and made to draw as its code did."""
+        graph, frames = self.call.graph, self.call.graph.forward.frames
+        draws = Draws(frames) if uses_own_generator(frames) else None
+        return replace(self.adapter, draws=draws, swap=graph.swap(self.call.whole.held))
 
     def parts(self) -> GraphParts:
         call, found = self.call, GraphParts(self.call)

@@ -42,7 +42,8 @@ def repeated(
             result = after.get(Slot("input", index))
             if real.needs_grad[index] and result and not equal(result.value, value):
                 values[index] = value.clone()
-        compiled = _compiled(api, graphs, real.graph.module, values, backend)
+        module = copy_module(real.graph.module, real.graph.swap(real.whole.held))
+        compiled = _compiled(api, graphs, module, values, backend)
         try:
             _backward(real, graphs.call_latest(compiled, *values), leaves, backward)
         except Exception as error:  # The call's record has what it raises.

@@ -22,6 +22,7 @@ from workbench.watching.judging import (
     with_probes,
     without_graph,
 )
+from workbench.watching.side_effects import side_effect_gap
 
 _UNKNOWN = Reason("unseen", "a graph that was compiled before the block could not be traced again")
 _NO_GROUP = Reason(
@@ -107,6 +108,8 @@ def _of_graph(
         return _UNKNOWN
     if has_lost_its_group(graph.module):
         return _NO_GROUP
+    if not watcher.graphs.is_private and (gap := side_effect_gap(graph.module, real.whole.inputs)):
+        return gap
     raises = bool(call and call.report and call.report.eager_error)
     terms = watcher.api, watcher.adapter, watcher.options
     invocation = _invocation(watcher, real, call) if call else None

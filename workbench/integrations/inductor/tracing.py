@@ -30,6 +30,7 @@ from workbench.recording.hooks.plain_call import PlainCall, portable
 from workbench.recording.intercept import intercepted
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
+from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, tensors_in
 
 _VARIES = Reason("varies", "the function gives other results each time, even when seeded")
@@ -71,7 +72,7 @@ class AsTraced:
     def run(self, module: GraphModule | None, *inputs: Any) -> Any:
         if module is None:
             raise GraphUnknown
-        self.graphs.append(module)
+        self.graphs.append(copy_module(module, Copier()))  # With its attributes as they are now.
         own = copy_module(module, lambda tensor: tensor)
         without_checkpoints(own)
         interpreter: Any = Interpreter(own)

@@ -1,0 +1,79 @@
+"""Whether a captured graph is safe to run again, although it calls the user's own Python."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter
+
+from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox
+from workbench.errors import listed
+from workbench.graph.places import is_own_file
+from workbench.recording.hooks.plain_call import digest
+from workbench.recording.hooks.reachable import ReachableState
+from workbench.results.reasons import Reason
+from workbench.watching.judging import users_code_in
+
+_SECONDS = 60.0
+_WRITING = ("print", "write", "writelines", "send", "sendall", "put", "put_nowait")
+
+
+def side_effect_gap(module: GraphModule, inputs: Sequence[Any]) -> Reason | None:
+    """None if the graph only computes, as a run in a child process shows."""
+    if not (names := users_code_in(module)):
+        return None
+    try:
+        effect = Sandbox((module, inputs), _effect).result(_SECONDS)
+    except CannotRun as obstacle:
+        effect = f"may have side effects (in a child process, {obstacle})"
+    text = f"a graph was not run again, since it calls {listed(names)}, which {effect}"
+    return Reason("untried", text) if effect else None
+
+
+def _effect(again: Again) -> str:
+    return again(_Profiler().run)
+
+
+class _Profiler:
+    """A profile function that notes the first side effect of the user's own functions."""
+
+    def __init__(self) -> None:
+        self._outermost: FrameType | None = None
+        self._before: dict[str, Any] = {}
+        self._effect = ""
+
+    def run(self, call: tuple[GraphModule, Sequence[Any]]) -> str:
+        sys.setprofile(self)
+        # The judge reports any other error.
+        with torch.no_grad(), contextlib.suppress(Exception):
+            try:
+                Interpreter(call[0]).run(*call[1], enable_io_processing=False)
+            except PermissionError:
+                self._effect = "reaches outside its process"
+        sys.setprofile(None)
+        return self._effect
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._outermost is None:
+            if event == "call" and is_own_file(frame.f_code.co_filename):
+                self._outermost, self._before = frame, _state_of(frame)
+        elif event == "c_call" and argument.__name__ in _WRITING:
+            self._effect = self._effect or f"calls `{argument.__name__}`"
+        elif event == "return" and frame is self._outermost:
+            before, now, self._outermost = self._before, _state_of(frame), None
+            changed = [path for path in before | now if before.get(path) != now.get(path)]
+            self._effect = self._effect or (f"changes `{changed[0]}`" if changed else "")
+
+
+def _state_of(frame: FrameType) -> dict[str, Any]:
+    """All that a function can reach, but for its arguments."""
+    code, local = frame.f_code, frame.f_locals
+    roots = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+    roots |= {name: local[name] for name in (*code.co_freevars, "self") if name in local}
+    state = ReachableState(roots)
+    leaves = state.leaves.items()
+    return state.forms | {p: digest(v) if isinstance(v, Tensor) else repr(v) for p, v in leaves}
