@@ -44,7 +44,7 @@ def test_an_error_of_our_own_reaches_the_caller(monkeypatch, target):
         raise Injected
 
     with monkeypatch.context() as patch, pytest.raises(Injected):
-        patch.setattr(f"workbench.recording.{target}", broken)
+        patch.setattr(f"workbench.recording.edits.{target}", broken)
         wb.debug(torch.neg, X, [careful], decompose=False)
     assert wb.debug(torch.neg, X, [careful], decompose=False)[-1].status == "exact"
 

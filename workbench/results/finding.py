@@ -54,7 +54,6 @@ class Finding:
     repaired_by: str | None = None
     slots: frozenset[Slot] = frozenset()  # Where it shows.
     by_rounding: bool = False  # The pass only rounds differently, and a later step magnifies that.
-    is_lasting: bool = False  # It is of an error that went missing, which no later stage repairs.
     probe: Probe | None = None  # The input that shows it, where the example does not.
     op_name: str | None = field(default=None, compare=False)  # `op` as people write it.
     title: str = ""  # The headline, where no pass is to blame.
@@ -64,6 +63,7 @@ class Finding:
     ranks: tuple[int, ...] = ()  # Those that show it.
     pass_source: str | None = field(default=None, compare=False)  # `path:line` of the faulty edit.
     pass_code: str = field(default="", compare=False)
+    is_lasting: bool = False  # It is of an error that went missing, which no later stage repairs.
 
     @property
     def id(self) -> str:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
+from workbench.ops.kernels.library import LIBRARY
 from workbench.ops.kernels.resize_options import Options
 from workbench.ops.kernels.resize_taps import Taps, taps_for
-from workbench.ops.kernels.schemas import LIBRARY
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -18,7 +18,7 @@ from torch.nested._internal.nested_tensor import (
     nested_view_from_values_offsets_lengths as jagged_view,
 )
 
-from workbench.ops.kernels.schemas import LIBRARY
+from workbench.ops.kernels.library import LIBRARY
 from workbench.ops.kernels.strided_view import strided_view
 
 _COPY_FIRST = "call .contiguous() on it first, which copies"
