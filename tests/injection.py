@@ -7,9 +7,11 @@ import os
 import sys
 from functools import partial
 from types import FunctionType
+from unittest import mock
 
 import torch
 from torch import nn
+from torch.fx.passes.pass_manager import PassManager
 
 import workbench as wb
 from tests.rewrites import aten, retarget
@@ -156,6 +158,26 @@ def debug(model, *passes, **options):
     return lambda: wb.debug(model, (X,), list(passes), **options)
 
 
+def watched(work):
+    """A watch keeps our errors from the program, and must then have them among its gaps."""
+
+    def scenario():
+        torch.compiler.reset()
+        # The sweep's own forks would take the replies of a sandbox.
+        with mock.patch("platform.machine", str), wb.watch(progress=False) as recording:
+            work()
+        if any(gap.kind == "own_error" and "Injected" in gap.text for gap in recording.gaps):
+            assert recording.outcome != "ok"
+            raise Injected
+
+    return scenario
+
+
+def export_and_lower():
+    program = torch.export.export(Counter(), (X,))
+    PassManager([sin_to_cos])(program.module())
+
+
 SCENARIOS = {
     "a correct pass": debug(lambda x: twice(x), unchanged, adds_hook),
     "a faulty pass": debug(torch.sin, sin_to_cos),
@@ -171,6 +193,10 @@ SCENARIOS = {
     "a backend's gradients": debug(torch.sin, wb.backend(lambda gm, _: gm), gradients=True),
     "a recorded model": debug(branches_on_data, unchanged, decompose=True),
     "a model that swallows errors": debug(swallows_errors),
+    "a watched export": watched(export_and_lower),
+    "a watched compile": watched(
+        lambda: torch.compile(lambda x: x.sin(), backend=wrong_backend)(X)
+    ),
 }
 
 

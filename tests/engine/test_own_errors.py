@@ -31,7 +31,7 @@ def broken(*args, **kwargs):
         ("a correct pass", "execution.runner.Runner.run_plainly"),
         ("a correct pass", "recording.capture.export.model_frame_filter"),
         ("a correct pass", "recording.capture.interface.Interface.begin"),
-        ("a correct pass", "checks.operators.quiet"),
+        ("a correct pass", "checks.explain.operators.quiet"),
         ("a faulty pass", "execution.calls.guarded"),
         ("a faulty pass", "recording.passes.conventions._program_parameter"),
         ("a program's pass", "recording.passes.lift._lift_tensors"),
