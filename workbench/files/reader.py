@@ -1,7 +1,7 @@
 """From the records of a file to the engine's objects, field by field. No graph is run."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise, takewhile
 from typing import Any, cast, get_args
@@ -70,16 +70,28 @@ from workbench.tensors.comparison import Tolerance
 _NO_TENSORS = "the file was saved without tensors, so there are shapes and no values"
 
 
-def read(path: object, trust: Trust, device: Any = None, budget: int | None = None) -> FileParts:
+def read(
+    path: object,
+    trust: Trust,
+    device: Any = None,
+    budget: int | None = None,
+    retold: Callable[[Finding], Finding] = lambda finding: finding,
+) -> FileParts:
+    """`retold` gives what is to stand in place of each saved finding."""
     with working_conditions(), container.reading(as_path(path)) as contents:
-        return _Reader(contents, trust, device, budget).parts()
+        return _Reader(contents, trust, device, budget, retold).parts()
 
 
 class _Reader:
     """The objects of one file, made for this machine."""
 
     def __init__(
-        self, contents: container.Contents, trust: Trust, device: Any, budget: int | None
+        self,
+        contents: container.Contents,
+        trust: Trust,
+        device: Any,
+        budget: int | None,
+        retold: Callable[[Finding], Finding],
     ) -> None:
         filters = privacy.for_this_machine()
         self._file: schema.File = codec.decode(contents.data, schema.File, filters)
@@ -89,7 +101,7 @@ class _Reader:
         self._places = [Place(p.stack_trace, p.module, p.phase, p.link) for p in self._file.places]
         self._graphs = list(map(self._graph, self._file.graphs))
         self._probes = list(map(self._probe, self._file.probes))
-        self._findings = list(map(self._finding, self._file.findings))
+        self._findings = [retold(self._finding(each)) for each in self._file.findings]
         self._restrictions = functools.cache(restrictions)
 
     def parts(self) -> FileParts:
