@@ -51,6 +51,7 @@ class GraphCompile:
     cache: str | None = None  # The setting of the cache that served it.
     errors: dict[str, Raised] = field(default_factory=dict)  # Of code generation, by direction.
     is_earlier: bool = False
+    is_split: bool = False  # DDPOptimizer has compiled it in parts, one for each bucket.
     was_called: bool = False
     has_backward: bool = False  # Some call of it has had one.
     suspects: int = 0
@@ -70,7 +71,8 @@ class GraphCompile:
     def is_seen(self) -> bool:
         """Whether its passes ran here. A cache hides them, and so does another process."""
         recorders = filter(None, (self.recorder, self.backward)) if self.config is not None else ()
-        return not (self.cache or self.is_earlier) and all(each.has_ended for each in recorders)
+        is_hidden = self.cache or self.is_earlier or self.is_split
+        return not is_hidden and all(each.has_ended for each in recorders)
 
     @property
     def runs_alone(self) -> bool:
@@ -173,6 +175,7 @@ class GraphWatcher:
         wrappers: dict[str, Callable[..., Any]] = {
             "call_backend": self._compile,
             "install": self._install,
+            "compile_part": self._compile_part,
             "compile_fx": self._inductor,
             "compile_fx_inner": self._generate,
             "call_code": self._call_code,
@@ -289,6 +292,12 @@ class GraphWatcher:
             function = internals.function_of_graph(value)
             self.intercept_untraced(function, functools.partial(self._call_graph, record))
         run(output, name, value)
+
+    def _compile_part(self, run: Any, *args: Any) -> Any:
+        if record := self.compiling:
+            record.is_split = True
+        with self._hooks.following(None):
+            return run(*args)
 
     def _inductor(self, run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         """With options, `compile_fx` applies them and calls itself."""

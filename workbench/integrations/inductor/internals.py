@@ -18,6 +18,7 @@ import torch
 from workbench.errors import WorkbenchError, summarize
 
 _COMPILE_FX = "torch._inductor.compile_fx"
+_DDP = "torch._dynamo.backends.distributed"
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 _PATTERNS = "torch._inductor.pattern_matcher"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
@@ -31,6 +32,8 @@ _NEEDED = {
     "new_frame": "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
     "call_backend": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
     "install": "torch._dynamo.output_graph:OutputGraph.install_global_unsafe",
+    "ddp_optimizer": f"{_DDP}:DDPOptimizer",
+    "compile_part": f"{_DDP}:SubmodCompiler.compile_submod",
     "inductor": "torch:_TorchCompileInductorWrapper",
     "compile_fx": f"{_COMPILE_FX}:compile_fx",
     "compile_fx_inner": f"{_COMPILE_FX}:compile_fx_inner",
@@ -180,7 +183,10 @@ class _Private:
 
 
 def backend_of(api: SimpleNamespace, output_graph: Any) -> Any:
+    """The user's own, also where DDP has put its optimizer in front of it."""
     backend = api.innermost_backend(output_graph.compiler_fn)
+    if isinstance(optimizer := getattr(backend, "__self__", None), api.ddp_optimizer):
+        backend = api.innermost_backend(optimizer.backend_compile_fn)
     return backend.backend if isinstance(backend, _Private) else backend
 
 

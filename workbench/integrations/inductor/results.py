@@ -133,8 +133,11 @@ def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
     if graph.is_seen or real.whole.called is None:
         return steps.parts()
     found = GraphParts(real)
-    found.add("", brief := steps.brief())
+    name = f"ddp_optimizer+{internals.backend_name(graph.backend)}" * graph.is_split
+    found.add("", brief := steps.brief(name))
     outcome = brief.outcome
+    if graph.is_split and outcome != "error":  # A private compile is of the graph in one piece.
+        return found
     # The user's own backend and passes are called again only to place a fault.
     if not graph.runs_alone or (outcome != "error" and not graph.is_stock(watcher.api)):
         return found
@@ -142,7 +145,7 @@ def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
     parts = replace(replace(steps, call=private).parts(), call=real)
     if private.whole.called is None or private.graph.forward.has_failed:
         return found
-    if outcome == "error" and not parts.errors and graph.cache:
+    if outcome == "error" and not parts.errors and graph.cache and not graph.is_split:
         source = CACHES[graph.cache]
         culprit = f"its code came from {source}, and a private compile without the caches is right"
         remedy = f"switch the cache off with `{graph.cache}`, or clear it"
