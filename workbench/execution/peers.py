@@ -1,5 +1,6 @@
 """The other ranks, and a channel to them that the model's own groups know nothing of."""
 
+import time
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -12,6 +13,7 @@ from workbench.errors import raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded
 
 WAITING = Site("whole", "the wait for the other ranks")
+_MEETING_SECONDS = 30.0
 _PEERS = weakref.WeakKeyDictionary[Any, "Peers"]()
 
 
@@ -44,6 +46,26 @@ class Peers:
         self.silent: tuple[int, ...] = ()
         self._group: Any = None
         self._round = 0
+
+    def all_come_with(self, plan: str) -> bool:
+        """Whether every rank soon asks this too, with the same plan. All get the same answer.
+
+        It uses no collective, so a rank that has failed or is busy holds up no other for long.
+        """
+        store = _torch.default_store()
+        try:
+            name = f"workbench/meeting{store.add(f'workbench/meetings/{self.rank}', 1)}"
+            is_same = store.compare_set(f"{name}/plan", "", plan).decode() == plan
+            deadline = time.monotonic() + _MEETING_SECONDS
+            count = store.add(f"{name}/ranks", int(is_same))
+            while is_same and count < self.size and time.monotonic() < deadline:
+                if store.check([f"{name}/answer"]):
+                    break
+                time.sleep(0.05)
+                count = store.add(f"{name}/ranks", 0)
+            return store.compare_set(f"{name}/answer", "", str(count == self.size)) == b"True"
+        except dist.DistError:  # The store lived in a rank that has ended.
+            return False
 
     def exchange(self, message: Any) -> list[Any] | None:
         """Every rank's message, by rank. None once a rank is lost."""

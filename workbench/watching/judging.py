@@ -113,10 +113,6 @@ def has_collectives(module: GraphModule) -> bool:
     return any("c10d" in str(node.target) for node in _targets(module))
 
 
-def has_lost_its_group(module: GraphModule) -> bool:
-    return has_collectives(module) and not torch.distributed.is_initialized()
-
-
 def users_code_in(module: GraphModule) -> list[str]:
     """The custom operators and plain functions of the user's own that a graph calls."""
     found = []

@@ -123,6 +123,19 @@ class GraphCall:
         return self.tap is not None and self.tap.was_heard
 
     @property
+    def takes_dtensors(self) -> bool:
+        return any(map(_torch.is_dtensor, self.whole.inputs))
+
+    @property
+    def needs_ranks(self) -> bool:
+        """Whether judging it may take collectives. DTensors hide theirs from Dynamo's graph."""
+        recorders = filter(None, (self.graph.recorder, self.graph.backward))
+        modules = (each.frames[end].module for each in recorders for end in (0, -1))
+        return (self.takes_dtensors and not self.graph.is_seen) or any(
+            map(has_collectives, modules)
+        )
+
+    @property
     def awaits_backward(self) -> bool:
         return self.tap is not None and self.tap.is_listening
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench import _torch
 from workbench.api.options import Options
 from workbench.engine.backends.trial import OF_STORAGE, aligned, compare_with_graph
 from workbench.engine.pipeline import Pipeline
@@ -109,7 +108,7 @@ class GraphSteps:
         frames = call.graph.forward.frames
         early = [frame for frame in frames if frame.level == "dynamo"]
         late = frames[len(early) :]
-        if any(map(_torch.is_dtensor, call.whole.inputs)):  # Its operators wait for other ranks.
+        if call.takes_dtensors:  # Its operators wait for other ranks.
             found.add("before AOTAutograd", without_graph(self.options), _DISTRIBUTED)
             if call.forward is not None:
                 found.add("after AOTAutograd", self._inner(late))

@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+import torch
+
 from workbench.api.objects.lowering import Lowering
 from workbench.engine.whole_call import WholeCall
+from workbench.execution.peers import peers
 from workbench.graph.run import same_results
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
@@ -18,7 +21,6 @@ from workbench.recording.step import Invocation
 from workbench.results.reasons import Reason
 from workbench.watching.judging import (
     Remark,
-    has_lost_its_group,
     with_probes,
     without_graph,
 )
@@ -26,6 +28,9 @@ from workbench.watching.judging import (
 _UNKNOWN = Reason("unseen", "a graph that was compiled before the block could not be traced again")
 _NO_GROUP = Reason(
     "ranks", "a graph has collectives, and its process group was gone when the block ended"
+)
+_OUT_OF_STEP = Reason(
+    "ranks", "a graph has collectives, and the other ranks did not come to judge the same call"
 )
 _NOT_HELD = Reason("untried", "the call was not held against eager")
 
@@ -62,21 +67,43 @@ def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remar
 
 def _judged(watcher: CompileWatcher) -> list[tuple[CheckedCall | None, GraphParts | Reason]]:
     found: list[tuple[CheckedCall | None, GraphParts | Reason]] = []
+    left_out = _without_their_ranks(watcher)
     for call in watcher.calls.calls:
         with own_errors_reported():
-            found += [(call, each) for each in _of_call(watcher, call)]
+            found += [(call, each) for each in _of_call(watcher, call, left_out)]
     for stray in watcher.graphs.strays:
         with own_errors_reported():
-            found += [(None, each) for each in filter(None, [_of_graph(watcher, stray, None)])]
+            judged = left_out.get(stray) or _of_graph(watcher, stray, None)
+            found += [(None, judged)] if judged else []
     return found
 
 
-def _of_call(watcher: CompileWatcher, call: CheckedCall) -> list[GraphParts | Reason]:
+def _without_their_ranks(watcher: CompileWatcher) -> dict[GraphCall, Reason]:
+    """Each rank keeps calls by itself, and one that ran collectives alone would wait for ever."""
+    kept = [*(graph for call in watcher.calls.calls for graph in call.kept), *watcher.graphs.strays]
+    joint = [real for real in kept if real.needs_ranks]
+    if joint and not torch.distributed.is_initialized():
+        return dict.fromkeys(joint, _NO_GROUP)
+    if not joint or (ranks := peers()) is None:
+        return {}
+    first = [real for real in joint if real.shows_graph]
+    plan = [
+        (real.graph.is_seen, real.has_gradients, [f.name for f in real.graph.forward.frames])
+        for real in first
+        if real.graph.recorder
+    ]
+    judged = first if ranks.all_come_with(repr(plan)) else []
+    return {real: _OUT_OF_STEP for real in joint if real not in judged}
+
+
+def _of_call(
+    watcher: CompileWatcher, call: CheckedCall, left_out: dict[GraphCall, Reason]
+) -> list[GraphParts | Reason]:
     """Its graphs, each with what the call gave against the eager function."""
     report, error = call.report, call.error
     if error and (error.type_name in internals.REFUSALS or (report and report.eager_error)):
         return []  # What `fullgraph` asks for, or the user's own error.
-    judged = [_of_graph(watcher, graph, call) for graph in call.kept]
+    judged = [left_out.get(graph) or _of_graph(watcher, graph, call) for graph in call.kept]
     graphs = [each for each in judged if isinstance(each, GraphParts)]
     whole = report.whole if report else WholeCall(gap=_NOT_HELD)
     if report and (raised := report.traced_error) and not error:
@@ -105,8 +132,6 @@ def _of_graph(
     graph = real.graph
     if graph.module is None:
         return _UNKNOWN
-    if has_lost_its_group(graph.module):
-        return _NO_GROUP
     raises = bool(call and call.report and call.report.eager_error)
     terms = watcher.api, watcher.adapter, watcher.options
     invocation = _invocation(watcher, real, call) if call else None
@@ -139,7 +164,11 @@ def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
     if graph.is_split and outcome != "error":  # A private compile is of the graph in one piece.
         return found
     # The user's own backend and passes are called again only to place a fault.
-    if not graph.runs_alone or (outcome != "error" and not graph.is_stock(watcher.api)):
+    if (
+        real.needs_ranks
+        or not graph.runs_alone
+        or (outcome != "error" and not graph.is_stock(watcher.api))
+    ):
         return found
     private = watcher.recompile(real)
     parts = replace(replace(steps, call=private).parts(), call=real)

@@ -54,7 +54,8 @@ class CompileWatcher:
         """This runs in the user's block, so it leaves out what would reach beyond its copies."""
         budget = self.options.memory_budget
         size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(call.whole.inputs))
-        if not call.graph.runs_alone or (budget is not None and size > budget):
+        runs_alone = call.graph.runs_alone and not (call.needs_ranks or call.takes_dtensors)
+        if not runs_alone or (budget is not None and size > budget):
             return None
         options = Options(self.options.tolerance, memory_budget=budget, progress=False)
         with working_conditions(as_it_is=True), _torch.unobserved():
