@@ -21,6 +21,7 @@ from workbench.execution.hazards import CALL_OBSERVERS, Site
 # `faulthandler` writes to the first two without the GIL, so also when Python cannot go on.
 STOPPED, CRASHED = "stopped", "crashed"
 BEGUN = "begun"  # The number of the signal, once the rescue is under way.
+ENDED = "ended"  # How the program has ended, if by itself. Its process goes on to judge.
 RUNNING, RECORDING, STATUS = "running", "recording.wb", "status"
 
 

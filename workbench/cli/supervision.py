@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from workbench.execution.hazards import Site
 _POLL = 0.1
 _ANSWER_SECONDS = 3  # For a dying program to start on its rescue.
 _RESCUE_SECONDS = 120
+_STOP_SECONDS = 30  # For a handler of the program's own to end it, as under torchrun.
 # A terminal sends these to every process of a job. `kill` sends the others to the program alone.
 _OF_A_TERMINAL = "SIGINT", "SIGQUIT", "SIGHUP", "SIGWINCH"
 _PASSED_ON = *_OF_A_TERMINAL, "SIGTERM", "SIGUSR1", "SIGUSR2"
@@ -34,10 +35,20 @@ class Ending(NamedTuple):
 
 
 class Supervisor:
-    """One run of a program. `folder` holds the files that it shares with its `Rescue`."""
+    """One run of a program. `folder` holds the files that it shares with its `Rescue`.
 
-    def __init__(self, folder: Path, running: SharedCall, timeout: float | None) -> None:
+    The program gets SIGTERM once `must_stop` says so.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        running: SharedCall,
+        timeout: float | None,
+        must_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._folder, self._running, self._timeout = folder, running, timeout
+        self._must_stop = must_stop
         self._stopped_by: int | None = None
         self._is_rescuing = False
 
@@ -78,8 +89,14 @@ class Supervisor:
             os.killpg(self._child.pid, signal.SIGCONT)
 
     def _wait(self) -> Ending:
-        shown, waited, hangs = None, 0.0, False
+        shown, waited, hangs, stopped_at = None, 0.0, False, None
         while not self._ends_within(_POLL):
+            if self._must_stop() and not self._has(rescue.ENDED):
+                if stopped_at is None:
+                    stopped_at = time.monotonic()
+                    self._child.terminate()
+                elif time.monotonic() > stopped_at + _STOP_SECONDS:
+                    break
             count, call = self._running.read()
             shown, waited = count, waited + _POLL if call and count == shown else 0.0
             hangs = self._timeout is not None and waited > self._timeout
