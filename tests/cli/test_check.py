@@ -32,9 +32,9 @@ def test_an_assertion_fails_with_the_diagnostic():
 def test_what_was_not_checked_does_not_pass_in_silence():
     options = {"decompose": False, "device": "meta"}
     with pytest.warns(wb.testing.IncompleteCheckWarning, match="no data"):
+        wb.testing.assert_lowering(torch.sin, X, allow=["no_data"], **options)
+    with pytest.raises(AssertionError, match=r"(?s)incomplete.*allow=\['no_data'\]"):
         wb.testing.assert_lowering(torch.sin, X, **options)
-    with pytest.raises(AssertionError, match="not fully checked"):
-        wb.testing.assert_lowering(torch.sin, X, strict=True, **options)
     bare = editing(aten.sin.default, lambda node: node.meta.clear())
     with pytest.raises(AssertionError, match="stale metadata"):
         wb.testing.assert_lowering(torch.sin, X, bare, strict=True, decompose=False)
@@ -70,7 +70,16 @@ def test_flags_reach_the_check():
     command = ["check", f"{HERE}:positive", "--passes", f"{HERE}:abs_to_relu"]
     assert main([*command, "--gradients"]) == 0
     assert main([*command, "--probe"]) == 1
-    assert main([*command, "--device", "meta", "--strict"]) == 1
+
+
+def test_a_gap_exits_with_3_unless_its_kind_is_allowed(capsys):
+    command = ["check", f"{HERE}:positive", "--device", "meta"]
+    assert main(command) == 3
+    assert "help: to accept that, pass --allow no_data" in capsys.readouterr().out
+    assert main([*command, "--allow", "random"]) == 3
+    assert main([*command, "--allow", "random", "--allow", "no_data"]) == 0
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "--allow", "everything"])
 
 
 def test_a_saved_program_and_a_file_of_passes(tmp_path, monkeypatch):
