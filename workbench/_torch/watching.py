@@ -78,8 +78,10 @@ def cut_off_other_ranks() -> None:
         # The real backend must outlive the child: its destructor waits for threads that are gone.
         _CUT_OFF.extend(group._get_backend(device) for device in group._device_types)
         fake = c10d.FakeProcessGroup._create_internal(group.rank(), group.size())
+        name = group.group_name  # The backend holds it, and functional collectives need it.
         for device in group._device_types:
             group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, fake)
+        group._set_group_name(name)
 
 
 _CUT_OFF: list[Any] = []
