@@ -36,10 +36,10 @@ def test_what_was_not_checked_does_not_pass_in_silence():
     with pytest.raises(AssertionError, match=r"(?s)incomplete.*allow=\['no_data'\]"):
         wb.testing.assert_lowering(torch.sin, X, **options)
     bare = editing(aten.sin.default, lambda node: node.meta.clear())
-    with pytest.raises(AssertionError, match="^warning: .* leaves no meta"):
+    with pytest.raises(AssertionError, match=r"^warning: .* leaves no meta"):
         wb.testing.assert_lowering(torch.sin, X, bare, strict=True, decompose=False)
     marked = editing(aten.sin.default, lambda node: node.meta.update(on_device=True))
-    with wb.run_as("on_device", None), pytest.raises(AssertionError, match="could not be run"):
+    with wb.run_as("on_device", None), pytest.raises(AssertionError, match="not_runnable"):
         wb.testing.assert_lowering(torch.sin, X, marked, decompose=False)
 
 
