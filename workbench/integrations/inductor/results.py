@@ -24,6 +24,7 @@ from workbench.watching.judging import (
     with_probes,
     without_graph,
 )
+from workbench.watching.side_effects import side_effect_gap
 
 _UNKNOWN = Reason("unseen", "a graph that was compiled before the block could not be traced again")
 _NO_GROUP = Reason(
@@ -132,6 +133,8 @@ def _of_graph(
     graph = real.graph
     if graph.module is None:
         return _UNKNOWN
+    if not watcher.graphs.is_private and (gap := side_effect_gap(graph.module, real.whole.inputs)):
+        return gap
     raises = bool(call and call.report and call.report.eager_error)
     terms = watcher.api, watcher.adapter, watcher.options
     invocation = _invocation(watcher, real, call) if call else None
