@@ -48,6 +48,7 @@ class GraphCompile:
     cache: str | None = None  # The setting of the cache that served it.
     errors: dict[str, Raised] = field(default_factory=dict)  # Of code generation, by direction.
     is_earlier: bool = False
+    is_split: bool = False  # DDPOptimizer has compiled it in parts, one for each bucket.
     was_called: bool = False
     has_backward: bool = False  # Some call of it has had one.
     suspects: int = 0
@@ -75,7 +76,8 @@ class GraphCompile:
     def is_seen(self) -> bool:
         """Whether its passes ran here. A cache hides them, and so does another process."""
         recorders = filter(None, (self.recorder, self.backward)) if self.config is not None else ()
-        return not (self.cache or self.is_earlier) and all(each.has_ended for each in recorders)
+        is_hidden = self.cache or self.is_earlier or self.is_split
+        return not is_hidden and all(each.has_ended for each in recorders)
 
     @property
     def runs_alone(self) -> bool:
@@ -126,6 +128,19 @@ class GraphCall:
     @property
     def has_gradients(self) -> bool:
         return self.tap is not None and self.tap.was_heard
+
+    @property
+    def takes_dtensors(self) -> bool:
+        return any(map(_torch.is_dtensor, self.whole.inputs))
+
+    @property
+    def needs_ranks(self) -> bool:
+        """Whether judging it may take collectives. DTensors hide theirs from Dynamo's graph."""
+        recorders = filter(None, (self.graph.recorder, self.graph.backward))
+        modules = (each.frames[end].module for each in recorders for end in (0, -1))
+        return (self.takes_dtensors and not self.graph.is_seen) or any(
+            map(has_collectives, modules)
+        )
 
     @property
     def awaits_backward(self) -> bool:
@@ -181,6 +196,7 @@ class GraphWatcher:
         wrappers: dict[str, Callable[..., Any]] = {
             "call_backend": self._compile,
             "install": self._install,
+            "compile_part": self._compile_part,
             "compile_fx": self._inductor,
             "compile_fx_inner": self._generate,
             "call_code": self._call_code,
@@ -266,6 +282,12 @@ class GraphWatcher:
             function = internals.function_of_graph(value)
             self.intercept_untraced(function, functools.partial(self._call_graph, record))
         run(output, name, value)
+
+    def _compile_part(self, run: Any, *args: Any) -> Any:
+        if record := self.compiling:
+            record.is_split = True
+        with self._hooks.following(None):
+            return run(*args)
 
     def _inductor(self, run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         """With options, `compile_fx` applies them and calls itself."""
