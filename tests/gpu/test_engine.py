@@ -61,7 +61,6 @@ def test_the_gpu_is_waited_for_after_each_node(machine):
     assert waits_for(21) - waits_for(1) >= 20
 
 
-@pytest.mark.usefixtures("real_gpu")
 def test_gradients_on_a_gpu():
     lowering = wb.debug(*models.mlp(), [detach_after_tanh], gradients=True)
     assert (lowering.verdict.kind, lowering.verdict.stage) == ("gradient", "detach_after_tanh")

@@ -1,13 +1,18 @@
 """The stand-in keeps the rules that the other tests rely on."""
 
 import copy
+import os
 import pickle
+import threading
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tests.stand_in.graphs import reduce_overhead
 from tests.stand_in.machine import OUT_OF_MEMORY
+from workbench import _torch
+from workbench.api.isolation.process import fork
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("machine")]
 
@@ -97,3 +102,56 @@ def test_fused_attention_has_the_cpus_numbers_and_its_own_strides():
     fused = scaled_dot_product_attention(*[q.cuda()] * 3)
     torch.testing.assert_close(fused.cpu(), scaled_dot_product_attention(q, q, q))
     assert fused.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("flag", "dtype"),
+    [("allow_tf32", torch.float32), ("allow_bf16_reduced_precision_reduction", torch.bfloat16)],
+)
+def test_products_are_as_coarse_as_the_flags_allow(flag, dtype):
+    x = torch.randn(16, 1024, device="cuda", dtype=dtype)
+
+    def error():
+        return ((x @ x.T).double() - x.double() @ x.double().T).abs().mean()
+
+    with _torch.full_precision():
+        fine = error()
+        setattr(torch.backends.cuda.matmul, flag, True)
+        assert error() > 1.5 * fine
+
+
+def test_backward_runs_on_a_thread_for_each_device():
+    threads = {threading.get_ident()}
+    for device in ("cuda:0", "cuda:1"):
+        x = torch.ones(2, device=device, requires_grad=True)
+        x.register_hook(lambda _: threads.add(threading.get_ident()))
+        x.square().sum().backward()
+        assert x.grad.tolist() == [2, 2]
+    assert len(threads) == 3
+
+
+def test_captured_kernels_wait_for_a_replay_and_the_host_cannot_read():
+    x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x.add_(1) * 3
+        for read in (x.cpu, x[0].item, x.nonzero, torch.cuda.synchronize):
+            with pytest.raises(torch.AcceleratorError, match="capturing"):
+                read()
+    assert x.tolist() == [1, 1]
+    graph.replay()
+    graph.replay()
+    assert y.tolist() == [9, 9]
+
+
+def test_reduce_overhead_takes_away_the_last_steps_result():
+    compiled = torch.compile(lambda x: x + 1, backend=reduce_overhead)
+    first, second = (compiled(torch.ones(2, device="cuda")) for _ in range(2))
+    assert second.tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="overwritten"):
+        first.sum()
+
+
+def test_a_fork_cannot_use_the_device():
+    x = torch.ones(2, device="cuda")
+    statuses = [os.waitpid(fork(work), 0)[1] for work in (x.size, x.sin)]
+    assert list(map(os.waitstatus_to_exitcode, statuses)) == [0, 1]

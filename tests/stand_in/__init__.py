@@ -5,7 +5,8 @@
 
 Importing either plugin changes torch for good, in this process and in its Python children.
 Storages, strides, aliasing and values are real, and the rules follow torch's source. A stand-in
-shows nothing of real kernels' rounding or speed, of streams, cuDNN or Triton.
+shows nothing of real kernels' rounding or speed, of the real driver, concurrent streams, cuDNN,
+Triton or NCCL.
 
 | Module | Job |
 |---|---|
@@ -16,5 +17,7 @@ shows nothing of real kernels' rounding or speed, of streams, cuDNN or Triton.
 | `attention` | Fused attention, and when it is chosen |
 | `nested` | The kernels of nested tensors that bypass the dispatcher |
 | `runtime` | `torch.accelerator`, `torch.cuda` and events |
+| `autograd` | Backward, on autograd's own device threads |
+| `graphs` | Capturing a CUDA graph, and the reuse of memory under `reduce-overhead` |
 | `children` | The same stand-in in child processes |
 """

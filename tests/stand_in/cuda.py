@@ -1,11 +1,8 @@
-"""Importing this gives the process `cuda:0` and `cuda:1`.
-
-They cannot run backward, for which autograd asks the real driver about its streams.
-"""
+"""Importing this gives the process `cuda:0` and `cuda:1`."""
 
 import os
 
-from tests.stand_in import attention, children, dispatch, memory, nested, runtime
+from tests.stand_in import attention, autograd, children, dispatch, graphs, memory, nested, runtime
 from tests.stand_in.machine import MACHINE
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A real driver must never see these pointers.
@@ -16,4 +13,6 @@ memory.install()
 dispatch.install("CUDA")
 attention.install()
 nested.install()
+autograd.install()
+graphs.install()
 children.inherit(__name__)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.stand_in.kernels import KERNELS
 from tests.stand_in.machine import MACHINE
-from tests.stand_in.memory import CPU_KEYS, point_at, to_device, to_host
+from tests.stand_in.memory import CPU_KEYS, host_storage, point_at, to_device, to_host
 
 # These read no data, so the CPU's kernel works on a device tensor as it is.
 _VIEWS = {
@@ -27,6 +27,7 @@ _VIEWS = {
 # These have one kernel for all devices, which would go on to call the real driver.
 _DRIVER_CALLS = {"copy_", "convolution", "convolution_backward"}
 _ALLOCATIONS = {"empty", "empty_strided"}
+_READS = {"_local_scalar_dense", "equal", "masked_select", "nonzero"}  # The host waits for these.
 _TAKE_HOST_TENSORS = {"_index_put_impl_", "copy_", "index", "index_put", "index_put_"}
 # A GPU checks these operators' data inside the kernel, where it can only assert.
 _ASSERTING = (
@@ -106,6 +107,38 @@ def _form(tensor):
 
 
 def _run(op, name, /, *args, **kwargs):
+    if MACHINE.capture is None or name in _ALLOCATIONS:
+        return _run_now(op, name, args, kwargs)
+    if name in _READS or (name == "copy_" and args[0].is_cpu):
+        MACHINE.check_host_read()
+    return _captured(op, name, args, kwargs)
+
+
+def _captured(op, name, args, kwargs):
+    """The kernel runs at each replay. Until then it has written nothing."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if MACHINE.holds(leaf)]
+    before = [(storage, storage.clone()) for storage in map(_host_storage_of, tensors)]
+    result = _run_now(op, name, args, kwargs)
+    results = [leaf for leaf in tree_leaves(result) if MACHINE.holds(leaf)]
+    for tensor in results:
+        _host_storage_of(tensor).fill_(255)
+    for storage, saved in before:
+        storage.copy_(saved)
+
+    def replay():
+        new = filter(MACHINE.holds, tree_leaves(_run_now(op, name, args, kwargs)))
+        for tensor, value in zip(results, new, strict=True):
+            to_host(tensor).copy_(to_host(value))
+
+    MACHINE.capture.append(replay)
+    return result
+
+
+def _host_storage_of(tensor):
+    return host_storage(tensor.untyped_storage())
+
+
+def _run_now(op, name, args, kwargs):
     leaves = tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     device = _device_of(name, tensors, kwargs)

@@ -5,6 +5,7 @@ import torch
 from tests.stand_in import attention
 
 aten = torch.ops.aten
+_SPLIT = 64
 
 
 def _accumulator(tensor):
@@ -18,10 +19,20 @@ def _as_tf32(tensor, backend):
     return (tensor.view(torch.int32) & -(1 << 13)).view(torch.float32)
 
 
+def _sums_coarsely(left):
+    """cuBLAS may split a long sum, and add the parts in the narrow type."""
+    name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(left.dtype)
+    flag = f"allow_{name}_reduced_precision_reduction"
+    return name and left.shape[-1] >= 8 * _SPLIT and getattr(torch.backends.cuda.matmul, flag)
+
+
 def _matmul(op, *args, **kwargs):
     *rest, left, right = args
     if not (left.is_floating_point() or left.is_complex()):
         raise NotImplementedError(f'"addmm_cuda" not implemented for {left.dtype}')
+    if _sums_coarsely(left) and not kwargs:
+        pieces = zip(left.split(_SPLIT, -1), right.split(_SPLIT, -2), strict=True)
+        return sum((a @ b for a, b in pieces), *rest)
     factors = (_as_tf32(factor, torch.backends.cuda.matmul) for factor in (left, right))
     return op(*rest, *factors, **kwargs)
 

@@ -1,10 +1,12 @@
 """The state of the stand-in devices, which tests read and switch."""
 
+import os
 from dataclasses import dataclass, field
 
 import torch
 
 CAPACITY = 8 << 30
+DEVICE_FILE = "STAND_IN_DEVICE_FILE"  # A variable that names another than the null device.
 OUT_OF_MEMORY = {
     "allocator": (torch.OutOfMemoryError, "CUDA out of memory. Tried to allocate {} bytes."),
     "cublas": (
@@ -13,6 +15,14 @@ OUT_OF_MEMORY = {
     ),
     "driver": (torch.AcceleratorError, "CUDA error: out of memory"),
 }
+
+
+def _open_device_file():
+    """A driver does so each time that it maps more memory, on the thread that asked."""
+    try:
+        os.close(os.open(os.environ.get(DEVICE_FILE, os.devnull), os.O_RDWR))
+    except OSError:
+        raise torch.AcceleratorError("CUDA error: OS call failed") from None
 
 
 class Generator:
@@ -47,6 +57,7 @@ class Device:
     generator: Generator
     capacity: int = CAPACITY
     live_bytes: int = 0
+    reserved_bytes: int = 0
     launches: int = 0
     synchronizations: int = 0
     memory_queries: int = 0
@@ -62,6 +73,8 @@ class Machine:
     has_float64: bool = True
     current: int = 0
     lost: bool = False  # A device-side assert has fired.
+    is_forked: bool = False  # This is a fork of a process that had started the device.
+    capture: list | None = None  # The kernels so far, while a stream is capturing.
     out_of_memory: str = "allocator"  # The key of the error that a full device raises.
 
     def plug_in(self, device_type, count, has_float64=True):
@@ -96,9 +109,18 @@ class Machine:
     def check(self):
         if self.lost:
             raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        if self.is_forked:
+            raise torch.AcceleratorError("CUDA error: initialization error")
+
+    def check_host_read(self):
+        if self.capture is not None:
+            raise torch.AcceleratorError(
+                "CUDA error: operation not permitted when stream is capturing"
+            )
 
     def synchronize(self, device=None):
         self[device].synchronizations += 1
+        self.check_host_read()
         self.check()
 
     def memory_info(self, device=None):
@@ -113,6 +135,9 @@ class Machine:
             error, message = OUT_OF_MEMORY[self.out_of_memory]
             raise error(message.format(size))
         state.live_bytes += size
+        if state.live_bytes > state.reserved_bytes:
+            state.reserved_bytes = state.live_bytes
+            _open_device_file()
 
 
 MACHINE = Machine()

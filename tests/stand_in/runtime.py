@@ -1,5 +1,6 @@
 """`torch.accelerator` and `torch.cuda`. Their Python stays, and their bindings are replaced."""
 
+import os
 import time
 from types import SimpleNamespace
 
@@ -84,6 +85,10 @@ def install_cuda():
     def initialize():
         torch.cuda.default_generators = tuple(device.generator for device in MACHINE.devices)
 
+    def after_fork():
+        MACHINE.is_forked = torch.cuda._initialized
+
+    os.register_at_fork(after_in_child=after_fork)
     torch._C._ensureCUDADeviceGuardSet()
     torch.cuda._queued_calls.clear()  # Torch's checks of the hardware.
     vars(torch._C).update(
@@ -104,6 +109,6 @@ def install_cuda():
         _maybe_exchange_device=lambda index: _exchange_device(index),
         current_stream=Stream,
         is_bf16_supported=lambda including_emulation=True: True,
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: MACHINE.capture is not None,
         mem_get_info=MACHINE.memory_info,
     )
