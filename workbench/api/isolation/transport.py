@@ -15,6 +15,7 @@ from workbench import _torch
 from workbench.tensors.values import is_plain
 
 _KEPT_META = ("stack_trace", "nn_module_stack")
+_MARKS = (int, float, str, set)  # Attributes of a tensor that travel, as `mark_dynamic` sets.
 
 
 class _Name(str):
@@ -47,6 +48,15 @@ def _tensor(
         if is_weight
         else tensor.requires_grad_(requires_grad)
     )
+
+
+def _complete(tensor: torch.Tensor, state: tuple[torch.Tensor | None, dict[str, Any]]) -> None:
+    grad, marks = state
+    vars(tensor).update(marks)
+    if grad is not None:
+        if grad.dtype != tensor.dtype:
+            tensor.grad_dtype = grad.dtype
+        tensor.grad = grad
 
 
 def _program(data: bytes) -> ExportedProgram:
@@ -107,7 +117,10 @@ class _Pickler(cloudpickle.Pickler):
             form = value.dtype, value.storage_offset(), value.shape, value.stride()
             flags = value.is_conj(), value.is_neg(), value.requires_grad
             is_weight = isinstance(value, torch.nn.Parameter)
-            return _tensor, (value.untyped_storage(), *form, *flags, is_weight)
+            marks = {k: v for k, v in vars(value).items() if isinstance(v, _MARKS)}
+            grad = value.grad if value.is_leaf else None
+            arguments = value.untyped_storage(), *form, *flags, is_weight
+            return _tensor, arguments, (grad, marks), None, None, _complete
         if isinstance(value, torch.UntypedStorage):
             flat = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
             return _storage, (flat.to("cpu", copy=True).numpy(), value.device)
