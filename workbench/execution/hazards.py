@@ -71,6 +71,11 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
+def is_beyond_the_program(error: BaseException) -> bool:
+    """Whether memory or the device failed. In a child, that says nothing of the user's own call."""
+    return is_out_of_memory(error) or isinstance(error, torch.AcceleratorError)
+
+
 @contextlib.contextmanager
 def using(devices: Iterable[torch.device], rehearses: bool = False) -> Iterator[None]:
     """Have guarded calls wait for these devices, and with `rehearses` never assert on them."""

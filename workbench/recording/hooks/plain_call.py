@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from workbench import _torch
 from workbench.errors import Raised, innermost_error, raise_if_ours
 from workbench.execution.backward import cotangent
+from workbench.execution.hazards import is_beyond_the_program
 from workbench.graph.run import Result, Run, Slot
 from workbench.recording.hooks.reachable import ReachableState
 from workbench.tensors.comparison import numbers_of
@@ -56,6 +57,8 @@ class PlainCall:
             returned = function(*self._args, **self._kwargs)
         except (Exception, SystemExit) as error:
             raise_if_ours(error)
+            if is_beyond_the_program(error):
+                raise
             return Run({}, {}, error=Raised.of(innermost_error(error)))
         outputs, state = ReachableState({OUTPUT: returned}, follows_code=False), self.state()
         results = {}
@@ -102,6 +105,8 @@ class PlainCall:
             )
         except Exception as error:
             raise_if_ours(error)
+            if is_beyond_the_program(error):
+                raise
             return replace(run, backward_error=Raised.of(error))
         return replace(run, gradients=dict(zip(sources, map(portable, found), strict=True)))
 
