@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from workbench.graph.places import is_own_file, is_user_file
 
 PLAIN_VALUES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+_LEAVES = (Tensor, np.ndarray, np.generic, *PLAIN_VALUES)
 _OPEN_CLASSES = (
     nn.Module,
     torch.optim.Optimizer,
@@ -36,6 +37,7 @@ _CLOSED_PACKAGES = {
     "tqdm",
 }
 _MOST_OBJECTS = 300_000
+Variable = tuple[Any, str, Any]  # A module or class, one of its names, and the value.
 
 
 def _is_closed(kind: type) -> bool:
@@ -67,6 +69,7 @@ class ReachableState:
         self.leaves: dict[str, Any] = {}
         self.forms: dict[str, str] = {}  # The type and length of each container.
         self.objects: dict[int, Any] = {}  # Those that hold the leaves.
+        self._scopes: list[tuple[Any, list[str]]] = []
         self._follows_code, self._seen = follows_code, dict[int, Any]()
         self._queue, self._optimizers = deque(roots.items()), tuple[str, ...]()
         while self._queue and len(self._seen) < _MOST_OBJECTS:
@@ -76,12 +79,23 @@ class ReachableState:
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
 
+    @property
+    def variables(self) -> list[Variable]:
+        """The data that was reached in modules and classes, which pickling leaves behind."""
+        return [
+            (owner, name, value)
+            for owner, names in self._scopes
+            for name in names
+            if id(value := vars(owner).get(name, owner)) in self.objects
+            or isinstance(value, _LEAVES)
+        ]
+
     def _follow(self, prefix: str, names: Any, only: Iterable[str] | None = None) -> None:
         kept = names if only is None else [name for name in only if name in names]
         self._queue.extend((f"{prefix}{name}", names[name]) for name in kept)
 
     def _visit(self, path: str, value: Any) -> None:
-        if isinstance(value, (Tensor, np.ndarray, np.generic, *PLAIN_VALUES)):
+        if isinstance(value, _LEAVES):
             # Dynamo sets an optimizer's own switches, such as `capturable`.
             if isinstance(value, Tensor) or not path.startswith(self._optimizers):
                 self.leaves.setdefault(path, value)
@@ -126,6 +140,7 @@ class ReachableState:
             for base in filter(_is_own_class, value.__mro__):
                 names = [n for n in vars(base) if n == "__call__" or not n.startswith("__")]
                 self._follow(f"{base.__name__}.", vars(base), names)
+                self._scopes.append((base, names))
         elif inspect.isfunction(value):
             self._visit_function(value)
 
@@ -140,8 +155,12 @@ class ReachableState:
         if is_own_file(code.co_filename):  # The globals of installed libraries are not followed.
             names = [each for each in _names_in(code) if not each.startswith("__")]
             self._follow("", function.__globals__, names)
+            home = function.__globals__.get("__name__")
+            if home != "__main__" and home in sys.modules:  # Those of `__main__` are pickled.
+                self._scopes.append((sys.modules[home], names))
             self._follow(f"{name}.", vars(function))
             self._queue.append((f"{name}.__defaults__", function.__defaults__))
             for module in map(function.__globals__.get, names):
                 if isinstance(module, ModuleType) and is_own_file(vars(module).get("__file__")):
                     self._follow(f"{module.__name__}.", vars(module), names)
+                    self._scopes.append((module, names))
