@@ -143,13 +143,13 @@ from workbench._torch.storage import (
 )
 from workbench._torch.tracing import is_importing_library, make_fx_trace, program_holding
 from workbench._torch.watching import (
+    ProcessSetup,
     cut_off_other_ranks,
     function_modes,
     function_modes_set,
     graph_module_call,
     has_memory,
-    has_started_accelerator,
     is_capturing,
-    start_accelerator,
+    may_use_accelerator,
     unobserved,
 )

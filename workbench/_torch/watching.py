@@ -1,8 +1,11 @@
 """What a watch must know of the state of the user's thread and process."""
 
 import contextlib
+import importlib
+import pickle
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,13 +15,52 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def has_started_accelerator() -> bool:
-    return any(getattr(torch, kind).is_initialized() for kind in ("cuda", "xpu"))
+def may_use_accelerator() -> bool:
+    """Dynamo starts CUDA wherever there is a GPU, for a model on the CPU too. This starts none."""
+    return torch.cuda.device_count() > 0 or torch.xpu.is_initialized()
 
 
-def start_accelerator() -> None:
-    if torch.cuda.is_available():
-        torch.zeros(1, device="cuda")
+@dataclass(frozen=True)
+class ProcessSetup:
+    """What a program has set up in torch, which a fork inherits and a new process does not."""
+
+    gpus: tuple[int, ...]  # Those in use, and last the current one.
+    rank_and_size: tuple[int, int] | None
+    is_deterministic: bool
+    dynamo: bytes
+    sizes_seen: bytes  # Dynamo makes those dynamic that it has seen to vary.
+
+    @classmethod
+    def current(cls) -> "ProcessSetup":
+        gpus = [0]
+        if torch.cuda.is_initialized():
+            used = filter(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
+            gpus = [*used, torch.cuda.current_device()]
+        has_ranks = dist.is_available() and dist.is_initialized()
+        return cls(
+            tuple(gpus),
+            (dist.get_rank(), dist.get_world_size()) if has_ranks else None,
+            torch.are_deterministic_algorithms_enabled(),
+            torch._dynamo.config.save_config(),
+            pickle.dumps(torch._dynamo.pgo._CODE_STATE),
+        )
+
+    def repeat(self) -> None:
+        """In a new process. Its collectives return at once, having exchanged nothing."""
+        for index in self.gpus if torch.cuda.is_available() else ():
+            torch.cuda.set_device(index)
+            torch.zeros(1, device="cuda")  # Making a context takes sockets.
+        if self.rank_and_size:
+            store = importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore
+            rank, size = self.rank_and_size
+            dist.init_process_group("fake", rank=rank, world_size=size, store=store())
+        torch.use_deterministic_algorithms(self.is_deterministic, warn_only=True)
+        torch._dynamo.config.load_config(self.dynamo)
+
+    def reset_compiler(self) -> None:
+        """Forget what this process has compiled. Its next trace is like the program's."""
+        torch.compiler.reset()
+        torch._dynamo.pgo._CODE_STATE = pickle.loads(self.sizes_seen)
 
 
 def is_capturing() -> bool:
@@ -52,7 +94,11 @@ def function_modes_set(modes: list[Any]) -> Iterator[None]:
     """For a new thread, which has none. One of them holds the default device."""
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
-    yield
+    try:
+        yield
+    finally:
+        for _ in modes:
+            torch._C._pop_torch_function_stack()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -21,13 +22,13 @@ class Modes:
     dtype: torch.dtype
     precision: _torch.Precision
     random: RandomState
+    of_functions: list[Any]  # One of these modes holds the default device.
 
     @classmethod
     def current(cls) -> "Modes":
         own = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), current_autocast()
-        return cls(
-            *own, torch.get_default_dtype(), _torch.current_precision(), RandomState.current([])
-        )
+        shared = torch.get_default_dtype(), _torch.current_precision(), RandomState.current([])
+        return cls(*own, *shared, _torch.function_modes())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -39,5 +40,6 @@ class Modes:
             torch.set_grad_enabled(self.grad),
             autocast_set(self.autocast),
             _torch.precision_set(self.precision),
+            _torch.function_modes_set(self.of_functions),
         ):
             yield

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 _MOST_SHARED_BYTES = 2**31
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_WRITES, _CHANGES = os.O_WRONLY | os.O_RDWR, os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_DEVICE_FILES = ("null", "nvidia*", "dxg", "kfd", "dri")  # In /dev: CUDA's, WSL's and ROCm's.
 # For each processor: its number for seccomp, the argument that holds the flags of each `open`, and
 # the system calls that change a file, reach another process or the network, or start a program.
 _SYSTEM_CALLS = {
@@ -42,6 +43,8 @@ _ON_EVERY_PROCESSOR = (424, 425, 437, 452)  # pidfd_send_signal, io_uring, opena
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # BPF's instructions.
 _ALLOW, _REFUSE = 0x7FFF0000, 0x50000 | errno.EPERM
 _SET_DEATH_SIGNAL, _SET_SECCOMP, _SET_NO_NEW_PRIVILEGES, _FILTER, _MAP_FIXED = 1, 22, 38, 2, 0x10
+_NEW_RULES, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's system calls.
+_ASK_VERSION, _PATH_BENEATH, _WRITE_FILE = 1, 1, 2
 
 
 def can_confine() -> bool:
@@ -94,8 +97,33 @@ def detach_memory() -> None:
         ctypes.memmove(start, data, size)
 
 
-def refuse_side_effects() -> None:
-    """From here on the kernel refuses them, to native code too, in all that this thread starts."""
+def can_allow_devices() -> bool:
+    """Whether the kernel has Landlock, which tells files apart by path. Seccomp cannot."""
+    try:
+        return _libc("syscall", _NEW_RULES, 0, 0, _ASK_VERSION) > 0
+    except OSError:
+        return False
+
+
+def _refuse_writes_except_to_devices() -> None:
+    rules = _libc("syscall", _NEW_RULES, struct.pack("Q", _WRITE_FILE), 8, 0)
+    for path in (path for name in _DEVICE_FILES for path in Path("/dev").glob(name)):
+        file = os.open(path, os.O_PATH)
+        _libc("syscall", _ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", _WRITE_FILE, file), 0)
+        os.close(file)
+    _libc("syscall", _RESTRICT_SELF, rules, 0)
+    os.close(rules)
+
+
+def refuse_side_effects(allows_devices: bool = False) -> None:
+    """From here on the kernel refuses them, to native code too, in all that this thread starts.
+
+    A GPU's driver opens its device files for writing whenever it maps memory, not only at first.
+    """
+    _libc("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    if allows_devices:
+        _refuse_writes_except_to_devices()
+    flags = _CHANGES if allows_devices else _CHANGES | _WRITES
     processor, opens, refused = _SYSTEM_CALLS[platform.machine()]
     code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, processor), (_RETURN, 0, 0, _REFUSE)]
     code.append((_LOAD, 0, 0, 0))
@@ -103,11 +131,10 @@ def refuse_side_effects() -> None:
         code += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _REFUSE)]
     for number, position in opens.items():
         code += [(_IF_EQUAL, 0, 4, number), (_LOAD, 0, 0, 16 + 8 * position)]
-        code += [(_IF_ANY_BIT, 0, 1, _WRITES), (_RETURN, 0, 0, _REFUSE), (_RETURN, 0, 0, _ALLOW)]
+        code += [(_IF_ANY_BIT, 0, 1, flags), (_RETURN, 0, 0, _REFUSE), (_RETURN, 0, 0, _ALLOW)]
     code.append((_RETURN, 0, 0, _ALLOW))
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
     header = struct.pack("HP", len(code), ctypes.addressof(program))
-    _libc("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     _libc("prctl", _SET_SECCOMP, _FILTER, ctypes.c_char_p(header), 0, 0)
     sys.addaudithook(_refuse_named_pipes)
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
+import gc
 import importlib
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -11,20 +13,19 @@ import tempfile
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
-
-import torch
 
 from workbench import _torch
 from workbench.api.isolation import confinement, transport
 from workbench.api.isolation.process import custom_operators, end_child, fork, spawn
 from workbench.errors import summarize
 from workbench.execution.conditions import forget_other_threads
-from workbench.execution.hazards import CALL_OBSERVERS
+from workbench.execution.hazards import CALL_OBSERVERS, is_beyond_the_program
 from workbench.execution.modes import Modes
+from workbench.recording.hooks.reachable import ReachableState, Variable
 
 T = TypeVar("T")
 _STARTUP_SECONDS = 120  # For a new process to import torch and the model's modules.
@@ -41,33 +42,42 @@ class Again(Protocol):
 
 
 def can_fork() -> bool:
-    """A fork cannot use an accelerator that its parent has started."""
-    return not _torch.has_started_accelerator()
+    """A fork cannot use an accelerator."""
+    return not _torch.may_use_accelerator()
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CannotRun(f"nothing could start: {summarize(error)}") from error
 
 
 class Sandbox(Generic[T]):
     """Work on a subject as it is now, under this thread's modes. Raises CannotRun.
 
-    A fork starts at once. Otherwise the subject is pickled now, and `result` starts a new process.
+    A fork starts at once. Otherwise the subject is pickled now, with the global variables that its
+    `user_objects` lead to, and `result` starts a new process. Until then, `work` may change.
     """
 
-    def __init__(self, subject: Any, work: Callable[[Again], T]) -> None:
+    def __init__(self, subject: Any, work: Callable[[Again], T], user_objects: Any = ()) -> None:
         if not confinement.can_confine():
             raise CannotRun("nothing can be kept from the program's files, except on Linux")
-        self.is_forked, modes = can_fork(), Modes.current()
-        try:
+        self.is_forked, self.work, modes = can_fork(), work, Modes.current()
+        with _starting():
             if self.is_forked:
                 self._start_fork(subject, work, modes)
             else:
-                self._keep(subject, work, modes)
-        except OSError as error:
-            raise CannotRun(f"nothing could start: {summarize(error)}") from error
+                with _torch.unobserved():
+                    variables = ReachableState({"": user_objects}).variables
+                    self._keep((subject, modes, variables))
 
     def _start_fork(self, subject: Any, work: Callable[[Again], T], modes: Modes) -> None:
-        context, stack = contextvars.copy_context(), _torch.function_modes()
+        context = contextvars.copy_context()
 
         def call(function: Callable[[Any], Any]) -> Any:
-            with modes.entered(), _torch.function_modes_set(stack):
+            with modes.entered():
                 return function(subject)
 
         def again(function: Callable[[Any], Any]) -> Any:
@@ -77,18 +87,17 @@ class Sandbox(Generic[T]):
         self._start(lambda file: fork(partial(_serve_fork, file, partial(work, again))))
         _receive(self._connection, _STARTUP_SECONDS)  # The child has its own copy of everything.
 
-    def _keep(self, subject: Any, work: Callable[[Again], T], modes: Modes) -> None:
+    def _keep(self, state: tuple[Any, Modes, list[Variable]]) -> None:
         try:
-            pickled = transport.dumps(subject)
-        except Exception as error:  # From the user's objects.
+            setup, pickled = _torch.ProcessSetup.current(), transport.dumps(state)
+        except Exception as error:  # From the user's objects and settings.
             raise CannotRun(
                 f"the call cannot be made, as it does not pickle: {summarize(error, 120)}"
             ) from None
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._file.write(
-            transport.dumps((custom_operators()[0], transport.dumps((work, modes)), pickled))
-        )
+        pickle.dump((setup, custom_operators()[0], pickled), self._file)
+        self._file.seek(0)
 
     def _start(self, start: Callable[[int], int]) -> None:
         ours, theirs = socket.socketpair()
@@ -103,13 +112,13 @@ class Sandbox(Generic[T]):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def result(self, seconds: float) -> T:
+        if not self.is_forked:
+            with self._file as kept, _starting():
+                self._start(lambda file: spawn(f"{__name__}:_serve_spawned", (file, kept.fileno())))
         try:
             if not self.is_forked:
-                self._start(lambda file: spawn(f"{__name__}:_serve_spawned", (file,)))
-                self._file.seek(0)
                 with contextlib.suppress(OSError):  # Its reply, or the lack of one, tells why.
-                    self._connection.send_bytes(self._file.read())
-                self._file.close()
+                    self._connection.send_bytes(transport.dumps(self.work))
                 _receive(self._connection, _STARTUP_SECONDS)
             return _receive(self._connection, seconds)
         finally:
@@ -135,8 +144,10 @@ def _send(connection: Connection, work: Callable[[], Any]) -> None:
     except CannotRun as error:
         reply = transport.dumps((None, error))
     except BaseException as error:
-        own = RuntimeError(f"in a child process, {summarize(error)}")
+        own: Exception = RuntimeError(f"in a child process, {summarize(error)}")
         own.add_note("".join(traceback.format_exception(error)))
+        if is_beyond_the_program(error):
+            own = CannotRun(f"the device or its memory fails: {summarize(error, 120)}")
         reply = transport.dumps((None, own))
     connection.send_bytes(reply)
 
@@ -160,7 +171,7 @@ def _in_fork(work: Callable[[], T]) -> T:
 
 def _confined(*steps: Callable[[], Any]) -> None:
     try:
-        for step in (*steps, confinement.refuse_side_effects):
+        for step in steps:
             step()
     except OSError as error:
         raise CannotRun(f"the program's state cannot be kept safe: {summarize(error)}") from None
@@ -172,33 +183,55 @@ def _serve_fork(file: int, work: Callable[[], Any]) -> None:
     CALL_OBSERVERS.clear()
     connection, is_confined = Connection(file), list[bool]()
     steps = confinement.die_with_parent, partial(confinement.detach_files, file)
-    last = confinement.detach_memory, _torch.cut_off_other_ranks
+    last = confinement.detach_memory, _torch.cut_off_other_ranks, confinement.refuse_side_effects
     _send(connection, lambda: is_confined.append(_confined(*steps, *last) is None))  # type: ignore[func-returns-value]
     if is_confined:
         _on_new_thread(connection, work)
 
 
-def _serve_spawned(file: int) -> NoReturn:
+def _unpickled(modules: list[str], pickled: bytes) -> tuple[Any, Modes]:
+    """A new subject. The variables of the user's modules are put back as they were with it."""
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        subject, modes, variables = transport.loads(pickled)
+        for owner, name, value in variables:
+            if vars(owner).get(name, owner) is not value:  # An enum refuses its own members.
+                setattr(owner, name, value)
+    except (Exception, SystemExit) as error:  # From the user's modules and objects.
+        if is_beyond_the_program(error):
+            raise
+        raise CannotRun(f"the call does not unpickle: {summarize(error, 120)}") from None
+    return subject, modes
+
+
+def _serve_spawned(file: int, kept: int) -> NoReturn:
     os.setsid()
     connection, ready = Connection(file), list[Callable[[], Any]]()
 
     def start() -> None:
-        modules, work_and_modes, subject = transport.loads(connection.recv_bytes())
-        # A driver opens its device for writing. Importing the user's modules runs their code.
-        _confined(partial(confinement.detach_files, file), _torch.start_accelerator)
+        with open(kept, "rb") as stream:
+            setup, modules, pickled = pickle.load(stream)
+        work = transport.loads(connection.recv_bytes())
+        _confined(confinement.die_with_parent, partial(confinement.detach_files, file))
+        tempfile.gettempdir()
         sys.dont_write_bytecode = True
-        work, modes = transport.loads(work_and_modes)
+        try:
+            setup.repeat()
+        except RuntimeError as error:  # As where a GPU admits one process alone.
+            raise CannotRun(f"the device does not start: {summarize(error, 120)}") from None
+        # The driver's threads stay free, and run no Python. Autograd's start later, confined.
+        _confined(partial(confinement.refuse_side_effects, confinement.can_allow_devices()))
+        _unpickled(modules, pickled)  # The user's imports get the time for starting.
+        gc.collect()
+        gc.freeze()  # Or each collection would walk all of torch.
 
         def again(function: Callable[[Any], Any]) -> Any:
-            try:
-                for module in modules:
-                    importlib.import_module(module)
-                own = transport.loads(subject)
-            except Exception as error:  # From the user's modules and objects.
-                raise CannotRun(f"the call does not unpickle: {summarize(error, 120)}") from None
-            torch.compiler.reset()
+            setup.reset_compiler()
+            gc.collect()  # The last subject, whose weights may fill the device.
+            subject, modes = _unpickled(modules, pickled)
             with modes.entered():
-                return function(own)
+                return function(subject)
 
         ready.append(partial(work, again))
 
