@@ -99,7 +99,7 @@ class EagerExport:
         self._call = _Call(model, own_args, own_kwargs, options)
         self._answer: Sandbox[Run] | Run | CannotRun
         try:
-            self._answer = Sandbox(_Call(model, args, kwargs, {}), _eager)
+            self._answer = Sandbox(_Call(model, args, kwargs, {}), _eager, (model, args, kwargs))
         except CannotRun as obstacle:
             self._answer = obstacle.with_traceback(None)
 
@@ -140,7 +140,7 @@ class EagerExport:
     def unless_reproduced(self, eager: Eager) -> Eager | None:
         """For a graph that differs: None if a child shows that by itself, and else the gap."""
         try:
-            is_reproduced = Sandbox(self._call, _disagrees).result(self._seconds)
+            is_reproduced = Sandbox(self._call, _disagrees, self._call.model).result(self._seconds)
         except CannotRun:
             is_reproduced = False
         return None if is_reproduced else replace(eager, unchecked=(_NOT_REPEATED,))

@@ -97,6 +97,8 @@ class CheckedCall:
     def hear_from_child(self) -> None:
         child, self.child, function = self.child, None, self.function
         assert child is not None
+        if not child.is_forked and any(each.graph.module is None for each in self.graphs):
+            child.work = functools.partial(child.work, afresh=True)  # type: ignore[call-arg]
         try:
             self.report = child.result(_CHILD_SECONDS + _CHILD_FACTOR * function.longest_call)
         except CannotRun as obstacle:
@@ -246,7 +248,8 @@ class CallWatcher:
             if function.obstacle is None:
                 with self._api.compile_lock:  # A child must not begin inside another's compile.
                     work = functools.partial(check_tracing, call.words, self._tolerance)
-                    call.child = Sandbox(subject, work)
+                    objects = subject.compiled.target, subject.args, subject.kwargs
+                    call.child = Sandbox(subject, work, objects)
         except CannotRun as obstacle:
             function.obstacle = obstacle.with_traceback(None)
         call.report = _untried(function.obstacle) if function.obstacle else None

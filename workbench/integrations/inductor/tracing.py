@@ -178,13 +178,18 @@ class TracingReport:
     graphs: list[GraphModule] = field(default_factory=list)  # If some were not known.
 
 
-def check_tracing(words: str, tolerance: Tolerance | None, again: Again) -> TracingReport:
-    """A disagreement counts only once both sides have given it twice."""
+def check_tracing(
+    words: str, tolerance: Tolerance | None, again: Again, afresh: bool = False
+) -> TracingReport:
+    """A disagreement counts only once both sides have given it twice.
+
+    `afresh` asks for the graphs of a new trace. A fork finds out by itself that they are needed.
+    """
 
     def compared(old: Run, new: Run) -> Comparison:
         return compare_calls(old, new, tolerance, lambda slots: again(partial(_initial, slots)))
 
-    eager, traced = again(Call.eagerly), again(Call.traced)
+    eager, traced = again(Call.eagerly), None if afresh else again(Call.traced)
     afresh = traced is None
     traced = traced or again(partial(Call.traced, afresh=True))
     assert traced is not None
