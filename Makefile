@@ -22,7 +22,7 @@ test-stand-in: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.stand_in.cuda tests/gpu
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.stand_in.no_float64 tests/gpu/test_no_float64.py
 
-# Builds nothing, so that it works on a GPU box with torch, pandas, transformers and pytest alone.
+# Builds nothing, so that it works on a GPU box with torch, pandas, cloudpickle, transformers and pytest.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU here: use make test")'
 	$(PYTHON) -m pytest tests/gpu
