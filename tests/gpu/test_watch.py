@@ -189,7 +189,7 @@ def test_an_export_is_held_against_the_eager_model():
     model, x = programs.Net().cuda().features, torch.randn(4, 8, 10, 10, device="cuda")
     with wb.watch() as recording:
         torch.export.export(model, (x,))
-    assert_ok(recording)
+    assert [lowering.outcome for lowering in recording] == ["ok"]
     assert "equals eager" in str(recording)
 
 

@@ -73,7 +73,8 @@ def install_accelerator():
         _accelerator_getDeviceIndex=MACHINE.index,
         _accelerator_getDeviceStats=_memory_stats,
         _accelerator_getMemoryInfo=MACHINE.memory_info,
-        _accelerator_getStream=Stream,
+        # Compiled code calls this, and Dynamo must not trace what stands for C++.
+        _accelerator_getStream=torch._disable_dynamo(lambda index: Stream(index)),
         _accelerator_isAllocatorInitialized=lambda: True,
         _accelerator_maybeExchangeDevice=_exchange_device,
         _accelerator_setDeviceIndex=_exchange_device,
