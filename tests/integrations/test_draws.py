@@ -53,6 +53,11 @@ def test_every_kind_of_draw_is_checked_with_its_gradients(x):
     assert_ok(debug(every_kind, (x,), gradients=True))
 
 
+def test_a_dropout_with_no_line_of_the_users_is_followed(x):
+    model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Tanh())
+    assert_ok(debug(model, (x,), gradients=True))
+
+
 def test_a_half_precision_mask_is_that_of_the_generated_code():
     """One number in some thousands lies on the other side of the bound once it is rounded."""
     x = torch.ones(50_000, dtype=torch.bfloat16)

@@ -91,7 +91,7 @@ class CompiledCheck:
         stage = stage.but(compared=report.compared).with_gaps(*report.unchecked)
         if error or run.output_count != self._reference.output_count:
             return stage
-        notes = (*stage.result.notes, _ONLY_RESULTS, *self._rounding_note(run))
+        notes = (*stage.result.notes, _ONLY_RESULTS, *self._rounding_note(run, stage))
         stage = stage.with_run(self._with_steps(run))
         stage = stage.but(notes=notes, drift=plain.drift(self._terms.baseline, run))
         is_right = not any(finding.severity == "error" for finding in report.findings)
@@ -259,11 +259,12 @@ class CompiledCheck:
             stage.with_record(report.compared).but(runs_backward=True).with_gaps(*report.unchecked)
         )
 
-    def _rounding_note(self, run: Run) -> list[str]:
+    def _rounding_note(self, run: Run, own: JudgedStage) -> list[str]:
         """Why the code is far from the first graph, where no stage is at fault."""
-        first, stages = self._earlier[0], (*self._earlier, self._stage)
-        is_lossy = any(stage.result.is_lossy for stage in stages)
-        if not self._compiler.was_watched or first.run is None or self._tracker.faults or is_lossy:
+        first, stages = self._earlier[0], (*self._earlier, own)
+        # Only where every stage has been shown to differ by rounding at most.
+        is_open = any(stage.result.is_lossy or stage.result.unchecked for stage in stages)
+        if not self._compiler.was_watched or first.run is None or self._tracker.faults or is_open:
             return []
         placed = self._runner.placement.program(first.program)
         return list(filter(None, [rounding_note(run, placed, first.run, self._runner.scenario)]))

@@ -173,7 +173,7 @@ def _source_name(node: Node) -> str | None:
 
 def _key(name: str, node: Node) -> Hashable:
     """What a node of Dynamo's shares with those traced from it. Names repeat between bodies."""
-    return name, node.meta.get("stack_trace"), tuple(node.meta.get("nn_module_stack") or ())
+    return name, node.meta.get("stack_trace") or "", tuple(node.meta.get("nn_module_stack") or ())
 
 
 def _is_named_as_random(node: Node) -> bool:

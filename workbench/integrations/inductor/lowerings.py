@@ -292,7 +292,10 @@ class GraphSteps:
         autograd = Autograd(
             dynamo.program, fresh(call.whole.inputs), call.needs_grad, inputs, outputs
         )
-        eager = self._eager_gradients(autograd, start)
+        # Eager's gradients tell nothing if its forward pass drew other numbers, or was wrong.
+        before = [stage.result for stage in found.first.pipeline.stages]
+        is_apart = found.errors or any(g.kind == "random" for r in before for g in r.unchecked)
+        eager = None if is_apart else self._eager_gradients(autograd, start)
         # Only where they differ is eager autograd's own graph worth having.
         if eager is not None and self._differs(eager, start):
             traced = snapshot(autograd.traced(given), lambda tensor: tensor)
