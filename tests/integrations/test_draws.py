@@ -88,6 +88,21 @@ def wrong_scale(graph):
             node.update_arg(1, node.args[1] * 1.001)
 
 
+def test_code_from_before_the_block_is_no_false_alarm_however_often_it_is_called(x):
+    torch.compiler.reset()
+    compiled = torch.compile(dropped)
+    compiled(x).sum().backward()
+    with wb.watch() as recording:
+        for _ in range(6):
+            compiled(x).sum().backward()
+    assert recording.verdict is None
+    torch.compiler.reset()
+    with wb.watch() as from_the_cache:
+        for _ in range(6):
+            torch.compile(dropped)(x).sum().backward()
+    assert_ok(from_the_cache)
+
+
 @pytest.mark.parametrize(
     ("hook", "fault"),
     [("joint_custom_pre_pass", wrong_scale), ("post_grad_custom_post_pass", wrong_sine)],

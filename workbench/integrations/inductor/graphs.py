@@ -87,6 +87,12 @@ class GraphCompile:
             return False
         return not (has_collectives(module) or users_code_in(module))
 
+    def hides_its_draws(self, api: SimpleNamespace) -> bool:
+        """Whether its code may draw with Inductor's generator, from seeds that are not known."""
+        if self.is_seen or not (self.draws and isinstance(self.backend, api.inductor)):
+            return False
+        return not {**self.settings.values[2], **self.backend.config}["fallback_random"]
+
     def is_stock(self, api: SimpleNamespace) -> bool:
         """Whether it was compiled by Inductor, with no pass of the user's."""
         if not isinstance(self.backend, api.inductor):

@@ -95,11 +95,13 @@ class GraphSteps:
     invocation: Invocation | None = None
     narrows: bool = True  # Whether a fault in compiled code is narrowed down to a node.
     eager_raises: bool = False
+    seeds_from: Sequence[Frame] = ()  # Those of a private compile, if the real one was not seen.
 
     @cached_property
     def _adapter(self) -> Adapter:
         """Every graph is given the call's attributes, and made to draw as its code did."""
-        graph, frames = self.call.graph, self.call.graph.forward.frames
+        graph = self.call.graph
+        frames = self.seeds_from or graph.forward.frames
         draws = Draws(frames) if uses_own_generator(frames) else None
         return replace(self.adapter, draws=draws, swap=graph.swap(self.call.whole.held))
 

@@ -33,6 +33,11 @@ _NO_GROUP = Reason(
 _OUT_OF_STEP = Reason(
     "ranks", "a graph has collectives, and the other ranks did not come to judge the same call"
 )
+_OTHER_DRAWS = Reason(
+    "random",
+    "a graph draws with Inductor's own generator in a compile that was not seen, so its results "
+    "were not compared; fallback_random=True makes it draw as eager does",
+)
 _NOT_HELD = Reason("untried", "the call was not held against eager")
 
 
@@ -140,6 +145,8 @@ def _of_graph(
     invocation = _invocation(watcher, real, call) if call else None
     steps = GraphSteps(*terms, real, invocation, eager_raises=raises)
     parts = _parts(watcher, steps)
+    if isinstance(parts, Reason):
+        return parts
     run = parts.first.pipeline.judged[0].run
     if run is None or not run.crashes or raises:
         return parts
@@ -150,41 +157,51 @@ def _of_graph(
     return parts if is_dynamos or graph.forward.has_failed else Reason("not_runnable", text)
 
 
-def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts:
-    """Where the real compile was not seen, a private one gives the stages, if it bears that out."""
+def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts | Reason:
     real, graph = steps.call, steps.call.graph
     backward = watcher.options.gradients and any(real.differentiable) and not real.has_gradients
     if backward or ("backward" in graph.errors and not real.backward):
-        return replace(
-            replace(steps, call=watcher.recompile(real, backward=True)).parts(), call=real
-        )
+        private = watcher.recompile(real, backward=True)
+        return replace(replace(steps, call=private).parts(), call=real)
     if graph.is_seen or real.whole.called is None:
         return steps.parts()
-    found = GraphParts(real)
-    name = f"ddp_optimizer+{internals.backend_name(graph.backend)}" * graph.is_split
+    return _parts_of_unseen(watcher, steps)
+
+
+def _parts_of_unseen(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts | Reason:
+    """The real call against Dynamo's graph, or the stages of a private compile that agrees."""
+    real, graph, found = steps.call, steps.call.graph, GraphParts(steps.call)
+    name = f"ddp_optimizer+{internals.backend_name(graph.backend)}" if graph.is_split else ""
     found.add("", brief := steps.brief(name))
-    outcome = brief.outcome
-    if graph.is_split and outcome != "error":  # A private compile is of the graph in one piece.
-        return found
-    # The user's own backend and passes are called again only to place a fault.
-    if (
-        real.needs_ranks
-        or not graph.runs_alone
-        or (outcome != "error" and not graph.is_stock(watcher.api))
-    ):
-        return found
+    is_blind = brief.outcome != "ok" and graph.hides_its_draws(watcher.api)
+    # The user's own backend and passes are called again only to place a fault. A private compile
+    # is of the graph in one piece, so it draws other seeds than DDP's parts.
+    is_stock = graph.is_stock(watcher.api) and not graph.is_split
+    is_worth_it = is_stock or (brief.outcome == "error" and not is_blind)
+    if real.needs_ranks or not (graph.runs_alone and is_worth_it):
+        return _OTHER_DRAWS if is_blind else found
     private = watcher.recompile(real)
     parts = replace(replace(steps, call=private).parts(), call=real)
-    if private.whole.called is None or private.graph.forward.has_failed:
-        return found
-    if outcome == "error" and not parts.errors and graph.cache and not graph.is_split:
+    if (
+        real.whole.called is None
+        or private.whole.called is None
+        or private.graph.forward.has_failed
+    ):
+        return _OTHER_DRAWS if is_blind else found
+    is_same = same_results(real.whole.called, private.whole.called)
+    if is_blind and parts.first.pipeline.outcome == "incomplete":  # Some draw cannot be followed.
+        return parts if is_same else _OTHER_DRAWS
+    if is_blind:
+        steps = replace(steps, seeds_from=private.graph.forward.frames)
+        found.add("", brief := steps.brief(name))
+    if brief.outcome == "error" and not parts.errors and graph.cache and not graph.is_split:
         source = CACHES[graph.cache]
         culprit = f"its code came from {source}, and a private compile without the caches is right"
         remedy = f"switch the cache off with `{graph.cache}`, or clear it"
         found.add("", steps.brief("cache", f"{steps.words}{culprit}", remedy))
         return found
-    is_same = outcome != "incomplete" or same_results(real.whole.called, private.whole.called)
-    return parts if is_same and bool(parts.errors) == (outcome == "error") else found
+    agrees = bool(parts.errors) == (brief.outcome == "error")
+    return parts if agrees and (is_same or brief.outcome != "incomplete") else found
 
 
 def _invocation(watcher: CompileWatcher, graph: GraphCall, call: CheckedCall) -> Invocation:

@@ -64,7 +64,7 @@ class CompileWatcher:
             pipeline = GraphSteps(self.api, self.adapter, options, call).brief()
             outcome = pipeline.outcome
             pipeline.discard()
-        return outcome
+        return None if outcome != "ok" and call.graph.hides_its_draws(self.api) else outcome
 
     def recompile(
         self, call: GraphCall, options: Mapping[str, Any] | None = None, backward: bool = False
