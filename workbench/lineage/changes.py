@@ -1,5 +1,6 @@
 """What was added, removed and changed between two graphs, and which edits repeat."""
 
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
+from workbench import _torch
 from workbench.graph.overrides import override_of
 from workbench.graph.program import Program, named_arguments, op_name
 from workbench.graph.run import Run
@@ -78,6 +80,10 @@ def show_argument(value: Any) -> str:
         return "[" + ", ".join(map(show_argument, value)) + "]"
     if isinstance(value, torch.Tensor):
         return f"tensor of shape {tuple(value.shape)}"
+    if isinstance(value, _torch.OpOverload):
+        return str(value)
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return value.__name__
     return repr(str(value)) if isinstance(value, torch.device) else repr(value)
 
 
@@ -130,6 +136,21 @@ class Changes:
         change = self.of(name)
         return change is not None and change.is_edit
 
+    def counterpart(self, name: str) -> str | None:
+        """The earlier node to hold a node's value against.
+
+        A fused node stands for several. Unless it agrees with one, take that whose users it has.
+        """
+        olds = self.lineage.counterparts.get(name, ())
+        if len(olds) > 1 and (new := self.after.value(name)) is not None:
+            values = {old: value for old in olds if (value := self.before.value(old)) is not None}
+            gaps = {o: gap for o, v in values.items() if (gap := relative_gap(new, v)) is not None}
+            nearest = min(gaps, key=gaps.__getitem__, default=None)
+            if nearest and (not gaps[nearest] or is_close(new, values[nearest])):
+                return nearest
+            olds = (*gaps, *values, *olds)
+        return next(iter(olds), None)
+
     @cached_property
     def errors(self) -> dict[str, float]:
         """How far each node's value is from that of its counterpart, if it has a true one.
@@ -145,10 +166,9 @@ class Changes:
             onward = (lasting.get(user.name, 0.0) for user in node.users)
             lasting[name] = math.inf if is_result else max(onward, default=0.0)
             new = None if step.borrowed else step.value
-            olds = map(self.before.value, self.lineage.counterparts.get(name, ()))
-            rated = [(relative_gap(new, o), o) for o in olds if o is not None and new is not None]
-            if known := [(gap, old) for gap, old in rated if gap is not None]:
-                gap, old = min(known, key=lambda each: each[0])
+            old = self.before.value(self.counterpart(name) or "")
+            gap = None if new is None or old is None else relative_gap(new, old)
+            if gap is not None:
                 agrees = not gap or is_close(new, old)
                 if agrees or not min(gap, 1.0) > lasting[name] * _FADED:
                     found[name] = gap
