@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from workbench import _torch
 from workbench.checks.crash import Crash, fold_crashes
 from workbench.checks.locate.pass_line import guilty_line
 from workbench.engine.stage import JudgedStage
@@ -154,8 +153,7 @@ def placed_in(stage: JudgedStage, finding: Finding, before: Program | None = Non
     # The output node has no line in the model, but what it used to return has.
     gone = (before.place(old) for old in finding.removed if before and old in before.nodes)
     place = program.place(name) or next(gone, Place())
-    if _torch.operator_of(program.nodes[name].target):
-        finding = replace(finding, op_name=op_name(program.nodes[name]))
+    finding = replace(finding, op_name=op_name(program.nodes[name]))
     return replace(finding, source=place.source, source_code=place.code, module=place.module)
 
 
