@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field, replace
 
+import torch.distributed as dist
+
 from workbench.checks import metadata, plain
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.compare.pair import Pair
@@ -23,6 +25,7 @@ from workbench.execution.cache import RunCache
 from workbench.execution.conditions import holds_weights, working_conditions
 from workbench.execution.hazards import OutOfMemory, memory_reason
 from workbench.execution.runner import Runner
+from workbench.graph.collectives import communicates
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.lineage.lineage import Lineage
@@ -171,6 +174,8 @@ class Judge:
         self.backward.clear()
         if stages[-1].confirmed or stage.run is None or stage.run.crashes or stage.is_compiled:
             return stage
+        if communicates(stage.program) and not dist.is_initialized():
+            return stage.with_gaps(Reason("ranks", "with no ranks, no plain run was made"))
         with working_conditions():
             try:
                 run = self.runner.run_plainly(stage.program)
