@@ -76,6 +76,10 @@ class Fatal(Exception):
     """An error raised in place of a call that is known to kill its process, or to hang."""
 
 
+class PatchMisfit(ValueError):
+    """An error of a fix's patch, on a graph that it was not made for. The pass is not at fault."""
+
+
 class NotTried(Exception):
     """An error that stands for a call which could not be made. It is nobody's fault."""
 

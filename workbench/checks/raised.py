@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.errors import Raised, TracebackLine
+from workbench.errors import PatchMisfit, Raised, TracebackLine
 from workbench.graph.places import is_user_file
 from workbench.graph.program import Program
 from workbench.lineage.changes import show_call
@@ -27,6 +27,15 @@ def shown_frames(raised: Raised, is_builtin: bool = False) -> list[TracebackLine
 def raised_finding(error: PassError, program: Program, policy: Policy) -> Finding:
     """`program` is the graph that the pass was given."""
     raised, node = error.raised, None if error.raised.is_fatal else error.node
+    if raised.type_name == PatchMisfit.__name__:
+        return Finding(
+            "pass_raised",
+            f"{raised.summary.partition(': ')[2]}\nthis says nothing of the pass itself",
+            title="the patch of a fix does not fit this graph",
+            help="take the patch off, with lowering.revert()",
+            detail=raised.type_name,
+            raised=raised,
+        )
     is_torch = policy.is_builtin and policy.is_repeatable and not raised.is_fatal
     lines = [f"the pass {raised.outcome}" if raised.is_fatal else f"the pass raised {raised}"]
     lines += [] if raised.is_fatal else map(str, shown_frames(raised, is_torch))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
-from workbench.errors import deliberate, raise_if_ours
+from workbench.errors import PatchMisfit, deliberate, raise_if_ours
 from workbench.graph.modules import attribute, graph_modules
 from workbench.recording.capture.export import quiet
 from workbench.tensors.values import map_tensors, tensors_in
@@ -28,7 +28,7 @@ def nodes_named(module: GraphModule, names: Iterable[str]) -> list[Node]:
     by_name = {node.name: node for node in module.graph.nodes}
     if missing := [name for name in names if name not in by_name]:
         raise deliberate(
-            ValueError(
+            PatchMisfit(
                 f"this fix was made for a graph with a node `{missing[0]}`, and this one has none: "
                 "call fixes() on a lowering of this model"
             )
