@@ -4,11 +4,11 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -33,6 +33,15 @@ def is_layer_file(path: str) -> bool:
     return path.startswith(_TORCH + "nn" + os.sep)
 
 
+class Frame(NamedTuple):
+    """One line of a node's stack trace."""
+
+    path: str
+    line: str
+    function: str
+    code: str
+
+
 @dataclass(frozen=True)
 class Place:
     """A node's source lines and module, and its part in a training step."""
@@ -55,26 +64,30 @@ class Place:
         return bool(self.stack_trace or self.module or self.phase)
 
     @cached_property
-    def _frame(self) -> tuple[str, str, str] | None:
-        frames = _FRAME.findall(self.stack_trace)
-        own = [frame for frame in frames if is_user_file(frame[0])]
-        library = [frame for frame in frames if is_layer_file(frame[0])]
-        readable = [frame for frame in own if frame[2].strip()]  # Generated code has no lines.
+    def frames(self) -> list[Frame]:
+        """The outermost first."""
+        return [Frame(*found) for found in _FRAME.findall(self.stack_trace)]
+
+    @cached_property
+    def _frame(self) -> Frame | None:
+        own = [frame for frame in self.frames if is_user_file(frame.path)]
+        library = [frame for frame in self.frames if is_layer_file(frame.path)]
+        readable = [frame for frame in own if frame.code.strip()]  # Generated code has no lines.
         found = readable or library or own
         return found[-1] if found else None
 
     @property
     def source(self) -> str | None:
         """`path:line` of the innermost frame that is the model's own."""
-        return f"{self._frame[0]}:{self._frame[1]}" if self._frame else None
+        return f"{self._frame.path}:{self._frame.line}" if self._frame else None
 
     @property
     def code(self) -> str:
-        return self._frame[2].strip() if self._frame else ""
+        return self._frame.code.strip() if self._frame else ""
 
     @property
     def generated_name(self) -> str | None:
         """The node that was running, if the innermost frame lies in a graph's generated code."""
-        frames = _FRAME.findall(self.stack_trace)
-        is_generated = frames and frames[-1][0].startswith("<eval_with_key>")
-        return frames[-1][2].partition("=")[0].strip() if is_generated else None
+        frames = self.frames
+        is_generated = frames and frames[-1].path.startswith("<eval_with_key>")
+        return frames[-1].code.partition("=")[0].strip() if is_generated else None
