@@ -28,7 +28,7 @@ from workbench.files.parts import FileParts, LoweringParts
 from workbench.graph.limits import require_few_passes
 from workbench.investigate.cost import Cost, FlopCounter
 from workbench.investigate.devices import diverging_finding
-from workbench.investigate.fixes.finder import find_fixes
+from workbench.investigate.fixes.finder import find_fixes, fix_obstacle
 from workbench.investigate.fixes.patched import PatchedPass
 from workbench.investigate.reduce.reduction import reduce_finding
 from workbench.investigate.repro.repro import Repro
@@ -372,6 +372,10 @@ class Lowering:
             found = find_fixes(self._checked, chosen, progress.end)
             return Fixes(found, chosen, [entry.source.as_given for entry in self._plan.pending])
 
+    def _can_fix(self, finding: Finding) -> bool:
+        """Whether `fixes` has anything to try."""
+        return fix_obstacle(self._checked.pipeline, finding) is None
+
     def use(self, fix: Fix) -> "Lowering":
         """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
         with self._redoing() as plan:
@@ -504,7 +508,12 @@ class Lowering:
         ]
         stage_rows = tuple(stage._row() for stage in self._stages)
         return LoweringSnapshot(
-            tuple(self._history), stage_rows, tuple(rows), str(self.device), self._other_inputs()
+            tuple(self._history),
+            stage_rows,
+            tuple(rows),
+            str(self.device),
+            self._checked.pipeline.judge.runner,
+            self._other_inputs(),
         )
 
     def _other_inputs(self) -> tuple[Probe, ...]:

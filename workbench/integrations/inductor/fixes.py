@@ -80,6 +80,9 @@ class CompiledLowering(Lowering):
 
     origin: Origin | None = None
 
+    def _can_fix(self, finding: Finding) -> bool:
+        return self.origin is not None or super()._can_fix(finding)
+
     def fixes(self, finding: Finding | None = None) -> Fixes:
         """The first setting that a new compile proves. By default, for the verdict."""
         with self._lock, working_conditions(), Progress(self._progress, 0) as progress:

@@ -53,12 +53,13 @@ def find_fixes(
 ) -> FoundFixes:
     if finding is None:
         return FoundFixes()
-    if obstacle := _obstacle(checked.pipeline, finding):
+    if obstacle := fix_obstacle(checked.pipeline, finding):
         return FoundFixes(rejected=[("change the pipeline", obstacle)])
     return _FixSearch(checked, finding, tick).run()
 
 
-def _obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
+def fix_obstacle(pipeline: Pipeline, finding: Finding) -> str | None:
+    """Why no change of the pipeline can be tried, if none can."""
     if not all(step.policy.is_repeatable for step in pipeline.steps):
         return "these passes were recorded inside a compiler, and cannot be run again"
     if finding.stage_index >= len(pipeline.graphs.stages):

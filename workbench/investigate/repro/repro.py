@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from workbench.engine.pipeline import Pipeline
 from workbench.execution.conditions import working_conditions
 from workbench.graph.modules import copy_module
 from workbench.graph.program import Program
@@ -19,6 +20,15 @@ from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors, show_value, tensors_in
+
+
+def can_reduce(pipeline: Pipeline, finding: Finding) -> bool:
+    """Whether a finding has the values, and the graph or the compiler, that a repro needs."""
+    placement, index = pipeline.judge.runner.placement, finding.stage_index
+    if placement.moves and placement.device.type == "meta":
+        return False
+    is_edit = index > 0 and not pipeline.judged[index].is_compiled
+    return is_edit or calls_a_compiler(pipeline.up_to(index), finding)
 
 
 class Repro:
