@@ -58,6 +58,56 @@ def one_case_too_many():
     return wb.debug(model, torch.ones(3), [sub_to_add], decompose=False)
 
 
+def two_faults():
+    """The example shows the second, and only another input the first."""
+
+    def abs_to_relu(gm):
+        gm.graph.find_nodes(op="call_function", target=aten.abs.default)[
+            0
+        ].target = aten.relu.default
+
+    def sin_to_cos(gm):
+        for node in gm.graph.find_nodes(op="call_function", target=aten.sin.default):
+            node.target = aten.cos.default
+
+    def model(x):
+        return x.abs(), x.sin()
+
+    x = torch.linspace(1, 2, 12).view(3, 4)
+    return wb.debug(model, x, [abs_to_relu, sin_to_cos], probe=4, decompose=False)
+
+
+def drop_times_one(gm):
+    for node in gm.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        node.replace_all_uses_with(node.args[0])
+        gm.graph.erase_node(node)
+
+
+def two_rewrites_with_one_user():
+    def model(x):
+        return (x.sin() * 1 + x.cos() * 1).tanh() * 1
+
+    return wb.debug(model, torch.ones(3), [drop_times_one], decompose=False)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(1, 1, 1)
+
+    def forward(self, x):
+        y = self.first(x)
+        return y.half() + 1, y.bfloat16(), y > 0, y.softmax(-1)
+
+
+def mixed():
+    return wb.trace(Mixed(), torch.ones(1, 1, 2, 2))
+
+
+def many_idle():
+    return wb.debug(torch.sin, torch.ones(2), [idle] * 12, decompose=False)
+
+
 def hostile():
     """Markup in a module's path, a source line, a pass's name and an exception."""
     module = torch.fx.symbolic_trace(nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid()))
@@ -91,7 +141,7 @@ def slow_and_loud(gm):
 
 
 def slow():
-    return wb.trace(torch.sin, torch.ones(2), decompose=False).load([slow_and_loud, idle])
+    return wb.trace(torch.sin, torch.ones(2)).load([slow_and_loud, idle])
 
 
 def small_crash():

@@ -83,7 +83,10 @@ def test_it_opens_on_the_failure_and_hides_the_static_view(notebook):
     expect(notebook.page.locator(".aten-workbench")).to_have_count(1)
     expect(notebook.page.locator(".aten-workbench")).to_be_hidden()
     press(workbench, "Next site")
-    expect(workbench).to_have_attribute("data-node", notebook.python("print(low.verdict.sites[1])"))
+    second = notebook.python("print(low.verdict.sites[1])")
+    expect(workbench).to_have_attribute("data-node", second)
+    expect(workbench.locator(".banner h2")).to_contain_text(second)
+    expect(workbench.locator(".banner")).not_to_contain_text("view_9")
 
 
 def test_reducing_saving_and_applying_a_fix(notebook, lab):
@@ -120,15 +123,27 @@ def test_reducing_saving_and_applying_a_fix(notebook, lab):
 
 def test_showing_the_run_on_the_input_that_brings_a_fault_out(notebook):
     workbench = show(notebook, "hidden_by_the_example")
-    expect(workbench.locator(".banner")).to_contain_text("4 other inputs ran")
-    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
-    press(workbench, "Run on this input")
     expect(workbench.locator(".other-input")).to_contain_text("x is negative everywhere")
     expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 1")
     expect(workbench).to_have_attribute("data-node", "abs_1")
+    expect(workbench.get_by_role("button", name="Find fixes")).to_be_visible()
+    expect(workbench.locator(".banner")).not_to_contain_text("4 other inputs ran")
+    press(workbench, "More")
+    expect(workbench.locator(".banner")).to_contain_text("4 other inputs ran")
+    expect(workbench.locator(".banner .line[data-change=added]")).to_contain_text("aten.relu")
     press(workbench, "Back to the example")
     expect(workbench.locator(".other-input")).to_have_count(0)
     expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
+
+
+def test_each_of_two_findings_brings_its_headline_and_its_input(notebook):
+    workbench = show(notebook, "two_faults")
+    for stage, node, other_inputs in [("sin_to_cos", "sin", 0), ("abs_to_relu", "abs_1", 1)] * 2:
+        workbench.locator(".chip", has_text=stage).click()
+        expect(settled(workbench).locator(".banner h2")).to_contain_text(f"{stage} breaks {node}")
+        expect(workbench.locator(".other-input")).to_have_count(other_inputs)
+        expect(workbench.locator(".inspector h3")).to_contain_text(node)
+        expect(workbench.locator(".error-map")).to_be_visible()
 
 
 def test_stepping_undoing_and_running_all(notebook):
@@ -299,6 +314,7 @@ def test_the_table_the_plot_and_the_pass_filter(notebook):
     workbench.get_by_label("Hide unchanged").check()
     names = workbench.locator(".pass-list .name")
     expect(names).to_have_text(["trace", "decompose", "approximate_gelu"])
+    expect(workbench.locator(".pass-list .index")).to_have_text(["0", "1", "3"])
     workbench.get_by_label("Filter passes").fill("gelu")
     expect(names).to_have_text(["approximate_gelu"])
 
@@ -315,7 +331,9 @@ def test_both_themes_and_a_narrow_window(notebook):
         expect(workbench).to_have_attribute("data-theme", theme.lower())
         assert sign * (brightness("backgroundColor") - brightness("color")) > 180
     notebook.page.set_viewport_size({"width": 900, "height": 1000})
-    expect(workbench.locator(".inspector")).to_have_css("border-left-width", "0px")
+    expect(workbench.locator(".inspector")).to_be_hidden()
+    press(workbench, "Inspector")
+    expect(workbench.locator(".inspector")).to_be_visible()
     assert workbench.locator(".canvas").bounding_box()["width"] > 450
     assert frame.evaluate("frame => frame.scrollWidth <= frame.clientWidth")
     notebook.page.set_viewport_size({"width": 1440, "height": 1000})
@@ -368,6 +386,9 @@ def test_costs_are_plotted_and_times_wait_to_be_asked_for(notebook):
     expect(box(workbench, "/layers.0").locator(".measure")).to_contain_text(f"{flops / 2000:.0f} k")
     press(workbench, "Cost", "tab")
     expect(workbench.locator("[data-figure=flops] h3")).to_contain_text(f"{flops / 1000:.0f} kFLOP")
+    expect(workbench.locator("[data-figure=flops] .figure").last).to_have_text(
+        f"{flops / 1000:.0f} kFLOP"
+    )
     workbench.locator("[data-figure=peak_bytes] [data-stage=decompose]").click()
     expect(workbench.get_by_role("row", name="aten.linear.default")).to_have_text(
         re.compile("80−8")
@@ -394,14 +415,14 @@ def test_no_label_is_printed_over_another(notebook):
 def test_a_recording_is_one_workbench_with_a_chooser(notebook):
     workbench = show(notebook, "recording")
     chooser = workbench.get_by_label("Lowering")
-    expect(chooser.locator("option")).to_have_text(["✓ [0] clean", "✗ [1] broken"])
+    expect(chooser.locator("option")).to_have_text(["✓ clean", "✗ broken"])
     expect(chooser).to_have_value("1")
     expect(workbench).to_have_attribute("data-node", "view")
     chooser.select_option("0")
     expect(box(workbench, "sin")).to_be_visible()
     expect(workbench.locator(".chooser")).to_contain_text("verdict: remove_clones")
     notebook.python("low[1].skip('remove_clones')")
-    expect(chooser.locator("option").last).to_have_text("✓ [1] broken")
+    expect(chooser.locator("option").last).to_have_text("✓ broken")
     assert (
         "ok: no error in 2 lowerings" in notebook.content().cells[0].outputs[-1].data["text/html"]
     )
@@ -429,11 +450,28 @@ def test_a_step_shows_what_it_prints_and_an_interrupt_unlocks_the_controls(noteb
     workbench = show(notebook, "slow")
     workbench.get_by_role("button", name="Step").click()
     expect(workbench.get_by_label("Printed")).to_have_text("working on 3 nodes")
+    expect(row(workbench, "slow_and_loud").locator(".status")).to_have_text("running")
+    row(workbench, "trace").click()
+    expect(workbench).to_have_attribute("data-stage", "trace")
+    expect(box(workbench, "sin")).to_be_hidden()
+    expect(workbench.locator(".body")).to_have_attribute("data-waiting", "")
     notebook.command("notebook:interrupt-kernel")
     expect(settled(workbench).get_by_role("alert")).to_contain_text("Interrupted")
     press(workbench, "Run slow_and_loud", "checkbox")
     press(workbench, "Step")
     expect(row(workbench, "idle")).to_have_attribute("data-status", "unchanged")
+
+
+def test_a_job_that_was_interrupted_can_be_started_again(notebook):
+    workbench = show(notebook, "small_crash")
+    notebook.python(
+        "def interrupted(finding):\n    del low.fixes\n    raise KeyboardInterrupt\n"
+        "low.fixes = interrupted"
+    )
+    press(workbench, "Find fixes")
+    expect(workbench.get_by_role("alert")).to_contain_text("Interrupted")
+    press(workbench, "Find fixes")
+    expect(workbench.locator("[data-job=fixes] .card").first).to_contain_text("use reshape")
 
 
 def test_jupyterlab_keeps_its_keys_to_run_and_save_and_we_keep_ours(notebook, lab):
@@ -567,12 +605,49 @@ def test_the_html_file_works_alone(page, broken, tmp_path):
 
 def test_the_html_file_holds_the_run_on_a_findings_probe(page, tmp_path):
     workbench = open_file(page, subjects.hidden_by_the_example(), tmp_path)
+    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 1")
+    workbench.get_by_label("Input").select_option(label="the example")
     expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
     press(workbench, "Run on this input")
     expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 1")
     expect(workbench.locator(".error-map")).to_be_visible()
-    workbench.get_by_label("Input").select_option(label="the example")
-    expect(row(workbench, "abs_to_relu")).to_contain_text("Δ 0")
+
+
+def test_search_tells_dtypes_and_changes_apart_and_knows_origins(page, tmp_path):
+    workbench = open_file(page, subjects.mixed(), tmp_path)
+    search, found = workbench.get_by_label("Search nodes"), workbench.get_by_role("listbox")
+    for query, names in {
+        "add": ["add"],
+        "float16 aten": ["_to_copy", "add"],
+        "torch.bfloat16 aten": ["_to_copy_1"],
+        "torch.bool aten": ["gt"],
+        "conv2d": ["convolution"],
+    }.items():
+        search.fill(query)
+        expect(found.locator("b")).to_have_text(names)
+
+
+def test_replay_takes_one_rewrite_at_a_time_and_keeps_it_in_sight(page, tmp_path):
+    workbench = open_file(page, subjects.two_rewrites_with_one_user(), tmp_path)
+    press(workbench, "Diff", "tab")
+    press(workbench, "Replay")
+    for number, name in enumerate(["mul", "mul_1", "mul_2"], 1):
+        expect(workbench.locator(".player")).to_contain_text(f"rewrite {number} of 3")
+        removed = workbench.locator(".box[data-change=removed]")
+        expect(removed).to_have_attribute("data-id", f"-{name}")
+        expect(workbench.get_by_label("Legend")).to_contain_text("− removed")
+        canvas = workbench.locator(".canvas")
+        assert abs(middle(removed)[0] - middle(canvas)[0]) < canvas.bounding_box()["width"] / 3
+        if number < 3:
+            press(workbench, "Next rewrite")
+
+
+def test_many_idle_passes_are_hidden_and_a_tall_graph_is_not_shrunk(page, tmp_path):
+    workbench = open_file(page, subjects.many_idle(), tmp_path)
+    expect(workbench.locator(".pass-list .name")).to_have_text(["trace", "idle#12"])
+    expect(workbench.locator(".hidden-count")).to_have_text("11 unchanged passes hidden")
+    workbench = open_file(page, subjects.chain(18, with_modules=False), tmp_path)
+    assert workbench.locator(".box .title").first.bounding_box()["height"] >= 11
 
 
 def test_markup_in_the_html_file_is_text(page, tmp_path):

@@ -14,6 +14,7 @@ import weakref
 
 import pytest
 import torch
+from torch import nn
 
 import workbench as wb
 from tests import cases
@@ -26,6 +27,8 @@ from workbench.views.model.folding import MOST_BOXES
 from workbench.views.model.overview import overview
 from workbench.views.model.queries import Queries
 from workbench.views.model.statistics import error_map, statistics
+
+aten = torch.ops.aten
 
 
 def answers_of(lowering):
@@ -183,16 +186,66 @@ def test_a_module_is_a_box_for_each_call_and_draws_no_cycle(knows_calls):
     assert not has_cycle(scene)
 
 
-def test_llama_opens_on_its_layers():
+def small_llama(layers):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, use_cache=False, **sizes)).eval()
-    ids = torch.zeros(1, 4, dtype=torch.long)
-    scene = answers_of(wb.trace(model, ids, decompose=False)).scene(0)
+    options = {"num_key_value_heads": 1, "use_cache": False, "attn_implementation": "eager"}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **options))
+    return model.eval(), torch.zeros(1, 4, dtype=torch.long)
+
+
+def test_llama_opens_on_its_layers():
+    scene = answers_of(wb.trace(*small_llama(3), decompose=False)).scene(0)
     assert {f"/model.layers.{i}" for i in range(3)} <= boxes_of(scene).keys()
     assert len(scene["boxes"]) <= 14
     assert not has_cycle(scene)
+
+
+def test_llamas_attention_keeps_its_modules_and_names_the_rest_by_function():
+    answers = answers_of(wb.trace(*small_llama(1)))
+    boxes = answers.scene(1, inside="/model.layers.0.self_attn")["boxes"]
+    lines = [box["lines"] for box in boxes if box["frame"] == "/model.layers.0.self_attn"]
+    titles = {first.removeprefix("▸ ") for first, *_ in lines}
+    assert {"q_proj", "k_proj", "v_proj", "o_proj", "apply_rotary_pos_emb()"} <= titles
+    assert not any(" … " in title for title in titles)
+    assert any("softmax" in line for box in lines for line in box)
+    assert not has_cycle(answers.scene(1, inside="/model.layers.0.self_attn"))
+
+
+def test_a_module_of_one_operator_goes_by_its_own_name_and_a_trace_has_no_marks():
+    answers = answers_of(subjects.mixed())
+    boxes = boxes_of(answers.scene(1))
+    assert boxes["convolution"]["lines"][:2] == ["first", "aten.convolution.default"]
+    assert not any(box["change"] for box in boxes.values())
+    assert any(box["change"] for box in answers.scene(1, side="after")["boxes"])
+
+
+def test_many_modules_are_not_folded_with_the_nodes_between_them():
+    class Long(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps = torch.nn.ModuleList(torch.nn.ReLU() for _ in range(30))
+
+        def forward(self, x):
+            for step in self.steps:
+                x = step(x).sin()
+            return x
+
+    boxes = answers_of(wb.trace(Long(), torch.ones(1), decompose=False)).scene(0)["boxes"]
+    assert {f"steps.{i}" for i in range(30)} <= {box["lines"][0] for box in boxes}
+
+
+def test_a_diff_across_stages_leaves_out_what_came_back_and_leads_with_a_changed_number():
+    def larger_eps(gm):
+        norms = gm.graph.find_nodes(op="call_function", target=aten.native_layer_norm.default)
+        norms[-1].update_arg(4, 0.001)
+
+    model = torch.nn.Sequential(*(m for _ in range(2) for m in (nn.Linear(4, 4), nn.LayerNorm(4))))
+    lowering = wb.debug(model, torch.randn(2, 3, 4), [wb.passes.compose_linear, larger_eps])
+    diff = lowering.diff(0, -1)
+    assert "linear" not in diff.code.replace("(linear", "")
+    assert diff.edits.edit[0].startswith("eps 1e-05 → 0.001")
 
 
 def test_side_by_side_the_left_half_has_the_old_node_alone():

@@ -1,17 +1,19 @@
 """The difference between two stages, as tables and as code."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
 
 import pandas as pd
 
 from workbench.engine.stage import JudgedStage
-from workbench.graph.program import CALLS, op_name
+from workbench.graph.program import CALLS, Program, named_arguments, op_name
 from workbench.lineage.changes import Change, Changes, Side, pattern_of, show_call
-from workbench.lineage.lineage import lineage_between
+from workbench.lineage.lineage import Evidence, Lineage, lineage_between
+from workbench.lineage.matching import match
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30
@@ -19,8 +21,47 @@ _MOST_EDITS = 30
 
 def changes_between(stages: Sequence[JudgedStage], start: int, end: int) -> Changes:
     before, after = (Side(stages[index].program, stages[index].run) for index in (start, end))
-    lineage = stages[end].lineage if end == start + 1 else lineage_between(stages, start, end)
+    if end == start + 1:
+        return Changes(before, after, stages[end].lineage)
+    lineage = lineage_between(stages, start, end)
+    if abs(end - start) > 1:
+        lineage = _reunited(lineage, before.program, after.program)
     return Changes(before, after, lineage)
+
+
+def _reunited(lineage: Lineage, before: Program, after: Program) -> Lineage:
+    """A call that one pass took apart, and a later one put together, is the same call again."""
+
+    def is_alike(new: str, old: str) -> bool:
+        return op_name(after.nodes[new]) == op_name(before.nodes[old])
+
+    def pair(candidates: Iterable[tuple[str, str]]) -> None:
+        taken = set(same.values())
+        for new, old in candidates:
+            if new not in same and old not in taken:
+                same[new] = old
+                taken.add(old)
+
+    same: dict[str, str] = {}
+    heirs = ((new, old) for new, olds in lineage.counterparts.items() for old in olds)
+    pair(each for each in (*lineage.same.items(), *heirs) if is_alike(*each))
+    kept = Evidence(kept={new: ("", old) for new, old in same.items()})
+    pair(each for each in match(before, after, {"": kept}).same.items() if is_alike(*each))
+    pair(lineage.same.items())
+    found = {new: old for new, old in same.items() if lineage.same.get(new) != old}
+    counterparts = {n: (o, *lineage.counterparts.get(n, ())) for n, o in found.items()}
+    bodies = {
+        path: (old, _reunited(inner, before.bodies[old], after.bodies[path]))
+        for path, (old, inner) in lineage.bodies.items()
+    }
+    return Lineage(
+        same,
+        lineage.counterparts | counterparts,
+        lineage.origins | found,
+        bodies,
+        (),
+        lineage.edits,
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +105,43 @@ class Rewrite:
             new_lines.append(f"{'~' if same_text else '+'} {line}{comment}")
         return old_lines + new_lines
 
+    def steps(self) -> list["Rewrite"]:
+        """Nodes that share a user change together, though a pass may take them one by one.
+
+        Each time that one line of the pass takes the users of a node away, a step ends.
+        """
+        made = {part: found for part in self.parts if (found := self.changes.made_at(part))}
+        edits, ends = self.changes.lineage.edits, defaultdict(set)
+        for part, (position, line) in made.items():
+            if part.change == "removed" and edits[position].kind == "rewire":
+                ends[line].add(position)
+        cuts = sorted(max(ends.values(), key=len, default=()))[:-1]
+        if not cuts:
+            return [self]
+        when = {part: position for part, (position, _) in made.items()}
+        removed = {part.node: part for part in self.parts if part.change == "removed"}
+        for name, part in reversed(removed.items()):  # Dead code goes with the user that it lost.
+            if part not in when or edits[when[part]].kind == "erase":
+                users = (removed.get(u.name) for u in self.changes.before.program.nodes[name].users)
+                when[part] = max((when.get(u, 0) for u in users if u), default=len(edits))
+        steps: dict[int, list[Change]] = defaultdict(list)
+        for part in self.parts:
+            steps[bisect_left(cuts, when.get(part, len(edits)))].append(part)
+        return [replace(self, parts=steps[number]) for number in sorted(steps)]
+
+    @cached_property
+    def constants(self) -> list[str]:
+        """Real numbers, such as an `eps`, that are given under one name and have changed."""
+        olds = [p.origin for p in self.parts if p.change != "added" and p.is_edit and p.origin]
+        news = [p.node for p in self.parts if p.change != "removed" and p.is_edit]
+        was = _real_arguments(self.changes.before.program, olds)
+        now = _real_arguments(self.changes.after.program, news)
+        return [
+            f"{name} {min(old)} → {min(now[name])}"
+            for name, old in was.items()
+            if len(old) == len(now.get(name, ())) == 1 and old != now[name]
+        ]
+
     def describe(self) -> str:
         counts = Counter((part.change, part.op) for part in self.parts if part.change != "changed")
         words = [
@@ -75,7 +153,16 @@ class Rewrite:
                 fields = [f for f in part.fields if f.is_edit] or part.fields
                 swapped = [f"{f.before} → {f.after}" for f in fields if f.kind == "op"]
                 words += swapped or [f"{part.op}: {', '.join(f.name for f in fields)}"]
-        return "; ".join(words)
+        return "; ".join([*self.constants, *words])
+
+
+def _real_arguments(program: Program, names: Iterable[str]) -> dict[str, set[float]]:
+    found = defaultdict(set)
+    for name in names:
+        for key, value in named_arguments(program.nodes[name], defaults=True).items():
+            if type(value) is float and value == value:
+                found[key].add(value)
+    return found
 
 
 def _all_rewrites(changes: Changes, prefix: str = "") -> Iterator[Rewrite]:
@@ -98,12 +185,15 @@ class Diff:
 
     @cached_property
     def folded(self) -> list[list[Rewrite]]:
-        """The rewrites, with those that make the same edit together."""
+        """The rewrites, with those that make the same edit together. A changed number is first."""
         groups: dict[Hashable, list[Rewrite]] = defaultdict(list)
         for rewrite in _all_rewrites(self.changes):
             programs = rewrite.changes.after.program, rewrite.changes.before.program
             groups[pattern_of(rewrite.parts, *programs, with_values=True)].append(rewrite)
-        return sorted(groups.values(), key=lambda g: not any(part.is_edit for part in g[0].parts))
+        return sorted(
+            groups.values(),
+            key=lambda g: (not any(part.is_edit for part in g[0].parts), not g[0].constants),
+        )
 
     def _names(self, change: str) -> list[str]:
         rewrites = _all_rewrites(self.changes)

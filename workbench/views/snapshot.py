@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workbench.engine.stage import JudgedStage
+from workbench.execution.runner import Runner
 from workbench.investigate.cost import Cost
 from workbench.recording.step import PassStep
 from workbench.results.finding import Finding
@@ -50,8 +51,12 @@ class LoweringSnapshot:
     rows: tuple[StageRow, ...]
     passes: tuple[PassRow, ...]
     device: str
+    runner: Runner  # The one that ran the stages.
     inputs: tuple[Probe, ...] = ()  # Those besides the example that the stages can be shown on.
     probe: Probe | None = None  # The input that the stages ran on, if not the example.
+    # Where that input shows a finding of the lowering, the lowering's own snapshot. The findings
+    # and the outcome are then its own, so that they do not change as one goes through them.
+    whole: "LoweringSnapshot | None" = None
 
     @property
     def outcome(self) -> Outcome:
@@ -60,6 +65,8 @@ class LoweringSnapshot:
     @property
     def gaps(self) -> list[Reason]:
         waiting = [Reason("interrupted", f"`{name}` has not run") for name in self.pending[:1]]
+        if self.whole:
+            return self.whole.gaps
         return [*gaps_of(stage.result for stage in self.stages), *waiting]
 
     @property
@@ -82,26 +89,45 @@ class LoweringSnapshot:
     @property
     def findings(self) -> list[Finding]:
         """The verdict, then the other errors, then the warnings."""
+        if self.whole:  # A backend is not run on other inputs.
+            return [f for f in self.whole.findings if f.stage_index < len(self.stages)]
         findings, verdict = (fault.finding for fault in self.stages[-1].faults), self.verdict
         return sorted(findings, key=lambda f: (f is not verdict, f.severity, f.stage_index))
 
     @property
     def verdict(self) -> Finding | None:
-        return verdict_of(self.stages[-1].faults)
+        return self.whole.verdict if self.whole else verdict_of(self.stages[-1].faults)
 
     @property
     def opening(self) -> Selection:
         """Where the workbench opens: on the answer, or else on the last stage."""
-        if verdict := self.verdict:
+        if (verdict := self.verdict) and verdict.stage_index < len(self.stages):
             at_fault = Selection(verdict.stage, verdict.node)
             return at_fault if self.holds(at_fault) else Selection(verdict.stage, None)
         return Selection(self.stages[-1].name, None)
 
     def status(self, index: int) -> Status:
+        if self.whole:
+            return self.whole.status(index)
         return self.stages[index].result.status(self.stages[-1].faults)
+
+    @property
+    def opening_input(self) -> Probe | None:
+        """The input that shows the verdict, where the example does not."""
+        verdict = self.verdict
+        return verdict.probe if verdict and verdict.probe in self.inputs else None
+
+    def input_of(self, finding: Finding) -> int | None:
+        """The position of the input that shows one of `findings`. None for the example."""
+        return self.position_of(finding.probe if self.whole or not self.probe else self.probe)
 
     def position_of(self, probe: Probe | None) -> int | None:
         return self.inputs.index(probe) if probe in self.inputs else None
+
+    def is_decomposition(self, index: int) -> bool:
+        """Whether a stage is the one that `trace` adds by itself."""
+        policy = self.stages[index].step.policy
+        return index > 0 and policy.is_builtin and policy.is_repeatable
 
     def notes(self, index: int) -> list[str]:
         return [*self.stages[index].result.remarks, *self.rows[index].notes()]

@@ -55,7 +55,10 @@ export function mount(parent, source, overview, selection) {
   });
   const onkeydown = (event) =>
     event.target.matches("input[type=search], select") || shortcuts(event);
-  const centre = h("main", {}, h("div.bar.top", {}, tabList, search.element), page);
+  const unfold = button("Inspector", () => store.set({ inspects: !store.state.inspects }), {
+    class: "unfold",
+  });
+  const centre = h("main", {}, h("div.bar.top", {}, tabList, search.element, unfold), page);
   const frame = h(
     source.live ? "div.frame" : "div.frame.whole-page",
     { tabindex: -1, onkeydown },
@@ -73,6 +76,8 @@ export function mount(parent, source, overview, selection) {
     const { tab, node } = store.state;
     Object.assign(host.dataset, { stage: store.stage.name, node: node ?? "", tab });
     host.dataset.outcome = store.overview.outcome;
+    unfold.setAttribute("aria-pressed", store.state.inspects);
+    frame.toggleAttribute("data-inspects", store.state.inspects);
     const tabButton = (name) =>
       button(TITLES[name], () => store.set({ tab: name }), {
         role: "tab",

@@ -1,26 +1,36 @@
-// The verdict in words, the other findings, and whatever limits the check.
-import { editLines } from "./code.js";
+// The selected finding in words, the other findings, and whatever limits the check.
+import { codeIn, editLines } from "./code.js";
 import { button, h, prose, refill } from "./dom.js";
 import { OUTCOMES } from "./format.js";
 
+const SHORT = 3; // Lines of a cause, or notes, that show before "More".
+const isCode = (line) => /^\s/.test(line);
+
 function causeLine(line) {
-  return /^\s*[-+] /.test(line) ? editLines([line.trimStart()]) : h("p", {}, prose(line));
+  if (/^\s*[-+] /.test(line)) return editLines([line.trimStart()]);
+  return isCode(line) ? h("pre", {}, line) : h("p", {}, codeIn(line));
+}
+
+/** The first sentences. One that only leads into code waits with its code. */
+function shortAnswer(cause) {
+  const sentences = cause.filter((line, i) => !isCode(line) && !isCode(cause[i + 1] ?? ""));
+  return cause.length <= SHORT + 1 || !sentences.length ? cause : sentences.slice(0, SHORT);
 }
 
 export function createBanner(store) {
   const element = h("header.banner", { "aria-live": "polite" });
   let drawn = null;
+  let atSite = null; // The words for a site after the first, once the kernel has given them.
 
-  function siteStepper(finding, index) {
-    const { sites } = finding;
+  function siteStepper({ sites }, index) {
     if (sites.length < 2) return null;
-    const at = store.state.stage === finding.stage ? sites.indexOf(store.state.node) : -1;
+    const at = sites.indexOf(store.site);
     const go = (to) => () => store.showFinding(index, sites.at(to % sites.length));
     return h(
       "span.stepper",
       {},
-      button("‹", go(Math.max(at, 0) - 1), { "aria-label": "Previous site" }),
-      h("span", {}, at < 0 ? `${sites.length} sites` : `site ${at + 1} of ${sites.length}`),
+      button("‹", go(at - 1), { "aria-label": "Previous site" }),
+      h("span", {}, `site ${at + 1} of ${sites.length}`),
       button("›", go(at + 1), { "aria-label": "Next site" }),
     );
   }
@@ -31,36 +41,45 @@ export function createBanner(store) {
     return h("p.guilty-line", {}, "in the pass, at ", place, ": ", h("code", {}, line.code));
   }
 
-  function explanation(finding, index, isHeadline) {
+  function more() {
+    const { expanded } = store.state;
+    return button(expanded ? "Less" : "More", () => store.set({ expanded: !expanded }), {
+      "data-key": "more",
+      "aria-expanded": String(expanded),
+    });
+  }
+
+  function explanation(finding, index, isHeadline, hasMore) {
     const title = h("b", {}, `${finding.severity}[${finding.kind}]: `, prose(finding.headline));
     return h(
       "div.cause",
       {},
       !isHeadline && h("p", {}, title),
-      finding.cause.map(causeLine),
+      (store.state.expanded ? finding.cause : shortAnswer(finding.cause)).map(causeLine),
       finding.line && guiltyLine(finding),
       h(
         "div.remedy",
         {},
         h("p", {}, finding.help && [h("b", {}, "Help: "), prose(finding.help)]),
+        hasMore && more(),
         siteStepper(finding, index),
-        button("Show", () => store.showFinding(index), { title: "Go to this finding" }),
-        store.overview.input === null && remedies(finding, index),
+        button("Show", () => store.showFinding(index, store.site), { title: "Go to this finding" }),
+        remedies(finding, index),
       ),
     );
   }
 
-  function remedies(finding, index) {
-    const open = (job) => () => store.request(job, index);
+  function remedies({ input, jobs }, index) {
+    const job = (name, label, title) =>
+      jobs.includes(name) && button(label, () => store.request(name, index), { title });
     return [
-      finding.input !== null &&
-        button("Run on this input", () => store.act("view", { input: finding.input }), {
+      input !== null &&
+        input !== store.overview.input &&
+        button("Run on this input", () => store.showFinding(index, store.site), {
           title: "Show every stage as it runs on the input that brings this out",
         }),
-      store.live && [
-        button("Find fixes", open("fixes"), { title: "Try fixes, and keep those that hold" }),
-        button("Reduce", open("reduce"), { title: "Cut down to the smallest graph that fails" }),
-      ],
+      job("fixes", "Find fixes", "Try fixes, and keep those that hold"),
+      job("reduce", "Reduce", "Cut down to the smallest graph that fails"),
     ];
   }
 
@@ -78,7 +97,7 @@ export function createBanner(store) {
       "div.patch",
       {},
       h("p", {}, h("b", {}, prose(`\`${name}\` is patched: `)), prose(patched)),
-      store.live &&
+      store.canEdit(name) &&
         button("Revert", () => store.act("revert", { name }), {
           "data-key": `revert ${index}`,
           title: "Run the pass as you wrote it",
@@ -88,8 +107,10 @@ export function createBanner(store) {
 
   function chip(finding, index) {
     const stage = store.overview.stages[finding.stage].name;
+    const shares = store.overview.findings.filter((other) => other.stage === finding.stage);
+    const where = shares.length > 1 && finding.node ? ` at ${finding.node}` : "";
     return button(
-      `${OUTCOMES[finding.severity]} ${stage}: ${finding.kind}`,
+      `${OUTCOMES[finding.severity]} ${stage}: ${finding.kind}${where}`,
       () => store.showFinding(index),
       {
         class: `chip ${finding.severity}`,
@@ -99,23 +120,30 @@ export function createBanner(store) {
     );
   }
 
-  function update() {
+  function draw() {
     const { outcome, headline, findings, notes, setting, revision, input, inputs, stages } =
       store.overview;
-    const { finding: index, problem, printed, stage, node } = store.state;
-    const key = JSON.stringify([revision, index, problem, printed, stage, node]);
+    const { finding: index, problem, printed, expanded } = store.state;
+    const key = JSON.stringify([revision, index, problem, printed, expanded, store.site, atSite]);
     if (key === drawn) return;
     drawn = key;
-    const finding = findings[index];
-    element.dataset.outcome = outcome;
-    const kind = outcome === "error" ? findings[0].kind : outcome;
+    const finding = findings[index] && { ...findings[index], ...atSite };
+    // With no error, the headline is the outcome, and a warning is told under it.
+    const leads = outcome === "error" && finding;
+    const tone = leads ? finding.severity : outcome;
+    // Beside an error the notes can wait. Without one, they say what the outcome is worth.
+    const shownNotes = expanded || !leads ? notes : [];
+    const hasMore =
+      finding &&
+      ((leads && notes.length > 0) || shortAnswer(finding.cause).length < finding.cause.length);
+    Object.assign(element.dataset, { outcome: tone, expanded });
     refill(
       element,
       h(
         "div.headline",
         {},
-        h("span.verdict", {}, `${OUTCOMES[outcome]} ${kind}`),
-        h("h2", {}, prose(headline)),
+        h("span.verdict", {}, `${OUTCOMES[tone]} ${leads ? finding.kind : outcome}`),
+        h("h2", {}, prose(leads ? finding.headline : headline)),
         h("span.setting", {}, setting),
       ),
       problem && h("p.problem", { role: "alert" }, "✗ ", prose(problem)),
@@ -123,9 +151,30 @@ export function createBanner(store) {
       input !== null && otherInput(inputs[input]),
       stages.filter(({ patched }) => patched).map(patch),
       findings.length > 1 && h("div.chips", {}, findings.map(chip)),
-      finding && explanation(finding, index, outcome === "error" && index === 0),
-      notes.map((note) => h("p.note", {}, "Note: ", prose(note))),
+      finding && explanation(finding, index, leads, hasMore),
+      shownNotes.map((note) => h("p.note", {}, "Note: ", prose(note))),
     );
+  }
+
+  function tell(words) {
+    atSite = words;
+    draw();
+  }
+
+  /** Words that name no other site, for as long as there are none of this one. */
+  const standIn = (line) => ({ headline: `the same fault at \`${store.site}\``, cause: [line], help: "" });
+  const load = store.loader(tell, (error) => tell(standIn(error.message)));
+
+  function update() {
+    const { finding: index } = store.state;
+    const { site } = store;
+    const finding = store.overview.findings[index];
+    load([index, site], async () => {
+      const isLater = site !== null && site !== finding.sites[0];
+      atSite = isLater ? standIn("Waiting for the kernel…") : null;
+      return isLater ? store.ask("site", { stage: finding.stage, finding: index, name: site }) : null;
+    });
+    draw();
   }
 
   return { element, update };

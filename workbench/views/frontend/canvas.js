@@ -1,9 +1,8 @@
 // A surface for one scene: pan, zoom, pick, and walk by keys.
 import { button, fill, h, onKeys, svg } from "./dom.js";
-import { drawOverlay, drawScene } from "./drawing.js";
+import { drawLegend, drawOverlay, drawScene } from "./drawing.js";
 
-const [LEAST_SCALE, READABLE_SCALE, MOST_SCALE, MARGIN, DRAG] = [0.02, 0.8, 3, 22, 4];
-const OVERVIEW_SCALE = 0.55; // Titles can still be read, and seeing the whole is worth the rest.
+const [LEAST_SCALE, READABLE_SCALE, MOST_SCALE, MARGIN, DRAG] = [0.02, 0.85, 3, 22, 4];
 
 /** `actions` has `pick(box)`, and may have `open(box)` and `fold(id)`. */
 export function createCanvas(label, actions) {
@@ -14,6 +13,7 @@ export function createCanvas(label, actions) {
   let picked = null; // The node that the first press selected.
   let framing = null; // Redone when the size changes, until the user moves the picture.
   const world = svg("g");
+  const legend = h("div.legend", { "aria-label": "Legend" });
   const surface = svg(
     "svg",
     { onpointerdown, onmousedown: (event) => (clicks = event.detail) },
@@ -40,6 +40,7 @@ export function createCanvas(label, actions) {
       onkeydown: (e) => e.target === element && keys(e),
     },
     surface,
+    legend,
     h(
       "div.zoom.toggles",
       {},
@@ -86,6 +87,24 @@ export function createCanvas(label, actions) {
       x: width / 2 - middle * scale,
       y: Math.max(MARGIN, (height - scene.h * scale) / 2),
     });
+  }
+
+  /** All of the scene if that can be read, and else its start, as large as its width allows. */
+  function overview() {
+    const across = Math.min(1, (element.clientWidth - 2 * MARGIN) / scene.w);
+    fit(fittingScale(0) < READABLE_SCALE ? Math.max(READABLE_SCALE, across) : READABLE_SCALE);
+  }
+
+  /** The middle of some boxes if they fit in the canvas together, and else the `main` one. */
+  function middleOf(main, ids) {
+    const boxes = ids.map(boxOf).filter(Boolean);
+    const scale = fittingScale(READABLE_SCALE);
+    const along = (at, size, room) => {
+      const low = Math.min(...boxes.map((box) => box[at] - box[size] / 2));
+      const high = Math.max(...boxes.map((box) => box[at] + box[size] / 2));
+      return boxes.length && (high - low) * scale <= room ? (low + high) / 2 : main[at];
+    };
+    return { x: along("x", "w", element.clientWidth), y: along("y", "h", element.clientHeight) };
   }
 
   /** As near the middle as it can be without giving up part of the scene for empty space. */
@@ -204,24 +223,20 @@ export function createCanvas(label, actions) {
     has: (id) => Boolean(boxOf(id)),
 
     /** `keep` has an id in the old scene and one in the new, which is to stay where that one was. */
-    show(next, { keep = [], focus = null, overlay = null } = {}) {
+    show(next, { keep = [], focus = null, along = [], overlay = null } = {}) {
       const point = element.clientWidth ? pointOf(keep[0]) : null;
       // An overview may have been shrunk to fit. What is unfolded in it should be readable.
       if (framing && point && next.boxes.length > scene.boxes.length)
         camera = { ...camera, scale: Math.max(camera.scale, READABLE_SCALE) };
       scene = next;
       fill(world, drawScene(scene));
+      fill(legend, drawLegend(scene));
       if (overlay) drawOverlay(world, scene.boxes, overlay.kind, overlay.values);
       select(selected);
       const top = point && topOf(keep[1]);
       const box = boxOf(focus) ?? topOf(focus);
       if (top) move({ x: point.x - top.x * camera.scale, y: point.y - top.y * camera.scale });
-      else
-        frame(
-          box
-            ? () => centre(box)
-            : () => fit(fittingScale(0) < OVERVIEW_SCALE ? READABLE_SCALE : OVERVIEW_SCALE),
-        );
+      else frame(box ? () => centre(middleOf(box, along)) : overview);
     },
   };
 }

@@ -7,11 +7,17 @@ export function createChooser(store) {
   let drawn = null;
 
   function lowerings({ rows, chosen, closing, outcome }) {
-    const options = rows.map(([title, own], i) => [i, `${OUTCOMES[own]} [${i}] ${title}`]);
+    const options = rows.map(([title, own], i) => [i, `${OUTCOMES[own]} ${title}`]);
     const choose = (value) => store.act("choose", { position: Number(value) });
+    const [whole, ...notes] = closing.toReversed().map(prose);
+    const summary = h("summary", {}, whole, ` · ${notes.length} note${notes.length > 1 ? "s" : ""}`);
+    const lines = notes.map((note) => h("p.note", {}, note));
+    const properties = { "data-outcome": outcome, open: outcome === "incomplete" };
     return [
       menu("Lowering", options, chosen, choose),
-      h("span.whole", { "data-outcome": outcome }, prose(closing.toReversed().join(" · "))),
+      notes.length
+        ? h("details.whole", properties, summary, lines)
+        : h("span.whole", { "data-outcome": outcome }, whole),
     ];
   }
 

@@ -22,6 +22,14 @@ function coloured(line) {
   return [...pieces, line.slice(end)];
 }
 
+/** A sentence of a cause. It may end in a call, or in a traceback's line of code. */
+export function codeIn(sentence) {
+  const ending = /^(.*?)(\b[\w.]+ = [\w.]+\(.*\))$/.exec(sentence);
+  const [, words, code] = /^(in \S+, [^`]+?:\d+: )(.+)$/.exec(sentence) ?? ending ?? [];
+  const isQuoted = words?.split("`").length % 2 === 0;
+  return code && !isQuoted ? [prose(words), h("code", {}, coloured(code))] : prose(sentence);
+}
+
 export function codeCells({ code, change, raises, type }) {
   return [
     h("span.sign", {}, raises ? "✗" : SIGNS[change]),

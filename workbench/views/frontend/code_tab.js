@@ -12,6 +12,7 @@ export function createCodeTab(store) {
       rows.show(nodes);
     },
     (error) => fill(element, message(error.message)),
+    element,
   );
 
   function update() {

@@ -1,12 +1,12 @@
 // FLOPs and peak memory across the stages, and one stage's operators before and after its pass.
-import { breakable, fill, h, message, prose, svg } from "./dom.js";
+import { breakable, fill, h, message, prose } from "./dom.js";
 import * as format from "./format.js";
 
 const FIGURES = [
   ["flops", "FLOPs", format.flops],
   ["peak_bytes", "Peak memory", format.bytes],
 ];
-const HEIGHT = 64;
+const MOST_STAGES = 8; // Of more, only those that change a figure get a bar.
 
 export function createCostTab(store) {
   const [plots, operators] = [h("div"), h("section")];
@@ -18,40 +18,28 @@ export function createCostTab(store) {
     const text = (stage) => (stage[key] === null ? "unknown" : show(stage[key]));
     const top = Math.max(1, ...stages.map((stage) => stage[key]));
     const bar = (stage, index) => {
-      const height = stage[key] === null ? 0 : Math.max(1.5, (HEIGHT * stage[key]) / top);
-      const before = stages[index - 1]?.[key] ?? Infinity;
-      return svg(
-        "g",
-        {
-          "data-stage": stage.name,
-          "data-doubles": stage[key] > 2 * before,
-          "aria-current": index === now && "true",
-          onclick: () => store.goTo(index),
-        },
-        svg("title", {}, `${stage.name}: ${text(stage)}`),
-        svg("rect", { class: "slot", x: index, width: 1, height: HEIGHT }),
-        svg("rect", { class: "value", x: index + 0.15, y: HEIGHT - height, width: 0.7, height }),
+      const before = stages[index - 1]?.[key];
+      if (stages.length > MOST_STAGES && index !== now && stage[key] === before) return null;
+      const properties = {
+        "data-stage": stage.name,
+        "data-doubles": stage[key] > 2 * (before ?? Infinity),
+        "aria-current": index === now && "true",
+        onclick: () => store.goTo(index),
+      };
+      return h(
+        "div.cost-bar",
+        properties,
+        h("span", {}, breakable(`${index} ${stage.name}`)),
+        h("div", {}, h("div.value", { style: `width: ${(100 * stage[key]) / top}%` })),
+        h("span.figure", {}, text(stage)),
       );
     };
     const change = now > 0 ? [text(stages[now - 1]), " → ", text(stages[now])] : text(stages[0]);
-    const box = { viewBox: `0 0 ${stages.length} ${HEIGHT}`, preserveAspectRatio: "none" };
-    const labels = stages.length <= 6 ? stages : [stages[0], stages.at(-1)];
     return h(
       "section",
       { "data-figure": key },
-      h(
-        "h3",
-        {},
-        title,
-        h("span.code", {}, change),
-        h("span.muted.small", {}, `most: ${show(top)}`),
-      ),
-      svg("svg", { ...box, height: HEIGHT, role: "img", "aria-label": title }, stages.map(bar)),
-      h(
-        stages.length <= 6 ? "div.ends.each" : "div.ends",
-        {},
-        labels.map(({ name }) => h("span", {}, breakable(name))),
-      ),
+      h("h3", {}, title, h("span.code", {}, change)),
+      stages.map(bar),
     );
   }
 
@@ -84,7 +72,11 @@ export function createCostTab(store) {
     );
   }
 
-  const load = store.loader(drawOperators, (error) => fill(operators, message(error.message)));
+  const load = store.loader(
+    drawOperators,
+    (error) => fill(operators, message(error.message)),
+    operators,
+  );
 
   function update() {
     const { stage } = store.state;

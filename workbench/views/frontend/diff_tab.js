@@ -44,7 +44,8 @@ export function createDiffTab(store) {
   const [bar, list, body] = [h("div.bar"), h("div.edits", { tabindex: -1 }), h("div.body")];
   const totals = h("p.totals");
   const player = createPlayer(change, () => element.isConnected && store.state.diffAs === "play");
-  const element = h("div.tab", {}, bar, totals, list, player.element, body);
+  const content = h("div.tab", {}, totals, list, player.element, body);
+  const element = h("div.tab", {}, bar, content);
 
   function change(patch) {
     view = { ...view, ...patch };
@@ -139,7 +140,8 @@ export function createDiffTab(store) {
     return h("div.source", { tabindex: 0 }, edits.slice(0, MOST_EDITS).map(block));
   }
 
-  function drawScenes(scenes, site) {
+  /** What lies `beside` the pictures takes its room before they are framed. */
+  function drawScenes(scenes, site, beside = null) {
     const { stage, base } = store.state;
     const names = {
       before: store.overview.stages[base ?? stage - 1]?.name,
@@ -153,10 +155,10 @@ export function createDiffTab(store) {
         names[side] && h("h4", {}, `${side}: ${names[side]}`),
         canvases[side].element,
       );
-    if (!toggled || !canvases[sides[0]].element.isConnected) fill(body, sides.map(pane));
+    if (!toggled || !canvases[sides[0]].element.isConnected) fill(body, sides.map(pane), beside);
     for (const side of sides) {
       const focus = site?.nodes.findLast((id) => scenes[side].boxes.some((box) => box.id === id));
-      canvases[side].show(scenes[side], { keep: [toggled, toggled], focus });
+      canvases[side].show(scenes[side], { keep: [toggled, toggled], focus, along: site?.nodes });
     }
     opened = [...new Set(sides.flatMap((side) => scenes[side].opened ?? []))];
     toggled = null;
@@ -199,12 +201,11 @@ export function createDiffTab(store) {
   function drawReplay({ edits, site, sources, scenes }) {
     const lines = site.lines.map((line) => ({ ...line, mark: "edit" }));
     const code = h("section", {}, h("h4", {}, site.name), editLines(site.code));
+    player.show(edits, view);
     const hasPicture = !scenes.both.failed;
     const listing = drawSources(sources, () => lines, !hasPicture && code);
-    if (hasPicture) drawScenes(scenes, site);
-    else fill(body);
-    body.append(listing);
-    player.show(edits, view);
+    if (hasPicture) drawScenes(scenes, site, listing);
+    else fill(body, listing);
     revealMark(listing);
   }
 
@@ -261,7 +262,8 @@ export function createDiffTab(store) {
     if (mode === "play" && !mine.isPlaying) Object.assign(mine, player.first(edits));
     mine.isPlaying = mode === "play";
     if (mine.edit === null) Object.assign(mine, startingPoint(edits));
-    const site = edits[mine.edit]?.sites[mine.site];
+    const whole = edits[mine.edit]?.sites[mine.site];
+    const site = (mine.isPlaying && whole?.steps?.[mine.step]) || whole;
     if (!sides || !edits.length) return { edits, counts, site, sources };
     const part = site ? { edit: site.nodes } : { opened: mine.opened };
     const sceneOf = (side) =>
@@ -272,7 +274,12 @@ export function createDiffTab(store) {
     return { edits, counts, site, sources, scenes: Object.fromEntries(scenes) };
   }
 
-  const load = store.loader(draw, (error) => fill(body, message(error.message)));
+  const load = store.loader(
+    draw,
+    (error) => fill(body, message(error.message)),
+    content,
+    () => store.state.base,
+  );
   let asked = { view: null, count: 0 };
 
   function update() {

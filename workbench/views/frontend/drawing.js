@@ -1,6 +1,6 @@
 // A scene as SVG elements. The kernel has chosen the text and Graphviz the places.
-import { svg } from "./dom.js";
-import { MEASURES } from "./format.js";
+import { h, svg } from "./dom.js";
+import { MEASURES, OUTCOMES, SIGNS } from "./format.js";
 
 const LINE = 13;
 
@@ -11,6 +11,22 @@ export function drawScene({ frames, edges, boxes }) {
     edges.map(drawEdge),
     frames.map(drawTitle),
     boxes.map(drawBox),
+  ];
+}
+
+/** What the marks in a scene mean. It lists only those that are there. */
+export function drawLegend({ boxes, edges }) {
+  const has = (key, value) => boxes.some((box) => box[key] === value);
+  const hasGroupOf = (sign) => boxes.some((box) => box.kind === "group" && box.lines[1].includes(sign));
+  return [
+    has("fault", "error") && h("span.bad", {}, `${OUTCOMES.error} error`),
+    has("fault", "warning") && h("span.caution", {}, `${OUTCOMES.warning} warning`),
+    Object.entries(SIGNS).map(
+      ([change, sign]) =>
+        (has("change", change) || hasGroupOf(sign)) && h(`span.${change}`, {}, `${sign} ${change}`),
+    ),
+    edges.some((edge) => edge.gone) && h("span.muted", {}, "╌ edge removed"),
+    edges.some((edge) => edge.noncontiguous) && h("span.caution", {}, "━ not contiguous"),
   ];
 }
 

@@ -15,7 +15,7 @@ async function unpack(base64) {
 
 export async function start() {
   const content = await unpack(document.getElementById("answers").textContent);
-  let run = content; // The example's, or one of `others`.
+  let run = content.others[content.opening] ?? content; // The example's is the latter.
   async function ask(kind, parameters) {
     if (kind === "view") {
       run = content.others[parameters.input] ?? content;
@@ -27,6 +27,7 @@ export async function start() {
     return JSON.parse(content.answers[place]);
   }
   const source = { live: false, ask, publish() {} };
-  const shown = mount(document.getElementById("workbench"), source, run.overview, run.selection);
+  const overview = { ...run.overview, revision: content.opening ?? undefined };
+  const shown = mount(document.getElementById("workbench"), source, overview, run.selection);
   document.getElementById("report").hidden = true;
 }

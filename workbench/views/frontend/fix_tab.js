@@ -2,6 +2,8 @@
 import { codeCells, editLines } from "./code.js";
 import { button, fill, h, message, prose } from "./dom.js";
 
+const NO_JOBS =
+  "This finding cannot be fixed or reduced here. In Python, `lowering.fixes(finding)` says why.";
 const small = (text) => h("p.muted.small", {}, text);
 const problem = (error) => h("p.problem", { role: "alert" }, "✗ ", prose(error.message));
 
@@ -18,16 +20,18 @@ export function createFixTab(store) {
         const below = part.getBoundingClientRect().top - page.getBoundingClientRect().top;
         if (answer) page.scrollTop += below;
       },
-      (error) => fill(body, problem(error)),
+      (error) => fill(body, problem(error), start("Try again")),
     );
+    const start = (text) => button(text, () => store.request(job, store.state.finding));
     const offer = h("div.offer");
     const part = h("section", {}, h("h3", {}, title), offer, body);
     function update() {
       const { finding, requested } = store.state;
-      const isAsked = requested.includes(`${job} ${finding}`);
-      load([finding, isAsked], async () => {
-        const start = button(label, () => store.request(job, finding));
-        fill(offer, !isAsked && [h("p.muted", {}, about), start]);
+      const attempts = requested[`${job} ${finding}`] ?? 0;
+      const isAsked = attempts > 0;
+      part.hidden = !store.overview.findings[finding].jobs.includes(job);
+      load([finding, attempts], async () => {
+        fill(offer, !isAsked && [h("p.muted", {}, about), start(label)]);
         fill(body, isAsked && h("p.muted", { role: "status" }, waiting));
         return isAsked ? store.ask(job, { finding }) : null;
       });
@@ -119,8 +123,11 @@ export function createFixTab(store) {
 
   function update() {
     const { findings, input } = store.overview;
-    if (input !== null) return fill(page, message("Go back to the example to fix or reduce."));
     if (!findings.length) return fill(page, message("There is no finding to fix."));
+    if (!findings[store.state.finding].jobs.length) {
+      const why = input === null ? NO_JOBS : "Go back to the example to fix or reduce.";
+      return fill(page, message(why));
+    }
     if (page.firstChild !== sections[0].element) fill(page, ...sections.map((s) => s.element));
     for (const part of sections) part.update();
   }

@@ -166,11 +166,11 @@ export function createGraphTab(store) {
     };
   }
 
-  const loadPicture = store.loader(draw, (error) => place(message(error.message)));
+  const loadPicture = store.loader(draw, (error) => place(message(error.message)), body);
   const loadModule = store.loader((found) => {
     module = found?.group ?? "";
     drawCrumbs();
-  }, drawCrumbs);
+  }, drawCrumbs, crumbs);
 
   function update() {
     const { stage, node, around, reach, opened, reveal, overlay, centred } = store.state;

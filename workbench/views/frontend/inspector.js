@@ -4,6 +4,11 @@ import * as format from "./format.js";
 import { GONE } from "./store.js";
 import { errorMap, pairs, statistics } from "./values.js";
 
+const NOT_RUN = "This node did not run, so nothing about it was checked.";
+const COMPILED =
+  "This node is part of compiled code, whose inner values cannot be seen. " +
+  "The stage before has the values that it should give.";
+
 function keyHelp(tabs, isLive) {
   return [
     ["[ ]", "previous and next stage"],
@@ -88,10 +93,11 @@ export function createInspector(store, tabs) {
 
   function result(node, against) {
     const alike = JSON.stringify(node.before) === JSON.stringify(node.after);
+    const other = node.against && node.against !== node.name ? ` (${node.against})` : "";
     return [
-      !node.ran &&
-        !node.raises &&
-        h("p.caution", {}, "This node did not run, so nothing about it was checked."),
+      !node.ran && !node.raises && h("p.caution", {}, node.isCompiled ? COMPILED : NOT_RUN),
+      node.isStep &&
+        h("p.muted", {}, "This is one step of a rewrite. No earlier node has its values."),
       node.afterCrash &&
         h(
           "p.caution",
@@ -101,7 +107,7 @@ export function createInspector(store, tabs) {
       pairs([
         node.before && !alike && ["before", tensor(node.before)],
         node.after && [node.before && !alike ? "after" : "type", tensor(node.after)],
-        node.same !== null && ["values", `${node.same ? "same as in" : "differ from"} ${against}`],
+        node.same !== null && ["values", `${node.same ? "same as in" : "differ from"} ${against}${other}`],
         node.device && ["device", node.device],
         node.bytes !== null && ["allocates", format.bytes(node.bytes)],
         node.flops > 0 && ["computes", format.flops(node.flops)],
@@ -163,7 +169,7 @@ export function createInspector(store, tabs) {
           ),
         ),
       store.live &&
-        stage > 0 &&
+        store.overview.stages[stage].canBeAsked &&
         !earlier &&
         !node.isEdited &&
         store.base === null &&
@@ -233,6 +239,8 @@ export function createInspector(store, tabs) {
       element.scrollTop = 0;
     },
     (error) => fill(element, message(error.message)),
+    element,
+    () => [store.selected, store.base],
   );
 
   async function fetchNode({ stage, name }, earlier) {

@@ -123,6 +123,8 @@ export function createNodesTab(store) {
       plot.fail(error.message);
       draw();
     },
+    element,
+    () => store.state.base,
   );
 
   function update() {

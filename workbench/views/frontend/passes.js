@@ -1,21 +1,33 @@
 // The pass list, and the controls that run and rearrange the pipeline.
-import { breakable, button, h, onKeys, refill, scrollWithin } from "./dom.js";
+import { breakable, button, fill, h, onKeys, refill, scrollWithin } from "./dom.js";
 import * as format from "./format.js";
 
 // A stage that was not fully checked is never passed off as unchanged.
 const isQuiet = (stage) =>
   stage?.sameGraph && !stage.patched && ["unchanged", "inherits"].includes(stage.status);
 
+const MOST_IDLE = 8; // More passes than this that changed nothing are hidden at first.
+const ACTIVITIES = { view: "Running on that input…", choose: "Loading…" };
+
 export function createPasses(store) {
   let dragged = null;
   let drawn = null;
+  let hasChosen = false; // Whether the user has said if unchanged passes are to show.
   const filter = h("input", {
     type: "search",
     placeholder: "Filter passes",
     "aria-label": "Filter passes",
     oninput: draw,
   });
-  const hidesUnchanged = h("input", { type: "checkbox", onchange: draw });
+  const hidesUnchanged = h("input", {
+    type: "checkbox",
+    onchange() {
+      hasChosen = true;
+      draw();
+    },
+  });
+  const activity = h("p.activity", { role: "status" });
+  const hiddenCount = h("p.hidden-count");
   const list = h("ol.pass-list", {
     tabindex: 0,
     "aria-label": "Passes",
@@ -35,16 +47,40 @@ export function createPasses(store) {
     hidesUnchanged,
     "Hide unchanged",
   );
-  const element = h("nav.passes", {}, h("div.bar.top", {}, filter, hideLabel), controls, list);
+  const top = h("div.bar.top", {}, filter, hideLabel);
+  const element = h("nav.passes", {}, top, controls, activity, list, hiddenCount);
+
+  function isIdle({ stage }) {
+    const { stages, findings } = store.overview;
+    return isQuiet(stages[stage]) && !findings.some((found) => found.stage === stage);
+  }
+
+  /** A pass that is selected, or asked for by name, shows even if it changed nothing. */
+  function isHidden(row) {
+    return hidesUnchanged.checked && !filter.value && row.stage !== store.state.stage && isIdle(row);
+  }
 
   function visibleRows() {
-    const { passes, stages, findings } = store.overview;
+    const { passes, stages } = store.overview;
     const rows = passes.map((pass, position) => ({ ...pass, position }));
-    const isUnchanged = ({ stage }) =>
-      isQuiet(stages[stage]) && !findings.some((f) => f.stage === stage);
     return [{ name: stages[0].name, enabled: true, stage: 0, position: null }, ...rows]
       .filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()))
-      .filter((row) => !(hidesUnchanged.checked && isUnchanged(row)));
+      .filter((row) => !isHidden(row));
+  }
+
+  const pendingPasses = () =>
+    store.overview.passes.filter((pass) => pass.enabled && pass.stage === null);
+
+  /** The passes that the kernel is running. It reports again only when all are done. */
+  function runningPasses() {
+    const count = { step: 1, resume: Infinity }[store.state.running] ?? 0;
+    return pendingPasses().slice(0, count).map(({ name }) => name);
+  }
+
+  function activityText() {
+    const [first, ...others] = runningPasses();
+    if (!first) return ACTIVITIES[store.state.running] ?? "Running the passes again…";
+    return others.length ? `Running ${others.length + 1} passes…` : `Running ${first}…`;
   }
 
   function moveBy(steps) {
@@ -118,6 +154,8 @@ export function createPasses(store) {
     const stage = store.overview.stages[row.stage];
     const status = stage?.status ?? (row.enabled ? "pending" : "disabled");
     const { mark, colour } = store.overview.statuses[status];
+    const running = runningPasses();
+    const word = running.includes(row.name) ? (running.length > 1 ? "in this run" : "running") : status;
     const toggle = h("input", {
       type: "checkbox",
       checked: row.enabled,
@@ -141,12 +179,13 @@ export function createPasses(store) {
         onclick: () => stage && store.goTo(row.stage),
         ...dragging(row),
       },
+      h("span.index", {}, row.stage !== null && String(row.stage)),
       h("span.mark", { "aria-hidden": "true" }, mark),
       h(
         "span.label",
         {},
         h("span.name", {}, breakable(row.name)),
-        h("span.status", {}, stage?.patched && h("b.caution", {}, "patched, "), status),
+        h("span.status", {}, stage?.patched && h("b.caution", {}, "patched, "), word),
       ),
       store.live && row.editable ? toggle : h("span.no-switch"),
       stage && !isQuiet(stage) && figures(stage, row.stage),
@@ -156,18 +195,25 @@ export function createPasses(store) {
   function draw() {
     const { passes, stages } = store.overview;
     const { running } = store.state;
-    const cannotRun = !passes.some((pass) => pass.enabled && pass.stage === null);
+    const cannotRun = Boolean(running) || !pendingPasses().length;
+    const cannotUndo = Boolean(running) || !store.canEdit(stages.at(-1).name);
+    const idle = passes.filter(isIdle);
+    if (!hasChosen)
+      hidesUnchanged.checked = idle.length > MOST_IDLE || idle.some((pass) => !pass.editable);
+    const { length: hidden } = passes.filter(isHidden);
+    fill(hiddenCount, hidden > 0 && `${hidden} unchanged ${hidden > 1 ? "passes" : "pass"} hidden`);
+    fill(activity, running && activityText());
     refill(list, visibleRows().map(rowOf));
     scrollWithin(list, list.querySelector("[aria-current]"));
-    element.setAttribute("aria-busy", running);
+    element.setAttribute("aria-busy", Boolean(running));
     refill(
       controls,
       button("↑", () => moveBy(-1), { "aria-label": "Previous stage", title: "Previous stage  [" }),
       button("↓", () => moveBy(1), { "aria-label": "Next stage", title: "Next stage  ]" }),
-      store.live && [
+      store.live && passes.some((pass) => pass.editable || pass.stage === null) && [
         button("Step", () => store.act("step"), { disabled: cannotRun }),
         button("Run all", () => store.act("resume"), { disabled: cannotRun }),
-        button("Undo", () => store.act("undo", { keep: true }), { disabled: stages.length < 2 }),
+        button("Undo", () => store.act("undo", { keep: true }), { disabled: cannotUndo }),
       ],
     );
   }

@@ -6,10 +6,16 @@ const PAUSE = 900; // Milliseconds on each rewrite.
 /** A rewrite whose line was not seen comes last, in the graph's order. */
 function inOrder(edits) {
   const all = edits.flatMap(({ sites, direct }, edit) =>
-    sites.map(({ order }, site) => ({ edit, site, order: order ?? Number.MAX_VALUE, direct })),
+    sites.flatMap((whole, site) =>
+      (whole.steps ?? [whole]).map(({ order }, step) => ({
+        place: { edit, site, step },
+        order: order ?? Number.MAX_VALUE,
+        direct,
+      })),
+    ),
   );
   const made = all.some(({ direct }) => direct) ? all.filter(({ direct }) => direct) : all;
-  return made.toSorted((a, b) => a.order - b.order).map(({ edit, site }) => ({ edit, site }));
+  return made.toSorted((a, b) => a.order - b.order).map(({ place }) => place);
 }
 
 export function createPlayer(choose, isShown) {
@@ -18,7 +24,7 @@ export function createPlayer(choose, isShown) {
 
   function show(edits, view) {
     const rewrites = inOrder(edits);
-    const at = rewrites.findIndex(({ edit, site }) => edit === view.edit && site === view.site);
+    const at = rewrites.findIndex((place) => Object.keys(place).every((k) => place[k] === view[k]));
     const last = rewrites.length - 1;
     const isRunning = timer !== null && at < last;
     const stop = () => (timer = void clearTimeout(timer) ?? null);

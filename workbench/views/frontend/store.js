@@ -20,11 +20,14 @@ export class Store {
     diffAs: "both", // The form in which the Diff tab shows a change.
     base: null, // The stage to compare with, or null for the one before.
     finding: 0,
+    site: null, // Of that finding, the one last selected.
+    expanded: false, // Whether the banner tells all.
+    inspects: false, // Whether the inspector is open, in a window too narrow to keep it open.
     asked: null, // The stage and node of which "Why not?" was asked.
-    requested: [], // The slow jobs asked for on this pipeline, such as "fixes 0".
+    requested: {}, // How often each slow job, such as "fixes 0", was asked for on this pipeline.
     timed: false, // Whether times were asked for. Each stage then gets a run of its own.
     old: null, // The earlier name of the selected node, if it was picked in the earlier graph.
-    running: false,
+    running: null, // The action that the kernel is carrying out.
     printed: "", // By the passes, during the last action.
     problem: null,
   };
@@ -33,6 +36,7 @@ export class Store {
   #work = 0;
   #published = "";
   #moves = 0;
+  #wanted = null; // The finding and site to show once the run on their input has come.
 
   constructor(source, overview, onBusy) {
     Object.assign(this, { source, overview, onBusy, live: source.live });
@@ -41,6 +45,16 @@ export class Store {
 
   get stage() {
     return this.overview.stages[this.state.stage];
+  }
+
+  /** The site that the banner tells of. */
+  get site() {
+    const { sites = [] } = this.overview.findings[this.state.finding] ?? {};
+    return sites.includes(this.state.site) ? this.state.site : (sites[0] ?? null);
+  }
+
+  canEdit(name) {
+    return this.live && this.overview.passes.some((pass) => pass.name === name && pass.editable);
   }
 
   /** The stage compared with, in the tabs that let one choose it. */
@@ -65,6 +79,7 @@ export class Store {
     Object.assign(this.state, patch);
     if (this.base !== before && this.state.node?.startsWith(GONE)) this.state.node = null;
     if (this.base !== before || this.state.tab !== "diff") this.state.old = null;
+    this.#followSite();
     // Python is told of the stage in the list, which lacks a node that was removed.
     const node = this.state.node?.startsWith(GONE) ? null : this.state.node;
     const selection = { stage: this.stage.name, node };
@@ -73,6 +88,15 @@ export class Store {
       this.source.publish(selection);
     }
     for (const listener of this.#listeners) listener();
+  }
+
+  /** Selecting a site of a finding selects that finding. */
+  #followSite() {
+    const { stage, node, finding } = this.state;
+    const { findings } = this.overview;
+    const isAt = (found) => found?.stage === stage && found.sites.includes(node);
+    const index = isAt(findings[finding]) ? finding : findings.findIndex(isAt);
+    if (index >= 0) Object.assign(this.state, { finding: index, site: node });
   }
 
   ask(kind, parameters) {
@@ -96,14 +120,24 @@ export class Store {
     }
   }
 
-  /** A function of a key and a fetch. It draws once for each new key, and drops late answers. */
-  loader(draw, fail) {
-    let current = null;
+  /**
+   * A function of a key and a fetch. It draws once for each new key, and drops late answers.
+   * Until it has drawn, a `pane` that shows another stage, or another `subject`, says that it waits.
+   */
+  loader(draw, fail, pane = null, subject = () => null) {
+    let [current, shown] = [null, null];
     return (parts, fetch) => {
       const key = JSON.stringify([this.overview.revision, parts]);
       if (key === current?.key) return;
       const mine = (current = { key });
-      const ifCurrent = (handle) => (result) => mine === current && handle(result);
+      const wanted = JSON.stringify([this.overview.revision, this.state.stage, subject()]);
+      pane?.toggleAttribute("data-waiting", wanted !== shown);
+      const ifCurrent = (handle) => (result) => {
+        if (mine !== current) return;
+        shown = wanted;
+        pane?.removeAttribute("data-waiting");
+        handle(result);
+      };
       this.track(fetch().then(ifCurrent(draw), ifCurrent(fail)));
     };
   }
@@ -121,15 +155,25 @@ export class Store {
     this.select(name, { around, reveal: name, centred: this.state.centred + 1, ...patch });
   }
 
+  /** Go to a finding, in the run that shows it. */
   showFinding(index, site) {
+    const { id, input } = this.overview.findings[index];
+    if (input === this.overview.input || this.state.running) return this.#focus(index, site);
+    this.#wanted = { id, site };
+    this.act("view", input === null ? {} : { input });
+  }
+
+  #focus(index, site) {
     const { stage, node } = this.overview.findings[index];
     const name = site ?? node;
-    this.show(name, { stage, finding: index, around: name, reach: 2, tab: "graph", base: null });
+    const view = { around: name, reach: 2, tab: "graph", base: null };
+    this.show(name, { stage, finding: index, site: name, ...view });
   }
 
   /** Start a slow job for a finding, and show the tab where its result will appear. */
   request(job, finding) {
-    const requested = [...new Set([...this.state.requested, `${job} ${finding}`])];
+    const key = `${job} ${finding}`;
+    const requested = { ...this.state.requested, [key]: (this.state.requested[key] ?? 0) + 1 };
     this.set({ requested, finding, tab: "fix" });
   }
 
@@ -141,7 +185,7 @@ export class Store {
       finding.stage === stage &&
       (finding.node === selection.node || finding.sites.includes(selection.node));
     const finding = this.overview.findings.findIndex(isNamed);
-    if (finding >= 0) this.showFinding(finding, selection.node);
+    if (finding >= 0) this.#focus(finding, selection.node);
     else if (selection.node) this.show(selection.node, { stage, base: null });
     else this.select(null, { stage, base: null, around: null, reveal: null });
   }
@@ -157,13 +201,19 @@ export class Store {
     const { anchor } = this.state;
     const arrive = (node) => move === this.#moves && this.#arrive(stage, node, patch);
     if (!anchor) return arrive(null);
+    if (this.state.running) this.#arrive(stage, null, patch); // The answer would be long in coming.
     const followed = this.ask("node", anchor).then(({ trail }) => trail[stage]);
     this.track(followed.catch(() => null).then(arrive));
   }
 
   #arrive(stage, node, patch = {}) {
-    const finding = this.overview.findings.findIndex((found) => found.stage === stage);
-    if (!node && finding >= 0 && this.state.tab === "graph") return this.showFinding(finding);
+    const { findings } = this.overview;
+    const isHere = (found) => found?.stage === stage;
+    const finding = isHere(findings[this.state.finding])
+      ? this.state.finding
+      : findings.findIndex(isHere);
+    if (!node && finding >= 0 && (patch.tab ?? this.state.tab) === "graph")
+      return this.#focus(finding);
     const isLocal = this.state.around !== null || this.state.lostCentre;
     const around = isLocal ? node : null;
     Object.assign(this.state, { lostCentre: isLocal && !node, old: null });
@@ -187,24 +237,28 @@ export class Store {
     this.#published = JSON.stringify({ stage: selection.stage, node });
     this.#moves++;
     const anchor = node && { stage, name: node };
-    Object.assign(this.state, { stage, node: null, anchor, base: null, finding: 0, requested: [] });
-    this.state.asked = null;
+    Object.assign(this.state, { stage, node: null, anchor, base: null, finding: 0, requested: {} });
+    Object.assign(this.state, { asked: null, site: null });
     if (isOtherModel) Object.assign(this.state, { around: null, lostCentre: false, opened: null });
     if (isOtherModel) this.state.centred++;
     const [verdict] = overview.outcome === "error" ? overview.findings : [];
-    if (isOtherRun && verdict?.stage === stage && verdict.node === node) this.showFinding(0);
+    const [wanted, site] = [this.#wanted?.id, this.#wanted?.site];
+    const finding = overview.findings.findIndex(({ id }) => id === wanted);
+    this.#wanted = null;
+    if (finding >= 0) this.#focus(finding, site);
+    else if (isOtherRun && verdict?.stage === stage && verdict.node === node) this.#focus(0);
     else this.#arrive(stage, node);
   }
 
   /** Have the kernel change the pipeline. The new overview arrives by `setOverview`. */
   async act(action, parameters = {}) {
     if (this.state.running) return;
-    this.set({ running: true, problem: null, printed: "" });
+    this.set({ running: action, problem: null, printed: "" });
     const print = (text) => this.set({ printed: (this.state.printed + text).slice(-MOST_PRINTED) });
     const outcome = this.source.ask(action, parameters, print).then(
       (answer) => void (answer?.printed && print(answer.printed)),
       (error) => error.message,
     );
-    await this.track(outcome.then((problem = null) => this.set({ running: false, problem })));
+    await this.track(outcome.then((problem = null) => this.set({ running: null, problem })));
   }
 }

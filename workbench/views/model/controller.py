@@ -9,6 +9,8 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, short_path
 from workbench.investigate.repro.folder import FILES
+from workbench.investigate.repro.repro import can_reduce
+from workbench.results.finding import Finding
 from workbench.views.model.overview import overview
 from workbench.views.model.queries import Queries
 from workbench.views.snapshot import LoweringSnapshot, Selection
@@ -42,8 +44,23 @@ class Controller:
     def state(self, known: str) -> tuple[str, dict[str, Any] | None, dict[str, Any]]:
         """A stamp, the overview unless the stamp is the `known` one, and the selection."""
         snapshot = self._catch_up()
-        shown = None if known == self._stamp else overview(snapshot)
+        shown = None if known == self._stamp else overview(snapshot, self._jobs)
         return self._stamp, shown, self._lowering.selection._asdict()
+
+    def _jobs(self, finding: Finding) -> list[str]:
+        """The slow jobs that the lowering would not refuse."""
+        checked = self._lowering._checked
+        try:
+            checked.choose(finding)
+        except WorkbenchError:
+            return []
+        if finding.probe and not checked.is_complete:
+            return []
+        possible = {
+            "fixes": self._lowering._can_fix(finding),
+            "reduce": can_reduce(checked.pipeline, finding),
+        }
+        return [job for job, is_possible in possible.items() if is_possible]
 
     def choose(self, stage: str, node: str | None) -> None:
         chosen = Selection(stage, node)

@@ -13,6 +13,7 @@ from workbench.graph.run import NodeRun
 from workbench.graph.training import forward_nodes, phase_of
 from workbench.lineage.changes import Change, Changes, Side
 from workbench.lineage.lineage import Lineage
+from workbench.tensors.comparison import relative_gap
 
 DiffSide = Literal["after", "before", "both"]
 GONE = "-"  # Starts the id of a removed node. Every other id is a full name in the later stage.
@@ -52,12 +53,16 @@ class Vertex:
     @property
     def old_value(self) -> Any:
         """What the node that it stands for gave in the earlier stage."""
-        lineage, run = self.changes.lineage, self.changes.before.run
-        olds = lineage.counterparts.get(self.local, ())
-        same = lineage.same.get(self.local)
-        old = same if same in olds or not olds else olds[0]
-        node_run = run.steps.get(old) if run and old and not self.is_old else None
+        run, same = self.changes.before.run, self.changes.lineage.same.get(self.local)
+        old = None if self.is_old else self.changes.counterpart(self.local) or same
+        node_run = run.steps.get(old) if run and old else None
         return node_run.value if node_run and not node_run.borrowed else None
+
+    @property
+    def has_true_counterpart(self) -> bool:
+        """False for a step of a rewrite that differs from the node it replaced on purpose."""
+        new, old = self.value, self.old_value
+        return self.local in self.changes.errors or relative_gap(new, old) is None
 
     @property
     def change(self) -> Change | None:

@@ -1,25 +1,30 @@
-"""A graph as a tree of groups: its modules, and ranges of nodes where a module is too large."""
+"""A graph as a tree of groups: its modules, and within a large one its functions and lines."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
+from workbench.errors import short_path
+from workbench.graph.places import Frame
 from workbench.graph.program import CALLS
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 
 MOST_BOXES = 300
 _MOST_CHILDREN, _RANGES, _SHOWN_WHOLE, _MOST_LOOSE = 48, 20, 32, 3
+_MOST_UNCUT = 16  # A module's own nodes. More are cut by source line.
 
 
 @dataclass(eq=False)
 class Group:
-    """A module, or a range of nodes, that is drawn as one box until it is unfolded."""
+    """A module, or a stretch of code, that is drawn as one box until it is unfolded."""
 
     id: str
     label: str
     children: list["Group | str"] = field(default_factory=list)
+    is_module: bool = False
     members: list[str] = field(default_factory=list)  # Every node below it.
     parent: "Group | None" = None
 
@@ -32,44 +37,83 @@ class GroupTree:
         self.groups: dict[str, Group] = {}
         self.home: dict[str, Group] = {}
         self.module_of: dict[str, str] = {}  # The path of each node's module, with its call.
+        self.titles: dict[str, str] = {}  # Of a node that is all of a module, that module's name.
         self.root = Group("/", "", self._children("", list(self._paths), 0))
         self._settle(self.root)
 
-    def _children(self, outer: str, names: list[str], depth: int) -> list[Group | str]:
-        """A group for each call of a submodule, and for loose nodes that would bury them."""
-        total, paths = len(self._paths), self._paths
-        has_modules = any(len(paths[name]) > depth for name in names)
-        gathers = has_modules and total > _SHOWN_WHOLE and len(names) > total / 2
+    def _children(
+        self, outer: str, names: list[str], depth: int, within: str = ""
+    ) -> list[Group | str]:
+        """A group for each call of a submodule, and for lines whose nodes would bury them.
 
-        def place(name: str) -> _ModuleCall | None:
-            if len(paths[name]) > depth:
-                return paths[name][depth]
-            self.module_of[name] = outer
-            return _LOOSE if gathers and self._graph.vertices[name].node.op in CALLS else None
+        `within` is the id of the line that the nodes lie in, inside the module `outer`.
+        """
+        total, paths = len(self._paths), self._paths
+        own = [name for name in names if len(paths[name]) <= depth]
+        self.module_of.update(dict.fromkeys(own, outer))
+        loose = [name for name in own if self._graph.vertices[name].node.op in CALLS]
+        is_overview = len(own) < len(names) and total > _SHOWN_WHOLE and len(names) > total / 2
+        places: dict[str, _ModuleCall | None] = {
+            name: paths[name][depth] if len(paths[name]) > depth else None for name in names
+        }
+        labels: dict[str, str] = {}
+        if total > _SHOWN_WHOLE and (is_overview or len(loose) > _MOST_UNCUT):
+            for name, (line, label) in self._lines(loose).items():
+                places[name], labels[line] = _ModuleCall(line), label
 
         children: list[Group | str] = []
         seen = Counter[str]()
-        for part in _partition(self._graph, {name: place(name) for name in names}):
+        for part in _partition(self._graph, places):
             members, module = part.members, part.module
-            if module is None or (module == _LOOSE.name and len(members) <= _MOST_LOOSE):
+            if module is None or (module in labels and len(members) <= _MOST_LOOSE):
                 children += members
-                continue
-            number, seen[module] = seen[module], seen[module] + 1
-            if module == _LOOSE.name:
-                label = f"{members[0]} … {members[-1]}"
-                children.append(Group(f"/{outer}({number + 1})", label, list(members)))
+            elif module in labels:
+                seen[""] += 1
+                line = f"{within or '/' + outer}({seen['']})"
+                inner = self._children(outer, members, depth, line)
+                children.append(Group(line, labels[module], inner))
             else:
+                number, seen[module] = seen[module], seen[module] + 1
                 path = outer + "." * bool(outer) + module + f"@{number}" * bool(number)
-                children.append(Group(f"/{path}", module, self._children(path, members, depth + 1)))
+                inner = self._children(path, members, depth + 1)
+                children.append(Group(f"/{path}", module, inner, is_module=True))
         return children
+
+    def _lines(self, names: list[str]) -> dict[str, tuple[str, str]]:
+        """Each node's line in the outermost frame where they differ, as a key and a label.
+
+        The label is the function that the line calls, or else the line's code.
+        """
+        stacks = {name: frames for name in names if (frames := self._frames(name))}
+        for level in range(max(map(len, stacks.values()), default=0)):
+            lines = {n: frames[level] for n, frames in stacks.items() if len(frames) > level}
+            if len(set(lines.values())) < 2 and len(lines) == len(stacks):
+                continue
+            called = defaultdict(set)
+            for name, line in lines.items():
+                called[line].update([f.function for f in stacks[name][level + 1 :]][:1] or [""])
+            return {
+                name: (f".{line.path}:{line.line}", _label(line, called[line]))
+                for name, line in lines.items()
+            }
+        return {}
+
+    def _frames(self, name: str) -> list[Frame]:
+        vertex = self._graph.vertices[name]
+        return vertex.side.program.place(vertex.local).frames
 
     def _settle(self, group: Group) -> None:
         self.groups[group.id] = group
-        children, labels = list(map(_unwrapped, group.children)), Counter[str]()
-        for inner in (child for child in children if isinstance(child, Group)):
-            labels[inner.label] += 1
-            inner.label += f" #{labels[inner.label]}" * (labels[inner.label] > 1)
-        group.children = _in_ranges(group, children)
+        children, labels = list(map(self._unwrapped, group.children)), Counter[str]()
+        for child in children:
+            if label := (child.label if isinstance(child, Group) else self.titles.get(child)):
+                labels[label] += 1
+                label += f" #{labels[label]}" * (labels[label] > 1)
+                if isinstance(child, Group):
+                    child.label = label
+                else:
+                    self.titles[child] = label
+        group.children = self._in_ranges(group, children)
         for child in group.children:
             if isinstance(child, Group):
                 child.parent = group
@@ -78,6 +122,50 @@ class GroupTree:
             else:
                 self.home[child] = group
                 group.members.append(child)
+
+    def _unwrapped(self, child: Group | str) -> Group | str:
+        """A group with one child would cost a click and show nothing."""
+        while isinstance(child, Group):
+            if child.is_module and child.label.isdigit():
+                path = child.id[1:].split(".")[-2:]
+                child.label = ".".join(part.partition("@")[0] for part in path)
+            if len(child.children) != 1:
+                break
+            inner = child.children[0]
+            if isinstance(inner, str):
+                if child.is_module and self._graph.vertices[inner].node.op in CALLS:
+                    self.titles[inner] = child.label
+            elif inner.is_module:
+                inner.label = f"{child.label}.{inner.label}"
+            else:
+                inner.label, inner.is_module = child.label, child.is_module
+            child = inner
+        return child
+
+    def _in_ranges(self, group: Group, children: list[Group | str]) -> list[Group | str]:
+        """Too many children go into ranges. Modules do only if they alone are too many to draw."""
+        if len(children) <= _MOST_CHILDREN:
+            return children
+
+        def is_module(child: Group | str) -> bool:
+            return child.is_module if isinstance(child, Group) else child in self.titles
+
+        def label(child: Group | str) -> str:
+            return child.label if isinstance(child, Group) else self.titles.get(child, child)
+
+        size = max(_RANGES, math.ceil(len(children) / _RANGES))
+        runs = [(named, list(run)) for named, run in groupby(children, is_module)]
+        if sum(len(run) if named else 1 for named, run in runs) > MOST_BOXES // 2:
+            runs = [(False, children)]
+        ranges: list[Group | str] = []
+        for named, run in runs:
+            for part in (run[start : start + size] for start in range(0, len(run), size)):
+                if named or len(part) <= _MOST_LOOSE:
+                    ranges += part
+                else:
+                    title = f"{label(part[0])} … {label(part[-1])}"
+                    ranges.append(Group(f"{group.id}[{len(ranges)}]", title, part))
+        return ranges
 
     def path_to(self, name: str) -> list[Group]:
         """The groups to open to see a node or a group's children, outermost first."""
@@ -119,7 +207,6 @@ class _ModuleCall(NamedTuple):
     call: str | None = None  # None where the metadata does not say.
 
 
-_LOOSE = _ModuleCall(".")  # No module can have this name.
 _Path = tuple[_ModuleCall, ...]
 
 
@@ -202,26 +289,8 @@ def _partition(graph: FlatGraph, places: Mapping[str, _ModuleCall | None]) -> li
     return parts
 
 
-def _unwrapped(child: Group | str) -> Group | str:
-    """A group with one child would cost a click and show nothing."""
-    while isinstance(child, Group) and len(child.children) == 1:
-        inner = child.children[0]
-        if isinstance(inner, Group):
-            inner.label = f"{child.label}.{inner.label}"
-        child = inner
-    if isinstance(child, Group) and child.label.isdigit():
-        child.label = ".".join(part.partition("@")[0] for part in child.id[1:].split(".")[-2:])
-    return child
-
-
-def _in_ranges(group: Group, children: list[Group | str]) -> list[Group | str]:
-    if len(children) <= _MOST_CHILDREN:
-        return children
-    size = max(_RANGES, math.ceil(len(children) / _RANGES))
-    ranges: list[Group | str] = []
-    for start in range(0, len(children), size):
-        part = children[start : start + size]
-        first, last = (end.label if isinstance(end, Group) else end for end in (part[0], part[-1]))
-        whole = Group(f"{group.id}[{start}]", f"{first} … {last}", part)
-        ranges.append(whole if len(part) > 1 else part[0])
-    return ranges
+def _label(line: Frame, called: Collection[str]) -> str:
+    [function, *others] = called
+    if function.isidentifier() and function != "forward" and not others:
+        return f"{function}()"
+    return line.code.strip() or short_path(f"{line.path}:{line.line}")

@@ -16,6 +16,7 @@ class NodeHistory:
         """`graph_at` gives a stage's graph against the stage before."""
         self._changed, self._graph_at = changed, graph_at
         self._links: dict[int, tuple[dict[str, str], dict[str, str]]] = {}
+        self._ops: list[dict[str, frozenset[str]]] = []
 
     def trail(self, stage: int, name: str) -> list[str | None]:
         """Its name in each stage: that of its origin before it was made, and of its heir after."""
@@ -40,6 +41,21 @@ class NodeHistory:
             if words:
                 events.append({"stage": index, "name": name, "change": change, "text": words})
         return events
+
+    def earlier_ops(self, stage: int) -> dict[str, frozenset[str]]:
+        """For each node of a stage, its operator and those of the nodes that it came from."""
+        for index in range(len(self._ops), stage + 1):
+            if index and not self._changed[index]:
+                self._ops.append(self._ops[-1])
+                continue
+            earlier, back = (self._ops[-1], self._into(index)[_BACK]) if index else ({}, {})
+            self._ops.append(
+                {
+                    name: earlier.get(back.get(name, ""), frozenset()) | {op_name(vertex.node)}
+                    for name, vertex in self._graph_at(index).vertices.items()
+                }
+            )
+        return self._ops[stage]
 
     def _across(self, index: int, way: int, name: str | None) -> str | None:
         return self._into(index)[way].get(name) if name and self._changed[index] else name

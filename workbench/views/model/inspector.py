@@ -42,6 +42,8 @@ class Inspector:
         same = (
             equal(value, old) if all(v is not None and has_data(v) for v in (old, value)) else None
         )
+        is_step = same is False and not vertex.has_true_counterpart
+        same = None if is_step else same
         tensors, override = tensors_in(value), vertex.side.program.overrides.get(vertex.local)
         return {
             "name": name,
@@ -64,6 +66,8 @@ class Inspector:
             "device": str(tensors[0].device) if tensors else None,
             "bytes": bytes_of(vertex),
             "same": same,
+            "isStep": is_step,
+            "against": vertex.changes.counterpart(vertex.local) if same is not None else None,
             "withheld": withheld,
             "statistics": [] if withheld else self._statistics_of(value),
             "moreTensors": max(len(tensors) - _MOST_TENSORS, 0),

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,15 +24,19 @@ from workbench.views.model.facts import (
 )
 from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
 
-_COLUMNS = "name op type strides order noncontiguous module source line change raises code".split()  # noqa: SIM905
+_COLUMNS = [
+    *("name", "op", "type", "strides", "order", "noncontiguous", "module", "source", "line"),
+    *("change", "raises", "code", "origins"),
+]
 _MOST_SITES, _LONGEST_LINE = 200, 400
 
 
-def table(graph: FlatGraph) -> dict[str, Any]:
-    return {"columns": _COLUMNS, "rows": [_row(vertex) for vertex in graph.vertices.values()]}
+def table(graph: FlatGraph, earlier_ops: Mapping[str, Collection[str]]) -> dict[str, Any]:
+    rows = [_row(vertex, earlier_ops.get(name, ())) for name, vertex in graph.vertices.items()]
+    return {"columns": _COLUMNS, "rows": rows}
 
 
-def _row(vertex: Vertex) -> list[Any]:
+def _row(vertex: Vertex, earlier_ops: Collection[str]) -> list[Any]:
     value, node_run, change = vertex.value, vertex.node_run, vertex.change
     place = vertex.side.program.place(vertex.local)
     return [
@@ -47,6 +52,7 @@ def _row(vertex: Vertex) -> list[Any]:
         change.change if change else "",
         bool(node_run and node_run.error),
         clip(show_call(vertex.node, lambda name: vertex.prefix + name), _LONGEST_LINE),
+        " ".join(sorted(set(earlier_ops) - {op_name(vertex.node)})),
     ]
 
 
@@ -66,6 +72,11 @@ def edits(diff: Diff) -> dict[str, Any]:
 
 
 def _site(rewrite: Rewrite) -> dict[str, Any]:
+    steps = rewrite.steps()
+    return _step(rewrite) | ({"steps": list(map(_step, steps))} if len(steps) > 1 else {})
+
+
+def _step(rewrite: Rewrite) -> dict[str, Any]:
     nodes = [GONE * (p.change == "removed") + rewrite.prefix + p.node for p in rewrite.parts]
     made = sorted(dict(filter(None, map(rewrite.changes.made_at, rewrite.parts))).items())
     lines = dict.fromkeys(line for _, line in made)

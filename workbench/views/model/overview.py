@@ -1,6 +1,7 @@
 """The banner and the pass list."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -10,12 +11,16 @@ from workbench.tensors.values import dtype_name, is_inexact, tensors_in
 from workbench.views import loss, text
 from workbench.views.model.facts import number
 from workbench.views.model.listing import marked_line
+from workbench.views.model.sites import at_site, words_of
 from workbench.views.snapshot import LoweringSnapshot
 from workbench.views.statuses import STATUSES
 
 
-def overview(snapshot: LoweringSnapshot) -> dict[str, Any]:
-    *notes, closing = text.closing_lines(snapshot, with_patches=False)
+def overview(
+    snapshot: LoweringSnapshot, jobs: Callable[[Finding], list[str]] = lambda _: []
+) -> dict[str, Any]:
+    """`jobs` gives those of "fixes" and "reduce" that can be done for a finding."""
+    *notes, closing = text.closing_lines(snapshot.whole or snapshot, with_patches=False)
     headline = closing.removeprefix(f"{snapshot.outcome}: ")
     verdict = snapshot.verdict
     return {
@@ -25,7 +30,7 @@ def overview(snapshot: LoweringSnapshot) -> dict[str, Any]:
         "setting": " · ".join(filter(None, (snapshot.device, _main_dtype(snapshot)))),
         "inputs": [probe.description for probe in snapshot.inputs],
         "input": snapshot.position_of(snapshot.probe),
-        "findings": [_finding(snapshot, finding) for finding in snapshot.findings],
+        "findings": [_finding(snapshot, f) | {"jobs": jobs(f)} for f in snapshot.findings],
         "stages": [_stage(snapshot, index) for index in range(len(snapshot.stages))],
         "statuses": {name: style._asdict() for name, style in STATUSES.items()},
         "passes": [asdict(row) for row in snapshot.passes],
@@ -41,17 +46,16 @@ def _main_dtype(snapshot: LoweringSnapshot) -> str:
 
 def _finding(snapshot: LoweringSnapshot, finding: Finding) -> dict[str, Any]:
     sites = snapshot.sites(finding)
-    return {
+    node = finding.node if finding.node in sites else None
+    return words_of(at_site(snapshot, finding, node)) | {
+        "id": finding.id,
         "kind": finding.kind,
         "severity": finding.severity,
         "stage": finding.stage_index,
-        "node": finding.node if finding.node in sites else None,
-        "headline": finding.headline,
-        "cause": finding.cause.splitlines(),
-        "help": finding.help,
+        "node": node,
         "line": finding.pass_source and marked_line(finding.pass_source, finding.pass_code),
         "sites": sites,
-        "input": snapshot.position_of(finding.probe),
+        "input": snapshot.input_of(finding),
     }
 
 
@@ -68,6 +72,8 @@ def _stage(snapshot: LoweringSnapshot, index: int) -> dict[str, Any]:
         "passSeconds": number(result.pass_seconds),
         "checkSeconds": number(result.check_seconds),
         **snapshot.costs(index),
+        "canBeAsked": callable(snapshot.rows[index].function)
+        and not (stage.is_compiled or snapshot.is_decomposition(index)),
         "patched": snapshot.rows[index].patched,
         "notes": snapshot.notes(index),
     }

@@ -3,7 +3,7 @@
 Stages are given by position. `base`, the stage to compare with, is the one before unless named.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
+from workbench.results.finding import Finding
 from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
 from workbench.views.model import listing, measures
@@ -19,10 +20,11 @@ from workbench.views.model.folding import MOST_BOXES, GroupTree
 from workbench.views.model.history import NodeHistory
 from workbench.views.model.inspector import Inspector
 from workbench.views.model.scene import SceneBuilder, neighbourhood
+from workbench.views.model.sites import at_site, words_of
 from workbench.views.snapshot import LoweringSnapshot
 
 Answer = dict[str, Any]
-_KINDS = ("scene", "table", "measure", "node", "edits", "source", "operators")
+_KINDS = ("scene", "table", "measure", "node", "site", "edits", "source", "operators")
 
 
 class Queries:
@@ -30,13 +32,14 @@ class Queries:
 
     def __init__(self, snapshot: LoweringSnapshot, shareable: bool = False) -> None:
         """Answers that are `shareable` tell nothing of the values of weights."""
-        self.snapshot = snapshot
+        self.snapshot, self._shareable = snapshot, shareable
         self._inspector = Inspector(hides_weights=shareable)
         self._history = NodeHistory([stage.changed for stage in snapshot.stages], self.graph)
         self._diff = lru_cache(None)(self._make_diff)
         self._graph = lru_cache(None)(lambda diff, shown: FlatGraph(diff.changes, shown))
         self._tree = lru_cache(None)(GroupTree)
         self._measure = lru_cache(None)(measures.measure)
+        self._at_site = lru_cache(None)(self._finding_at)
 
     def ask(self, kind: str, parameters: dict[str, Any]) -> Answer:
         if kind not in _KINDS:
@@ -57,7 +60,15 @@ class Queries:
         return self._tree(self.graph(stage))
 
     def table(self, stage: int) -> Answer:
-        return listing.table(self.graph(stage))
+        return listing.table(self.graph(stage), self._history.earlier_ops(stage))
+
+    def site(self, stage: int, finding: int, name: str) -> Answer:
+        """The banner's words for a finding at one of its sites."""
+        return words_of(self._at_site(stage, finding, name))
+
+    def _finding_at(self, stage: int, finding: int, name: str) -> Finding:
+        withheld = self._shareable and name in self.graph(stage).from_weights
+        return at_site(self.snapshot, self.snapshot.findings[finding], name, not withheld)
 
     def edits(self, stage: int, base: int | None = None) -> Answer:
         return listing.edits(self._diff(stage, base))
@@ -81,6 +92,7 @@ class Queries:
         graph, trail = self.graph(stage, base), self._history.trail(stage, name)
         described = self._inspector.describe(graph, name, compares=stage != (base or 0))
         return described | {
+            "isCompiled": self.snapshot.stages[stage].is_compiled,
             "flops": self.snapshot.rows[stage].cost.node_flops.get(name),
             "group": self.tree(stage).module_of.get(name, ""),
             "trail": trail,
@@ -91,7 +103,7 @@ class Queries:
         self,
         stage: int,
         base: int | None = None,
-        side: DiffSide = "after",
+        side: DiffSide | None = None,
         *,
         around: str | None = None,
         reach: int = 2,
@@ -102,57 +114,65 @@ class Queries:
     ) -> Answer:
         """What is `around` a node, the nodes of an `edit`, or the whole with groups `opened`.
 
-        `reveal` also opens the way to a node, and `inside` the way into a group.
+        `reveal` also opens the way to a node, and `inside` the way into a group. Only a diff has
+        a `side`.
         """
         try:
             if around is not None:
                 return self._around(stage, around, reach)
-            graph = self.graph(stage, base, side)
+            graph = self.graph(stage, base, side or "after")
             if edit is None:
                 costed = stage if side != "before" else max(stage - 1, 0) if base is None else base
-                return self._folded(stage, graph, costed, opened, reveal, inside)
+                builder = self._builder(stage, graph, None if side else self._marked(stage))
+                return self._folded(builder, costed, opened, reveal, inside)
             names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
             names = [name for name in names if name in graph.vertices]
-            return self._builder(stage, graph).local(names, edit[-1])
+            return self._builder(stage, graph, edit).local(names, edit[-1])
         except LayoutError as error:
             return {"failed": str(error)}
         except ImportError as error:
             return {"failed": f"The picture needs `{error.name}`: install it with pip."}
 
-    def _builder(self, stage: int, graph: FlatGraph) -> SceneBuilder:
+    def _marked(self, stage: int) -> Collection[str] | None:
+        """A model's own graph is no diff, though tracing takes two stages to reach it."""
+        is_blamed = any(finding.stage_index == stage for finding in self.snapshot.findings)
+        return () if self.snapshot.is_decomposition(stage) and not is_blamed else None
+
+    def _builder(
+        self, stage: int, graph: FlatGraph, marked: Collection[str] | None
+    ) -> SceneBuilder:
         findings = [f for f in reversed(self.snapshot.findings) if f.stage_index == stage]
         faults = {site: f.severity for f in findings for site in (f.node, *f.sites) if site}
-        return SceneBuilder(graph, faults)
+        return SceneBuilder(graph, faults, marked)
 
     def _around(self, stage: int, name: str, reach: int) -> Answer:
         """At a site of a finding, the picture also holds the nodes that its cause names."""
         graph, named = self.graph(stage), []
-        for finding in self.snapshot.findings:
+        for index, finding in enumerate(self.snapshot.findings):
             if finding.stage_index == stage and name in (finding.node, *finding.sites):
-                graph = self.graph(stage, None, "both")
+                graph, told = self.graph(stage, None, "both"), self._at_site(stage, index, name)
                 named += [old for old in graph.vertices[name].old_inputs if old[0] == GONE]
-                if name == finding.node:
-                    named += [*finding.related, *(GONE + old for old in finding.removed)]
+                named += [*told.related, *(GONE + old for old in told.removed)]
         near = neighbourhood(graph, [name], reach, max(1, reach - 1))
         names = neighbourhood(graph, [*near, *named], 0, 0)
-        return self._builder(stage, graph).local(names, name)
+        return self._builder(stage, graph, self._marked(stage)).local(names, name)
 
     def _folded(
         self,
-        stage: int,
-        graph: FlatGraph,
+        builder: SceneBuilder,
         costed: int,
         opened: Sequence[str] | None,
         reveal: str | None,
         inside: str | None,
     ) -> Answer:
         """`costed` is the stage whose FLOPs the folded groups show."""
+        graph = builder.graph
         tree, flops = self._tree(graph), self.snapshot.rows[costed].cost.node_flops
         weights = [reveal] if reveal and reveal in graph.inlined else []
         anchor = next(iter(graph.users[weights[0]]), None) if weights else reveal
         needed = [group.id for group in tree.path_to(inside or anchor or "")]
         wanted = tree.overview() if opened is None else [g for g in opened if g in tree.groups]
         kept = tree.within_budget(wanted, needed)
-        scene = self._builder(stage, graph).folded(tree, set(kept), weights, flops)
+        scene = builder.folded(tree, set(kept), weights, flops)
         note = f"Other modules were folded to keep the picture under {MOST_BOXES} boxes."
         return scene | {"opened": kept, "note": None if set(wanted) <= set(kept) else note}

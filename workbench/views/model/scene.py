@@ -1,10 +1,12 @@
 """A picture's worth of a graph: boxes, edges and frames, with their text and their places."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workbench import _torch
 from workbench.graph.program import op_name
 from workbench.investigate.cost import Flops
 from workbench.lineage.changes import Change
@@ -18,6 +20,7 @@ from workbench.views.model.geometry import Item
 # Widths of one character of the monospace text that drawing.js sets at 12 px and at 10 px.
 _TITLE_CHARACTER, _SMALL_CHARACTER, _LINE = 7.3, 6.1, 13
 _LONGEST_TEXT, _MOST_NEIGHBOURS, _MOST_AROUND, _HUB_USERS = 40, 6, 80, 6
+_MOVES_DATA = re.compile("clone|copy|view|assert|sym_")
 _SIGNS = {"added": "+", "removed": "−", "changed": "~"}
 _FAULT_SIGNS = {"error": "✗", "warning": "!"}
 
@@ -51,6 +54,7 @@ class SceneBuilder:
 
     graph: FlatGraph
     faults: Mapping[str, str]  # The severity at each site of a finding.
+    marked: Collection[str] | None = None  # The only nodes whose change is to show, if not all.
 
     def local(self, names: Sequence[str], focus: str | None) -> Item:
         boxes, drawn = [], {*names, *self.graph.inlined}
@@ -75,7 +79,8 @@ class SceneBuilder:
                 box, holder = self._group_box(shown, flops), shown.parent
                 box_of.update(dict.fromkeys(shown.members, shown.id))
             else:
-                box, holder = self._node_box(self.graph.vertices[shown]), tree.home[shown]
+                box = self._node_box(self.graph.vertices[shown], module=tree.titles.get(shown))
+                holder = tree.home[shown]
                 box_of[shown] = shown
             boxes.append(box | {"frame": _frame_id(holder)})
             while holder and holder.parent and holder.id not in frames:
@@ -96,13 +101,15 @@ class SceneBuilder:
         return None if vertex.is_old else self.faults.get(vertex.id)
 
     def _change(self, vertex: Vertex) -> str | None:
-        change = vertex.change
-        return change.change if change else None
+        is_marked = self.marked is None or vertex.id in self.marked
+        return change.change if is_marked and (change := vertex.change) else None
 
-    def _node_box(self, vertex: Vertex, more: str = "") -> Item:
+    def _node_box(self, vertex: Vertex, more: str = "", module: str | None = None) -> Item:
+        """A node that is all of a `module` goes by that name, unless the banner names the node."""
         fault, change, node = self._fault(vertex), self._change(vertex), vertex.node
         sign = _FAULT_SIGNS.get(fault or "") or _SIGNS.get(change or "")
-        lines = [f"{sign} {vertex.local}" if sign else vertex.local]
+        title = vertex.local if fault or not module else module
+        lines = [f"{sign} {title}" if sign else title]
         if node.op != "output":
             lines.append("input" if node.op == "placeholder" else op_name(node))
         lines += [vertex.phase] * (vertex.phase in ("backward", "update"))
@@ -130,6 +137,8 @@ class SceneBuilder:
         shows_old = self.graph.shown == "before"
         total = sum(flops.get(v.name) or 0 for v in counted if v.is_old == shows_old)
         lines[1] += f"  {flops_text(total)}" if total else ""
+        if not group.is_module and (work := _main_operators(members)):
+            lines.append(work)
         change = "changed" if changes.keys() - {None} else None
         extra = {"fault": fault, "change": change, "first": group.members[0]}
         return _box(group.id, "group", lines) | extra
@@ -174,6 +183,13 @@ class SceneBuilder:
                 edge.update(lines=lines, w=round(width), h=len(lines) * 12)
             edges.append(edge)
         return edges
+
+
+def _main_operators(members: Sequence[Vertex]) -> str:
+    """What a stretch of code computes, without the operators that only move data."""
+    operators = (_torch.operator_of(vertex.node.target) for vertex in members)
+    names = (str(op).split(".")[1] for op in operators if op and not getattr(op, "is_view", False))
+    return ", ".join(dict.fromkeys(name for name in names if not _MOVES_DATA.search(name)))
 
 
 def _frame_id(group: Group | None) -> str | None:

@@ -21,6 +21,7 @@ from workbench.views.snapshot import LoweringSnapshot
 
 Query = tuple[str, dict[str, Any]]
 _MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED, _MOST_INPUTS = 12, 24, 32, 4
+_MOST_TOLD_SITES = 48
 _KIND = "a page of the workbench"
 # Every page starts so, which tells it from the user's own.
 _HEAD = """<!doctype html>
@@ -54,7 +55,8 @@ def write(
     content = _packed(replace(snapshot, inputs=inputs), places)
     others = [_packed(replace(snapshot_on(probe), inputs=inputs), places) for probe in inputs]
     answers = [_shared(answer) for answer in places]
-    data = _json(content | {"others": others, "answers": answers}).encode()
+    opening = replace(snapshot, inputs=inputs).position_of(snapshot.opening_input)
+    data = _json(content | {"others": others, "answers": answers, "opening": opening}).encode()
     page = _PAGE.format(
         title=escape(paths.shared_data(content["overview"]["headline"]).replace("`", "")),
         report=escape(paths.shared_data(text.report(snapshot))),
@@ -132,18 +134,21 @@ def _all_queries(queries: Queries) -> Iterator[Query]:
         edits = queries.edits(stage)["edits"]
         for side in ("both", "before", "after") if edits else ():
             yield "scene", at | {"side": side}
-            for edit in edits[:_MOST_EDITS]:
-                yield "scene", at | {"side": side, "edit": edit["sites"][0]["nodes"]}
+            for site in (edit["sites"][0] for edit in edits[:_MOST_EDITS]):
+                for shown in (site, *site.get("steps", ())):
+                    yield "scene", at | {"side": side, "edit": shown["nodes"]}
     for stage in {len(queries.snapshot.stages) - 1, *(f.stage_index for f in findings)}:
         yield "measure", {"stage": stage, "kind": "time"}  # Each takes a run of its own.
         groups = queries.tree(stage).groups
         nearest = sorted(groups, key=lambda name: len(queries.tree(stage).path_to(name)))
         for name in nearest[1 : _MOST_UNFOLDED + 1]:
             yield "scene", {"stage": stage, "inside": name}
-    for finding in findings:
+    for index, finding in enumerate(findings):
         sites = queries.snapshot.sites(finding)
         for site in sites[:_MOST_SITES]:
             yield "scene", {"stage": finding.stage_index, "around": site}
+        for site in sites[1:_MOST_TOLD_SITES]:
+            yield "site", {"stage": finding.stage_index, "finding": index, "name": site}
         if finding.node in sites:
             trail = queries.node(finding.stage_index, sites[0])["trail"]
             yield from (("scene", {"stage": i, "around": n}) for i, n in enumerate(trail) if n)

@@ -83,7 +83,7 @@ class Overview:
         ranks = [(not row.has_verdict, not row.finding, row.outcome == "ok") for row in self.rows]
         return ranks.index(min(ranks))
 
-    def closing(self) -> list[str]:
+    def closing(self, with_index: bool = True) -> list[str]:
         lines = [f"note: {note}" for note in (*self.notes, *self.unchecked)]
         passes = [each for row in self.rows for each in row.passes]
         lines += idle_lines([name for name, _ in passes if (name, True) not in passes])
@@ -92,7 +92,8 @@ class Overview:
         calls = f", checking {checked} of {made} calls" * (made > 1)
         for index, row in enumerate(self.rows):
             if row.has_verdict and row.finding:
-                where = f"`{row.finding.stage}` ({row.finding.kind}) in [{index}] {row.title}"
+                title = f"[{index}] " * with_index + row.title
+                where = f"`{row.finding.stage}` ({row.finding.kind}) in {title}"
                 return [*lines, f"verdict: {where}, of {count}{calls}"]
         if self.outcome == "ok":
             return [*lines, f"ok: no error in {count} on these inputs{calls}"]

@@ -23,6 +23,7 @@ class ViewState:
         self._lowering: Any = weakref.ref(lowering)  # A cycle would hold on to its tensors.
         self._selection: Selection | None = None
         self._viewed: LoweringSnapshot | None = None  # In place of the example's run.
+        self._follows_verdict = True  # Whether the verdict's input is still to be looked up.
         self._widget: Workbench | None = None
         self.followers: list[Callable[[], None]] = []
 
@@ -35,16 +36,27 @@ class ViewState:
 
     @property
     def snapshot(self) -> LoweringSnapshot:
+        """The run on screen. Until another is chosen, it is one that shows the verdict."""
+        if self._follows_verdict:
+            probe = self._lowering()._snapshot().opening_input
+            self._viewed, self._follows_verdict = probe and self.snapshot_on(probe), False
+        return self._at_hand
+
+    @property
+    def _at_hand(self) -> LoweringSnapshot:
+        """Another input takes a run of every stage, which only a workbench is worth."""
         return self._viewed or self._lowering()._snapshot()
 
     def snapshot_on(self, probe: Probe) -> LoweringSnapshot:
         own, other = self._lowering()._snapshot(), self._lowering().on(probe)._snapshot()
         passes = [row for row in own.passes if (row.stage or 0) < len(other.stages)]
-        return replace(other, passes=tuple(passes), inputs=own.inputs, probe=probe)
+        # A finding without a node lies in another graph, and only that input's run has its nodes.
+        whole = own if any(f.probe == probe and f.node for f in own.findings) else None
+        return replace(other, passes=tuple(passes), inputs=own.inputs, probe=probe, whole=whole)
 
     @property
     def selection(self) -> Selection:
-        snapshot, chosen = self.snapshot, self._selection
+        snapshot, chosen = self._at_hand, self._selection
         return chosen if chosen and snapshot.holds(chosen) else snapshot.opening
 
     def select(self, selection: Selection) -> None:
@@ -54,6 +66,7 @@ class ViewState:
     def show_run_on(self, probe: Probe | None) -> None:
         """With None, show the run on the example."""
         self._viewed = self.snapshot_on(probe) if probe else None
+        self._follows_verdict = False
         if self.snapshot.verdict:
             self._selection = None
         self._notify()
@@ -61,6 +74,7 @@ class ViewState:
     def after_edit(self, old_names: list[str], old_verdict: Finding | None) -> None:
         """Select a new verdict. Failing that stay, or go to the last stage if any came or went."""
         stages, self._viewed = self._lowering()._history, None
+        self._follows_verdict = True
         names, verdict = [stage.name for stage in stages], verdict_of(stages[-1].faults)
         opening = (old_verdict.stage, old_verdict.node) if old_verdict else (old_names[-1], None)
         stage, node = self._selection or opening
@@ -79,7 +93,7 @@ class ViewState:
         self._notify()
 
     def _notify(self) -> None:
-        if self._selection and self._selection.node and not self.snapshot.holds(self._selection):
+        if self._selection and self._selection.node and not self._at_hand.holds(self._selection):
             self._selection = Selection(self._selection.stage, None)
         for follower in self.followers:
             follower()

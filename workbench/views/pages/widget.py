@@ -84,7 +84,7 @@ class Workbench(anywidget.AnyWidget):
             overview["chooser"] = {
                 "chosen": self._chosen,
                 "outcome": whole.outcome,
-                "closing": whole.closing(),
+                "closing": whole.closing(with_index=False),
                 "rows": [[row.title, row.outcome, row.line] for row in whole.rows],
             }
         return _sendable(overview)
