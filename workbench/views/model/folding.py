@@ -99,8 +99,10 @@ class GroupTree:
         return {}
 
     def _frames(self, name: str) -> list[Frame]:
+        """Without those of decorators, which only hand their arguments on."""
         vertex = self._graph.vertices[name]
-        return vertex.side.program.place(vertex.local).frames
+        frames = vertex.side.program.place(vertex.local).frames
+        return [frame for frame in frames if "*args, **kwargs)" not in frame.code]
 
     def _settle(self, group: Group) -> None:
         self.groups[group.id] = group
