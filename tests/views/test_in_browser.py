@@ -362,7 +362,7 @@ def test_search_takes_what_python_prints_and_reaches_every_result(notebook):
         "torch.Size([6, 32])": "n['shape'].map(str) == '(6, 32)'",
         "torch.ops.aten.addmm": "n.op == 'aten.addmm.default'",
         "context.permute(0, 2, 1, 3)": "n.source == n.source['clone']",
-        "aten::": "n.op.str.startswith('aten.')",
+        "aten::": "n.op.str.startswith('aten.') | (n.op == 'getitem')",  # By its origin.
     }.items():
         names = notebook.python(f"n = low[1].nodes; print(*n.index[{condition}])").split()
         search.fill(query)
@@ -453,8 +453,8 @@ def test_a_step_shows_what_it_prints_and_an_interrupt_unlocks_the_controls(noteb
     expect(row(workbench, "slow_and_loud").locator(".status")).to_have_text("running")
     row(workbench, "trace").click()
     expect(workbench).to_have_attribute("data-stage", "trace")
-    expect(box(workbench, "sin")).to_be_hidden()
-    expect(workbench.locator(".body")).to_have_attribute("data-waiting", "")
+    expect(workbench.locator("div.body")).to_have_attribute("data-waiting", "")
+    expect(workbench.locator(".canvas")).to_have_css("opacity", "0")
     notebook.command("notebook:interrupt-kernel")
     expect(settled(workbench).get_by_role("alert")).to_contain_text("Interrupted")
     press(workbench, "Run slow_and_loud", "checkbox")
