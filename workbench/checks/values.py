@@ -14,7 +14,12 @@ from workbench.checks.explain.edits import explain
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
 from workbench.checks.locate import chance
 from workbench.checks.locate.amplified import amplified_finding
-from workbench.checks.locate.blame import behind_unpacking, overlooked_edit, past_relayout
+from workbench.checks.locate.blame import (
+    behind_unpacking,
+    has_moved_to,
+    overlooked_edit,
+    past_relayout,
+)
 from workbench.checks.locate.replay import Replay
 from workbench.graph.program import CALLS
 from workbench.results.finding import Finding
@@ -32,6 +37,7 @@ class _Fault:
 
     finding: Finding
     sites: list[str] = field(default_factory=list)
+    is_echo: bool = False  # It shows only while an earlier fault's node is held to its old value.
 
 
 def value_findings(pair: Pair, symptoms: list[Symptom]) -> Report:
@@ -71,7 +77,7 @@ class _FaultSearch:
         else:
             text = f"the search for more sites stopped after {_MOST_REPLAYS}"
             self._unchecked.append(Reason("search_limit", text))
-        findings = [self._with_sites(fault) for fault in self._faults.values()]
+        findings = [self._with_sites(fault) for fault in self._faults.values() if not fault.is_echo]
         if replay and not findings and not self._unchecked:
             findings = self._faint_findings(replay)
             if any(finding.severity == "warning" for finding in findings):
@@ -123,6 +129,7 @@ class _FaultSearch:
             return True
         caused = [symptom for symptom in symptoms if root in starts[symptom.slot]]
         fault = self._faults[pattern] = _Fault(self._finding(replay, name, caused), [name])
+        self._join_if_moved(fault)
         if name not in replay.diverged or name != root:
             return False
         # Try all sites at once. Where the pass also makes such an edit correctly and makes up for
@@ -132,6 +139,19 @@ class _FaultSearch:
             return True
         fault.sites = [site for site in trial.pinned if self._pattern(site) == pattern]
         return False
+
+    def _join_if_moved(self, fault: _Fault) -> None:
+        """A call that moved up is one fault, and not a wrong insertion and a wrong removal."""
+        for first in self._faults.values():
+            new, slots = first.finding.node or "", first.finding.slots | fault.finding.slots
+            moved = [old for old in fault.finding.removed if has_moved_to(self._pair, old, new)]
+            if moved and first is not fault:
+                cause = f"{first.finding.cause}\nit stands in for `{moved[0]}`, which came later"
+                first.finding, fault.is_echo = (
+                    replace(first.finding, cause=cause, slots=slots),
+                    True,
+                )
+                return
 
     def _is_chance(self, name: str) -> bool:
         if chance.draws_another_way(self._pair, name):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import map_arg
 
 from workbench.checks.compare.neighbours import Neighbours
 from workbench.checks.compare.pair import Pair, roots_of
@@ -128,6 +129,22 @@ def overlooked_edit(pair: Pair, run: Run, name: str) -> str | None:
     inputs = pair.after.calls[name].inputs
     roots = roots_of(pair.after, run, inputs, differs)
     return next(filter(pair.changes.is_edited, [*roots, *inputs]), None)
+
+
+def has_moved_to(pair: Pair, old: str, new: str) -> bool:
+    """Whether a new call is a removed one, but for one operand that it takes from further up."""
+    if old not in pair.before.nodes or new not in pair.after.nodes or new in pair.lineage.same:
+        return False
+    was, now = pair.before.nodes[old], pair.after.nodes[new]
+    if (was.target, len(was.args), was.kwargs) != (now.target, len(now.args), now.kwargs):
+        return False
+    olds = map_arg(was.args, lambda node: node.name)
+    news = map_arg(now.args, lambda node: pair.lineage.same.get(node.name))
+    others = [(a, b) for a, b in zip(olds, news, strict=True) if a != b]
+    if len(others) != 1 or not all(isinstance(name, str) for name in others[0]):
+        return False
+    [(later, earlier)] = others
+    return earlier in pair.before.nodes and later in pair.before.downstream({earlier})
 
 
 def _agree(new: Any, old: Any) -> bool:
