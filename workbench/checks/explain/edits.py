@@ -97,9 +97,10 @@ def _with_other_numbers(nodes: list[Node], others: list[Node]) -> list[str]:
 
 
 def _code(sign: str, nodes: list[Node], key: Sequence[str] = ()) -> list[str]:
-    """A few lines of code, among them those of the `key` nodes."""
-    names = [node.name for node in nodes]
-    wanted = list(dict.fromkeys(name for name in (*key, *names[::-1]) if name in names))
+    """A few lines of code, among them those of the `key` nodes. Views say the least."""
+    by_interest = sorted(nodes, key=lambda node: not getattr(node.target, "is_view", False))
+    names = [node.name for node in reversed(by_interest)]
+    wanted = list(dict.fromkeys(name for name in (*key, *names) if name in names))
     shown = set(wanted[: _MOST_LINES + (len(names) == _MOST_LINES + 1)])
     lines = []
     for is_shown, group in itertools.groupby(nodes, lambda node: node.name in shown):
