@@ -12,6 +12,7 @@ from workbench.api.isolation import proxy
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.api.registry import INTEGRATIONS
+from workbench.api.repros import debug_repro
 from workbench.api.tracing import Tracing
 from workbench.checks.malformed import malformed_findings
 from workbench.errors import WorkbenchError
@@ -19,6 +20,7 @@ from workbench.execution.conditions import working_conditions
 from workbench.execution.interpreter import reporting_nodes
 from workbench.graph.limits import MOST_PASSES
 from workbench.graph.program import Program
+from workbench.investigate.repro.repro import Repro
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.recording.passes.conventions import expand
@@ -57,7 +59,8 @@ def debug(
     """Trace a model, apply every pass, and check each stage against the one before.
 
     Args:
-        model: An nn.Module, a function, an ExportedProgram, a GraphModule or a .pt2 path.
+        model: An nn.Module, a function, an ExportedProgram, a GraphModule or a .pt2 path. Or a
+            `Repro`, with its own inputs, and its own passes unless others are given.
         args: A tuple of inputs or one tensor. A program with example inputs needs none.
         passes: A pass, a list of them, or a manager with `.passes`.
         kwargs: Keyword inputs, as in `torch.export.export`.
@@ -81,6 +84,8 @@ def debug(
     """
     options = dict(locals())
     _unfinished.clear()
+    if isinstance(model, Repro):
+        return debug_repro(options, debug)
     if isolate or timeout is not None:
         return _isolated(options)
     for integration in INTEGRATIONS.values():
