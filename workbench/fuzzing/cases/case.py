@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
+from workbench.errors import raise_if_ours
 from workbench.fuzzing.cases.inputs import Input
 from workbench.operator_facts import declared_writes, undeclared_writes
 from workbench.tensors.values import is_plain, storage_id
@@ -195,7 +196,8 @@ def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Te
             with contextlib.suppress(NotImplementedError):
                 operator(*without_data[0], **without_data[1])
         result = operator(*args, **kwargs)
-    except Exception:
+    except Exception as error:
+        raise_if_ours(error)
         raise Invalid(key) from None
     parts = [(None, result)] if not isinstance(result, (tuple, list)) else list(enumerate(result))
     tensors = [(Ref(key, part), value) for part, value in parts if value is not None]

@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
+from workbench.errors import raise_if_ours
 from workbench.fuzzing.cases.case import Case, Invalid, OpCall, Ref, Values, operator_named
 from workbench.recording.capture.export import export
 
@@ -29,7 +30,8 @@ def as_source(case: Case) -> tuple[Source, tuple[Tensor, ...]]:
     dims = [{d: Dim.AUTO for d, size in enumerate(x.shape) if size == case.dynamic} for x in args]
     try:
         return export(module, args, {}, tuple(dims)), args
-    except Exception:
+    except Exception as error:
+        raise_if_ours(error)
         raise Invalid from None
 
 

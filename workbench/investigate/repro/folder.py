@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from workbench.errors import WorkbenchError, summarize
+from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.randomness import seeded
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro import regression
@@ -196,8 +196,10 @@ def _fails_with(path: Path, words: str) -> bool:
     try:
         with seeded(), warnings.catch_warnings(action="ignore"):
             runpy.run_path(str(path))[regression.TEST_FUNCTION]()
+    except AssertionError as error:
+        return words in str(error)
     except Exception as error:
-        return isinstance(error, AssertionError) and words in str(error)
+        raise_if_ours(error)
     finally:
         sys.path[:] = search_path
     return False
