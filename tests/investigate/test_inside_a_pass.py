@@ -288,6 +288,23 @@ def test_why_not_of_inductors_patterns():
     assert "torch.float32" in why.cause
 
 
+def test_a_pass_that_edits_other_nodes_on_its_second_call_is_not_explained():
+    turns = iter(range(9))
+
+    def wanders(gm):
+        calls(gm, aten.mm.default)[next(turns) % 2].target = aten.matmul.default
+
+    with pytest.raises(wb.WorkbenchError, match="something else when it is called again"):
+        debug(wanders, shared)[-1].why_not("relu")
+
+
+def test_a_pass_without_source_is_not_explained():
+    scope = {}
+    exec("def blind(gm):\n for n in gm.graph.nodes:\n  if n.name == '': n.args = ()", scope)
+    with pytest.raises(wb.WorkbenchError, match="cannot be read"):
+        debug(scope["blind"], shared)[-1].why_not("relu")
+
+
 def test_why_not_leaves_the_lowering_alone_and_works_in_a_child():
     lowering = wb.debug(*examples.tiny_transformer(), [library.compose_chunk], isolate=True)
     before = repr(lowering)

@@ -23,6 +23,7 @@ from workbench.recording.edits.pass_lines import own_functions
 
 _DEEPEST, _MOST_ITEMS = 6, 400
 _SPELLED = re.compile(r"(?:(\w+)(?:::|\.))?(\w+)(?:\.(\w+))?")
+_LOADS_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF|CLOSURE)")
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class ClueFinder:
             yield from value.values() if isinstance(value, dict) else ()
         elif isinstance(value, (set, frozenset)) or kind.__name__ == "OrderedSet":
             yield from sorted(value, key=str)
+        elif isinstance(value, slice):
+            yield from (value.start, value.stop, value.step)
         elif isinstance(value, functools.partial):
             yield from (value.func, *value.args, *value.keywords.values())
         elif inspect.ismethod(value):
@@ -127,18 +130,20 @@ class ClueFinder:
 
     def _read_code(self, code: CodeType, scope: Mapping[str, Any], depth: int) -> None:
         self._seen[code] = None
-        scope, chain = dict(scope), list[str]()
+        scope, chain, constants = dict(scope), list[str](), list(code.co_consts)
         for instruction in dis.get_instructions(code):
-            name, opname = instruction.argval, instruction.opname
+            given, opname = instruction.argval, instruction.opname
+            names = given if isinstance(given, tuple) else (given,)  # Two may be fused into one.
             if opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                chain.append(name)
+                chain.append(given)
             elif opname != "EXTENDED_ARG":
                 value = self._read_chain(chain, scope, depth) if chain else None
                 if opname.startswith("STORE_") and value is not None:  # As in `ops = torch.ops`.
-                    scope[name] = value
-                is_load = opname.startswith("LOAD_") and opname != "LOAD_CONST"
-                chain = [name[-1] if isinstance(name, tuple) else name] if is_load and name else []
-        for constant in code.co_consts:
+                    scope[names[0]] = value
+                chain = [names[-1]] if _LOADS_VARIABLE.search(opname) else []
+                if opname == "LOAD_SMALL_INT":  # Since Python 3.14, these are not in `co_consts`.
+                    constants.append(given)
+        for constant in constants:
             if isinstance(constant, CodeType):
                 self._read_code(constant, scope, depth)
             else:

@@ -9,7 +9,7 @@ from torch.fx import Graph
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 
 from workbench.fuzzing.cases.clues import ClueFinder
-from workbench.investigate.inside.branches import BranchTracer, Jump
+from workbench.investigate.inside.branches import BranchTracer, Instruction, Span
 from workbench.recording.edits.pass_lines import files_of, own_functions
 
 Line = tuple[str, int]
@@ -51,13 +51,15 @@ class Coverage(BranchTracer):
     def reached(self, frame: FrameType) -> None:
         self.lines.add((frame.f_code.co_filename, frame.f_lineno))
 
-    def branched(self, frame: FrameType, jump: Jump, offset: int, has_jumped: bool) -> None:
-        code = frame.f_code
-        self.branches.add((code.co_name, code.co_firstlineno, offset, has_jumped))
+    def branched(self, frame: FrameType, jump: Instruction, tested: Span, has_jumped: bool) -> None:
+        self._add_branch(frame.f_code, jump.offset, has_jumped)
 
-    def returned(self, frame: FrameType, jump: Jump, value: Any) -> None:
-        if isinstance(value, bool):
-            self.branched(frame, jump, frame.f_lasti, value)
+    def returned(self, frame: FrameType, tested: Span, value: Any) -> None:
+        if isinstance(value, bool):  # Its caller may test it where we do not look.
+            self._add_branch(frame.f_code, frame.f_lasti, value)
+
+    def _add_branch(self, code: CodeType, offset: int, way: bool) -> None:
+        self.branches.add((code.co_name, code.co_firstlineno, offset, way))
 
 
 _FIND_NODES, _NEW_MATCHER = Graph.find_nodes.__code__, SubgraphMatcher.__init__.__code__

@@ -16,32 +16,40 @@ from typing import Any, NamedTuple
 from workbench.recording.edits.pass_lines import is_pass_file
 
 _INSTALLED = sysconfig.get_path("purelib") + os.sep
+_PLUMBING = "TO_BOOL", "COPY", "SWAP", "NOP", "NOT_TAKEN", "POP_", "JUMP", "RETURN_", "YIELD_"
+
+Span = dis.Positions | None
 
 
-class Jump(NamedTuple):
-    """A conditional jump."""
+class Instruction(NamedTuple):
+    """As much of an instruction as holds in every version of Python."""
 
+    offset: int
     opname: str
-    following: int  # The offset at which the code goes on if it does not jump.
-    tested: dis.Positions | None  # Of the instruction before it, which gave the value.
+    span: Span
+    gives_value: bool  # It may be the last of an expression that is then tested.
+    stores: str  # The variable that it sets, if any.
+    falls_to: tuple[int, ...]  # Of a conditional jump, where the code goes on if it does not jump.
 
 
 @functools.lru_cache(4096)
-def jumps_of(code: CodeType) -> dict[int, Jump]:
-    """By the offset at which a trace sees each. A return counts, since its caller tests it."""
-    found, tested, start = {}, None, None
-    instructions = list(dis.get_instructions(code))
-    for this, following in zip(instructions, [*instructions[1:], None], strict=True):
-        start = this.offset if start is None else start
-        if this.opname == "EXTENDED_ARG":
+def instructions_of(code: CodeType, path: str) -> dict[int, Instruction]:
+    """By the offsets at which a trace sees each. Equal code may lie in two files."""
+    found, offsets = {}, []
+    listed = list(dis.get_instructions(code))
+    for index, this in enumerate(listed):
+        offsets.append(this.offset)
+        name, after = this.opname, listed[index + 1 : index + 3]
+        if name == "EXTENDED_ARG":
             continue
-        if "_IF_" in this.opname or this.opname in ("RETURN_VALUE", "YIELD_VALUE"):
-            jump = Jump(this.opname, following.offset if following else -1, tested)
-            found[start] = found[this.offset] = jump
-            tested = None
-        elif this.opname not in ("TO_BOOL", "COPY"):
-            tested = None if this.opname == "LOAD_CONST" else this.positions
-        start = None
+        # A trace may or may not stop at `NOT_TAKEN`.
+        after = after[: 2 if after and after[0].opname == "NOT_TAKEN" else 1]
+        falls_to = tuple(each.offset for each in after if "_IF_" in name)
+        is_store = name.startswith(("STORE_FAST", "STORE_DEREF"))
+        variable = this.argval[0] if is_store and isinstance(this.argval, tuple) else this.argval
+        facts = not name.startswith(_PLUMBING), variable if is_store else "", falls_to
+        found |= dict.fromkeys(offsets, Instruction(this.offset, name, this.positions, *facts))
+        offsets = []
     return found
 
 
@@ -71,11 +79,17 @@ class BranchTracer:
     def reached(self, frame: FrameType) -> None:
         """A line is about to run."""
 
-    def branched(self, frame: FrameType, jump: Jump, offset: int, has_jumped: bool) -> None:
-        """A test has been decided."""
+    def branched(self, frame: FrameType, jump: Instruction, tested: Span, has_jumped: bool) -> None:
+        """A test has been decided. `tested` is the source that gave its value."""
 
-    def returned(self, frame: FrameType, jump: Jump, value: Any) -> None:
+    def stored(self, frame: FrameType, name: str, tested: Span) -> None:
+        """A variable has been set."""
+
+    def returned(self, frame: FrameType, tested: Span, value: Any) -> None:
         """A function returns or yields."""
+
+    def raised(self, frame: FrameType, at: Instruction, error: BaseException) -> None:
+        """An exception has reached a function, which may yet catch it."""
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -91,22 +105,29 @@ class BranchTracer:
         code = frame.f_code
         if not self.follows(code.co_filename) or code.co_name == "<module>":
             return self.entered_other(frame)
-        jumps, pending = jumps_of(code), -1
+        instructions = instructions_of(code, code.co_filename)
+        last: Instruction | None = None
+        tested: Span = None
 
         def follow(frame: FrameType, event: str, value: Any) -> Any:
-            nonlocal pending
-            offset = frame.f_lasti
-            if pending >= 0 and offset != pending and event in ("opcode", "line"):
-                jump = jumps[pending]
-                if not pending < offset < jump.following:
-                    self.branched(frame, jump, pending, offset != jump.following)
-                    pending = -1
-            if event == "opcode" and offset in jumps and "_IF_" in jumps[offset].opname:
-                pending = offset
+            nonlocal last, tested
+            this = instructions.get(frame.f_lasti)
+            if last and this is not last:  # Only now is it known what `last` did.
+                if last.falls_to:
+                    self.branched(frame, last, tested, frame.f_lasti not in last.falls_to)
+                    tested = None
+                elif last.stores:
+                    self.stored(frame, last.stores, tested)
+                tested, last = last.span if last.gives_value else tested, None
+            if event == "opcode":
+                last = this
             elif event == "line":
                 self.reached(frame)
-            elif event == "return" and offset in jumps:
-                self.returned(frame, jumps[offset], value)
+            elif event == "return":
+                self.returned(frame, tested, value)
+            elif event == "exception" and this:
+                last = tested = None
+                self.raised(frame, this, value[1])
             return follow
 
         self.entered(frame)

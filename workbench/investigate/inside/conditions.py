@@ -1,8 +1,6 @@
-"""The source of a test that a pass has just made, and the values that it saw."""
+"""The values that a test of a pass has just seen."""
 
 import ast
-import dis
-import linecache
 from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
@@ -13,7 +11,6 @@ from torch.fx import Node
 from workbench import _torch
 from workbench.errors import raise_if_ours
 from workbench.graph.program import CALLS, op_name
-from workbench.recording.tracebacks import syntax_tree
 from workbench.tensors.values import show_value
 
 # An operand is evaluated once more, so it may call only what is known to change nothing.
@@ -26,36 +23,13 @@ _PLAIN = (
     *(ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Slice, ast.Tuple, ast.List),
     *(ast.UnaryOp, ast.BinOp, ast.operator, ast.unaryop, ast.expr_context, ast.keyword),
 )
-_SCOPES = (ast.IfExp, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+_SCOPES = (ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 _LONGEST = 100
-
-
-def condition_at(path: str, span: dis.Positions) -> ast.expr | None:
-    """The operand of `and`, `or`, `not` or a statement that holds this piece of source."""
-    start, end = (span.lineno or 0, span.col_offset or 0), (span.end_lineno, span.end_col_offset)
-
-    def holds(node: ast.AST) -> bool:
-        if not isinstance(node, (ast.expr, ast.stmt)):
-            return True
-        ends = node.end_lineno, node.end_col_offset
-        is_decorated = bool(getattr(node, "decorator_list", None))
-        return (is_decorated or (node.lineno, node.col_offset) <= start) and end <= ends
-
-    def innermost(node: ast.AST, is_test: bool) -> ast.expr | None:
-        children = filter(holds, ast.iter_child_nodes(node))
-        is_logic = isinstance(node, ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
-        tests = is_logic or not isinstance(node, ast.expr) or isinstance(node, _SCOPES)
-        inner = next(filter(None, (innermost(child, tests) for child in children)), None)
-        return inner or (node if is_test and isinstance(node, ast.expr) else None)
-
-    if None in end:
-        return None
-    return innermost(syntax_tree("".join(linecache.getlines(path))), False)
 
 
 def operands(condition: ast.expr, frame: FrameType) -> dict[str, Any]:
     """By their source, the values of the largest parts that are safe to evaluate again."""
-    scope, found = frame.f_globals | frame.f_locals, {}
+    scope, found = {**frame.f_globals, **frame.f_locals}, {}
     for part in _parts(condition, is_whole=True):
         try:
             found[ast.unparse(part)] = eval(compile(ast.Expression(part), "", "eval"), scope)
@@ -66,7 +40,10 @@ def operands(condition: ast.expr, frame: FrameType) -> dict[str, Any]:
 
 
 def _parts(node: ast.AST, is_whole: bool = False) -> Iterator[ast.expr]:
-    if not isinstance(node, ast.expr) or isinstance(node, (*_SCOPES[1:], ast.Constant)):
+    if not isinstance(node, ast.expr) or isinstance(node, (*_SCOPES, ast.Constant)):
+        return
+    if isinstance(node, ast.NamedExpr):
+        yield ast.copy_location(ast.Name(node.target.id, ast.Load()), node)
         return
     if _is_pure(node) and not (is_whole and isinstance(node, ast.Call)):
         if any(isinstance(inner, ast.Name) for inner in ast.walk(node)):
