@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -141,3 +142,16 @@ def test_a_cell_is_watched(monkeypatch):
     shell.run_cell(PROGRAM)
     shell.run_cell_magic("watch", "found tolerance=(1e-3, 1e-3)", "lower('wrong')\nkept = 1")
     assert (shell.user_ns["found"].verdict.stage, shell.user_ns["kept"]) == ("wrong", 1)
+
+
+def test_a_watched_cell_keeps_its_number_and_lines_and_its_exception(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell()
+    shell.run_cell("%load_ext workbench\n" + PROGRAM, store_history=True)
+    cell = "%%watch found\n\nlower('wrong')\n1 / 0\nkept = 1"
+    error = shell.run_cell(cell, store_history=True).error_in_exec
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    assert (type(error), frame.lineno, frame.line) == (ZeroDivisionError, 4, "1 / 0")
+    assert shell.compile.format_code_name(frame.filename) == ("Cell", "In[2]")
+    assert shell.user_ns["found"].verdict.stage == "wrong"
+    assert "kept" not in shell.user_ns

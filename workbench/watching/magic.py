@@ -1,10 +1,11 @@
 """`%%watch`: `watch` around a notebook's cell."""
 
 import ast
+from types import CodeType
 from typing import Any
 
 from workbench.api.objects.recording import Recording
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, raise_if_ours
 from workbench.watching.watch import watch
 
 _USAGE = "write a name for the recording, options, or both: %%watch recording tolerance=1e-3"
@@ -23,6 +24,22 @@ def _parse(line: str, names: dict[str, Any]) -> tuple[str | None, dict[str, Any]
         raise WorkbenchError(f"cannot read `%%watch {line}`: {error}", _USAGE) from None
 
 
+def _compiled(shell: Any, line: str, cell: str) -> list[CodeType]:
+    """The cell under its own number and lines. The code shows the value of a last expression.
+
+    A nested `run_cell` would take the next cell's number, and keep exceptions from Run All.
+    """
+    skipped = len(cell) - len(cell.lstrip())  # IPython drops blank lines at the start.
+    source = (
+        f"# %%watch {line}\n" + "\n" * cell.count("\n", 0, skipped) + shell.transform_cell(cell)
+    )
+    path = shell.compile.cache(source, shell.displayhook.prompt_count)
+    body = shell.transform_ast(shell.compile.ast_parse(source, path)).body
+    last = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
+    parts = {"exec": ast.Module(body, []), "single": ast.Interactive(last)}
+    return [shell.compile(tree, path, mode) for mode, tree in parts.items()]
+
+
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext workbench` calls."""
 
@@ -31,13 +48,19 @@ def load_ipython_extension(shell: Any) -> None:
 
         `%%watch NAME` also keeps it under that name. Options follow, as in `tolerance=1e-3`.
         """
+        __tracebackhide__ = True
         name, options = _parse(line, shell.user_ns)
-        with watch(**options) as recording:
-            shell.user_ns.update({name: recording} if name else {})
-            # This shows the cell's own value, or its traceback.
-            result = shell.run_cell(cell)
-            if isinstance(result.error_in_exec, KeyboardInterrupt):
-                raise result.error_in_exec
+        codes, block, recording = _compiled(shell, line, cell), watch(**options), Recording()
+        try:
+            with block as recording:
+                shell.user_ns.update({name: recording} if name else {})
+                for code in codes:
+                    exec(code, shell.user_global_ns, shell.user_ns)
+        except Exception as error:
+            raise_if_ours(error)
+            if recording:  # What was compiled before the exception may explain it.
+                recording._ipython_display_()
+            raise
         return recording
 
     shell.register_magic_function(watch_cell, "cell", "watch")
