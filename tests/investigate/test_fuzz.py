@@ -20,6 +20,7 @@ from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.graphs import as_source
 from workbench.fuzzing.cases.mutations import Mutator
 from workbench.fuzzing.cases.search import Search
+from workbench.views.pages import display
 
 FIRST = {"trials": 1500, "max_counterexamples": 1}
 
@@ -150,7 +151,9 @@ def test_finite_skips_the_graphs_that_only_an_infinity_or_nan_breaks():
         for node in calls(gm, aten.isnan.default):
             node.replace_all_uses_with(emit(node, aten.lt.Tensor, node.args[0], node.args[0]))
 
-    options = {"trials": 80, "max_counterexamples": 1, "probe": False}
+    # The seed holds the NaN, which a search this short would draw only by luck.
+    seed = lambda x: x.isnan(), torch.tensor([torch.nan, 1.0])
+    options = {"seeds": [seed], "trials": 40, "max_counterexamples": 1, "probe": False}
     [repro] = wb.fuzz(no_nans, **options).counterexamples
     assert repro.args[0].isnan().any()
     others = wb.fuzz(no_nans, finite=True, **options)
@@ -180,6 +183,7 @@ def test_a_hang_or_a_crash_is_a_counterexample(fatal, words):
     [repro] = wb.fuzz(dies, timeout=1, **FIRST).counterexamples
     assert words in repro.finding.cause
     assert "alpha=" in repro.code
+    assert words in wb.debug(repro).verdict.cause
 
 
 def after_a_find(monkeypatch, disturb):
@@ -251,6 +255,41 @@ def test_generated_graphs_run_and_their_metadata_is_true():
             assert (lowering.findings, lowering._history[0].result.stale) == ([], {})
             seen |= {call.op for call in case.calls.values()}
     assert len(seen) > 40
+
+
+def test_a_repro_opens_as_a_lowering_and_takes_other_passes():
+    [repro] = wb.fuzz(drops_alpha, **FIRST).counterexamples
+    assert wb.debug(repro).verdict.headline == repro.finding.headline
+    assert wb.debug(repro, passes=[canonical_dims]).findings == []
+    assert wb.debug(repro, passes=[canonical_dims, drops_alpha]).verdict.stage == "drops_alpha"
+    with pytest.raises(wb.WorkbenchError, match="takes no `probe`"):
+        wb.debug(repro, probe=True)
+
+
+def test_a_result_displays_its_verdict_and_a_chooser(monkeypatch):
+    def both(gm):
+        for node in calls(gm, aten.sub.Tensor):
+            node.args[1].meta["val"]
+            node.kwargs = {}
+
+    shown, result = [], wb.fuzz(both, trials=200, max_counterexamples=2)
+    monkeypatch.setattr(display, "show_recording", shown.append)
+    result._ipython_display_()
+    chooser = display.widget_of(shown[0]).overview["chooser"]
+    assert [row[0] for row in chooser["rows"]] == [r.headline for r in result.counterexamples]
+    assert (len(chooser["rows"]), chooser["closing"][-1]) == (2, result.headline)
+    html = display.static_view(shown[0])["text/html"]
+    assert html.index(result.headline) < html.index("error[")
+
+    wb.fuzz(idle, trials=5)._ipython_display_()
+    assert "<b>incomplete: no counterexample" in display.static_view(shown[1])["text/html"]
+
+
+def test_the_bar_counts_what_the_search_was_given(capsys):
+    wb.fuzz(idle, seconds=0.5, progress=True)
+    assert "/0.5 s" in capsys.readouterr().err
+    wb.fuzz(idle, trials=3, progress=True)
+    assert "/3 " in capsys.readouterr().err
 
 
 def test_a_graph_without_calls_is_still_a_repro():

@@ -88,7 +88,7 @@ class Campaign:
         def has_time(reserve: float = 0.0) -> bool:
             return self.seconds is None or time.monotonic() + reserve - self._started < self.seconds
 
-        with Progress(self.progress, self.trials or 0) as bar:
+        with Progress(self.progress, self.trials or 0, self.seconds) as bar:
             while not search.is_stuck and search.trials != self.trials:
                 if self.most and len(search.causes) >= self.most:
                     break
@@ -107,7 +107,8 @@ class Campaign:
                     # That hang is known, so less patience can cause no false one.
                     supervisor.timeout = min(supervisor.timeout, max(_LEAST_TIMEOUT, slowest))
                 if search.trials > known:
-                    bar.end(f"fired {search.fired:,}, causes {len(search.causes)}")
+                    tried = f"trials {search.trials:,}, " if self.seconds else ""
+                    bar.end(f"{tried}fired {search.fired:,}, causes {len(search.causes)}")
 
     def _cases_of(self, seed: Any, clues: Clues) -> Iterator[Case]:
         if isinstance(seed, Recording):

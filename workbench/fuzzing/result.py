@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from itertools import groupby
 from typing import Any
 
 import pandas as pd
 
 from workbench.errors import short_path
+from workbench.fuzzing.display import Counterexamples
 from workbench.investigate.repro.repro import Repro
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
@@ -105,9 +105,8 @@ class FuzzResult:
         why = f"; {self.gaps[0]}" if self.outcome == "incomplete" else ""
         return f"{self.outcome}: {tried}{why}"
 
-    def __repr__(self) -> str:
-        blocks = list(map(repr, self.counterexamples[:_MOST_SHOWN]))
-        blocks += [f"interrupted before this got a repro:\n{text}" for text in self.unreduced]
+    @property
+    def _remarks(self) -> list[str]:
         hidden = len(self.counterexamples) - _MOST_SHOWN
         notes = [f"{hidden} more are in .counterexamples"] * (hidden > 0) + list(self.notes)
         notes += [
@@ -115,11 +114,20 @@ class FuzzResult:
             for each in self.passes
             if each.unreached
         ]
-        closing = [*(f"note: {note}" for note in notes), self.headline]
-        return printable("\n\n".join([*blocks, "\n".join(closing)]))
+        return [f"note: {note}" for note in notes]
 
-    def _repr_html_(self) -> str:
-        return f'<pre style="white-space:pre-wrap;line-height:1.45">{escape(repr(self))}</pre>'
+    @property
+    def _unreduced_texts(self) -> list[str]:
+        return [f"interrupted before this got a repro:\n{text}" for text in self.unreduced]
+
+    def __repr__(self) -> str:
+        blocks = [*map(repr, self.counterexamples[:_MOST_SHOWN]), *self._unreduced_texts]
+        return printable("\n\n".join([*blocks, "\n".join([*self._remarks, self.headline])]))
+
+    def _ipython_display_(self) -> None:
+        lines = [self.headline, *self._remarks, *self._unreduced_texts]
+        shown = self.counterexamples[:_MOST_SHOWN]
+        Counterexamples(shown, self.outcome, lines, repr(self))._ipython_display_()
 
 
 def _sources(lines: Sequence[tuple[str, int]]) -> list[str]:

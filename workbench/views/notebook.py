@@ -7,7 +7,7 @@ from html import escape
 from workbench.engine.stage import JudgedStage
 from workbench.lineage.changes import Changes, show_call
 from workbench.results.finding import Finding
-from workbench.results.stage import Status
+from workbench.results.stage import Outcome, Status
 from workbench.views import dot, loss, memory, text
 from workbench.views.cost import bytes_text, flops_text
 from workbench.views.diff import Diff
@@ -40,6 +40,10 @@ def stage_html(
 
 def finding_html(finding: Finding, changes: Changes) -> str:
     return _frame(_diagnostic(finding), _row(*_pictures(finding, changes)))
+
+
+def verdict_html(lines: str, outcome: Outcome) -> str:
+    return _frame(_block(lines, {"ok": "green", "error": "red", "incomplete": "amber"}[outcome]))
 
 
 def _frame(*parts: str) -> str:

@@ -6,16 +6,19 @@ import time
 from typing import Any
 
 _PATIENCE = 1.5  # Seconds.
+_TIMED = "{l_bar}{bar}| {n:.0f}/{total:g} s{postfix}"
 
 
 class Progress:
     """A tqdm bar over passes and nodes, or nothing where no one watches."""
 
-    def __init__(self, wanted: bool | None, total: int) -> None:
+    def __init__(self, wanted: bool | None, total: int, seconds: float | None = None) -> None:
+        """With `seconds`, the bar fills with time, however many steps there are."""
         interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self._bar = (
-            _make_bar(total, wanted) if (interactive if wanted is None else wanted) else None
-        )
+        form = {"total": seconds, "bar_format": _TIMED} if seconds else {"total": total}
+        is_shown = interactive if wanted is None else wanted
+        self._bar = _make_bar(wanted, form) if is_shown else None
+        self._seconds, self._started = seconds, time.monotonic()
         self._label, self._nodes, self._shown = "", 0, 0.0
         # Tracing reports nothing while it works, so something else must bring the bar up.
         self._timer = threading.Timer(_PATIENCE + 0.1, self._refresh)
@@ -43,8 +46,11 @@ class Progress:
         if self._bar is not None:
             if counts:
                 self._bar.set_postfix_str(counts, refresh=False)
-            self._bar.total = max(self._bar.total or 0, self._bar.n + 1)
-            self._bar.update()
+            if self._seconds:
+                self._bar.update(min(time.monotonic() - self._started, self._seconds) - self._bar.n)
+            else:
+                self._bar.total = max(self._bar.total or 0, self._bar.n + 1)
+                self._bar.update()
 
     def _refresh(self) -> None:
         if self._bar is not None:
@@ -75,7 +81,7 @@ class _CellOutput:
         pass
 
 
-def _make_bar(total: int, wanted: bool | None) -> Any:
+def _make_bar(wanted: bool | None, form: dict[str, Any]) -> Any:
     try:
         from tqdm import tqdm
     except ImportError:  # A machine with torch and pandas alone.
@@ -83,4 +89,4 @@ def _make_bar(total: int, wanted: bool | None) -> Any:
     shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
     file: Any = _CellOutput() if hasattr(shell, "kernel") else None
     delay = 0 if wanted else _PATIENCE
-    return tqdm(total=total, unit="step", leave=False, miniters=0, delay=delay, file=file)
+    return tqdm(unit="step", leave=False, miniters=0, delay=delay, file=file, **form)
