@@ -1,7 +1,7 @@
 """Exercises in writing passes, which the fuzzer grades."""
 
 from workbench.puzzles.course import COURSE
-from workbench.puzzles.puzzle import Grade, Job, Puzzle
+from workbench.puzzles.puzzle import Grade, Job, Puzzle, Trap
 from workbench.puzzles.tools import alike, arguments, calls, emit, escapes, is_call, replace, val
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Grade",
     "Job",
     "Puzzle",
+    "Trap",
     "alike",
     "arguments",
     "calls",

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from workbench.puzzles import solutions
+from workbench.puzzles import solutions, traps
 from workbench.puzzles.puzzle import Job, Puzzle
 
 _MATRIX, _HEADS = (3, 4), (2, 3, 4)
@@ -15,26 +15,31 @@ COURSE = {
         [
             "A product is new memory. What can a caller do with it? See `escapes`.",
             "`1 == 1.0`, but only one of them keeps integers whole. See `alike`.",
+            "A product is dense, and `x` may be a slice. What if a view reads it?",
         ],
         solutions.drop_times_one,
+        traps=traps.TIMES_ONE,
     ),
     "sub_to_add": Puzzle(
         "Turn `x - c`, where `c` is a number, into an addition.",
         [Job(lambda x: x - 0.5, lambda x: x + -0.5, _MATRIX)],
         ["Print `arguments(node)`. There are three.", "`alpha` scales the second operand."],
         solutions.sub_to_add,
+        traps=traps.SUB_TO_ADD,
     ),
     "square": Puzzle(
         "Turn `x ** 2` into `x * x`.",
         [Job(lambda x: x**2, lambda x: x * x, _MATRIX)],
         ["Try `torch.arange(3) ** 2.0`.", "Compare the dtype of the result with that of `x`."],
         solutions.square_to_mul,
+        traps=traps.SQUARE,
     ),
     "div_to_mul": Puzzle(
         "Turn `x / c`, where `c` is a number, into a multiplication.",
         [Job(lambda x: x / 4, lambda x: x * 0.25, _MATRIX)],
         ["`aten.div` has several overloads. Do all of them only divide?", "`x / 0` is legal."],
         solutions.div_to_mul,
+        traps=traps.DIV_TO_MUL,
     ),
     "transposes": Puzzle(
         "Remove two transposes that cancel.",
@@ -47,12 +52,14 @@ COURSE = {
             "A dim has two names, and a tensor of rank 0 accepts both 0 and -1.",
         ],
         solutions.cancel_transposes,
+        traps=traps.TRANSPOSES,
     ),
     "clones": Puzzle(
         "Remove clones that nothing needs.",
         [Job(lambda x: x.sin().clone().cos(), lambda x: x.sin().cos(), _MATRIX)],
         ["A clone may have other strides than its input. Who cares?", "It is also new memory."],
         solutions.drop_clones,
+        traps=traps.CLONES,
     ),
     "clamps": Puzzle(
         "Merge two clamps of a float tensor into one.",
@@ -62,6 +69,7 @@ COURSE = {
         ],
         ["What is `x.clamp(0, 1).clamp(2, 3)`?", "A float bound makes floats of integers."],
         solutions.merge_clamps,
+        traps=traps.CLAMPS,
     ),
     "cats": Puzzle(
         "Turn a cat of cats into one cat.",
@@ -74,6 +82,7 @@ COURSE = {
         ],
         ["Each cat has a dim.", "Each cat also promotes its parts to one dtype."],
         solutions.flatten_cats,
+        traps=traps.CATS,
     ),
     "silu": Puzzle(
         "Fuse `x * sigmoid(x)` into `silu(x)`.",
@@ -83,6 +92,7 @@ COURSE = {
         ],
         ["Whose sigmoid is it?", "`sigmoid` takes integers, and `silu` does not."],
         solutions.fuse_silu,
+        traps=traps.SILU,
     ),
     "addmm": Puzzle(
         "Fuse `mm(a, b) + bias` into `addmm`.",
@@ -98,6 +108,7 @@ COURSE = {
             "`add` may also broadcast the product. `addmm` only broadcasts the bias.",
         ],
         solutions.fuse_addmm,
+        traps=traps.ADDMM,
     ),
     "subexpressions": Puzzle(
         "Compute equal calls once.",
@@ -111,6 +122,7 @@ COURSE = {
             "Some operators give a new result each time. Look at `node.target.tags`.",
         ],
         solutions.share_subexpressions,
+        traps=traps.SUBEXPRESSIONS,
     ),
     "attention": Puzzle(
         "Fuse `softmax(q @ k.transpose(-2, -1) * scale, -1) @ v` into one call. "
@@ -128,6 +140,7 @@ COURSE = {
             "`matmul` takes vectors and broadcasts batches. Keep to the plain case.",
         ],
         solutions.fuse_attention,
+        traps=traps.ATTENTION,
         finite=True,  # The kernel gives numbers for some rows that plain softmax makes NaN.
     ),
 }

@@ -1,10 +1,11 @@
 """A puzzle, and its grading: the pass must do the job, and the fuzzer must not break it."""
 
+import copy
 import inspect
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,12 +16,19 @@ from torch.fx import GraphModule
 from workbench import _torch
 from workbench.api.entry import debug
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
+from workbench.fuzzing.display import Counterexamples
 from workbench.fuzzing.entry import fuzz
 from workbench.fuzzing.result import FuzzResult
 from workbench.investigate.repro.repro import Repro
+from workbench.lineage.changes import show_call
 from workbench.operator_facts import declared_writes
+from workbench.results.stage import Outcome
+from workbench.tensors.values import dtype_name, show_value
 
 Function = Callable[..., Any]
+
+_OPTIONS: dict[str, Any] = {"decompose": False, "device": "cpu", "progress": False}
+_BROKEN = "not yet: the pass breaks this graph"
 
 
 class Job:
@@ -30,18 +38,9 @@ class Job:
         """Each input is a tensor, or the shape of one."""
         self.before, self.after, self._inputs = before, after, inputs
 
-    def _args(self, factor: int) -> tuple[Tensor, ...]:
-        generator = torch.Generator().manual_seed(factor)
-        return tuple(
-            each.clone()
-            if isinstance(each, Tensor)
-            else torch.randn([size * factor for size in each], generator=generator)
-            for each in self._inputs
-        )
-
     @cached_property
     def example(self) -> tuple[Function, tuple[Tensor, ...]]:
-        args = self._args(1)
+        args = _tensors(self._inputs, 1)
         try:
             torch.testing.assert_close(self.after(*args), self.before(*args), rtol=1e-4, atol=1e-4)
         except Exception as error:
@@ -59,8 +58,9 @@ class Job:
         """
         first = second = self.example[1]
         try:
-            self.before(*self._args(2)), self.after(*self._args(2))
-            second = self._args(2)
+            for function in (self.before, self.after):
+                function(*_tensors(self._inputs, 2))
+            second = _tensors(self._inputs, 2)
         except Exception as error:  # The functions may name sizes.
             raise_if_ours(error)
         args = (*first, *(tensor.clone() for tensor in second))
@@ -68,19 +68,42 @@ class Job:
         def twice(function: Function) -> Function:
             return lambda *x: (function(*x[: len(first)]), function(*x[len(first) :]))
 
-        options: dict[str, Any] = {"decompose": False, "device": "cpu", "progress": False}
-        lowering = debug(twice(self.before), args, [pass_], **options)
+        lowering = debug(twice(self.before), args, [pass_], **_OPTIONS)
         if lowering.verdict:
             return lowering.reduce()
         if lowering[-1].status in ("unchecked", "not run"):
             return f"the result of the pass cannot be checked\n{lowering}"
-        given, got = (_operators(stage.graph_module) for stage in (lowering[0], lowering[-1]))
-        wanted = _operators(debug(twice(self.after), args, **options)[-1].graph_module)
-        if not got - wanted:
+        got = lowering[-1].graph_module
+        wanted = debug(twice(self.after), args, **_OPTIONS)[-1].graph_module
+        if not _operators(got) - _operators(wanted):
             return None
-        rows = {"given": given, "wanted": wanted, "got": got}
-        lines = (f"  {name:6} {_listed(counts)}" for name, counts in rows.items())
-        return "\n".join(["nothing is broken, but the job is not done", *lines])
+        graphs = {"given": lowering[0].graph_module, "your pass left": got, "wanted": wanted}
+        listings = (f"# {title}\n{_listing(gm)}" for title, gm in graphs.items())
+        inputs = zip(got.graph.find_nodes(op="placeholder"), args, strict=False)
+        lines = [f"# {node.name}: {show_value(value)}" for node, value in inputs]
+        return "\n".join(["nothing is broken, but the job is not done", *lines, *listings])
+
+
+class Trap:
+    """A graph that breaks a likely wrong answer. Every attempt is tried on it."""
+
+    def __init__(self, function: Function, *inputs: Sequence[int] | Tensor) -> None:
+        """Each input is a tensor, whose strides count too, or the shape of one."""
+        self.function, self._inputs = function, inputs
+
+    def counterexample(self, pass_: Any) -> Repro | None:
+        lowering = debug(self.function, _tensors(self._inputs, 1), [pass_], **_OPTIONS)
+        return lowering.reduce() if lowering.verdict else None
+
+
+def _tensors(inputs: Sequence[Sequence[int] | Tensor], factor: int) -> tuple[Tensor, ...]:
+    generator = torch.Generator().manual_seed(factor)
+    return tuple(
+        copy.deepcopy(each)  # Unlike `clone`, this keeps the strides of a slice.
+        if isinstance(each, Tensor)
+        else torch.randn([size * factor for size in each], generator=generator)
+        for each in inputs
+    )
 
 
 def _operators(gm: GraphModule) -> Counter[str]:
@@ -95,8 +118,23 @@ def _operators(gm: GraphModule) -> Counter[str]:
     return found
 
 
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{name} ×{count}" for name, count in sorted(counts.items())) or "no call"
+def _listing(gm: GraphModule) -> str:
+    return "\n".join(show_call(node) for node in gm.graph.nodes if node.op != "placeholder")
+
+
+def _evidence(repro: Repro) -> Iterator[str]:
+    """The numbers that show the fault, and each result whose dtype has changed."""
+    for node, value in zip(
+        repro.before.graph.find_nodes(op="placeholder"), repro.args, strict=False
+    ):
+        yield f"{node.name} = {' '.join(repr(value).split())}"
+    *_, before, after = debug(repro, progress=False)._history
+    results = after.run.results if after.run and before.run else {}
+    for slot, new in results.items():
+        old = before.run.results.get(slot) if before.run else None
+        dtypes = [r.value.dtype for r in (old, new) if r and isinstance(r.value, Tensor)]
+        if len(set(dtypes)) == 2:
+            yield f"{new.label} was {dtype_name(dtypes[0])}, and is now {dtype_name(dtypes[1])}"
 
 
 def plain_graphs(gm: GraphModule) -> None:
@@ -123,12 +161,19 @@ class Grade:
         return not (self.counterexample or self.shortfall)
 
     def __repr__(self) -> str:
-        if self.counterexample:
-            broken = self.counterexample
-            return f"not yet: the pass breaks this graph\n{broken.code}\n\n{broken.finding}"
+        if broken := self.counterexample:
+            return "\n".join(
+                [_BROKEN, broken.code, "", *_evidence(broken), "", str(broken.finding)]
+            )
         if self.shortfall or not self.fuzzed:
             return f"not yet: {self.shortfall}"
         return f"solved: the job is done, and none of {self.fuzzed.trials:,} graphs breaks the pass"
+
+    def _ipython_display_(self) -> None:
+        repros, text = [self.counterexample] if self.counterexample else [], repr(self)
+        lines = [_BROKEN, *_evidence(repros[0])] if repros else [text]
+        outcome: Outcome = "ok" if self else "error" if repros else "incomplete"
+        Counterexamples(repros, outcome, lines, text)._ipython_display_()
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,11 +186,16 @@ class Puzzle:
     solution: Function | None = None
     trials: int = 1000
     finite: bool = False  # A promise that no graph holds an infinity or NaN.
+    traps: Mapping[str, Trap] = field(default_factory=dict)  # By what each is about.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.jobs, Sequence) and {*map(type, self.jobs)} == {Job}):
             raise WorkbenchError(
                 "a puzzle needs a list of jobs", "give [Job(before, after, *shapes), ...]"
+            )
+        if not (isinstance(self.traps, Mapping) and {*map(type, self.traps.values())} <= {Trap}):
+            raise WorkbenchError(
+                "a puzzle's traps each need a name", 'give {"name": Trap(function, *shapes), ...}'
             )
 
     def __repr__(self) -> str:
@@ -156,6 +206,9 @@ class Puzzle:
         for job in self.jobs:
             if shortfall := job.shortfall(pass_):
                 return Grade(shortfall) if isinstance(shortfall, Repro) else Grade(None, shortfall)
+        for trap in self.traps.values():
+            if counterexample := trap.counterexample(pass_):
+                return Grade(counterexample)
         result = fuzz(
             pass_,
             [job.example for job in self.jobs],
