@@ -29,9 +29,12 @@ EXPECTED = {
         [("error", "remainder_to_clamp", "remainder")],
         ["call 5 of 6 writes row [0, 3]", "ok: no error"],
     ),
-    "13": ([("error", "expand_tanh_backward", "tanh_backward_default")], ["which makes ties"]),
+    "13": ([("error", "expand_tanh_backward", "tanh_default_1")], ["which makes ties"]),
     "14": ([("error", "add_bias_before_sum", None)], ["off by the bias: True", "no wait_tensor"]),
-    "15": ([], ["not yet: the pass breaks this graph", "hint 1 of"]),
+    "15": (
+        [("error", None, None)] * 13,
+        ["not yet: the pass breaks this graph", "hint 1 of", "solved: the job is done"],
+    ),
 }
 
 
@@ -63,6 +66,9 @@ def test_after_run_all_each_workbench_shows_what_the_text_describes(session, pat
     outputs = [cell.get("outputs", []) for cell in notebook.content().cells]
     printed = "\n".join(text_of(output) for cell in outputs for output in cell)
     assert [phrase for phrase in phrases if phrase not in printed] == []
+    assert "warning[" not in printed
+    if path.name.startswith("14"):  # One bug is one finding.
+        assert printed.count("error[values]") == 1
     widgets = [
         index
         for index, cell in enumerate(outputs)
@@ -79,8 +85,11 @@ def test_after_run_all_each_workbench_shows_what_the_text_describes(session, pat
         expect(workbench.locator(".box.selected[data-fault=error]")).to_have_count(
             int(outcome == "error")
         )
-        closing = text_of(outputs[index][-1]).splitlines()[-1]
-        assert closing.startswith(f"verdict: `{stage}`" if outcome == "error" else "ok")
+        lines = text_of(outputs[index][-1]).splitlines()
+        if path.name.startswith("15"):  # A grade leads with its verdict.
+            expect(workbench.locator(".chooser")).to_contain_text(lines[0])
+        else:
+            assert lines[-1].startswith(f"verdict: `{stage}`" if outcome == "error" else "ok")
     if path.name.startswith("01"):  # The fixed pass still removes something.
         assert notebook.python("print(len(fixed['remove_contiguous_clones'].diff.removed))") == "12"
     assert problems == []
