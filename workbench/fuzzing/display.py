@@ -41,8 +41,7 @@ class Counterexamples(Recording):
         self._outcome, self._text = outcome, text
 
     def _overview(self) -> Overview:
-        own = vars(super()._overview())
-        return _Overview(**own | {"outcome": self._outcome, "unchecked": ()})
+        return _Overview(super()._overview().rows, self.notes, (), self._outcome, self.calls)
 
     def __repr__(self) -> str:
         return self._text

@@ -143,7 +143,7 @@ def has_moved_to(pair: Pair, old: str, new: str) -> bool:
     others = [(a, b) for a, b in zip(olds, news, strict=True) if a != b]
     if len(others) != 1 or not all(isinstance(name, str) for name in others[0]):
         return False
-    [(later, earlier)] = others
+    later, earlier = map(str, others[0])
     return earlier in pair.before.nodes and later in pair.before.downstream({earlier})
 
 

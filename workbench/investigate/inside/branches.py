@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
 @functools.lru_cache(4096)
 def instructions_of(code: CodeType, path: str) -> dict[int, Instruction]:
     """By the offsets at which a trace sees each. Equal code may lie in two files."""
-    found, offsets = {}, []
+    found, offsets = dict[int, Instruction](), list[int]()
     listed = list(dis.get_instructions(code))
     for index, this in enumerate(listed):
         offsets.append(this.offset)
