@@ -325,5 +325,5 @@ def test_the_command(tmp_path, capsys):
     assert json.loads((tmp_path / "out.json").read_text())["counterexamples"][0]["kind"] == "values"
     assert (tmp_path / "bugs" / "1" / "repro.py").exists()
     assert main(["fuzz", f"{__name__}:canonical_dims", "--trials=30"]) == 0
-    assert main(["fuzz", f"{__name__}:idle", "--trials=10"]) == 1
+    assert main(["fuzz", f"{__name__}:idle", "--trials=10"]) == 3
     assert main(["fuzz", f"{__name__}:absent"]) == 2
