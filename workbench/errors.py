@@ -165,9 +165,10 @@ def _was_raised_by_us(error: Exception) -> bool:
     if len(entries) < 2:  # The `try` block itself, which holds only what it is meant to catch.
         return False
     if beneath := entries[ours[-1] + 1 if ours else 0 :]:
-        codes = {entry.tb_frame.f_code for entry in beneath}
-        codes = {code for code in codes if not code.co_filename.startswith(_LIBRARIES)}
-        return bool(codes) and not codes.isdisjoint(_patched_in())
+        # The search is slow, and the fuzzer makes torch raise thousands of times.
+        code, name = beneath[0].tb_frame.f_code, beneath[0].tb_frame.f_globals.get("__name__", "")
+        is_library = str(name).startswith("torch.") or code.co_filename.startswith(_LIBRARIES)
+        return not is_library and code in _patched_in()
     if isinstance(error, AttributeError) and entries[-1].tb_frame.f_code.co_name == "__getattr__":
         return False
     return not _passes_call_on(entries[-1])
@@ -180,7 +181,7 @@ def _passes_call_on(entry: TracebackType) -> bool:
     errors seem to come from the line of ours that passed the call on.
     """
     code = entry.tb_frame.f_code
-    at = [each for each in dis.get_instructions(code) if each.offset <= entry.tb_lasti][-1]
+    at = _instruction_at(code, entry.tb_lasti)
     if at.opname == "CALL_FUNCTION_EX":
         return True
     if "CALL" not in at.opname or not at.positions:
@@ -188,6 +189,11 @@ def _passes_call_on(entry: TracebackType) -> bool:
     line = linecache.getline(code.co_filename, at.positions.lineno or 0)
     called = re.match(r"(\w+)\(", line[at.positions.col_offset :])
     return bool(called and called[1] in (*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+
+
+@functools.cache
+def _instruction_at(code: CodeType, offset: int) -> dis.Instruction:
+    return [each for each in dis.get_instructions(code) if each.offset <= offset][-1]
 
 
 def _patched_in() -> Iterator[CodeType]:
