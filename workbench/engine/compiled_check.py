@@ -231,7 +231,7 @@ class CompiledCheck:
                 cause = f"{finding.cause}\n{_OF_A_PATTERN}"
                 self._tracker.add([replace(finding, cause=cause, related=())], origin)
             elif is_error:
-                cause = "\n".join(filter(None, [finding.cause, compiler.culprit]))
+                cause = "\n".join(filter(None, [finding.cause, compiler.culprit, compiler.remark]))
                 remedy = "; ".join(filter(None, [finding.help, compiler.help]))
                 finding = replace(finding, cause=cause, help=remedy)
                 guilty = next((s for s in self._earlier if s.name == compiler.culprit_stage), None)

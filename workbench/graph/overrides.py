@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from torch.fx import Node
@@ -34,7 +35,7 @@ class Override:
 
 
 _RULES: list["Rule"] = []
-DIALECT_RULES: dict[str, Callable[[Node], Override | None]] = {}  # By integration.
+DIALECT_RULES: dict[str, list[Callable[[Node], Override | None]]] = {}  # By integration.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,7 @@ def override_of(node: Node) -> Override | None:
     """The latest of the user's rules wins, and any of them over a dialect's."""
     if node.op != "call_function":
         return None
-    rules = (*(rule.override_of for rule in _RULES), *DIALECT_RULES.values())
+    rules = (*(rule.override_of for rule in _RULES), *chain(*DIALECT_RULES.values()))
     return next(filter(None, (rule(node) for rule in rules)), None)
 
 
@@ -93,6 +94,11 @@ def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
             `function(node.meta[key], node.target, *args, **kwargs)`. None says that such nodes
             cannot be run here.
     """
+    _RULES.insert(0, Rule(rule_for(subject, function)))
+    return _RULES[0]
+
+
+def rule_for(subject: Any, function: Any) -> Callable[[Node], Override | None]:
     if not (isinstance(subject, str) or callable(subject)):
         raise WorkbenchError(
             f"a {type(subject).__name__} does not say which nodes are meant",
@@ -103,5 +109,4 @@ def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
             f"a {type(function).__name__} cannot run a node", "pass a function, or None"
         )
     find: Any = of_marked if isinstance(subject, str) else _of_operator
-    _RULES.insert(0, Rule(partial(find, subject, function)))
-    return _RULES[0]
+    return partial(find, subject, function)

@@ -65,7 +65,11 @@ def backend(
         raise WorkbenchError(cause, _SHAPE) from None
     except ValueError:  # A built-in, which has no signature.
         pass
+    return Backend(name, compile_function, policy=Policy(waived=parse_waived(waive)))
+
+
+def parse_waived(waive: Collection[str]) -> frozenset[Any]:
     waived = frozenset([waive] if isinstance(waive, str) else waive)
     for unknown in sorted(waived - set(_WAIVABLE), key=str):
         raise WorkbenchError(f"{unknown!r:.60} cannot be waived", f"name some of {_WAIVABLE}")
-    return Backend(name, compile_function, policy=Policy(waived=waived))  # type: ignore[arg-type]
+    return waived

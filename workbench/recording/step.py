@@ -111,6 +111,7 @@ class Compiler:
     culprit: str = ""  # A line that says where a fault lies, if `function` cannot narrow it down.
     culprit_stage: str = ""  # The earlier stage whose work that is, if it has one.
     help: str = ""
+    remark: str = ""  # Lines for the cause of any error, such as which call this is.
 
     @property
     def was_watched(self) -> bool:

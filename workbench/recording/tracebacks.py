@@ -15,18 +15,22 @@ from workbench.recording.step import PassError
 
 
 def pass_error(error: BaseException, given: Program, hint: str = "") -> PassError:
-    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    frames.sort(key=lambda item: not is_user_file(item[0].f_code.co_filename))
-    nodes = (node for frame, line in frames for node in _nodes_in(frame, line))
-    name = next((node.name for node in nodes if node.name in given.nodes), None)
+    name = next((node.name for node in nodes_in_traceback(error) if node.name in given.nodes), None)
     return PassError(Raised.of(error), name, hint=hint)
 
 
-def _nodes_in(frame: FrameType, line: int) -> list[Node]:
+def nodes_in_traceback(error: BaseException, any_local: bool = False) -> list[Node]:
+    """The likeliest first. With `any_local`, a library's frames are read as the user's are."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    frames.sort(key=lambda item: not (any_local or is_user_file(item[0].f_code.co_filename)))
+    return [node for frame, line in frames for node in _nodes_in(frame, line, any_local)]
+
+
+def _nodes_in(frame: FrameType, line: int, any_local: bool) -> list[Node]:
     """A frame's local nodes: first those that the enclosing loops are at, then its arguments."""
     code, values = frame.f_code, frame.f_locals
     # Other locals in torch's own frames are mostly left over from earlier work.
-    own = is_user_file(code.co_filename)
+    own = any_local or is_user_file(code.co_filename)
     others = (*code.co_varnames, *code.co_cellvars) if own else code.co_varnames[: code.co_argcount]
     names = [*(loop_variables(code.co_filename, line) if own else ()), *others]
     return [values[name] for name in names if isinstance(values.get(name), Node)]

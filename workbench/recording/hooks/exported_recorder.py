@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 
 from workbench import _torch
-from workbench.graph.modules import copy_module, set_attribute
+from workbench.graph.modules import copy_module, named_tensors, set_attribute
 from workbench.graph.program import CALLS
 from workbench.recording.hooks.recorder import Frame, FrameRecorder, version_of
 from workbench.tensors.values import leaves
@@ -145,9 +145,18 @@ class ExportedRecorder(FrameRecorder):
         self.program = self.signature = None
 
     def contents(self) -> list[Any]:
-        weights = filter(None, self.signature.inputs) if self.signature else ()
-        values = [version_of(value) for _, value in weights if isinstance(value, Tensor)]
-        return [*super().contents(), values]
+        return [*super().contents(), self.weights()]
+
+    def weights(self) -> Hashable:
+        """Equal only while no weight of the present graph has been replaced or written to."""
+        lifted = filter(None, self.signature.inputs) if self.signature else ()
+        every = [*(value for _, value in lifted), *named_tensors(self.root).values()]
+        return tuple(version_of(value) for value in every if isinstance(value, Tensor))
+
+    @property
+    def recorded_weights(self) -> Hashable:
+        """`weights`, as they were in the last frame."""
+        return self._contents[-1]
 
     def copy_root(self) -> GraphModule:
         self._origins = defaultdict(list)

@@ -15,6 +15,7 @@ from torch.fx.passes.infra.pass_base import PassBase
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from workbench.recording.intercept import function_behind, intercepted, shielded, subclasses
+from workbench.recording.passes.conventions import Lossy
 
 SUBJECTS = (GraphModule, Graph, ExportedProgram)
 
@@ -79,6 +80,18 @@ class PassCalls:
             return self._announce(function, named, False, run, args, kwargs)
 
         self._hook(function, called)
+
+    def call(self, function: Any, subject: Any, run: Callable[[], Any]) -> Any:
+        """Announce one call of any pass, which `run` makes."""
+        inner = function.passes if isinstance(function, Lossy) else function
+        is_manager = bool(passes_of(inner))
+
+        def call() -> Any:
+            with self.split(inner):
+                return run()
+
+        own = function if isinstance(function, Lossy) else innermost_pass(function)
+        return self._listener(PassCall(own, pass_name(inner), subject, call, is_manager))
 
     def _hook(self, function: Any, wrapper: Callable[..., Any]) -> None:
         if function not in self._hooked:

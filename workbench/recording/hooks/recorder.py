@@ -156,6 +156,11 @@ class FrameRecorder:
         self.open()
         self._since = time.perf_counter()
 
+    def share_constants(self, other: "FrameRecorder") -> None:
+        """Go on with another recorder's copies of the weights, and make no second set."""
+        self._constants = other._constants
+        self.frames[:] = [replace(self.frames[0], module=self.copy_root())]
+
     def keep(self, tensor: Tensor) -> Tensor:
         if tensor.is_mkldnn:  # A packed weight, which does not survive being copied.
             return tensor

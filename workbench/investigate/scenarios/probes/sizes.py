@@ -57,6 +57,27 @@ class DynamicSizes:
             )
             yield words, self._resized(self._example | choice)
 
+    def admit(self, values: Sequence[Any]) -> bool:
+        """Whether the graph was traced for these sizes, types and constants."""
+        sizes: dict[Any, int] = {}
+        pairs = []
+        for claims, value, example in zip(self._claims, values, self._values, strict=True):
+            if isinstance(example, Tensor) and isinstance(value, Tensor):
+                if (value.dtype, value.dim()) != (example.dtype, example.dim()):
+                    return False
+                pairs += zip(claims, value.shape if claims else (), strict=False)
+            elif claims and isinstance(value, int):
+                pairs.append((claims[0], value))
+            elif isinstance(example, Tensor) or isinstance(value, Tensor) or value != example:
+                return False
+        for claim, size in pairs:
+            if getattr(claim, "is_Symbol", False):
+                bounds = self._ranges.get(claim)
+                lower, upper = map(_finite, (bounds.lower, bounds.upper)) if bounds else (2, size)
+                if not (1 if lower == 2 else lower) <= sizes.setdefault(claim, size) <= upper:
+                    return False
+        return all(size == (c if isinstance(c, int) else c.xreplace(sizes)) for c, size in pairs)
+
     def _edges(self, symbol: Any) -> list[int]:
         size, bounds = self._example[symbol], self._ranges.get(symbol)
         lower, upper = (_finite(bounds.lower), _finite(bounds.upper)) if bounds else (2, _UNBOUNDED)
