@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from workbench.api.isolation import proxy
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
-from workbench.api.registry import INTEGRATIONS
+from workbench.api.registry import integrations
 from workbench.api.tracing import Tracing
 from workbench.checks.malformed import malformed_findings
 from workbench.errors import WorkbenchError
@@ -47,6 +47,7 @@ def debug(
     tolerance: float | tuple[float, float] | None = None,
     probe: bool | int | list[Any] = False,
     gradients: bool = False,
+    checks: Any = None,
     settings: Any = None,
     memory_budget: int | str | None = None,
     isolate: bool | Literal["spawn"] = False,
@@ -71,6 +72,8 @@ def debug(
         tolerance: A bound, or `(rtol, atol)`, in place of the default judgement of rounding.
         probe: Also try other legal inputs: True, the most to try, or a list of your own `args`.
         gradients: Also compare the gradients of inputs and weights between stages.
+        checks: Functions that take a GraphModule and yield `(node, message)`. What they yield for
+            the last graph is a finding, at the stage that brought the node in.
         settings: The second argument of every `(gm, settings)` pass, also of those applied later.
         memory_budget: Bytes of activations to keep, or text such as "2GB". By default, half of
             what is free. What does not fit is computed again when it is needed.
@@ -83,7 +86,7 @@ def debug(
     _unfinished.clear()
     if isolate or timeout is not None:
         return _isolated(options)
-    for integration in INTEGRATIONS.values():
+    for integration in integrations().values():
         if (managed := integration.debug_manager(options)) is not None:
             return managed
     items = expand(passes, settings)

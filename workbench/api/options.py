@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.checks.legality import Check, parse_checks
 from workbench.errors import unknown_name
 from workbench.execution.cache import parse_budget
 from workbench.execution.placement import resolve_device
@@ -14,7 +15,16 @@ from workbench.graph.inputs import Inputs
 from workbench.investigate.scenarios.probes.admission import Request, parse_request
 from workbench.tensors.comparison import Tolerance
 
-OF_THE_JUDGE = ("tolerance", "device", "probe", "gradients", "memory_budget", "reuse", "progress")
+OF_THE_JUDGE = (
+    "tolerance",
+    "device",
+    "probe",
+    "gradients",
+    "memory_budget",
+    "reuse",
+    "progress",
+    "checks",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Options:
     memory_budget: int | None = None
     reuse: bool = True
     progress: bool | None = None
+    checks: tuple[Check, ...] = ()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -42,6 +53,7 @@ class Options:
             parse_budget(given.get("memory_budget")),
             given.get("reuse", True),
             given.get("progress"),
+            parse_checks(given.get("checks")),
         )
 
     def scenario(

@@ -133,7 +133,7 @@ class Tracing:
         pipeline = Pipeline.start(
             step, runner, eager, options.tolerance, options.memory_budget, run
         )
-        pipeline, probes = pipeline.asking_home(), None
+        pipeline, probes = replace(pipeline, checks=options.checks).asking_home(), None
         # The user's own probes are for the first graph.
         if options.probe is not None and (isinstance(options.probe, int) or not self._checked):
             self.bar.begin("choosing probes")

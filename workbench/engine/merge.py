@@ -84,10 +84,10 @@ def _precedence(sighting: Sighting) -> tuple[Any, ...]:
 def _belongs(sighting: Sighting, group: Group) -> bool:
     new, (fault, seen) = sighting.fault.finding, group[0]
     old = fault.finding
-    if new.stage_index != old.stage_index or (new.kind == "stale_meta") != (
-        old.kind == "stale_meta"
-    ):
+    if new.stage_index != old.stage_index or new.is_of_behaviour != old.is_of_behaviour:
         return False
+    if "check" in (new.kind, old.kind):
+        return (new.kind, new.detail) == (old.kind, old.detail)
     if sighting.seen.may_follow(new):
         return seen is not sighting.seen or not seen.may_follow(old)
     if seen is sighting.seen or (new.kind == "gradient") != (old.kind == "gradient"):

@@ -10,8 +10,10 @@ from functools import cached_property, partial
 from typing import Literal
 
 from workbench.checks.compare.pair import Pair
+from workbench.checks.legality import Check
 from workbench.engine.home import is_in_doubt, settled
 from workbench.engine.judge import Judge, first_broken
+from workbench.engine.legality import with_checks, without_checks
 from workbench.engine.ranks import RankJudge
 from workbench.engine.stage import JudgedStage, pair_of
 from workbench.errors import WorkbenchError
@@ -42,6 +44,7 @@ class Pipeline:
     # Away from the model's own device, stages that are in doubt are judged there too.
     asks_home: Literal["never", "in doubt", "always"] = "never"
     home: "Pipeline | None" = None
+    checks: tuple[Check, ...] = ()  # The user's own, which `confirmed` runs on the last graph.
 
     @classmethod
     def start(
@@ -81,8 +84,9 @@ class Pipeline:
 
     def with_step(self, step: Step, source: StepSource) -> "Pipeline":
         earlier = self.confirmed() if isinstance(step, CompiledStep) else self
-        stage = self.judge.stage(earlier.judged, step)
-        longer = replace(earlier, judged=(*earlier.judged, stage), sources=(*self.sources, source))
+        judged = (*earlier.judged[:-1], without_checks(earlier.judged[-1], self.checks))
+        stage = self.judge.stage(judged, step)
+        longer = replace(earlier, judged=(*judged, stage), sources=(*self.sources, source))
         return longer._with_home()
 
     def confirmed(self) -> "Pipeline":
@@ -93,6 +97,7 @@ class Pipeline:
             afresh.starts = runner.starts
             again = self.restarted(afresh, self.judge.eager).following(self)
             return replace(self, judge=again.judge, judged=again.judged).confirmed()
+        last = with_checks((*self.judged[:-1], last), self.checks) if self.checks else last
         whole = replace(self, judged=(*self.judged[:-1], last))._with_home()
         is_covered = whole.home and len(whole.home.judged) == len(self.judged)
         return replace(whole, home=whole.home.confirmed()) if whole.home and is_covered else whole
@@ -134,7 +139,8 @@ class Pipeline:
 
     def at_home(self) -> "Pipeline":
         runner = self.judge.runner.on(self.scenario.home)
-        return (self.home or self.restarted(runner, self.judge.eager)).following(self)
+        home = self.home or self.restarted(runner, self.judge.eager)
+        return replace(home, checks=self.checks).following(self)
 
     def alone(self) -> "Pipeline":
         """On this scenario's device, with no word from the model's own."""

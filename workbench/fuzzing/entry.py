@@ -9,7 +9,8 @@ import torch
 
 from workbench.api.isolation.proxy import require_isolation_options
 from workbench.api.objects.recording import Recording
-from workbench.api.registry import INTEGRATIONS
+from workbench.api.registry import integrations
+from workbench.checks.legality import parse_checks
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.execution.placement import resolve_device
 from workbench.fuzzing.campaign import Campaign
@@ -21,7 +22,7 @@ from workbench.recording.passes.conventions import expand
 from workbench.tensors.comparison import Tolerance
 
 _MINUTE, _TIMEOUT = 60.0, 10.0
-_OF_THE_JUDGE = ("device", "tolerance", "probe", "gradients", "reuse")
+_OF_THE_JUDGE = ("device", "tolerance", "probe", "gradients", "reuse", "checks")
 _OF_THE_SEARCH = ("isolate", "timeout", "progress", "max_counterexamples", "finite")
 _OPTIONS = (*_OF_THE_JUDGE, "settings", *_OF_THE_SEARCH)
 
@@ -47,8 +48,9 @@ def fuzz(
         seconds: The time to search.
         trials: The number of graphs to try, in place of a time. A seed then gives one result.
         seed: The seed of the search.
-        **options: `device`, `tolerance`, `probe`, `gradients`, `settings`, `reuse` and `progress`,
-            as in `debug`. Here `device` is "cpu" by default, `isolate` is on, and `timeout` is 10.
+        **options: `device`, `tolerance`, `probe`, `gradients`, `checks`, `settings`, `reuse` and
+            `progress`, as in `debug`. Only a node that a pass brings in fails a check.
+            Here `device` is "cpu" by default, `isolate` is on, and `timeout` is 10.
             `max_counterexamples` ends the search when so many are found. `finite=True` skips
             graphs that hold an infinity or NaN, for a pass that may assume that there is none.
     """
@@ -76,6 +78,7 @@ def plan(
     timeout = options.get("timeout", _TIMEOUT if isolate else None)
     require_isolation_options(isolate, timeout)
     Tolerance.parse(options.get("tolerance"))
+    parse_checks(options.get("checks"))
     if not isinstance(parse_request(options.get("probe")), (int, type(None))):
         raise WorkbenchError("each graph has inputs of its own", "give `probe` as True or a number")
     judged = {name: options[name] for name in _OF_THE_JUDGE if name in options}
@@ -84,7 +87,7 @@ def plan(
     if not items:
         raise WorkbenchError("there is no pass to fuzz", "give at least one pass")
     clues = PassTester(items, ()).first_clues()
-    named = (each for name, each in INTEGRATIONS.items() if name in clues.dialects)
+    named = (each for name, each in integrations().items() if name in clues.dialects)
     prepare = prepare or [each.to_dialect for each in named if each.to_dialect]
     preparing = flattened(expand(prepare, options.get("settings")))
     tester = PassTester(items, preparing, judged, bool(options.get("finite")))

@@ -161,9 +161,9 @@ class PassTester:
 
     def _judged(self, trial: Trial, lowering: Lowering) -> Trial:
         first, *stages = lowering._history
-        if any(finding.severity == "error" for finding in first.own_findings):
-            raise _Refused(f"the prepared graph fails by itself: {first.own_findings[0].kind}")
-        errors = [finding for finding in lowering.findings if finding.severity == "error"]
+        if own := [f for f in first.own_findings if f.severity == "error" and f.kind != "check"]:
+            raise _Refused(f"the prepared graph fails by itself: {own[0].kind}")
+        errors = [f for f in lowering.findings if f.severity == "error" and f.stage_index]
         reasons = (reason for stage in stages for reason in stage.result.unchecked)
         # Both branches of a generated `cond` are the same, and most graphs refuse some probe.
         gaps = (r.text for r in reasons if r.kind not in ("branch_not_taken", "probes"))

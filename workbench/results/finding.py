@@ -22,12 +22,14 @@ Kind = Literal[
     "mutation",
     "gradient",
     "stale_meta",
+    "check",
 ]
 Severity = Literal["error", "warning"]
 
 _VERBS = {
     "pass_raised": "raises at",
     "gradient": "breaks the gradient at",
+    "check": "brings in",
     "stale_meta": "leaves stale metadata on",
 }
 _MOST_SITES = 48
@@ -75,6 +77,11 @@ class Finding:
     def is_hidden(self) -> bool:
         """Whether a forward run on the example shows nothing of it."""
         return self.probe is not None or self.kind == "gradient"
+
+    @property
+    def is_of_behaviour(self) -> bool:
+        """False where the graph still computes what it should."""
+        return self.kind not in ("stale_meta", "check")
 
     @property
     def headline(self) -> str:

@@ -29,6 +29,7 @@ ReasonKind = Literal[
     "never_fired",  # The fuzzer found no graph that a pass changes.
     "own_error",  # The workbench itself failed.
     "interrupted",
+    "checks",  # One of the user's own gave no answer.
     "probes",
     "gradients",
     "calls",

@@ -83,7 +83,7 @@ class StageResult:
             return "repaired"
         if not self.ran:
             return "not run"
-        if any(finding.kind != "pass_raised" for finding in errors):
+        if any(finding.kind not in ("pass_raised", "check") for finding in errors):
             return "inherits"
         if self.gaps:
             return "unchecked"
@@ -102,6 +102,6 @@ def gaps_of(results: Iterable[StageResult]) -> list[Reason]:
 
 
 def verdict_of(faults: Sequence[Fault]) -> Finding | None:
-    """The earliest error. A change of behaviour outranks stale metadata."""
+    """The earliest error. A change of behaviour outranks any other."""
     errors = [fault.finding for fault in faults if fault.finding.severity == "error"]
-    return min(errors, key=lambda f: (f.kind == "stale_meta", f.stage_index), default=None)
+    return min(errors, key=lambda f: (not f.is_of_behaviour, f.stage_index), default=None)

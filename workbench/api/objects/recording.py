@@ -75,9 +75,9 @@ class Recording(list[Lowering]):
 
     @property
     def verdict(self) -> Finding | None:
-        """The first verdict of any lowering. A change of behaviour outranks stale metadata."""
+        """The first verdict of any lowering. A change of behaviour outranks any other."""
         verdicts = filter(None, (lowering.verdict for lowering in self))
-        return min(verdicts, key=lambda finding: finding.kind == "stale_meta", default=None)
+        return min(verdicts, key=lambda finding: not finding.is_of_behaviour, default=None)
 
     @property
     def outcome(self) -> Outcome:

@@ -11,7 +11,7 @@ from workbench.results.finding import Finding
 # Wrong results come before what a user would notice anyway.
 _ORDER = (
     *("values", "nonfinite", "shape", "dtype", "mutation", "aliasing", "gradient", "crash"),
-    *("malformed", "layout", "stale_meta", "pass_raised"),
+    *("malformed", "layout", "stale_meta", "check", "pass_raised"),
 )
 _NUMERIC = ("values", "nonfinite")
 _MOST_TRIES, _MOST_ALIKE = 2, 4

@@ -42,7 +42,7 @@ class Trials:
 
     def __init__(self, pipeline: Pipeline, finding: Finding) -> None:
         self._runner, self._tolerance = pipeline.judge.runner, pipeline.judge.tolerance
-        self._finding = finding
+        self._finding, self._checks = finding, pipeline.checks
         self._signs = _signs(finding, pipeline)
         self._known = {(f.stage, f.kind) for f in CheckedPipeline(pipeline).findings}
         self._numbers = _numbers_at(finding, pipeline)
@@ -66,7 +66,9 @@ class Trials:
         except WorkbenchError:
             return None
         checked = CheckedPipeline(pipeline)
-        if self._finding.kind not in ("gradient", "pass_raised") and self._finding.node is None:
+        if self._finding.kind == "check":
+            checked = CheckedPipeline(replace(pipeline, checks=self._checks).confirmed())
+        elif self._finding.kind not in ("gradient", "pass_raised") and self._finding.node is None:
             checked = CheckedPipeline(pipeline.confirmed())
         # An earlier pass that fails only now, as calibration does on other inputs, skips its work.
         # A graph that raises only now has no values to show.
