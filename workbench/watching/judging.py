@@ -65,7 +65,9 @@ def extended(options: Options, pipeline: Pipeline, sources: Sequence[StepSource]
 
 
 def with_probes(options: Options, checked: CheckedPipeline) -> CheckedPipeline:
-    """The first graph stands for the model in choosing them."""
+    """And with the user's checks. The first graph stands for the model in choosing probes."""
+    if options.checks:
+        checked = checked.at(replace(checked.pipeline, checks=options.checks).confirmed())
     pipeline, program = checked.pipeline, checked.pipeline.steps[0].program
     if options.probe is not None and program.placeholders:
         capturer = Capturer(program.module, program.module, (pipeline.scenario.inputs.values, {}))
@@ -158,4 +160,4 @@ def draws_random_numbers(module: GraphModule, inputs: Sequence[Any]) -> bool:
 def errors_of(checked: Pipeline | CheckedPipeline) -> list[Finding]:
     """Those that change what the graph does."""
     findings = (fault.finding for fault in checked.stages[-1].faults)
-    return [f for f in findings if f.severity == "error" and f.kind != "stale_meta"]
+    return [f for f in findings if f.severity == "error" and f.is_of_behaviour]

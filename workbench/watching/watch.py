@@ -12,16 +12,17 @@ from workbench.api.entry import debug
 from workbench.api.objects.lowering import Lowering
 from workbench.api.objects.recording import Recording
 from workbench.api.options import OF_THE_JUDGE, Options, require_known
-from workbench.api.registry import INTEGRATIONS
+from workbench.api.registry import integrations, load_plugins
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import is_working, working_conditions
 from workbench.execution.hazards import is_out_of_memory
 from workbench.recording.edits.edit_log import edits_logged
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.pass_calls import PassCall, PassCalls
-from workbench.recording.intercept import FAILURE_LISTENERS, after_imports, own_errors_reported
+from workbench.recording.intercept import FAILURE_LISTENERS, own_errors_reported
 from workbench.results.reasons import Reason
 from workbench.watching.exported import ExportWatcher
+from workbench.watching.hooks import Hooks
 
 _WATCHES: list["Watch"] = []  # Only the innermost one records.
 _IN_A_FORK = Reason("unseen", "a forked process used a compiler or compiled code; watch it there")
@@ -128,14 +129,16 @@ class Watch:
     def hooked(self) -> Iterator[None]:
         with self._failing_softly(), contextlib.ExitStack() as stack:
             pass_calls = PassCalls(stack, self._call_pass)
-            later: dict[str, Callable[[], None]] = {}
-            for name, integration in INTEGRATIONS.items():
-                later |= integration.export_hooks(self.exports)
+            for name, integration in integrations().items():
                 if make := integration.watcher:
                     self.compilers[name] = make(self._copies, self._watches_compiles, self._options)
                     self.compilers[name].install(stack, pass_calls, self._is_private)
             self.exports.install(stack, pass_calls)
-            stack.enter_context(after_imports(later))
+            for integration in integrations().values():
+                hooks = Hooks(integration, self.exports)
+                for module, install in integration.hooks.items():
+                    hooks.after_import(module, install)
+            self.gaps |= dict.fromkeys(() if self._is_private else load_plugins())
             stack.enter_context(edits_logged())
             _WATCHES.append(self)
             stack.callback(_WATCHES.remove, self)
@@ -150,7 +153,7 @@ class Watch:
                 with own_errors_reported(), working_conditions(new_lowering=True, as_it_is=True):
                     found.extend(part)
         found += [*self.gaps, *[_IN_A_FORK] * self._forked_work[0]]
-        counts = [each.calls_checked for each in self.compilers.values()]
+        counts = [*(each.calls_checked for each in self.compilers.values()), self.exports.calls]
         unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
         return Recording(
             (each for each in found if type(each) is tuple and isinstance(each[1], Lowering)),
@@ -194,7 +197,7 @@ def watch(**options: Any) -> contextlib.AbstractContextManager[Recording]:
     `PassManager` or `PassBase`. The code inside gives what it would give without the block.
 
     Args:
-        **options: `tolerance`, `device`, `probe`, `gradients`, `memory_budget`, `reuse` and
-            `progress`, as in `debug`. A backward pass that runs in the block is always checked.
+        **options: `tolerance`, `device`, `probe`, `gradients`, `checks`, `memory_budget`, `reuse`
+            and `progress`, as in `debug`. A backward pass that runs in the block is always checked.
     """
     return _watching(parse_options(options))

@@ -5,4 +5,6 @@ from workbench.integrations.inductor.dialect import override_of
 from workbench.integrations.inductor.repro import CALL
 from workbench.integrations.inductor.results import WatchedCompiles
 
-INTEGRATION = Integration("torch.compile", WatchedCompiles, override=override_of, repro=CALL)
+INTEGRATION = Integration(
+    "torch.compile", watcher=WatchedCompiles, override=override_of, repro=CALL
+)

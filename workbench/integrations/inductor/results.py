@@ -56,7 +56,9 @@ def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remar
                 later = f"call {call.number}" if call and call.number > 1 else ""
                 title = ", ".join(filter(None, [f"graph {number}", part, later]))
                 origin = Origin(watcher, real) if real else None
-                yield title, lowering_of(with_probes(options, checked), origin, options.progress)
+                is_last = part not in ("joint", "before AOTAutograd")
+                own = options if is_last else replace(options, checks=())
+                yield title, lowering_of(with_probes(own, checked), origin, options.progress)
             shown |= news
     yield from _remarks(watcher)
 
