@@ -1,6 +1,6 @@
 """What `wb.watch` says of correct architectures, and what it costs.
 
-    python -m benchmarks.watching alarms [--compilers compile executorch onnx] [NAME ...]
+    python -m benchmarks.watching alarms [--compilers compile executorch onnx aoti] [NAME ...]
     python -m benchmarks.watching cost [--compilers compile executorch] [NAME ...]
 
 Costs are ratios of processor time, child processes included, to the same work without a watch.
@@ -47,7 +47,13 @@ def onnx(model: nn.Module, inputs: Inputs) -> None:
     torch.onnx.export(model, kwargs=inputs, verbose=False)
 
 
-COMPILERS = {"compile": compile_and_train, "executorch": executorch, "onnx": onnx}
+def aoti(model: nn.Module, inputs: Inputs) -> None:
+    with torch.no_grad():
+        package = torch._inductor.aoti_compile_and_package(torch.export.export(model, (), inputs))
+        torch._inductor.aoti_load_package(package)(**inputs)
+
+
+COMPILERS = {"compile": compile_and_train, "executorch": executorch, "onnx": onnx, "aoti": aoti}
 
 
 def alarms(compiler: str, model: nn.Module, inputs: Inputs) -> str:

@@ -11,6 +11,8 @@ from workbench.api.objects.lowering import Lowering
 from workbench.api.objects.recording import Recording
 from workbench.api.objects.stage import Stage
 from workbench.api.ranks import debug_ranks
+from workbench.api.registry import Integration
+from workbench.checks.legality import supported_operators, verified_by
 from workbench.errors import WorkbenchError
 from workbench.fuzzing.entry import fuzz
 from workbench.graph.overrides import run_as
@@ -25,6 +27,7 @@ from workbench.results.probe import Probe
 from workbench.views.diff import Diff
 from workbench.views.dispatch import dispatch_table
 from workbench.views.memory import explain_view
+from workbench.watching.following import follow
 from workbench.watching.magic import load_ipython_extension
 from workbench.watching.watch import watch
 
@@ -33,6 +36,7 @@ __all__ = [
     "Diff",
     "Finding",
     "Fix",
+    "Integration",
     "Lowering",
     "Probe",
     "Recording",
@@ -46,20 +50,23 @@ __all__ = [
     "debug_ranks",
     "dispatch_table",
     "explain_view",
+    "follow",
     "fuzz",
     "load",
     "load_ipython_extension",
     "lossy",
     "quantization_passes",
     "run_as",
+    "supported_operators",
     "trace",
     "unfinished",
+    "verified_by",
     "watch",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
     """The engine needs none of these, and `ops` registers operators, so they load on first use."""
-    if name in ("examples", "ops", "passes", "puzzles", "testing"):
+    if name in ("examples", "ops", "passes", "plugins", "puzzles", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,18 +2,21 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, get_args
 
 from workbench.api.entry import debug
 from workbench.api.objects.lowering import Lowering
+from workbench.api.registry import Integration, integrations
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.fuzzing.entry import fuzz
 from workbench.fuzzing.result import FuzzResult
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason, ReasonKind
 from workbench.results.stage import Outcome
+from workbench.watching.conformance import Conformance, Lower
 
-__all__ = ["IncompleteCheckWarning", "assert_lowering", "assert_sound"]
+__all__ = ["IncompleteCheckWarning", "assert_integration", "assert_lowering", "assert_sound"]
 
 _TRIALS = 1000
 _KINDS = get_args(ReasonKind)
@@ -79,6 +82,43 @@ def assert_sound(
         raise KeyboardInterrupt
     _require_no_objection(result, allowed, strict=False)
     return result
+
+
+def assert_integration(
+    integration: Integration | str, lower: Lower | None = None, *, allow: Collection[str] = ()
+) -> None:
+    """Raise AssertionError unless an integration is harmless, complete, and places faults.
+
+    A small model is compiled and called with and without a watch. It must give the same results,
+    end `ok` with its call checked, and leave no hook on. A fault is then planted in a pass, and
+    one in the compiled code, and each must be blamed on its own stage.
+
+    Args:
+        integration: An `Integration`, or the name of one that is installed.
+        lower: Compiles as a user would: from a model and a tuple of inputs to a callable. By
+            default, the integration's `repro`.
+        allow: The kinds of gap to accept.
+    """
+    __tracebackhide__ = True
+    allowed, known = parse_allowed(allow), integrations()
+    if not isinstance(integration, Integration):
+        if not isinstance(integration, str) or integration not in known:
+            raise unknown_name("integration", integration, known, "docs/integrations/plugins.md")
+        integration = known[integration]
+    if lower is None and (repro := integration.repro):
+        lower = partial(repro.compile_model, kwargs={})
+    if lower is None:
+        raise WorkbenchError(
+            f"the integration `{integration.name}` does not say how to compile a model",
+            "pass a function (model, args) that returns the compiled model",
+        )
+
+    def objection(recording: Judged) -> str:
+        found = objection_to(recording, allowed)
+        return found.text if found else ""
+
+    if problems := list(Conformance(integration, lower).problems(objection)):
+        raise AssertionError("\n".join(problems))
 
 
 def _require_no_objection(result: Judged, allowed: Sequence[str], strict: bool) -> None:

@@ -17,7 +17,7 @@ import torch
 import workbench as wb
 from workbench import cli, examples
 
-LIBRARIES = ("examples", "ops", "passes", "testing")
+LIBRARIES = ("examples", "ops", "passes", "plugins", "testing")
 # Users get the other classes of `workbench` from its functions, and never build them.
 BUILT_BY_USERS = ("Finding", "Probe", "WorkbenchError")
 PROTOCOLS = ("__call__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__")

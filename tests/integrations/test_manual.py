@@ -9,7 +9,7 @@ PAGES = Path(__file__).parents[2] / "docs"
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "page", ["executorch", "quantization", "tensorrt", "fuzzing", "writing-passes"]
+    "page", ["executorch", "plugins", "quantization", "tensorrt", "fuzzing", "writing-passes"]
 )
 def test_the_example_prints_what_the_page_shows(page, capsys, tmp_path):
     text = next(PAGES.rglob(f"{page}.md")).read_text()

@@ -178,7 +178,7 @@ def test_torch_tensorrts_own_passes_and_decompositions():
         return recording
 
     (clean,) = lowered(*models.resnet())
-    assert clean.verdict is None
+    assert (clean.outcome, "engines" in clean.gaps[-1].text) == ("incomplete", True)
     assert {"remove_assert_nodes", "constant_fold"} <= set(clean.pipeline)
     verdict = lowered(nn.LogSoftmax(1), (torch.tensor([[0.0, 200.0]]),)).verdict
     assert (verdict.kind, verdict.stage) == ("nonfinite", "run_decompositions")

@@ -1,7 +1,6 @@
 """What is particular to other projects' compilers. Importing this registers each of them."""
 
-from workbench.api.registry import register
-from workbench.integrations import executorch, inductor, onnx, quantization
+from workbench.integrations import aot_inductor, executorch, inductor, onnx, quantization, tensorrt
 
-for _each in (inductor, executorch, onnx, quantization):
-    register(_each.INTEGRATION)
+for _each in (inductor, aot_inductor, executorch, onnx, quantization, tensorrt):
+    _each.INTEGRATION.register()

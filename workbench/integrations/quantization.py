@@ -1,43 +1,62 @@
-"""torchao's pt2e flow as passes. Importing this does not import torchao."""
+"""torchao's pt2e flow, in a watch and as passes. Importing this does not import torchao."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
-from workbench.api.registry import Integration
-from workbench.errors import WorkbenchError
-from workbench.recording.passes.conventions import lossy
-from workbench.watching.exported import ExportWatcher
+from workbench.plugins import Hooks, Integration, WorkbenchError, lossy
 
 _PT2E = "torchao.quantization.pt2e.quantize_pt2e"
 _NOT_WATCHED = (
-    "the quantized model is the reference for what follows it; wb.quantization_passes judges "
-    "what quantizing costs"
+    "a model that is trained for quantization, or was prepared outside the block, is not held "
+    "against its float form; it is the reference for what follows it"
 )
 
 
-def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
-    """Quantizing changes a model on purpose, so a watch takes up the quantized model's export."""
+class _Pt2e:
+    """The hooks on post-training quantization."""
 
-    def unwatched(run: Any, *args: Any, **kwargs: Any) -> Any:
-        watcher.remarks.append(_NOT_WATCHED)
-        for module in (each for each in (*args, *kwargs.values()) if isinstance(each, GraphModule)):
-            watcher.forget(module)
-        with watcher.muted():
-            result = run(*args, **kwargs)
-        watcher.forget(result)
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks, self._prepared, pt2e = hooks, WeakSet[GraphModule](), sys.modules[_PT2E]
+        hooks.intercept(pt2e.prepare_pt2e, self._prepare)
+        hooks.intercept(pt2e.convert_pt2e, self._convert)
+        hooks.intercept(pt2e.prepare_qat_pt2e, self._unwatched)
+
+    def _prepare(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        def prepare_pt2e(module: GraphModule) -> Any:
+            with self._hooks.ignoring():
+                return run(module, *args, **kwargs)
+
+        if not isinstance(model, GraphModule):
+            return prepare_pt2e(model)
+        graph = self._hooks.follow(model)
+        prepared = graph.apply(prepare_pt2e, model)
+        graph.use_next_call()  # The export's example may lie outside the calibrated ranges.
+        self._prepared.add(prepared)
+        return prepared
+
+    def _convert(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        def convert_pt2e(module: GraphModule) -> Any:
+            with self._hooks.ignoring():  # Its own managers get a graph that is half converted.
+                return run(module, *args, **kwargs)
+
+        if model not in self._prepared:
+            return self._unwatched(run, model, *args, **kwargs)
+        return self._hooks.follow(model).apply(lossy(convert_pt2e), model)
+
+    def _unwatched(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._hooks.note(_NOT_WATCHED)
+        self._hooks.release(model)
+        with self._hooks.ignoring():
+            result = run(model, *args, **kwargs)
+        self._hooks.release(result)
         return result
-
-    def install() -> None:
-        for name in ("prepare_pt2e", "prepare_qat_pt2e", "convert_pt2e"):
-            watcher.intercept(getattr(sys.modules[_PT2E], name), unwatched)
-
-    return {_PT2E: install}
 
 
 def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float = 20.0) -> list[Any]:
@@ -82,4 +101,4 @@ def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float =
     return [prepare, calibrate, lossy(convert, min_snr)]
 
 
-INTEGRATION = Integration("quantization", export_hooks=hooks)
+INTEGRATION = Integration("quantization", {_PT2E: _Pt2e})

@@ -1,7 +1,8 @@
 """The history of one exported graph, and its judgement."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from workbench import _torch
+from workbench._torch import pytree
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
@@ -19,12 +21,14 @@ from workbench.graph.places import is_own_file
 from workbench.graph.program import Program
 from workbench.graph.snapshot import snapshot
 from workbench.investigate.scenarios.checked import CheckedPipeline
-from workbench.recording.backend import Backend
 from workbench.recording.hooks.exported_recorder import ExportedRecorder
 from workbench.recording.hooks.recorder import Frame, RecordedPass
 from workbench.recording.intercept import function_behind
-from workbench.recording.step import Invocation, Policy, Step, StepSource, TraceStep
+from workbench.recording.passes.conventions import Lossy
+from workbench.recording.step import Invocation, Policy, Step, StepSource, TraceStep, Waiver
 from workbench.results.reasons import Reason
+from workbench.watching.compiled_calls import CompiledCalls, Shown
+from workbench.watching.compiled_model import Arguments, CompiledModel
 from workbench.watching.eager_export import EagerExport
 from workbench.watching.judging import (
     WATCHED,
@@ -55,16 +59,45 @@ class Example:
     precision: _torch.Precision | None = None
     eager: EagerExport | None = None
     is_helper: bool = False
+    spec: Any = None  # The containers around the values.
+
+    def flattened(self, arguments: Arguments, names: Sequence[str]) -> tuple[Any, ...] | None:
+        """The inputs with these names, from a call like the example or from flat values.
+
+        A runtime may take them by name, and may leave out those that are constants.
+        """
+        if self.spec is not None:
+            with contextlib.suppress(ValueError):
+                values = self.spec.flatten_up_to(arguments)
+                if len(pytree.tree_leaves(values)) == len(values) == len(names):
+                    return tuple(values)
+        args, named = arguments
+        if len(args) == 1 and isinstance(args[0], dict) and not named:
+            args, named = (), args[0]
+        flat = pytree.tree_leaves(args, lambda each: isinstance(each, dict))
+        example = dict(zip(names, self.values or (), strict=False))
+        constants = {n: v for n, v in example.items() if not isinstance(v, torch.Tensor)}
+        given = (constants if len(flat) + len(named) < len(names) else {}) | named
+        others = [name for name in names if name not in given]
+        if len(flat) != len(others) or given.keys() - names or dict in map(type, flat):
+            return None
+        given |= zip(others, flat, strict=True)
+        return tuple(given[name] for name in names)
 
 
 class Dialect:
     """What the graphs of one compiler mean beyond what eager execution makes of them."""
 
+    def __init__(self, waived: frozenset[Waiver] = frozenset(), is_builtin: bool = False) -> None:
+        """`is_builtin` says that passes outside the user's files are the compiler's own."""
+        self.waived, self._is_builtin = waived, is_builtin
+
     def program(self, frame: Frame) -> Program:
         return snapshot(frame.module, lambda tensor: tensor)
 
     def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
-        return replace(WATCHED, is_builtin=frame.name == "run_decompositions")
+        is_builtin = self._is_builtin or frame.name == "run_decompositions"
+        return replace(WATCHED, is_builtin=is_builtin, waived=self.waived)
 
     def learns_from(self, pipeline: Pipeline) -> bool:
         """Whether the stages have shown a node to mean something else, and must be judged again."""
@@ -80,8 +113,7 @@ class ExportHistory:
     title: str = "graph"
     dialect: Dialect = field(default_factory=Dialect)
     invocation: Invocation | None = None
-    # The last stage or why there is none, given the judged stages and those of its partitions.
-    last: Callable[[Pipeline, Sequence[Pipeline]], Backend | Reason | None] | None = None
+    last: CompiledModel | None = None
     is_taken_over: bool = False  # By work that is not watched on purpose, such as quantizing.
     parent: "ExportHistory | None" = None
     # For a partition: its inputs, from the judged stages of its parent.
@@ -115,18 +147,22 @@ def judged_histories(
     wanted = [
         t
         for t in histories
-        if t in ends.values() or t.last or any(c.parent is t for c in histories)
+        if t in ends.values() or t.last or t.is_taken_over or any(c.parent is t for c in histories)
     ]
     has_passes = any(len(history.recorder.frames) > 1 for history in wanted)
-    counts = Counter[str]()
+    counts, numbers = Counter[str](), dict[ExportHistory, int]()
     for history in (each for each in wanted if each.parent is None):
-        for member, checked in _family(history, wanted, history.example.values, options):
-            if isinstance(checked, Reason):
-                yield checked
-            elif len(checked.stages) > 1 or checked.findings or not has_passes:
-                counts[member.title] += 1
-                lowering = Lowering(with_probes(options, checked), [], options.progress)
-                yield f"{member.title} {counts[member.title]}", lowering
+        for member, found in _family(history, wanted, history.example.values, options):
+            if isinstance(found, (str, Reason)):
+                yield found
+                continue
+            words, checked = found
+            if len(checked.stages) > 1 or checked.findings or member.last or not has_passes:
+                if member not in numbers:
+                    counts[member.title] += 1
+                    numbers[member] = counts[member.title]
+                title = ", ".join(filter(None, [f"{member.title} {numbers[member]}", words]))
+                yield title, Lowering(with_probes(options, checked), [], options.progress)
         if not (history.has_passes or history.has_failed or history.is_taken_over or history.last):
             yield _UNFINISHED
 
@@ -136,8 +172,10 @@ def _family(
     histories: Sequence[ExportHistory],
     values: tuple[Any, ...] | None,
     options: Options,
-) -> list[tuple[ExportHistory, CheckedPipeline | Reason]]:
+) -> list[tuple[ExportHistory, Shown | Remark]]:
     """A history, and then its partitions. Its last stage is judged after those."""
+    if values is None and history.last and history.last.calls:
+        values = history.last.calls[0].values
     pipeline = _judged(history, values, options)
     if isinstance(pipeline, Reason):
         return [(history, pipeline)]
@@ -147,16 +185,14 @@ def _family(
         if child.parent is history and child.inputs_from
         for member in _family(child, histories, child.inputs_from(pipeline), options)
     ]
-    last: Backend | Reason | None = None
+    own: Iterable[Shown | Remark]
     if history.last and not history.has_failed:
-        parts = [each.pipeline for _, each in members if isinstance(each, CheckedPipeline)]
-        last = history.last(pipeline, parts)
-    elif members and not history.has_failed:
-        last = _UNRUN
-    if isinstance(last, Backend):
-        pipeline = extended(options, pipeline, [last])
-    gaps = (last,) if isinstance(last, Reason) else ()
-    return [(history, CheckedPipeline(pipeline, unreached=gaps)), *members]
+        parts = [each[1].pipeline for _, each in members if not isinstance(each, (str, Reason))]
+        own = CompiledCalls(history.last, pipeline, options).judged(parts)
+    else:
+        gaps = (_UNRUN,) if members and not history.has_failed else ()
+        own = [("", CheckedPipeline(pipeline, unreached=gaps))]
+    return [*((history, each) for each in own), *members]
 
 
 def _judged(
@@ -181,6 +217,11 @@ def _judged(
         if frame.level == "between" and frame.error is None and made.same_computation(given):
             continue
         program, policy = made, dialect.policy(frame, given, made)
+        if isinstance(lossy := frame.function, Lossy):
+            frame, policy = (
+                replace(frame, function=lossy.passes),
+                replace(policy, min_snr=lossy.min_snr),
+            )
         policy = replace(policy, is_builtin=False) if is_users_own(frame.function) else policy
         sources.append(
             RecordedPass(frame.name, policy=policy, frame=frame, given=given, program=made)

@@ -27,6 +27,7 @@ from workbench.recording.passes.binding import referents
 from workbench.recording.passes.returned import unwrap_result
 from workbench.results.reasons import Reason
 from workbench.tensors.values import map_tensors, tensors_in
+from workbench.watching.compiled_model import Arguments, CompiledModel, are_same
 from workbench.watching.eager_export import EagerExport
 from workbench.watching.export_history import Example, ExportHistory, judged_histories
 from workbench.watching.judging import Remark
@@ -61,6 +62,14 @@ class _Thread:
     muted: int = 0
 
 
+_WATCHERS: list["ExportWatcher"] = []
+
+
+def current_watcher() -> "ExportWatcher | None":
+    """The one that records what this thread does, if any."""
+    return next((watcher for watcher in reversed(_WATCHERS) if watcher.is_on), None)
+
+
 class ExportWatcher:
     """The watcher of exported and traced graphs. It knows a graph by its `Graph` object."""
 
@@ -72,6 +81,7 @@ class ExportWatcher:
         self._awaiting = weakref.WeakKeyDictionary[GraphModule, ExportHistory]()
         self.histories: list[ExportHistory] = []
         self.remarks: list[Remark] = []
+        self.kept: list[Any] = []  # What the user's objects refer to weakly, until the block ends.
         self.preparers: list[Callable[[GraphModule, ExportedRecorder], None]] = []
 
     def install(self, stack: contextlib.ExitStack, pass_calls: PassCalls) -> None:
@@ -84,6 +94,8 @@ class ExportWatcher:
         self.intercept(GraphModule.recompile, self._recompile)
         self.intercept(_torch.graph_module_call(), self._called)
         stack.callback(self._close)
+        _WATCHERS.append(self)
+        stack.callback(_WATCHERS.remove, self)
 
     def intercept(self, function: Any, wrapper: Callable[..., Any]) -> None:
         def when_on(run: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,13 +160,14 @@ class ExportWatcher:
         return program
 
     def example_of(self, arguments: Any) -> Example:
-        values = tuple(pytree.tree_leaves(arguments))
+        values, spec = pytree.tree_flatten(arguments)
         if not all(map(has_own_data, tensors_in(values))):
             return Example(None)
         return Example(
-            tuple(map_tensors(self.copies.copier(), values)),
+            tuple(map_tensors(self.copies.copier(), tuple(values))),
             current_autocast(),
             _torch.current_precision(),
+            spec=spec,
         )
 
     def _make_fx(self, run: Any, tracer: Any, function: Any, *args: Any) -> Any:
@@ -188,6 +201,7 @@ class ExportWatcher:
     def forget(self, module: GraphModule) -> None:
         """For a graph that becomes another model on purpose."""
         self._edited.pop(id(module.graph), None)
+        self._awaiting.pop(module, None)
         if place := self._places.pop(module.graph, None):
             place.history.is_taken_over = True
 
@@ -208,8 +222,67 @@ class ExportWatcher:
                 self._look_at(graph)
         self._awaiting.clear()
         self._places.clear()
+        self.kept.clear()
 
-    # Tracks
+    # Histories
+
+    def follow(self, subject: Any, arguments: Arguments | None) -> ExportHistory | None:
+        """The history of a graph. Other inputs than it had so far make a new one."""
+        module = _module_of(subject)
+        assert module is not None
+        known = self._examples.get(module.graph)
+        given = None if arguments is None else self.example_of(arguments)
+        is_new = module.graph not in self._places and (known is None or known.is_helper)
+        if is_new and not (given is None and isinstance(subject, ExportedProgram)):
+            return self.history_of(subject, example=given or Example(None))
+        history = self.history_of(subject, "compile")
+        if history is None or given is None or given.values is None:
+            return history
+        if history.example.values is None:
+            history.example = given
+        elif not are_same(given.values, history.example.values):
+            history.is_taken_over = True
+            return self.history_of(subject, example=given)
+        return history
+
+    def history_at(self, subject: Any) -> ExportHistory | None:
+        module = _module_of(subject)
+        place = None if module is None else self._places.get(module.graph)
+        return place and place.history
+
+    def continue_with(self, history: ExportHistory, subject: Any) -> None:
+        """Take an unknown graph for the next of a history. If it differs, that makes a stage."""
+        module = _module_of(subject)
+        if module is not None and module.graph not in self._places:
+            program = subject if isinstance(subject, ExportedProgram) else None
+            program = program or _torch.program_holding(module)
+            count = len(history.recorder.frames)
+            self._places[module.graph] = _Place(history, count, program, _calls_of(module.graph))
+
+    def end(self, history: ExportHistory, model: CompiledModel) -> ExportHistory:
+        """Returns the history that now ends with this code: a fork, if this one has ended."""
+        recorder = history.recorder
+        self._look_at(recorder.root.graph)
+        if (name := self._edited.pop(id(recorder.root.graph), None)) and not model.remark:
+            model.remark = f"this includes edits of the graph after `{name}`, outside any pass"
+        history = history if history.last is None else self.branch(history)
+        history.last = model
+        return history
+
+    def branch(self, history: ExportHistory) -> ExportHistory:
+        """A fork at the end of a history, for a compiler that works on a copy of the graph."""
+        recorder = history.recorder
+        self.histories.append(history.forked(len(recorder.frames), recorder.root))
+        return self.histories[-1]
+
+    def await_call(self, history: ExportHistory) -> None:
+        self._awaiting[history.recorder.root] = history
+
+    @property
+    def calls(self) -> tuple[int, int]:
+        """How many calls of compiled code were checked, and how many were made."""
+        models = [history.last for history in self.histories if history.last]
+        return sum(each.checked for each in models), sum(each.count for each in models)
 
     def history_of(
         self, subject: Any, name: str = "", example: Example | None = None
@@ -247,6 +320,8 @@ class ExportWatcher:
             return None
         history = ExportHistory(ExportedRecorder(module, program), example or Example(None))
         history.recorder.prepare = self._prepare
+        if program is not None:  # As its module form has them.
+            vars(history.recorder.last.module)["range_constraints"] = program.range_constraints
         if history.example.values is None and program is None:
             self._awaiting[module] = history
         self.histories.append(history)
@@ -258,9 +333,15 @@ class ExportWatcher:
             prepare(module, recorder)
 
     def _called(self, run: Any, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A graph that came with no inputs takes those of its first call in the block."""
+        """A graph that awaits inputs takes this call's. If it had others, both are judged."""
         if not self.is_busy and (history := self._awaiting.pop(module, None)):
-            history.example = self.example_of((args, kwargs))
+            given, place = self.example_of((args, kwargs)), self._places.get(module.graph)
+            if history.example.values is None:
+                history.example = given
+            elif place and given.values and not are_same(given.values, history.example.values):
+                fork = self.branch(history)
+                fork.example, history.is_taken_over = given, True
+                self._places[module.graph] = replace(place, history=fork)
         return run(wrapper, module, *args, **kwargs)
 
     def _settle(self, history: ExportHistory) -> None:
@@ -359,7 +440,7 @@ class ExportWatcher:
         yield from self.remarks
         for name in self._edited.values():
             text = f"a graph was edited after `{name}`, outside any pass that is watched"
-            yield Reason("unseen", f"{text}; call the code that edits it through a PassManager")
+            yield Reason("unseen", f"{text}; call the code that edits it through wb.follow")
 
 
 def _calls_of(graph: Graph) -> Hashable:

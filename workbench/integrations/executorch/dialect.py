@@ -8,7 +8,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from torch.fx import GraphModule
 from workbench import _torch
 from workbench.engine.pipeline import Pipeline
 from workbench.graph.modules import attribute, graph_modules, set_attribute
-from workbench.graph.overrides import of_marked, run_as
+from workbench.graph.overrides import run_as
 from workbench.graph.program import Program
 from workbench.recording.hooks.exported_recorder import ExportedRecorder, Signature, unlifted
 from workbench.recording.hooks.recorder import Frame
@@ -57,6 +56,11 @@ def _with_float_bounds(_: Any, op: Callable[..., Any], *args: Any, **kwargs: Any
     return op(*bounded, **kwargs)
 
 
+def _its_out(*_: Any, out: Tensor, **__: Any) -> Tensor:
+    """The out variant of `empty` has nothing to do. Its Python kernel raises for any dim order."""
+    return out
+
+
 def open_delegates(root: GraphModule, recorder: ExportedRecorder) -> None:
     """Make each delegate a call of the graph that it was given. Its payload is judged apart."""
     for _, module in list(graph_modules(root)):
@@ -76,6 +80,7 @@ class Edge(Dialect):
     """The edge dialect and those of the delegates."""
 
     def __init__(self) -> None:
+        super().__init__(WAIVED)
         self._without_kernel: list[Any] = []
 
     def program(self, frame: Frame) -> Program:
@@ -86,12 +91,15 @@ class Edge(Dialect):
                     self._without_kernel.append(node.target)  # Its kernel is a fake one.
                 if name.endswith("_with_clamp"):
                     node.meta["fused_clamp"] = "inf for the largest double"
+                if name == "dim_order_ops::_empty_dim_order" and "out" in node.kwargs:
+                    node.meta["planned_empty"] = "its `out`"
                 is_float = name.startswith("aten::") and not _MOVES.search(name)
                 for key in _ANNOTATIONS:
                     if key in node.meta and not (node.meta[key] and is_float):
                         del node.meta[key]
         with contextlib.ExitStack() as stack:
             stack.enter_context(run_as("fused_clamp", _with_float_bounds))
+            stack.enter_context(run_as("planned_empty", _its_out))
             for subject in (*_ANNOTATIONS, *self._without_kernel):
                 stack.enter_context(run_as(subject, None))
             return super().program(frame)
@@ -147,6 +155,3 @@ def fused_activation(bounds: Any, op: Callable[..., Tensor], *args: Any, **kwarg
         whole = torch.iinfo(result.dtype)
         limits = [int(min(max(limit, whole.min), whole.max)) for limit in limits]
     return result.clamp(*limits)
-
-
-override_of = partial(of_marked, "XNN_FUSED_ACTIVATION", fused_activation)

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,12 @@ from torch.export import ExportedProgram
 from workbench.integrations.executorch import runtime
 from workbench.integrations.executorch.dialect import Edge, open_delegates
 from workbench.integrations.executorch.partitions import inputs_of_partition
+from workbench.plugins import Hooks
 from workbench.recording.intercept import subclasses
 from workbench.recording.step import Invocation
 from workbench.watching.export_history import Example, ExportHistory
-from workbench.watching.exported import ExportWatcher
+from workbench.watching.following import end_with
+from workbench.watching.hooks import watcher_of
 
 _VULKAN = "executorch.backends.vulkan._passes.insert_prepack_nodes"
 # Plain functions that `exir.program._program` calls as passes.
@@ -31,36 +32,33 @@ _FUNCTIONS = (
 )
 
 
-def hooks(watcher: ExportWatcher) -> dict[str, Callable[[], None]]:
-    def hook_vulkan() -> None:
-        watcher.pass_calls.hook_function(sys.modules[_VULKAN].insert_prepack_nodes)
-
-    return {"executorch.exir": _ExecuTorch(watcher).install, _VULKAN: hook_vulkan}
+def _hook_vulkan(hooks: Hooks) -> None:
+    hooks.record_pass(sys.modules[_VULKAN].insert_prepack_nodes)
 
 
 class _ExecuTorch:
     """The hooks on ExecuTorch."""
 
-    def __init__(self, watcher: ExportWatcher) -> None:
-        self._watcher = watcher
+    def __init__(self, hooks: Hooks) -> None:
+        self._watcher, self._runtime = watcher_of(hooks), runtime.RuntimeHooks(hooks)
         self._parents: list[ExportHistory] = []  # Those that are being partitioned.
         self._backends: set[Any] = set()
         self._is_preprocessing = False
+        self._install(hooks)
 
-    def install(self) -> None:
+    def _install(self, hooks: Hooks) -> None:
         from executorch.exir import pass_base
         from executorch.exir.backend import backend_api
         from executorch.exir.program import _program
 
-        watcher, calls = self._watcher, self._watcher.pass_calls
-        watcher.preparers.append(open_delegates)
-        calls.hook_class(pass_base.ExportedProgramPassBase)
+        self._watcher.preparers.append(open_delegates)
+        hooks.record_pass(pass_base.ExportedProgramPassBase)
         for name in _FUNCTIONS:
             if inspect.isfunction(function := getattr(_program, name, None)):
-                calls.hook_function(function, name.lstrip("_"))
-        watcher.intercept(_program._generate_edge_program, self._to_edge)
-        watcher.intercept(backend_api.to_backend, self._to_backend)
-        watcher.intercept(_program.EdgeProgramManager.to_executorch, self._to_executorch)
+                hooks.record_pass(function, name.lstrip("_"))
+        hooks.intercept(_program._generate_edge_program, self._to_edge)
+        hooks.intercept(backend_api.to_backend, self._to_backend)
+        hooks.intercept(_program.EdgeProgramManager.to_executorch, self._to_executorch)
 
     def _claim(self, program: ExportedProgram, name: str) -> ExportHistory | None:
         if (history := self._watcher.history_of(program, name)) and history.title == "graph":
@@ -132,7 +130,7 @@ class _ExecuTorch:
                 raise
             finally:
                 self._is_preprocessing = False
-        history.last = partial(runtime.after_partition, backend, result.processed_bytes)
+        history.last = runtime.Payload.of(backend, result.processed_bytes)
         return result
 
     def _partition(self, program: ExportedProgram) -> ExportHistory | None:
@@ -156,10 +154,16 @@ class _ExecuTorch:
             if known and not any(each.has_failed for each in known):
                 known[0].fail("to_executorch", error)
             raise
-        for name, history in histories.items():
-            if history:
-                history.last = partial(runtime.after_program, result, name, history)
+        methods = {
+            name: end_with(self._watcher, history, runtime.Method.of(result, name, history))
+            for name, history in histories.items()
+            if history
+        }
+        self._runtime.add(result, methods)
         return result
+
+
+HOOKS = {"executorch.exir": _ExecuTorch, _VULKAN: _hook_vulkan}
 
 
 def _likeness(partition: Any, parent: ExportHistory) -> int:

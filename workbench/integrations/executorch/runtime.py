@@ -1,9 +1,12 @@
 """The last stage of an ExecuTorch lowering: the real runtime, where it runs here."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,15 +15,20 @@ from torch.fx import GraphModule
 from workbench.engine.backends.trial import CompiledCode
 from workbench.engine.pipeline import Pipeline
 from workbench.errors import deliberate
+from workbench.graph.program import Program
+from workbench.graph.run import Run
 from workbench.integrations.executorch.dialect import QUANTIZED_SNR, WAIVED, quantized_operators
-from workbench.recording.backend import Backend
+from workbench.plugins import EmittedModel, Hooks, LoadedModel
 from workbench.recording.capture.export import quiet
-from workbench.recording.step import Compiler, Policy
+from workbench.recording.step import Policy
 from workbench.results.reasons import Reason
+from workbench.watching.compiled_model import CompiledModel
 from workbench.watching.export_history import ExportHistory
 from workbench.watching.judging import errors_of
 
 _TOSA = "TOSABackend"
+_POLICY = Policy(True, False, None, WAIVED)
+_OPERATOR_MISSING = "0x14"  # The runtime's error code, which only its message has.
 _AFTER_FAULT = Reason("broken_input", "the runtime is not judged on what a faulty pass has made")
 
 
@@ -37,22 +45,19 @@ def _absent_backends(pipeline: Pipeline) -> list[str]:
 
 
 def _method(manager: Any, name: str) -> Callable[..., Any]:
-    """The runtime also returns the buffers and inputs that the program writes to."""
-    from torch.export.graph_signature import OutputKind
-
-    specs = manager.exported_program(name).graph_signature.output_specs
-    count = sum(spec.kind is OutputKind.USER_OUTPUT for spec in specs)
+    """A new instance of a method. Its outputs lie in the program's memory, which the call keeps."""
+    program = _runtime().load_program(_bytes_of(manager))
 
     def call(*values: Any) -> Any:
-        program = _runtime().load_program(manager.buffer)
-        outputs = program.load_method(name).execute([_dense(value) for value in values])
-        return [o.clone() if isinstance(o, Tensor) else o for o in outputs[len(outputs) - count :]]
+        outputs = program.load_method(name).execute(list(values))
+        return [each.clone() if isinstance(each, Tensor) else each for each in outputs]
 
     return call
 
 
-def _dense(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+def _bytes_of(manager: Any) -> bytes:
+    """`manager.buffer` would leave them in the user's object."""
+    return bytes(manager._pte_data)
 
 
 def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]) -> Any:
@@ -66,58 +71,107 @@ def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]
         return _method(edge.to_executorch(), "forward")
 
 
-def _against(pipeline: Pipeline, index: int, name: str, function: Any, called: Any) -> Backend:
-    """A compiler's stage that is held against an earlier graph, and narrowed down in that."""
+def _against(pipeline: Pipeline, index: int) -> tuple[Program, Policy]:
+    """An earlier graph to hold the code against, and to narrow a fault down in."""
     program = pipeline.steps[index].program
-    policy = Policy(True, False, QUANTIZED_SNR if quantized_operators(program) else None, WAIVED)
-    return Backend.seen(name, program, Compiler(function, called), policy)
+    snr = QUANTIZED_SNR if quantized_operators(program) else None
+    return program, replace(_POLICY, min_snr=snr)
 
 
-def after_program(
-    manager: Any,
-    method: str,
-    history: ExportHistory,
-    pipeline: Pipeline,
-    partitions: Sequence[Pipeline],
-) -> Backend | Reason:
-    if any(map(errors_of, (pipeline, *partitions))):
-        return _AFTER_FAULT
-    if absent := _absent_backends(pipeline):
-        text = f"the runtime here has no {' and no '.join(absent)}, so the program was not run"
-        return Reason("opaque", text)
-    names = [stage.name for stage in pipeline.judged]
-    starts = ("to_backend", "weights_to_outputs_pass")
-    index = next((i for i, name in enumerate(names) if name in starts), len(names)) - 1
-    if quantized_operators(pipeline.steps[index].program):
-        importlib.import_module("executorch.kernels.quantized")
-    called = CompiledCode(_method(manager, method)).call(pipeline.scenario.inputs.values)
-    if called.error and "0x14" in called.error.summary.replace(":", ""):
-        text = f"the runtime here lacks a kernel for this program: {called.error}"
-        return Reason("opaque", text)
-    partitioners = history.invocation.options.get("partitioner", ()) if history.invocation else ()
-    function = partial(_lowered, partitioners)
-    return _against(pipeline, index, "runtime", function, called)
+class Method(CompiledModel):
+    """One method of a program, on the real runtime."""
 
+    @classmethod
+    def of(cls, manager: Any, name: str, history: ExportHistory) -> "Method":
+        options = history.invocation.options if history.invocation else {}
+        recompile = partial(_lowered, options.get("partitioner", ()))
+        return cls("runtime", _POLICY, partial(_method, manager, name), recompile)
 
-def after_partition(
-    backend: str, payload: bytes, pipeline: Pipeline, _: Sequence[Pipeline]
-) -> Backend | None:
-    """Only TOSA has a reference model. Other payloads are run with their whole program."""
-    if (
-        backend != _TOSA
-        or errors_of(pipeline)
-        or not importlib.util.find_spec("tosa_reference_model")
-    ):
+    def reference(
+        self, pipeline: Pipeline, partitions: Sequence[Pipeline]
+    ) -> tuple[Program, Policy] | Reason:
+        if any(map(errors_of, (pipeline, *partitions))):
+            return _AFTER_FAULT
+        if absent := _absent_backends(pipeline):
+            text = f"the runtime here has no {' and no '.join(absent)}, so the program was not run"
+            return Reason("opaque", text)
+        names = [stage.name for stage in pipeline.judged]
+        starts = ("to_backend", "weights_to_outputs_pass")
+        index = next((i for i, name in enumerate(names) if name in starts), len(names)) - 1
+        if quantized_operators(pipeline.steps[index].program):
+            importlib.import_module("executorch.kernels.quantized")
+        return _against(pipeline, index)
+
+    def excuse(self, run: Run) -> Reason | None:
+        if run.error and _OPERATOR_MISSING in run.error.summary.replace(":", ""):
+            return Reason(
+                "opaque", f"the runtime here lacks a kernel for this program: {run.error}"
+            )
         return None
-    run = pipeline.judged[0].run
-    likes = [result.value for result in run.outputs.values()] if run else []
-    nodes = pipeline.steps[0].program.nodes
-    pairs = zip(
-        pipeline.steps[0].program.placeholders, pipeline.scenario.inputs.values, strict=True
-    )
-    values = [value for name, value in pairs if nodes[name].users]
-    called = CompiledCode(partial(_tosa_reference, payload, likes)).call(values)
-    return _against(pipeline, 0, "tosa_reference_model", None, called)
+
+
+class Payload(CompiledModel):
+    """What a delegate made of its partition. But for TOSA's, it is run with its whole program."""
+
+    data: bytes | None = None
+
+    @classmethod
+    def of(cls, backend: str, data: bytes) -> "Payload":
+        payload = cls("tosa_reference_model", _POLICY)
+        if backend == _TOSA and importlib.util.find_spec("tosa_reference_model"):
+            payload.data = data
+        return payload
+
+    def reference(self, pipeline: Pipeline, _: Sequence[Pipeline]) -> tuple[Program, Policy] | None:
+        return None if self.data is None or errors_of(pipeline) else _against(pipeline, 0)
+
+    def own_call(self, pipeline: Pipeline, values: Sequence[Any]) -> Run | None:
+        run, program = pipeline.judged[0].run, pipeline.steps[0].program
+        if self.data is None or run is None or values is not pipeline.scenario.inputs.values:
+            return None  # It has the example's sizes built in.
+        likes = [result.value for result in run.outputs.values()]
+        pairs = zip(program.placeholders, values, strict=True)
+        used = [value for name, value in pairs if program.nodes[name].users]
+        return CompiledCode(partial(_tosa_reference, self.data, likes)).call(used)
+
+
+class RuntimeHooks:
+    """The hooks on `executorch.runtime`. A program is known by its bytes."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._emitted: list[tuple[Any, Mapping[str, EmittedModel]]] = []  # With their managers.
+        self._programs = WeakKeyDictionary[Any, Mapping[str, EmittedModel]]()
+        self._methods = WeakKeyDictionary[Any, LoadedModel]()
+        hooks.after_import("executorch.runtime", self._install)
+
+    def add(self, manager: Any, methods: Mapping[str, EmittedModel]) -> None:
+        self._emitted.append((manager, methods))
+
+    def _install(self, hooks: Hooks) -> None:
+        from executorch import runtime
+
+        hooks.intercept(runtime.Runtime.load_program, self._load_program)
+        hooks.intercept(runtime.Program.load_method, self._load_method)
+        hooks.intercept(runtime.Method.execute, self._execute)
+
+    def _load_program(self, run: Any, runtime: Any, data: Any, **kwargs: Any) -> Any:
+        program = run(runtime, data, **kwargs)
+        contents = Path(data).read_bytes() if isinstance(data, (str, Path)) else program._data
+        for manager, methods in self._emitted:
+            if _bytes_of(manager) == contents:
+                self._programs[program] = methods
+        return program
+
+    def _load_method(self, run: Any, program: Any, name: str) -> Any:
+        method, methods = run(program, name), self._programs.get(program, {})
+        if name in methods and method not in self._methods:
+            self._methods[method] = methods[name].loaded()
+        return method
+
+    def _execute(self, run: Any, method: Any, inputs: Any) -> Any:
+        loaded = self._methods.get(method, LoadedModel())
+        given = [inputs] if isinstance(inputs, Tensor) else inputs
+        return loaded.call(partial(run, method, inputs), given)
 
 
 def _tosa_reference(payload: bytes, likes: Sequence[Tensor], *values: Tensor) -> list[Tensor]:

@@ -1,0 +1,150 @@
+"""Real calls of ExecuTorch, ONNX and AOTInductor code, and pt2e, inside a watch."""
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.integrations.test_executorch import Function
+from workbench.testing import assert_integration
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.filterwarnings("ignore")
+X = torch.linspace(-2, 2, 24).reshape(1, 2, 3, 4)
+
+
+def executorch_method(model, args, path=None):
+    from executorch.exir import to_edge
+    from executorch.runtime import Runtime
+
+    source = to_edge(torch.export.export(model, args)).to_executorch().buffer
+    if path:
+        path.write_bytes(source)
+    program = Runtime.get().load_program(path or source)
+    return lambda *values: program.load_method("forward").execute(values)
+
+
+def quantized(model, args, batch=None):
+    """With a quantizer of our own, since XNNPACK's takes seconds to trace its patterns."""
+    from torchao.quantization.pt2e import MinMaxObserver, quantizer
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    spec = quantizer.QuantizationSpec(
+        torch.int8, MinMaxObserver, -128, 127, torch.per_tensor_affine
+    )
+
+    class Linears(quantizer.Quantizer):
+        def annotate(self, gm):
+            for node in gm.graph.find_nodes(op="call_function", target=aten.linear.default):
+                inputs = dict.fromkeys(node.args[:2], spec)
+                annotation = quantizer.QuantizationAnnotation(inputs, spec, _annotated=True)
+                node.meta["quantization_annotation"] = annotation
+            return gm
+
+        def validate(self, gm):
+            pass
+
+    prepared = prepare_pt2e(torch.export.export(model, args).module(), Linears())
+    prepared(*(batch or args))
+    return convert_pt2e(prepared)
+
+
+@pytest.mark.parametrize(
+    ("name", "lower"),
+    [("onnx", None), ("executorch", executorch_method), ("quantization", quantized)],
+)
+def test_our_own_integrations_conform(name, lower):
+    assert_integration(name, lower)
+
+
+def test_executorch_misreads_a_channels_last_input_of_a_saved_program(tmp_path):
+    with wb.watch() as recording:
+        run = executorch_method(nn.Sigmoid(), (X,), tmp_path / "model.pte")
+        run(X + 1), run(X.to(memory_format=torch.channels_last))
+    assert (recording.verdict.stage, recording.titles[-1]) == ("runtime", "executorch 1, call 2")
+
+
+def test_executorch_returns_a_written_input_as_an_extra_output():
+    with wb.watch() as recording:
+        executorch_method(Function(lambda x: x.mul_(2).cos()), (X.clone(),))
+    assert (recording.verdict.stage, recording.verdict.kind) == ("runtime", "shape")
+
+
+def test_no_pass_is_blamed_for_an_empty_tensor_that_is_then_filled():
+    model = Function(lambda x: torch.empty(x.shape).copy_(x).cos())
+    with wb.watch() as recording:
+        executorch_method(model, (X,))
+    assert recording.verdict is None
+
+
+def test_an_executorch_method_with_state_is_not_blamed_on_later_calls():
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            return x + self.total.add_(x.sum((0, 1, 2)))
+
+    with wb.watch() as recording:
+        run = executorch_method(Running(), (X,))
+        run(X), run(X)
+    assert (recording.findings, recording.calls) == ([], (2, 2))
+
+
+def test_an_onnx_session_is_checked_on_its_own_inputs(tmp_path):
+    from onnxruntime import InferenceSession
+    from onnxscript import opset18
+
+    table = {aten.abs.default: lambda x: opset18.Relu(x)}
+    path, model = tmp_path / "model.onnx", Function(lambda x: x.abs().sin())
+    with wb.watch() as recording:
+        torch.onnx.export(model, (X.abs(),), path, custom_translation_table=table, verbose=False)
+        session = InferenceSession(path)
+        session.run(None, {session.get_inputs()[0].name: X.numpy()})
+    assert [lowering.outcome for lowering in recording] == ["ok", "error"]
+    assert (recording.verdict.stage, recording.verdict.node) == ("onnxruntime", "abs_1")
+
+
+def test_code_runs_on_other_sizes_where_those_are_dynamic():
+    from onnxscript import opset18
+
+    class Flip(nn.Module):
+        def forward(self, x):
+            return x.flip(0)
+
+    def three_rows(x, dims):
+        return opset18.Gather(x, opset18.Constant(value_ints=[2, 1, 0]))
+
+    with wb.watch() as recording:
+        torch.onnx.export(
+            Flip(),
+            (torch.randn(3, 2),),
+            dynamic_shapes=[{0: torch.export.Dim("rows")}],
+            custom_translation_table={aten.flip.default: three_rows},
+            verbose=False,
+        )
+    assert recording.verdict.stage == "onnxruntime"
+    assert "is 4, not 3" in recording.verdict.cause
+
+
+def test_quantizing_is_judged_on_the_calibration_batch():
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), torch.randn(16, 8)
+    with wb.watch() as recording:
+        quantized(model, (batch * 50,), (batch,))
+    stage = recording[-1]["convert_pt2e"]
+    assert (recording.outcome, stage.status) == ("ok", "lossy")
+    assert len(stage.worst_nodes)
+
+
+def test_aot_inductors_package_is_the_last_stage_on_real_calls_and_other_sizes(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval(), torch.randn(3, 4)
+    with torch.no_grad(), wb.watch() as recording:
+        program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])
+        path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2")
+        run = torch._inductor.aoti_load_package(path)
+        run(torch.randn(5, 4)), run(torch.randn(4, 3).t())
+    right, misread = recording
+    assert (right.outcome, right[-1].name, "aot_autograd" in right) == ("ok", "aot_inductor", True)
+    assert misread.verdict.stage == "aot_inductor"

@@ -1,0 +1,219 @@
+"""Judging compiled code on the example, on its real calls, and on other sizes."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.api.options import Options
+from workbench.engine.backends.trial import OF_STORAGE
+from workbench.engine.pipeline import Pipeline
+from workbench.graph.program import Program
+from workbench.graph.run import Run
+from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.investigate.scenarios.probes.sizes import DynamicSizes
+from workbench.recording.backend import Backend
+from workbench.recording.capture.export import quiet
+from workbench.recording.step import Compiler, Eager, Policy
+from workbench.results.reasons import Reason
+from workbench.results.stage import gaps_of
+from workbench.tensors.values import is_plain
+from workbench.watching.compiled_model import CompiledModel, RealCall, are_same
+from workbench.watching.judging import Remark, errors_of, extended
+
+_OTHER_SIZES = 3
+_OTHER_FORM = "its inputs have sizes, types or constants that the graph was not made for"
+_OTHER_AUTOCAST = "it ran under another autocast than the example"
+
+Shown = tuple[str, CheckedPipeline]  # With the words for its call, if that is not the example.
+
+
+class CompiledCalls:
+    """The judgement of one compiled model. `graphs` has its passes, judged on the example."""
+
+    def __init__(self, model: CompiledModel, graphs: Pipeline, options: Options) -> None:
+        self._model, self._graphs, self._options = model, graphs, options
+        self._first, self._example = graphs.steps[0].program, graphs.scenario.inputs
+        self._sizes = DynamicSizes(self._first, self._example.values, None)
+        run = graphs.judged[0].run
+        assert run is not None
+        self._has_state = any(s.kind == "attribute" and r.written for s, r in run.results.items())
+        self._draws = any(step.drew_from is not None for step in run.steps.values())
+        self._known: set[Hashable] = set()  # The findings and gaps that have been shown.
+
+    def judged(self, partitions: Sequence[Pipeline]) -> Iterator[Shown | Remark]:
+        """A call adds a lowering only if it shows something new. The first error ends the work."""
+        model, graphs = self._model, self._graphs
+        reference = model.reference(graphs, partitions)
+        if reference is None or isinstance(reference, Reason):
+            yield "", CheckedPipeline(graphs, unreached=(reference,) if reference else ())
+            return
+        self._reference: tuple[Program, Policy] = reference
+        found, calls = self._on_example()
+        shown = [("", found)] if found else []
+        for call in self._with_other_sizes(calls, found):
+            if any(errors_of(each) for _, each in shown):
+                break
+            other = self._on_call(call, is_first=not shown)
+            model.checked += call in calls and not isinstance(other, Reason)
+            if isinstance(other, Reason):
+                yield other
+            elif other and self._has_news(other):
+                shown.append((call.words, other))
+        if found is None:
+            shown = self._with_example(shown)
+        yield from shown
+        yield from model.gaps
+        if model.checked < model.count and not any(errors_of(each) for _, each in shown):
+            yield f"{model.checked} of {model.count} calls of `{model.name}` were checked"
+
+    def _on_example(self) -> tuple[CheckedPipeline | None, list[RealCall]]:
+        """The lowering of the example if the code has run on it, and the calls that are left."""
+        model, graphs = self._model, self._graphs
+        call = next(filter(self._is_example, model.calls), None)
+        left = [each for each in model.calls if each is not call]
+        model.checked += call is not None
+        if call is None and model.error is None:
+            run = model.own_call(graphs, self._example.values)
+            if run is None:
+                return None, left
+            call = RealCall("", self._example.values, run, waived=OF_STORAGE)
+        if call and (excuse := model.excuse(call.run)):
+            return CheckedPipeline(graphs, unreached=(excuse,)), []
+        checked = self._ended(graphs, call and replace(call, words=""))
+        self._has_news(checked)
+        return checked, left
+
+    def _with_example(self, shown: list[Shown]) -> list[Shown]:
+        """For code that never ran on the example. A call's lowering stands for it if it can."""
+        example = CheckedPipeline(self._graphs)
+        if not shown:
+            text = f"no call of `{self._model.name}` could be checked; call it inside the block"
+            return [("", replace(example, unreached=(Reason("unfinished", text),)))]
+        if any(finding.id not in self._known for finding in example.findings):
+            return [("", example), *shown]
+        (words, first), gaps = shown[0], gaps_of(stage.result for stage in example.stages)
+        new = (gap for gap in gaps if gap not in self._known)
+        return [(words, replace(first, unreached=(*first.unreached, *new))), *shown[1:]]
+
+    def _is_example(self, call: RealCall) -> bool:
+        return (
+            not (call.doubt or (self._has_state and call.earlier != ()))
+            and call.autocast == self._graphs.scenario.autocast
+            and are_same(self._example.values, call.values)
+        )
+
+    def _with_other_sizes(
+        self, calls: list[RealCall], example: CheckedPipeline | None
+    ) -> Iterator[RealCall]:
+        """The real calls, and then our own where the export has declared sizes dynamic."""
+        yield from calls
+        has_run = example and example.stages[-1].is_compiled and example.stages[-1].run
+        for words, values in islice(self._sizes.variants(), _OTHER_SIZES) if has_run else ():
+            if self._start(RealCall(words, values, Run({}, {})), values) is None:
+                continue
+            run = self._model.own_call(self._graphs, values)
+            if run is not None:
+                doubt = "a runtime may have limits of its own on sizes" if run.error else ""
+                autocast = self._graphs.scenario.autocast
+                yield RealCall(
+                    f"a call where {words}", values, run, autocast, (), doubt, OF_STORAGE
+                )
+
+    def _start(self, call: RealCall, values: tuple[Any, ...]) -> Pipeline | None:
+        """The first graph on these values, after the earlier calls. None if it raises."""
+        earlier = (call.earlier or ()) if self._has_state else ()
+        every = (*(self._in_examples_layout(each.values) for each in earlier), values)
+        calls = tuple(replace(self._example, values=each) for each in every)
+        runner = self._graphs.judge.runner.but(calls=calls, is_example=False)
+        start = self._graphs.restarted(runner, Eager())
+        return None if start.judged[0].run is None or start.judged[0].run.crashes else start
+
+    def _on_call(self, call: RealCall, is_first: bool) -> CheckedPipeline | Reason | None:
+        """None for a call that agrees with the first graph, unless it is the first to be shown."""
+        unchecked = f"{call.words} of `{self._model.name}`"
+        if self._has_state and call.earlier is None:
+            text = f"later calls of `{self._model.name}` start from state that was not followed"
+            return Reason("untried", text)
+        values = self._in_examples_layout(call.values)
+        start = self._start(call, values)
+        if start is None:
+            return Reason("untried", f"{unchecked} was not checked: the graph raises on its inputs")
+        layout = self._other_layout(call.values, values)
+        call = replace(call, waived=call.waived | OF_STORAGE) if layout else call
+        doubt = self._doubt(call) or (layout if call.run.error else "")
+        brief = self._ended(start, call, narrows=False)
+        if errors_of(brief) and doubt:
+            what = f"raises {call.run.error}" if call.run.error else "differs from the graph"
+            return Reason("untried", f"{unchecked} {what}, and is not blamed: {doubt}")
+        gaps = gaps_of(stage.result for stage in brief.stages)
+        if not (is_first or errors_of(brief)) and self._known.issuperset(gaps):
+            return None
+        graphs = start.following(self._graphs).confirmed()
+        return self._ended(graphs, call, narrows=not layout, remark=layout)
+
+    def _doubt(self, call: RealCall) -> str:
+        if call.autocast != self._graphs.scenario.autocast:
+            return _OTHER_AUTOCAST
+        is_traced = any("val" in self._first.nodes[name].meta for name in self._first.placeholders)
+        return call.doubt or (
+            "" if not is_traced or self._sizes.admit(call.values) else _OTHER_FORM
+        )
+
+    def _in_examples_layout(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A graph may rely on its example's layout. Code must read another rightly, or raise."""
+        return tuple(map(_laid_out_like, values, self._example.values))
+
+    def _other_layout(self, given: Sequence[Any], laid_out: Sequence[Any]) -> str:
+        for name, real, dense in zip(self._first.placeholders, given, laid_out, strict=True):
+            if real is not dense:
+                return f"`{name}` has the strides {real.stride()}, not {dense.stride()} as exported"
+        return ""
+
+    def _ended(
+        self, graphs: Pipeline, call: RealCall | None, narrows: bool = True, remark: str = ""
+    ) -> CheckedPipeline:
+        """These stages, and then the code. Without a call, compiling has raised."""
+        model, (program, policy) = self._model, self._reference
+        if all(step.program is not program for step in graphs.steps):
+            program = graphs.steps[-1].program
+        lines = [f"this is {call.words}" if call and call.words else "", remark, model.remark]
+        compiler = Compiler(
+            model.recompile if narrows else None,
+            call and call.run,
+            model.error,
+            remark="\n".join(filter(None, lines)),
+        )
+        policy = replace(policy, waived=policy.waived | call.waived) if call else policy
+        last = Backend.seen(model.name, program, compiler, policy)
+        with quiet():  # Narrowing compiles many subgraphs.
+            whole = extended(self._options, graphs, [last])
+        own = [finding for finding in whole.judged[-1].own_findings if finding.severity == "error"]
+        if self._draws and not compiler.function and {f.kind for f in own} == {"values"}:
+            text = f"`{model.name}` draws other random numbers, so its values went unchecked"
+            return CheckedPipeline(graphs, unreached=(Reason("random", text),))
+        return CheckedPipeline(whole)
+
+    def _has_news(self, checked: CheckedPipeline) -> bool:
+        """Note what a lowering shows, and say whether any of it was unknown."""
+        known = len(self._known)
+        self._known |= {"the stages", *(finding.id for finding in checked.findings)}
+        self._known.update(gaps_of(stage.result for stage in checked.stages))
+        return len(self._known) > known
+
+
+def _laid_out_like(value: Any, example: Any) -> Any:
+    """The value itself if it has the example's strides, or is dense in the example's order."""
+    both = value, example
+    if not all(isinstance(each, Tensor) and is_plain(each) for each in both):
+        return value
+    if value.dim() != example.dim() or value.stride() == example.stride():
+        return value
+    order = example.dim_order()
+    if value.permute(order).is_contiguous():
+        return value
+    dense = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
+    return dense.copy_(value)

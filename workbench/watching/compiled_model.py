@@ -1,0 +1,218 @@
+"""What a compiler made of an exported graph, and the calls of it that a watch has seen."""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from workbench import _torch
+from workbench._torch import pytree
+from workbench.engine.backends.trial import OF_STORAGE, CompiledCode, as_tensor, is_in_own_buffer
+from workbench.engine.pipeline import Pipeline
+from workbench.errors import Raised
+from workbench.execution.hazards import Site
+from workbench.execution.randomness import seeded
+from workbench.execution.scenario import Autocast, current_autocast
+from workbench.graph.program import Program
+from workbench.graph.run import Run, Slot, opaque_run
+from workbench.recording.hooks.copies import Copies, has_own_data
+from workbench.recording.intercept import announced, shielded
+from workbench.recording.step import Policy
+from workbench.results.reasons import Reason
+from workbench.tensors.comparison import equal
+from workbench.tensors.values import is_plain, map_tensors, tensors_in
+
+# Each call is kept at first. Later ones are if their form is new, or their number a power of two.
+_FIRST_CALLS, _MOST_FORMS = 16, 32
+_OTHER_WEIGHTS = "the weights or the state had changed since the graph was recorded"
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(eq=False)
+class RealCall:
+    """One call of compiled code, with copies of what went in and what came out."""
+
+    words: str  # Which call it is.
+    values: tuple[Any, ...]  # One for each input of the graph.
+    run: Run
+    autocast: Autocast = ()
+    # The calls that the same instance had before, for its state. None if some are missing.
+    earlier: tuple["RealCall", ...] | None = ()
+    doubt: str = ""  # Why the code may be right though it differs from the graph.
+    waived: frozenset[Any] = frozenset()
+
+
+@dataclass(eq=False)
+class CompiledModel:
+    """The last stage of an exported graph. A subclass knows more of its compiler."""
+
+    name: str
+    policy: Policy
+    load: Callable[[], Callable[..., Any]] | None = None  # Gives an instance for our own calls.
+    recompile: Callable[..., Any] | None = None
+    error: Raised | None = None  # What compiling raised.
+    remark: str = ""  # A line for the cause of a finding.
+    calls: list[RealCall] = field(default_factory=list)
+    gaps: dict[Reason, None] = field(default_factory=dict)
+    count: int = 0  # Of all real calls.
+    checked: int = 0
+    _forms: set[Hashable] = field(default_factory=set)
+
+    def reference(
+        self, pipeline: Pipeline, partitions: Sequence[Pipeline]
+    ) -> tuple[Program, Policy] | Reason | None:
+        """The graph to hold the code against, or why there is none. None if there is no code."""
+        return pipeline.steps[-1].program, self.policy
+
+    def own_call(self, pipeline: Pipeline, values: Sequence[Any]) -> Run | None:
+        """A call of a new instance, on copies. None if only the user can call the code."""
+        if (load := self.load) is None:
+            return None
+        with seeded():
+            return CompiledCode(lambda *given: load()(*given)).call(values)
+
+    def excuse(self, run: Run) -> Reason | None:
+        """Why a call says nothing of the compiler, if it does not."""
+        return None
+
+    def wants(self, leaves: list[Any]) -> bool:
+        """Count a call, and say whether to keep it."""
+        self.count += 1
+        form = tuple(map(_form_of, leaves))
+        is_new = form not in self._forms and len(self._forms) < _MOST_FORMS
+        if is_new:
+            self._forms.add(form)
+        return is_new or self.count <= _FIRST_CALLS or self.count.bit_count() == 1
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """What recording a call needs of the watch and of the graph. It lasts as long as the watch."""
+
+    model: CompiledModel
+    copies: Copies
+    is_on: Callable[[], bool]
+    muted: Callable[[], Any]
+    flatten: Callable[[Arguments], tuple[Any, ...] | None]  # None if they do not fit the graph.
+    weights: Callable[[], Hashable]  # Changes with any weight that the code may share.
+    first_weights: Hashable
+
+
+class LoadedModel:
+    """One instance of compiled code, with its own state. It keeps nothing of a watch alive."""
+
+    def __init__(self, context: CallContext | None = None) -> None:
+        self._context = weakref.ref(context) if context else lambda: None
+        self._weights = context.first_weights if context else None
+        self._earlier: list[weakref.ref[RealCall]] | None = []
+        self._doubt = ""
+
+    def weights_changed(self) -> None:
+        """Say that it no longer holds the graph's weights. It is then never blamed."""
+        self._doubt = _OTHER_WEIGHTS
+
+    def call(
+        self,
+        run: Callable[[], Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        outputs: Callable[[Any], Any] = lambda returned: returned,
+    ) -> Any:
+        """Return `run()`, which calls the code on these arguments, and have that call checked.
+
+        `outputs` turns what it returns into the graph's outputs, as tensors or NumPy arrays.
+        """
+        context = self._context()
+        if context is None or not context.is_on():
+            return run()
+        return shielded(self._recorded)(run, context, (tuple(args), dict(kwargs or {})), outputs)
+
+    def _recorded(self, run: Any, context: CallContext, arguments: Arguments, outputs: Any) -> Any:
+        model = context.model
+        given = self._given(context, arguments)
+        if given is None:
+            self._earlier = None
+            with context.muted(), announced(Site("whole", model.name, "code")):
+                return run()
+        if context.weights() != self._weights:
+            self.weights_changed()
+        earlier = (
+            None if self._earlier is None else tuple(filter(None, (c() for c in self._earlier)))
+        )
+        call = RealCall(
+            f"call {model.count}",
+            _copied(context.copies, given),
+            Run({}, {}),
+            current_autocast(),
+            earlier,
+            self._doubt,
+        )
+        before, self._earlier = self._earlier, None  # A call that raises leaves any state.
+        try:
+            with context.muted(), announced(Site("whole", model.name, "code")):
+                returned = run()
+        except Exception as error:
+            model.calls.append(replace(call, run=Run({}, {}, error=Raised.of(error))))
+            raise
+        leaves = pytree.tree_leaves(outputs(returned))
+        if any(as_tensor(each) is not each or is_in_own_buffer(each) for each in leaves):
+            call.waived = OF_STORAGE
+        results = _copied(context.copies, (*given, *leaves))
+        state = {Slot("input", index): value for index, value in enumerate(results[: len(given)])}
+        call.run = opaque_run(results[len(given) :], state)
+        model.calls.append(call)
+        self._weights = context.weights()
+        self._earlier = None if before is None else [*before, weakref.ref(call)]
+        return returned
+
+    def _given(self, context: CallContext, arguments: Arguments) -> tuple[Any, ...] | None:
+        """The graph's inputs, if this call is to be kept."""
+        model, leaves = context.model, pytree.tree_leaves(arguments)
+        if not all(map(has_own_data, tensors_in(leaves))) or _torch.is_capturing():
+            return None  # It is being traced.
+        if not model.wants(leaves):
+            return None
+        given = context.flatten(arguments)
+        if given is None:
+            text = f"`{model.name}` was called with arguments that do not match the graph's inputs"
+            model.gaps[Reason("untried", f"{text}; pass them as in the example")] = None
+        return given
+
+
+def are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two calls have equal inputs, in equal layouts."""
+    return list(map(_form_of, a)) == list(map(_form_of, b)) and all(map(equal, a, b))
+
+
+def _form_of(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.strides
+    if isinstance(value, Tensor) and is_plain(value):
+        return value.shape, value.dtype, value.stride()
+    return type(value)
+
+
+def _copied(copies: Copies, values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(map_tensors(copies.copier(), tuple(map(as_tensor, values))))
+
+
+class CheckedCallable:
+    """A callable that stands for another, and whose calls a watch checks."""
+
+    def __init__(self, run: Callable[..., Any], loaded: LoadedModel) -> None:
+        self.__wrapped__, self._loaded = run, loaded
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._loaded.call(partial(self.__wrapped__, *args, **kwargs), args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is one of the callable itself."""
+        return next, (iter([self.__wrapped__]),)

@@ -1,0 +1,236 @@
+"""`follow`: a lowering inside a watch, for a compiler with a driver of its own."""
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from workbench.errors import Raised, WorkbenchError
+from workbench.recording.backend import backend, parse_waived
+from workbench.recording.hooks.pass_calls import SUBJECTS
+from workbench.recording.intercept import own_errors_reported, shielded
+from workbench.recording.passes.returned import unwrap_result
+from workbench.results.reasons import Reason
+from workbench.watching.compiled_model import (
+    Arguments,
+    CallContext,
+    CheckedCallable,
+    CompiledModel,
+    LoadedModel,
+)
+from workbench.watching.export_history import ExportHistory
+from workbench.watching.exported import ExportWatcher, current_watcher
+from workbench.watching.judging import WATCHED
+
+
+class EmittedModel:
+    """What a compiler has made, which a program may load any number of times."""
+
+    def __init__(self, context: CallContext | None = None) -> None:
+        self._context = weakref.ref(context) if context else lambda: None
+
+    def loaded(self) -> LoadedModel:
+        """A new instance, in the state that the graph starts from."""
+        return LoadedModel(self._context())
+
+
+class FollowedGraph:
+    """A graph on its way through a compiler. Outside a watch it only passes calls on."""
+
+    def __init__(
+        self, watcher: ExportWatcher | None = None, history: ExportHistory | None = None
+    ) -> None:
+        """The references are weak, so that a driver which keeps this keeps no snapshots."""
+        self._watcher = weakref.ref(watcher) if watcher else lambda: None
+        self._history = weakref.ref(history) if history else lambda: None
+
+    def _live(self) -> tuple[ExportWatcher, ExportHistory] | None:
+        watcher, history = self._watcher(), self._history()
+        return (watcher, history) if watcher and history and watcher.is_on else None
+
+    def apply(
+        self, function: Callable[..., Any], program: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Return `function(program, *args, **kwargs)`, and record that as a stage under its name.
+
+        The pass may edit the GraphModule, Graph or ExportedProgram, or return another. One that
+        changes numbers on purpose is given as `wb.lossy(function)`.
+        """
+        if not callable(function):
+            raise WorkbenchError(
+                f"a {type(function).__name__} is not a pass", "call graph.apply(function, program)"
+            )
+        run = partial(function, program, *args, **kwargs)
+        if (live := self._live()) is None:
+            return run()
+        return shielded(self._applied)(run, *live, function, program)
+
+    def _applied(
+        self, run: Any, watcher: ExportWatcher, history: ExportHistory, function: Any, program: Any
+    ) -> Any:
+        if not isinstance(program, SUBJECTS):  # The compiler's own IR, which its code is judged by.
+            return run()
+        watcher.continue_with(history, program)
+        try:
+            result = watcher.pass_calls.call(function, program, run)
+        except Exception:
+            self._move_to(watcher.history_at(program))
+            raise
+        self._move_to(watcher.history_at(unwrap_result(result).made) or watcher.history_at(program))
+        return result
+
+    def _move_to(self, history: ExportHistory | None) -> None:
+        if history is not None:
+            self._history = weakref.ref(history)
+
+    def use_next_call(self) -> None:
+        """Judge later passes on the inputs of the graph's next call, as after calibration."""
+        if live := self._live():
+            live[0].await_call(live[1])
+
+    def compiled(
+        self,
+        name: str,
+        run: Callable[..., Any],
+        recompile: Callable[..., Any] | None = None,
+        *,
+        waive: Collection[str] = (),
+        min_snr: float | None = None,
+    ) -> Any:
+        """End the lowering with compiled code. Returns a callable like `run`, with checked calls.
+
+        Args:
+            name: The name of the last stage.
+            run: Takes the graph's inputs and returns its outputs. Only your program calls it.
+            recompile: Takes a GraphModule and a list of inputs, and returns a callable. After the
+                block it is given subgraphs, to narrow a fault down to a node.
+            waive: Aspects that the code does not promise to keep, as in `backend`.
+            min_snr: For code that is lossy on purpose, the decibels that it must keep.
+        """
+        if not callable(run):
+            raise WorkbenchError(
+                f"a {type(run).__name__} cannot be called", "pass the function that runs your code"
+            )
+        emitted = self.emitted(name, recompile=recompile, waive=waive, min_snr=min_snr)
+        return CheckedCallable(run, emitted.loaded()) if self._live() else run
+
+    def emitted(
+        self,
+        name: str,
+        *,
+        load: Callable[[], Callable[..., Any]] | None = None,
+        recompile: Callable[..., Any] | None = None,
+        waive: Collection[str] = (),
+        min_snr: float | None = None,
+    ) -> EmittedModel:
+        """Like `compiled`, for code that is loaded and called elsewhere, as a file is.
+
+        `load` gives a new callable that takes the graph's flat inputs. After the block it is run on
+        the example, and on other sizes where those are dynamic.
+        """
+        _require_name(name)
+        if recompile is not None:
+            backend(recompile, name)
+        policy = replace(WATCHED, waived=parse_waived(waive), min_snr=min_snr)
+        return self._end(CompiledModel(name, policy, load, recompile))
+
+    def failed(
+        self, name: str, error: BaseException, recompile: Callable[..., Any] | None = None
+    ) -> None:
+        """End the lowering with a compile that has raised."""
+        _require_name(name)
+        self._end(CompiledModel(name, WATCHED, None, recompile, Raised.of(error)))
+
+    def unchecked(self, text: str) -> None:
+        """End the lowering with code that cannot be run here. The outcome is then `incomplete`."""
+        self._end(_NotRun("", WATCHED, remark=text))
+
+    def _end(self, model: CompiledModel) -> EmittedModel:
+        if live := self._live():
+            with own_errors_reported():
+                return end_with(*live, model)
+        return EmittedModel()
+
+
+class _NotRun(CompiledModel):
+    """Code that cannot be run here. Its remark says why."""
+
+    def reference(self, *_: Any) -> Reason:
+        return Reason("opaque", self.remark)
+
+
+def end_with(watcher: ExportWatcher, history: ExportHistory, model: CompiledModel) -> EmittedModel:
+    """Make a compiled model the last stage of a history, or of a fork if that has ended."""
+    history = watcher.end(history, model)
+    recorder = history.recorder
+    model.policy = replace(model.policy, waived=model.policy.waived | history.dialect.waived)
+
+    def weights() -> Hashable:
+        """Code that is loaded from a file has weights of its own."""
+        return None if model.load else recorder.weights()
+
+    context = CallContext(
+        model,
+        watcher.copies,
+        lambda: watcher.is_on,
+        watcher.muted,
+        partial(_flattened, history),
+        weights,
+        None if model.load else recorder.recorded_weights,
+    )
+    watcher.kept.append(context)
+    return EmittedModel(context)
+
+
+def _flattened(history: ExportHistory, arguments: Arguments) -> tuple[Any, ...] | None:
+    graph = history.recorder.frames[0].module.graph
+    names = [node.name for node in graph.find_nodes(op="placeholder")]
+    return history.example.flattened(arguments, names)
+
+
+def _require_name(name: object) -> None:
+    if not (isinstance(name, str) and name):
+        raise WorkbenchError(f"{name!r:.60} is not a name", 'pass a string, such as "npu"')
+
+
+def follow(
+    program: GraphModule | ExportedProgram,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> FollowedGraph:
+    """Start a lowering inside a watch, for a compiler with a driver of its own.
+
+    Call each pass through the result's `apply`, and give the compiled code to its `compiled`.
+    Outside a watch these only pass calls on, so they can stay in the driver.
+
+    Args:
+        program: A GraphModule or an ExportedProgram.
+        args: Its inputs, as a tuple or one tensor. By default those that it was exported on, or
+            else those of the first call of the compiled code.
+        kwargs: Keyword inputs.
+    """
+    watcher = current_watcher()
+    return FollowedGraph(watcher, followed_history(watcher, program, args, kwargs))
+
+
+def followed_history(
+    watcher: ExportWatcher | None, program: Any, args: Any, kwargs: Mapping[str, Any] | None
+) -> ExportHistory | None:
+    if not isinstance(program, (GraphModule, ExportedProgram)):
+        raise WorkbenchError(
+            f"a {type(program).__name__} is not a graph to follow",
+            "pass a GraphModule or an ExportedProgram, as torch.export.export(model, args) gives",
+        )
+    args = (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, (tuple, list, type(None))):
+        raise WorkbenchError(f"`args` is a {type(args).__name__}", "pass a tuple of inputs")
+    arguments = None if args is None and not kwargs else (tuple(args or ()), dict(kwargs or {}))
+    if watcher is not None and watcher.is_on and not watcher.is_busy:
+        with own_errors_reported():
+            return watcher.follow(program, arguments)
+    return None
