@@ -145,6 +145,6 @@ def test_aot_inductors_package_is_the_last_stage_on_real_calls_and_other_sizes(t
         path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2")
         run = torch._inductor.aoti_load_package(path)
         run(torch.randn(5, 4)), run(torch.randn(4, 3).t())
-    right, misread = recording
-    assert (right.outcome, right[-1].name, "aot_autograd" in right) == ("ok", "aot_inductor", True)
-    assert misread.verdict.stage == "aot_inductor"
+    (lowering,) = recording
+    assert (recording.outcome, recording.calls) == ("ok", (2, 2))
+    assert (lowering[-1].name, "aot_autograd" in lowering) == ("aot_inductor", True)
