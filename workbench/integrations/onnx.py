@@ -160,7 +160,7 @@ class _Onnx:
         hooks.intercept(torch.onnx.ONNXProgram.__call__, self._call)
 
     def _hook_sessions(self, hooks: Hooks) -> None:
-        from onnxruntime import InferenceSession
+        from onnxruntime import InferenceSession  # type: ignore[import-untyped]
 
         hooks.intercept(InferenceSession.__init__, self._new_session)
         hooks.intercept(InferenceSession.run, self._run)

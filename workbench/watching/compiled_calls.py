@@ -183,7 +183,7 @@ class CompiledCalls:
         lines = [f"this is {call.words}" if call and call.words else "", remark, model.remark]
         compiler = Compiler(
             model.recompile if narrows else None,
-            call and call.run,
+            call.run if call else None,
             model.error,
             remark="\n".join(filter(None, lines)),
         )

@@ -194,7 +194,7 @@ def _form_of(value: Any) -> Hashable:
         return value.shape, value.dtype, value.strides
     if isinstance(value, Tensor) and is_plain(value):
         return value.shape, value.dtype, value.stride()
-    return type(value)
+    return type(value).__name__
 
 
 def _copied(copies: Copies, values: Sequence[Any]) -> tuple[Any, ...]:

@@ -76,7 +76,7 @@ class Conformance:
         """A cache must neither hide the passes nor keep what is made of a planted fault."""
         places: list[str] = []
         with (
-            torch.compiler.config.patch(force_disable_caches=True),
+            torch.compiler.config.patch(force_disable_caches=True),  # type: ignore[attr-defined]
             intercepted(function, lambda *args, **kwargs: plant(places, *args, **kwargs)),
             watch(progress=False) as recording,
         ):

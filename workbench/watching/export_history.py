@@ -71,9 +71,9 @@ class Example:
                 values = self.spec.flatten_up_to(arguments)
                 if len(pytree.tree_leaves(values)) == len(values) == len(names):
                     return tuple(values)
-        args, named = arguments
+        args, named = list(arguments[0]), arguments[1]
         if len(args) == 1 and isinstance(args[0], dict) and not named:
-            args, named = (), args[0]
+            args, named = [], args[0]
         flat = pytree.tree_leaves(args, lambda each: isinstance(each, dict))
         example = dict(zip(names, self.values or (), strict=False))
         constants = {n: v for n, v in example.items() if not isinstance(v, torch.Tensor)}

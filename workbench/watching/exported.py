@@ -248,7 +248,7 @@ class ExportWatcher:
     def history_at(self, subject: Any) -> ExportHistory | None:
         module = _module_of(subject)
         place = None if module is None else self._places.get(module.graph)
-        return place and place.history
+        return place.history if place else None
 
     def continue_with(self, history: ExportHistory, subject: Any) -> None:
         """Take an unknown graph for the next of a history. If it differs, that makes a stage."""

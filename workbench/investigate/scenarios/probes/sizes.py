@@ -60,7 +60,7 @@ class DynamicSizes:
     def admit(self, values: Sequence[Any]) -> bool:
         """Whether the graph was traced for these sizes, types and constants."""
         sizes: dict[Any, int] = {}
-        pairs = []
+        pairs: list[tuple[Any, int]] = []
         for claims, value, example in zip(self._claims, values, self._values, strict=True):
             if isinstance(example, Tensor) and isinstance(value, Tensor):
                 if (value.dtype, value.dim()) != (example.dtype, example.dim()):
