@@ -53,6 +53,11 @@ def test_every_kind_of_draw_is_checked_with_its_gradients(x):
     assert_ok(debug(every_kind, (x,), gradients=True))
 
 
+def test_a_dropout_with_no_line_of_the_users_is_followed(x):
+    model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Tanh())
+    assert_ok(debug(model, (x,), gradients=True))
+
+
 def test_a_half_precision_mask_is_that_of_the_generated_code():
     """One number in some thousands lies on the other side of the bound once it is rounded."""
     x = torch.ones(50_000, dtype=torch.bfloat16)
@@ -81,6 +86,21 @@ def wrong_scale(graph):
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         if isinstance(node.args[1], float):
             node.update_arg(1, node.args[1] * 1.001)
+
+
+def test_code_from_before_the_block_is_no_false_alarm_however_often_it_is_called(x):
+    torch.compiler.reset()
+    compiled = torch.compile(dropped)
+    compiled(x).sum().backward()
+    with wb.watch() as recording:
+        for _ in range(6):
+            compiled(x).sum().backward()
+    assert recording.verdict is None
+    torch.compiler.reset()
+    with wb.watch() as from_the_cache:
+        for _ in range(6):
+            torch.compile(dropped)(x).sum().backward()
+    assert_ok(from_the_cache)
 
 
 @pytest.mark.parametrize(

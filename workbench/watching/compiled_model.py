@@ -103,6 +103,10 @@ class CallContext:
     first_weights: Hashable
 
 
+def _unchanged(returned: Any) -> Any:
+    return returned
+
+
 class LoadedModel:
     """One instance of compiled code, with its own state. It keeps nothing of a watch alive."""
 
@@ -121,7 +125,7 @@ class LoadedModel:
         run: Callable[[], Any],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-        outputs: Callable[[Any], Any] = lambda returned: returned,
+        outputs: Callable[[Any], Any] = _unchanged,
     ) -> Any:
         """Return `run()`, which calls the code on these arguments, and have that call checked.
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench import _torch
 from workbench.api.options import Options
 from workbench.engine.backends.trial import OF_STORAGE, aligned, compare_with_graph
 from workbench.engine.pipeline import Pipeline
@@ -96,11 +95,13 @@ class GraphSteps:
     invocation: Invocation | None = None
     narrows: bool = True  # Whether a fault in compiled code is narrowed down to a node.
     eager_raises: bool = False
+    seeds_from: Sequence[Frame] = ()  # Those of a private compile, if the real one was not seen.
 
     @cached_property
     def _adapter(self) -> Adapter:
         """Every graph is given the call's attributes, and made to draw as its code did."""
-        graph, frames = self.call.graph, self.call.graph.forward.frames
+        graph = self.call.graph
+        frames = self.seeds_from or graph.forward.frames
         draws = Draws(frames) if uses_own_generator(frames) else None
         return replace(self.adapter, draws=draws, swap=graph.swap(self.call.whole.held))
 
@@ -109,7 +110,7 @@ class GraphSteps:
         frames = call.graph.forward.frames
         early = [frame for frame in frames if frame.level == "dynamo"]
         late = frames[len(early) :]
-        if any(map(_torch.is_dtensor, call.whole.inputs)):  # Its operators wait for other ranks.
+        if call.takes_dtensors:  # Its operators wait for other ranks.
             found.add("before AOTAutograd", without_graph(self.options), _DISTRIBUTED)
             if call.forward is not None:
                 found.add("after AOTAutograd", self._inner(late))
@@ -293,7 +294,10 @@ class GraphSteps:
         autograd = Autograd(
             dynamo.program, fresh(call.whole.inputs), call.needs_grad, inputs, outputs
         )
-        eager = self._eager_gradients(autograd, start)
+        # Eager's gradients tell nothing if its forward pass drew other numbers, or was wrong.
+        before = [stage.result for stage in found.first.pipeline.stages]
+        is_apart = found.errors or any(g.kind == "random" for r in before for g in r.unchecked)
+        eager = None if is_apart else self._eager_gradients(autograd, start)
         # Only where they differ is eager autograd's own graph worth having.
         if eager is not None and self._differs(eager, start):
             traced = snapshot(autograd.traced(given), lambda tensor: tensor)
