@@ -43,7 +43,9 @@ def test_a_file_from_a_gpu_opens_with_one_and_without(tmp_path):
     x = torch.randn(4, device="cuda")
     live = wb.debug(lambda x: x * torch.ones(4, device=x.device), x, [skew], decompose=False)
     path = live.save(tmp_path / "bug.wb")
-    assert torch.equal(*(each[-1].value("mul") for each in (wb.load(path), live)))
+    assert torch.equal(
+        *(each[-1].value("mul") for each in (wb.load(path, imports=["tests.gpu.subjects"]), live))
+    )
     command = [sys.executable, "-c", OPEN, path]
     done = subprocess.run(command, env=without_a_gpu(), capture_output=True, text=True)
     assert live.verdict.headline in done.stdout, done.stderr

@@ -9,17 +9,15 @@ import torch
 
 from workbench.api.isolation.proxy import require_isolation_options
 from workbench.api.objects.recording import Recording
+from workbench.api.options import Options, require_known
 from workbench.api.registry import integrations
-from workbench.checks.legality import parse_checks
-from workbench.errors import WorkbenchError, unknown_name
+from workbench.errors import WorkbenchError
 from workbench.execution.placement import resolve_device
 from workbench.fuzzing.campaign import Campaign
 from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.result import FuzzResult
 from workbench.fuzzing.tester import PassTester, flattened
-from workbench.investigate.scenarios.probes.admission import parse_request
 from workbench.recording.passes.conventions import expand
-from workbench.tensors.comparison import Tolerance
 
 _MINUTE, _TIMEOUT = 60.0, 10.0
 _OF_THE_JUDGE = ("device", "tolerance", "probe", "gradients", "reuse", "checks")
@@ -72,14 +70,11 @@ def plan(
 ) -> tuple[Campaign, Clues]:
     """The run that these arguments ask for, and what the passes' code tells before it starts."""
     _require_limits(seconds, trials, seed, options.get("max_counterexamples"))
-    for name in options.keys() - set(_OPTIONS):
-        raise unknown_name("option of `fuzz`", name, _OPTIONS, "help(workbench.fuzz)")
+    require_known(options, _OPTIONS, "fuzz")
     isolate = options.get("isolate", os.name == "posix")
     timeout = options.get("timeout", _TIMEOUT if isolate else None)
     require_isolation_options(isolate, timeout)
-    Tolerance.parse(options.get("tolerance"))
-    parse_checks(options.get("checks"))
-    if not isinstance(parse_request(options.get("probe")), (int, type(None))):
+    if not isinstance(Options.parse(options).probe, (int, type(None))):
         raise WorkbenchError("each graph has inputs of its own", "give `probe` as True or a number")
     judged = {name: options[name] for name in _OF_THE_JUDGE if name in options}
     judged["device"] = str(resolve_device(options.get("device") or "cpu", torch.device("cpu")))
