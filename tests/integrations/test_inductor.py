@@ -167,10 +167,9 @@ def test_random_operators_are_checked_with_eagers_numbers(x):
     assert_clean(wb.debug_compile(noisy, x)[0])
 
 
-def test_inductors_own_generator_is_neither_blamed_nor_passed(x):
+def test_draws_of_inductors_own_generator_are_compared(x):
     (lowering,) = wb.debug_compile(noisy, x, options={"fallback_random": False})
-    assert lowering.findings == []
-    assert [stage.status for stage in lowering][-2:] == ["not run", "unchecked"]
+    assert (lowering.findings, lowering.outcome) == ([], "ok")
 
 
 def test_inductor_is_a_backend_for_any_pipeline(x):

@@ -35,7 +35,8 @@ def _digest(value: Any) -> str:
     if value.is_meta:
         return repr(facts_of(value))
     numbers = numbers_of(value).flatten()
-    sample = numbers[:: numbers.numel() // _MOST_SAMPLED + 1].clone().view(torch.uint8)
+    sample = numbers[:: numbers.numel() // _MOST_SAMPLED + 1]
+    sample = sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     total = numbers.float().sum().item() if numbers.numel() > _MOST_SAMPLED else None
     return repr((facts_of(value), zlib.crc32(sample.cpu().numpy().tobytes()), total))
 
