@@ -3,6 +3,7 @@
 `python -m tests.injection --all` repeats each injection under every broad handler above it.
 """
 
+import itertools
 import os
 import sys
 from functools import partial
@@ -92,8 +93,11 @@ def sweep_all(under_each_handler=False):
 
     for scenario in SCENARIOS.values():
         scenario()  # So that nothing is imported under the trace.
-    for needs_handler in (True, False):
-        for name, scenario in SCENARIOS.items():
+    # Watches go last, and so are left with the functions that only they enter.
+    for is_watch, needs_handler in itertools.product((False, True), (True, False)):
+        for name, scenario in (
+            each for each in SCENARIOS.items() if ("watched" in each[0]) == is_watch
+        ):
             lost += [f"{name}: {each}" for each in sweep(scenario, partial(is_due, needs_handler))]
     return len(tried), lost
 

@@ -11,6 +11,7 @@ from torch._inductor import config
 
 import workbench as wb
 from tests.integrations.test_inductor import wave, wrong_tanh
+from workbench.api.isolation.process import fork_can_run_backward
 from workbench.integrations.inductor import calls
 
 aten = torch.ops.aten
@@ -301,7 +302,10 @@ def test_transforms_and_foreach_updates_are_no_alarm(x):
     def update(weight, step):
         torch._foreach_add_([weight], [torch.vmap(torch.func.grad(lambda r: r.sum()))(step)])
 
-    assert wb.debug_compile(update, (x, x.clone())).outcome == "ok"
+    recording = wb.debug_compile(update, (x, x.clone()))
+    assert recording.findings == []
+    # After earlier tests, autograd may refuse to work in a fork, as `grad` needs it to.
+    assert [gap.kind for gap in recording.gaps] == ([] if fork_can_run_backward() else ["untried"])
 
 
 def test_calls_are_made_in_order(x):

@@ -15,7 +15,7 @@ from workbench.graph.program import call_of
 from workbench.lineage.edits import EditKind
 from workbench.recording.edits.history import Log, LoggedEdit
 from workbench.recording.edits.pass_lines import is_pass_file, pass_frames, pass_stack
-from workbench.recording.intercept import intercepted
+from workbench.recording.intercept import FAILURE_LISTENERS, intercepted
 
 _CALL_PARTS = frozenset(["op", "target", "args", "kwargs"])
 # Each of these has the node that it is retracing in its local `node`.
@@ -50,6 +50,8 @@ class _OwnErrors:
         if isinstance(error, Exception):
             for log in list(_LOGS.values()):
                 log.failure = log.failure or error
+            for listener in FAILURE_LISTENERS[-1:]:  # A watch may never take a log.
+                listener(error)
         return isinstance(error, Exception)
 
 
