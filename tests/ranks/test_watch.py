@@ -31,7 +31,10 @@ def test_data_parallel_training_gives_the_unwatched_bits_and_ends_ok():
 
     names = "aot_eager", "ddp_optimizer+aot_eager", "aot_eager"
     expected = [(True, "ok", True, name) for name in names]
-    assert on_ranks(lambda _: list(map(check, builds))) == [expected, expected]
+    assert on_ranks(lambda _: list(map(check, builds)), timeout=120, start="spawn") == [
+        expected,
+        expected,
+    ]
 
 
 def wrong_on_rank_1(graph):
@@ -51,7 +54,8 @@ def test_a_wrong_backward_on_one_rank_is_found_there():
         return verdict and verdict.kind
 
     builds = training.two_buckets, training.sharded_whole
-    assert on_ranks(lambda _: list(map(kind, builds))) == [[None] * 2, ["gradient"] * 2]
+    kinds = on_ranks(lambda _: list(map(kind, builds)), timeout=120, start="spawn")
+    assert kinds == [[None] * 2, ["gradient"] * 2]
 
 
 def test_collectives_are_judged_together_or_not_at_all(monkeypatch):
