@@ -114,6 +114,11 @@ def of_program(ep):
     return ep
 
 
+def adds_node(gm):
+    with gm.graph.inserting_before(gm.graph.output_node()):
+        gm.graph.call_function(aten.zeros.default, ([1],))
+
+
 def adds_hook(gm):
     gm.register_forward_hook(lambda module, args, result: result)
 
@@ -183,7 +188,7 @@ def export_and_lower():
 
 
 SCENARIOS = {
-    "a correct pass": debug(lambda x: twice(x), unchanged, adds_hook),
+    "a correct pass": debug(lambda x: twice(x), unchanged, adds_node, adds_hook),
     "a faulty pass": debug(torch.sin, sin_to_cos),
     "a raising pass": debug(torch.sin, raises, sin_to_mm),
     "a program's pass": debug(torch.sin, sin_to_cos, of_program),
