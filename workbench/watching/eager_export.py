@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench._torch import pytree
-from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox
+from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox, time_limit
 from workbench.engine.whole_call import compare_calls
 from workbench.errors import Raised, raise_if_ours
 from workbench.execution.randomness import RandomState
@@ -23,7 +23,6 @@ from workbench.recording.step import Eager
 from workbench.results.reasons import Reason
 from workbench.tensors.values import storage_id, tensors_in
 
-_SECONDS, _FACTOR = 15.0, 10  # The child's limit, beside the time that the export took.
 _NOT_REPEATED = Reason(
     "varies",
     "the model differs from its export here, and not when both are made in a child process",
@@ -94,7 +93,7 @@ class EagerExport:
         options: dict[str, Any],
         copies: Copies,
     ) -> None:
-        self.random_state, self._seconds = RandomState.current([], only_torch=True), _SECONDS
+        self.random_state, self._seconds = RandomState.current([], only_torch=True), time_limit(0)
         own_args, own_kwargs = copies.of((args, kwargs))
         self._call = _Call(model, own_args, own_kwargs, options)
         self._answer: Sandbox[Run] | Run | CannotRun
@@ -105,7 +104,7 @@ class EagerExport:
 
     def wait(self, export_seconds: float) -> None:
         """For a fork. A new process is started only once the block has ended."""
-        self._seconds += _FACTOR * export_seconds
+        self._seconds = time_limit(export_seconds)
         if isinstance(self._answer, Sandbox) and self._answer.is_forked:
             self._result()
 

@@ -41,6 +41,11 @@ class Again(Protocol):
     def __call__(self, function: Callable[[Any], T]) -> T: ...
 
 
+def time_limit(real_seconds: float) -> float:
+    """How long a child may take over work that took the program this long."""
+    return 15.0 + 10 * real_seconds
+
+
 def can_fork() -> bool:
     """A fork cannot use an accelerator."""
     return not _torch.may_use_accelerator()

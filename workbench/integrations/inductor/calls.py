@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
-from workbench.api.isolation.sandbox import CannotRun, Sandbox, can_fork
+from workbench.api.isolation.sandbox import CannotRun, Sandbox, can_fork, time_limit
 from workbench.engine.whole_call import WholeCall
 from workbench.errors import Raised, innermost_error
 from workbench.integrations.inductor import internals
-from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
+from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.integrations.inductor.graphs import GraphWatcher
 from workbench.integrations.inductor.internals import Compiled
 from workbench.integrations.inductor.tracing import Call, TracingReport, check_tracing
 from workbench.recording.hooks.copies import Copies
@@ -31,7 +32,6 @@ _FIRST_CALLS = 5
 _MOST_KINDS = 16  # Later calls that are checked because their arguments are of a new kind.
 # Every call is checked until that has cost so many seconds, and then ever fewer.
 _SECONDS_FOR_GRAPHS, _SECONDS_FOR_TRACING = 4.0, 2.0
-_CHILD_SECONDS, _CHILD_FACTOR = 15.0, 10  # The child's limit, beside the longest real call.
 _MOST_SUSPECTS = 2  # Later calls of a graph that are kept, since a quick look left a doubt.
 _IN_COMPILED_AUTOGRAD = CannotRun("a backward pass under compiled autograd cannot be repeated")
 
@@ -100,7 +100,7 @@ class CheckedCall:
         if not child.is_forked and any(each.graph.module is None for each in self.graphs):
             child.work = functools.partial(child.work, afresh=True)  # type: ignore[call-arg]
         try:
-            self.report = child.result(_CHILD_SECONDS + _CHILD_FACTOR * function.longest_call)
+            self.report = child.result(time_limit(function.longest_call))
         except CannotRun as obstacle:
             function.obstacle = obstacle.with_traceback(None)
             self.report = _untried(obstacle)

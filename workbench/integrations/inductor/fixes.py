@@ -8,7 +8,7 @@ from workbench.api.objects.fix import Fix, Fixes
 from workbench.api.objects.lowering import Lowering
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
-from workbench.integrations.inductor.graphs import GraphCall
+from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix

@@ -20,7 +20,7 @@ from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import Autograd, fresh, joined
 from workbench.integrations.inductor.draws import Draws, uses_own_generator
-from workbench.integrations.inductor.graphs import Exchange, GraphCall
+from workbench.integrations.inductor.graph_records import Exchange, GraphCall
 from workbench.integrations.inductor.interface import (
     Adapter,
     FrameInterface,

@@ -17,7 +17,8 @@ from workbench.graph.modules import copy_module
 from workbench.graph.run import Slot
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import fresh
-from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
+from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.integrations.inductor.graphs import GraphWatcher
 from workbench.tensors.comparison import equal
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import has_grad_fn, tensors_in

@@ -13,7 +13,7 @@ from workbench.graph.run import same_results
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
 from workbench.integrations.inductor.fixes import CACHES, Origin, lowering_of
-from workbench.integrations.inductor.graphs import GraphCall
+from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.recording.intercept import own_errors_reported

@@ -61,10 +61,10 @@ class AsTraced:
 
     current: "AsTraced | None" = None
 
-    def __init__(self, eager: Samples | None = None) -> None:
-        self.graphs: list[GraphModule] = []  # In the order of their calls.
+    def __init__(self, eager: Samples | None = None, keeps_graphs: bool = False) -> None:
+        self.graphs: list[GraphModule] = []  # If they are kept, in the order of their calls.
         self.stray: tuple[int, str] | None = None  # The first node whose value eager never has.
-        self._eager = eager
+        self._eager, self._keeps_graphs, self._calls = eager, keeps_graphs, 0
 
     def __call__(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         return partial(self.run, copy_module(module, lambda tensor: tensor))
@@ -72,7 +72,9 @@ class AsTraced:
     def run(self, module: GraphModule | None, *inputs: Any) -> Any:
         if module is None:
             raise GraphUnknown
-        self.graphs.append(copy_module(module, Copier()))  # With its attributes as they are now.
+        self._calls += 1
+        if self._keeps_graphs:
+            self.graphs.append(copy_module(module, Copier()))  # With its attributes as of now.
         own = copy_module(module, lambda tensor: tensor)
         without_checkpoints(own)
         interpreter: Any = Interpreter(own)
@@ -87,7 +89,7 @@ class AsTraced:
             alike = (self._eager or {}).get((tensor.shape, tensor.dtype), ())
             is_unset = "empty" in str(node.target)
             if not any(is_unset or not difference_between(_sample(tensor), each) for each in alike):
-                self.stray = len(self.graphs) - 1, node.name
+                self.stray = self._calls - 1, node.name
         return value
 
 
@@ -146,7 +148,7 @@ class Call:
 
     def traced(self, afresh: bool = False, eager: Samples | None = None) -> "_Traced | None":
         """None if it needs a graph that only a new compile can give."""
-        api, backend = internals.load(), AsTraced(eager)
+        api, backend = internals.load(), AsTraced(eager, keeps_graphs=afresh and not eager)
         is_new = afresh or self.wrapper is None
         with internals.in_a_child(api), contextlib.suppress(GraphUnknown):
             AsTraced.current = backend
@@ -155,7 +157,7 @@ class Call:
             )
             assert function is not None
             run = self.plain.run(function, backward=True)
-            return _Traced(run, backend.stray, backend.graphs if afresh and not eager else [])
+            return _Traced(run, backend.stray, backend.graphs)
         return None
 
 

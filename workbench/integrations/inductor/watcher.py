@@ -10,7 +10,8 @@ from workbench.api.options import Options
 from workbench.execution.conditions import working_conditions
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CallWatcher
-from workbench.integrations.inductor.graphs import GraphCall, GraphWatcher
+from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.integrations.inductor.graphs import GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import GraphSteps
