@@ -3,14 +3,26 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from workbench.api.annotations import (
+    Args,
+    Calls,
+    Checks,
+    Decompositions,
+    Device,
+    DynamicShapes,
+    Kwargs,
+    Model,
+    Probes,
+)
 from workbench.api.isolation import proxy
+from workbench.api.keywords import DebugKeywords, keywords_of
 from workbench.api.objects.lowering import Lowering
-from workbench.api.options import Options
+from workbench.api.options import Options, require_known
 from workbench.api.registry import integrations
 from workbench.api.repros import debug_repro
 from workbench.api.tracing import Tracing
@@ -23,34 +35,29 @@ from workbench.graph.program import Program
 from workbench.investigate.repro.repro import Repro
 from workbench.recording.capture.sequence import parse_calls
 from workbench.recording.capture.source import resolve_arguments, resolve_model
-from workbench.recording.passes.conventions import expand
+from workbench.recording.passes.conventions import Passes, expand
 from workbench.recording.passes.decompose import wants_decomposition
 from workbench.views.progress import Progress
 
 _unfinished: list[Lowering] = []
 
 
-def trace(model: Any, args: Any = None, **options: Any) -> Lowering:
-    """Trace a model, to apply passes one at a time. Takes the keywords of `debug`."""
-    return debug(model, args, (), **options)
-
-
 def debug(
-    model: Any,
-    args: Any = None,
-    passes: Any = (),
+    model: Model | Repro,
+    args: Args | None = None,
+    passes: Passes = (),
     *,
-    kwargs: Mapping[str, Any] | None = None,
-    calls: Any = None,
-    dynamic_shapes: Any = None,
+    kwargs: Kwargs | None = None,
+    calls: Calls | None = None,
+    dynamic_shapes: DynamicShapes | None = None,
     strict: bool = False,
-    device: Any = None,
-    decompose: bool | Mapping[Any, Any] | None = None,
+    device: Device | None = None,
+    decompose: bool | Decompositions | None = None,
     tolerance: float | tuple[float, float] | None = None,
-    probe: bool | int | list[Any] = False,
+    probe: Probes = False,
     gradients: bool = False,
-    checks: Any = None,
-    settings: Any = None,
+    checks: Checks | None = None,
+    settings: object = None,
     memory_budget: int | str | None = None,
     isolate: bool | Literal["spawn"] = False,
     timeout: float | None = None,
@@ -58,6 +65,9 @@ def debug(
     progress: bool | None = None,
 ) -> Lowering:
     """Trace a model, apply every pass, and check each stage against the one before.
+
+    The model, its inputs and the random state are left as they were. A pass or graph that fails
+    is a finding of the result. Only misuse raises, with a `WorkbenchError`.
 
     Args:
         model: An nn.Module, a function, an ExportedProgram, a GraphModule or a .pt2 path. Or a
@@ -120,6 +130,20 @@ def debug(
             _unfinished.append(lowering)
             error.add_note("workbench.unfinished() returns the stages that were finished.")
         raise
+
+
+@keywords_of(debug)
+def trace(
+    model: Model | Repro, args: Args | None = None, **keywords: Unpack[DebugKeywords]
+) -> Lowering:
+    """Trace a model, to apply passes one at a time with `Lowering.apply`.
+
+    Args:
+        model: A module, a function, an ExportedProgram, a GraphModule, a .pt2 path or a `Repro`.
+        args: A tuple of inputs or one tensor. A program with example inputs needs none.
+    """
+    require_known(keywords, DebugKeywords.__optional_keys__, "trace")
+    return debug(model, args, (), **keywords)
 
 
 def _isolated(options: dict[str, Any]) -> Lowering:

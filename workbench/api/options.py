@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.api.keywords import JudgeKeywords
 from workbench.checks.legality import Check, parse_checks
 from workbench.errors import unknown_name
 from workbench.execution.cache import parse_budget
@@ -15,16 +16,7 @@ from workbench.graph.inputs import Inputs
 from workbench.investigate.scenarios.probes.admission import Request, parse_request
 from workbench.tensors.comparison import Tolerance
 
-OF_THE_JUDGE = (
-    "tolerance",
-    "device",
-    "probe",
-    "gradients",
-    "memory_budget",
-    "reuse",
-    "progress",
-    "checks",
-)
+OF_THE_JUDGE = tuple(JudgeKeywords.__annotations__)
 
 
 @dataclass(frozen=True)

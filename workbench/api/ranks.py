@@ -9,17 +9,19 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import torch.distributed as dist
 
+from workbench.api.annotations import Args, Model
 from workbench.api.entry import debug
 from workbench.api.isolation.child import Request
 from workbench.api.isolation.process import ChildDied, ChildProcess
 from workbench.api.isolation.proxy import must_spawn, require_isolation_options
 from workbench.api.isolation.shared_call import RunningCall
 from workbench.api.isolation.watchdog import FatalCalls
+from workbench.api.keywords import TraceKeywords, keywords_of
 from workbench.api.objects.recording import RankLowerings
 from workbench.api.objects.transfer import from_child
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
@@ -27,6 +29,7 @@ from workbench.execution.hazards import Site, guarded
 from workbench.execution.peers import WAITING, peers
 from workbench.graph.limits import MOST_PASSES
 from workbench.recording.capture.sequence import Call, parse_calls
+from workbench.recording.passes.conventions import Passes
 from workbench.views.progress import Progress
 
 MOST_RANKS = 16
@@ -34,13 +37,14 @@ _MOST_STARTS = 8
 _BUILD = Site("whole", "`build`")
 
 
+@keywords_of(debug)
 def debug_ranks(
-    build: Callable[[int], tuple[Any, Any]],
-    passes: Any = (),
+    build: Callable[[int], tuple[Model, Args | Call]],
+    passes: Passes = (),
     *,
     world_size: int = 2,
     timeout: float = 60,
-    **options: Any,
+    **keywords: Unpack[TraceKeywords],
 ) -> RankLowerings:
     """Run `debug` on each of several local gloo ranks. Their processes end before this returns.
 
@@ -50,8 +54,8 @@ def debug_ranks(
         passes: As in `debug`. Every rank applies them to its own graph.
         world_size: The number of ranks.
         timeout: The seconds after which one pass or node counts as hanging.
-        **options: Other keywords of `debug`.
     """
+    options: dict[str, Any] = dict(keywords)
     _require_usable(build, world_size, timeout, options)
     passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
     progress = options.pop("progress", None)
@@ -80,9 +84,7 @@ def _require_usable(build: Any, world_size: Any, timeout: Any, options: dict[str
             f"`world_size` is {world_size!r:.60}",
             f"pass 1 to {MOST_RANKS}; for more ranks, call wb.debug under torchrun",
         )
-    if unknown := options.keys() - (debug.__kwdefaults__ or {}).keys() | options.keys() & {
-        "isolate"
-    }:
+    if unknown := options.keys() - TraceKeywords.__optional_keys__:
         raise WorkbenchError(f"debug_ranks has no option `{min(unknown)}`", "leave it out")
     if os.name != "posix" or not dist.is_available():
         raise WorkbenchError("debug_ranks needs torch.distributed, on Linux or macOS")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from workbench.examples.seeding import seeded
+from workbench.operator_facts import OpOverload
 from workbench.passes.lower_deform_conv2d import DeformConv2dBuilder, deform_conv2d_calls
 from workbench.passes.support.editing import finish, insert, replace
 
@@ -27,6 +28,7 @@ class GatedBlock(nn.Module):
 
 
 def gated_block() -> tuple[GatedBlock, tuple[Tensor]]:
+    """A small model that computes x * sigmoid(x), and its input."""
     with seeded():
         return GatedBlock().eval(), (torch.randn(2, 8),)
 
@@ -78,7 +80,7 @@ _register("swish_wrong_fake", _swish, _fake_in_half, "CPU", "CUDA")
 _register("swish_overwriting", _swish_over_input, _fake, "CPU", "CUDA")
 
 
-def fuse_swish_into(gm: GraphModule, op: Any) -> GraphModule:
+def fuse_swish_into(gm: GraphModule, op: OpOverload) -> GraphModule:
     """x * sigmoid(x)  ->  op(x)"""
     for node in gm.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         x, gate = node.args
@@ -88,6 +90,7 @@ def fuse_swish_into(gm: GraphModule, op: Any) -> GraphModule:
 
 
 def fuse_swish(gm: GraphModule) -> GraphModule:
+    """x * sigmoid(x)  ->  a custom operator that is registered correctly."""
     return fuse_swish_into(gm, torch.ops.workbench_examples.swish.default)
 
 

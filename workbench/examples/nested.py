@@ -28,6 +28,7 @@ class SentenceEncoder(nn.Module):
 def sentence_encoder(
     lengths: tuple[int, ...] = (2, 7, 3), layout: torch.layout = torch.strided
 ) -> tuple[SentenceEncoder, tuple[Tensor]]:
+    """A small model, and a nested input with a sentence of each of these lengths."""
     with seeded():
         model = SentenceEncoder().eval()
         sentences = [torch.randn(length, 8) for length in lengths]

@@ -26,6 +26,7 @@ class ImagePyramid(nn.Module):
 
 
 def image_pyramid(sizes: tuple[int, ...] = (4, 2, 1)) -> tuple[ImagePyramid, tuple[Tensor]]:
+    """A small model that resizes an image to each of these sizes, and its input."""
     with seeded():
         return ImagePyramid(sizes).eval(), (torch.randn(1, 3, 9, 9),)
 

@@ -85,7 +85,7 @@ def of_marked(subject: str, function: Callable[..., Any] | None, node: Node) -> 
     return Override(text, function, key, (value, node.target), subject)
 
 
-def run_as(subject: Any, function: Callable[..., Any] | None) -> Rule:
+def run_as(subject: Callable[..., object] | str, function: Callable[..., object] | None) -> Rule:
     """Say how nodes run in the graphs that are traced or made from now on.
 
     Args:

@@ -1,12 +1,13 @@
 """The operators as Python functions, which take arguments more loosely than a schema can."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.ops.kernels.resize_options import ATTRIBUTES
+from workbench.ops.kernels.resize_options import ATTRIBUTES, Options
 
 
 def resize(
@@ -14,7 +15,7 @@ def resize(
     sizes: Sequence[int] | Tensor | None = None,
     scales: Sequence[float] | Tensor | None = None,
     roi: Sequence[float] | Tensor | None = None,
-    **attributes: Any,
+    **attributes: object,
 ) -> Tensor:
     """ONNX Resize, with its attribute names and defaults. Give either `sizes` or `scales`.
 
@@ -38,6 +39,14 @@ def resize(
         _numbers("roi", roi),
         **options,
     )
+
+
+def _with_attributes(signature: inspect.Signature) -> inspect.Signature:
+    attributes = (inspect.signature(Options).parameters[name] for name in ATTRIBUTES)
+    return signature.replace(parameters=[*list(signature.parameters.values())[:-1], *attributes])
+
+
+vars(resize)["__signature__"] = _with_attributes(inspect.signature(resize))
 
 
 def _numbers(name: str, given: Any, whole: bool = False) -> list[Any] | None:

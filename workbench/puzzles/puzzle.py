@@ -22,10 +22,11 @@ from workbench.fuzzing.result import FuzzResult
 from workbench.investigate.repro.repro import Repro
 from workbench.lineage.changes import show_call
 from workbench.operator_facts import declared_writes
+from workbench.recording.passes.conventions import Passes
 from workbench.results.stage import Outcome
 from workbench.tensors.values import dtype_name, show_value
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 _OPTIONS: dict[str, Any] = {"decompose": False, "device": "cpu", "progress": False}
 _BROKEN = "not yet: the pass breaks this graph"
@@ -40,6 +41,7 @@ class Job:
 
     @cached_property
     def example(self) -> tuple[Function, tuple[Tensor, ...]]:
+        """The function to rewrite, and inputs for it."""
         args = _tensors(self._inputs, 1)
         try:
             torch.testing.assert_close(self.after(*args), self.before(*args), rtol=1e-4, atol=1e-4)
@@ -51,7 +53,7 @@ class Job:
             ) from error
         return self.before, args
 
-    def shortfall(self, pass_: Any) -> str | Repro | None:
+    def shortfall(self, pass_: Passes) -> str | Repro | None:
         """What the pass leaves undone, or the graph that it breaks.
 
         The job stands twice in one graph, at two sizes, so knowing the example does not help.
@@ -91,7 +93,8 @@ class Trap:
         """Each input is a tensor, whose strides count too, or the shape of one."""
         self.function, self._inputs = function, inputs
 
-    def counterexample(self, pass_: Any) -> Repro | None:
+    def counterexample(self, pass_: Passes) -> Repro | None:
+        """The smallest part of this graph that the pass breaks, if it breaks it."""
         lowering = debug(self.function, _tensors(self._inputs, 1), [pass_], **_OPTIONS)
         return lowering.reduce() if lowering.verdict else None
 
@@ -201,7 +204,7 @@ class Puzzle:
     def __repr__(self) -> str:
         return self.task
 
-    def grade(self, pass_: Any, *, trials: int | None = None, seed: int = 0) -> Grade:
+    def grade(self, pass_: Passes, *, trials: int | None = None, seed: int = 0) -> Grade:
         """The same pass always gets the same grade."""
         for job in self.jobs:
             if shortfall := job.shortfall(pass_):
@@ -231,4 +234,5 @@ class Puzzle:
             print("this puzzle has no hints")
 
     def show_solution(self) -> None:
+        """Print the source of a pass that solves the puzzle."""
         print(inspect.getsource(self.solution) if self.solution else "this puzzle has no solution")

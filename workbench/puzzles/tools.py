@@ -1,29 +1,35 @@
 """A few words for writing short passes, so that a puzzle is about its conditions."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.node import Argument
+from typing_extensions import TypeAliasType
 
 from workbench import _torch
 
+# A node, number, list or dtype: only the operator's schema says which.
+SchemaValue = TypeAliasType("SchemaValue", Any)
 
-def calls(gm: GraphModule, *ops: Any) -> list[Node]:
+
+def calls(gm: GraphModule, *ops: Callable[..., object]) -> list[Node]:
     """The calls of some overloads, such as `aten.add.Tensor`, or of all of `aten.add`."""
     return [node for node in gm.graph.nodes if is_call(node, *ops)]
 
 
-def is_call(value: Any, *ops: Any) -> bool:
+def is_call(value: object, *ops: Callable[..., object]) -> bool:
     """Whether a value, which may be any argument, is a call of one of these operators."""
     if not isinstance(value, Node):
         return False
     return value.target in ops or getattr(value.target, "overloadpacket", None) in ops
 
 
-def val(node: Any) -> Tensor:
+def val(node: Argument) -> Tensor:
     """A tensor without data that has the shape, dtype and strides of a node's result."""
-    return node.meta["val"]
+    return cast(Node, node).meta["val"]
 
 
 def alike(a: Node, b: Node) -> bool:
@@ -32,7 +38,7 @@ def alike(a: Node, b: Node) -> bool:
     return (x.shape, x.dtype, x.stride()) == (y.shape, y.dtype, y.stride())
 
 
-def arguments(node: Node) -> dict[str, Any]:
+def arguments(node: Node) -> dict[str, SchemaValue]:
     """All of a call's arguments by name, with the defaults of those that it leaves out."""
     declared = _torch.schema_of(node.target).arguments  # type: ignore[union-attr]
     defaults = {argument.name: _torch.default_of(argument) for argument in declared}
@@ -49,7 +55,7 @@ def _is_view(node: Node) -> bool:
     return getattr(getattr(source, "target", None), "is_view", False)
 
 
-def emit(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+def emit(before: Node, op: Callable[..., object], *args: Argument, **kwargs: Argument) -> Node:
     """A new call in front of a node, with its `meta["val"]`."""
     values: Any = map_arg((args, kwargs), val)
     result = op(*values[0], **values[1])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from workbench.errors import WorkbenchError
@@ -14,7 +14,7 @@ from workbench.lineage.lineage import lineage_between
 from workbench.recording.step import CompiledStep, Compiler, Policy, Step, StepSource
 from workbench.results.record import Aspect
 
-CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+CompileFunction = Callable[[GraphModule, list[Tensor]], Callable[..., object]]
 _WAIVABLE = ("strides", "aliasing", "zero_signs", "writes", "gradients")
 _SHAPE = "a backend is a function (graph_module, example_inputs) that returns a callable"
 

@@ -85,6 +85,7 @@ class Finding:
 
     @property
     def headline(self) -> str:
+        """One line that names the stage, the node and the symptom."""
         if self.title:
             return self.title
         who = f"pass {self.stage_index} `{self.stage}`" if self.stage_index else "`trace`"

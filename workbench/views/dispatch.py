@@ -1,6 +1,7 @@
 """An operator's dispatch table, as people read it."""
 
 import html
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +83,9 @@ class DispatchTable:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def dispatch_table(op: Any, *args: Any, **kwargs: Any) -> DispatchTable:
+def dispatch_table(
+    op: Callable[..., object] | str, *args: object, **kwargs: object
+) -> DispatchTable:
     """An operator's schema and kernels. Given a call's arguments, also the kernel that it selects.
 
     `op` is an overload, a packet such as `torch.ops.aten.relu`, a `custom_op`, or `"lib::name"`.

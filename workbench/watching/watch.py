@@ -6,9 +6,10 @@ import mmap
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 from workbench.api.entry import debug
+from workbench.api.keywords import JudgeKeywords, keywords_of
 from workbench.api.objects.lowering import Lowering
 from workbench.api.objects.recording import Recording
 from workbench.api.options import OF_THE_JUDGE, Options, require_known
@@ -190,14 +191,12 @@ def _watching(options: Options) -> Iterator[Recording]:
     judge()
 
 
-def watch(**options: Any) -> contextlib.AbstractContextManager[Recording]:
+@keywords_of(debug)
+def watch(**keywords: Unpack[JudgeKeywords]) -> contextlib.AbstractContextManager[Recording]:
     """Record every compiler that runs inside a `with` block, and judge it on leaving.
 
     This sees `torch.compile`, `torch.export`, ExecuTorch, `torch.onnx.export`, and any `torch.fx`
     `PassManager` or `PassBase`. The code inside gives what it would give without the block.
-
-    Args:
-        **options: `tolerance`, `device`, `probe`, `gradients`, `checks`, `memory_budget`, `reuse`
-            and `progress`, as in `debug`. A backward pass that runs in the block is always checked.
+    A backward pass that runs in the block is always checked.
     """
-    return _watching(parse_options(options))
+    return _watching(parse_options(dict(keywords)))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from workbench import _torch
+from workbench.api.annotations import Args, Calls, Kwargs
 from workbench.api.isolation import proxy
 from workbench.api.objects.recording import Recording
 from workbench.api.options import Options
@@ -32,13 +33,13 @@ from workbench.watching.watch import Watch
 
 
 def debug_compile(
-    model: Any,
-    args: Any = None,
+    model: Callable[..., object],
+    args: Args | None = None,
     *,
-    kwargs: Mapping[str, Any] | None = None,
-    calls: Any = None,
+    kwargs: Kwargs | None = None,
+    calls: Calls | None = None,
     mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
     gradients: bool = False,

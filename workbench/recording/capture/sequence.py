@@ -27,8 +27,9 @@ _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 class Call:
     """The arguments of one call of a model, for `calls` or `probe`."""
 
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        self.args, self.kwargs = args, kwargs
+    def __init__(self, /, *args: object, **kwargs: object) -> None:
+        self.args: tuple[Any, ...] = args
+        self.kwargs: dict[str, Any] = kwargs
 
     def __repr__(self) -> str:
         named = (f"{name}={value!r}" for name, value in self.kwargs.items())

@@ -9,16 +9,26 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from typing_extensions import TypeAliasType
 
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.graph.limits import require_few_passes
 from workbench.recording.passes.binding import holds_program, rebound
 from workbench.recording.step import Step, StepSource
 
+
+class HasPasses(Protocol):
+    """A manager of passes, such as `torch.fx.PassManager`."""
+
+    @property
+    def passes(self) -> Iterable[object]: ...
+
+
+Passes = TypeAliasType("Passes", Callable[..., object] | StepSource | HasPasses | Iterable[object])
 Form = Literal["module", "graph", "program"]
 
 _BY_ANNOTATION: dict[str, Form] = {
@@ -100,11 +110,15 @@ class Lossy:
         return self.passes(*args, **kwargs)
 
 
-def lossy(pass_: Any, min_snr: float = 20.0) -> Lossy:
+def lossy(pass_: Passes, min_snr: float = 20.0) -> Lossy:
     """Declare that a pass changes numbers on purpose, as quantization does.
 
     Its outputs must then keep a signal-to-noise ratio of `min_snr` decibels against the stage
-    before. Of a list or manager, each pass is held to that bound.
+    before.
+
+    Args:
+        pass_: A pass. Of a list or manager, each pass is held to the bound.
+        min_snr: The bound, in decibels.
     """
     if isinstance(min_snr, bool) or not isinstance(min_snr, Real) or not math.isfinite(min_snr):
         raise WorkbenchError(
