@@ -4,6 +4,7 @@ from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
 from workbench.investigate.repro.compiler_case import CompilerCall
 from workbench.recording.passes.conventions import lossy
+from workbench.results.generated import Kernel
 from workbench.watching.compiled_model import LoadedModel
 from workbench.watching.following import EmittedModel, FollowedGraph
 from workbench.watching.hooks import Hooks
@@ -14,6 +15,7 @@ __all__ = [
     "FollowedGraph",
     "Hooks",
     "Integration",
+    "Kernel",
     "LoadedModel",
     "WorkbenchError",
     "lossy",

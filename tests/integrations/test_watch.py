@@ -265,7 +265,9 @@ def test_a_wrong_kernel_shows_its_source_and_a_setting_that_avoids_it(x):
 
     (lowering,) = wb.debug_compile(mirrored, x)
     assert (lowering.verdict.stage, lowering.verdict.op) == ("inductor", "aten._foreach_add_.List")
-    assert "its kernel `cpp_fused" in lowering.verdict.cause
+    kernel = lowering[-1].nodes.kernel[lowering.verdict.node]
+    assert f"its kernel `{kernel}`" in lowering.verdict.cause
+    assert "void" in lowering[-1].generated[kernel]
     (fix,) = lowering.fixes()
     eager, compiled = x.clone(), x.clone()
     mirrored(eager)

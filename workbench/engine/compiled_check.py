@@ -30,6 +30,7 @@ from workbench.graph.run import NodeRun, Run, Slot
 from workbench.graph.subgraph import Cutter, whole
 from workbench.recording.step import Compiler, Step
 from workbench.results.finding import Finding
+from workbench.results.generated import kernel_by_node
 from workbench.results.reasons import Reason
 from workbench.results.record import Aspect, Compared
 from workbench.tensors.snr import NoiseBound
@@ -231,7 +232,10 @@ class CompiledCheck:
                 cause = f"{finding.cause}\n{_OF_A_PATTERN}"
                 self._tracker.add([replace(finding, cause=cause, related=())], origin)
             elif is_error:
-                cause = "\n".join(filter(None, [finding.cause, compiler.culprit, compiler.remark]))
+                kernel = kernel_by_node(compiler.generated).get(finding.node or "")
+                code = kernel and f"its kernel `{kernel}` is in stage.generated and the Code tab"
+                lines = [finding.cause, code, compiler.culprit, compiler.remark]
+                cause = "\n".join(filter(None, lines))
                 remedy = "; ".join(filter(None, [finding.help, compiler.help]))
                 finding = replace(finding, cause=cause, help=remedy)
                 guilty = next((s for s in self._earlier if s.name == compiler.culprit_stage), None)

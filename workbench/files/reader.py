@@ -60,6 +60,7 @@ from workbench.recording.step import (
     TraceStep,
 )
 from workbench.results.finding import Finding, Kind
+from workbench.results.generated import Kernel
 from workbench.results.loss import Loss, NodeLoss
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason, ReasonKind
@@ -67,6 +68,7 @@ from workbench.results.record import ASPECTS, Agreement, Compared
 from workbench.results.stage import Fault, StageResult
 from workbench.tensors.comparison import Tolerance
 
+_NO_CODE = "(left out: the file was saved without weights, which generated code may hold)\n"
 _NO_TENSORS = "the file was saved without tensors, so there are shapes and no values"
 
 
@@ -168,6 +170,10 @@ class _Reader:
         return [f"the CPU computes the values here, in place of {name}" for name in absent]
 
     def _step(self, saved: schema.Stage) -> Step:
+        kernels = tuple(
+            Kernel(each.name, each.source or _NO_CODE, each.language, each.nodes)
+            for each in saved.generated
+        )
         kinds: dict[str, Any] = {
             "trace": TraceStep,
             "graph": functools.partial(
@@ -178,7 +184,7 @@ class _Reader:
             "no_graph": functools.partial(
                 FailedStep, error=_pass_error(saved.failure) if saved.failure else None
             ),
-            "compiled": functools.partial(CompiledStep, compiler=Compiler(None)),
+            "compiled": functools.partial(CompiledStep, compiler=Compiler(None, generated=kernels)),
         }
         return kinds[saved.kind](
             name=saved.name,

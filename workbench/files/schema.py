@@ -322,6 +322,16 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One piece of a compiler's generated code."""
+
+    name: str
+    source: Label = ""  # A file without weights has none, as compilers write small ones into it.
+    language: str = "text"
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """What tracing, a pass or a compiler left. None of it depends on the input."""
 
@@ -339,6 +349,7 @@ class Stage:
     gaps: tuple[Gap, ...] = ()
     warnings: tuple[Row, ...] = ()  # In `findings`.
     seconds: float = 0.0
+    generated: tuple[Kernel, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,6 +150,15 @@ class _Writer:
             gaps=_gaps(step.unchecked),
             warnings=tuple(map(self._finding, of_pass.warnings if of_pass else ())),
             seconds=step.seconds,
+            generated=tuple(
+                schema.Kernel(
+                    name=kernel.name,
+                    source=kernel.source if self._values.with_data else "",
+                    language=kernel.language,
+                    nodes=kernel.nodes,
+                )
+                for kernel in step.generated
+            ),
         )
 
     def _graph(self, program: Program) -> int:

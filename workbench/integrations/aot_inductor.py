@@ -19,6 +19,7 @@ from workbench.engine.backends.trial import OF_STORAGE
 from workbench.errors import Raised, innermost_error
 from workbench.graph.program import Program
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.generated import generated_code
 from workbench.integrations.inductor.hooks import Hooks as PassHooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.recorder import InductorRecorder
@@ -125,14 +126,15 @@ class _AotInductor:
         model = CompiledModel(_NAME, WATCHED, recompile=partial(_recompile, options))
         passes = _Passes(history)
         try:
-            with watcher.muted(), passes.recorded():
+            with watcher.muted(), passes.recorded(), generated_code(internals.load()) as kernels:
                 package = compile_()
         except Exception as error:
+            model.generated = tuple(kernels)
             if not passes.take_the_blame(innermost_error(error)):
                 end_with(watcher, history, replace(model, error=Raised.of(innermost_error(error))))
             raise
         data = _contents(package)
-        model.load = partial(_load, data)
+        model.load, model.generated = partial(_load, data), tuple(kernels)
         self._packages[hashlib.sha256(data).digest()] = end_with(watcher, history, model)
         return package
 

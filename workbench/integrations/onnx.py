@@ -5,6 +5,8 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,7 @@ from workbench.plugins import (
     FollowedGraph,
     Hooks,
     Integration,
+    Kernel,
     LoadedModel,
 )
 
@@ -103,6 +106,19 @@ def _root(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def _source_of(program: Any) -> list[Kernel]:
+    """The ONNX nodes that each of torch's nodes has become, and then the whole graph."""
+    graph, made = program.model.graph, defaultdict[str, list[Any]](list)
+    for node in graph:
+        if origin := re.match(r"%(\w+)", node.metadata_props.get("pkg.torch.onnx.fx_node", "")):
+            made[origin[1]].append(node)
+    kernels = [
+        Kernel(f"{nodes[-1].op_type} ({name})", "\n".join(map(str, nodes)), "python", (name,))
+        for name, nodes in made.items()
+    ]
+    return [Kernel("graph", str(graph), "python"), *kernels]
 
 
 def _state_of(program: Any) -> Hashable:
@@ -189,7 +205,9 @@ class _Onnx:
             return program
         with self._hooks.ignoring():
             session = _session(program)
-        emitted = self._graph.emitted(_STAGE, load=lambda: session, recompile=recompile)
+        emitted = self._graph.emitted(
+            _STAGE, load=lambda: session, recompile=recompile, generated=_source_of(program)
+        )
         self._exports[program] = _Export(program, emitted)
         self._note_saved(program, given.arguments["f"])
         return program

@@ -11,6 +11,7 @@ from workbench.graph.run import Run
 from workbench.lineage.lineage import Evidence, Lineage, inherit_places, lineage_between
 from workbench.lineage.matching import match
 from workbench.results.finding import Finding
+from workbench.results.generated import Kernel
 from workbench.results.reasons import Reason
 from workbench.results.record import Aspect
 
@@ -72,6 +73,10 @@ class Step:
         """Whether a manager would go round again for this step."""
         return self.changed
 
+    @property
+    def generated(self) -> tuple[Kernel, ...]:
+        return ()
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TraceStep(Step):
@@ -112,6 +117,7 @@ class Compiler:
     culprit_stage: str = ""  # The earlier stage whose work that is, if it has one.
     help: str = ""
     remark: str = ""  # Lines for the cause of any error, such as which call this is.
+    generated: tuple[Kernel, ...] = ()
 
     @property
     def was_watched(self) -> bool:
@@ -123,6 +129,10 @@ class CompiledStep(Step):
     """Code in place of a graph. It holds the graph that the code was made from."""
 
     compiler: Compiler
+
+    @property
+    def generated(self) -> tuple[Kernel, ...]:
+        return self.compiler.generated
 
 
 def invocation_of(steps: Sequence[Step]) -> Invocation | None:

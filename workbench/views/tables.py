@@ -1,6 +1,6 @@
 """Stages and nodes as pandas DataFrames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -11,6 +11,7 @@ from workbench.graph.program import op_name
 from workbench.graph.training import forward_nodes, phase_of
 from workbench.lineage.changes import Changes
 from workbench.lineage.lineage import Lineage
+from workbench.results.generated import Kernel, kernel_by_node
 from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.snapshot import LoweringSnapshot
 
@@ -42,8 +43,11 @@ def summary_table(snapshot: LoweringSnapshot) -> pd.DataFrame:
     return pd.DataFrame(rows).astype(dict.fromkeys(["drift", "flops", "peak_bytes"], float))
 
 
-def node_table(changes: Changes) -> pd.DataFrame:
+def node_table(changes: Changes, generated: Sequence[Kernel] = ()) -> pd.DataFrame:
     table = pd.DataFrame(_node_rows(changes, ""), columns=_NODE_COLUMNS)
+    table["kernel"] = pd.Series(
+        list(map(kernel_by_node(generated).get, table["name"])), dtype=object
+    )
     program = changes.after.program
     if any(phases := [phase_of(program, name) for name in table["name"]]):
         table = table.assign(phase=phases, forward=table["name"].map(forward_nodes(program)))

@@ -186,6 +186,7 @@ class CompiledCalls:
             call.run if call else None,
             model.error,
             remark="\n".join(filter(None, lines)),
+            generated=model.generated,
         )
         policy = replace(policy, waived=policy.waived | call.waived) if call else policy
         last = Backend.seen(model.name, program, compiler, policy)

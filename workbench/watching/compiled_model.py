@@ -22,6 +22,7 @@ from workbench.graph.run import Run, Slot, opaque_run
 from workbench.recording.hooks.copies import Copies, has_own_data
 from workbench.recording.intercept import announced, shielded
 from workbench.recording.step import Policy
+from workbench.results.generated import Kernel
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
@@ -57,6 +58,7 @@ class CompiledModel:
     recompile: Callable[..., Any] | None = None
     error: Raised | None = None  # What compiling raised.
     remark: str = ""  # A line for the cause of a finding.
+    generated: tuple[Kernel, ...] = ()
     calls: list[RealCall] = field(default_factory=list)
     gaps: dict[Reason, None] = field(default_factory=dict)
     count: int = 0  # Of all real calls.

@@ -1,7 +1,7 @@
 """`follow`: a lowering inside a watch, for a compiler with a driver of its own."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from workbench.recording.backend import backend, parse_waived
 from workbench.recording.hooks.pass_calls import SUBJECTS
 from workbench.recording.intercept import own_errors_reported, shielded
 from workbench.recording.passes.returned import unwrap_result
+from workbench.results.generated import Kernel
 from workbench.results.reasons import Reason
 from workbench.watching.compiled_model import (
     Arguments,
@@ -101,6 +102,7 @@ class FollowedGraph:
         *,
         waive: Collection[str] = (),
         min_snr: float | None = None,
+        generated: Iterable[Kernel] = (),
     ) -> Any:
         """End the lowering with compiled code. Returns a callable like `run`, with checked calls.
 
@@ -111,12 +113,15 @@ class FollowedGraph:
                 block it is given subgraphs, to narrow a fault down to a node.
             waive: Aspects that the code does not promise to keep, as in `backend`.
             min_snr: For code that is lossy on purpose, the decibels that it must keep.
+            generated: The code's source, for `stage.generated` and the Code tab.
         """
         if not callable(run):
             raise WorkbenchError(
                 f"a {type(run).__name__} cannot be called", "pass the function that runs your code"
             )
-        emitted = self.emitted(name, recompile=recompile, waive=waive, min_snr=min_snr)
+        emitted = self.emitted(
+            name, recompile=recompile, waive=waive, min_snr=min_snr, generated=generated
+        )
         return CheckedCallable(run, emitted.loaded()) if self._live() else run
 
     def emitted(
@@ -127,6 +132,7 @@ class FollowedGraph:
         recompile: Callable[..., Any] | None = None,
         waive: Collection[str] = (),
         min_snr: float | None = None,
+        generated: Iterable[Kernel] = (),
     ) -> EmittedModel:
         """Like `compiled`, for code that is loaded and called elsewhere, as a file is.
 
@@ -137,7 +143,13 @@ class FollowedGraph:
         if recompile is not None:
             backend(recompile, name)
         policy = replace(WATCHED, waived=parse_waived(waive), min_snr=min_snr)
-        return self._end(CompiledModel(name, policy, load, recompile))
+        kernels = tuple(generated)
+        if not all(isinstance(kernel, Kernel) for kernel in kernels):
+            raise WorkbenchError(
+                f"`generated` is {generated!r:.60}",
+                "pass a list of wb.plugins.Kernel(name, source)",
+            )
+        return self._end(CompiledModel(name, policy, load, recompile, generated=kernels))
 
     def failed(
         self, name: str, error: BaseException, recompile: Callable[..., Any] | None = None

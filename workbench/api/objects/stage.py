@@ -114,7 +114,12 @@ class Stage:
     @property
     def nodes(self) -> pd.DataFrame:
         """A row for each node, under its name."""
-        return tables.node_table(self._changes)
+        return tables.node_table(self._changes, self._judged.step.generated)
+
+    @property
+    def generated(self) -> dict[str, str]:
+        """Of a compiled stage, the source of each kernel by its name. See `nodes.kernel`."""
+        return {kernel.name: kernel.source for kernel in self._judged.step.generated}
 
     @property
     def compared(self) -> pd.DataFrame:

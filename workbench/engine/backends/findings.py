@@ -20,7 +20,7 @@ from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import show_value
 
-_MOST_SEARCHES, _MOST_KERNELS, _MOST_LINES = 4, 2, 20
+_MOST_SEARCHES = 4
 _NOT_LOCATED = "no node is named, because"
 _FAILS_ALWAYS = f"{_NOT_LOCATED} the backend also fails on a graph of one `relu` or one `add`"
 _OUT_OF_TIME = f"{_NOT_LOCATED} the search for it was given up after {MOST_SECONDS:g} s"
@@ -150,7 +150,7 @@ class FaultSearch:
         finding = self._at(differing(caused), group, "still differs", sites)
         finding = _with_line(finding, f"there, {local.describe()}", finding.help)
         if not self._narrower.magnifies_rounding(group):
-            return _with_kernels(finding, trial.code.kernels)
+            return finding
         report.unchecked.append(ROUNDING_FLIPS)
         line = f"the backend only rounds {listed(group[:-1])} differently; `{name}` magnifies that"
         remedy = f"keep the inputs of `{name}` away from its steps, or compute them more precisely"
@@ -169,15 +169,6 @@ class FaultSearch:
         why = Explanation(related=list(group[:-1]), help=remedy)
         located = finding_at(finding.kind, program, group[-1], lines, why, sites)
         return replace(located, slots=finding.slots, detail=finding.detail, raised=finding.raised)
-
-
-def _with_kernels(finding: Finding, kernels: Sequence[tuple[str, str]]) -> Finding:
-    lines = [finding.cause]
-    for name, source in kernels[:_MOST_KERNELS]:
-        code = source.splitlines()
-        lines += [f"its kernel {name} is", *(f"  {line}" for line in code[:_MOST_LINES])]
-        lines += [f"  … {len(code) - _MOST_LINES} more lines"] * (len(code) > _MOST_LINES)
-    return replace(finding, cause="\n".join(lines))
 
 
 def _too_large(group: Group) -> str:

@@ -63,11 +63,6 @@ class CompiledCode:
             return cls(error=Raised.of(refusal))
         return cls(function, attributes=attributes)
 
-    @property
-    def kernels(self) -> tuple[tuple[str, str], ...]:
-        """The name and source of each that was generated."""
-        return getattr(self.function, "__dict__", {}).get("kernels", ())
-
     def call(self, values: Sequence[Any], device: torch.device | None = None) -> Run:
         """One call, on copies of these values."""
         if self.function is None:

@@ -20,6 +20,7 @@ from workbench.execution.scenario import current_autocast
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.generated import generated_code
 from workbench.integrations.inductor.graph_records import Exchange, GraphCall, GraphCompile
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
@@ -178,14 +179,19 @@ class GraphWatcher:
         else:
             recorder.move_to(module, "before_compile_fx_inner")
         recorder.doing = "inductor"
-        return self._noted(generate(), "forward")
+        with generated_code(self._api) as recorder.generated:
+            return self._noted(generate(), "forward")
 
     def _generate_backward(self, record: GraphCompile, module: GraphModule, generate: Any) -> Any:
         recorder = record.backward = InductorRecorder(module, "backward")
         recorder.doing, hits = "inductor", internals.cache_hits(self._api)
         record.errors.pop("backward", None)
         try:
-            with self._hooks.following(recorder), announced(Site("whole", "inductor")):
+            with (
+                self._hooks.following(recorder),
+                announced(Site("whole", "inductor")),
+                generated_code(self._api) as recorder.generated,
+            ):
                 code = generate()
         except Exception as error:
             _note_failure(record, recorder, "backward", error)

@@ -1,8 +1,7 @@
-"""Inductor's code generation by itself, and the code that it makes."""
+"""Inductor's code generation by itself."""
 
 import contextlib
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -14,8 +13,6 @@ from workbench.errors import innermost_error, raise_if_ours
 from workbench.integrations.inductor import internals
 
 _MARGIN = 4096  # Elements.
-_BOILERPLATE = re.compile(r"^.*(#include|integer_div_error|^import |^from ).*\n", re.MULTILINE)
-_KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(.*?'''\n(.*?)'''", re.DOTALL | re.MULTILINE)
 
 
 def _with_margin(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -28,14 +25,6 @@ def padded_buffers(code: Any) -> contextlib.AbstractContextManager[Any]:
     """A CPU kernel that writes a little past its buffer then spoils no memory but its own."""
     names = getattr(getattr(code, "current_callable", None), "__globals__", {})
     return mock.patch.dict(names, {n: _with_margin for n in ("empty_strided_cpu",) if n in names})
-
-
-def _kernels_of(code: Any) -> Iterator[tuple[str, str]]:
-    """The name and file of each kernel, and its text with less boilerplate."""
-    for match in _KERNEL.finditer(getattr(code, "source_code", "")):
-        text = re.sub(r"\n\s*\{$", " {", _BOILERPLATE.sub("", match[2]), flags=re.MULTILINE)
-        text = re.sub(r"static_cast<int64_t>\((\w+)\)", r"\1", text).replace("    ", " ")
-        yield f"`{match[1]}`, in {code.current_callable.__globals__['__file__']},", text.strip()
 
 
 def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..., Any]:
@@ -58,7 +47,6 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
             with padded_buffers(code):
                 return code(list(values))
 
-        vars(call)["kernels"] = tuple(_kernels_of(code))
         return call
 
     return inductor

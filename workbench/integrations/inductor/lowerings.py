@@ -157,6 +157,7 @@ class GraphSteps:
             whole = self._finish(start, [*early, *late], interface, last)
             if last and self._is_in_wrappers(whole, late):
                 code = Compiler(None, last[1].seen, None, _IN_WRAPPERS, "aot_autograd")
+                code = replace(code, generated=last[1].generated)
                 source = Backend.seen(last[0], whole.steps[-1].program, code, WATCHED)
                 whole = extended(self.options, whole.graphs, [source])
             return found.add("", whole, *gaps)
@@ -223,7 +224,10 @@ class GraphSteps:
         if graph.config is not None and (graph.forward.phases or not graph.is_seen):
             name, function, remedy = "inductor", kernels_only(self.api, graph.config), _SETTING
         seen = None if error else called
-        return name, Compiler(function if self.narrows else None, seen, error, help=remedy)
+        recorder = graph.backward if direction == "backward" else graph.forward
+        generated = tuple(recorder.generated if recorder else ())
+        function = function if self.narrows else None
+        return name, Compiler(function, seen, error, help=remedy, generated=generated)
 
     def _finish(
         self,

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from workbench.graph.modules import attribute
 from workbench.graph.program import CALLS, op_name
 from workbench.recording.hooks.recorder import FrameRecorder
+from workbench.results.generated import Kernel
 from workbench.tensors.values import leaves
 
 Level = Literal["dynamo", "aten", "joint", "forward", "backward"]
@@ -33,6 +34,7 @@ class InductorRecorder(FrameRecorder):
         super().__init__(root, level)
         self.phases: list[str] = []  # Those that have ended.
         self.has_failed = False
+        self.generated: list[Kernel] = []
         # Patterns that matched: the position of the frame, the pattern, and the nodes it left.
         self.matches: list[tuple[int, str, list[str]]] = []
 

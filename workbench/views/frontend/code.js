@@ -69,6 +69,9 @@ function splitLines(tokens) {
   return lines.slice(0, -1);
 }
 
+export const sourceLines = (tokens) =>
+  splitLines(tokens).map((pieces, index) => sourceLine(index + 1, pieces));
+
 /** A line of a pass by itself, under its file's name. */
 export function excerpt({ file, number, code, mark }) {
   return h("section", {}, h("h4", {}, file), h("pre", {}, sourceLine(number, coloured(code), mark)));

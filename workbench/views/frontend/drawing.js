@@ -95,8 +95,25 @@ function drawBox({ id, kind, lines, x, y, w, h, fault, change }) {
   );
 }
 
+/** Colour the boxes that have a name by that name, as those of one kernel. */
+function drawGroups(root, values) {
+  const names = [...new Set(Object.values(values))];
+  for (const box of root.querySelectorAll(".box")) {
+    const name = Object.hasOwn(values, box.dataset.id) && values[box.dataset.id];
+    if (!name) continue;
+    const { width, height } = box.querySelector(".body").getBBox();
+    const number = names.indexOf(name);
+    const style = `fill: hsl(${(200 + number * 137.5) % 360} 75% 50%)`;
+    const shade = svg("rect", { class: "heat", width, height, rx: 5, opacity: 0.35, style });
+    box.querySelector("text").before(shade);
+    const label = name.length > 30 ? `${name.slice(0, 18)}…${name.slice(-11)}` : name;
+    box.append(svg("text", { class: "measure", x: -6, y: 3 }, label));
+  }
+}
+
 /** Shade each box by its value, and write the value beside it. Errors span decades, so use logs. */
 export function drawOverlay(root, boxes, kind, values) {
+  if (!MEASURES[kind]) return drawGroups(root, values);
   const level = (value) =>
     kind === "error" ? Math.max(0.1, 9 + Math.log10(Math.min(value, 10))) : value;
   const isShown = ({ id }) => Object.hasOwn(values, id) && (kind !== "flops" || values[id] > 0);

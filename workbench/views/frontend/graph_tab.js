@@ -12,12 +12,14 @@ const OVERLAYS = [
   ["time", "Time"],
   ["memory", "Memory"],
   ["flops", "FLOPs"],
+  ["kernel", "Fusion"],
 ];
 const UNTIMED = "This file holds the times of the last stage, and of those with a finding.";
 const LEGENDS = {
   error:
     "Largest difference from the stage before, over the largest value. No figure: not compared.",
   time: "Best time in up to three runs of this stage alone, with no value reused.",
+  kernel: "Nodes of one colour run in one kernel. Only a compiled stage has kernels.",
   memory: "Storage that each node allocates.",
   flops: "As torch.utils.flop_counter counts them: products, convolutions and attention.",
 };

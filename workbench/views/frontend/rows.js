@@ -63,6 +63,7 @@ export function createRows(store, label, cellsOf, head = null) {
 
   return {
     element,
+    redraw: draw,
     show(next, at = store.state.node) {
       nodes = next;
       draw();

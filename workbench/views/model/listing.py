@@ -103,7 +103,7 @@ def pass_source(function: Any) -> dict[str, Any]:
     else:
         file = short_path(code.path)
         listing |= {"place": f"{file}, line {code.line}", "file": file, "start": code.line}
-        listing["tokens"] = _tokens(code.text)
+        listing["tokens"] = tokens_of(code.text)
     if code.patch is not None:
         listing["patch"] = {"description": code.patch, "code": code.patch_code.splitlines()}
     return listing
@@ -151,12 +151,14 @@ def _class_in_cell(kind: Any) -> tuple[str, int, list[str]] | None:
     return None
 
 
-def _tokens(code: str) -> list[tuple[str, str]]:
+def tokens_of(code: str, language: str = "python") -> list[tuple[str, str]]:
     try:
-        from pygments.lexers.python import PythonLexer  # type: ignore[import-untyped]
+        from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
         from pygments.token import Token  # type: ignore[import-untyped]
-    except ImportError:
-        return [("", code)]
+
+        lexer = get_lexer_by_name(language)
+    except (ImportError, ValueError):  # The second is for a language that it does not know.
+        return [("", code.rstrip("\n") + "\n")]
     kinds = {
         Token.Comment: "comment",
         Token.Keyword: "keyword",
@@ -167,5 +169,5 @@ def _tokens(code: str) -> list[tuple[str, str]]:
     }
     return [
         (next((kind for family, kind in kinds.items() if token in family), ""), words)
-        for token, words in PythonLexer().get_tokens(code)
+        for token, words in lexer.get_tokens(code)
     ]

@@ -29,7 +29,7 @@ def bytes_of(vertex: Vertex) -> float | None:
     return sum(found.size for found in run.allocations[vertex.local] if found.node == vertex.local)
 
 
-KINDS = ("error", "time", "memory", "flops")
+KINDS = ("error", "time", "memory", "flops", "kernel")
 
 
 def measure(graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost) -> dict[str, Any]:
@@ -46,3 +46,13 @@ def measure(graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost) -> dict[st
         if values := [known[name] for name in names if name in known]:
             known[group.id] = max(values) if kind == "error" else sum(values)
     return {name: number(value) for name, value in known.items()}
+
+
+def with_groups(names: Mapping[str, str], tree: GroupTree) -> dict[str, str]:
+    """A name for each node, such as its kernel's. A group has one if its nodes agree on it."""
+    found = dict(names)
+    for group in tree.groups.values():
+        own = {names[member] for member in group.members if member in names}
+        if len(own) == 1:
+            found[group.id] = own.pop()
+    return found

@@ -12,6 +12,7 @@ import torch
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.results.finding import Finding
+from workbench.results.generated import kernel_by_node
 from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
 from workbench.views.model import listing, measures
@@ -24,7 +25,10 @@ from workbench.views.model.sites import at_site, words_of
 from workbench.views.snapshot import LoweringSnapshot
 
 Answer = dict[str, Any]
-_KINDS = ("scene", "table", "measure", "node", "site", "edits", "source", "operators")
+_KINDS = (
+    *("scene", "table", "measure", "node", "site", "edits"),
+    *("source", "operators", "generated", "kernel"),
+)
 
 
 class Queries:
@@ -82,7 +86,18 @@ class Queries:
             return {"missing": "Tracing is not a pass."}
         return listing.pass_source(self.snapshot.rows[stage].function)
 
+    def generated(self, stage: int) -> Answer:
+        kernels = self.snapshot.stages[stage].step.generated
+        return {"kernels": [{"name": each.name, "nodes": list(each.nodes)} for each in kernels]}
+
+    def kernel(self, stage: int, name: str) -> Answer:
+        kernel = next(k for k in self.snapshot.stages[stage].step.generated if k.name == name)
+        return {"tokens": listing.tokens_of(kernel.source, kernel.language)}
+
     def measure(self, stage: int, kind: str, base: int | None = None) -> Answer:
+        if kind == "kernel":
+            kernels = kernel_by_node(self.snapshot.stages[stage].step.generated)
+            return measures.with_groups(kernels, self.tree(stage))
         if kind == "error" and stage == (base or 0):  # A stage is no witness to itself.
             return {}
         graph = self.graph(stage, base)

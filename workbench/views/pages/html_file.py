@@ -106,7 +106,8 @@ def _repeats_the_last(snapshot: LoweringSnapshot, stage: int) -> bool:
     """Whether this pass and the one before both left the graph and its run as they were."""
     earliest, *later = snapshot.stages[stage - 2 : stage + 1]
     has_finding = any(finding.stage_index in (stage - 1, stage) for finding in snapshot.findings)
-    return not has_finding and all(not s.changed and s.run is earliest.run for s in later)
+    is_idle = all(not (s.changed or s.is_compiled) and s.run is earliest.run for s in later)
+    return is_idle and not has_finding
 
 
 def _json(value: Any) -> str:
@@ -129,6 +130,9 @@ def _all_queries(queries: Queries) -> Iterator[Query]:
     for stage in range(len(queries.snapshot.stages)):
         at = {"stage": stage}
         yield from ((kind, at) for kind in ("scene", "table", "edits", "source", "operators"))
+        yield "generated", at
+        kernels = queries.snapshot.stages[stage].step.generated
+        yield from (("kernel", at | {"name": kernel.name}) for kernel in kernels)
         yield from (("measure", at | {"kind": kind}) for kind in KINDS if kind != "time")
         yield from (("node", at | {"name": name}) for name in queries.graph(stage).vertices)
         edits = queries.edits(stage)["edits"]
