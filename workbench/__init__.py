@@ -1,4 +1,7 @@
-"""Find the pass and the node that break a PyTorch model, and why."""
+"""Find the pass and the node that break a PyTorch model, and why.
+
+PYTEST_DONT_REWRITE: or pytest warns whenever it starts after this package, which has a plugin.
+"""
 
 import importlib
 from types import ModuleType

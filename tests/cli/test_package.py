@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,12 @@ def wait_until_listening(port):
             if probe.connect_ex(("127.0.0.1", port)) == 0:
                 return
         time.sleep(0.1)
+
+
+def test_the_wheel_has_the_pytest_plugin(installed):
+    [wheel] = metadata.distributions(path=[str(installed)])
+    [plugin] = wheel.entry_points.select(group="pytest11")
+    assert (installed / f"{plugin.module}.py").exists()
 
 
 def test_demo(installed, tmp_path):

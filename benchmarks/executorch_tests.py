@@ -1,0 +1,111 @@
+"""The pytest plugin on the tests that ExecuTorch's wheel ships.
+
+python -m benchmarks.executorch_tests FOLDER [--sample N] [--seed 0] [--fuzz SECONDS] [SUITE ...]
+The tests run once as they are and once watched, and FOLDER keeps the reports of both. This module
+is also the plugin of those runs that draws the sample, and notes each test's own result.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+SUITES = ("backends/xnnpack/test", "backends/transforms/test", "exir")
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sample", type=int)
+    parser.addoption("--seed", type=int)
+    parser.addoption("--results", type=Path)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A file is drawn, and then one of its tests, or a few parametrized ones would be all."""
+    rng, files = random.Random(config.option.seed), dict[Path, list[pytest.Item]]()
+    for item in sorted(items, key=lambda each: each.nodeid):
+        files.setdefault(item.path, []).append(item)
+    print(f"{len(items)} tests in {len(files)} files")
+    drawn = set()
+    while len(drawn) < min(config.option.sample or len(items), len(items)):
+        tests = rng.choice([tests for tests in files.values() if tests])
+        drawn.add(tests.pop(rng.randrange(len(tests))))
+    items[:] = [item for item in items if item in drawn]
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> object:
+    """Tests that draw their inputs must draw the same ones in both runs."""
+    sys.modules["torch"].manual_seed(0)
+    random.seed(0)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Results(config.option.results))
+
+
+class _Results:
+    """A line for each test as it ends, so that a run which dies has still told something."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("w", buffering=1)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and not hasattr(report, "context"):  # Not a subtest.
+            verdict = getattr(report, "wb_verdict", None)
+            passed = verdict["passed"] if verdict else report.passed
+            row = {"test": report.nodeid, "passed": passed, "verdict": verdict}
+            print(json.dumps(row | {"seconds": report.duration}), file=self._file)
+
+
+def run(options: argparse.Namespace, name: str, *flags: str) -> dict[str, dict]:
+    home = Path(importlib.util.find_spec("executorch").submodule_search_locations[0])
+    results = options.folder / f"{name}.jsonl"
+    if not results.exists():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.executorch_tests"]
+        command += ["-p", "pytest_workbench", "-p", "no:cacheprovider", "-c", os.devnull]
+        command += ["--import-mode=importlib", "--continue-on-collection-errors", "--tb=short"]
+        command += [f"--rootdir={home.parent}", f"--results={results}", f"--seed={options.seed}"]
+        command += [f"--sample={options.sample}", "--disable-warnings", "--show-capture=no", *flags]
+        command += [str(home / suite) for suite in options.suites or SUITES]
+        # Some tests call `flatc`, which lies beside Python.
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path}
+        with (options.folder / f"{name}.log").open("w") as log:
+            subprocess.run(command, cwd=options.folder, env=environment, stdout=log, stderr=log)
+    return {row["test"]: row for row in map(json.loads, results.read_text().splitlines())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("suites", nargs="*", help="paths below ExecuTorch's own folder")
+    parser.add_argument("--sample", type=int, default=0, help="tests to draw (default: all)")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_intermixed_args()
+    options.folder.mkdir(exist_ok=True)
+    watched = run(options, "watched", "--wb-watch", "--wb-save=failures", "--wb-json=report.json")
+    plain = run(options, "plain")
+    results = {test: row["passed"] for test, row in watched.items()}
+    differing = [test for test, row in plain.items() if results.get(test) != row["passed"]]
+    print(f"{len(plain)} tests, of which {sum(row['passed'] for row in plain.values())} pass")
+    print(f"with another result when watched: {differing or 'none'}")
+    verdicts = {test: row["verdict"] for test, row in watched.items() if row["verdict"]}
+    lowering = {test: each for test, each in verdicts.items() if each["passes"] and each["passed"]}
+    outcomes = Counter(each["outcome"] for each in lowering.values())
+    print(f"{len(lowering)} pass and lower a model: {dict(outcomes)}")
+    for test, each in lowering.items():
+        if each["outcome"] != "ok":
+            print(f"{each['outcome']}: {test}: {each['reason']}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""`pytest --wb-watch` and `--wb-fuzz`, on a small suite of a compiler's tests."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import workbench as wb
+
+ROOT = Path(wb.__file__).parents[1]
+COMPILER = """
+import torch
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_manager import PassManager
+
+aten = torch.ops.aten
+
+
+class SubToAdd(PassBase):
+    def __init__(self, sign):
+        self.sign = sign
+
+    def call(self, gm):
+        for node in gm.graph.find_nodes(op="call_function", target=aten.sub.Tensor):
+            node.target, node.kwargs = aten.add.Tensor, {"alpha": self.sign}
+        return PassResult(gm, True)
+
+
+def refuses_cos(gm):
+    if gm.graph.find_nodes(op="call_function", target=aten.cos.default):
+        raise NotImplementedError("cos")
+    return PassResult(gm, False)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+def lower(function, sign=-1):
+    program = torch.export.export(Model(function), (torch.randn(3), torch.randn(3)))
+    return PassManager([SubToAdd(sign), refuses_cos])(program.module()).graph_module
+"""
+SUITE = """
+import gc, unittest
+import pytest, torch
+import workbench as wb
+from compiler import SubToAdd, lower
+
+def minus(x, y): return x - y
+def without_inputs(): SubToAdd(-1)(torch.fx.symbolic_trace(minus))
+def doubled(x): return x * 2 + 1
+
+def test_right(): lower(minus)
+def test_wrong(): lower(minus, 1)
+def test_no_compiler(): pass
+def test_skips(): lower(minus, 1); pytest.skip()
+def test_fails_by_itself(): lower(minus, 1); assert False, "its own words"
+def test_raises(): lower(lambda x, y: x.cos() - y)
+def test_only_exports(): torch.export.export(torch.nn.ReLU(), (torch.randn(2),))
+def test_gap(): without_inputs()
+
+@pytest.mark.wb_watch(allow=["no_data"])
+def test_allowed_gap(): without_inputs()
+@pytest.mark.wb_watch(error="SubToAdd")
+def test_expected(): lower(minus, 1)
+@pytest.mark.wb_watch(error="refuses_cos")
+def test_expected_elsewhere(): lower(minus, 1)
+@pytest.mark.wb_watch(error=True)
+def test_expected_in_vain(): lower(minus)
+@pytest.mark.wb_watch(skip=True)
+def test_unwatched(): lower(minus, 1)
+@pytest.mark.wb_watch(tolerance=100.0)
+def test_option(): lower(minus, 1)
+@pytest.mark.wb_watch(alow=["random"])
+def test_misspelt(): pass
+@pytest.mark.xfail
+def test_xfail(): lower(minus, 1)
+
+def test_caught():
+    with pytest.raises(Exception, match="refuses_cos"):
+        lower(lambda x, y: x.cos() - y)
+
+def test_wrong_and_then_caught():
+    with pytest.raises(Exception, match="refuses_cos"):
+        lower(lambda x, y: x.cos() - y, 1)
+
+def test_caught_from_a_backend():
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        torch.compile(minus, backend=lambda gm, _: 1 / 0)(torch.randn(2), torch.randn(2))
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_compiles(turn): torch.compile(doubled, backend="aot_eager")(torch.randn(2))
+
+@pytest.fixture
+def lowered(): return lower(minus, 1)
+def test_fixture(lowered): pass
+
+def test_is_freed():
+    assert not [each for each in gc.get_objects() if type(each) is wb.Lowering]
+
+@pytest.fixture
+def own_watch():
+    with wb.watch(): yield
+def test_own_watch(own_watch): lower(minus, 1)
+
+class Unit(unittest.TestCase):
+    def test_wrong(self): lower(minus, 1)
+    def test_raises(self): lower(lambda x, y: x.cos() - y)
+"""
+
+
+def run_pytest(folder, *flags):
+    (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-markers\n")
+    own = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
+    command = [sys.executable, "-m", "pytest", "-p", "pytest_workbench", "-rA", *flags]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | own, capture_output=True, text=True, timeout=300
+    )
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suite")
+    (folder / "compiler.py").write_text(COMPILER)
+    (folder / "test_it.py").write_text(SUITE)
+    done = run_pytest(folder, "--wb-watch", "--wb-save=failures", "--wb-json=report.json")
+    assert done.returncode == 1, done.stdout + done.stderr
+    return folder, done.stdout, json.loads((folder / "report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("test", "status", "outcome"),
+    [
+        ("test_right", "PASSED", "ok"),
+        ("test_wrong", "FAILED", "error"),
+        ("test_no_compiler", "PASSED", "idle"),
+        ("test_fails_by_itself", "FAILED", "error"),
+        ("test_raises", "FAILED", "error"),
+        ("test_only_exports", "PASSED", "incomplete"),
+        ("test_gap", "FAILED", "incomplete"),
+        ("test_allowed_gap", "PASSED", "incomplete"),
+        ("test_expected", "PASSED", "expected"),
+        ("test_expected_elsewhere", "FAILED", "error"),
+        ("test_expected_in_vain", "FAILED", "ok"),
+        ("test_unwatched", "PASSED", None),
+        ("test_option", "PASSED", "ok"),
+        ("test_misspelt", "ERROR", None),
+        ("test_xfail", "XFAIL", "error"),
+        ("test_caught", "PASSED", "expected"),
+        ("test_wrong_and_then_caught", "FAILED", "error"),
+        ("test_caught_from_a_backend", "PASSED", "expected"),
+        ("test_compiles[1]", "PASSED", "ok"),
+        ("test_compiles[2]", "PASSED", "ok"),
+        ("test_fixture", "FAILED", "error"),
+        ("test_own_watch", "PASSED", None),
+        ("test_is_freed", "PASSED", "idle"),
+        ("Unit::test_wrong", "FAILED", "error"),
+        ("Unit::test_raises", "FAILED", "error"),
+    ],
+)
+def test_each_test_has_its_own_verdict(watched, test, status, outcome):
+    _, output, report = watched
+    assert [status, f"test_it.py::{test}"] in [line.split()[:2] for line in output.splitlines()]
+    assert report["tests"].get(f"test_it.py::{test}", {}).get("outcome") == outcome
+
+
+def test_the_summary_names_the_passes_and_the_remedies(watched):
+    _, output, report = watched
+    assert "never changed a graph: refuses_cos" in output
+    assert report["passes"]["SubToAdd"]["changed"] > report["passes"]["refuses_cos"]["changed"] == 0
+    assert "@pytest.mark.wb_watch(allow=['no_data'])" in output
+    assert "its own words" in output
+    assert "test_it.py::test_skips" not in report["tests"]
+
+
+def test_a_failure_is_saved_and_a_success_is_not(watched):
+    failures = watched[0] / "failures"
+    [path] = failures.glob("test_it.py_test_wrong-*.wb")
+    assert wb.load(path).verdict.stage == "SubToAdd"
+    assert not list(failures.glob("*test_right*"))
+
+
+def test_without_its_flags_the_plugin_imports_no_torch(tmp_path):
+    test = "@pytest.mark.wb_watch(error=True)\ndef test(): assert 'torch' not in sys.modules"
+    (tmp_path / "test_it.py").write_text(f"import sys, pytest\n{test}")
+    done = run_pytest(tmp_path)
+    assert (done.returncode, "workbench =" in done.stdout) == (0, False)
+    assert "without --wb-watch" in run_pytest(tmp_path, "--wb-save=failures").stderr

@@ -1,0 +1,1 @@
+"""What pytest's `--wb-` flags do. The top-level module `pytest_workbench` declares them."""

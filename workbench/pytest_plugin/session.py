@@ -1,0 +1,45 @@
+"""From pytest's flags to the parts of the plugin that a process needs."""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from workbench.cli.outputs import require_outputs
+from workbench.errors import WorkbenchError
+from workbench.paths import as_path, writing_errors
+from workbench.pytest_plugin.summary import Summary
+from workbench.pytest_plugin.watcher import Watcher
+from workbench.results.reasons import ReasonKind
+from workbench.testing import parse_allowed
+
+
+def register(config: pytest.Config) -> None:
+    try:
+        _register(config)
+    except WorkbenchError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _register(config: pytest.Config) -> None:
+    options, plugins = config.option, config.pluginmanager
+    allowed = parse_allowed([kind for kind in options.wb_allow if kind != "all"])
+    allowed += get_args(ReasonKind) if "all" in options.wb_allow else ()
+    plugins.register(Watcher(allowed, _folder(config, options.wb_save)))
+    if not hasattr(config, "workerinput"):  # A worker of xdist reports to its controller.
+        json = _path(config, options.wb_json)
+        require_outputs(argparse.Namespace(json=json), ())
+        plugins.register(Summary(json, config.get_verbosity() > 0))
+
+
+def _path(config: pytest.Config, given: str | None) -> Path | None:
+    """Absolute, since a test may change the current folder."""
+    return config.invocation_params.dir / as_path(given) if given else None
+
+
+def _folder(config: pytest.Config, given: str | None) -> Path | None:
+    if folder := _path(config, given):
+        with writing_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,138 @@
+"""A watch around each test, in the process that runs the tests."""
+
+import contextlib
+import gc
+import hashlib
+import re
+import warnings
+from collections.abc import Collection, Generator
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from workbench.api.objects.recording import Recording
+from workbench.api.options import Options
+from workbench.errors import WorkbenchError
+from workbench.pytest_plugin.verdicts import Marker, Verdict, verdict_on
+from workbench.watching.exported import current_watcher
+from workbench.watching.watch import Watch
+
+
+class _OpenWatch:
+    """The watch of one test, from the set-up of its fixtures on."""
+
+    def __init__(self, item: pytest.Item, marker: Marker) -> None:
+        self.item, self.marker = item, marker
+        self.watch, self._hooks = Watch(marker.options), contextlib.ExitStack()
+        self._hooks.enter_context(self.watch.hooked())
+
+    def close(self) -> bool:
+        """False while a fixture has a watch of its own open, whose hooks lie on top of ours."""
+        is_innermost = current_watcher() in (None, self.watch.exports)
+        if is_innermost:
+            self._hooks.close()
+        return is_innermost
+
+
+class Watcher:
+    """The hooks of pytest that watch a test, and put the verdict on its report."""
+
+    def __init__(self, allowed: Collection[str], folder: Path | None) -> None:
+        self._allowed, self._folder = allowed, folder
+        self._open: list[_OpenWatch] = []
+        self._judged: tuple[Recording, Marker] | None = None
+        self._has_garbage = False
+
+    def pytest_collection_finish(self) -> None:
+        """Spare the collection after each test all that torch and the tests have imported."""
+        with Watch(Options()).hooked():
+            pass
+        gc.collect()
+        gc.freeze()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        try:
+            marker = Marker.of(item, self._allowed)
+        except WorkbenchError as error:
+            yield  # pytest can tear down only what it has set up.
+            raise pytest.fail.Exception(f"the marker `wb_watch`: {error}", False) from None
+        if not marker.skip:
+            self._open.append(_OpenWatch(item, marker))
+        yield
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        try:
+            yield
+        except (Exception, SystemExit, pytest.fail.Exception):
+            self._judge(item)
+            raise
+        self._judge(item)
+
+    def _judge(self, item: pytest.Item) -> None:
+        """Before the fixtures go, since they may hold the operators that the graphs call."""
+        if self._open and self._open[-1].item is item and self._open[-1].close():
+            ended = self._open.pop()
+            with warnings.catch_warnings(action="ignore"):  # The test's filters are for the test.
+                self._judged = ended.watch.judged(), ended.marker
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Only here is it known how a test of unittest, or one marked `xfail`, has ended."""
+        report = yield
+        judged, self._judged = self._judged, None
+        if judged is None or (report.skipped and not hasattr(report, "wasxfail")):
+            return report
+        recording, marker = judged
+        self._has_garbage = bool(recording)
+        verdict = verdict_on(recording, marker, report.passed)
+        if self._folder and verdict.report and recording:
+            verdict.saved = _save(recording, self._folder / _file_name(item.nodeid))
+        _amend(report, verdict)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None]:
+        try:
+            yield
+        finally:
+            self._close()
+            if self._has_garbage:
+                self._has_garbage = False
+                gc.collect()  # Graphs are cyclic, and their tensors do not set off a collection.
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._close()
+        gc.unfreeze()
+
+    def _close(self) -> None:
+        while self._open and self._open[-1].close():
+            self._open.pop()
+
+
+def _amend(report: pytest.TestReport, verdict: Verdict) -> None:
+    text = "\n\n".join(filter(None, [verdict.objection, verdict.report, verdict.saved]))
+    if report.passed and verdict.objection:
+        report.outcome = "skipped" if hasattr(report, "wasxfail") else "failed"
+        report.longrepr = text
+    elif text and hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection("workbench", text)  # type: ignore[union-attr]
+    vars(report)["wb_verdict"] = asdict(verdict)
+
+
+def _file_name(test: str) -> str:
+    """The ids of two tests may differ only in what a file name cannot hold."""
+    readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
+    return f"{readable}-{hashlib.sha256(ascii(test).encode()).hexdigest()[:8]}.wb"
+
+
+def _save(recording: Recording, path: Path) -> str:
+    try:
+        return f"saved as {recording.save(path)}"
+    except WorkbenchError as error:
+        return f"not saved: {error}"
