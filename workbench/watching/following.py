@@ -69,16 +69,22 @@ class FollowedGraph:
         run = partial(function, program, *args, **kwargs)
         if (live := self._live()) is None:
             return run()
-        return shielded(self._applied)(run, *live, function, program)
+        return shielded(self._applied)(run, *live, function, program, (run.args, run.keywords))
 
     def _applied(
-        self, run: Any, watcher: ExportWatcher, history: ExportHistory, function: Any, program: Any
+        self,
+        run: Any,
+        watcher: ExportWatcher,
+        history: ExportHistory,
+        function: Any,
+        program: Any,
+        arguments: Any,
     ) -> Any:
         if not isinstance(program, SUBJECTS):  # The compiler's own IR, which its code is judged by.
             return run()
         watcher.continue_with(history, program)
         try:
-            result = watcher.pass_calls.call(function, program, run)
+            result = watcher.pass_calls.call(function, program, run, arguments)
         except Exception:
             self._move_to(watcher.history_at(program))
             raise

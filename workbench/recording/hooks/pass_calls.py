@@ -30,6 +30,7 @@ class PassCall:
     run: Callable[[], Any]
     is_manager: bool = False
     is_listed: bool = False  # It is one of the passes of a manager.
+    arguments: tuple[Any, Any] = ((), {})  # The call's own, with the subject and any `self`.
 
 
 def pass_name(function: Any) -> str:
@@ -81,8 +82,8 @@ class PassCalls:
 
         self._hook(function, called)
 
-    def call(self, function: Any, subject: Any, run: Callable[[], Any]) -> Any:
-        """Announce one call of any pass, which `run` makes."""
+    def call(self, function: Any, subject: Any, run: Callable[[], Any], arguments: Any) -> Any:
+        """Announce one call of any pass, which `run` makes with these args and kwargs."""
         inner = function.passes if isinstance(function, Lossy) else function
         is_manager = bool(passes_of(inner))
 
@@ -91,7 +92,9 @@ class PassCalls:
                 return run()
 
         own = function if isinstance(function, Lossy) else innermost_pass(function)
-        return self._listener(PassCall(own, pass_name(inner), subject, call, is_manager))
+        return self._listener(
+            PassCall(own, pass_name(inner), subject, call, is_manager, False, arguments)
+        )
 
     def _hook(self, function: Any, wrapper: Callable[..., Any]) -> None:
         if function not in self._hooked:
@@ -123,7 +126,9 @@ class PassCalls:
             with self.split(function):
                 return run(*args, **kwargs)
 
-        return self._listener(PassCall(own, name, subject, call, is_manager, is_listed))
+        return self._listener(
+            PassCall(own, name, subject, call, is_manager, is_listed, (args, kwargs))
+        )
 
     @contextlib.contextmanager
     def split(self, manager: Any) -> Iterator[None]:
