@@ -24,10 +24,9 @@ def executorch_method(model, args, path=None):
     return lambda *values: program.load_method("forward").execute(values)
 
 
-def quantized(model, args, batch=None):
-    """With a quantizer of our own, since XNNPACK's takes seconds to trace its patterns."""
+def linear_quantizer():
+    """One of our own, since XNNPACK's takes seconds to trace its patterns."""
     from torchao.quantization.pt2e import MinMaxObserver, quantizer
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     spec = quantizer.QuantizationSpec(
         torch.int8, MinMaxObserver, -128, 127, torch.per_tensor_affine
@@ -44,7 +43,13 @@ def quantized(model, args, batch=None):
         def validate(self, gm):
             pass
 
-    prepared = prepare_pt2e(torch.export.export(model, args).module(), Linears())
+    return Linears()
+
+
+def quantized(model, args, batch=None):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    prepared = prepare_pt2e(torch.export.export(model, args).module(), linear_quantizer())
     prepared(*(batch or args))
     return convert_pt2e(prepared)
 

@@ -142,6 +142,7 @@ def test_arms_integer_passes_are_judged_at_their_two_ends():
         program = torch.export.export(convert_pt2e(prepared), (x,))
         to_edge_transform_and_lower(program, None, [TOSAPartitioner(spec)], None, config)
     assert (recording.findings, recording.outcome) == ([], "incomplete")
+    assert "unseen" not in {gap.kind for gap in recording.gaps}
     assert recording[-1]["FoldAndAnnotateQParamsPass"].status == "not run"
     assert recording[-1]["tosa_reference_model"].status in ("exact", "lossy")
 

@@ -33,6 +33,7 @@ class Integration:
             as that module is imported.
         waive: Aspects that its graphs and its code do not keep, as in `backend`.
         run_as: By operator or key of `node.meta`, how its nodes run, as in `run_as`.
+        dialect: A subclass of `plugins.Dialect`, for meaning that holds only in its lowerings.
         repro: How a repro calls the compiler.
     """
 
@@ -41,6 +42,7 @@ class Integration:
     _: KW_ONLY
     waive: Collection[str] = ()
     run_as: Mapping[Any, Callable[..., Any] | None] = field(default_factory=dict)
+    dialect: Callable[[], Any] | None = None
     repro: CompilerCall | None = None
     # The rest is for the workbench's own integrations, and may change.
     # For a compiler that works while the program runs: makes the `CompilerWatcher` of a watch.

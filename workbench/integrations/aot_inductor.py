@@ -29,7 +29,8 @@ from workbench.recording.hooks.recorder import Frame
 from workbench.recording.intercept import intercepted, shielded
 from workbench.recording.step import Invocation, Policy
 from workbench.watching.compiled_model import CompiledModel
-from workbench.watching.export_history import Dialect, ExportHistory
+from workbench.watching.dialect import GraphRules
+from workbench.watching.export_history import ExportHistory
 from workbench.watching.following import end_with
 from workbench.watching.hooks import watcher_of
 from workbench.watching.judging import WATCHED
@@ -43,7 +44,7 @@ _NO_PASSES |= {"use_post_grad_passes": False, "freezing": False}
 _LEVELS = ("dynamo", "aten")
 
 
-class _Inductor(Dialect):
+class _Inductor(GraphRules):
     """Inductor's graphs, which follow those of the export."""
 
     def __init__(self, adapter: Adapter) -> None:
@@ -56,7 +57,7 @@ class _Inductor(Dialect):
     def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
         """Inductor fills metadata in, and a package lays out its own results."""
         if frame.level not in _LEVELS:
-            return Dialect().policy(frame, given, program)
+            return GraphRules().policy(frame, given, program)
         waived = self.waived | {"missing_metadata"}
         return replace(WATCHED, is_builtin="custom" not in frame.name, waived=waived)  # type: ignore[arg-type]
 
@@ -115,18 +116,25 @@ class _AotInductor:
 
     def _compile(self, run: Any, exported_program: Any, *args: Any, **kwargs: Any) -> Any:
         watcher, compile_ = self._watcher, partial(run, exported_program, *args, **kwargs)
-        is_own = isinstance(exported_program, torch.export.ExportedProgram) and not watcher.is_busy
-        history = watcher.follow(exported_program, None) if is_own else None
+        is_own = (
+            isinstance(exported_program, torch.export.ExportedProgram)
+            and not watcher.activity.is_busy
+        )
+        history = watcher.histories.follow(exported_program, None, "compile") if is_own else None
         if history is None:
             return compile_()
-        history = watcher.branch(history)
+        history = watcher.histories.branch(history)
         options = dict(kwargs.get("inductor_configs") or {})
         options.pop("aot_inductor.package", None)  # An earlier compile has left it in the dict.
         history.title, history.invocation = _NAME, Invocation(_NAME, {"inductor_configs": options})
         model = CompiledModel(_NAME, WATCHED, recompile=partial(_recompile, options))
         passes = _Passes(history)
         try:
-            with watcher.muted(), passes.recorded(), generated_code(internals.load()) as kernels:
+            with (
+                self._hooks.ignoring(),
+                passes.recorded(),
+                generated_code(internals.load()) as kernels,
+            ):
                 package = compile_()
         except Exception as error:
             model.generated = tuple(kernels)
@@ -162,7 +170,7 @@ class _Passes:
         self._api, self._history = internals.load(), history
         self._hooks = PassHooks(self._api)
         self._recorder: InductorRecorder | None = None
-        history.dialect = _Inductor(Adapter(self._api, self._hooks.stand_ins))
+        history.rules = _Inductor(Adapter(self._api, self._hooks.stand_ins))
 
     @contextlib.contextmanager
     def recorded(self) -> Any:

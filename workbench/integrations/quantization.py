@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ class _Pt2e:
     """The hooks on post-training quantization."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self._hooks, self._prepared, pt2e = hooks, WeakSet[GraphModule](), sys.modules[_PT2E]
+        self._hooks, pt2e = hooks, sys.modules[_PT2E]
         hooks.intercept(pt2e.prepare_pt2e, self._prepare)
         hooks.intercept(pt2e.convert_pt2e, self._convert)
         hooks.intercept(pt2e.prepare_qat_pt2e, self._unwatched)
@@ -35,10 +34,9 @@ class _Pt2e:
 
         if not isinstance(model, GraphModule):
             return prepare_pt2e(model)
-        graph = self._hooks.follow(model)
+        graph = self._hooks.follow(model, step="prepare_pt2e")
         prepared = graph.apply(prepare_pt2e, model)
         graph.use_next_call()  # The export's example may lie outside the calibrated ranges.
-        self._prepared.add(prepared)
         return prepared
 
     def _convert(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,9 +44,9 @@ class _Pt2e:
             with self._hooks.ignoring():  # Its own managers get a graph that is half converted.
                 return run(module, *args, **kwargs)
 
-        if model not in self._prepared:
+        if not (isinstance(model, GraphModule) and self._hooks.is_following(model)):
             return self._unwatched(run, model, *args, **kwargs)
-        return self._hooks.follow(model).apply(lossy(convert_pt2e), model)
+        return self._hooks.follow(model, step="convert_pt2e").apply(lossy(convert_pt2e), model)
 
     def _unwatched(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._hooks.note(_NOT_WATCHED)

@@ -15,7 +15,7 @@ from workbench.recording.step import CompiledStep, Compiler, Policy, Step, StepS
 from workbench.results.record import Aspect
 
 CompileFunction = Callable[[GraphModule, list[Tensor]], Callable[..., object]]
-_WAIVABLE = ("strides", "aliasing", "zero_signs", "writes", "gradients")
+_WAIVABLE = ("strides", "aliasing", "zero_signs", "writes", "gradients", "metadata")
 _SHAPE = "a backend is a function (graph_module, example_inputs) that returns a callable"
 
 

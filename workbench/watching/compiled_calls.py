@@ -11,20 +11,21 @@ from torch import Tensor
 from workbench.api.options import Options
 from workbench.engine.backends.trial import OF_STORAGE
 from workbench.engine.pipeline import Pipeline
-from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.investigate.scenarios.probes.sizes import DynamicSizes
 from workbench.recording.backend import Backend
 from workbench.recording.capture.export import quiet
-from workbench.recording.step import Compiler, Eager, Policy
+from workbench.recording.step import Compiler, Eager
 from workbench.results.reasons import Reason
 from workbench.results.stage import gaps_of
 from workbench.tensors.values import is_plain
-from workbench.watching.compiled_model import CompiledModel, RealCall, are_same
+from workbench.watching.compiled_model import CompiledModel, RealCall, are_same, own_call
+from workbench.watching.dialect import Dialect
 from workbench.watching.judging import Remark, errors_of, extended
 
 _OTHER_SIZES = 3
+_AFTER_FAULT = Reason("broken_input", "the runtime is not judged on what a faulty pass has made")
 _OTHER_FORM = "its inputs have sizes, types or constants that the graph was not made for"
 _OTHER_AUTOCAST = "it ran under another autocast than the example"
 
@@ -34,8 +35,14 @@ Shown = tuple[str, CheckedPipeline]  # With the words for its call, if that is n
 class CompiledCalls:
     """The judgement of one compiled model. `graphs` has its passes, judged on the example."""
 
-    def __init__(self, model: CompiledModel, graphs: Pipeline, options: Options) -> None:
+    def __init__(
+        self, model: CompiledModel, graphs: Pipeline, dialect: Dialect, options: Options
+    ) -> None:
         self._model, self._graphs, self._options = model, graphs, options
+        names = [stage.name for stage in graphs.judged]
+        self._reference = graphs.steps[model.reference(names) if model.reference else -1].program
+        min_snr = model.policy.min_snr or dialect.min_snr(self._reference.module, None)
+        self._policy = replace(model.policy, min_snr=min_snr)
         self._first, self._example = graphs.steps[0].program, graphs.scenario.inputs
         self._sizes = DynamicSizes(self._first, self._example.values, None)
         run = graphs.judged[0].run
@@ -47,11 +54,13 @@ class CompiledCalls:
     def judged(self, partitions: Sequence[Pipeline]) -> Iterator[Shown | Remark]:
         """A call adds a lowering only if it shows something new. The first error ends the work."""
         model, graphs = self._model, self._graphs
-        reference = model.reference(graphs, partitions)
-        if reference is None or isinstance(reference, Reason):
-            yield "", CheckedPipeline(graphs, unreached=(reference,) if reference else ())
+        if not model.name:
+            yield "", CheckedPipeline(graphs, unreached=tuple(model.gaps))
             return
-        self._reference: tuple[Program, Policy] = reference
+        # Against an earlier graph, the code would be blamed for the faults of later passes too.
+        if model.reference and any(map(errors_of, (graphs, *partitions))):
+            yield "", CheckedPipeline(graphs, unreached=(_AFTER_FAULT,))
+            return
         found, calls = self._on_example()
         shown = [("", found)] if found else []
         for call in self._with_other_sizes(calls, found):
@@ -77,12 +86,13 @@ class CompiledCalls:
         left = [each for each in model.calls if each is not call]
         model.checked += call is not None
         if call is None and model.error is None:
-            run = model.own_call(graphs, self._example.values)
-            if run is None:
+            if model.load is None:
                 return None, left
+            run = own_call(model.load, self._example.values)
+            if isinstance(run, Reason):
+                self._has_news(checked := CheckedPipeline(graphs, unreached=(run,)))
+                return checked, left
             call = RealCall("", self._example.values, run, waived=OF_STORAGE)
-        if call and (excuse := model.excuse(call.run)):
-            return CheckedPipeline(graphs, unreached=(excuse,)), []
         checked = self._ended(graphs, call and replace(call, words=""))
         self._has_news(checked)
         return checked, left
@@ -112,11 +122,12 @@ class CompiledCalls:
         """The real calls, and then our own where the export has declared sizes dynamic."""
         yield from calls
         has_run = example and example.stages[-1].is_compiled and example.stages[-1].run
-        for words, values in islice(self._sizes.variants(), _OTHER_SIZES) if has_run else ():
+        if not (has_run and self._model.load):
+            return
+        for words, values in islice(self._sizes.variants(), _OTHER_SIZES):
             if self._start(RealCall(words, values, Run({}, {})), values) is None:
                 continue
-            run = self._model.own_call(self._graphs, values)
-            if run is not None:
+            if isinstance(run := own_call(self._model.load, values), Run):
                 doubt = "a runtime may have limits of its own on sizes" if run.error else ""
                 autocast = self._graphs.scenario.autocast
                 yield RealCall(
@@ -177,26 +188,58 @@ class CompiledCalls:
         self, graphs: Pipeline, call: RealCall | None, narrows: bool = True, remark: str = ""
     ) -> CheckedPipeline:
         """These stages, and then the code. Without a call, compiling has raised."""
-        model, (program, policy) = self._model, self._reference
-        if all(step.program is not program for step in graphs.steps):
-            program = graphs.steps[-1].program
+        model = self._model
+        if narrows and call and model.intermediates and self._is_wrong(graphs, call):
+            model, call = self._first_wrong_form(graphs, call)
+        model = model if narrows else replace(model, recompile=None)
+        whole = self._with_code(graphs, model, call, remark)
+        own = [finding for finding in whole.judged[-1].own_findings if finding.severity == "error"]
+        if self._draws and not model.recompile and {f.kind for f in own} == {"values"}:
+            text = f"`{model.name}` draws other random numbers, so its values went unchecked"
+            return CheckedPipeline(graphs, unreached=(Reason("random", text),))
+        return CheckedPipeline(whole)
+
+    def _with_code(
+        self, graphs: Pipeline, model: CompiledModel, call: RealCall | None, remark: str = ""
+    ) -> Pipeline:
+        is_there = any(step.program is self._reference for step in graphs.steps)
+        program = self._reference if is_there else graphs.steps[-1].program
         lines = [f"this is {call.words}" if call and call.words else "", remark, model.remark]
         compiler = Compiler(
-            model.recompile if narrows else None,
+            model.recompile,
             call.run if call else None,
             model.error,
             remark="\n".join(filter(None, lines)),
             generated=model.generated,
         )
-        policy = replace(policy, waived=policy.waived | call.waived) if call else policy
+        policy = replace(
+            self._policy, waived=self._policy.waived.union(call.waived if call else ())
+        )
         last = Backend.seen(model.name, program, compiler, policy)
         with quiet():  # Narrowing compiles many subgraphs.
-            whole = extended(self._options, graphs, [last])
-        own = [finding for finding in whole.judged[-1].own_findings if finding.severity == "error"]
-        if self._draws and not compiler.function and {f.kind for f in own} == {"values"}:
-            text = f"`{model.name}` draws other random numbers, so its values went unchecked"
-            return CheckedPipeline(graphs, unreached=(Reason("random", text),))
-        return CheckedPipeline(whole)
+            return extended(self._options, graphs, [last])
+
+    def _is_wrong(self, graphs: Pipeline, call: RealCall) -> bool:
+        last = self._with_code(graphs, replace(self._model, recompile=None), call).judged[-1]
+        return any(finding.severity == "error" for finding in last.own_findings)
+
+    def _first_wrong_form(self, graphs: Pipeline, call: RealCall) -> tuple[CompiledModel, RealCall]:
+        """The code in the earliest form that is wrong on these inputs, and that form's call."""
+        model, lines = self._model, [self._model.remark]
+        for form in model.intermediates:
+            wrong = []
+            for run in (own_call(load, call.values) for load in form.loads):
+                if isinstance(run, Reason):
+                    lines.append(f"`{form.name}` may be at fault instead: {run}")
+                    break
+                if not self._is_wrong(graphs, tried := replace(call, run=run, waived=OF_STORAGE)):
+                    lines.append(f"after `{form.name}`, the results are still right")
+                    break
+                wrong.append(tried)
+            else:
+                model, call = replace(model, name=form.name, recompile=form.recompile), wrong[0]
+                break
+        return replace(model, remark="\n".join(filter(None, lines))), call
 
     def _has_news(self, checked: CheckedPipeline) -> bool:
         """Note what a lowering shows, and say whether any of it was unknown."""

@@ -12,12 +12,10 @@ from torch import Tensor
 from workbench import _torch
 from workbench._torch import pytree
 from workbench.engine.backends.trial import OF_STORAGE, CompiledCode, as_tensor, is_in_own_buffer
-from workbench.engine.pipeline import Pipeline
-from workbench.errors import Raised
+from workbench.errors import Raised, WorkbenchError
 from workbench.execution.hazards import Site
 from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast, current_autocast
-from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.recording.hooks.copies import Copies, has_own_data
 from workbench.recording.intercept import announced, shielded
@@ -48,39 +46,44 @@ class RealCall:
     waived: frozenset[Any] = frozenset()
 
 
+Load = Callable[[], Callable[..., Any]]  # Gives a new instance of some code, for our own calls.
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """A form that code has on its way from the graph to the runtime, and that can be run.
+
+    Where the runtime is wrong, the first form that is wrong too becomes the last stage.
+
+    Args:
+        name: That of the stage.
+        loads: Independent ways to run it. It is wrong only if it is wrong in each of them.
+        recompile: A backend that stops at this form.
+    """
+
+    name: str
+    loads: Sequence[Load]
+    recompile: Callable[..., Any] | None = None
+
+
 @dataclass(eq=False)
 class CompiledModel:
-    """The last stage of an exported graph. A subclass knows more of its compiler."""
+    """The end of an exported graph's history. Without a name, it has no code to check."""
 
     name: str
     policy: Policy
-    load: Callable[[], Callable[..., Any]] | None = None  # Gives an instance for our own calls.
+    load: Load | None = None
     recompile: Callable[..., Any] | None = None
     error: Raised | None = None  # What compiling raised.
     remark: str = ""  # A line for the cause of a finding.
     generated: tuple[Kernel, ...] = ()
+    reference: Callable[[list[str]], int] | None = None  # Picks the stage to hold it against.
+    intermediates: tuple[Intermediate, ...] = ()
     calls: list[RealCall] = field(default_factory=list)
     gaps: dict[Reason, None] = field(default_factory=dict)
     count: int = 0  # Of all real calls.
     checked: int = 0
     _forms: set[Hashable] = field(default_factory=set)
-
-    def reference(
-        self, pipeline: Pipeline, partitions: Sequence[Pipeline]
-    ) -> tuple[Program, Policy] | Reason | None:
-        """The graph to hold the code against, or why there is none. None if there is no code."""
-        return pipeline.steps[-1].program, self.policy
-
-    def own_call(self, pipeline: Pipeline, values: Sequence[Any]) -> Run | None:
-        """A call of a new instance, on copies. None if only the user can call the code."""
-        if (load := self.load) is None:
-            return None
-        with seeded():
-            return CompiledCode(lambda *given: load()(*given)).call(values)
-
-    def excuse(self, run: Run) -> Reason | None:
-        """Why a call says nothing of the compiler, if it does not."""
-        return None
 
     def wants(self, leaves: list[Any]) -> bool:
         """Count a call, and say whether to keep it."""
@@ -90,6 +93,22 @@ class CompiledModel:
         if is_new:
             self._forms.add(form)
         return is_new or self.count <= _FIRST_CALLS or self.count.bit_count() == 1
+
+
+def own_call(load: Load, values: Sequence[Any]) -> Run | Reason:
+    """A call of a new instance, on copies. `load` raises a WorkbenchError if none can be made."""
+    obstacles = []
+
+    def call(*given: Any) -> Any:
+        try:
+            function = load()
+        except WorkbenchError as error:
+            return obstacles.append(Reason("opaque", error.cause))
+        return function(*given)
+
+    with seeded():
+        run = CompiledCode(call).call(values)
+    return obstacles[0] if obstacles else run
 
 
 @dataclass(frozen=True)

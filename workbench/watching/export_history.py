@@ -1,10 +1,8 @@
-"""The history of one exported graph, and its judgement."""
+"""The history of one exported graph."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,41 +10,15 @@ from torch.fx import GraphModule
 
 from workbench import _torch
 from workbench._torch import pytree
-from workbench.api.objects.lowering import Lowering
-from workbench.api.options import Options
-from workbench.engine.pipeline import Pipeline
-from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast
-from workbench.graph.places import is_own_file
-from workbench.graph.program import Program
-from workbench.graph.snapshot import snapshot
-from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.hooks.exported_recorder import ExportedRecorder
-from workbench.recording.hooks.recorder import Frame, RecordedPass
-from workbench.recording.intercept import function_behind
-from workbench.recording.passes.conventions import Lossy
-from workbench.recording.step import Invocation, Policy, Step, StepSource, TraceStep, Waiver
+from workbench.recording.hooks.recorder import Frame
+from workbench.recording.step import Invocation
 from workbench.results.reasons import Reason
-from workbench.watching.compiled_calls import CompiledCalls, Shown
 from workbench.watching.compiled_model import Arguments, CompiledModel
+from workbench.watching.dialect import GraphRules
 from workbench.watching.eager_export import EagerExport
-from workbench.watching.judging import (
-    WATCHED,
-    Remark,
-    errors_of,
-    extended,
-    started,
-    with_probes,
-)
 
-_MADE_UP = Reason("no_data", "the graph's real inputs were not seen, so it ran on random ones")
-_UNFINISHED = Reason(
-    "unfinished",
-    "no compiler that is watched took this export further, so whatever was made of it is unchecked",
-)
-_UNRUN = Reason(
-    "unfinished", "the code of its delegates was not run; call to_executorch() in the block"
-)
 _OF_EXPORT = ("trace", "run_decompositions", "module")
 
 
@@ -85,25 +57,6 @@ class Example:
         return tuple(given[name] for name in names)
 
 
-class Dialect:
-    """What the graphs of one compiler mean beyond what eager execution makes of them."""
-
-    def __init__(self, waived: frozenset[Waiver] = frozenset(), is_builtin: bool = False) -> None:
-        """`is_builtin` says that passes outside the user's files are the compiler's own."""
-        self.waived, self._is_builtin = waived, is_builtin
-
-    def program(self, frame: Frame) -> Program:
-        return snapshot(frame.module, lambda tensor: tensor)
-
-    def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
-        is_builtin = self._is_builtin or frame.name == "run_decompositions"
-        return replace(WATCHED, is_builtin=is_builtin, waived=self.waived)
-
-    def learns_from(self, pipeline: Pipeline) -> bool:
-        """Whether the stages have shown a node to mean something else, and must be judged again."""
-        return False
-
-
 @dataclass(eq=False)
 class ExportHistory:
     """One graph on its way through passes, from its example to whatever runs it in the end."""
@@ -111,13 +64,14 @@ class ExportHistory:
     recorder: ExportedRecorder
     example: Example
     title: str = "graph"
-    dialect: Dialect = field(default_factory=Dialect)
+    rules: GraphRules = field(default_factory=GraphRules)
     invocation: Invocation | None = None
     last: CompiledModel | None = None
     is_taken_over: bool = False  # By work that is not watched on purpose, such as quantizing.
-    parent: "ExportHistory | None" = None
-    # For a partition: its inputs, from the judged stages of its parent.
-    inputs_from: Callable[[Pipeline], tuple[Any, ...] | None] | None = None
+    awaits_call: bool = False  # The next call of its graph gives it inputs.
+    unfinished: Reason | None = None  # Its gap if no code ends it.
+    parent: "ExportHistory | None" = None  # For a partition, the graph that it was cut from.
+    cut_from: Frame | None = None  # The parent's last frame at that time.
 
     @property
     def has_failed(self) -> bool:
@@ -136,135 +90,3 @@ class ExportHistory:
 
     def forked(self, count: int, root: GraphModule) -> "ExportHistory":
         return replace(self, recorder=self.recorder.forked(count, root), last=None)
-
-
-def judged_histories(
-    histories: Sequence[ExportHistory], options: Options
-) -> Iterator[tuple[str, Lowering] | Remark]:
-    """A history is left out if another continues it. So is an export that went no further."""
-    inner = {id(frame) for history in histories for frame in history.recorder.frames[:-1]}
-    ends = {id(t.recorder.last): t for t in histories if id(t.recorder.last) not in inner or t.last}
-    wanted = [
-        t
-        for t in histories
-        if t in ends.values() or t.last or t.is_taken_over or any(c.parent is t for c in histories)
-    ]
-    has_passes = any(len(history.recorder.frames) > 1 for history in wanted)
-    counts, numbers = Counter[str](), dict[ExportHistory, int]()
-    for history in (each for each in wanted if each.parent is None):
-        for member, found in _family(history, wanted, history.example.values, options):
-            if isinstance(found, (str, Reason)):
-                yield found
-                continue
-            words, checked = found
-            if len(checked.stages) > 1 or checked.findings or member.last or not has_passes:
-                if member not in numbers:
-                    counts[member.title] += 1
-                    numbers[member] = counts[member.title]
-                title = ", ".join(filter(None, [f"{member.title} {numbers[member]}", words]))
-                yield title, Lowering(with_probes(options, checked), [], options.progress)
-        if not (history.has_passes or history.has_failed or history.is_taken_over or history.last):
-            yield _UNFINISHED
-
-
-def _family(
-    history: ExportHistory,
-    histories: Sequence[ExportHistory],
-    values: tuple[Any, ...] | None,
-    options: Options,
-) -> list[tuple[ExportHistory, Shown | Remark]]:
-    """A history, and then its partitions. Its last stage is judged after those."""
-    if values is None and history.last and history.last.calls:
-        values = history.last.calls[0].values
-    pipeline = _judged(history, values, options)
-    if isinstance(pipeline, Reason):
-        return [(history, pipeline)]
-    members = [
-        member
-        for child in histories
-        if child.parent is history and child.inputs_from
-        for member in _family(child, histories, child.inputs_from(pipeline), options)
-    ]
-    own: Iterable[Shown | Remark]
-    if history.last and not history.has_failed:
-        parts = [each[1].pipeline for _, each in members if not isinstance(each, (str, Reason))]
-        own = CompiledCalls(history.last, pipeline, options).judged(parts)
-    else:
-        gaps = (_UNRUN,) if members and not history.has_failed else ()
-        own = [("", CheckedPipeline(pipeline, unreached=gaps))]
-    return [*((history, each) for each in own), *members]
-
-
-def _judged(
-    history: ExportHistory, values: tuple[Any, ...] | None, options: Options
-) -> Pipeline | Reason:
-    frames, dialect, example = history.recorder.frames, history.dialect, history.example
-    program = dialect.program(frames[0])
-    is_real = values is not None and len(values) == len(program.placeholders)
-    values = values if is_real else _made_up(program)
-    if values is None:
-        text = f"`{frames[-1].name}` ran on a graph whose inputs are unknown, so it was not checked"
-        return Reason("no_data", f"{text}; call that graph once inside the block")
-    gaps = () if is_real else (_MADE_UP,)
-    step = TraceStep(
-        "trace", program, policy=WATCHED, unchecked=gaps, invocation=history.invocation
-    )
-    start = _started(options, step, values, example)
-    sources: list[StepSource] = []
-    for before, frame in pairwise(frames):
-        given = program
-        made = program if frame.module is before.module else dialect.program(frame)
-        if frame.level == "between" and frame.error is None and made.same_computation(given):
-            continue
-        program, policy = made, dialect.policy(frame, given, made)
-        if isinstance(lossy := frame.function, Lossy):
-            frame, policy = (
-                replace(frame, function=lossy.passes),
-                replace(policy, min_snr=lossy.min_snr),
-            )
-        policy = replace(policy, is_builtin=False) if is_users_own(frame.function) else policy
-        sources.append(
-            RecordedPass(frame.name, policy=policy, frame=frame, given=given, program=made)
-        )
-    pipeline = extended(options, start, sources)
-    if dialect.learns_from(pipeline):
-        return _judged(history, values if is_real else None, options)
-    return pipeline
-
-
-def is_users_own(function: Any) -> bool:
-    """Whether a pass lies in the user's own files, and not in an installed compiler's."""
-    found = function_behind(getattr(function, "call", function))
-    return found is not None and is_own_file(found[0].__code__.co_filename)
-
-
-def _started(options: Options, step: Step, values: tuple[Any, ...], example: Example) -> Pipeline:
-    modes: dict[str, Any] = {"autocast": example.autocast, "precision": example.precision}
-    if example.eager is None:
-        return started(options, step, values, **modes)
-    eager, modes["random_start"] = (
-        example.eager.reference(step.program, values),
-        example.eager.random_state,
-    )
-    start = started(options, step, values, eager, **modes)
-    differs = any(finding.slots for finding in errors_of(start))
-    doubt = example.eager.unless_reproduced(eager) if differs else None
-    return started(options, step, values, doubt, **modes) if doubt else start
-
-
-def _made_up(program: Program) -> tuple[Any, ...] | None:
-    """Random inputs like those that the graph's metadata describes."""
-    values = []
-    with seeded():
-        for name in program.placeholders:
-            meta = program.nodes[name].meta
-            like: Any = meta.get("val", meta.get("example_value", meta.get("tensor_meta")))
-            if hasattr(like, "shape"):
-                shape = [getattr(getattr(size, "node", None), "hint", size) for size in like.shape]
-                is_real = like.dtype.is_floating_point
-                values.append((torch.randn if is_real else torch.zeros)(shape).to(like.dtype))
-            elif like is None:
-                return None
-            else:
-                values.append(getattr(getattr(like, "node", None), "hint", like))
-    return tuple(values)

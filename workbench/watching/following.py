@@ -22,6 +22,7 @@ from workbench.watching.compiled_model import (
     CallContext,
     CheckedCallable,
     CompiledModel,
+    Intermediate,
     LoadedModel,
 )
 from workbench.watching.export_history import ExportHistory
@@ -52,7 +53,7 @@ class FollowedGraph:
 
     def _live(self) -> tuple[ExportWatcher, ExportHistory] | None:
         watcher, history = self._watcher(), self._history()
-        return (watcher, history) if watcher and history and watcher.is_on else None
+        return (watcher, history) if watcher and history and watcher.activity.is_on else None
 
     def apply(
         self, function: Callable[..., Any], program: Any, /, *args: Any, **kwargs: Any
@@ -82,23 +83,38 @@ class FollowedGraph:
     ) -> Any:
         if not isinstance(program, SUBJECTS):  # The compiler's own IR, which its code is judged by.
             return run()
-        watcher.continue_with(history, program)
+        watcher.histories.continue_with(history, program)
+        history_at = watcher.histories.history_at
         try:
             result = watcher.pass_calls.call(function, program, run, arguments)
         except Exception:
-            self._move_to(watcher.history_at(program))
+            self._move_to(history_at(program))
             raise
-        self._move_to(watcher.history_at(unwrap_result(result).made) or watcher.history_at(program))
+        self._move_to(history_at(unwrap_result(result).made) or history_at(program))
         return result
 
     def _move_to(self, history: ExportHistory | None) -> None:
         if history is not None:
             self._history = weakref.ref(history)
 
+    def became(self, name: str, program: GraphModule | ExportedProgram) -> None:
+        """Record what the compiler has made of the graph, where `apply` cannot make the call."""
+        _require_name(name)
+        _require_graph(program)
+        if live := self._live():
+            with own_errors_reported():
+                live[0].histories.advance(live[1], program, name)
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """Those that were given to `Hooks.follow`."""
+        history = self._history()
+        return history.invocation.options if history and history.invocation else {}
+
     def use_next_call(self) -> None:
         """Judge later passes on the inputs of the graph's next call, as after calibration."""
         if live := self._live():
-            live[0].await_call(live[1])
+            live[1].awaits_call = True
 
     def compiled(
         self,
@@ -139,11 +155,18 @@ class FollowedGraph:
         waive: Collection[str] = (),
         min_snr: float | None = None,
         generated: Iterable[Kernel] = (),
+        reference: Callable[[list[str]], int] | None = None,
+        intermediates: Iterable[Intermediate] = (),
     ) -> EmittedModel:
         """Like `compiled`, for code that is loaded and called elsewhere, as a file is.
 
-        `load` gives a new callable that takes the graph's flat inputs. After the block it is run on
-        the example, and on other sizes where those are dynamic.
+        Args:
+            load: Gives a new callable that takes the graph's flat inputs. After the block it is run
+                on the example, on probes, and on other sizes where those are dynamic. Where the
+                code cannot run on this machine, it raises a `WorkbenchError` that says why.
+            reference: From the names of the stages, the position of the one to hold the code
+                against, for a `recompile` that cannot take the last.
+            intermediates: The forms that the code had on its way, in their order.
         """
         _require_name(name)
         if recompile is not None:
@@ -155,7 +178,8 @@ class FollowedGraph:
                 f"`generated` is {generated!r:.60}",
                 "pass a list of wb.plugins.Kernel(name, source)",
             )
-        return self._end(CompiledModel(name, policy, load, recompile, generated=kernels))
+        model = CompiledModel(name, policy, load, recompile, generated=kernels, reference=reference)
+        return self._end(replace(model, intermediates=tuple(intermediates)))
 
     def failed(
         self, name: str, error: BaseException, recompile: Callable[..., Any] | None = None
@@ -166,7 +190,16 @@ class FollowedGraph:
 
     def unchecked(self, text: str) -> None:
         """End the lowering with code that cannot be run here. The outcome is then `incomplete`."""
-        self._end(_NotRun("", WATCHED, remark=text))
+        self._end(CompiledModel("", WATCHED, gaps={Reason("opaque", text): None}))
+
+    def covered(self) -> None:
+        """End the lowering without code: that is checked with its parent, or in its partitions."""
+        self._end(CompiledModel("", WATCHED))
+
+    def expect(self, text: str) -> None:
+        """Say that the compiler has more to do. Unless the lowering ends, `text` is its gap."""
+        if live := self._live():
+            live[1].unfinished = Reason("unfinished", text)
 
     def _end(self, model: CompiledModel) -> EmittedModel:
         if live := self._live():
@@ -175,18 +208,11 @@ class FollowedGraph:
         return EmittedModel()
 
 
-class _NotRun(CompiledModel):
-    """Code that cannot be run here. Its remark says why."""
-
-    def reference(self, *_: Any) -> Reason:
-        return Reason("opaque", self.remark)
-
-
 def end_with(watcher: ExportWatcher, history: ExportHistory, model: CompiledModel) -> EmittedModel:
     """Make a compiled model the last stage of a history, or of a fork if that has ended."""
-    history = watcher.end(history, model)
+    history = watcher.histories.end(history, model)
     recorder = history.recorder
-    model.policy = replace(model.policy, waived=model.policy.waived | history.dialect.waived)
+    model.policy = replace(model.policy, waived=model.policy.waived | history.rules.waived)
 
     def weights() -> Hashable:
         """Code that is loaded from a file has weights of its own."""
@@ -195,8 +221,8 @@ def end_with(watcher: ExportWatcher, history: ExportHistory, model: CompiledMode
     context = CallContext(
         model,
         watcher.copies,
-        lambda: watcher.is_on,
-        watcher.muted,
+        lambda: watcher.activity.is_on,
+        watcher.activity.muted,
         partial(_flattened, history),
         weights,
         None if model.load else recorder.recorded_weights,
@@ -236,19 +262,27 @@ def follow(
     return FollowedGraph(watcher, followed_history(watcher, program, args, kwargs))
 
 
-def followed_history(
-    watcher: ExportWatcher | None, program: Any, args: Any, kwargs: Mapping[str, Any] | None
-) -> ExportHistory | None:
+def _require_graph(program: object) -> None:
     if not isinstance(program, (GraphModule, ExportedProgram)):
         raise WorkbenchError(
             f"a {type(program).__name__} is not a graph to follow",
             "pass a GraphModule or an ExportedProgram, as torch.export.export(model, args) gives",
         )
+
+
+def followed_history(
+    watcher: ExportWatcher | None,
+    program: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    step: str = "compile",
+) -> ExportHistory | None:
+    _require_graph(program)
     args = (args,) if isinstance(args, Tensor) else args
     if not isinstance(args, (tuple, list, type(None))):
         raise WorkbenchError(f"`args` is a {type(args).__name__}", "pass a tuple of inputs")
     arguments = None if args is None and not kwargs else (tuple(args or ()), dict(kwargs or {}))
-    if watcher is not None and watcher.is_on and not watcher.is_busy:
+    if watcher is not None and watcher.activity.is_on and not watcher.activity.is_busy:
         with own_errors_reported():
-            return watcher.follow(program, arguments)
+            return watcher.histories.follow(program, arguments, step)
     return None

@@ -2,21 +2,26 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
 from workbench.recording.backend import parse_waived
+from workbench.recording.hooks.exported_recorder import ExportedRecorder, Signature, unlifted
 from workbench.recording.intercept import after_imports, own_errors_reported
 from workbench.recording.step import Invocation
 from workbench.results.reasons import Reason
-from workbench.watching.export_history import Dialect
+from workbench.watching.activity import RunningPass
+from workbench.watching.dialect import GraphRules
+from workbench.watching.export_history import Example, ExportHistory
 from workbench.watching.exported import ExportWatcher
 from workbench.watching.following import FollowedGraph, followed_history
+from workbench.watching.partitions import cut_from_one_of
 
 
 class Hooks:
@@ -27,10 +32,11 @@ class Hooks:
 
     def __init__(self, integration: Integration, watcher: ExportWatcher) -> None:
         self._integration, self._watcher = integration, watcher
+        self._activity, self._histories = watcher.activity, watcher.histories
 
     def after_import(self, module: str, install: Callable[["Hooks"], object]) -> None:
         """Call `install` with these hooks once a module is imported, which may be now."""
-        self._watcher.stack.enter_context(after_imports({module: partial(self._install, install)}))
+        self._activity.stack.enter_context(after_imports({module: partial(self._install, install)}))
 
     def _install(self, install: Callable[["Hooks"], object]) -> None:
         with own_errors_reported():
@@ -41,7 +47,7 @@ class Hooks:
 
         The wrapper must call `original` once, and return what that returns.
         """
-        self._watcher.intercept(_python_function(function), wrapper)
+        self._activity.intercept(_python_function(function), wrapper)
 
     def record_pass(self, subject: Any, name: str | None = None) -> None:
         """Make a stage of each call of a function, or of an instance of a class or its subclasses.
@@ -60,22 +66,92 @@ class Hooks:
         kwargs: Mapping[str, Any] | None = None,
         *,
         options: Mapping[str, Any] | None = None,
+        step: str = "compile",
     ) -> FollowedGraph:
-        """Like `wb.follow`, with the integration's name and waivers. `options` go to its repro."""
-        own, history = self._integration, followed_history(self._watcher, program, args, kwargs)
-        if history is not None:
-            history.title, history.dialect = own.name, Dialect(parse_waived(own.waive), True)
-            history.invocation = Invocation(own.name, options or {}) if own.repro else None
+        """Like `wb.follow`, with the integration's name, waivers and dialect.
+
+        `options` go to its repro. Edits since the last stage make one named `before_<step>`.
+        """
+        history = followed_history(self._watcher, program, args, kwargs, step)
+        if history is not None and history.parent is None:
+            own, is_own = self._integration, self._is_own(history)
+            history.title, history.rules = own.name, rules_of(own)
+            if options is not None or not is_own:
+                history.invocation = Invocation(own.name, options or {}) if own.repro else None
         return FollowedGraph(self._watcher, history)
+
+    def is_following(self, program: Any) -> bool:
+        """Whether `follow` was given this graph, or one that it was made or copied from."""
+        history = self._histories.history_at(program)
+        return history is not None and self._is_own(history)
+
+    def _is_own(self, history: ExportHistory) -> bool:
+        return history.title == self._integration.name
+
+    @contextlib.contextmanager
+    def step(self, name: str, *graphs: FollowedGraph, split: bool = False) -> Iterator[None]:
+        """A block in which the compiler works on these graphs, and may cut partitions from them.
+
+        An exception is the fault of a stage with this name, unless a pass or a partition has raised
+        it. Passes in the block make stages only with `split`.
+        """
+        own = tuple(filter(None, (graph._history() for graph in graphs)))
+        running = self._activity.inside(RunningPass(name, cuts=own))
+        try:
+            with contextlib.nullcontext() if split else running:
+                yield
+        except Exception as error:
+            family = (each for each in self._histories.all if each in own or each.parent in own)
+            for history in () if any(each.has_failed for each in family) else own:
+                history.fail(name, error)
+            raise
+
+    @contextlib.contextmanager
+    def partition(self, program: Any, name: str) -> Iterator[FollowedGraph]:
+        """A block in which the backend `name` compiles part of a graph of the enclosing `step`.
+
+        The part is a lowering of its own, on the values that its inputs have in the whole graph.
+        """
+        activity = self._activity
+        cuts = next((each.cuts for each in reversed(activity.passes) if each.cuts), ())
+        if not activity.is_on or activity.is_in_partition or (activity.is_busy and not cuts):
+            yield FollowedGraph()
+            return
+        with activity.in_partition():
+            history = self._histories.history_of(program, name, Example(None) if cuts else None)
+            if history is not None:
+                history.title, history.rules = f"{name} partition", rules_of(self._integration)
+                if cuts:
+                    cut_from_one_of(history, cuts)
+            try:
+                yield FollowedGraph(self._watcher, history)
+            except Exception as error:
+                if history is not None and history.last is None:
+                    history.fail(name, error)
+                raise
+
+    def on_snapshot(self, edit: Callable[[GraphModule, Callable[..., GraphModule]], None]) -> None:
+        """Call `edit(copy, as_module)` on the watch's copy of each graph, as that is taken.
+
+        `as_module` copies an ExportedProgram that the graph holds into a GraphModule.
+        """
+
+        def prepare(module: GraphModule, recorder: ExportedRecorder) -> None:
+            def as_module(program: ExportedProgram) -> GraphModule:
+                return unlifted(program.graph_module, Signature.of(program), recorder.keep)
+
+            edit(module, as_module)
+
+        self._histories.preparers.append(prepare)
 
     def release(self, module: Any) -> None:
         """Stop following a graph that becomes another model on purpose, as by training."""
         if isinstance(module, GraphModule):
-            self._watcher.forget(module)
+            self._histories.forget(module)
 
     def ignoring(self) -> contextlib.AbstractContextManager[None]:
         """A block in which nothing is recorded, for work whose graphs are nobody's lowering."""
-        return self._watcher.muted()
+        return self._activity.muted()
 
     def note(self, text: str) -> None:
         """Add a line to the recording's notes."""
@@ -84,6 +160,11 @@ class Hooks:
     def unchecked(self, text: str) -> None:
         """Say that the compiler did work which cannot be checked. That rules out `ok`."""
         self._watcher.remarks.append(Reason("opaque", text))
+
+
+def rules_of(integration: Integration) -> GraphRules:
+    dialect = integration.dialect() if integration.dialect else None
+    return GraphRules(parse_waived(integration.waive), True, dialect)
 
 
 def watcher_of(hooks: Hooks) -> ExportWatcher:

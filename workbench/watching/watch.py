@@ -120,7 +120,7 @@ class Watch:
         return self._is_on() and not any(each.is_compiling for each in self.compilers.values())
 
     def _watches_compiles(self) -> bool:
-        return self._is_on() and not self.exports.is_busy
+        return self._is_on() and not self.exports.activity.is_busy
 
     def _call_pass(self, call: PassCall) -> Any:
         callers = filter(None, (each.pass_caller() for each in self.compilers.values()))

@@ -1,52 +1,43 @@
 """What ExecuTorch's graphs mean, where eager execution would make something else of them."""
 
-import contextlib
 import copy
 import functools
 import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from workbench import _torch
-from workbench.engine.pipeline import Pipeline
-from workbench.graph.modules import attribute, graph_modules, set_attribute
-from workbench.graph.overrides import run_as
-from workbench.graph.program import Program
-from workbench.recording.hooks.exported_recorder import ExportedRecorder, Signature, unlifted
-from workbench.recording.hooks.recorder import Frame
-from workbench.recording.passes.decompose import may_decompose
-from workbench.recording.step import Policy, Waiver
-from workbench.watching.export_history import Dialect
+from workbench.plugins import Dialect, may_decompose
 
 # Integer kernels and fused rescaling move results by a step of the quantization.
-QUANTIZED_SNR = 20.0
-WAIVED: frozenset[Waiver] = frozenset({"strides", "aliasing", "metadata"})
+_QUANTIZED_SNR = 20.0
 _QUANTIZED = re.compile(r"quant|qparams|^cortex_m::|_q(cs|s|d?\d)|::q\d")
 _OWN_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed")
 # Their Python kernels are for tracing, and disagree with the stock passes on correct models.
-_NO_REFERENCE = "cadence.quantized_"
+_NO_REFERENCE = "cadence::quantized_"
 _MOVES = re.compile(r"(view|permute|squeeze|transpose|slice|select|expand|alias)_copy|clone")
-_ANNOTATIONS = (
-    "input_qparams",
-    "output_qparams",
-)  # They turn a float operator into an integer one.
+# They turn a float operator into an integer one.
+_ANNOTATIONS = "input_qparams", "output_qparams"
 
 
-def _schema_names(program: Program) -> Iterator[str]:
-    nodes = (node for _, body in program.walk() for node in body.nodes.values())
-    return (schema.name for node in nodes if (schema := _torch.schema_of(node.target)))
+def _nodes(root: GraphModule) -> list[Node]:
+    modules = (each for each in root.modules() if isinstance(each, GraphModule))
+    return [node for module in modules for node in module.graph.nodes]
 
 
-def quantized_operators(program: Program) -> Counter[str]:
-    return Counter(filter(_QUANTIZED.search, _schema_names(program)))
+def _schema_name(operator: Any) -> str:
+    return getattr(getattr(operator, "_schema", None), "name", "")
+
+
+def quantized_operators(module: GraphModule) -> Counter[str]:
+    return Counter(filter(_QUANTIZED.search, (_schema_name(n.target) for n in _nodes(module))))
 
 
 def _with_float_bounds(_: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -61,16 +52,14 @@ def _its_out(*_: Any, out: Tensor, **__: Any) -> Tensor:
     return out
 
 
-def open_delegates(root: GraphModule, recorder: ExportedRecorder) -> None:
+def open_delegates(root: GraphModule, as_module: Callable[..., GraphModule]) -> None:
     """Make each delegate a call of the graph that it was given. Its payload is judged apart."""
-    for _, module in list(graph_modules(root)):
+    for module in [each for each in root.modules() if isinstance(each, GraphModule)]:
         for node in module.graph.nodes:
             if getattr(node.target, "__name__", "") == "executorch_call_delegate":
                 holder: Any = node.args[0]
-                lowered = attribute(module, holder.target)
-                program = lowered.original_module
-                body = unlifted(program.graph_module, Signature.of(program), recorder.keep)
-                set_attribute(module, holder.target, body)
+                lowered = module.get_submodule(holder.target)
+                module.add_submodule(holder.target, as_module(lowered.original_module))
                 node.op, node.target, node.args = "call_module", holder.target, node.args[1:]
                 node.meta["delegate"] = lowered.backend_id
                 module.graph.erase_node(holder)
@@ -79,50 +68,32 @@ def open_delegates(root: GraphModule, recorder: ExportedRecorder) -> None:
 class Edge(Dialect):
     """The edge dialect and those of the delegates."""
 
-    def __init__(self) -> None:
-        super().__init__(WAIVED)
-        self._without_kernel: list[Any] = []
+    def run_as(self, module: GraphModule) -> dict[Any, Any]:
+        rules: dict[Any, Any] = {"fused_clamp": _with_float_bounds, "planned_empty": _its_out}
+        rules |= dict.fromkeys(_ANNOTATIONS)
+        for node in _nodes(module):
+            name = _schema_name(node.target)
+            if name.startswith("tosa::"):
+                rules[node.target] = None  # Its kernel is a fake one.
+            if name.endswith("_with_clamp"):
+                node.meta["fused_clamp"] = "inf for the largest double"
+            if name == "dim_order_ops::_empty_dim_order" and "out" in node.kwargs:
+                node.meta["planned_empty"] = "its `out`"
+            is_float = name.startswith("aten::") and not _MOVES.search(name)
+            for key in _ANNOTATIONS:
+                if key in node.meta and not (node.meta[key] and is_float):
+                    del node.meta[key]
+        return rules
 
-    def program(self, frame: Frame) -> Program:
-        for _, module in graph_modules(frame.module):
-            for node in module.graph.nodes:
-                name = getattr(_torch.schema_of(node.target), "name", "")
-                if name.startswith("tosa::") and node.target not in self._without_kernel:
-                    self._without_kernel.append(node.target)  # Its kernel is a fake one.
-                if name.endswith("_with_clamp"):
-                    node.meta["fused_clamp"] = "inf for the largest double"
-                if name == "dim_order_ops::_empty_dim_order" and "out" in node.kwargs:
-                    node.meta["planned_empty"] = "its `out`"
-                is_float = name.startswith("aten::") and not _MOVES.search(name)
-                for key in _ANNOTATIONS:
-                    if key in node.meta and not (node.meta[key] and is_float):
-                        del node.meta[key]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(run_as("fused_clamp", _with_float_bounds))
-            stack.enter_context(run_as("planned_empty", _its_out))
-            for subject in (*_ANNOTATIONS, *self._without_kernel):
-                stack.enter_context(run_as(subject, None))
-            return super().program(frame)
+    def min_snr(self, before: GraphModule, after: GraphModule | None) -> float | None:
+        left = Counter[str]() if after is None else quantized_operators(after)
+        return _QUANTIZED_SNR if quantized_operators(before) != left else None
 
-    def policy(self, frame: Frame, given: Program, program: Program) -> Policy:
-        """Edge operators copy where ATen's give views, and the runtime lays out its own memory."""
-        requantizes = quantized_operators(given) != quantized_operators(program)
-        min_snr = QUANTIZED_SNR if requantizes else None
-        return Policy(True, False, min_snr, WAIVED)
-
-    def learns_from(self, pipeline: Pipeline) -> bool:
+    def is_unreliable(self, operator: Any, has_raised: bool) -> bool:
         """A backend's operator that raises has a kernel for show, or for some arguments only."""
-        known = len(self._without_kernel)
-        for finding in (fault.finding for fault in pipeline.judged[-1].faults):
-            is_unsound = finding.kind == "crash" or _NO_REFERENCE in (finding.op_name or "")
-            if is_unsound and finding.node and finding.stage_index:
-                body, name = pipeline.steps[finding.stage_index].program.find(finding.node)
-                target = body.nodes[name].target
-                schema = _torch.schema_of(target)
-                is_foreign = schema and schema.name.partition("::")[0] not in _OWN_NAMESPACES
-                if is_foreign and target not in self._without_kernel:
-                    self._without_kernel.append(target)
-        return len(self._without_kernel) > known
+        name = _schema_name(operator)
+        is_foreign = name.partition("::")[0] not in ("", *_OWN_NAMESPACES)
+        return is_foreign and (has_raised or name.startswith(_NO_REFERENCE))
 
 
 def to_edge(program: ExportedProgram) -> ExportedProgram:
@@ -133,8 +104,7 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
         program = copy.copy(program)
         vars(program)["run_decompositions"] = lambda _: program
     config = exir.EdgeCompileConfig(_check_ir_validity=False)
-    with _torch.operators_listed_once():
-        return exir.to_edge(program, compile_config=config).exported_program()
+    return exir.to_edge(program, compile_config=config).exported_program()
 
 
 @functools.cache
@@ -142,8 +112,7 @@ def _decomposed_operators() -> set[Any]:
     """Less those copies of views that come back as they were."""
     from executorch.exir.tracer import _default_decomposition_table
 
-    with _torch.operators_listed_once():
-        table = set(_default_decomposition_table().keys())
+    table = set(_default_decomposition_table().keys())
     names = set(map(str, table))
     return {op for op in table if str(op).replace("_copy.", ".") in names}
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from workbench.investigate.repro.compiler_case import CompilerCall
-from workbench.investigate.repro.python_source import Constructed
+from workbench.plugins import CompilerCall, Constructed
 
 
 def with_executorch(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:

@@ -2,57 +2,31 @@
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from workbench.engine.backends.trial import CompiledCode
-from workbench.engine.pipeline import Pipeline
-from workbench.errors import deliberate
-from workbench.graph.program import Program
-from workbench.graph.run import Run
-from workbench.integrations.executorch.dialect import QUANTIZED_SNR, WAIVED, quantized_operators
-from workbench.plugins import EmittedModel, Hooks, LoadedModel
-from workbench.recording.capture.export import quiet
-from workbench.recording.step import Policy
-from workbench.results.reasons import Reason
-from workbench.watching.compiled_model import CompiledModel
-from workbench.watching.export_history import ExportHistory
-from workbench.watching.judging import errors_of
+from workbench.integrations.executorch.dialect import quantized_operators
+from workbench.plugins import (
+    EmittedModel,
+    FollowedGraph,
+    Hooks,
+    LoadedModel,
+    WorkbenchError,
+    deliberate,
+)
 
-_TOSA = "TOSABackend"
-_POLICY = Policy(True, False, None, WAIVED)
 _OPERATOR_MISSING = "0x14"  # The runtime's error code, which only its message has.
-_AFTER_FAULT = Reason("broken_input", "the runtime is not judged on what a faulty pass has made")
-
-
-def _runtime() -> Any:
-    from executorch.runtime import Runtime
-
-    return Runtime.get()
-
-
-def _absent_backends(pipeline: Pipeline) -> list[str]:
-    nodes = (n for _, body in pipeline.steps[-1].program.walk() for n in body.nodes.values())
-    used = {node.meta["delegate"] for node in nodes if "delegate" in node.meta}
-    return sorted(used - set(_runtime().backend_registry.registered_backend_names))
-
-
-def _method(manager: Any, name: str) -> Callable[..., Any]:
-    """A new instance of a method. Its outputs lie in the program's memory, which the call keeps."""
-    program = _runtime().load_program(_bytes_of(manager))
-
-    def call(*values: Any) -> Any:
-        outputs = program.load_method(name).execute(list(values))
-        return [each.clone() if isinstance(each, Tensor) else each for each in outputs]
-
-    return call
+_QUANTIZED_KERNELS = "executorch.kernels.quantized"
+# After these, a graph and its subgraphs cannot be lowered again.
+_FINAL_STEPS = "to_backend", "weights_to_outputs_pass"
 
 
 def _bytes_of(manager: Any) -> bytes:
@@ -60,79 +34,69 @@ def _bytes_of(manager: Any) -> bytes:
     return bytes(manager._pte_data)
 
 
+def _method(manager: Any, name: str) -> Callable[..., Any]:
+    """A new instance of a method."""
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(_bytes_of(manager))
+    return partial(_executed, program, program.load_method(name))
+
+
+def _executed(_program: Any, method: Any, *values: Any) -> list[Any]:
+    """The method and its outputs lie in the program's memory, so the call keeps that alive."""
+    return [v.clone() if isinstance(v, Tensor) else v for v in method.execute(list(values))]
+
+
+def _load(manager: Any, name: str) -> Callable[..., Any]:
+    """Like `_method`. What the runtime on this machine lacks is no fault of the program."""
+    from executorch.runtime import Runtime
+
+    plan = next(each for each in manager.executorch_program.execution_plan if each.name == name)
+    present = Runtime.get().backend_registry.registered_backend_names
+    if absent := sorted({delegate.id for delegate in plan.delegates} - set(present)):
+        raise WorkbenchError(
+            f"the runtime here has no {' and no '.join(absent)}, so the program was not run"
+        )
+    if any("quantized" in operator.name for operator in plan.operators):
+        importlib.import_module(_QUANTIZED_KERNELS)
+    try:
+        return _method(manager, name)
+    except RuntimeError as error:
+        if _OPERATOR_MISSING not in str(error).replace(":", ""):
+            raise
+        raise WorkbenchError(f"the runtime here lacks a kernel for this program: {error}") from None
+
+
 def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]) -> Any:
     """A subgraph of edge operators, lowered as the whole was."""
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-    with quiet():
-        program = torch.export.export(module, tuple(inputs))
-        config = EdgeCompileConfig(_check_ir_validity=False)
-        edge = to_edge_transform_and_lower(program, None, list(partitioners), None, config)
-        return _method(edge.to_executorch(), "forward")
+    if quantized_operators(module):
+        importlib.import_module(_QUANTIZED_KERNELS)
+    program = torch.export.export(module, tuple(inputs))
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge_transform_and_lower(program, None, list(partitioners), None, config)
+    return _method(edge.to_executorch(), "forward")
 
 
-def _against(pipeline: Pipeline, index: int) -> tuple[Program, Policy]:
-    """An earlier graph to hold the code against, and to narrow a fault down in."""
-    program = pipeline.steps[index].program
-    snr = QUANTIZED_SNR if quantized_operators(program) else None
-    return program, replace(_POLICY, min_snr=snr)
+def _last_edge_graph(stages: list[str]) -> int:
+    return next((i for i, name in enumerate(stages) if name in _FINAL_STEPS), len(stages)) - 1
 
 
-class Method(CompiledModel):
-    """One method of a program, on the real runtime."""
-
-    @classmethod
-    def of(cls, manager: Any, name: str, history: ExportHistory) -> "Method":
-        options = history.invocation.options if history.invocation else {}
-        recompile = partial(_lowered, options.get("partitioner", ()))
-        return cls("runtime", _POLICY, partial(_method, manager, name), recompile)
-
-    def reference(
-        self, pipeline: Pipeline, partitions: Sequence[Pipeline]
-    ) -> tuple[Program, Policy] | Reason:
-        if any(map(errors_of, (pipeline, *partitions))):
-            return _AFTER_FAULT
-        if absent := _absent_backends(pipeline):
-            text = f"the runtime here has no {' and no '.join(absent)}, so the program was not run"
-            return Reason("opaque", text)
-        names = [stage.name for stage in pipeline.judged]
-        starts = ("to_backend", "weights_to_outputs_pass")
-        index = next((i for i, name in enumerate(names) if name in starts), len(names)) - 1
-        if quantized_operators(pipeline.steps[index].program):
-            importlib.import_module("executorch.kernels.quantized")
-        return _against(pipeline, index)
-
-    def excuse(self, run: Run) -> Reason | None:
-        if run.error and _OPERATOR_MISSING in run.error.summary.replace(":", ""):
-            return Reason(
-                "opaque", f"the runtime here lacks a kernel for this program: {run.error}"
-            )
-        return None
-
-
-class Payload(CompiledModel):
-    """What a delegate made of its partition. But for TOSA's, it is run with its whole program."""
-
-    data: bytes | None = None
-
-    @classmethod
-    def of(cls, backend: str, data: bytes) -> "Payload":
-        payload = cls("tosa_reference_model", _POLICY)
-        if backend == _TOSA and importlib.util.find_spec("tosa_reference_model"):
-            payload.data = data
-        return payload
-
-    def reference(self, pipeline: Pipeline, _: Sequence[Pipeline]) -> tuple[Program, Policy] | None:
-        return None if self.data is None or errors_of(pipeline) else _against(pipeline, 0)
-
-    def own_call(self, pipeline: Pipeline, values: Sequence[Any]) -> Run | None:
-        run, program = pipeline.judged[0].run, pipeline.steps[0].program
-        if self.data is None or run is None or values is not pipeline.scenario.inputs.values:
-            return None  # It has the example's sizes built in.
-        likes = [result.value for result in run.outputs.values()]
-        pairs = zip(program.placeholders, values, strict=True)
-        used = [value for name, value in pairs if program.nodes[name].users]
-        return CompiledCode(partial(_tosa_reference, self.data, likes)).call(used)
+def end_of_partition(
+    part: FollowedGraph, backend: str, program: ExportedProgram
+) -> Callable[[bytes], object]:
+    """What to call with a delegate's payload. But for TOSA's, that runs with its whole program."""
+    if backend != "TOSABackend" or not importlib.util.find_spec("tosa_reference_model"):
+        return lambda _: part.covered()
+    inputs = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    used = [bool(inputs[str(name)].users) for name in program.graph_signature.user_inputs]
+    likes = [node.meta["val"] for node in program.graph.output_node().args[0]]  # type: ignore[union-attr]
+    return lambda payload: part.emitted(
+        "tosa_reference_model",
+        load=lambda: partial(_tosa_reference, payload, used, likes),
+        reference=lambda _: 0,
+    )
 
 
 class RuntimeHooks:
@@ -144,7 +108,17 @@ class RuntimeHooks:
         self._methods = WeakKeyDictionary[Any, LoadedModel]()
         hooks.after_import("executorch.runtime", self._install)
 
-    def add(self, manager: Any, methods: Mapping[str, EmittedModel]) -> None:
+    def add(self, manager: Any, graphs: Mapping[str, FollowedGraph]) -> None:
+        """End the lowering of each method of a program."""
+        methods = {
+            name: graph.emitted(
+                "runtime",
+                load=partial(_load, manager, name),
+                recompile=partial(_lowered, graph.options.get("partitioner", ())),
+                reference=_last_edge_graph,
+            )
+            for name, graph in graphs.items()
+        }
         self._emitted.append((manager, methods))
 
     def _install(self, hooks: Hooks) -> None:
@@ -174,15 +148,19 @@ class RuntimeHooks:
         return loaded.call(partial(run, method, inputs), given)
 
 
-def _tosa_reference(payload: bytes, likes: Sequence[Tensor], *values: Tensor) -> list[Tensor]:
+def _tosa_reference(
+    payload: bytes, used: Sequence[bool], likes: Sequence[Tensor], *values: Tensor
+) -> list[Tensor]:
     """TOSA's tensors are dense in the order in which torch's lie in memory."""
     import tosa_reference_model
 
-    inputs = [value.permute(value.dim_order()).contiguous().numpy() for value in values]
+    inputs = [
+        value.permute(value.dim_order()).contiguous().numpy() for value in compress(values, used)
+    ]
     outputs, status = tosa_reference_model.run(payload, inputs, verbosity="NONE")
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
         raise deliberate(RuntimeError(f"the reference model finds the graph {status.name}"))
-    results = [torch.empty_like(like) for like in likes]
+    results = [torch.empty_strided(like.shape, like.stride(), dtype=like.dtype) for like in likes]
     for result, output in zip(results, outputs, strict=True):
         view = result.permute(result.dim_order())
         view.copy_(torch.from_numpy(output).reshape(view.shape))
