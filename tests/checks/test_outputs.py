@@ -109,7 +109,8 @@ def test_the_sign_of_a_zero():
     def model(x):
         return torch.zeros_like(x).sub(x).reciprocal()
 
-    finding = only_finding(model, torch.zeros(2), editing(aten.sub.Tensor, negate))
+    own, finding = wb.debug(model, torch.zeros(2), editing(aten.sub.Tensor, negate)).findings
+    assert (own.severity, own.node) == ("warning", "reciprocal")
     check(finding, "nonfinite", "neg", "starts at `reciprocal`", "a zero's sign")
 
 

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -10,11 +10,13 @@ from torch import Tensor
 from workbench.checks.compare.pair import Pair, Report
 from workbench.checks.compare.symptoms import Symptom
 from workbench.checks.explain.edits import explain
-from workbench.checks.explain.explanation import finding_at
+from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.checks.locate.replay import take_numbers
+from workbench.checks.nonfinite import Origin, origin_behind, origin_of
 from workbench.execution.execution import Execution
 from workbench.graph.program import CALLS
 from workbench.graph.run import Result, Slot
+from workbench.results.finding import Finding
 from workbench.results.loss import Loss, NodeLoss
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import equal, gap, same_shape
@@ -22,7 +24,8 @@ from workbench.tensors.snr import snr
 from workbench.tensors.values import is_plain
 
 _NAMED, _RANKED, _MOST_RUNS = 3, 8, 120
-_HELP = "calibrate on inputs like these, keep the worst nodes in full precision, or lower `min_snr`"
+_HELP = "keep the worst nodes in full precision, lower `min_snr`, or calibrate on inputs like these"
+_OVERFLOW_HELP = "keep the nodes that overflow in float32, or use bfloat16, which has its range"
 
 
 def loss_report(
@@ -30,7 +33,9 @@ def loss_report(
 ) -> Report:
     ratios = {slot: snr(new.value, old.value) for slot, (new, old) in results.items()}
     known = [ratio for slot, ratio in ratios.items() if ratio is not None and slot.kind == "output"]
-    ranked = _ranked(pair, symptoms[0].slot if symptoms else None)
+    overflows = [each for each in symptoms if each.difference == "nonfinite"]
+    origin = origin_of(pair.after, pair.after_run, [each.slot for each in overflows])
+    ranked = _ranked(pair, symptoms[0].slot if symptoms and not origin else None)
     report = Report(loss=Loss(min(known, default=None), bound, ranked))
     for slot, (new, old) in results.items():
         if ratios[slot] is None and (found := gap(new.value, old.value)) and found.count:
@@ -40,22 +45,47 @@ def loss_report(
             )
             report.unchecked.append(Reason("no_snr", text))
     if symptoms:
-        first, worst = symptoms[0], [n for n in ranked[:_NAMED] if n.output_snr is not None]
-        lines = [first.describe()]
-        if first.difference == "values":
-            ratio = ratios[first.slot]
-            lines = [f"{first.new.label} keeps {ratio:.1f} dB of signal over noise, not {bound:g}"]
-        if worst:
-            listing = ", ".join(f"`{each.node}` ({each.output_snr:.1f} dB)" for each in worst)
-            lines.append(f"with only one node's noise, it is worst for {listing}")
-            if (worst[0].output_snr or 0) >= bound:
-                lines.append("no one node breaks the bound: the noise of many adds up")
-        name = worst[0].node if worst else first.new.node or pair.after.output
-        why = explain(pair, name or "")
-        why.help = _HELP
-        finding = finding_at(first.kind, pair.after, name, lines, why)
+        finding = (
+            _overflow_finding(pair, overflows[0], origin, ranked)
+            if origin
+            else _noise_finding(pair, symptoms[0], ratios[symptoms[0].slot], bound, ranked)
+        )
         report.findings.append(replace(finding, slots=frozenset(s.slot for s in symptoms)))
     return report
+
+
+def _overflow_finding(
+    pair: Pair, symptom: Symptom, origin: Origin, ranked: Sequence[NodeLoss]
+) -> Finding:
+    noisiest = ", ".join(f"`{each.node}` ({_own_words(each)})" for each in ranked[:_NAMED])
+    lines = [f"given the old inputs, the worst nodes are {noisiest}"] * bool(ranked)
+    lines, why = [symptom.describe(), *lines], Explanation(help=_OVERFLOW_HELP)
+    finding = finding_at("nonfinite", *pair.after.find(origin.node), lines, why)
+    return replace(finding, node=origin.node, sites=(origin.node,))
+
+
+def _noise_finding(
+    pair: Pair, symptom: Symptom, ratio: float | None, bound: float, ranked: Sequence[NodeLoss]
+) -> Finding:
+    lines, worst = [symptom.describe()], [n for n in ranked[:_NAMED] if n.output_snr is not None]
+    if symptom.difference == "values":
+        lines = [f"{symptom.new.label} keeps {ratio:.1f} dB of signal over noise, not {bound:g}"]
+    if worst:
+        listing = ", ".join(f"`{each.node}` ({each.output_snr:.1f} dB)" for each in worst)
+        lines.append(f"with only one node's noise, it is worst for {listing}")
+        if (worst[0].output_snr or 0) >= bound:
+            lines.append("no one node breaks the bound: the noise of many adds up")
+    name = worst[0].node if worst else symptom.new.node or pair.after.output or ""
+    if worst and (origin := origin_behind(pair.after, pair.after_run, name)):
+        lines += [f"`{name}` is not finite, which a later node hides", *origin.lines]
+        why = Explanation(help=_OVERFLOW_HELP)
+    else:
+        why = replace(explain(pair, name), help=_HELP)
+    return finding_at(symptom.kind, pair.after, name or None, lines, why)
+
+
+def _own_words(loss: NodeLoss) -> str:
+    return f"{loss.own_snr:.1f} dB" if math.isfinite(loss.own_snr) else "not finite"
 
 
 @dataclass(frozen=True)
@@ -69,7 +99,7 @@ class _Source:
 
 def _sources(pair: Pair) -> list[_Source]:
     """Run again with each node taking its counterpart's numbers, so that none inherits noise."""
-    found = []
+    found, measured = [], set[str]()
 
     def measure(execution: Execution, name: str) -> None:
         step = execution.steps[name]
@@ -78,6 +108,9 @@ def _sources(pair: Pair) -> list[_Source]:
         olds = {old: pair.before_run.steps[old].value for old in pair.counterparts(name)}
         if any(equal(step.value, value) for value in olds.values()):
             return
+        if not step.blocks and not measured.isdisjoint(step.inputs):  # A view adds no noise.
+            measured.add(name)
+            return
         if rated := {old: r for old, v in olds.items() if (r := snr(step.value, v)) is not None}:
             old = max(rated, key=rated.__getitem__)
             total = snr(pair.after_run.steps[name].value, olds[old])
@@ -85,6 +118,7 @@ def _sources(pair: Pair) -> list[_Source]:
             is_dense = isinstance(step.value, Tensor) and is_plain(step.value)
             found.append(_Source(loss, old, step.value - olds[old] if is_dense else None))
             take_numbers(execution, name, olds[old])
+            measured.add(name)
 
     pair.runner.run(pair.after, pair.before_run, pair.lineage, measure)
     return found

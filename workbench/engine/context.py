@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from workbench.checks.crash import Crash
 from workbench.checks.explain.explanation import finding_at
-from workbench.engine.faults import FaultTracker
+from workbench.checks.nonfinite import origin_of, own_nonfinite
+from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.errors import listed
 from workbench.graph.program import op_name
@@ -15,7 +16,7 @@ from workbench.results.stage import Fault
 
 def in_context(fault: Fault, stages: Stages) -> Fault:
     finding = fault.finding
-    step = stages[finding.stage_index].step
+    step, finding = stages[finding.stage_index].step, _with_origin(finding, stages)
     if step.policy.derives_gradients and finding.kind in ("values", "nonfinite"):
         finding = replace(finding, kind="gradient")
     if not step.policy.is_repeatable:
@@ -29,6 +30,27 @@ def in_context(fault: Fault, stages: Stages) -> Fault:
         line = f"the pattern that matched is {' or '.join(dict.fromkeys(names))}"
         finding = replace(finding, cause=f"{finding.cause}\n{line}")
     return replace(fault, finding=finding)
+
+
+def with_own_nonfinite(first: JudgedStage, is_eagers_too: bool = False) -> JudgedStage:
+    """A first stage, with a warning if its outputs are not finite and no finding says so."""
+    if first.run is None or any(f.finding.kind == "nonfinite" for f in first.faults):
+        return first
+    found = own_nonfinite(first.program, first.run, is_eagers_too and not first.faults)
+    return first.but(
+        faults=(*first.faults, *(Fault(placed_in(first, f), frozenset()) for f in found))
+    )
+
+
+def _with_origin(finding: Finding, stages: Stages) -> Finding:
+    """The node at fault may give finite numbers, which overflow further on."""
+    stage = stages[finding.stage_index]
+    if finding.kind not in ("nonfinite", "dtype") or stage.run is None or stage.is_compiled:
+        return finding
+    if (origin := origin_of(stage.program, stage.run, finding.slots)) is None:
+        return finding
+    lines = [origin.symptom] * (finding.kind == "dtype")
+    return replace(finding, cause="\n".join([finding.cause, *lines, *origin.lines]))
 
 
 def _with_plain_operator(finding: Finding, stages: Stages) -> Finding:

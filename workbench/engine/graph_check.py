@@ -129,7 +129,7 @@ class GraphCheck:
         """A pass that brings back what tracing lost differs from the stage before, and is right."""
         stage, tracker = self._stage, self._tracker
         faults = {i: tracker.faults[i].finding for i in tracker.open(*BEHAVIOUR)}
-        of_trace = {i: finding.slots for i, finding in faults.items() if not finding.stage_index}
+        of_trace = {i: f.slots for i, f in faults.items() if f.slots and not f.stage_index}
         eager = self._terms.eager.run
         if not (eager and of_trace and found and stage.run and not stage.run.crashes):
             return found
@@ -137,7 +137,7 @@ class GraphCheck:
             eager, stage.program, stage.run, self._runner, self._tolerance
         ).findings
         wrong = {slot for finding in still for slot in finding.slots}
-        tracker.repair(i for i, slots in of_trace.items() if slots and wrong.isdisjoint(slots))
+        tracker.repair(i for i, slots in of_trace.items() if wrong.isdisjoint(slots))
         return [finding for finding in found if wrong & finding.slots or not finding.slots]
 
     def _check_metadata(self, pair: Pair) -> None:

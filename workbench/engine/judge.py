@@ -15,7 +15,12 @@ from workbench.checks.malformed import malformed_findings
 from workbench.checks.opaque import opaque_work
 from workbench.checks.raised import raised_finding
 from workbench.engine.compiled_check import CompiledCheck
-from workbench.engine.context import as_expected, in_context, settle_expected_error
+from workbench.engine.context import (
+    as_expected,
+    in_context,
+    settle_expected_error,
+    with_own_nonfinite,
+)
 from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.gradients import GradientCheck
 from workbench.engine.graph_check import GraphCheck
@@ -97,6 +102,8 @@ class Judge:
         drift = plain.drift(self.baseline, run)
         stage = stage.but(compared=record, notes=notes, stale=stale, drift=drift)
         stage = self._concluded([], stage, tracker)
+        if self.runner.scenario.is_example:  # A probe may well overflow, in eager too.
+            stage = with_own_nonfinite(stage, eager.run is not None and not eager.unchecked)
         return stage.but(check_seconds=time.perf_counter() - started)
 
     def stage(self, earlier: Stages, step: Step) -> JudgedStage:
