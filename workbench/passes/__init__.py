@@ -18,6 +18,7 @@ from workbench.passes.merge_slices import merge_slices
 from workbench.passes.remove_clones import remove_clones
 from workbench.passes.remove_noop_dim_order_clones import remove_noop_dim_order_clones
 from workbench.passes.to_channels_last import to_channels_last
+from workbench.passes.to_dtype import to_dtype
 from workbench.passes.to_jagged import to_jagged
 from workbench.passes.use_single_outputs import use_single_outputs
 from workbench.passes.view_to_reshape import view_to_reshape
@@ -55,6 +56,7 @@ __all__ = [
     "remove_clones",
     "remove_noop_dim_order_clones",
     "to_channels_last",
+    "to_dtype",
     "to_jagged",
     "use_single_outputs",
     "view_to_reshape",

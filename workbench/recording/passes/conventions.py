@@ -147,7 +147,8 @@ def expand(passes: object, settings: Any = None) -> list[Item]:
     if not isinstance(passes, type) and isinstance(getattr(passes, "passes", None), Iterable):
         return _expand_manager(passes, settings)
     if callable(passes) or isinstance(passes, (str, bytes, dict, set, Tensor)):
-        return [_recognise(passes, settings)]
+        item, own = _recognise(passes, settings), getattr(passes, "min_snr", None)
+        return [_bounded(item, own) if isinstance(own, float) else item]  # As `to_dtype` has.
     if isinstance(passes, Iterable):
         found: list[Item] = []
         for entry in passes:
