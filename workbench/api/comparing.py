@@ -27,7 +27,7 @@ from workbench.paths import as_path
 from workbench.recording.capture.source import resolve_arguments, resolve_model
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import Tolerance
-from workbench.tensors.values import map_tensors
+from workbench.tensors.values import map_tensors, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -45,7 +45,8 @@ def compare(
     """Run two programs on the same inputs, and name the first node at which they diverge.
 
     The result has a stage for each. Of two lowerings or recordings, these are the last graphs,
-    or if those diverge, the graphs after the pass at which they begin to.
+    or if those diverge, the graphs after the pass at which they begin to. If the weights
+    differ in precision, as for `model.half()`, inputs and outputs are cast and `b` is lossy.
 
     Args:
         a: Whatever `debug` takes as a model, a Stage, a Lowering, a Recording or a .wb path.
@@ -62,10 +63,14 @@ def compare(
     gaps = [gap for side in sides for gap in _unfinished(*side)]
     is_default = args is None and kwargs is None
 
-    def adjusted(first: Subject, second: Subject) -> tuple[Subject, Subject]:
+    def adjusted(
+        first: Subject, second: Subject, is_traced: bool = False
+    ) -> tuple[Subject, Subject]:
         scenario = first.scenario
         if not is_default:
-            inputs = _inputs(first, _arguments([first], args, kwargs))
+            inputs = (
+                scenario.inputs if is_traced else _inputs(first, _arguments([first], args, kwargs))
+            )
             scenario = replace(scenario, calls=(inputs,), is_example=False)
             first, second = replace(first, calls=()), replace(second, calls=())
         if device is not None:
@@ -84,7 +89,8 @@ def compare(
                 _traced(each, name, (is_default and _carried(each)) or arguments, device)
                 for each, name in zip(given, names, strict=True)
             )
-            first, second = adjusted(first, replace(second, unchecked=(*second.unchecked, *gaps)))
+            second = replace(second, unchecked=(*second.unchecked, *gaps))
+            first, second = adjusted(first, second, not isinstance(given[0], Subject))
             if refusal := obstacle(first, second):
                 raise WorkbenchError(*refusal)
             pipeline = judged(first, second, bound)
@@ -188,6 +194,8 @@ def _traced(source: Any, name: str, arguments: Arguments, device: Any) -> Subjec
     try:
         lowering = trace(source, arguments[0], kwargs=arguments[1], decompose=False, device=device)
     except WorkbenchError as error:
+        if cast := _in_dtype_of(source, arguments):
+            return _traced(source, name, cast, device)
         raise WorkbenchError(f"with `{name}`, {error.cause}", error.remedy) from error
     pipeline = lowering._checked.pipeline
     stage = pipeline.stages[0]
@@ -199,6 +207,18 @@ def _traced(source: Any, name: str, arguments: Arguments, device: Any) -> Subjec
     unchecked = *stage.step.unchecked, *doubts
     notes, program = stage.step.notes, stage.program
     return Subject(name, program, pipeline.scenario, program, notes=notes, unchecked=unchecked)
+
+
+def _in_dtype_of(model: Any, arguments: Arguments) -> Arguments | None:
+    """The inputs in the precision of a model's weights. None if they have that already."""
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    dtype = next((each.dtype for each in weights if each.is_floating_point()), None)
+    if dtype is None or all(
+        t.dtype == dtype for t in tensors_in(arguments) if t.is_floating_point()
+    ):
+        return None
+    args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, arguments)
+    return args, kwargs
 
 
 def _inputs(subject: Subject, arguments: Arguments) -> Inputs:

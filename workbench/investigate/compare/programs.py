@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from workbench.checks.explain.operators import unrunnable_nodes
 from workbench.checks.malformed import malformed_findings
+from workbench.engine.context import with_own_nonfinite
 from workbench.engine.pipeline import Pipeline
 from workbench.execution.randomness import SEED
 from workbench.execution.runner import Runner
 from workbench.execution.scenario import Scenario, StatefulInputs
 from workbench.graph.program import Program
+from workbench.investigate.compare.precision import precision_bound, recast
 from workbench.lineage.alignment import aligned, input_order, own_paths, renamed_state
 from workbench.lineage.changes import Side
 from workbench.lineage.matching import match
@@ -50,22 +53,24 @@ class Subject:
     def has_data(self) -> bool:
         return has_data([self.program.tensors, self.scenario.inputs.values])
 
-    def takes(self, values: Sequence[Any]) -> bool:
+    def takes(self, values: Sequence[Any], casts: bool = False) -> bool:
+        """With `casts`, any floating-point dtype will do for another."""
         claims = [self.traced.nodes[name].meta.get("val") for name in self.traced.placeholders]
-        return len(values) == len(claims) and all(map(_fits, values, claims))
+        return len(values) == len(claims) and all(map(partial(_fits, casts), values, claims))
 
     def can_run(self) -> bool:
         return not malformed_findings(self.program, len(self.scenario.inputs.values))
 
 
-def _fits(value: Any, claim: Any) -> bool:
+def _fits(casts: bool, value: Any, claim: Any) -> bool:
     if type(claim) in (bool, int, float, str):  # Tracing has put it into the graph.
         return not isinstance(value, Tensor) and bool(value == claim)
     if not (isinstance(value, Tensor) and isinstance(claim, Tensor)) or value.is_nested:
         return True
     sizes = zip(value.shape, claim.shape, strict=False)
     same_sizes = all(not isinstance(claimed, int) or size == claimed for size, claimed in sizes)
-    return same_sizes and (value.dim(), value.dtype) == (claim.dim(), claim.dtype)
+    is_cast = casts and value.is_floating_point() and claim.is_floating_point()
+    return same_sizes and value.dim() == claim.dim() and (is_cast or value.dtype == claim.dtype)
 
 
 def obstacle(first: Subject, second: Subject) -> tuple[str, str] | None:
@@ -73,7 +78,8 @@ def obstacle(first: Subject, second: Subject) -> tuple[str, str] | None:
     if not first.can_run():
         return f"the graph of `{first.name}` is malformed", "compare an earlier stage of it"
     order, given = input_order(first.traced, second.traced), first.scenario.inputs.values
-    if order is not None and second.takes(_placed(given, order)):
+    casts = precision_bound(first.traced, second.traced) is not None
+    if order is not None and second.takes(_placed(given, order), casts):
         return None
     ours, theirs = (
         ", ".join(f"{n}: {show_value(v)}" for n, v in zip(each.names, each.values, strict=True))
@@ -128,6 +134,13 @@ class _Comparison:
             changing = {path for _, call in (*first.calls, *second.calls) for path in call.state}
             self._renamed = renamed_state(a, b, changing)
         self._program = aligned(second.program, first.program, moves, self._renamed)
+        self._policy, self._warnings = _POLICY, tuple[Finding, ...]()
+        self._casts = (min_snr := precision_bound(first.traced, second.traced)) is not None
+        if self._casts and self._runs:
+            takes = [second.scenario.inputs.values[position] for position in self._order]
+            sides = first.program, self._program
+            self._program, self._warnings = recast(*sides, self._scenario, takes)
+            self._policy = replace(_POLICY, min_snr=None if bound else min_snr)
 
     def pipelines(self) -> Iterator[Pipeline]:
         first, second = self._first, self._second
@@ -158,7 +171,8 @@ class _Comparison:
 
     def _both_take(self, call: SavedCall) -> bool:
         values = call[1].values
-        return self._first.takes(values) and self._second.takes(_placed(values, self._order))
+        theirs = _placed(values, self._order)
+        return self._first.takes(values) and self._second.takes(theirs, self._casts)
 
     def _in_turn(self, second: Subject, calls: Sequence[SavedCall]) -> Iterator[Pipeline]:
         """Each call begins in its saved state. Each program carries on whatever other it keeps."""
@@ -180,16 +194,16 @@ class _Comparison:
         first, program, name = self._first, self._program, second.after or second.name
         start = TraceStep(first.name, first.program, policy=Policy(is_builtin=True))
         start = replace(start, notes=first.notes, unchecked=first.unchecked)
-        pipeline = Pipeline.start(start, runner, Eager(), self._bound).asking_home()
+        pipeline = Pipeline.start(start, runner, Eager(), self._bound)
+        pipeline = replace(pipeline, judged=(with_own_nonfinite(pipeline.judged[0]),)).asking_home()
         before = Side(first.program, pipeline.judged[0].run)
         after = Side(program, runner.run(program) if self._runs else None)
         evidence = evidence_between(before, after, match(first.program, program, {}).same)
         del after
         lineage = match(first.program, program, {"": evidence})
-        step = PassStep(
-            name, program, lineage, _POLICY, notes=second.notes, unchecked=second.unchecked
-        )
-        source = Finished(name, policy=_POLICY, steps={first.program: step})
+        step = PassStep(name, program, lineage, self._policy, warnings=self._warnings)
+        step = replace(step, notes=second.notes, unchecked=second.unchecked)
+        source = Finished(name, policy=self._policy, steps={first.program: step})
         title = f"`{second.name}` diverges from `{first.name}`"
         title += f" after `{second.after}`," if second.after else ""
         return _titled(pipeline.with_step(step, source).confirmed(), title, call)
@@ -218,6 +232,8 @@ def _titled(pipeline: Pipeline, title: str, call: Probe | None) -> Pipeline:
             finding = replace(finding, cause=cause, call=call.call)
         if not finding.stage_index:
             return finding
+        if finding.severity == "warning" and finding.kind == "dtype":
+            return replace(finding, title=f"`{finding.stage}` returns another dtype")
         more = f", and {len(finding.sites) - 1} more like it" * (len(finding.sites) > 1)
         where = f" at `{finding.node}` ({finding.op_name or finding.op}){more}" * bool(finding.node)
         return replace(finding, title=f"{title}{where}".rstrip(","))
