@@ -62,6 +62,16 @@ def test_the_node_with_an_outlier_is_ranked_first():
     assert verdict.module == "3"
     assert worst.index[0] in lowering["convert"]._repr_html_()
 
+    fix = lowering.fixes()[0]
+    assert fix.keep == ["conv2d_1", "flatten", "linear"]  # The outlier is in all their inputs.
+    assert fix.flops_share == pytest.approx((4608 + 640) / (7776 + 4608 + 640))
+    choosy = quantizer(per_channel=False).set_filter_function(lambda n: n.name not in fix.keep)
+    prepared = prepare_pt2e(torch.export.export(model, calibration[0]).module(), choosy)
+    for batch in calibration:
+        prepared(*batch)
+    expected = convert_pt2e(prepared)(*calibration[0])
+    assert torch.equal(lowering.use(fix)["convert"].graph_module(*calibration[0]), expected)
+
 
 @pytest.mark.parametrize("arguments", [("int8", batches), (None, list), (None, lambda: 3)])
 def test_bad_arguments(arguments):

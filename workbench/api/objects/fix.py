@@ -1,4 +1,4 @@
-"""ProvenFix fixes, as users see them."""
+"""Proven fixes, as users see them."""
 
 from html import escape
 from typing import Any
@@ -12,7 +12,19 @@ from workbench.views.diff import Diff
 
 
 class Fix:
-    """A repaired pipeline. On a rerun the finding was gone, none was new, and outputs matched."""
+    """A repaired pipeline. On a rerun the finding was gone, none was new, and outputs matched.
+
+    Attributes:
+        description: What it changes, in words.
+        scope: `keep` leaves nodes in float32, `sites` patches the pass, `move` and `skip` do that.
+        finding: What it fixes.
+        passes: The whole repaired pipeline, for `debug` or for use without the workbench.
+        diff: From the faulty graph to the fixed one.
+        remaining: Errors of other passes, which were there before.
+        keep: The nodes or modules that stay in float32. Empty in another scope.
+        flops_share: Their share of the graph's FLOPs, from 0 to 1. None in another scope.
+        snr: The decibels that a lossy pass keeps with this fix. None for another pass.
+    """
 
     def __init__(self, proven: ProvenFix, finding: Finding, pending: list[Any]) -> None:
         self._proven, self.finding = proven, finding
@@ -21,12 +33,15 @@ class Fix:
         self.passes = [s.as_given for s in sources.values() if not s.policy.is_builtin] + pending
         self.remaining = list(proven.remaining)
         self.diff = Diff(proven.changes, finding.stage, "fixed")
+        self.keep = list(proven.kept.names) if proven.kept else []
+        self.flops_share, self.snr = proven.kept and proven.kept.flops_share, proven.snr
         if proven.scope == "sites":
             patched = sources[finding.stage].function
             patched.code = "\n".join(filter(None, (patched.code, self.diff.code)))
 
     @property
     def proof(self) -> str:
+        """What the rerun showed, in words."""
         names = self._proven.unchecked
         return self._result + f"; {listed(names)} could not be fully checked" * bool(names)
 
@@ -35,6 +50,8 @@ class Fix:
         if self.remaining:
             stages = listed(dict.fromkeys(finding.stage for finding in self.remaining))
             return f"this finding is gone and none is new; the errors of {stages} remain"
+        if self.keep and self.snr is not None:
+            return f"no error is left, and the outputs keep {self.snr:.1f} dB"
         drift = self._proven.drift
         if drift is None:
             return "no error is left"
@@ -42,6 +59,8 @@ class Fix:
         return f"no error is left, and the outputs {distance}"
 
     def __repr__(self) -> str:
+        if self.keep:  # Its diff is mostly casts.
+            return f"{self.description}\n  rerun: {self.proof}"
         edits = repr(self.diff).splitlines()[1:]
         head = f"{self.description} ({self.diff.counts})"
         return "\n  ".join([head, *edits, f"rerun: {self.proof}"])

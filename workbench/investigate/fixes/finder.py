@@ -1,14 +1,15 @@
 """From a finding to the fixes that a rerun proves, the smallest first."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.engine.stage import JudgedStage
 from workbench.errors import listed
 from workbench.graph.program import Program
 from workbench.investigate.fixes.candidates import candidate_chains
+from workbench.investigate.fixes.keep import KeepSearch, KeepSet
 from workbench.investigate.fixes.proof import REFRESH, FixChecker, Rerun, patched
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.lineage.changes import Changes, Side
@@ -18,7 +19,7 @@ from workbench.recording.finished import Finished
 from workbench.recording.step import StepSource
 from workbench.results.finding import Finding
 
-Scope = Literal["sites", "move", "skip"]
+Scope = Literal["keep", "sites", "move", "skip"]
 _MOST_MOVES, _MOST_HIDDEN = 6, 64
 
 
@@ -34,10 +35,13 @@ class ProvenFix:
     remaining: tuple[Finding, ...]  # Errors of other passes, which were there before.
     drift: float | None
     unchecked: tuple[str, ...]  # Stages that the rerun could not check in full.
+    snr: float | None  # Of the fixed stage, if it is lossy.
+    kept: KeepSet | None = None
 
     @property
     def size(self) -> int:
-        return _edit_count(self.changes)
+        """Sets to keep stay in the order in which they were found."""
+        return 0 if self.kept else _edit_count(self.changes)
 
 
 @dataclass
@@ -78,7 +82,7 @@ class _FixSearch:
         self, checked: CheckedPipeline, finding: Finding, tick: Callable[[], None]
     ) -> None:
         pipeline = self._pipeline = checked.pipeline
-        self._checked, self._finding = checked, finding
+        self._checked, self._finding, self._tick = checked, finding, tick
         self._index, self._source = finding.stage_index, pipeline.sources[finding.stage_index - 1]
         # A fix is for the pass: it would be no use to fix one of its errors and leave another.
         self._targets = [
@@ -91,6 +95,20 @@ class _FixSearch:
         self._found = FoundFixes()
 
     def run(self) -> FoundFixes:
+        is_noise = self._finding.kind in ("values", "nonfinite") and self._finding.slots
+        if is_noise and self._source.policy.min_snr is not None:
+            self._keep_in_float32()
+        if not self._found.proven:
+            self._patch_or_move()
+        self._first_proven("skip", self._in_place(f"skip `{self._finding.stage}`", None))
+        self._found.proven.sort(key=lambda fix: (get_args(Scope).index(fix.scope), fix.size))
+        return self._found
+
+    def _keep_in_float32(self) -> None:
+        for kept in KeepSearch(self._checked.showing(self._finding), self._tick).keep_sets():
+            self._first_proven("keep", self._in_place(kept.description, kept.source), kept)
+
+    def _patch_or_move(self) -> None:
         if self._finding.kind != "pass_raised":
             changes = self._checked.showing(self._finding).changes(self._index)
             for chain in candidate_chains(self._targets, changes):
@@ -104,10 +122,6 @@ class _FixSearch:
         if self._finding.kind in ("pass_raised", "malformed"):
             self._hide_nodes()
         self._first_proven("move", self._moves())
-        self._first_proven("skip", self._in_place(f"skip `{self._finding.stage}`", None))
-        order = ["sites", "move", "skip"]
-        self._found.proven.sort(key=lambda fix: (order.index(fix.scope), fix.size))
-        return self._found
 
     def _in_place(
         self, words: str, instead: StepSource | None
@@ -158,17 +172,20 @@ class _FixSearch:
         if hidden:
             self._first_proven("sites", self._in_place(words, source))
 
-    def _first_proven(self, scope: Scope, options: Iterable[tuple[str, list[Named]]]) -> None:
+    def _first_proven(
+        self, scope: Scope, options: Iterable[tuple[str, list[Named]]], kept: KeepSet | None = None
+    ) -> None:
         for description, passes in options:
             rerun = self._checker.rerun(passes)
             stage = next((r for r in rerun.checked.stages if r.name == self._finding.stage), None)
             objection = rerun.objection
-            if not objection and scope == "move" and stage and not stage.changed:
+            if not objection and scope in ("keep", "move") and stage and not stage.changed:
                 objection = "there it does nothing, as if it were skipped"
             if not objection and scope == "move" and self._finding.stage in rerun.refreshed:
                 objection = "it leaves stale metadata there"
             if not objection:
-                self._found.proven.append(self._proven(description, scope, rerun, stage))
+                proven = self._proven(description, scope, rerun, stage)
+                self._found.proven.append(replace(proven, kept=kept))
                 return
             self._found.rejected.append((description, objection))
 
@@ -196,6 +213,7 @@ class _FixSearch:
             tuple(f for f in rerun.checked.findings if f.severity == "error"),
             new[-1].result.drift,
             tuple(stage.name for stage in new if stage.result.unchecked),
+            stage.result.loss.snr if stage and stage.result.loss else None,
         )
 
 

@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from workbench.graph.modules import graph_modules
+from workbench.investigate.fixes.observers import drop_observers, is_annotated
 from workbench.investigate.fixes.surgery import Patch, nodes_named
 from workbench.recording.passes.conventions import Pass
 from workbench.recording.passes.returned import unwrap_result
@@ -53,7 +54,10 @@ class PatchedPass:
         return f"<{self.__name__}, patched>"
 
     def __call__(self, subject: Any) -> Any:
-        for node in nodes_named(_module_of(subject), self.hidden):
+        hidden = nodes_named(_module_of(subject), self.hidden)
+        observed = list(filter(is_annotated, hidden))  # Quantization goes by their observers.
+        drop_observers(_module_of(subject), observed)
+        for node in set(hidden).difference(observed):
             node.target = _HiddenOperator(node.target)
         result = _result_of(self.source(subject, self.program), subject)
         for _, graph_module in graph_modules(_module_of(result)):
