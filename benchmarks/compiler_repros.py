@@ -2,6 +2,7 @@
 
     python -m benchmarks.compiler_repros [--keep FOLDER] [NAME ...]
 
+A name is that of a report, or of a set: first, second or third.
 `save` itself runs the script in a fresh process, and raises unless it fails there.
 """
 
@@ -10,11 +11,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import torch
-
 import workbench as wb
-from benchmarks.compiler_bugs import apart, compiled, observed
-from benchmarks.public_reports import REPORTS, Report
+from benchmarks.compiler_bugs import apart, chosen, compiled, observed, warm_up
+from benchmarks.public_reports import Report
 
 
 def outcome(folder: Path, report: Report) -> str:
@@ -34,15 +33,15 @@ def outcome(folder: Path, report: Report) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(REPORTS))
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave the repros")
     parsed = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.compile(torch.relu)(torch.ones(2))  # What every process would load first.
+    reports = chosen(parser, parsed.names)
+    warm_up()
     with tempfile.TemporaryDirectory() as temporary:
-        for name in parsed.names:
-            said = apart(partial(outcome, Path(parsed.keep or temporary, name)), REPORTS[name])
-            print(f"{name} ({REPORTS[name].issue}): {said or 'NO REPRO: died'}", flush=True)
+        for name, report in reports.items():
+            said = apart(partial(outcome, Path(parsed.keep or temporary, name)), report)
+            print(f"{name} ({report.issue}): {said or 'NO REPRO: died'}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,10 @@ class Report:
     stage: str  # A regular expression for the stage's name. Empty where it is rounding.
     operator: str  # Likewise for the node's operator. Empty where no node is at fault.
     backward: bool = False
+    compiler: str = "torch.compile"  # A key of `compiler_bugs.COMPILERS`.
     options: dict[str, Any] | None = None  # For `torch.compile`.
-    is_held_out: bool = True  # It is none of those that the work began with.
+    dynamic: bool | None = None  # Likewise.
+    group: str = "second"  # The set that it is scored with.
 
 
 REPORTS: dict[str, Report] = {}
@@ -43,14 +45,14 @@ def report(issue: str, stage: str, operator: str, args: Callable[[], Any], **mor
 
 
 def known(*args: Any, **more: Any) -> Any:
-    return report(*args, is_held_out=False, **more)
+    return report(*args, group="first", **more)
 
 
 def randn(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
     return lambda: tuple(map(torch.randn, shapes))
 
 
-# Those that the work began with
+# The first set
 
 
 @known(
@@ -129,7 +131,7 @@ def store_past_a_tile(x: Tensor) -> Tensor:
     return left @ F.pad(y.permute(3, 2, 1, 0), (0, 0, 0, 26), value=0.25)
 
 
-# Found later
+# The second set
 
 
 @report("pytorch#197807", "inductor", "logcumsumexp", lambda: (torch.tensor(0, dtype=torch.uint8),))
