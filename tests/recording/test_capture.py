@@ -300,3 +300,37 @@ def test_a_model_that_never_repeats_is_unchecked():
     assert lowering.verdict is None
     assert lowering[0].status == "unchecked"
     assert "incomplete" in str(lowering)
+
+
+def _graph_module(**options):
+    program = torch.export.export(nn.Sequential(nn.Linear(3, 3), nn.Tanh()), (torch.ones(2, 3),))
+    return program.module(**options)
+
+
+@pytest.mark.parametrize("check_guards", [False, True])
+def test_a_graph_module_of_pure_operators_stands_for_itself(check_guards):
+    module = _graph_module(check_guards=check_guards)
+    assert "eager" not in set(wb.trace(module, torch.ones(2, 3))[0].compared.against)
+    with pytest.raises(wb.WorkbenchError, match="rejects these inputs"):
+        wb.trace(module, torch.ones(5, 3))
+
+
+def _stale_code(module):
+    [node] = module.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+    node.target = torch.ops.aten.sin.default
+
+
+def _own_forward(module):
+    generated = type(module).forward
+    type(module).forward = lambda self, input: generated(self, input) + 1
+
+
+def _generated_extra(module):
+    module.graph.on_generate_code(lambda _: lambda body: ["input = input * 2\n", *body])
+    module.recompile()
+
+
+@pytest.mark.parametrize("change", [_stale_code, _own_forward, _generated_extra])
+def test_a_graph_module_that_does_more_than_its_graph_is_called(change):
+    change(module := _graph_module(check_guards=False))
+    assert wb.trace(module, torch.ones(2, 3)).verdict.stage == "trace"

@@ -50,6 +50,7 @@ from workbench._torch.exported import (
     lenient_verifier,
     load_exported,
     operators_listed_once,
+    passes_input_checks,
     provenance_shared,
     stack_frames_kept,
     unlift,
@@ -60,6 +61,7 @@ from workbench._torch.graphs import (
     adopt_graph,
     argument_names,
     call_specs,
+    calls_only_its_graph,
     codegen_of,
     copy_graph,
     flatten_as,
@@ -131,7 +133,9 @@ from workbench._torch.precision import (
     without_tf32,
 )
 from workbench._torch.storage import (
+    clone_bytes,
     copy_on_write,
+    has_same_form,
     is_small,
     is_wrapper,
     same_memory,

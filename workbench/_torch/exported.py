@@ -76,6 +76,16 @@ def accepts(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     return True
 
 
+def passes_input_checks(module: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether export's checks are sure to let a call through, and no global hook would see it."""
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return False
+    if module._forward_pre_hooks:
+        return accepts(module, args, kwargs)
+    return not hasattr(module, "_guards_fn")
+
+
 def drop_input_checks(module: GraphModule) -> None:
     """Remove what `ExportedProgram.module()` adds to check inputs."""
     for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):

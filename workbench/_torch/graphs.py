@@ -1,6 +1,8 @@
 """The insides of FX graphs."""
 
 import copy
+import inspect
+import linecache
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +60,17 @@ def take_code(module: GraphModule, source: GraphModule) -> None:
         source
     ).keys()
     vars(module).update({name: vars(source)[name] for name in generated})
+
+
+def calls_only_its_graph(module: GraphModule) -> bool:
+    """Whether `forward` is the code that FX writes for the present graph, and no more than that."""
+    codegen, forward = module.graph._codegen, type(module).forward
+    if type(codegen).__module__ != Graph.__module__ or codegen._body_transformer:
+        return False
+    if module._compiled_call_impl or not inspect.isfunction(forward):
+        return False
+    lines = linecache.getlines(forward.__code__.co_filename, forward.__globals__)
+    return "".join(lines).strip() == module.graph.python_code(root_module="self").src.strip()
 
 
 def codegen_of(graph: Graph) -> Any:

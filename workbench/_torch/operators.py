@@ -13,7 +13,9 @@ Schema = torch.FunctionSchema
 
 def operator_of(target: object) -> OpOverload | None:
     """The dispatcher's operator behind a target, which a dialect or `custom_op` may wrap."""
-    found = (target, getattr(target, "_op", None), getattr(target, "_opoverload", None))
+    if isinstance(target, OpOverload):
+        return target
+    found = (getattr(target, "_op", None), getattr(target, "_opoverload", None))
     return next((item for item in found if isinstance(item, OpOverload)), None)
 
 

@@ -1,10 +1,16 @@
 """Storages, and copy-on-write."""
 
 import contextlib
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.nested._internal.nested_tensor import NestedTensor
+
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -25,6 +31,17 @@ def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._data_address(a) == torch._C._data_address(b)  # type: ignore[attr-defined]
 
 
+def has_same_form(claimed: torch.Tensor, real: torch.Tensor) -> bool:
+    """Whether a tensor has static sizes, and the shape, dtype and strides of a plain one."""
+    if claimed.layout != torch.strided or claimed.is_nested or claimed._has_symbolic_sizes_strides:
+        return False
+    return (claimed.shape, claimed.dtype, claimed.stride()) == (
+        real.shape,
+        real.dtype,
+        real.stride(),
+    )
+
+
 def is_small(tensor: torch.Tensor) -> bool:
     return tensor.nbytes <= 2**14
 
@@ -37,6 +54,17 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # Memory from mmap, numpy or another allocator.
         return tensor.clone()
+
+
+def clone_bytes(data: torch.Tensor) -> torch.Tensor:
+    """`clone` of flat bytes. On Linux it maps all pages at once, in place of a fault for each."""
+    copy = torch.empty_like(data)
+    if sys.platform == "linux" and copy.is_cpu and not is_small(copy) and not is_fake(copy):
+        start = copy.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        length = copy.data_ptr() + copy.nbytes - start
+        # Only advice: a kernel that does not know it changes nothing.
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _POPULATE_WRITE)
+    return copy.copy_(data)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

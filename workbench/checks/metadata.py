@@ -55,6 +55,8 @@ def _disagreement(claimed: Any, real: Any, sizes: _Sizes) -> str | None:
         return "missing"
     if not isinstance(claimed, Tensor):
         return "shape"
+    if _torch.has_same_form(claimed, real):
+        return None
     shape = sizes.of(claimed.shape)
     if len(shape) != real.dim() or any(
         a not in (None, b) for a, b in zip(shape, real.shape, strict=True)

@@ -75,7 +75,8 @@ class Execution(Interpreter):
             step = self._read(node)
         self.steps[name] = step
         if step.has_value:
-            self._memory.store(name, step.value)
+            self._memory.store(name, step.value, step.whereabouts)
+            step.whereabouts = self._memory.whereabouts(name) if step.reusable else None
 
     def _is_known(self, key: str | Slot) -> bool:
         memory = self._memory
@@ -137,7 +138,8 @@ class Execution(Interpreter):
         else:
             slot = Slot("attribute", str(node.target))
         if slot in self._memory.values:
-            return NodeRun(self._memory.values[slot], has_value=True)
+            memory = self._memory
+            return NodeRun(memory.values[slot], True, whereabouts=memory.whereabouts(slot))
         value = self.program.attributes[node.name]
         return NodeRun(value.clone_state() if isinstance(value, torch.Generator) else value, True)
 
@@ -162,6 +164,7 @@ class Execution(Interpreter):
                 self._pool.claimed.update(block.id for block in old.blocks)
                 step.value, step.blocks, step.seconds = old.value, old.blocks, old.seconds
                 step.has_value = step.reusable = True
+                step.whereabouts = old.whereabouts
                 return step
         self._compute(node, step, effects_of(node))
         return step

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench.graph.run import Whereabouts
 from workbench.tensors.values import identity, map_tensors, storage_id, tensors_in
 
 
@@ -24,13 +25,17 @@ class LiveValues:
         self.writers: dict[int, tuple[str, ...]] = {}  # By storage, in order.
         self._holders: dict[int, set[Hashable]] = defaultdict(set)
 
-    def store(self, name: Hashable, value: Any) -> None:
+    def store(self, name: Hashable, value: Any, known: Whereabouts | None = None) -> None:
+        """`known` is what `whereabouts` gave for this very value, which saves asking torch."""
         self.release(name)
         self.values[name] = value
-        self.identities[name] = identity(value)
-        self.storages[name] = [storage_id(tensor) for tensor in tensors_in(value)]
-        for storage in self.storages[name]:
+        known = known or (identity(value), [storage_id(tensor) for tensor in tensors_in(value)])
+        self.identities[name], self.storages[name] = known
+        for storage in known[1]:
             self._holders[storage].add(name)
+
+    def whereabouts(self, name: Hashable) -> Whereabouts:
+        return self.identities[name], self.storages[name]
 
     def release(self, name: Hashable) -> None:
         if name in self.values:

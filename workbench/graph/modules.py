@@ -22,16 +22,13 @@ def copy_containers(value: Any, leaf: Callable[[Any], Any] = lambda item: item) 
     """Copy nested built-in containers, and pass everything else through `leaf`."""
     kind = type(value)
     if kind in _DICTS:
-        if not value:
-            return kind()
-        return kind(
-            {
-                key if type(key) is str else _key(key, leaf): item
-                if type(item) in _ATOMS
-                else copy_containers(item, leaf)
-                for key, item in value.items()
-            }
-        )
+        copied = kind()
+        for key, item in value.items():
+            if type(item) not in _ATOMS:  # A module has a dozen empty tables of hooks.
+                is_empty = type(item) in _DICTS and not item
+                item = type(item)() if is_empty else copy_containers(item, leaf)
+            copied[key if type(key) is str else _key(key, leaf)] = item
+        return copied
     if kind in _SEQUENCES:
         return kind([copy_containers(item, leaf) for item in value])
     return {_key(item, leaf) for item in value} if kind is set else leaf(value)

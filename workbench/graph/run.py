@@ -18,6 +18,7 @@ from workbench.tensors.values import is_plain, map_tensors, tensors_in
 
 _CONTAINERS = (tuple, list, dict)
 _PLAIN_DICTS = ("builtins", "collections", "torch.fx")  # The modules that define them.
+Whereabouts = tuple[Hashable, list[int]]  # A value's `identity`, and the ids of its storages.
 
 
 @dataclass(slots=True)
@@ -31,6 +32,7 @@ class NodeRun:
     borrowed: bool = False  # The node gave nothing, and the value is the previous stage's.
     call: Hashable = None  # Equal only for the same operator on the same inputs.
     reusable: bool = False
+    whereabouts: Whereabouts | None = None  # Of the value, where a later run may reuse it.
     blocks: tuple[Block, ...] = ()  # Storages that the node made or wrote.
     wrote: tuple[str, ...] = ()  # Inputs that it wrote to.
     written: tuple[Any, ...] = ()  # Those inputs afterwards.

@@ -41,7 +41,7 @@ def _alike(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) in (dict, OrderedDict):
-        return list(a) == list(b) and _all_alike(a.values(), b.values())
+        return not (a or b) or (list(a) == list(b) and _all_alike(a.values(), b.values()))
     if type(a) in (list, tuple):
         return len(a) == len(b) and _all_alike(a, b)
     return type(a) is set and a == b

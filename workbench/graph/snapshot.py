@@ -1,7 +1,7 @@
 """Taking snapshots that share unchanged weights, and lending copies that a pass may ruin."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import is_
 from typing import Any
@@ -80,6 +80,11 @@ def _same_arguments(lent: Any, original: Any) -> bool:
     return not isinstance(lent, Node) and identity(lent) == identity(original)
 
 
+def _blocks_of(program: Program) -> Iterator[Block]:
+    weights = {storage_id(t): t for t in program.tensors.values() if is_plain(t)}
+    yield from map(Block, weights.values())
+
+
 class CopyOnWriteWeights:
     """Copy-on-write weights for a pass, and the way back to the originals afterwards."""
 
@@ -87,8 +92,7 @@ class CopyOnWriteWeights:
         """`lend` has made a copy of this program already, if it is given."""
         self.lend = lend or Copier()
         self._kept: dict[int, Tensor | None] = {}
-        weights = {storage_id(t): t for t in program.tensors.values() if is_plain(t)}
-        self._pool = Pool(map(Block, weights.values()))
+        self._pool = Pool(_blocks_of(program))
         self._lent: dict[int, tuple[Tensor, Tensor]] | None = None
         self._copy_back = Copier(self._storage_to_keep)
         self._is_stale = False
@@ -130,6 +134,8 @@ class CopyOnWriteWeights:
         if lent is original:
             return True
         if type(original) in (dict, OrderedDict) and type(lent) is type(original):
+            if not original:
+                return not lent
             values = lent.values(), original.values()
             return list(lent) == list(original) and (
                 all(map(is_, *values)) or all(map(self.is_untouched, *values))

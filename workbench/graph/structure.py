@@ -1,9 +1,11 @@
 """Matching nodes by their operator and their place in the graph, when a pass leaves no trace."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 
-from workbench.graph.program import CALLS, Program
+from workbench._torch import OpOverload
+from workbench.graph.program import CALLS, Program, op_name
 from workbench.tensors.values import aspect
 
 _REACH = 64  # Nodes to look through for the other side of one rewritten region.
@@ -26,15 +28,22 @@ def match_by_structure(
         return
     constant = constant_nodes(before)
     anchors: dict[str, frozenset[str]] = {}
+    constant_calls: dict[Hashable, list[str]] = defaultdict(list)
+    for name in sorted(constant, key=before.order.__getitem__):
+        constant_calls[_operator(before, name)].append(name)
 
     def find(name: str) -> str | None:
         inputs = after.calls[name].inputs
-        mapped = tuple(known.get(source) for source in inputs)
+        mapped, operator = tuple(known.get(source) for source in inputs), _operator(after, name)
+        if anchors[name] and inputs:
+            olds = _below(before, anchors[name], taken, constant)
+        else:
+            olds = [old for old in constant_calls[operator] if old not in taken]
         ranked = [
             (before.calls[old].inputs != mapped, before.calls[old].literals != literals, at, old)
             for literals in [after.calls[name].literals]
-            for at, old in enumerate(_below(before, anchors[name], taken, constant, bool(inputs)))
-            if _operator(before, old) == _operator(after, name)
+            for at, old in enumerate(olds)
+            if _operator(before, old) == operator
         ]
         latest = max((before.order[a] for a in anchors[name] if a not in constant), default=-1)
         for is_rewired, is_edited, _, old in sorted(ranked):
@@ -68,7 +77,7 @@ def leading_only_to(program: Program, ends: Collection[str]) -> set[str]:
 
 def _operator(program: Program, name: str) -> Hashable:
     node = program.nodes[name]
-    return node.op, str(node.target)
+    return node.op, op_name(node) if isinstance(node.target, OpOverload) else str(node.target)
 
 
 def fits(before: Program, old: str, after: Program, new: str) -> bool:
@@ -90,15 +99,9 @@ def constant_nodes(program: Program) -> set[str]:
 
 
 def _below(
-    program: Program,
-    anchors: frozenset[str],
-    taken: Collection[str],
-    constant: set[str],
-    has_inputs: bool,
+    program: Program, anchors: frozenset[str], taken: Collection[str], constant: set[str]
 ) -> list[str]:
     """Unmatched nodes, in order, that can be computed from the anchors alone."""
-    if not (anchors and has_inputs):
-        return [name for name in program.nodes if name in constant and name not in taken]
     order, known, found = program.order, set(anchors), list[str]()
     queue = sorted({(order[u.name], u.name) for a in anchors for u in program.nodes[a].users})
     while queue and len(found) < _REACH:

@@ -195,7 +195,8 @@ class _Matcher:
         def known(order: tuple[str, ...]) -> int:
             return sum(old in self._values_of(new) for new, old in zip(news, order, strict=True))
 
-        order = max((olds, olds[::-1]), key=known) if len(olds) == 2 else olds
+        may_be_swapped = len(olds) == 2 and tuple(map(self.same.get, news)) != olds
+        order = max((olds, olds[::-1]), key=known) if may_be_swapped else olds
         return list(zip(news, order, strict=True))
 
     def _match_by_users(self) -> None:

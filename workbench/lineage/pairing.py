@@ -131,10 +131,12 @@ def evidence_between(before: Side, after: Side, same: Mapping[str, str]) -> Evid
         for side in (before, after)
     )
     pairs = alike(before, olds, after, news, _RELATED, same) if before.run and after.run else {}
+    taken = set(pairs.values())
     for key in (lambda place: (place.module, place.code), lambda place: place.module):
         for new, old in _by_place(before, after, key):
-            if new not in pairs and old not in pairs.values():
+            if new not in pairs and old not in taken:
                 pairs[new] = old
+                taken.add(old)
     return Evidence(replaced={new: [("", old)] for new, old in pairs.items()})
 
 

@@ -95,8 +95,9 @@ class Block:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self.id = storage_id(tensor)
-        self.size = _torch.storage_of(tensor).nbytes() if has_storage(tensor) else 0
+        storage = _torch.storage_of(tensor) if has_storage(tensor) else None
+        self.id = id(tensor) if storage is None else _torch.storage_address(tensor)
+        self.size = 0 if storage is None else storage.nbytes()
 
     @cached_property
     def data(self) -> Tensor:
@@ -116,10 +117,15 @@ class Pool:
 
     def __init__(self, blocks: Iterable[Block]) -> None:
         self.claimed: set[int] = set()
-        self._by_size: dict[int, list[Block]] = defaultdict(list)
+        self._blocks = blocks
         self._by_fingerprint: dict[int, dict[Hashable, list[Block]]] = {}
-        for block in blocks:
-            self._by_size[block.size].append(block)
+
+    @cached_property
+    def _by_size(self) -> dict[int, list[Block]]:
+        found = defaultdict(list)
+        for block in self._blocks:
+            found[block.size].append(block)
+        return found
 
     def claim(self, block: Block) -> Block:
         """Take an unclaimed block with the same bytes, or else the given one."""

@@ -16,11 +16,13 @@ from workbench.errors import Fatal, WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded, using
 from workbench.execution.lockstep import run_whole
 from workbench.execution.randomness import seeded
+from workbench.graph import codegen
+from workbench.graph.effects import Effects, effects_of
 from workbench.graph.inputs import Inputs, call_arguments, placeholder_values
 from workbench.graph.limits import require_few_nodes
 from workbench.graph.modules import named_tensors
 from workbench.graph.overrides import override_of
-from workbench.graph.program import Program
+from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run, plain_run, same_results
 from workbench.graph.snapshot import snapshot
 from workbench.recording.capture.dispatch_trace import record
@@ -44,7 +46,7 @@ from workbench.recording.step import Eager, Invocation, Policy, Step, TraceStep
 from workbench.recording.unlift import unlifted
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import aspect, is_plain
+from workbench.tensors.values import aspect, is_plain, tensors_in
 
 _NO_DATA = "the eager model cannot run without data, so the graph is not held against it"
 _VARIES = Reason("varies", "the model gives other results on every call, even when seeded")
@@ -251,7 +253,9 @@ class Capturer:
         )
         errors = [run.steps[name].error for name in run.crashes]
         # A graph that kills its process at a node would kill it again as a model, and tell less.
-        if any(error and error.is_fatal for error in errors) or (self._is_graph and not errors):
+        if any(error and error.is_fatal for error in errors):
+            return Eager()
+        if not errors and (self._is_graph or (not start and self._only_repeats(program, run))):
             return Eager()
         try:
             eager = again()
@@ -282,6 +286,24 @@ class Capturer:
         """Whether the graph is its own reference. A plain call of one ignores its overrides."""
         nodes = self._model.graph.nodes if isinstance(self._model, GraphModule) else ()
         return self._exported is not None or any(map(override_of, nodes))
+
+    def _only_repeats(self, program: Program, run: Run) -> bool:
+        """Whether calling the model would make the very calls of `run`, and give the same bits.
+
+        That holds for a GraphModule of pure ATen operators on the CPU, with no hook or stale code.
+        """
+        model = self._model
+        if self.is_traced or not isinstance(model, GraphModule) or program.wrappers:
+            return False
+        calls = (node for node in program.nodes.values() if node.op in CALLS)
+        tensors = tensors_in([step.value for step in run.steps.values()])
+        return (
+            all(effects_of(node) == Effects() for node in calls)
+            and all(is_plain(tensor) and tensor.is_cpu for tensor in tensors)
+            and codegen.surely_generates(program.module)
+            and _torch.passes_input_checks(model, *self._arguments)
+            and _torch.calls_only_its_graph(model)
+        )
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -84,7 +84,9 @@ class SavedState:
 
     def _copy_storage(self, data: Tensor) -> Tensor:
         _, known = self._earlier.get(storage_id(data), (None, None))
-        return known if known is not None and same_bytes(data, known) else data.clone()
+        if known is not None and same_bytes(data, known):
+            return known
+        return _torch.clone_bytes(data)
 
     def watch(self, holder: Any) -> None:
         """Make what an object holds part of the state."""
