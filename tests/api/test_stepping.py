@@ -285,6 +285,29 @@ def test_a_function_that_mentions_a_program_still_gets_the_module():
     assert wb.debug(program, passes=[compare_weights])[-1].status == "unchanged"
 
 
+@pytest.mark.parametrize("form", ["object", "program"])
+def test_a_pass_that_reaches_the_program_through_a_helper_edits_only_a_copy(form):
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+    bias, context = program.state_dict["bias"], {"programs": [program], "calls": 0}
+
+    def shift_bias(context):
+        context["calls"] += 1
+        context["programs"][0].state_dict["bias"] = torch.nn.Parameter(bias + 1)
+        return context["programs"][0]
+
+    class Shift:
+        def __init__(self):
+            self.context = context
+
+        def __call__(self, gm):
+            shift_bias(self.context)
+
+    pass_ = Shift() if form == "object" else lambda ep: shift_bias(context)
+    assert wb.debug(program, passes=[pass_]).verdict.kind == "values"
+    assert program.state_dict["bias"] is bias
+    assert context["calls"] == 1
+
+
 def test_code_that_is_generated_late_is_the_code_that_a_pass_expects():
     x, seen = torch.linspace(-1, 1, 5), []
 

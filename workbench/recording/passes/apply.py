@@ -87,6 +87,7 @@ class PassCaller:
         # A dialect's passes all work on the program's own graph, and only that keeps the dialect.
         in_dialect = program.exported is not None and program.exported.dialect not in _ATEN_DIALECTS
         as_program = form == "program" or in_dialect or pass_.needs_program
+        as_program = as_program or pass_.edits_a_program(earlier)
         working = self._lend(program, as_program)
         held: Any = working.subject
         weights = working.ready()

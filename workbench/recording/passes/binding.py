@@ -4,12 +4,13 @@ Such a pass is given the working copy in place of the user's own, which must sta
 which earlier passes have left behind.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from workbench.tensors.comparison import equal
 
 _NOT_ENTERED = (types.ModuleType, ExportedProgram, nn.Module, Node, Tensor)
 _MOST_ITEMS = 256
+_DEEPEST = 6  # Enough for a pass, its helpers, a manager and that one's dict of programs.
 
 
 def holds_program(function: Any) -> bool:
@@ -71,6 +73,23 @@ def rebound(function: Any, program: ExportedProgram, forms: Sequence[ExportedPro
         return program if is_own else item
 
     return _mapped(function, swap) if _refers_to_program(function) else function
+
+
+def reached_programs(function: Any, forms: Sequence[ExportedProgram]) -> list[ExportedProgram]:
+    """The programs like one of `forms` that it reaches, also through other objects or functions."""
+    found = referents(function, _DEEPEST) if forms else []
+    programs = (item for item in found if isinstance(item, ExportedProgram))
+    return [each for each in programs if any(_is_same(each, form) for form in forms)]
+
+
+@contextlib.contextmanager
+def standing_for(program: ExportedProgram, others: Sequence[ExportedProgram]) -> Iterator[None]:
+    """For this block, reading or editing one of `others` reads or edits `program`."""
+    with contextlib.ExitStack() as stack:
+        for other in others:
+            stack.callback(setattr, other, "__dict__", vars(other))
+            other.__dict__ = vars(program)
+        yield
 
 
 def _is_same(a: ExportedProgram, b: ExportedProgram) -> bool:

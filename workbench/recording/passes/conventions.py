@@ -17,7 +17,12 @@ from typing_extensions import TypeAliasType
 
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.graph.limits import require_few_passes
-from workbench.recording.passes.binding import holds_program, rebound
+from workbench.recording.passes.binding import (
+    holds_program,
+    reached_programs,
+    rebound,
+    standing_for,
+)
 from workbench.recording.step import Step, StepSource
 
 
@@ -90,13 +95,29 @@ class Pass(StepSource):
     def __call__(
         self, subject: Any, program: ExportedProgram | None = None, earlier: Sequence[Step] = ()
     ) -> Any:
-        forms = [step.program.exported for step in earlier if step.program.exported]
-        function = self.function if program is None else rebound(self.function, program, forms)
+        if program is None:
+            return self._built(self.function, None)(subject)
+        forms = _exported_forms(earlier)
+        function = rebound(self.function, program, forms)
+        others = [each for each in reached_programs(function, forms) if each is not program]
+        with standing_for(program, others):
+            result = self._built(function, program)(subject)
+        return program if any(result is other for other in others) else result
+
+    def edits_a_program(self, earlier: Sequence[Step]) -> bool:
+        """Whether it was built around the user's program, however deep inside it holds that."""
+        is_function = inspect.isfunction(_innermost(inspect.unwrap(self.function)))
+        return not is_function and bool(reached_programs(self.function, _exported_forms(earlier)))
+
+    @staticmethod
+    def _built(function: Any, program: ExportedProgram | None) -> Any:
         if parameter := _program_parameter(function):
-            function = function(**{parameter: program})
-        elif _is_class(function):
-            function = function()
-        return function(subject)
+            return function(**{parameter: program})
+        return function() if _is_class(function) else function
+
+
+def _exported_forms(steps: Sequence[Step]) -> list[ExportedProgram]:
+    return [step.program.exported for step in steps if step.program.exported]
 
 
 @dataclass(frozen=True)
