@@ -123,14 +123,15 @@ def observed(report: Report, function: Callable[..., Any]) -> list[Any]:
     return seen
 
 
-def agrees(report: Report) -> bool:
+def agrees(report: Report, eager: list[Any] | None = None) -> bool:
     def same(a: Any, b: Any) -> bool:
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             return type(a) is type(b) and a == b
         is_alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         return is_alike and torch.allclose(a, b, 1e-3, 1e-3, equal_nan=True)
 
-    eager, other = observed(report, report.function), observed(report, compiled(report))
+    eager = eager or observed(report, report.function)
+    other = observed(report, compiled(report))
     return len(eager) == len(other) and all(map(same, eager, other))
 
 
@@ -145,11 +146,16 @@ def by_watching(report: Report) -> Answer:
 
 
 def by_bisecting(report: Report) -> Answer:
-    result = CompilerBisector.do_bisect(lambda: agrees(report))
+    # Run first: an eager `scan` compiles too, and would get the bisector's backend.
+    eager = observed(report, report.function)
+    result = CompilerBisector.do_bisect(lambda: agrees(report, eager))
     if result is None:
         return Answer("(none)")
     stage = _STAGES.get(result.subsystem or "") or _STAGES.get(result.backend, "inductor")
-    return Answer(stage, str(result.debug_info or ""))
+    culprit = str(result.debug_info or "")
+    if culprit and (result.subsystem or "").endswith("_passes"):
+        stage += f".{culprit}"
+    return Answer(stage, culprit)
 
 
 def warm_up() -> None:
