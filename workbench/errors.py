@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, TracebackType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -223,6 +223,34 @@ class TracebackLine(NamedTuple):
         return f"{place}: {self.code}" if self.code else place
 
 
+class Suspect(NamedTuple):
+    """A node that a frame of a traceback was working on, or else only its operator."""
+
+    op: str
+    name: str = ""
+    graph_inputs: tuple[str, ...] = ()  # By these its graph is told from a pattern's.
+
+
+def error_chain(error: BaseException) -> list[BaseException]:
+    """An error and those that it wraps, the outermost first."""
+    chain = [error]
+    while True:
+        inner = vars(chain[-1]).get("inner_exception") or chain[-1].__cause__
+        if not isinstance(inner, BaseException) or inner in chain:
+            return chain
+        chain.append(inner)
+
+
+def _whole_message(chain: list[BaseException]) -> str:
+    """A wrapper often quotes what it wraps, which is then not said twice."""
+    text = ""
+    for error in chain:
+        own = _PASSING.sub("", str(error)).strip()
+        if not text or own not in text:
+            text += f"{type(error).__name__}: {own}".removesuffix(": ") + "\n"
+    return text.rstrip()
+
+
 @dataclass(frozen=True)
 class Raised:
     """An exception as data. The exception itself would keep every frame's tensors alive."""
@@ -233,6 +261,10 @@ class Raised:
     is_fatal: bool = False
     was_tried: bool = True
     frames: tuple[TracebackLine, ...] = ()
+    message: str = field(default="", compare=False)  # All of it, with the errors that it wraps.
+    # The type and the function that it began with. Wrappers change with the way in.
+    root: tuple[str, str] = field(default=("", ""), compare=False)
+    suspects: tuple[Suspect, ...] = field(default=(), compare=False)  # The likeliest first.
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
@@ -242,8 +274,11 @@ class Raised:
         )
         is_fatal, is_untried = isinstance(error, Fatal), isinstance(error, NotTried)
         outcome = str(error) if is_fatal or is_untried else f"raises {summarize(error)}"
-        name = type(error).__name__
-        return cls(name, summarize(error), outcome, is_fatal, not is_untried, frames)
+        name, chain = type(error).__name__, error_chain(error)
+        ends = [frame.f_code.co_name for frame, _ in traceback.walk_tb(chain[-1].__traceback__)]
+        root = type(chain[-1]).__name__, "".join(ends[-1:])
+        summary, message = summarize(error), _whole_message(chain)
+        return cls(name, summary, outcome, is_fatal, not is_untried, frames, message, root)
 
     def __str__(self) -> str:
         return self.summary

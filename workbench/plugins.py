@@ -2,6 +2,7 @@
 
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError, deliberate
+from workbench.graph.subgraph import dynamic_shapes
 from workbench.investigate.repro.compiler_case import CompilerCall
 from workbench.investigate.repro.python_source import Constructed
 from workbench.recording.passes.conventions import lossy
@@ -27,6 +28,7 @@ __all__ = [
     "WorkbenchError",
     "debug_watched",
     "deliberate",
+    "dynamic_shapes",
     "lossy",
     "may_decompose",
 ]

@@ -85,7 +85,7 @@ def _crash(pair: Pair, name: str) -> Crash:
     if lines:
         why.lines = [line for line in why.lines if line not in rewired_input_lines(pair, name)]
         if needs_copy:
-            keep = why.help if why.removed else "make the input contiguous"
+            keep = (why.removed and why.help) or "make the input contiguous"
             why.help = f"{keep}, or use aten.reshape at `{name}`"
     elif name not in pair.after.overrides and (missing := missing_kernel(node, step)).lines:
         lines, why.help = missing.lines, missing.help

@@ -80,7 +80,9 @@ def _new_write(pair: Pair, symptom: Symptom) -> Finding:
         why.extend(explain_edit(pair, source))
     why.related += through
     why.help = (
-        why.help if why.removed else f"keep `{name}` out of place, or give it a copy to write to"
+        why.help
+        if why.removed and why.help
+        else f"keep `{name}` out of place, or give it a copy to write to"
     )
     secret = undeclared_write(pair.after.nodes[name], pair.after_run.steps[name])
     why.help = secret.help or why.help

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.errors import PatchMisfit, Raised, TracebackLine
-from workbench.graph.places import is_user_file
+from workbench.graph.places import is_own_file, is_pass_file, is_user_file
 from workbench.graph.program import Program
 from workbench.lineage.changes import show_call
 from workbench.recording.step import PassError, Policy
+from workbench.recording.tracebacks import suspects_in
 from workbench.results.finding import Finding
 
 _REMEDY = "fix the pass, and try it with lowering.replace(...)"
@@ -18,15 +19,35 @@ _TORCH_REMEDY = (
 
 
 def shown_frames(raised: Raised, is_builtin: bool = False) -> list[TracebackLine]:
-    """The outermost and innermost of the user's own frames, or else the innermost of all."""
-    own = [frame for frame in raised.frames if is_user_file(frame.path)]
-    own = [frame for frame in own if frame.code] or ([] if is_builtin else own)
-    return [own[0], own[-1]] if len(own) > 1 else own or list(raised.frames[-1:])
+    """Where the pass or pattern was, and the innermost frame outside torch. Else torch's own."""
+    outside = [frame for frame in raised.frames if is_user_file(frame.path)]
+    outside = [frame for frame in outside if frame.code] or ([] if is_builtin else outside)
+    own = [frame for frame in outside if is_own_file(frame.path)][:1]
+    in_pass = own or [frame for frame in raised.frames if is_pass_file(frame.path)][-1:]
+    return list(dict.fromkeys([*(in_pass or outside[:1]), *outside[-1:]] or raised.frames[-1:]))
+
+
+def with_whole_message(finding: Finding) -> Finding:
+    """It comes last, since it may run to pages."""
+    raised = finding.raised
+    if raised is None or raised.is_fatal or raised.message in finding.cause:
+        return finding
+    is_whole = raised.summary in finding.cause and raised.message.startswith(raised.summary)
+    text = raised.message.removeprefix(raised.summary) if is_whole else raised.message
+    heading = "the message goes on" if is_whole else "the whole message is"
+    lines = [f"  {line}" for line in text.splitlines() if line.strip()]
+    return replace(finding, cause="\n".join([finding.cause, heading, *lines]))
+
+
+def working_on(program: Program, name: str) -> str:
+    body, own = program.find(name)
+    return f"it was working on {show_call(body.nodes[own])}"
 
 
 def raised_finding(error: PassError, program: Program, policy: Policy) -> Finding:
     """`program` is the graph that the pass was given."""
-    raised, node = error.raised, None if error.raised.is_fatal else error.node
+    raised, known = error.raised, [error.node] * (error.node in program.nodes)
+    node = None if raised.is_fatal else next(iter([*known, *suspects_in(raised, program)]), None)
     if raised.type_name == PatchMisfit.__name__:
         return Finding(
             "pass_raised",
@@ -39,14 +60,14 @@ def raised_finding(error: PassError, program: Program, policy: Policy) -> Findin
     is_torch = policy.is_builtin and policy.is_repeatable and not raised.is_fatal
     lines = [f"the pass {raised.outcome}" if raised.is_fatal else f"the pass raised {raised}"]
     lines += [] if raised.is_fatal else map(str, shown_frames(raised, is_torch))
-    lines += [f"it was working on {show_call(program.nodes[node])}"] if node else []
+    lines += [working_on(program, node)] if node else []
     lines += [error.hint] if error.hint else []
     if policy.is_repeatable:
         lines.append("later passes get the graph from before this one")
         remedy = _TORCH_REMEDY if is_torch else _REMEDY
     else:
         lines.append("the compiler stopped here")
-        remedy = "fix the pass, and compile again"
+        remedy = "" if policy.is_builtin else "fix the pass, and compile again"
     finding = finding_at(
         "pass_raised", program, node, lines, Explanation(help=error.help or remedy)
     )

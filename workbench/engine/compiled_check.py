@@ -10,7 +10,7 @@ from workbench.checks.behaviour import unchecked_results
 from workbench.checks.compare.comparison import compare
 from workbench.checks.compare.pair import Report
 from workbench.checks.compare.symptoms import Symptom
-from workbench.engine.backends import findings
+from workbench.engine.backends import crashes, findings
 from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.backends.trial import (
     OF_STORAGE,
@@ -22,6 +22,7 @@ from workbench.engine.backends.trial import (
 )
 from workbench.engine.compiled_gradients import gradient_report
 from workbench.engine.faults import FaultTracker
+from workbench.engine.recompiling import through_the_compiler
 from workbench.engine.stage import JudgedStage, Stages, Terms, last_that_ran
 from workbench.errors import Raised, listed
 from workbench.graph.dialects import is_stand_in
@@ -145,18 +146,23 @@ class CompiledCheck:
         }
         return replace(called, results=results), kept.code.error
 
-    def _search(self, failure: Hashable, watches_state: bool) -> findings.FaultSearch:
+    def _narrower(self, failure: Raised | None, watches_state: bool = False) -> Narrower:
         function, terms = self._compiler.function, (self._runner, self._tolerance)
         assert function is not None
         cutter = Cutter(self._base.program, self._reference, flat=True)
-        narrower = Narrower(function, cutter, *terms, failure, watches_state)
-        return findings.FaultSearch(narrower, cutter, *terms)
+        return Narrower(function, cutter, *terms, failure, watches_state)
 
     def _where_it_raises(self, error: Raised, has_compiled: bool) -> Finding:
-        finding = findings.raised(error, has_compiled)
-        if self._base is not self._given or self._compiler.function is None:
-            return finding
-        return self._search((has_compiled, error.type_name), False).where_it_raises(finding)
+        finding, program = crashes.raised(error, has_compiled), self._given.program
+        found = finding
+        if self._base is self._given and self._compiler.function:
+            found = crashes.narrowed(finding, self._narrower(error), self._compiler.was_watched)
+        if found.node is None and self._compiler.function and self._compiler.was_watched:
+            again = through_the_compiler(
+                finding, self._earlier[: self._given.index + 1], self._terms
+            )
+            found = again or found
+        return found if found.node else crashes.at_suspect(finding, program) or found
 
     def _report(self, run: Run) -> Report:
         reference, program = self._reference, self._base.program
@@ -207,7 +213,8 @@ class CompiledCheck:
             named = self._nodes(run) if self._compiler.culprit else Run({}, {})
             first = plain.at_producers(symptoms, self._given.program, named)[0]
             return Report([replace(first, slots=frozenset(s.slot for s in symptoms))])
-        search = self._search(None, all(symptom.kind == "mutation" for symptom in symptoms))
+        narrower = self._narrower(None, all(symptom.kind == "mutation" for symptom in symptoms))
+        search = findings.FaultSearch(narrower, self._runner, self._compiler.was_watched)
         report = search.where_it_differs(symptoms)
         if self._base is not self._given:
             report.findings = list(map(self._across_stages_not_run, report.findings))

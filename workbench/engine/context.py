@@ -5,6 +5,7 @@ from dataclasses import replace
 from workbench.checks.crash import Crash
 from workbench.checks.explain.explanation import finding_at
 from workbench.checks.nonfinite import origin_of, own_nonfinite
+from workbench.checks.raised import with_whole_message
 from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.errors import listed
@@ -12,6 +13,7 @@ from workbench.graph.program import op_name
 from workbench.recording.step import PassStep
 from workbench.results.finding import Finding
 from workbench.results.stage import Fault
+from workbench.tensors.values import show_aspect
 
 
 def in_context(fault: Fault, stages: Stages) -> Fault:
@@ -22,6 +24,7 @@ def in_context(fault: Fault, stages: Stages) -> Fault:
     if not step.policy.is_repeatable:
         if finding.raised and finding.raised.is_fatal and finding.node is None:
             finding = replace(finding, title=f"the program dies in `{step.name}`")
+        finding = _with_mistraced_inputs(finding, stages[0])
         finding = _with_span(_with_plain_operator(finding, stages), stages)
     if isinstance(step, PassStep) and step.patterns:
         nodes = {*finding.sites, *finding.related}
@@ -29,6 +32,9 @@ def in_context(fault: Fault, stages: Stages) -> Fault:
         names = names or [name for name, _ in step.patterns]
         line = f"the pattern that matched is {' or '.join(dict.fromkeys(names))}"
         finding = replace(finding, cause=f"{finding.cause}\n{line}")
+    is_of_a_node = finding.kind == "crash" and isinstance(step, PassStep)
+    if not is_of_a_node and (finding.stage_index or not step.policy.is_repeatable):
+        finding = with_whole_message(finding)
     return replace(fault, finding=finding)
 
 
@@ -60,6 +66,17 @@ def _with_plain_operator(finding: Finding, stages: Stages) -> Finding:
     program, name = stages[finding.stage_index].program.find(finding.node)
     node = program.nodes[name]
     return replace(finding, op=op_name(node)) if str(node.target).startswith("<") else finding
+
+
+def _with_mistraced_inputs(finding: Finding, first: JudgedStage) -> Finding:
+    """All that follows tracing relies on the dtypes that it saw."""
+    lines = [
+        f"the input `{name}` is {show_aspect(first.run.steps[name].value, 'dtype')}, and was "
+        f"traced as {show_aspect(first.program.nodes[name].meta['val'], 'dtype')}"
+        for name in first.program.placeholders
+        if first.run and first.result.stale.get(name) == "dtype"
+    ]
+    return replace(finding, cause="\n".join([finding.cause, *lines]))
 
 
 def _with_span(finding: Finding, stages: Stages) -> Finding:

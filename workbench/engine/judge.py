@@ -24,7 +24,8 @@ from workbench.engine.context import (
 from workbench.engine.faults import FaultTracker, placed_in
 from workbench.engine.gradients import GradientCheck
 from workbench.engine.graph_check import GraphCheck
-from workbench.engine.stage import JudgedStage, Stages
+from workbench.engine.recompiling import through_the_compiler
+from workbench.engine.stage import JudgedStage, Stages, Terms
 from workbench.errors import Raised, listed, raise_if_ours
 from workbench.execution.cache import RunCache
 from workbench.execution.conditions import holds_weights, working_conditions
@@ -126,7 +127,7 @@ class Judge:
         if isinstance(step, CompiledStep):
             return CompiledCheck(earlier, stage, step.compiler, tracker, self).judged()
         if isinstance(step, FailedStep):
-            return _without_graph(earlier, stage, step.error, tracker)
+            return _without_graph(earlier, stage, step.error, tracker, self)
         tracker.add(step.warnings if isinstance(step, PassStep) else ())
         if reasons := self._obstacles(earlier[-1], step, tracker):
             return stage.with_gaps(*reasons)
@@ -258,7 +259,11 @@ def unproven(result: StageResult, needs_gradients: bool = False) -> list[Reason]
 
 
 def _without_graph(
-    earlier: Stages, stage: JudgedStage, error: PassError | None, tracker: FaultTracker
+    earlier: Stages,
+    stage: JudgedStage,
+    error: PassError | None,
+    tracker: FaultTracker,
+    terms: Terms,
 ) -> JudgedStage:
     """The stage keeps the graph that it was given, and with it that graph's run."""
     previous = earlier[-1]
@@ -268,7 +273,13 @@ def _without_graph(
         text = f"the pass fails on the graph that `{earlier[broken].name}` broke: {error.raised}"
         return stage.with_gaps(Reason("broken_input", text))
     if error:
-        tracker.add([raised_finding(error, previous.program, stage.step.policy)])
+        finding, policy = (
+            raised_finding(error, previous.program, stage.step.policy),
+            stage.step.policy,
+        )
+        if policy.is_builtin and not policy.is_repeatable:
+            finding = through_the_compiler(finding, earlier, terms) or finding
+        tracker.add([finding])
     return stage
 
 

@@ -74,19 +74,24 @@ class WholeCall:
         first = min(both.errors, key=lambda s: (*_GRAVEST_FIRST, s.kind).index(s.kind))
         lines = [f"against the eager function, {first.describe()}", f"this is {words}", culprit]
         cause, detail = "\n".join(filter(None, lines)), detail or str(first.slot.key)
-        return cls(record, Finding(first.kind, cause, help=help, detail=detail), node)
+        raised = None if both.old.error else both.new.error
+        return cls(
+            record, Finding(first.kind, cause, help=help, detail=detail, raised=raised), node
+        )
 
     def result(self, first: JudgedStage) -> StageResult:
         """What this adds to the first stage of one of the call's graphs."""
         result = StageResult(0, first.name, compared=self.compared, ran=True)
         if self.finding is None:
             return replace(result, unchecked=(self.gap,) if self.gap else tuple(unproven(result)))
-        node = self.node if self.node in first.program.nodes else None
+        named = (f"{p}{self.node}" for p, body in first.program.walk() if self.node in body.nodes)
+        node = next(named, None) if self.node else None
         finding = replace(
             finding_at(self.finding.kind, first.program, node, [self.finding.cause]),
             help=self.finding.help,
             title="" if node else f"`{first.name}` changes what the call does",
             detail=self.finding.detail,
+            raised=self.finding.raised,
         )
         fault = Fault(placed_in(first, finding), frozenset(finding.sites))
         return replace(result, faults=(in_context(fault, [first]),))

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
+_OF_PASSES = re.compile(r"pass|pattern|lowering|decomp|partition|verifier|transforms|torch_lib")
+_OF_RUNNERS = re.compile(r"(pass_base|pass_manager|pattern_matcher|observer)\.py$")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_OPTIMIZERS = _TORCH + "optim" + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -27,6 +30,13 @@ def is_user_file(path: str) -> bool:
 def is_own_file(path: str | None) -> bool:
     """Whether a file is the user's own, and no part of an installed library."""
     return path is not None and is_user_file(path) and f"-packages{os.sep}" not in path
+
+
+def is_pass_file(path: str) -> bool:
+    """Whether a library's file holds passes, patterns or lowerings, and not what runs them."""
+    within = path.rpartition(f"-packages{os.sep}")[2].removeprefix(_TORCH)
+    is_library = not (is_own_file(path) or path.startswith(_PACKAGE))
+    return is_library and bool(_OF_PASSES.search(within)) and not _OF_RUNNERS.search(within)
 
 
 def is_layer_file(path: str) -> bool:
@@ -71,7 +81,9 @@ class Place:
     @cached_property
     def _frame(self) -> Frame | None:
         own = [frame for frame in self.frames if is_user_file(frame.path)]
-        library = [frame for frame in self.frames if is_layer_file(frame.path)]
+        library = [
+            f for f in self.frames if is_layer_file(f.path) or f.path.startswith(_OPTIMIZERS)
+        ]
         readable = [frame for frame in own if frame.code.strip()]  # Generated code has no lines.
         found = readable or library or own
         return found[-1] if found else None

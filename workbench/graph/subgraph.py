@@ -4,7 +4,7 @@ import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,11 @@ from workbench.graph.program import CALLS, Program
 from workbench.graph.run import Run, Slot
 from workbench.tensors.values import identity, is_plain, leaves, map_tensors, tensors_in
 
+# What a flat cut can keep, beyond what most backends want: dynamic sizes, dead nodes, and the
+# strides of the values at the cut.
+Kept = Literal["sizes", "dead", "strides"]
+DYNAMIC_DIMS = "dynamic_dims"  # In the meta of an input of a cut that keeps sizes.
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 State = Mapping[str, Tensor]  # Attributes by path, in place of a program's own.
 
 
@@ -50,10 +55,7 @@ class SubgraphBuilder:
         """Make a node an input. If `flat`, each tensor in it is one, and the rest is constant."""
 
         def placeholder(part: Any) -> Node:
-            graph, last = self._graph, next(reversed(self._given), None)
-            with graph.inserting_after(last) if last else graph.inserting_before():
-                new = graph.create_node("placeholder", node.name, name=node.name)
-            new.target = new.name
+            new = self._placeholder(node)
             if part is value and "val" in node.meta:
                 new.meta["val"] = node.meta["val"]
             given = part.detach() if self._flat else part
@@ -63,6 +65,26 @@ class SubgraphBuilder:
         taken = map_tensors(placeholder, value) if self._flat else placeholder(value)
         self.copies[node.name] = taken
         return taken
+
+    def take_size(self, node: Node, value: int) -> None:
+        """Read a symbolic size from a tensor input that has it, or else make it an input."""
+        for name, taken in list(self.copies.items()):
+            sizes = list(map(str, getattr(claim_of(self._program.nodes[name]), "shape", ())))
+            if str(claim_of(node)) in sizes and isinstance(taken, Node):
+                args = taken, sizes.index(str(claim_of(node)))
+                self.copies[node.name] = self._graph.call_function(
+                    torch.ops.aten.sym_size.int, args
+                )
+                return
+        self.copies[node.name] = new = self._placeholder(node)
+        new.meta[DYNAMIC_DIMS], self._given[new] = (), (node.name, value, value)
+
+    def _placeholder(self, node: Node) -> Node:
+        graph, last = self._graph, next(reversed(self._given), None)
+        with graph.inserting_after(last) if last else graph.inserting_before():
+            new = graph.create_node("placeholder", node.name, name=node.name)
+        new.target = new.name
+        return new
 
     def copy(self, node: Node) -> Node:
         """Add a node whose inputs have been taken or copied. It keeps its name, if that is free."""
@@ -109,12 +131,19 @@ class Cutter:
     A cut for a pass keeps dead nodes and strides, and returns as little as it can, since any of
     these may decide whether a pattern matches. A `flat` cut is for a backend: it has no dead
     nodes, takes tensors only, and returns every tensor that the rest of the graph reads.
+    A fault may need more of the graph, which `keeps` names.
     `example` is the run that the graph's metadata describes, where that is another one.
     """
 
     def __init__(
-        self, program: Program, run: Run, example: Run | None = None, flat: bool = False
+        self,
+        program: Program,
+        run: Run,
+        example: Run | None = None,
+        flat: bool = False,
+        keeps: frozenset[Kept] = frozenset(),
     ) -> None:
+        self.keeps = keeps
         self.program, self.run, self._example, self._flat = program, run, example or run, flat
         self.unit_of: dict[str, str] = {}
         for name, node in program.nodes.items():
@@ -124,8 +153,21 @@ class Cutter:
             elif node.op in CALLS:
                 self.unit_of[name] = name
         ends = [program.output or "", *(name for name, step in run.steps.items() if step.wrote)]
-        self._kept = self.upstream(ends, program.nodes) if flat else set(program.nodes)
+        self._live = self.upstream(ends, program.nodes) if flat else set(program.nodes)
+        self._kept = set(program.nodes) if "dead" in keeps else self._live
         self.units = self.units_of(self._kept)
+
+    def keeping(self, keeps: Iterable[Kept]) -> "Cutter":
+        return Cutter(self.program, self.run, self._example, self._flat, frozenset(keeps))
+
+    @property
+    def has_dead_nodes(self) -> bool:
+        return not self._live.issuperset(self.unit_of)
+
+    @property
+    def has_dynamic_sizes(self) -> bool:
+        claims = leaves([claim_of(node) for node in self.program.nodes.values()])
+        return any(isinstance(claim, _SYMBOLIC) or _dynamic_dims(claim) for claim in claims)
 
     @cached_property
     def state(self) -> State:
@@ -143,9 +185,8 @@ class Cutter:
     def units_of(self, names: Iterable[str]) -> list[str]:
         """The units that these nodes belong to, in order, less those with nothing to compare."""
         steps = {unit: self.run.steps[unit] for unit in map(self.unit_of.get, names) if unit}
-        found = (
-            u for u, s in steps.items() if (tensors_in(s.value) if self._flat else s.has_value)
-        )
+        takes_any = not self._flat or "dead" in self.keeps
+        found = (u for u, s in steps.items() if (s.has_value if takes_any else tensors_in(s.value)))
         return sorted(found, key=self.program.order.__getitem__)
 
     def upstream(self, names: Collection[str], within: Collection[str]) -> set[str]:
@@ -170,6 +211,7 @@ class Cutter:
         """
         builder, outputs, results = SubgraphBuilder(self.program, self._flat, state), [], []
         for group in map(set, groups):
+            group |= self._sizes_behind(group) if "sizes" in self.keeps else set()
             names = (n for n, unit in self.unit_of.items() if unit in group and n in self._kept)
             members = {name: self.program.nodes[name] for name in names}
             self._feed(builder, members, values or {}, inputs)
@@ -182,6 +224,16 @@ class Cutter:
         if not self._flat:  # Only then does each node keep its name.
             subgraph.program.places = {name: self.program.place(name) for name in builder.copies}
         return subgraph
+
+    def _sizes_behind(self, group: Collection[str]) -> set[str]:
+        """The calls that work out the symbolic numbers which these units read."""
+        nodes = self.program.nodes
+        sizes = {name for name in self.unit_of if isinstance(claim_of(nodes[name]), _SYMBOLIC)}
+        found = set(group)
+        for name in reversed(nodes):
+            if name in found:
+                found.update(sizes.intersection(self.program.calls[name].inputs))
+        return found & sizes
 
     def _feed(
         self,
@@ -196,6 +248,7 @@ class Cutter:
             for source in node.all_input_nodes:
                 if source.name not in members:
                     readers.setdefault(source.name, name)
+        sizes: dict[Node, int] = {}
         for name in sorted({*readers, *inputs}, key=self.program.order.__getitem__):
             node, reader = self.program.nodes[name], readers.get(name)
             if node.op == "get_attr":
@@ -206,17 +259,47 @@ class Cutter:
                 for run in (self.run, self._example)
             )
             value = values.get(name, value)
-            packs = self._flat and node.op != "placeholder"
-            builder.take(node, map_tensors(_packed, value) if packs else value, example)
+            if "sizes" in self.keeps and isinstance(claim_of(node), torch.SymInt):
+                sizes[node] = value
+                continue
+            packs = self._flat and node.op != "placeholder" and "strides" not in self.keeps
+            taken = builder.take(node, map_tensors(_packed, value) if packs else value, example)
+            for new, claim in zip(leaves(taken), leaves(claim_of(node)), strict=False):
+                if "sizes" in self.keeps and isinstance(new, Node) and _dynamic_dims(claim):
+                    new.meta[DYNAMIC_DIMS] = _dynamic_dims(claim)
+        for node, size in sizes.items():
+            builder.take_size(node, size)
 
     def _is_result(self, node: Node, members: Collection[str]) -> bool:
         value = self.run.steps[node.name].value
         readers = {user.name for user in node.users} & self._kept
         outside = readers.difference(members)
         if self._flat:
-            return isinstance(value, Tensor) and bool(outside or not readers)
+            is_live = node.name in self._live
+            return isinstance(value, Tensor) and is_live and bool(outside or not readers)
         is_last = outside == readers or self.program.output in readers
         return value is not None and bool(readers) and is_last
+
+
+def claim_of(node: Node) -> Any:
+    """What the metadata says that a node gives. Dynamo has a key of its own."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def _dynamic_dims(claim: Any) -> tuple[int, ...]:
+    sizes = claim.shape if isinstance(claim, Tensor) and not claim.is_nested else ()
+    return tuple(dim for dim, size in enumerate(sizes) if not isinstance(size, int))
+
+
+def dynamic_shapes(module: GraphModule) -> tuple[Any, ...] | None:
+    """For `torch.export.export` of a subgraph that a `recompile` function is given.
+
+    It is None, unless the fault has not shown with fixed sizes.
+    """
+    found = [node.meta.get(DYNAMIC_DIMS) for node in module.graph.find_nodes(op="placeholder")]
+    auto = torch.export.Dim.AUTO
+    shapes = tuple(auto if dims == () else dims and dict.fromkeys(dims, auto) for dims in found)
+    return shapes if any(shapes) else None
 
 
 def _picked_from(node: Node) -> str | None:

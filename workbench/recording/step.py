@@ -50,6 +50,8 @@ class Invocation:
     calls: tuple[tuple[tuple[Any, ...], dict[str, Any]], ...] = ()  # The model's args and kwargs.
     backward: bool = False
     words: str = ""  # Which call it is.
+    # All of the compiler as a backend, for subgraphs of the first graph.
+    recompile: Callable[..., Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from workbench.errors import Raised, WorkbenchError
+from workbench.errors import WorkbenchError
 from workbench.recording.backend import backend, parse_waived
 from workbench.recording.hooks.pass_calls import SUBJECTS
 from workbench.recording.intercept import own_errors_reported, shielded
 from workbench.recording.passes.returned import unwrap_result
+from workbench.recording.tracebacks import compiler_error
 from workbench.results.generated import Kernel
 from workbench.results.reasons import Reason
 from workbench.watching.compiled_model import (
@@ -186,7 +187,7 @@ class FollowedGraph:
     ) -> None:
         """End the lowering with a compile that has raised."""
         _require_name(name)
-        self._end(CompiledModel(name, WATCHED, None, recompile, Raised.of(error)))
+        self._end(CompiledModel(name, WATCHED, None, recompile, compiler_error(error)))
 
     def unchecked(self, text: str) -> None:
         """End the lowering with code that cannot be run here. The outcome is then `incomplete`."""

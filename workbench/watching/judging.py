@@ -12,6 +12,7 @@ from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.plan import Plan
+from workbench.engine.whole_call import WholeCall
 from workbench.errors import Fatal, Raised
 from workbench.execution.hazards import Site
 from workbench.execution.interpreter import reporting_nodes
@@ -23,13 +24,24 @@ from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.places import is_own_file
 from workbench.graph.program import Program, op_name
 from workbench.graph.run import Run
+from workbench.investigate.repro.compiler_case import with_recompile
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.investigate.scenarios.probes.admission import Admission
 from workbench.investigate.scenarios.probes.probe_set import ProbeSet
 from workbench.recording.backend import Backend
 from workbench.recording.capture.capturer import Capturer
 from workbench.recording.hooks.recorder import Frame, RecordedPass
-from workbench.recording.step import Compiler, Eager, PassError, Policy, Step, StepSource, TraceStep
+from workbench.recording.step import (
+    Compiler,
+    Eager,
+    Invocation,
+    PassError,
+    Policy,
+    Step,
+    StepSource,
+    TraceStep,
+)
+from workbench.recording.stops import Stop
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
@@ -44,6 +56,8 @@ def started(
     options: Options, step: Step, values: Sequence[Any], eager: Eager | None = None, **modes: Any
 ) -> Pipeline:
     """The first graph, judged on its real inputs. `modes` are fields of its `Scenario`."""
+    if isinstance(step, TraceStep) and step.invocation:
+        step = replace(step, invocation=with_recompile(step.invocation))
     tensors = [*tensors_in(list(values)), *step.program.tensors.values()]
     home = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
     device = home if options.device is None else resolve_device(options.device, home)
@@ -82,6 +96,26 @@ def without_graph(options: Options) -> Pipeline:
     graph.output(())
     step = TraceStep("trace", Program(GraphModule({}, graph)), policy=WATCHED)
     return started(options, step, (), gradients=False)
+
+
+def stopped(
+    options: Options, stop: Stop, whole: WholeCall, invocation: Invocation | None
+) -> CheckedPipeline:
+    """For tracing that raised, on a model that runs. `whole` has that finding."""
+    assert whole.finding is not None
+    step = TraceStep("trace", stop.program(), policy=WATCHED, invocation=invocation)
+    pipeline, raised = started(options, step, (), gradients=False), stop.raised
+    lines = [
+        f"the model runs, but tracing it raises {raised}",
+        "tracing left no graph, so this node only marks where it stopped",
+    ]
+    finding = Finding("pass_raised", "\n".join(lines), help=whole.finding.help)
+    whole = replace(
+        whole,
+        finding=replace(finding, detail=raised.type_name, raised=raised),
+        node=next(iter(step.program.nodes)),
+    )
+    return CheckedPipeline(pipeline, whole_call=whole.result(pipeline.judged[0]))
 
 
 def lowering_of_death(site: Site, how: str) -> Lowering:

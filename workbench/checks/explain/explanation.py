@@ -45,7 +45,8 @@ def finding_at(
     if name is None:
         return finding
     every = tuple(dict.fromkeys([name, *sites]))
-    return replace(finding, node=name, op=str(program.nodes[name].target), sites=every)
+    body, own = program.find(name)
+    return replace(finding, node=name, op=str(body.nodes[own].target), sites=every)
 
 
 def inside_body(finding: Finding, path: str, old_path: str) -> Finding:

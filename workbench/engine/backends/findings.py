@@ -1,4 +1,4 @@
-"""From a backend's failure on the whole graph to findings at nodes."""
+"""From a backend's wrong results on the whole graph to findings at nodes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,35 +6,25 @@ from dataclasses import replace
 from workbench.checks.compare.comparison import compare
 from workbench.checks.compare.pair import Report
 from workbench.checks.compare.symptoms import Symptom
-from workbench.checks.explain.explanation import Explanation, finding_at
-from workbench.engine.backends.narrowing import MOST_SECONDS, MOST_UNITS, Group, Narrower
-from workbench.errors import Raised, listed
+from workbench.engine.backends.location import (
+    FAILS_ALWAYS,
+    NOT_LOCATED,
+    OUT_OF_TIME,
+    USE_THE_GRAPH,
+    located,
+    too_large,
+    with_line,
+)
+from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
+from workbench.errors import listed
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
 from workbench.graph.dialects import computes_draws
-from workbench.graph.places import is_user_file
-from workbench.graph.subgraph import Cutter
-from workbench.lineage.changes import show_call
-from workbench.results.finding import Finding, Kind
+from workbench.results.finding import Finding
 from workbench.results.reasons import ROUNDING_FLIPS, Reason
 from workbench.tensors.comparison import Tolerance
-from workbench.tensors.values import show_value
 
 _MOST_SEARCHES = 4
-_NOT_LOCATED = "no node is named, because"
-_FAILS_ALWAYS = f"{_NOT_LOCATED} the backend also fails on a graph of one `relu` or one `add`"
-_OUT_OF_TIME = f"{_NOT_LOCATED} the search for it was given up after {MOST_SECONDS:g} s"
-_USE_THE_GRAPH = "check the function itself: it must compile whichever graph it is given"
-
-
-def raised(error: Raised, has_compiled: bool) -> Finding:
-    """A finding for the whole graph."""
-    what = "the compiled graph" if has_compiled else "while compiling, the backend"
-    own = [frame for frame in error.frames if is_user_file(frame.path)]
-    how = error.outcome if error.is_fatal else f"raised {error}"
-    cause = "\n".join([f"{what} {how}", *map(str, own[:1])])
-    kind: Kind = "crash" if has_compiled else "pass_raised"
-    return Finding(kind, cause, detail=error.type_name, raised=error)
 
 
 def differing(symptoms: Sequence[Symptom]) -> Finding:
@@ -43,33 +33,16 @@ def differing(symptoms: Sequence[Symptom]) -> Finding:
     return Finding(first.kind, first.describe(), slots=frozenset(s.slot for s in symptoms))
 
 
-def _with_line(finding: Finding, line: str, remedy: str = "") -> Finding:
-    return replace(finding, cause=f"{finding.cause}\n{line}", help=remedy)
-
-
 class FaultSearch:
     """The search for the nodes that a backend gets wrong.
 
     It finds a fault, gives its nodes' eager values as inputs instead, and looks for the next.
     """
 
-    def __init__(
-        self, narrower: Narrower, cutter: Cutter, runner: Runner, tolerance: Tolerance | None
-    ) -> None:
-        self._narrower, self._cutter = narrower, cutter
-        self._runner, self._tolerance = runner, tolerance
-
-    def where_it_raises(self, finding: Finding) -> Finding:
-        units = tuple(self._cutter.units)
-        if not self._narrower.handles_any_graph():
-            return _with_line(finding, _FAILS_ALWAYS, _USE_THE_GRAPH)
-        if not (units and self._narrower.fails(units)):
-            none = f"{_NOT_LOCATED} no subgraph raises like this"
-            return _with_line(finding, _OUT_OF_TIME if self._narrower.is_out_of_time else none)
-        group = self._narrower.smallest(units)
-        if len(group) > MOST_UNITS:
-            return _with_line(finding, _too_large(group))
-        return self._at(finding, group, "still raises", self._narrower.sites_like(group, units))
+    def __init__(self, narrower: Narrower, runner: Runner, has_real_sizes: bool) -> None:
+        """`has_real_sizes` says that the real compile had the graph's dynamic sizes."""
+        self._narrower, self._cutter, self._runner = narrower, narrower.cutter, runner
+        self._tries_sizes = has_real_sizes and self._cutter.has_dynamic_sizes
 
     def where_it_differs(self, symptoms: Sequence[Symptom]) -> Report:
         program, run = self._cutter.program, self._cutter.run
@@ -88,13 +61,13 @@ class FaultSearch:
             units = tuple(unit for unit in self._cutter.units if unit not in draws)
             line, remedy = self._search(units, symptoms, report), ""
         else:
-            line, remedy = _FAILS_ALWAYS, _USE_THE_GRAPH
-        line = _OUT_OF_TIME if self._narrower.is_out_of_time else line
+            line, remedy = FAILS_ALWAYS, USE_THE_GRAPH
+        line = OUT_OF_TIME if self._narrower.is_out_of_time else line
         explained = {slot for finding in report.findings for slot in finding.slots}
         left = [symptom for symptom in certain if symptom.slot not in explained]
         if left and not any(finding.severity == "error" for finding in report.findings):
-            line = line or f"{_NOT_LOCATED} no subgraph differs when it is compiled by itself"
-            report.findings.append(_with_line(differing(left), line, remedy))
+            line = line or f"{NOT_LOCATED} no subgraph differs when it is compiled by itself"
+            report.findings.append(with_line(differing(left), line, remedy))
         elif line and not report.findings:
             report.unchecked.append(
                 Reason("random", f"the rest could not be compared either: {line}")
@@ -103,23 +76,26 @@ class FaultSearch:
 
     def _search(self, units: Group, symptoms: Sequence[Symptom], report: Report) -> str:
         """Returns what stopped the search early, if anything did."""
+        if units and self._tries_sizes and not self._narrower.fails(units):
+            dynamic = self._narrower.keeping("sizes")
+            self._narrower = dynamic if dynamic.fails(units) else self._narrower
         narrower = self._narrower
         for _ in range(_MOST_SEARCHES):
             if not units:
                 return ""
             if not narrower.fails(units):
                 compared = narrower.trial(units).symptoms is not None
-                return "" if compared else f"{_NOT_LOCATED} the backend fails on a subgraph"
+                return "" if compared else f"{NOT_LOCATED} the backend fails on a subgraph"
             group = narrower.smallest(units)
             if len(group) > MOST_UNITS and not narrower.magnifies_rounding(group):
-                report.findings.append(_with_line(differing(symptoms), _too_large(group)))
+                report.findings.append(with_line(differing(symptoms), too_large(group)))
                 return ""
             sites = narrower.sites_like(group, units)
             if caused := self._caused_by(group, symptoms):
                 report.findings.append(self._wrong_result(group, sites, caused, report))
             held = {group[-1], *(sites if caused else ())}
             units = tuple(unit for unit in units if unit not in held)
-        return f"{_NOT_LOCATED} the search stopped after {_MOST_SEARCHES} subgraphs"
+        return f"{NOT_LOCATED} the search stopped after {_MOST_SEARCHES} subgraphs"
 
     def _caused_by(self, group: Group, symptoms: Sequence[Symptom]) -> list[Symptom]:
         """The symptoms that a subgraph's wrong values bring about in an eager run."""
@@ -143,34 +119,11 @@ class FaultSearch:
     def _wrong_result(
         self, group: Group, sites: list[str], caused: list[Symptom], report: Report
     ) -> Finding:
-        trial, name = self._narrower.trial(group), group[-1]
-        local = (trial.symptoms or ())[0]
-        if node := trial.node_of(local):
-            local = replace(local, new=replace(local.new, label=f"`{node}`"))
-        finding = self._at(differing(caused), group, "still differs", sites)
-        finding = _with_line(finding, f"there, {local.describe()}", finding.help)
         if not self._narrower.magnifies_rounding(group):
-            return finding
+            return located(differing(caused), self._narrower, group, sites)
+        finding = located(differing(caused), self._narrower, group, sites, explains=False)
         report.unchecked.append(ROUNDING_FLIPS)
+        name = group[-1]
         line = f"the backend only rounds {listed(group[:-1])} differently; `{name}` magnifies that"
         remedy = f"keep the inputs of `{name}` away from its steps, or compute them more precisely"
-        return replace(_with_line(finding, line, remedy), severity="warning")
-
-    def _at(self, finding: Finding, group: Group, verb: str, sites: list[str]) -> Finding:
-        program, subgraph = self._cutter.program, self._narrower.trial(group).subgraph
-        lines = [finding.cause, f"the smallest subgraph that {verb} when compiled by itself is"]
-        lines += [f"  … {len(group) - MOST_UNITS} more"] * (len(group) > MOST_UNITS)
-        lines += [f"  {show_call(program.nodes[unit])}" for unit in group[-MOST_UNITS:]]
-        given = zip(subgraph.sources, subgraph.inputs.values, strict=True)
-        if shown := [f"`{name}`: {show_value(value)}" for name, value in given]:
-            lines.append(f"it is given {', '.join(shown[:4])}")
-        what = "this operator" if len(group) == 1 else "these operators together"
-        remedy = f"check how the backend handles {what}, or lower `{group[-1]}` to other operators"
-        why = Explanation(related=list(group[:-1]), help=remedy)
-        located = finding_at(finding.kind, program, group[-1], lines, why, sites)
-        return replace(located, slots=finding.slots, detail=finding.detail, raised=finding.raised)
-
-
-def _too_large(group: Group) -> str:
-    span = f"{len(group)} nodes, from `{group[0]}` to `{group[-1]}`"
-    return f"{_NOT_LOCATED} the smallest subgraph that shows this has {span}"
+        return replace(with_line(finding, line, remedy), severity="warning")

@@ -1,28 +1,38 @@
 """Finding the smallest subgraph that a backend gets wrong, and the others like it."""
 
+import copy
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from workbench.checks.compare.rounding import is_rounding_in_every_element
 from workbench.checks.compare.symptoms import Symptom, difference_between
-from workbench.engine.backends.trial import OF_STORAGE, CompiledCode, aligned, compare_with_graph
+from workbench.engine.backends.trial import (
+    OF_STORAGE,
+    CompiledCode,
+    aligned,
+    compare_with_graph,
+    stderr_kept,
+)
+from workbench.errors import Raised
 from workbench.execution.region import Region
 from workbench.execution.runner import Runner
 from workbench.graph.collectives import communicates
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.graph.subgraph import Cutter, Subgraph, whole
+from workbench.graph.subgraph import Cutter, Kept, Subgraph, whole
 from workbench.tensors.comparison import Tolerance
+from workbench.tensors.values import is_plain, tensors_in
 
 MOST_UNITS = 12  # A larger subgraph says too little to name a node for.
 MOST_SECONDS = 90.0
-_MOST_SITES_COMPILED = 16
+_MOST_SITES_COMPILED, _MOST_LAYOUTS = 16, 2
 Group = tuple[str, ...]
 
 
@@ -34,11 +44,7 @@ class CompiledSubgraph:
     code: CompiledCode
     run: Run
     symptoms: tuple[Symptom, ...] | None  # None if there was nothing to compare.
-
-    @property
-    def failure(self) -> tuple[bool, str] | None:
-        """Whether it compiled, and the type of what it raised. None if nothing did."""
-        return (self.code.error is None, self.run.error.type_name) if self.run.error else None
+    stderr: str = ""  # What native code wrote meanwhile.
 
     def node_of(self, symptom: Symptom) -> str | None:
         is_output = symptom.slot.kind == "output"
@@ -57,12 +63,12 @@ class Narrower:
         cutter: Cutter,
         runner: Runner,
         tolerance: Tolerance | None,
-        failure: Hashable,
+        failure: Raised | None,
         watches_state: bool,
     ) -> None:
-        self._compile, self._cutter, self._tolerance = compile_function, cutter, tolerance
+        self._compile, self.cutter, self._tolerance = compile_function, cutter, tolerance
         self._runner = runner
-        self._failure, self._watches_state = failure, watches_state
+        self.failure, self._watches_state = failure, watches_state
         self._trials: dict[Group, CompiledSubgraph] = {}
         self._deadline = time.monotonic() + MOST_SECONDS
 
@@ -71,30 +77,32 @@ class Narrower:
         """From then on nothing is compiled, and a subgraph that was not tried counts as right."""
         return time.monotonic() > self._deadline
 
-    def _reference(self, subgraph: Subgraph) -> Run:
+    def reference(self, subgraph: Subgraph) -> Run:
         return self._runner.but(calls=(subgraph.inputs,), rehearses=True, gradients_of=()).run(
-            subgraph.program, self._cutter.run
+            subgraph.program, self.cutter.run
         )
 
-    def _try(self, subgraph: Subgraph) -> CompiledSubgraph:
+    def attempt(self, subgraph: Subgraph, code: CompiledCode | None = None) -> CompiledSubgraph:
+        """`code` is that of the same graph, where only the numbers in its inputs are others."""
         untried = CompiledSubgraph(subgraph, CompiledCode(), Run({}, {}), None)
         # The other ranks are trying other subgraphs.
         if self.is_out_of_time or communicates(subgraph.program):
             return untried
-        reference, runner = self._reference(subgraph), self._runner
-        if reference.crashes or not (subgraph.results or self._watches_state):
+        reference, runner = self.reference(subgraph), self._runner
+        if reference.crashes or not (subgraph.results or self._watches_state or self.failure):
             return untried
-        code = CompiledCode.of(self._compile, subgraph, runner)
-        with runner.scenario.entered():
-            run = aligned(code.call(subgraph.values, runner.device), reference)
+        with stderr_kept() as written:
+            code = code or CompiledCode.of(self._compile, subgraph, runner)
+            with runner.scenario.entered():
+                run = aligned(code.call(subgraph.values, runner.device), reference)
         if run.error or run.output_count != reference.output_count:
-            return CompiledSubgraph(subgraph, code, run, None)
+            return CompiledSubgraph(subgraph, code, run, None, "".join(written))
         waived = OF_STORAGE if self._watches_state else {*OF_STORAGE, "writes"}
         both, _ = compare_with_graph(
             run, subgraph.program, reference, runner, self._tolerance, waived
         )
         # A write to a value at the cut is seen by no caller of the whole graph.
-        given = self._cutter.program.placeholders
+        given = self.cutter.program.placeholders
         symptoms = (
             s
             for s in both.errors
@@ -105,21 +113,40 @@ class Narrower:
     def trial(self, group: Collection[str]) -> CompiledSubgraph:
         key = tuple(group)
         if key not in self._trials:
-            self._trials[key] = self._try(self._cutter.cut(key))
+            self._trials[key] = self.attempt(self.cutter.cut(key))
         return self._trials[key]
 
     def fails(self, group: Collection[str]) -> bool:
         trial = self.trial(group)
-        return trial.failure == self._failure if self._failure else bool(trial.symptoms)
+        if self.failure is None:
+            return bool(trial.symptoms)
+        return trial.run.error is not None and trial.run.error.root == self.failure.root
 
-    def handles_any_graph(self) -> bool:
+    def reproduces(self, units: Group) -> bool:
+        """Like `fails`, for the whole graph. Our way in may raise the same type from elsewhere."""
+        error = self.trial(units).run.error if units else None
+        if error and self.failure and error.root[0] == self.failure.root[0]:
+            self.failure = error
+        return bool(units) and self.fails(units)
+
+    def cutting(self, cutter: Cutter) -> "Narrower":
+        """The same search, with the time that it has left, in subgraphs that are cut otherwise."""
+        other = copy.copy(self)
+        other.cutter, other._trials = cutter, {}
+        return other
+
+    def keeping(self, *keeps: Kept) -> "Narrower":
+        return self.cutting(self.cutter.keeping(keeps))
+
+    def handles_any_graph(self, example: Tensor | None = None) -> bool:
         """A backend that fails on everything would get the first node blamed for it."""
-        example = torch.tensor([[1.0, -2.0], [0.5, 4.0]], device=self._runner.device)
+        if example is None:
+            example = torch.tensor([[1.0, -2.0], [0.5, 4.0]], device=self._runner.device)
         aten = torch.ops.aten
         for target, count in ((aten.relu.default, 1), (aten.add.Tensor, 2)):
             graph = Graph()
             graph.output((graph.call_function(target, (graph.placeholder("x"),) * count),))
-            trial = self._try(whole(Program(GraphModule({}, graph)), [example]))
+            trial = self.attempt(whole(Program(GraphModule({}, graph)), [example]))
             if trial.symptoms == () or self.is_out_of_time:
                 return True
         return False
@@ -130,26 +157,46 @@ class Narrower:
             units, lambda group: bool(group) and self.fails(group), self._cone, 2 * MOST_UNITS
         )
 
+    def refined(self, group: Group) -> tuple["Narrower", Group, str]:
+        """A smallest group, less the nodes that only lay out a value, or else inside its body.
+
+        It comes with the narrower that cuts it, and with the prefix of its nodes' full names.
+        """
+        program, steps = self.cutter.program, self.cutter.run.steps
+        values = tensors_in([list(steps[unit].inputs.values()) for unit in group[1:]])
+        odd = [value for value in values if is_plain(value) and not value.is_contiguous()]
+        if odd and all(map(self.handles_any_graph, odd[:_MOST_LAYOUTS])):
+            strided = self.keeping(*self.cutter.keeps, "strides")
+            if strided.fails(group) and (fewer := strided.smallest(group)) != group:
+                return strided, fewer, ""
+        for path, runs in steps[group[-1]].bodies.items() if len(group) == 1 else ():
+            cutter = Cutter(program.bodies[path], runs[0], flat=True, keeps=self.cutter.keeps)
+            inside, units = self.cutting(cutter), tuple(cutter.units)
+            if units and inside.fails(units):
+                inside, group, prefix = inside.refined(inside.smallest(units))
+                return inside, group, f"{path}.{prefix}"
+        return self, group, ""
+
     def _cone(self, group: Group) -> Group:
         """The units that the first wrong result depends on."""
         trial = self.trial(group)
         name = trial.node_of(trial.symptoms[0]) if trial.symptoms else None
-        needed = self._cutter.upstream([name], group) if name else group
+        needed = self.cutter.upstream([name], group) if name else group
         return tuple(unit for unit in group if unit in needed)
 
     def sites_like(self, group: Group, among: Group) -> list[str]:
         """The last unit of each group that has the same operators and fails too."""
         found = (self._group_like(group, unit, among) for unit in among if unit != group[-1])
         groups = [other for other in found if other]
-        if groups and not self._failure:
-            trial = self._try(self._cutter.cut(*groups))
+        if groups and not self.failure:
+            trial = self.attempt(self.cutter.cut(*groups))
             if trial.symptoms is not None:
-                wrong = {self._cutter.unit_of.get(trial.node_of(s) or "") for s in trial.symptoms}
+                wrong = {self.cutter.unit_of.get(trial.node_of(s) or "") for s in trial.symptoms}
                 return [other[-1] for other in groups if other[-1] in wrong]
         return [other[-1] for other in groups[:_MOST_SITES_COMPILED] if self.fails(other)]
 
     def _group_like(self, group: Group, last: str, among: Group) -> Group | None:
-        program, unit_of = self._cutter.program, self._cutter.unit_of
+        program, unit_of = self.cutter.program, self.cutter.unit_of
         twins = {group[-1]: last}
         for unit in reversed(group):
             twin = twins.get(unit)
@@ -161,7 +208,7 @@ class Narrower:
         return tuple(sorted(set(twins.values()), key=program.order.__getitem__))
 
     def _only_rounds(self, name: str, value: Any, group: Group) -> bool:
-        cutter, placed = self._cutter, self._runner.placement.program(self._cutter.program)
+        cutter, placed = self.cutter, self._runner.placement.program(self.cutter.program)
         region = Region(
             placed, cutter.run.steps, name, lambda n: cutter.unit_of.get(n) not in group
         )
@@ -169,7 +216,7 @@ class Narrower:
 
     def magnifies_rounding(self, group: Group) -> bool:
         """Whether the last unit, run eagerly on the backend's numbers, gives its result."""
-        if len(group) == 1 or self._failure or self._tolerance:
+        if len(group) == 1 or self.failure or self._tolerance:
             return False
         ahead, both = self.trial(group[:-1]), self.trial(group)
         if ahead.symptoms != () or any(s.difference != "values" for s in both.symptoms or ()):
@@ -178,8 +225,8 @@ class Narrower:
         rounded = dict(zip(ahead.subgraph.results, values, strict=True))
         if not all(self._only_rounds(name, value, group) for name, value in rounded.items()):
             return False
-        last = self._cutter.cut(group[-1:], values=rounded)
-        eager = self._reference(last).outputs.values()
+        last = self.cutter.cut(group[-1:], values=rounded)
+        eager = self.reference(last).outputs.values()
         expected = dict(zip(last.results, (result.value for result in eager), strict=False))
         return all(
             (name := both.node_of(symptom)) in expected

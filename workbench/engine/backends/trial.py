@@ -1,6 +1,9 @@
 """Compiling one graph, calling the result, and comparing that with an eager run."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,6 +25,7 @@ from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.graph.subgraph import Subgraph
+from workbench.recording.tracebacks import compiler_error
 from workbench.results.reasons import Reason
 from workbench.tensors import rounding
 from workbench.tensors.comparison import Tolerance, equal, gap, is_numeric, same_shape
@@ -57,7 +61,7 @@ class CompiledCode:
                 function = guarded(Site("whole", "compiling"), (), call)
             except (Exception, SystemExit) as error:
                 raise_if_ours(error)
-                return cls(error=Raised.of(error))
+                return cls(error=compiler_error(error))
         if not callable(function):
             refusal = TypeError(f"the backend returned a {type(function).__name__}, not a callable")
             return cls(error=Raised.of(refusal))
@@ -84,6 +88,25 @@ class CompiledCode:
         keep = _lender()
         outputs, state = map_tensors(lambda t: keep(t).detach().to(device), (outputs, state))
         return opaque_run(outputs, state)
+
+
+@contextlib.contextmanager
+def stderr_kept() -> Iterator[list[str]]:
+    """A list that gets what is written to stderr, native code's too, which is then not shown.
+
+    Narrowing would repeat a compiler's complaints for each subgraph.
+    """
+    written: list[str] = []
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        shown = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield written
+        finally:
+            os.dup2(shown, 2)
+            os.close(shown)
+            file.seek(0)
+            written.append(file.read())
 
 
 def bare(module: GraphModule) -> Program:

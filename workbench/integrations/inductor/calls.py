@@ -24,6 +24,7 @@ from workbench.integrations.inductor.tracing import Call, TracingReport, check_t
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.reachable import PLAIN_VALUES
 from workbench.recording.intercept import intercepted, shielded
+from workbench.recording.stops import Stop
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
 from workbench.tensors.comparison import Tolerance
@@ -81,6 +82,7 @@ class CheckedCall:
     child: Sandbox[TracingReport] | None = None  # Until it has given its report.
     report: TracingReport | None = None
     error: Raised | None = None
+    stop: Stop | None = None  # Where Dynamo itself raised.
     graphs: list[GraphCall] = field(default_factory=list)
     kept: list[GraphCall] = field(default_factory=list)  # Those that are judged in full.
     is_counted: bool = True
@@ -216,7 +218,12 @@ class CallWatcher:
         is_unheld = call is None or not (call.child or call.report or call.graphs)
         if current and is_unheld and current[0].compiled.starts_with(frame.f_code):
             self._begin(True, is_recompile=True)
-        return run(catcher, frame, *args, **kwargs)
+        try:
+            return run(catcher, frame, *args, **kwargs)
+        except Exception as error:  # Further out, Dynamo takes its frames off the traceback.
+            if self._thread.call:
+                self._thread.call.stop = Stop.of(error)
+            raise
 
     def _begin(self, checks_tracing: bool, is_recompile: bool = False) -> None:
         assert self._thread.open is not None

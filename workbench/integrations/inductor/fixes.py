@@ -12,6 +12,7 @@ from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
+from workbench.investigate.repro.repro import Repro
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.lineage.changes import Changes, Side
 from workbench.lineage.lineage import Lineage
@@ -123,6 +124,12 @@ class CompiledLowering(Lowering):
         fix = SettingFix(ProvenFix(words, "skip", (), (), changes, (), drift, gaps), finding, [])
         fix.options = setting
         return fix
+
+    def reduce(self, finding: Finding | None = None) -> Repro:
+        """As for any lowering. Its saved report also has the setting that `fixes` finds."""
+        repro = super().reduce(finding)
+        repro._workaround = lambda: "".join(fix.description for fix in self.fixes(finding)[:1])
+        return repro
 
     def use(self, fix: Fix) -> Lowering:
         if isinstance(fix, SettingFix):

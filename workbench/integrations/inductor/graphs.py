@@ -29,6 +29,7 @@ from workbench.integrations.inductor.tracing import AsTraced
 from workbench.recording.hooks.copies import Copies, has_own_data
 from workbench.recording.hooks.gradient_tap import GradientTap
 from workbench.recording.intercept import announced, intercepted, shielded
+from workbench.recording.tracebacks import compiler_error
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import has_grad_fn, map_tensors, tensors_in
 
@@ -348,7 +349,7 @@ def _note_failure(
     error = innermost_error(error)
     is_backend = recorder.doing == internals.backend_name(record.backend) and not recorder.phases
     if "post_grad" in recorder.phases or is_backend:
-        record.errors[direction] = Raised.of(error)
+        record.errors[direction] = compiler_error(error)
     else:
         recorder.fail(error)
     recorder.has_failed = True

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from workbench import _torch
 from workbench.execution.hazards import Site
 from workbench.integrations.inductor import internals, overrides
-from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.integrations.inductor.recorder import InductorRecorder, pattern_name
 from workbench.recording.hooks.pass_calls import PassCall, PassCalls, pass_name
 from workbench.recording.intercept import announced, intercepted, shielded
 from workbench.recording.passes.returned import unwrap_result
@@ -40,14 +39,6 @@ def _stage_name(phase: str, label: str, function: Any) -> str:
         return f"{phase}.{label}"
     # Inductor runs its own batch fusions under the label of the custom pre-pass.
     return f"{phase if internals.is_inductor_code(function) else label}.{pass_name(function)}"
-
-
-def _pattern_name(entry: Any) -> str:
-    handler = getattr(entry, "handler", None)
-    code = getattr(getattr(handler, "__wrapped__", handler), "__code__", None)
-    if code is None:
-        return f"`{getattr(entry, 'pattern_name', None) or entry.pattern}`"
-    return f"`{code.co_name}` ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
 
 class Hooks:
@@ -192,7 +183,7 @@ class Hooks:
         touched = [each.name for each in (*match.nodes, *node.users)]
         run(entry, match, graph, node)
         made = [each.name for each in graph.nodes if each not in before]
-        recorder.matches.append((len(recorder.frames), _pattern_name(entry), made or touched))
+        recorder.matches.append((len(recorder.frames), pattern_name(entry), made or touched))
         return None
 
     def _lower_pattern(self, run: _Original, entry: Any, match: Any, graph: Any, node: Any) -> None:

@@ -41,6 +41,7 @@ _NEEDED = {
     "codegen": "torch._inductor.graph:GraphLowering.codegen",
     "define_kernel": "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_kernel",
     "kernel_origins": "torch._inductor.debug:set_kernel_post_grad_provenance_tracing",
+    "virtual": "torch._inductor.virtualized:V",
     "pre_grad": f"{_COMPILE_FX}:_recursive_pre_grad_passes",
     "joint": f"{_COMPILE_FX}:_recursive_joint_graph_passes",
     "post_grad": f"{_COMPILE_FX}:_recursive_post_grad_passes",
@@ -203,6 +204,29 @@ def tracing(api: SimpleNamespace, fakes: list[Any]) -> Iterator[None]:
             yield
     finally:
         api.floats_to_fix.clear()
+
+
+@contextlib.contextmanager
+def faked(api: SimpleNamespace, inputs: list[Any], dims: list[Any]) -> Iterator[list[Any]]:
+    """Fake inputs to compile with. `dims` has the dynamic ones of each, and `()` for an int."""
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental import symbolic_shapes as shapes
+
+    env, kinds = shapes.ShapeEnv(), shapes.DimDynamic
+    mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+
+    def fake(index: int, value: Any, own: Any) -> Any:
+        source = ConstantSource(f"input_{index}")
+        if not isinstance(value, torch.Tensor):
+            return env.create_symintnode(env.create_symbol(value, source), hint=value)
+        sizes = [kinds.DUCK if dim in (own or ()) else kinds.STATIC for dim in range(value.dim())]
+        context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
+        return mode.from_tensor(value, source=source, symbolic_context=context)
+
+    fakes = list(map(fake, range(len(inputs)), inputs, dims))
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), api.virtual.set_fake_mode(mode):
+        yield fakes
 
 
 def backend_of(api: SimpleNamespace, output_graph: Any) -> Any:

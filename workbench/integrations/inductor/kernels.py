@@ -1,6 +1,7 @@
-"""Inductor's code generation by itself."""
+"""Inductor's code generation by itself, and all of torch.compile, as backends for subgraphs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +10,13 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule
 
-from workbench.errors import innermost_error, raise_if_ours
+from workbench.errors import deliberate, innermost_error, raise_if_ours
+from workbench.graph.modules import copy_module, graph_modules
+from workbench.graph.subgraph import DYNAMIC_DIMS
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.recording.intercept import intercepted
+from workbench.tensors.values import is_inexact
 
 _MARGIN = 4096  # Elements.
 
@@ -31,14 +37,17 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
     """A backend that lowers a graph and generates its code, with no pass before that."""
 
     def inductor(module: GraphModule, inputs: list[Any]) -> Any:
-        for node in module.graph.nodes:  # These belong to the fake mode of a finished compile.
-            node.meta = {}
+        dims = [node.meta.get(DYNAMIC_DIMS) for node in module.graph.find_nodes(op="placeholder")]
+        for _, each in graph_modules(module):
+            for node in each.graph.nodes:  # These belong to the fake mode of a finished compile.
+                node.meta = {}
         with (
             api.config.patch({**config, "use_post_grad_passes": False}),
             internals.graph_caches_off(api),
+            internals.faked(api, inputs, dims) as examples,
         ):
             try:
-                code = api.compile_fx_inner(module, inputs, is_inference=True)
+                code = api.compile_fx_inner(module, examples, is_inference=True)
             except Exception as error:
                 raise_if_ours(error)
                 raise innermost_error(error) from None
@@ -50,3 +59,53 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
         return call
 
     return inductor
+
+
+class _ReachedCodegen(Exception):
+    """Every pass has run, and none has raised."""
+
+
+def _without_codegen(api: SimpleNamespace, backend: Any) -> Callable[..., Any]:
+    """Building kernels is most of a compile's time, and says nothing of a pass that raises."""
+
+    def stop(*_: Any) -> None:
+        raise deliberate(_ReachedCodegen())
+
+    def passes_only(module: GraphModule, inputs: list[Any]) -> Any:
+        eager = copy_module(module, lambda tensor: tensor)
+        try:
+            with intercepted(api.codegen, stop):
+                return backend(module, inputs)
+        except Exception as error:
+            if isinstance(innermost_error(error), _ReachedCodegen):
+                return eager.forward
+            raise
+
+    return passes_only
+
+
+def whole_compiler(api: SimpleNamespace, real: GraphCall) -> Callable[..., Any]:
+    """A backend that is Dynamo and all after it, with the settings and grad mode of a call."""
+    graph = real.graph
+    backend = graph.backend if graph.errors else _without_codegen(api, graph.backend)
+
+    def as_given(value: Any, dims: Any) -> Any:
+        if any(real.needs_grad) and is_inexact(value):
+            value = value.requires_grad_().clone()  # A leaf may not be written to.
+        for dim in dims or ():
+            torch._dynamo.maybe_mark_dynamic(value, dim)
+        return value
+
+    def call(module: GraphModule, *values: Any) -> Any:
+        dims = [node.meta.get(DYNAMIC_DIMS) for node in module.graph.find_nodes(op="placeholder")]
+        compiled = internals.Compiled(module.forward, backend, False, () in dims or None)
+        with (
+            graph.settings.restored(api),
+            internals.graph_caches_off(api),
+            internals.shape_history(api, None),
+            internals.dynamo_restored(api),
+            torch.set_grad_enabled(real.grad),
+        ):
+            return compiled.privately(api)(*map(as_given, values, dims))
+
+    return lambda module, _: functools.partial(call, module)

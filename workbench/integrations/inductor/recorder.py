@@ -1,6 +1,9 @@
 """What the recorder must know of AOTAutograd's and Inductor's graphs."""
 
+import os
+import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch.fx import GraphModule, Node
@@ -25,6 +28,14 @@ def _prefixes(module: GraphModule, outer: str = "") -> Iterator[tuple[int, str]]
     for _, path, body in checkpoints(module):
         yield id(body.graph), f"{outer}{path}_"
         yield from _prefixes(body, f"{outer}{path}_")
+
+
+def pattern_name(entry: Any) -> str:
+    handler = getattr(entry, "handler", None)
+    code = getattr(getattr(handler, "__wrapped__", handler), "__code__", None)
+    if code is None:
+        return f"`{getattr(entry, 'pattern_name', None) or entry.pattern}`"
+    return f"`{code.co_name}` ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
 
 class InductorRecorder(FrameRecorder):
@@ -62,6 +73,16 @@ class InductorRecorder(FrameRecorder):
         sources = {n.name: n.meta["from_node"][-1] for n in calls if n.meta.get("from_node")}
         prefixes = dict(_prefixes(self.root))
         return {name: prefixes.get(s.graph_id, "") + s.name for name, s in sources.items()}
+
+    def fail(self, error: BaseException) -> None:
+        super().fail(error)
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        entries = [frame.f_locals.get("entry") for frame in frames]
+        last = self.frames[-1]
+        for entry in [each for each in entries if type(each).__name__.endswith("PatternEntry")][:1]:
+            assert last.error is not None
+            hint = f"the pattern that matched is {pattern_name(entry)}"
+            self.frames[-1] = replace(last, error=replace(last.error, hint=hint))
 
     def copy_root(self) -> GraphModule:
         """A pass that makes a new output node loses what AOTAutograd says of each output."""

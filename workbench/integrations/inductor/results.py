@@ -14,6 +14,7 @@ from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
 from workbench.integrations.inductor.fixes import CACHES, Origin, lowering_of
 from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.integrations.inductor.kernels import whole_compiler
 from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.recording.intercept import own_errors_reported
@@ -21,6 +22,7 @@ from workbench.recording.step import Invocation
 from workbench.results.reasons import Reason
 from workbench.watching.judging import (
     Remark,
+    stopped,
     with_probes,
     without_graph,
 )
@@ -121,6 +123,10 @@ def _of_call(
         whole = WholeCall(gap=Reason("untried", text)) if not is_lost else None  # type: ignore[assignment]
     if whole is None or (report is None and not any(g.shows_graph for g in call.kept)):
         return list(filter(None, judged))
+    has_failed = any(each.graph.recorder and each.graph.forward.has_failed for each in call.kept)
+    if whole.finding and error and call.stop and not has_failed:
+        part = stopped(watcher.options, call.stop, whole, _invocation(watcher, None, call))
+        return [*filter(None, judged), GraphParts(None, {"": part})]
     position = -1 if report is None or report.position is None else report.position
     holder = judged[position] if -len(judged) <= position < len(judged) else None
     if whole.finding and not isinstance(holder, GraphParts):
@@ -206,21 +212,22 @@ def _parts_of_unseen(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts |
     return parts if agrees and (is_same or brief.outcome != "incomplete") else found
 
 
-def _invocation(watcher: CompileWatcher, graph: GraphCall, call: CheckedCall) -> Invocation:
+def _invocation(watcher: CompileWatcher, graph: GraphCall | None, call: CheckedCall) -> Invocation:
     """Where a graph was wrongly reused, a repro makes the calls that compiled it first."""
     compiled = call.function.compiled
     keywords = {"backend": compiled.backend, "dynamic": compiled.dynamic}
     if isinstance(compiled.backend, watcher.api.inductor):
         keywords = {
-            "options": graph.graph.config or compiled.backend.config,
+            "options": (graph and graph.graph.config) or compiled.backend.config,
             "dynamic": compiled.dynamic,
         }
     same = (each for each in watcher.calls.calls if each.function is call.function)
     earlier = [each for each in same if each.number < call.number and each.kept]
-    is_reused = graph.graph.cache or call.has_news
+    is_reused = (graph and graph.graph.cache) or call.has_news
     calls = tuple(each.arguments for each in (*(earlier if is_reused else ()), call))
+    given = compiled.target, calls, bool(graph and graph.has_gradients), call.words
     return Invocation(
-        "torch.compile", keywords, compiled.target, calls, graph.has_gradients, call.words
+        "torch.compile", keywords, *given, graph and whole_compiler(watcher.api, graph)
     )
 
 

@@ -8,20 +8,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Interpreter, Node
 
 from workbench import _torch
+from workbench._torch.batching import whole_batch
 from workbench.api.isolation.sandbox import Again
 from workbench.checks.compare.comparison import Comparison
 from workbench.checks.compare.symptoms import difference_between
 from workbench.engine.whole_call import WholeCall, compare_calls
 from workbench.errors import Raised
 from workbench.graph.modules import copy_module
-from workbench.graph.program import CALLS
+from workbench.graph.program import CALLS, op_name
 from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.interface import without_checkpoints
@@ -49,7 +52,16 @@ _OF_REUSE = (
     "Dynamo has no guard on something that changed: pass it in as a tensor or argument",
     "reused",
 )
-Samples = dict[Any, list[Tensor]]  # Of every tensor that a run has seen, by shape and dtype.
+# Of every tensor that a run has seen, by shape and dtype. By an operator's name, its numbers.
+Samples = dict[Any, list[Any]]
+
+
+class _Stray(NamedTuple):
+    """The first node whose value eager never has."""
+
+    position: int | None = None  # Of its graph among those of the call.
+    node: str | None = None
+    line: str = ""
 
 
 class GraphUnknown(BaseException):
@@ -63,7 +75,7 @@ class AsTraced:
 
     def __init__(self, eager: Samples | None = None, keeps_graphs: bool = False) -> None:
         self.graphs: list[GraphModule] = []  # If they are kept, in the order of their calls.
-        self.stray: tuple[int, str] | None = None  # The first node whose value eager never has.
+        self.stray: _Stray | None = None
         self._eager, self._keeps_graphs, self._calls = eager, keeps_graphs, 0
 
     def __call__(self, module: GraphModule, _: Any) -> Callable[..., Any]:
@@ -85,12 +97,27 @@ class AsTraced:
 
     def _checked(self, run_node: Callable[[Node], Any], node: Node) -> Any:
         value = run_node(node)
-        for tensor in _readable(value) if node.op in CALLS and self.stray is None else ():
+        is_open = node.op in CALLS and self.stray is None
+        for tensor in _readable(_with_tangents(value)) if is_open else ():
             alike = (self._eager or {}).get((tensor.shape, tensor.dtype), ())
             is_unset = "empty" in str(node.target)
-            if not any(is_unset or not difference_between(_sample(tensor), each) for each in alike):
-                self.stray = self._calls - 1, node.name
+            with temporarily_clear_interpreter_stack():
+                own = _sample(tensor)
+                is_known = is_unset or any(not difference_between(own, each) for each in alike)
+            if not is_known:
+                self.stray = _Stray(self._calls - 1, node.name, self._baked_into(node))
         return value
+
+    def _baked_into(self, node: Node) -> str:
+        """A line on a number among its arguments, if eager gives that operator only others."""
+        word = op_name(node).removeprefix("aten.").partition(".")[0].strip("_")
+        named = (own for key, own in (self._eager or {}).items() if word.endswith(str(key)))
+        eager = list(dict.fromkeys(number for own in named for number in own))
+        baked = [each for each in _numbers(node.args, node.kwargs) if each not in eager]
+        if not (eager and baked):
+            return ""
+        was, now = (" and ".join(map(repr, each[:3])) for each in (baked, eager))
+        return f"`{node.name}` has {was} baked in, where eager has {now}"
 
 
 class _Sampler(_torch.TorchDispatchMode):
@@ -102,6 +129,7 @@ class _Sampler(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._note([args, kwargs])
+        self.samples[op.__name__.partition(".")[0].strip("_")] += _numbers(args, kwargs or {})
         result = op(*args, **kwargs or {})
         self._note(result)
         return result
@@ -112,7 +140,20 @@ class _Sampler(_torch.TorchDispatchMode):
 
 
 def _readable(value: Any) -> list[Tensor]:
-    return [t for t in tensors_in(value) if is_plain(t) and has_own_data(t) and not t.is_meta]
+    """Inside `vmap` or `jvp`, those that the wrappers hold."""
+    with temporarily_clear_interpreter_stack():  # A tangent of zeros has no storage.
+        inner = [whole_batch(tensor) for tensor in tensors_in(value)]
+        inner = [torch.zeros(t.shape, dtype=t.dtype) if t._is_zerotensor() else t for t in inner]
+    return [t for t in inner if is_plain(t) and has_own_data(t) and not t.is_meta]
+
+
+def _with_tangents(value: Any) -> list[Tensor]:
+    tensors = tensors_in(value)
+    return [*tensors, *tensors_in([forward_ad.unpack_dual(each).tangent for each in tensors])]
+
+
+def _numbers(args: Any, kwargs: Any) -> list[Any]:
+    return [each for each in (*args, *kwargs.values()) if type(each) in (int, float)]
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -166,7 +207,7 @@ class _Traced:
     """What the compiled function gave with its graphs run as traced."""
 
     run: Run
-    stray: tuple[int, str] | None
+    stray: _Stray | None
     graphs: list[GraphModule]
 
 
@@ -218,7 +259,8 @@ def check_tracing(
         )
     new = traced if afresh else again(partial(_traced_afresh))
     line, remedy, detail = _OF_TRACING if compared(eager, new.run).errors else _OF_REUSE
-    position, node = repeated.stray if repeated.stray and not eager.error else (None, None)
+    position, node, baked = repeated.stray if repeated.stray and not eager.error else _Stray()
+    line = f"{line}\n{baked}".rstrip()
     return report(WholeCall.of(both, words, node, line, remedy, detail), position)
 
 

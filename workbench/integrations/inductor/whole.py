@@ -29,7 +29,7 @@ def as_one_node(program: Program, grad: bool, needs_grad: Sequence[bool]) -> Pro
     """A graph whose only call runs all of another, with autograd as the real call had it."""
     module = as_it_runs(program)
 
-    def traced_graph(*values: Any) -> Any:
+    def traced_graph(_: GraphModule, *values: Any) -> Any:
         given = [
             value.detach().requires_grad_() if needs and isinstance(value, Tensor) else value
             for value, needs in zip(values, needs_grad, strict=True)
@@ -38,10 +38,12 @@ def as_one_node(program: Program, grad: bool, needs_grad: Sequence[bool]) -> Pro
             return map_tensors(Tensor.detach, module.forward(*given))
 
     graph = Graph()
-    call = graph.call_function(traced_graph, tuple(map(graph.placeholder, program.placeholders)))
+    inputs = list(map(graph.placeholder, program.placeholders))
+    # The body is there for findings and views to name its nodes. It is never run by itself.
+    call = graph.call_function(traced_graph, (graph.create_node("get_attr", "body"), *inputs))
     results = []
     for index, old in enumerate(leaves(program.nodes[program.output or ""].args)):
         results.append(graph.call_function(operator.getitem, (call, index)))
         results[-1].meta = dict(old.meta) if isinstance(old, Node) else {}
     graph.output(tuple(results))
-    return snapshot(GraphModule({}, graph), lambda tensor: tensor)
+    return snapshot(GraphModule({"body": program.module}, graph), lambda tensor: tensor)

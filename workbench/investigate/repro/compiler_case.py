@@ -1,7 +1,8 @@
 """The smallest part of a model on which a real compiler, called afresh, still goes wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -10,7 +11,7 @@ from workbench import _torch
 from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.pipeline import Pipeline
 from workbench.graph.minimise import minimise
-from workbench.graph.subgraph import Cutter, Subgraph, whole
+from workbench.graph.subgraph import Cutter, Subgraph, dynamic_shapes, whole
 from workbench.investigate.reduce.reduction import regions_around
 from workbench.investigate.repro import harness
 from workbench.lineage.lineage import lineage_between
@@ -37,6 +38,13 @@ class CompilerCall:
     ]
     subject: Callable[[GraphModule], Any] = lambda graph: graph  # What to compile of a subgraph.
 
+    def compile_graph(
+        self, options: Mapping[str, Any], module: GraphModule, inputs: list[Any]
+    ) -> Any:
+        """With its options bound, this is a backend."""
+        sizes = {"dynamic_shapes": shapes} if (shapes := dynamic_shapes(module)) else {}
+        return self.compile_model(self.subject(module), tuple(inputs), {}, **options, **sizes)
+
 
 BACKEND = CompilerCall("a backend", harness.with_backend)
 OPCHECK = CompilerCall("a custom operator", harness.with_opcheck)
@@ -56,6 +64,18 @@ class CompilerCase:
     is_reduced: bool = False
     least_gap: float | None = None
     invocation: Invocation | None = None
+
+
+def with_recompile(invocation: Invocation) -> Invocation:
+    """With the compiler of its repros as `recompile`, unless it has its own."""
+    call = COMPILERS.get(invocation.compiler)
+    if invocation.recompile or call is None:
+        return invocation
+
+    def recompile(module: GraphModule, inputs: list[Any]) -> Any:
+        return call.compile_graph(call.options(dict(invocation.options), False)[-1], module, inputs)
+
+    return replace(invocation, recompile=recompile)
 
 
 def calls_a_compiler(pipeline: Pipeline, finding: Finding) -> bool:
@@ -122,15 +142,12 @@ class _SubgraphSearch:
     def __init__(
         self, pipeline: Pipeline, start: int, finding: Finding, call: CompilerCall, options: Any
     ) -> None:
-        def compile_graph(module: GraphModule, inputs: list[Any]) -> Any:
-            return call.compile_model(call.subject(module), tuple(inputs), {}, **options)
-
         stage, judge = pipeline.judged[start], pipeline.judge
         assert stage.run is not None
         self._finding, self._cutter = finding, Cutter(stage.program, stage.run, flat=True)
         bound = NoiseBound.across(step.policy.min_snr for step in pipeline.steps[start + 1 :])
         self._narrower = Narrower(
-            options["backend"] if call is BACKEND else compile_graph,
+            options["backend"] if call is BACKEND else partial(call.compile_graph, options),
             self._cutter,
             judge.runner,
             bound or judge.tolerance,
@@ -156,7 +173,7 @@ class _SubgraphSearch:
             return bool(self._shown(trial.symptoms))
         error = trial.run.error  # A compiler wraps it in its own, or keeps only its frames.
         return error is not None and (
-            raised.type_name in error.summary or raised.frames[-1:] == error.frames[-1:]
+            raised.root == error.root or raised.frames[-1:] == error.frames[-1:]
         )
 
     def _shown(self, symptoms: Any) -> list[Any]:

@@ -48,7 +48,13 @@ def require_room(folder: object, overwrite: bool = False) -> Path:
     return target
 
 
-def save(reduction: Reduction, case: CompilerCase | None, graphs: str, target: Path) -> str:
+def save(
+    reduction: Reduction,
+    case: CompilerCase | None,
+    graphs: str,
+    target: Path,
+    workaround: Callable[[], str],
+) -> str:
     """Returns a sentence on what the test runs."""
     with writing_errors(target), tempfile.TemporaryDirectory() as temporary:
         scratch, draft = Path(temporary), _Draft(reduction, case, Path(temporary), target.resolve())
@@ -60,6 +66,8 @@ def save(reduction: Reduction, case: CompilerCase | None, graphs: str, target: P
             graphs,
             shared_data(output),
             about_test,
+            script.text,
+            workaround(),
         )
         _write(scratch / "README.md", report)
         _hand_over(scratch, target)

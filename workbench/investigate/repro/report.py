@@ -9,6 +9,7 @@ import torch
 from workbench.investigate.reduce.reduction import Reduction
 from workbench.investigate.repro.compiler_case import CompilerCase
 from workbench.paths import shared_data
+from workbench.results.finding import Finding
 
 
 def _version(package: str) -> str:
@@ -48,23 +49,53 @@ def _origin(reduction: Reduction, case: CompilerCase | None) -> str:
     )
 
 
+def _without_diagnostic(script: str) -> str:
+    """The report has that already."""
+    return script[script.index("\nimport copy\n") :]
+
+
+def _expected(finding: Finding, case: CompilerCase | None) -> str:
+    who = "The compiled model" if case else "The graph after the pass"
+    like = "eager PyTorch" if case else "the graph before it"
+    if finding.kind == "pass_raised":
+        return f"No exception: the graph is valid, and {'runs eagerly' if case else 'runs'}."
+    return f"{who} behaves as {like} does."
+
+
 def write_report(
-    reduction: Reduction, case: CompilerCase | None, graphs: str, output: str, about_test: str
+    reduction: Reduction,
+    case: CompilerCase | None,
+    graphs: str,
+    output: str,
+    about_test: str,
+    script: str,
+    workaround: str,
 ) -> str:
+    """An issue for the compiler's tracker, complete as it stands."""
     original, shown = reduction.finding, reduction.failure or reduction
     found = versions(shown.pipeline.scenario.device)
     found |= {name: _version(name) for name in (case.compiler.packages if case else ())}
+    needs_file = "tensors.pt" in script
+    avoided = workaround or (f"leave out the pass {original.stage}" if reduction.failure else "")
     parts = [
         f"# {_plain(original.stage)}: {original.kind.replace('_', ' ')}"
         + (f" at {_plain(original.op)}" if original.op else ""),
-        "## In the whole model",
-        _fenced(shared_data(str(original))),
         "## Reduced",
         _origin(reduction, case),
         _fenced(graphs, "python"),
-        "## To reproduce",
-        "Keep `tensors.pt` beside `repro.py`. In a fresh process it failed:",
+        "## Expected",
+        _expected(original, case),
+        "## Got",
         _fenced(f"$ python repro.py\n{output}", "console"),
+        "## Reason",
+        "This is the finding in the whole model.",
+        _fenced(shared_data(str(original))),
+        "## Workaround",
+        f"To avoid it, {_plain(avoided)}." if avoided else "No setting that avoids it is known.",
+        "## To reproduce",
+        "This is `repro.py`, which failed in a fresh process."
+        + " It reads `tensors.pt`, so attach that." * needs_file,
+        _fenced(_without_diagnostic(script), "python"),
         f"`test_repro.py` is a pytest test that fails now. {about_test}",
         "## Versions",
         "\n".join(f"- {name}: {_plain(version)}" for name, version in found.items()),

@@ -1,6 +1,7 @@
 """A reduced failure, as users see it."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class Repro:
     def __init__(self, reduction: Reduction, original: Finding) -> None:
         self._reduction, failure = reduction, reduction.failure
         self.finding = failure.finding if failure else original
+        self._workaround: Callable[[], str] = str  # Words for a setting that avoids the fault.
         self.about_test = ""  # After `save`, a sentence on what `test_repro.py` runs.
         sources = [source for _, source in failure.passes] if failure else []
         self.passes = [
@@ -82,7 +84,9 @@ class Repro:
                 "a script cannot run your check", "attach repro.code, which shows the nodes"
             )
         target = files.require_room(folder, overwrite)
-        self.about_test = files.save(self._reduction, self._case, self.code, target)
+        self.about_test = files.save(
+            self._reduction, self._case, self.code, target, self._workaround
+        )
         return target
 
     @property

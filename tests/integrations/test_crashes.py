@@ -1,0 +1,219 @@
+"""A compiler's exception gets a node, the model's line, its whole message and a reason."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._inductor import config, lowering
+
+import workbench as wb
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def _afresh():
+    torch.compiler.reset()
+    with config.patch({"cpp.vec_isa_ok": True}):
+        yield
+
+
+def refusing(is_refused):
+    """A backend that runs graphs eagerly, and raises at run time for some calls."""
+
+    class Runtime(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if is_refused(target, *args, **kwargs):
+                raise RuntimeError("no kernel")
+            return super().call_function(target, args, kwargs)
+
+    return wb.backend(lambda module, _: Runtime(module).run, "npu")
+
+
+def verdict_of(function, *args, backend):
+    return wb.debug(function, args, [backend]).verdict
+
+
+def watched(function, *args, **options):
+    with wb.watch() as recording, contextlib.suppress(Exception):
+        torch.compile(function, **options)(*args)
+    return recording
+
+
+def test_every_missing_operator_and_the_whole_message_are_given_once(capfd):
+    def npu(module, _):
+        lacks = {aten.lgamma.default, aten.erfinv.default, aten.i0.default}
+        for node in [node for node in module.graph.nodes if node.target in lacks][:1]:
+            os.write(2, b"E npu.cpp:12 table miss\n")
+            message = f"Check failed.\nSee the manual.\nNo rule for {node.name}"
+            raise NotImplementedError(message)
+        return module
+
+    def model(x):
+        return x.exp().lgamma().tanh().erfinv().lgamma().sin().i0()
+
+    found = verdict_of(model, torch.rand(4), backend=wb.backend(npu))
+    assert (found.node, found.sites) == ("lgamma", ("lgamma", "lgamma_1"))
+    assert "aten.erfinv.default, at erfinv" in found.cause and "aten.i0.default" in found.cause
+    assert "aten.tanh" not in found.cause
+    for words in ("Check failed", "See the manual", "npu.cpp:12"):
+        assert found.cause.count(words) == 1
+    assert capfd.readouterr().err.count("npu.cpp") == 1
+
+
+LAST = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("x", "needs", "reason"),
+    [
+        (LAST, lambda x: not x.is_contiguous(), "only when the input is channels-last"),
+        (LAST.double(), lambda x: x.dtype == torch.float64, "only for float64"),
+        (torch.randn(3, dtype=torch.cfloat), torch.is_complex, "only for complex64"),
+        (torch.ones(2, 0), lambda x: not x.numel(), "only with an empty tensor"),
+        (torch.tensor([1, torch.nan]), lambda x: x.isnan().any(), "NaN or infinity"),
+        (LAST.double(), lambda x: True, None),
+    ],
+)
+def test_the_reason_is_the_one_trait_that_the_fault_needs(x, needs, reason):
+    backend = refusing(lambda op, x, *_: op is aten.flip.default and needs(x))
+    found = verdict_of(lambda x: x.sin().flip(0).cos(), x, backend=backend)
+    assert (found.node, found.related) == ("flip", ())
+    lines = [line for line in found.cause.splitlines() if line.startswith("this happens")]
+    assert [line.endswith(reason) and line.count("only") for line in lines] == [1] * bool(reason)
+    assert "check how" not in found.help
+
+
+def test_an_argument_is_a_reason():
+    backend = refusing(lambda op, *_, alpha=1: alpha != 1)
+    found = verdict_of(lambda x: x.add(x.sin(), alpha=2), torch.randn(3), backend=backend)
+    assert "this happens only with `alpha=2`" in found.cause
+
+
+def test_a_fault_in_a_branch_names_the_node_inside():
+    def npu(module, _):
+        graphs = [each.graph for each in module.modules() if hasattr(each, "graph")]
+        if any(node.target is aten.erf.default for graph in graphs for node in graph.nodes):
+            raise NotImplementedError
+        return module
+
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin().erf().cos(), torch.tanh, (x,))
+
+    found = verdict_of(model, torch.rand(3), backend=wb.backend(npu))
+    assert (found.node, found.source_code[:17]) == ("true_graph_0.erf", "return torch.cond")
+
+
+def test_a_dead_node_is_kept():
+    def npu(module, _):
+        if any(n.op == "call_function" and not n.users for n in module.graph.nodes):
+            raise KeyError("buffer")
+        return module
+
+    def add_dead_node(module):
+        with module.graph.inserting_before(module.graph.output_node()):
+            module.graph.call_function(aten.erf.default, (next(iter(module.graph.nodes)),))
+
+    found = wb.debug(torch.sin, torch.randn(3), [add_dead_node, wb.backend(npu)]).verdict
+    assert found.op == "aten.erf.default" and "only while a result is unused" in found.cause
+
+
+def test_a_lowering_that_fails_for_dynamic_sizes_says_so(monkeypatch):
+    real = lowering.lowerings[aten.erf.default]
+
+    def static_only(x):
+        if not all(size.is_number for size in x.get_size()):
+            raise NotImplementedError("sizes")
+        return real(x)
+
+    monkeypatch.setitem(lowering.lowerings, aten.erf.default, static_only)
+    with config.patch(fx_graph_cache=False):
+        found = watched(lambda x: x.view(x.shape[0] * 2, -1).erf(), torch.randn(5, 6), dynamic=True)
+    assert (found.verdict.stage, found.verdict.op) == ("inductor", "aten.erf.default")
+    assert "only with a dynamic size" in found.verdict.cause
+
+
+def test_a_pattern_that_raises_is_shown_in_its_own_frame():
+    def attention(q, k, v, mask, temperature):
+        return (q @ k.transpose(-2, -1) / temperature + mask).softmax(-1) @ v
+
+    args = *torch.randn(3, 1, 2, 8, 8), torch.randn(8, 8), torch.tensor(2.0)
+    try:
+        with wb.watch() as recording:
+            torch.compile(attention)(*args)
+        pytest.skip("torch has fixed pytorch#191203")
+    except torch._dynamo.exc.BackendCompilerFailed:
+        found = recording.verdict
+    assert found.stage.startswith("joint.") and "softmax" in found.source_code
+    assert "in _sfdp_replacement" in found.cause and "`_sfdp_pattern" in found.cause
+
+
+def test_a_pass_that_raises_with_no_node_at_hand_is_narrowed(monkeypatch):
+    from torch._inductor.fx_passes import post_grad
+
+    def check(graph):
+        if graph.find_nodes(op="call_function", target=aten.erf.default):
+            raise ValueError("bad graph")
+
+    monkeypatch.setattr(post_grad, "remove_assert_ops", check)
+    with config.patch(fx_graph_cache=False):
+        found = watched(lambda x: x.sin().erf().cos(), torch.randn(3)).verdict
+    assert (found.stage, found.op) == ("post_grad.remove_assert_ops", "aten.erf.default")
+
+
+@torch.library.custom_op("crashes::shifted", mutates_args=())
+def shifted(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@shifted.register_fake
+def _(x):
+    raise RuntimeError("no fake for this\nand a second line")
+
+
+class Shifted(nn.Module):
+    def forward(self, x):
+        return shifted(F.relu(x)).sin()
+
+
+def test_an_exception_of_dynamo_names_the_call_and_its_line():
+    found = watched(Shifted(), torch.randn(3), backend="eager").verdict
+    assert (found.stage, found.kind) == ("trace", "pass_raised") and "shifted" in found.op
+    assert found.source_code == "return shifted(F.relu(x)).sin()"
+    assert "a second line" in found.cause
+
+
+def test_a_rule_that_dynamo_drops_is_placed_inside_the_transform():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        jvp = staticmethod(lambda ctx, tangent: tangent * 1)
+
+    def model(x):
+        return torch.func.jvp(Rounded.apply, (x.sin(),), (x + 1,))[1]
+
+    x = torch.rand(4)
+    if torch.equal(torch.compile(model, backend="eager")(x), model(x)):
+        pytest.skip("torch has fixed pytorch#192985")
+    torch.compiler.reset()
+    found = watched(model, x, backend="eager").verdict
+    assert (found.stage, found.op) == ("trace", "round") and found.source
+
+
+def test_a_value_that_was_baked_in_is_given():
+    scales = [0.25]
+
+    @torch.compiler.assume_constant_result
+    def scale():
+        return scales[-1]
+
+    compiled = torch.compile(lambda x: x.sin() * scale(), backend="eager")
+    with wb.watch() as recording:
+        compiled(torch.randn(3))
+        scales.append(0.75)
+        compiled(torch.randn(3))
+    assert "`mul` has 0.25 baked in, where eager has 0.75" in recording.verdict.cause
