@@ -217,3 +217,50 @@ def test_a_value_that_was_baked_in_is_given():
         scales.append(0.75)
         compiled(torch.randn(3))
     assert "`mul` has 0.25 baked in, where eager has 0.75" in recording.verdict.cause
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.sin() if x.sum().item() > 0 else x
+
+
+def test_an_exception_of_export_names_the_line_unless_the_model_raises_too():
+    with wb.watch() as recording, contextlib.suppress(Exception):
+        torch.export.export(Shifted(), (torch.randn(3),))
+    assert "shifted" in recording.verdict.op and "shifted(" in recording.verdict.source_code
+    with wb.watch() as recording, contextlib.suppress(Exception):
+        torch.export.export(Branching(), (torch.randn(3),))
+    assert (recording.verdict.stage, recording.verdict.kind) == ("trace", "pass_raised")
+    assert ".item() > 0" in recording.verdict.source_code
+    with wb.watch() as recording, contextlib.suppress(Exception):
+        torch.export.export(nn.Linear(2, 2), (torch.randn(3),))
+    assert recording.outcome == "incomplete"
+
+
+def test_a_partitioner_that_raises_is_blamed_at_its_node():
+    from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+    from torch.fx.passes.operator_support import create_op_support
+
+    support = create_op_support(lambda _, node: node.target is aten.relu.default and node.args[1])
+    with wb.watch() as recording, contextlib.suppress(IndexError):
+        module = torch.export.export(nn.ReLU(), (torch.randn(3),)).module()
+        CapabilityBasedPartitioner(module, support).partition_and_fuse()
+    assert (recording.verdict.stage, recording.verdict.node) == ("propose_partitions", "relu")
+
+
+def test_a_verifier_gets_every_operator_that_it_refuses(tmp_path):
+    exir = pytest.importorskip("executorch.exir")
+
+    class Special(nn.Module):
+        def forward(self, x):
+            return torch.special.bessel_j0(torch.special.airy_ai(x.sin()) + 1)
+
+    with wb.watch() as recording, contextlib.suppress(Exception):
+        exir.to_edge(torch.export.export(Special(), (torch.randn(3),)))
+    found = recording.verdict
+    assert found, recording
+    assert (found.stage, found.op) == ("to_edge", "aten.special_airy_ai.default")
+    assert "aten.special_bessel_j0.default, at" in found.cause
+    report = (recording[0].reduce().save(tmp_path / "repro") / "README.md").read_text()
+    assert "airy_ai" in report and "def symptom" in report and "executorch: " in report
+    assert all(f"## {word}" in report for word in ("Expected", "Got", "Reason", "Workaround"))

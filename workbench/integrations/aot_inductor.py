@@ -16,18 +16,26 @@ from torch.fx import GraphModule
 
 from workbench._torch import pytree
 from workbench.engine.backends.trial import OF_STORAGE
-from workbench.errors import Raised, innermost_error
+from workbench.errors import innermost_error
 from workbench.graph.program import Program
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.generated import generated_code
 from workbench.integrations.inductor.hooks import Hooks as PassHooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.recorder import InductorRecorder
-from workbench.plugins import CompilerCall, EmittedModel, Hooks, Integration, LoadedModel
+from workbench.plugins import (
+    CompilerCall,
+    EmittedModel,
+    Hooks,
+    Integration,
+    LoadedModel,
+    dynamic_shapes,
+)
 from workbench.recording.hooks.pass_calls import PassCalls
 from workbench.recording.hooks.recorder import Frame
 from workbench.recording.intercept import intercepted, shielded
 from workbench.recording.step import Invocation, Policy
+from workbench.recording.tracebacks import compiler_error
 from workbench.watching.compiled_model import CompiledModel
 from workbench.watching.dialect import GraphRules
 from workbench.watching.export_history import ExportHistory
@@ -86,7 +94,8 @@ def _load(data: bytes) -> Callable[..., Any]:
 
 
 def _recompile(options: Mapping[str, Any], module: GraphModule, inputs: list[Any]) -> Any:
-    package, program = io.BytesIO(), torch.export.export(module, tuple(inputs))
+    program = torch.export.export(module, tuple(inputs), dynamic_shapes=dynamic_shapes(module))
+    package = io.BytesIO()
     torch._inductor.aoti_compile_and_package(
         program, package_path=package, inductor_configs={**options, **_NO_PASSES}
     )
@@ -139,7 +148,9 @@ class _AotInductor:
         except Exception as error:
             model.generated = tuple(kernels)
             if not passes.take_the_blame(innermost_error(error)):
-                end_with(watcher, history, replace(model, error=Raised.of(innermost_error(error))))
+                end_with(
+                    watcher, history, replace(model, error=compiler_error(innermost_error(error)))
+                )
             raise
         data = _contents(package)
         model.load, model.generated = partial(_load, data), tuple(kernels)
@@ -218,10 +229,12 @@ class _Passes:
         return True
 
 
-def with_aot_inductor(model: Any, args: Any, kwargs: Any, inductor_configs: Any = ()) -> Any:
+def with_aot_inductor(
+    model: Any, args: Any, kwargs: Any, inductor_configs: Any = (), **more: Any
+) -> Any:
     import io
 
-    package, program = io.BytesIO(), torch.export.export(model, args, kwargs)
+    package, program = io.BytesIO(), torch.export.export(model, args, kwargs, **more)
     torch._inductor.aoti_compile_and_package(
         program, package_path=package, inductor_configs=dict(inductor_configs)
     )

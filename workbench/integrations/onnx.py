@@ -26,6 +26,7 @@ from workbench.plugins import (
     Integration,
     Kernel,
     LoadedModel,
+    dynamic_shapes,
 )
 
 _STAGE = "onnxruntime"
@@ -95,7 +96,10 @@ def _session(program: Any) -> Callable[..., Any]:
 
 def _recompile(keywords: Mapping[str, Any], module: GraphModule, inputs: list[Any]) -> Any:
     try:
-        program = torch.onnx.export(module, tuple(inputs), verbose=False, **keywords)
+        sizes = dynamic_shapes(module)
+        program = torch.onnx.export(
+            module, tuple(inputs), verbose=False, dynamic_shapes=sizes, **keywords
+        )
     except Exception as error:
         raise _root(error) from None
     return _session(program)

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from itertools import takewhile
 from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule
@@ -12,6 +13,10 @@ from workbench.graph.program import Program
 from workbench.recording.tracebacks import compiler_error
 
 _DISPATCH = ("__torch_function__", "__torch_dispatch__")
+
+
+def _is_of_the_model(path: str) -> bool:
+    return is_user_file(path) or is_layer_file(path)
 
 
 class Stop(NamedTuple):
@@ -26,16 +31,13 @@ class Stop(NamedTuple):
         """Dynamo only simulates the model, and notes its frames. Export runs them."""
         raised, chain = compiler_error(error), error_chain(error)
         frames = [(f, line) for e in chain for f, line in traceback.walk_tb(e.__traceback__)]
-        files = [frame.f_code.co_filename for frame, _ in frames]
-        own = [i for i, path in enumerate(files) if is_user_file(path) or is_layer_file(path)]
-        below = (frame for frame, _ in frames[own[-1] if own else 0 :])
-        called = (f.f_locals.get("func") for f in below if f.f_code.co_name in _DISPATCH)
-        names = [
-            *(each.op for each in raised.suspects),
-            *(getattr(f, "__name__", "") for f in called),
-        ]
+        # Below the first operator, any frame of the user's is a kernel's and not the model's.
+        above = list(takewhile(lambda each: each[0].f_code.co_name not in _DISPATCH, frames))
+        called = (frame.f_locals.get("func") for frame, _ in frames[len(above) :][:1])
+        names = [*(s.op for s in raised.suspects), *(getattr(f, "__name__", "") for f in called)]
+        own = [(f, line) for f, line in above if _is_of_the_model(f.f_code.co_filename)]
         noted = next(filter(None, (vars(each).get("real_stack") for each in chain)), None)
-        stack = noted or traceback.StackSummary.extract(frames[i] for i in own)
+        stack = noted or traceback.StackSummary.extract(own)
         return cls(raised, next(iter(names), ""), "".join(traceback.format_list(stack)))
 
     def program(self) -> Program:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from workbench._torch import pytree
 from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox, time_limit
+from workbench.api.objects.lowering import Lowering
+from workbench.api.options import Options
 from workbench.engine.whole_call import compare_calls
 from workbench.errors import Raised, raise_if_ours
 from workbench.execution.randomness import RandomState
@@ -19,9 +21,11 @@ from workbench.graph.program import Program
 from workbench.graph.run import Run, plain_run
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.plain_call import digest, portable
-from workbench.recording.step import Eager
+from workbench.recording.step import Eager, Invocation
+from workbench.recording.stops import Stop
 from workbench.results.reasons import Reason
 from workbench.tensors.values import storage_id, tensors_in
+from workbench.watching.judging import stopped
 
 _NOT_REPEATED = Reason(
     "varies",
@@ -115,6 +119,16 @@ class EagerExport:
             except CannotRun as obstacle:
                 self._answer = obstacle.with_traceback(None)
         return self._answer
+
+    def failure(self, stop: Stop, options: Options) -> tuple[str, Lowering] | Reason:
+        """For an export that raised. It is at fault only at a line of a model that runs eagerly."""
+        run, call = self._result(), self._call
+        if isinstance(run, CannotRun) or run.error or not stop.stack_trace:
+            return Reason("raised", f"an export raised {stop.raised}")
+        invocation = Invocation(
+            "torch.export", call.options, call.model, ((call.args, call.kwargs),)
+        )
+        return "export", Lowering(stopped(options, stop, invocation).completed(), [], False)
 
     def reference(self, program: Program, values: Sequence[Any]) -> Eager:
         """What the exported graph is held against."""

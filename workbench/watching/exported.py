@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Transformer
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
@@ -39,9 +40,10 @@ class ExportWatcher:
 
     def install(self, stack: contextlib.ExitStack, pass_calls: PassCalls) -> None:
         self.activity.stack, self.pass_calls = stack, pass_calls
-        GraphSources(self.copies, self.activity, self.histories)
+        self._sources = GraphSources(self.copies, self.activity, self.histories)
         pass_calls.hook_function(ExportedProgram.run_decompositions)
         self.activity.intercept(Transformer.transform, self._transform)
+        self.activity.intercept(CapabilityBasedPartitioner.propose_partitions, self._partition)
         stack.callback(self._close)
         _WATCHERS.append(self)
         stack.callback(_WATCHERS.remove, self)
@@ -52,6 +54,15 @@ class ExportWatcher:
         if self.histories.history_at(module) is None:
             return call()
         return self.call_pass(PassCall(transformer, type(transformer).__name__, module, call))  # type: ignore[arg-type]
+
+    def _partition(self, run: Any, partitioner: CapabilityBasedPartitioner) -> Any:
+        try:
+            return run(partitioner)
+        except Exception as error:
+            subject, name = partitioner.graph_module, "propose_partitions"
+            if history := not self.activity.is_busy and self.histories.history_of(subject, name):
+                history.fail(name, error)
+            raise
 
     def _close(self) -> None:
         with own_errors_reported():
@@ -69,5 +80,6 @@ class ExportWatcher:
 
     def lowerings(self, options: Options) -> Iterator[tuple[str, Lowering] | Remark]:
         yield from judged_histories(self.histories.all, options)
+        yield from (eager.failure(stop, options) for stop, eager in self._sources.failed.values())
         yield from self.remarks
         yield from self.histories.gaps()

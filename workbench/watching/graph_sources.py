@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 from workbench import _torch
 from workbench.graph.modules import graph_modules
 from workbench.recording.hooks.copies import Copies
+from workbench.recording.stops import Stop
 from workbench.watching.activity import Activity
 from workbench.watching.compiled_model import are_same
 from workbench.watching.eager_export import EagerExport
@@ -24,6 +25,7 @@ class GraphSources:
 
     def __init__(self, copies: Copies, activity: Activity, histories: Histories) -> None:
         self._copies, self._activity, self._histories = copies, activity, histories
+        self.failed: dict[int, tuple[Stop, EagerExport]] = {}  # Exports that raised, by model.
         activity.intercept(torch.export.export, self._export)
         activity.intercept(ExportedProgram.module, self._module)
         activity.intercept(Graph.__deepcopy__, self._deepcopy)
@@ -46,9 +48,16 @@ class GraphSources:
                 else None
             )
             started = time.perf_counter()
-            program = run(mod, args, kwargs, **more)
-            if eager:
-                eager.wait(time.perf_counter() - started)
+            try:
+                program = run(mod, args, kwargs, **more)
+            except Exception as error:
+                if eager:
+                    self.failed.setdefault(id(mod), (Stop.of(error), eager))
+                raise
+            finally:
+                if eager:
+                    eager.wait(time.perf_counter() - started)
+        self.failed.pop(id(mod), None)  # The ONNX exporter tries one way after another.
         for _, module in graph_modules(mod) if isinstance(mod, nn.Module) else ():
             if earlier := histories.history_at(module):  # The new export is held against it.
                 earlier.is_taken_over = True

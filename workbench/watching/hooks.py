@@ -11,10 +11,12 @@ from torch.fx import GraphModule
 
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
+from workbench.graph.program import Program
 from workbench.recording.backend import parse_waived
 from workbench.recording.hooks.exported_recorder import ExportedRecorder, Signature, unlifted
 from workbench.recording.intercept import after_imports, own_errors_reported
 from workbench.recording.step import Invocation
+from workbench.recording.tracebacks import compiler_error, suspects_in
 from workbench.results.reasons import Reason
 from workbench.watching.activity import RunningPass
 from workbench.watching.dialect import GraphRules
@@ -102,7 +104,9 @@ class Hooks:
                 yield
         except Exception as error:
             family = (each for each in self._histories.all if each in own or each.parent in own)
-            for history in () if any(each.has_failed for each in family) else own:
+            raised = compiler_error(error)
+            named = [h for h in own if suspects_in(raised, Program(h.recorder.last.module))]
+            for history in () if any(each.has_failed for each in family) else named or own:
                 history.fail(name, error)
             raise
 

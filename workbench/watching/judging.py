@@ -98,23 +98,19 @@ def without_graph(options: Options) -> Pipeline:
     return started(options, step, (), gradients=False)
 
 
-def stopped(
-    options: Options, stop: Stop, whole: WholeCall, invocation: Invocation | None
-) -> CheckedPipeline:
-    """For tracing that raised, on a model that runs. `whole` has that finding."""
-    assert whole.finding is not None
-    step = TraceStep("trace", stop.program(), policy=WATCHED, invocation=invocation)
-    pipeline, raised = started(options, step, (), gradients=False), stop.raised
+def stopped(options: Options, stop: Stop, invocation: Invocation | None) -> CheckedPipeline:
+    """For tracing that raised, on a model that runs."""
+    step, raised = (
+        TraceStep("trace", stop.program(), policy=WATCHED, invocation=invocation),
+        stop.raised,
+    )
     lines = [
         f"the model runs, but tracing it raises {raised}",
         "tracing left no graph, so this node only marks where it stopped",
     ]
-    finding = Finding("pass_raised", "\n".join(lines), help=whole.finding.help)
-    whole = replace(
-        whole,
-        finding=replace(finding, detail=raised.type_name, raised=raised),
-        node=next(iter(step.program.nodes)),
-    )
+    finding = Finding("pass_raised", "\n".join(lines), detail=raised.type_name, raised=raised)
+    whole = WholeCall(finding=finding, node=next(iter(step.program.nodes)))
+    pipeline = started(options, step, (), gradients=False)
     return CheckedPipeline(pipeline, whole_call=whole.result(pipeline.judged[0]))
 
 

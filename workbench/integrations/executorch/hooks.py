@@ -45,9 +45,33 @@ class _ExecuTorch:
         for name in _FUNCTIONS:
             if inspect.isfunction(function := getattr(_program, name, None)):
                 hooks.record_pass(function, name.lstrip("_"))
+        for entry in (_program.to_edge, _program.to_edge_transform_and_lower):
+            hooks.intercept(entry, self._entry)
+        hooks.intercept(_program.EdgeProgramManager.transform, self._transform)
         hooks.intercept(_program._generate_edge_program, self._to_edge)
         hooks.intercept(backend_api.to_backend, self._to_backend)
         hooks.intercept(_program.EdgeProgramManager.to_executorch, self._to_executorch)
+
+    def _entry(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        """Its verifiers raise outside any pass."""
+        from executorch.exir import EdgeCompileConfig
+
+        given = *args, *kwargs.values(), EdgeCompileConfig()
+        programs = kwargs.get("programs", given[0])
+        config = next(each for each in given if isinstance(each, EdgeCompileConfig))
+        graphs = [
+            self._hooks.follow(each, step="to_edge", options={"compile_config": config})
+            for each in (programs.values() if isinstance(programs, dict) else [programs])
+            if isinstance(each, ExportedProgram)
+        ]
+        with self._hooks.step("to_edge", *graphs, split=True):
+            return run(*args, **kwargs)
+
+    def _transform(self, run: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        programs = map(manager.exported_program, sorted(manager.methods))
+        graphs = [self._hooks.follow(program, step="transform") for program in programs]
+        with self._hooks.step("transform", *graphs, split=True):
+            return run(manager, *args, **kwargs)
 
     def _to_edge(self, run: Any, config: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
         self._hooks.follow(program, step="to_edge")
@@ -74,13 +98,13 @@ class _ExecuTorch:
         programs = {"": first} if is_one else first.method_to_edge_program
         partitioners = {"": [*args, *kwargs.values()][1]} if is_one else first.method_to_partitioner
         graphs = {name: hooks.follow(programs[name], step="to_backend") for name in partitioners}
+        for name, graph in graphs.items():
+            used = [*graph.options.get("partitioner", ()), partitioners[name]]
+            hooks.follow(programs[name], options={**graph.options, "partitioner": used})
         with hooks.step("to_backend", *graphs.values()):
             result = run(*args, **kwargs)
         for name, graph in graphs.items():
-            program = result if is_one else result[name]
-            graph.became("to_backend", program)
-            used = [*graph.options.get("partitioner", ()), partitioners[name]]
-            hooks.follow(program, options={"partitioner": used})
+            graph.became("to_backend", result if is_one else result[name])
         return result
 
     def _preprocess(self, backend: str, run: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,9 @@ def with_executorch(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     from executorch.runtime import Runtime
 
     options.setdefault("compile_config", EdgeCompileConfig(_check_ir_validity=False))
-    exported = torch.export.export(model, args, kwargs)
+    exported = torch.export.export(
+        model, args, kwargs, dynamic_shapes=options.pop("dynamic_shapes", None)
+    )
     lowered = to_edge_transform_and_lower(exported, **options).to_executorch()
     count = len(exported.graph_signature.user_outputs)  # What it writes to comes ahead of these.
 
@@ -36,8 +38,8 @@ def _options(options: dict[str, Any], draws: bool) -> list[dict[str, Any]]:
             inspect.signature(type(each)).bind()
     except TypeError:
         return [options]
-    new = {**options, "partitioner": [Constructed(type(each)) for each in used]}
-    return [new, options] if used else [options]
+    new = {"partitioner": [Constructed(type(each)) for each in used]} if used else {}
+    return [new, options | new, options]
 
 
 CALL = CompilerCall("ExecuTorch", with_executorch, ("executorch",), _options)

@@ -21,6 +21,7 @@ from workbench.plugins import (
     LoadedModel,
     WorkbenchError,
     deliberate,
+    dynamic_shapes,
 )
 
 _OPERATOR_MISSING = "0x14"  # The runtime's error code, which only its message has.
@@ -73,7 +74,7 @@ def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]
 
     if quantized_operators(module):
         importlib.import_module(_QUANTIZED_KERNELS)
-    program = torch.export.export(module, tuple(inputs))
+    program = torch.export.export(module, tuple(inputs), dynamic_shapes=dynamic_shapes(module))
     config = EdgeCompileConfig(_check_ir_validity=False)
     edge = to_edge_transform_and_lower(program, None, list(partitioners), None, config)
     return _method(edge.to_executorch(), "forward")

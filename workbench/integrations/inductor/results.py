@@ -124,8 +124,8 @@ def _of_call(
     if whole is None or (report is None and not any(g.shows_graph for g in call.kept)):
         return list(filter(None, judged))
     has_failed = any(each.graph.recorder and each.graph.forward.has_failed for each in call.kept)
-    if whole.finding and error and call.stop and not has_failed:
-        part = stopped(watcher.options, call.stop, whole, _invocation(watcher, None, call))
+    if whole.finding and error and call.stop and call.stop.stack_trace and not has_failed:
+        part = stopped(watcher.options, call.stop, _invocation(watcher, None, call))
         return [*filter(None, judged), GraphParts(None, {"": part})]
     position = -1 if report is None or report.position is None else report.position
     holder = judged[position] if -len(judged) <= position < len(judged) else None

@@ -149,7 +149,10 @@ def _readable(value: Any) -> list[Tensor]:
 
 def _with_tangents(value: Any) -> list[Tensor]:
     tensors = tensors_in(value)
-    return [*tensors, *tensors_in([forward_ad.unpack_dual(each).tangent for each in tensors])]
+    return [
+        *tensors,
+        *tensors_in([forward_ad.unpack_dual(each, level=0).tangent for each in tensors]),
+    ]
 
 
 def _numbers(args: Any, kwargs: Any) -> list[Any]:
