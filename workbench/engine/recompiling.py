@@ -37,16 +37,16 @@ def _placed(finding: Finding, stages: Stages, terms: Terms) -> Finding | None:
     cutter = Cutter(first.program, first.run, flat=True)
     narrower = Narrower(invocation.recompile, cutter, terms.runner, None, finding.raised, False)
     found = narrowed(finding, narrower, True, suspects)
-    if found.node is None:
+    if (cut := found.node) is None:
         return None
     found = replace(found, cause=f"{found.cause}\nthose nodes are named as in `{first.name}`")
     if finding.node:
         return replace(finding, cause=found.cause, help=found.help)
-    later = lineage.descendants(frozenset([found.node])) & last.program.nodes.keys()
+    later = lineage.descendants(frozenset([cut])) & last.program.nodes.keys()
     if node := max(later, key=last.program.order.__getitem__, default=None):
         at = finding_at(finding.kind, last.program, node, [found.cause])
         return replace(at, help=found.help, detail=found.detail, raised=found.raised)
-    body, name = first.program.find(found.node)
+    body, name = first.program.find(cut)
     place = body.place(name)  # A pass has removed it.
     return replace(
         found, node=None, sites=(), related=(), source=place.source, source_code=place.code

@@ -99,7 +99,7 @@ def _other_operators(narrower: Narrower, known: str) -> tuple[list[str], bool]:
         (op_name(program.nodes[unit]), aspect(steps[unit].inputs, "dtype")): unit
         for unit in reversed(narrower.cutter.units)
     }
-    left, found = without(known, tuple(narrower.cutter.units_of(kinds.values()))), []
+    left, found = without(known, tuple(narrower.cutter.units_of(kinds.values()))), list[str]()
     while raises(left):
         group = minimise(left, raises)
         found += group if len(group) == 1 else ()

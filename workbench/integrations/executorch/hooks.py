@@ -59,8 +59,10 @@ class _ExecuTorch:
         given = *args, *kwargs.values(), EdgeCompileConfig()
         programs = kwargs.get("programs", given[0])
         config = next(each for each in given if isinstance(each, EdgeCompileConfig))
+        usual = vars(given[-1])
+        changed = {key: value for key, value in vars(config).items() if value != usual.get(key)}
         graphs = [
-            self._hooks.follow(each, step="to_edge", options={"compile_config": config})
+            self._hooks.follow(each, step="to_edge", options={"compile_config": changed})
             for each in (programs.values() if isinstance(programs, dict) else [programs])
             if isinstance(each, ExportedProgram)
         ]
@@ -80,6 +82,7 @@ class _ExecuTorch:
         return edge
 
     def _hook_backends(self, base: type) -> None:
+        backend: type
         for backend in type.__subclasses__(base):
             if backend not in self._backends and (method := vars(backend).get("preprocess")):
                 self._backends.add(backend)

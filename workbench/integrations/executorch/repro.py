@@ -15,7 +15,8 @@ def with_executorch(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
     from executorch.runtime import Runtime
 
-    options.setdefault("compile_config", EdgeCompileConfig(_check_ir_validity=False))
+    config = options.get("compile_config", {"_check_ir_validity": False})
+    options["compile_config"] = EdgeCompileConfig(**config)
     exported = torch.export.export(
         model, args, kwargs, dynamic_shapes=options.pop("dynamic_shapes", None)
     )
@@ -38,8 +39,8 @@ def _options(options: dict[str, Any], draws: bool) -> list[dict[str, Any]]:
             inspect.signature(type(each)).bind()
     except TypeError:
         return [options]
-    new = {"partitioner": [Constructed(type(each)) for each in used]} if used else {}
-    return [new, options | new, options]
+    new = {**options, "partitioner": [Constructed(type(each)) for each in used]}
+    return [new, options] if used else [options]
 
 
 CALL = CompilerCall("ExecuTorch", with_executorch, ("executorch",), _options)

@@ -125,8 +125,8 @@ def _of_call(
         return list(filter(None, judged))
     has_failed = any(each.graph.recorder and each.graph.forward.has_failed for each in call.kept)
     if whole.finding and error and call.stop and call.stop.stack_trace and not has_failed:
-        part = stopped(watcher.options, call.stop, _invocation(watcher, None, call))
-        return [*filter(None, judged), GraphParts(None, {"": part})]
+        failure = stopped(watcher.options, call.stop, _invocation(watcher, None, call))
+        return [*filter(None, judged), GraphParts(None, {"": failure})]
     position = -1 if report is None or report.position is None else report.position
     holder = judged[position] if -len(judged) <= position < len(judged) else None
     if whole.finding and not isinstance(holder, GraphParts):
