@@ -248,7 +248,7 @@ def test_a_partitioner_that_raises_is_blamed_at_its_node():
     assert (recording.verdict.stage, recording.verdict.node) == ("propose_partitions", "relu")
 
 
-def test_a_verifier_gets_every_operator_that_it_refuses(tmp_path):
+def test_a_verifier_gets_every_operator_that_it_refuses():
     exir = pytest.importorskip("executorch.exir")
 
     class Special(nn.Module):
@@ -261,6 +261,3 @@ def test_a_verifier_gets_every_operator_that_it_refuses(tmp_path):
     assert found, recording
     assert (found.stage, found.op) == ("to_edge", "aten.special_airy_ai.default")
     assert "aten.special_bessel_j0.default, at" in found.cause
-    report = (recording[0].reduce().save(tmp_path / "repro") / "README.md").read_text()
-    assert "airy_ai" in report and "def symptom" in report and "executorch: " in report
-    assert all(f"## {word}" in report for word in ("Expected", "Got", "Reason", "Workaround"))

@@ -121,7 +121,9 @@ class CompiledLowering(Lowering):
         changes = Changes(Side(program), Side(program), Lineage.unchanged(program))
         gaps = tuple(s.name for part in parts for s in part.stages if s.result.unchecked)
         drift = parts[0].stages[-1].result.drift
-        fix = SettingFix(ProvenFix(words, "skip", (), (), changes, (), drift, gaps), finding, [])
+        fix = SettingFix(
+            ProvenFix(words, "skip", (), (), changes, (), drift, gaps, None), finding, []
+        )
         fix.options = setting
         return fix
 

@@ -213,6 +213,9 @@ def faked(api: SimpleNamespace, inputs: list[Any], dims: list[Any]) -> Iterator[
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental import symbolic_shapes as shapes
 
+    if all(own is None for own in dims):
+        yield inputs
+        return
     env, kinds = shapes.ShapeEnv(), shapes.DimDynamic
     mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
 

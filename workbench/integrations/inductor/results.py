@@ -227,7 +227,7 @@ def _invocation(watcher: CompileWatcher, graph: GraphCall | None, call: CheckedC
     calls = tuple(each.arguments for each in (*(earlier if is_reused else ()), call))
     given = compiled.target, calls, bool(graph and graph.has_gradients), call.words
     return Invocation(
-        "torch.compile", keywords, *given, graph and whole_compiler(watcher.api, graph)
+        "torch.compile", keywords, *given, whole_compiler(watcher.api, graph) if graph else None
     )
 
 
