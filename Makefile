@@ -4,12 +4,12 @@ READY := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 CORE := api checks compatibility engine graph
 
-.PHONY: lab test pytest test-quick test-stand-in test-gpu lint bench
+.PHONY: lab test pytest test-quick test-stand-in test-gpu lint docs bench
 
 lab: $(READY)
 	$(BIN)/workbench lab notebooks $(LAB_OPTIONS)
 
-test: lint pytest test-stand-in
+test: lint docs pytest test-stand-in
 
 pytest: $(READY) .venv/.compilers
 	$(PYTEST)
@@ -33,6 +33,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python -m mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.engine

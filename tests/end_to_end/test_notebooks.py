@@ -1,7 +1,5 @@
 """Every shipped notebook goes through Run All in a real JupyterLab, with its default settings."""
 
-import re
-
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -93,10 +91,3 @@ def test_after_run_all_each_workbench_shows_what_the_text_describes(session, pat
     if path.name.startswith("01"):  # The fixed pass still removes something.
         assert notebook.python("print(len(fixed['remove_contiguous_clones'].diff.removed))") == "12"
     assert problems == []
-
-
-def test_the_readme_example_prints_what_the_readme_shows(capsys):
-    readme = (ROOT / "README.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
-    shown = re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1]
-    assert capsys.readouterr().out.startswith(shown)

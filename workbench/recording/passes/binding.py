@@ -75,10 +75,12 @@ def rebound(function: Any, program: ExportedProgram, forms: Sequence[ExportedPro
     return _mapped(function, swap) if _refers_to_program(function) else function
 
 
-def reached_programs(function: Any, forms: Sequence[ExportedProgram]) -> list[ExportedProgram]:
+def reached_programs(
+    function: Any, forms: Sequence[ExportedProgram], but: ExportedProgram | None = None
+) -> list[ExportedProgram]:
     """The programs like one of `forms` that it reaches, also through other objects or functions."""
     found = referents(function, _DEEPEST) if forms else []
-    programs = (item for item in found if isinstance(item, ExportedProgram))
+    programs = (item for item in found if isinstance(item, ExportedProgram) and item is not but)
     return [each for each in programs if any(_is_same(each, form) for form in forms)]
 
 

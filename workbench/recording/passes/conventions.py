@@ -99,7 +99,7 @@ class Pass(StepSource):
             return self._built(self.function, None)(subject)
         forms = _exported_forms(earlier)
         function = rebound(self.function, program, forms)
-        others = [each for each in reached_programs(function, forms) if each is not program]
+        others = reached_programs(function, forms, but=program)
         with standing_for(program, others):
             result = self._built(function, program)(subject)
         return program if any(result is other for other in others) else result
