@@ -86,6 +86,7 @@ def run_page(page, folder):
     with contextlib.chdir(folder), contextlib.ExitStack() as stack, torch.random.fork_rng():
         sys.path.insert(0, str(folder))
         stack.callback(sys.path.remove, str(folder))
+        stack.callback(lambda: [sys.modules.pop(file.stem, 0) for file in folder.glob("*.py")])
         if is_reference:
             exec(GIVEN + GIVEN_TO.get(page, ""), names)
         for number, block in enumerate(_BLOCK.finditer((ROOT / page).read_text())):
@@ -95,7 +96,6 @@ def run_page(page, folder):
                 _run_command(code)
             elif title:
                 (folder / title).write_text(code)
-                stack.callback(sys.modules.pop, Path(title).stem, None)
             elif kind == "python" and code.startswith(">>>"):
                 _run_doctest(code, names, page)
             elif kind == "python":
