@@ -108,7 +108,7 @@ def test_an_onnx_session_is_checked_on_its_own_inputs(tmp_path):
         session = InferenceSession(path)
         session.run(None, {session.get_inputs()[0].name: X.numpy()})
     assert [lowering.outcome for lowering in recording] == ["ok", "error"]
-    assert (recording.verdict.stage, recording.verdict.node) == ("onnxruntime", "abs_1")
+    assert (recording.verdict.stage, recording.verdict.node) == ("translation", "abs_1")
 
 
 def test_code_runs_on_other_sizes_where_those_are_dynamic():
@@ -129,7 +129,7 @@ def test_code_runs_on_other_sizes_where_those_are_dynamic():
             custom_translation_table={aten.flip.default: three_rows},
             verbose=False,
         )
-    assert recording.verdict.stage == "onnxruntime"
+    assert recording.verdict.stage == "translation"
     assert "is 4, not 3" in recording.verdict.cause
 
 

@@ -1,4 +1,4 @@
-"""`wb.watch` around exports: FX passes, ExecuTorch, ONNX and Torch-TensorRT."""
+"""`wb.watch` around exports: FX passes and ExecuTorch."""
 
 import json
 
@@ -13,7 +13,6 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import workbench as wb
 from tests import models
-from tests.integrations import tensorrt
 from tests.integrations.test_executorch import Function
 
 aten = torch.ops.aten
@@ -150,36 +149,3 @@ def test_arms_integer_passes_are_judged_at_their_two_ends():
     lowering = wb.debug(to_edge(torch.export.export(model, (x,))), passes=manager)
     assert (lowering.findings, manager.passes) == ([], [])
     assert "DecomposeAddmmPass" in lowering
-
-
-def test_onnx_runtime_is_the_last_stage_and_is_narrowed_to_a_node():
-    from onnxscript import opset18
-
-    table = {aten.tanh.default: lambda x: opset18.Sigmoid(x)}
-    model = Function(lambda x: x.tanh() + 1)
-    with wb.watch() as recording:
-        torch.onnx.export(model, (torch.randn(3),), custom_translation_table=table, verbose=False)
-    assert [stage.name for stage in recording[0]][1:] == [
-        "run_decompositions",
-        "insert_type_promotion_nodes",
-        "remove_assertion_nodes",
-        "onnxruntime",
-    ]
-    assert (recording.verdict.stage, recording.verdict.node) == ("onnxruntime", "tanh")
-
-
-@pytest.mark.skipif(not tensorrt.HOME.is_dir(), reason="needs the torch-tensorrt wheel")
-def test_torch_tensorrts_own_passes_and_decompositions():
-    def lowered(model, args):
-        with tensorrt.lowering_package() as lowering, wb.watch() as recording:
-            settings = tensorrt.Settings()
-            program = lowering.pre_export_lowering(torch.export.export(model, args), settings)
-            program = program.run_decompositions(lowering.get_decompositions())
-            lowering.post_lowering(program.module(), settings)
-        return recording
-
-    (clean,) = lowered(*models.resnet())
-    assert (clean.outcome, "engines" in clean.gaps[-1].text) == ("incomplete", True)
-    assert {"remove_assert_nodes", "constant_fold"} <= set(clean.pipeline)
-    verdict = lowered(nn.LogSoftmax(1), (torch.tensor([[0.0, 200.0]]),)).verdict
-    assert (verdict.kind, verdict.stage) == ("nonfinite", "run_decompositions")

@@ -238,6 +238,8 @@ class CompiledCalls:
                 wrong.append(tried)
             else:
                 model, call = replace(model, name=form.name, recompile=form.recompile), wrong[0]
+                if not call.run.error and any(each.run.error for each in wrong):
+                    lines.append(f"only `{self._model.name}` could run it, and may be at fault too")
                 break
         return replace(model, remark="\n".join(filter(None, lines))), call
 
