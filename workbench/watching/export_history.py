@@ -78,6 +78,11 @@ class ExportHistory:
         return self.recorder.last.error is not None
 
     @property
+    def has_raised(self) -> bool:
+        """Whether a pass has, or the compiler after them."""
+        return self.has_failed or bool(self.last and self.last.error)
+
+    @property
     def has_passes(self) -> bool:
         """Whether any compiler worked on it, beyond what every compiler starts with."""
         return any(f.level != "between" and f.name not in _OF_EXPORT for f in self.recorder.frames)

@@ -106,7 +106,7 @@ class Hooks:
             family = (each for each in self._histories.all if each in own or each.parent in own)
             raised = compiler_error(error)
             named = [h for h in own if suspects_in(raised, Program(h.recorder.last.module))]
-            for history in () if any(each.has_failed for each in family) else named or own:
+            for history in () if any(each.has_raised for each in family) else named or own:
                 history.fail(name, error)
             raise
 
