@@ -261,3 +261,15 @@ def test_a_verifier_gets_every_operator_that_it_refuses():
     assert found, recording
     assert (found.stage, found.op) == ("to_edge", "aten.special_airy_ai.default")
     assert "aten.special_bessel_j0.default, at" in found.cause
+
+
+def test_a_write_to_a_tensor_outside_the_model_is_no_fault_of_export():
+    mean, variance = torch.zeros(2), torch.ones(2)
+
+    class Normed(nn.Module):
+        def forward(self, x):
+            return F.instance_norm(x, mean, variance)
+
+    with wb.watch() as recording:
+        torch.export.export(Normed(), (torch.randn(2, 2, 4),))
+    assert recording.verdict is None and "which the model does not hold" in str(recording)

@@ -9,7 +9,6 @@ from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.stage import Stages, Terms
 from workbench.graph.subgraph import Cutter
 from workbench.lineage.lineage import lineage_between
-from workbench.recording.capture.export import quiet
 from workbench.recording.step import Step, invocation_of
 from workbench.results.finding import Finding
 
@@ -20,8 +19,7 @@ _PLACED = WeakKeyDictionary[Step, Finding | None]()
 def through_the_compiler(finding: Finding, stages: Stages, terms: Terms) -> Finding | None:
     """The finding with a node of the last of `stages` and a reason, if a subgraph raises alike."""
     if stages[-1].step not in _PLACED:
-        with quiet():
-            _PLACED[stages[-1].step] = _placed(finding, stages, terms)
+        _PLACED[stages[-1].step] = _placed(finding, stages, terms)
     return _PLACED[stages[-1].step]
 
 
@@ -36,7 +34,7 @@ def _placed(finding: Finding, stages: Stages, terms: Terms) -> Finding | None:
     suspects = sorted(old for new in known for old in lineage.ancestors(new or ""))
     cutter = Cutter(first.program, first.run, flat=True)
     narrower = Narrower(invocation.recompile, cutter, terms.runner, None, finding.raised, False)
-    found = narrowed(finding, narrower, True, suspects)
+    found = narrowed(replace(finding, node=None), narrower, True, suspects)
     if (cut := found.node) is None:
         return None
     found = replace(found, cause=f"{found.cause}\nthose nodes are named as in `{first.name}`")

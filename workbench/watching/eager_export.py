@@ -1,6 +1,6 @@
 """The eager model's results on the example of an export, from a child process."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,12 +13,12 @@ from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox, time_limi
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.engine.whole_call import compare_calls
-from workbench.errors import Raised, raise_if_ours
+from workbench.errors import Raised, listed, raise_if_ours
 from workbench.execution.randomness import RandomState
 from workbench.graph.inputs import Inputs
 from workbench.graph.modules import named_tensors
 from workbench.graph.program import Program
-from workbench.graph.run import Run, plain_run
+from workbench.graph.run import Run, Slot, plain_run
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.plain_call import digest, portable
 from workbench.recording.step import Eager, Invocation
@@ -98,6 +98,7 @@ class EagerExport:
         copies: Copies,
     ) -> None:
         self.random_state, self._seconds = RandomState.current([], only_torch=True), time_limit(0)
+        self._paths = set(named_tensors(model)) if isinstance(model, torch.nn.Module) else set()
         own_args, own_kwargs = copies.of((args, kwargs))
         self._call = _Call(model, own_args, own_kwargs, options)
         self._answer: Sandbox[Run] | Run | CannotRun
@@ -150,8 +151,14 @@ class EagerExport:
             )
         )
 
-    def unless_reproduced(self, eager: Eager) -> Eager | None:
-        """For a graph that differs: None if a child shows that by itself, and else the gap."""
+    def unless_reproduced(self, eager: Eager, slots: Collection[Slot]) -> Eager | None:
+        """For a graph that differs in these slots: None if a child shows that too, else the gap."""
+        if all(slot.kind == "attribute" and slot.key not in self._paths for slot in slots):
+            names = listed(sorted(str(slot.key) for slot in slots))
+            text = (
+                f"the write to {names}, which the model does not hold, was not held against eager"
+            )
+            return replace(eager, unchecked=(Reason("untried", text),))
         try:
             is_reproduced = Sandbox(self._call, _disagrees, self._call.model).result(self._seconds)
         except CannotRun:

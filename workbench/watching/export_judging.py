@@ -153,8 +153,8 @@ def _started(options: Options, step: Step, values: tuple[Any, ...], example: Exa
         example.eager.random_state,
     )
     start = started(options, step, values, eager, **modes)
-    differs = any(finding.slots for finding in errors_of(start))
-    doubt = example.eager.unless_reproduced(eager) if differs else None
+    slots = {slot for finding in errors_of(start) for slot in finding.slots}
+    doubt = example.eager.unless_reproduced(eager, slots) if slots else None
     return started(options, step, values, doubt, **modes) if doubt else start
 
 

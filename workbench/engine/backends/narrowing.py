@@ -27,6 +27,7 @@ from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.graph.subgraph import Cutter, Kept, Subgraph, whole
+from workbench.recording.capture.export import quiet
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import is_plain, tensors_in
 
@@ -91,7 +92,7 @@ class Narrower:
         reference, runner = self.reference(subgraph), self._runner
         if reference.crashes or not (subgraph.results or self._watches_state or self.failure):
             return untried
-        with stderr_kept() as written:
+        with quiet(), stderr_kept() as written:
             code = code or CompiledCode.of(self._compile, subgraph, runner)
             with runner.scenario.entered():
                 run = aligned(code.call(subgraph.values, runner.device), reference)
