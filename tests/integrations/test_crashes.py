@@ -273,3 +273,21 @@ def test_a_write_to_a_tensor_outside_the_model_is_no_fault_of_export():
     with wb.watch() as recording:
         torch.export.export(Normed(), (torch.randn(2, 2, 4),))
     assert recording.verdict is None and "which the model does not hold" in str(recording)
+
+
+def test_a_subclass_is_kept():
+    class Tagged(torch.Tensor):
+        pass
+
+    def backend(module, _):
+        def call(*values):
+            if any(node.target is torch.erf for node in module.graph.nodes):
+                assert Tagged not in map(type, values), "no subclasses"
+            return module(*values)
+
+        return call
+
+    x = torch.randn(3).as_subclass(Tagged)
+    assert watched(lambda x: x.sin().cos(), x, backend=backend).outcome == "ok"
+    found = watched(lambda x: torch.erf(x).cos(), x, backend=backend).verdict
+    assert found.op == "erf" and "only for the subclass `Tagged`" in found.cause

@@ -109,6 +109,10 @@ def _of_forms(subgraph: Subgraph) -> Iterator[tuple[Need, Subgraph]]:
             which = "the input" if len(tensors) == 1 else f"the input `{name}`"
             need = Need(f"only when {which} {layout}", f"give it a contiguous copy of `{name}`")
             yield need, _changed(subgraph, value.is_set_to, _dense)
+    for kind in {type(t) for t in tensors_in(subgraph.values)} - {Tensor, torch.nn.Parameter}:
+        if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # A wrapper has no data itself.
+            values = tuple(v.as_subclass(Tensor) if type(v) is kind else v for v in subgraph.values)
+            yield Need(f"only for the subclass `{kind.__name__}`"), replace(subgraph, values=values)
     held = [tensor for tensor in subgraph.program.tensors.values() if is_plain(tensor)]
     for dtype in dict.fromkeys(tensor.dtype for tensor in (*tensors, *held)):
         usual = [torch.float32, *[torch.int64] * (not is_inexact(torch.empty(0, dtype=dtype)))]

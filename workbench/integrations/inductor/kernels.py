@@ -87,7 +87,8 @@ def _without_codegen(api: SimpleNamespace, backend: Any) -> Callable[..., Any]:
 def whole_compiler(api: SimpleNamespace, real: GraphCall) -> Callable[..., Any]:
     """A backend that is Dynamo and all after it, with the settings and grad mode of a call."""
     graph = real.graph
-    backend = graph.backend if graph.errors else _without_codegen(api, graph.backend)
+    in_a_pass = graph.recorder is not None and graph.forward.frames[-1].error is not None
+    backend = _without_codegen(api, graph.backend) if in_a_pass else graph.backend
 
     def as_given(value: Any, dims: Any) -> Any:
         if any(real.needs_grad) and is_inexact(value):

@@ -120,7 +120,8 @@ def portable(leaf: Any) -> Any:
         return leaf
     if nn.parameter.is_lazy(leaf) or not _torch.has_memory(leaf):
         return None
-    tensor = _torch.local_tensor(leaf).detach()
+    with torch._C.DisableTorchFunctionSubclass():  # A class that is sent by value arrives as two.
+        tensor = _torch.local_tensor(leaf).detach()
     return tensor if is_plain(tensor) else numbers_of(tensor)
 
 
