@@ -25,12 +25,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--wb-save", metavar="DIR", help="save each failure there, as a .wb file")
     add("--wb-json", metavar="FILE", help="write every verdict, and the passes that ran")
+    add(
+        "--wb-fuzz",
+        type=float,
+        metavar="SECONDS",
+        help="watch, and then fuzz each pass that changed a graph for so long",
+    )
+    add(
+        "--wb-pass",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="fuzz only this pass; may be repeated",
+    )
+    add("--wb-corpus", metavar="DIR", help="keep the fuzzer's graphs there, and start from them")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     options = config.option
-    if options.wb_watch:
+    if options.wb_fuzz is None and (options.wb_pass or options.wb_corpus):
+        raise pytest.UsageError("--wb-pass and --wb-corpus do nothing without --wb-fuzz: add it")
+    if options.wb_watch or options.wb_fuzz is not None:
         importlib.import_module("workbench.pytest_plugin.session").register(config)
     elif options.wb_allow or options.wb_save or options.wb_json:
         raise pytest.UsageError("the other --wb- flags do nothing without --wb-watch: add it")

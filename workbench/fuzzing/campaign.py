@@ -1,9 +1,10 @@
 """One run of the fuzzer, from its seeds to reduced counterexamples."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.api.entry import debug
@@ -20,6 +21,7 @@ from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.coverage import lines_of
 from workbench.fuzzing.cases.search import Search, Tally
 from workbench.fuzzing.cases.seeds import cases_from
+from workbench.fuzzing.corpus import Corpus, Shelf
 from workbench.fuzzing.result import FuzzResult, PassCoverage
 from workbench.fuzzing.tester import PassTester, flattened, silently
 from workbench.investigate.repro.repro import Repro
@@ -42,12 +44,15 @@ class Campaign:
     progress: bool | None
     most: int | None = None  # Counterexamples.
     search_class: type[Search] = Search
+    corpus: Corpus | None = None
+    repros: list[tuple[Repro, Case]] = field(default_factory=list)  # After `run`, with their cases.
 
     def run(self, seeds: Sequence[Any], clues: Clues) -> FuzzResult:
         self._started, self._notes = time.monotonic(), list[str]()
         sources = flattened(self.tester.items)
         self._names = list(Plan.of((), sources).names().values())
         starts = [case for seed in seeds for case in self._cases_of(seed, clues)]
+        failures, starts = self._kept("failures"), [*starts, *self._kept("cases")]
         tallies = [Tally(lines=lines_of(source.code)) for source in sources]
         tester, supervisor = self.tester, None
         if self.isolate:
@@ -58,6 +63,7 @@ class Campaign:
             remote: Any = proxy.in_child(lambda: own, spawn, self.timeout, False)
             tester, supervisor = remote, remote._supervisor
         search = self.search_class(tester, clues, starts, tallies, self.seed)
+        search.replays = failures
         repros: list[Repro | None] = []
         interrupts = 0
         # The first interrupt ends the search, and a second the making of repros.
@@ -70,6 +76,9 @@ class Campaign:
                     if supervisor:
                         supervisor.close()
                 causes = list(search.causes)[: self.most]
+                if self.corpus:
+                    self.corpus.add("failures", [cause.case for cause in search.causes])
+                    self.corpus.add("cases", search.firing_cases)
                 is_risky = any(cause.symptom.is_fatal for cause in search.causes)
                 while len(repros) < len(causes) and interrupts < 2:
                     repros.append(self._repro(causes[len(repros)], is_risky))
@@ -82,14 +91,25 @@ class Campaign:
                     error.add_note(f"before this, the fuzzer found {cause.symptom.text}")
                 raise
 
+    def _kept(self, shelf: Shelf) -> list[Case]:
+        cases, unusable = self.corpus.read(shelf) if self.corpus else ([], [])
+        if unusable:
+            why = "is damaged, or names an operator that is not loaded"
+            self._notes.append(f"{len(unusable)} kept cases were left out; {unusable[0]} {why}")
+        return cases
+
     def _search(self, search: Search, supervisor: Any) -> None:
         started, slowest = time.monotonic(), 0.0
 
         def has_time(reserve: float = 0.0) -> bool:
+            if search.replays:  # Every old failure is tried, whatever the limits.
+                return True
             return self.seconds is None or time.monotonic() + reserve - self._started < self.seconds
 
         with Progress(self.progress, self.trials or 0, self.seconds) as bar:
-            while not search.is_stuck and search.trials != self.trials:
+            while search.replays or not (
+                search.is_stuck or search.trials >= (self.trials or math.inf)
+            ):
                 if self.most and len(search.causes) >= self.most:
                     break
                 each = (time.monotonic() - started) / max(search.trials, 50)
@@ -111,6 +131,9 @@ class Campaign:
                     bar.end(f"{tried}fired {search.fired:,}, causes {len(search.causes)}")
 
     def _cases_of(self, seed: Any, clues: Clues) -> Iterator[Case]:
+        if isinstance(seed, Case):
+            yield seed
+            return
         if isinstance(seed, Recording):
             yield from (case for each in seed for case in self._cases_of(each, clues))
             return
@@ -137,7 +160,8 @@ class Campaign:
         finding = next((f for f in findings if symptom.is_like(FindingKey.of(f))), None)
         if lowering and finding:
             with silently(), contextlib.suppress(WorkbenchError):
-                return lowering.reduce(finding)
+                self.repros.append((lowering.reduce(finding), cause.case))
+                return self.repros[-1][0]
         self._notes.append(f"not repeated on a second run: {symptom.kind} after `{symptom.stage}`")
         return None
 

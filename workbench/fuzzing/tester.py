@@ -181,14 +181,19 @@ class _Watched(Pass):
     """A pass whose branches are followed while it runs."""
 
     coverage: Any = None
+    inner: Any = None
 
     @classmethod
     def of(cls, pass_: Pass, coverage: Coverage) -> "_Watched":
-        return cls(pass_.name, pass_.function, pass_.form, coverage, policy=pass_.policy)
+        return cls(pass_.name, pass_.function, pass_.form, coverage, pass_, policy=pass_.policy)
+
+    @property
+    def needs_program(self) -> bool:
+        return self.inner.needs_program
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.coverage.tracing():
-            return super().__call__(*args, **kwargs)
+            return self.inner(*args, **kwargs)
 
 
 def _caller(program: Program, args: tuple[Any, ...]) -> PassCaller:
@@ -246,9 +251,15 @@ def _trying(work: Any) -> Any:
 
 @contextlib.contextmanager
 def silently() -> Iterator[None]:
+    """Our own work on a case, of which nothing is heard."""
+    with working_conditions(), unheard():
+        yield
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
     """A pass that prints would do so thousands of times."""
-    unheard = contextlib.redirect_stdout(io.StringIO())
-    with working_conditions(), quiet(), _without_stderr(), unheard:
+    with quiet(), _without_stderr(), contextlib.redirect_stdout(io.StringIO()):
         yield
 
 

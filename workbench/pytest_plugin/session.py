@@ -1,6 +1,8 @@
 """From pytest's flags to the parts of the plugin that a process needs."""
 
 import argparse
+import math
+import tempfile
 from pathlib import Path
 from typing import get_args
 
@@ -9,6 +11,7 @@ import pytest
 from workbench.cli.outputs import require_outputs
 from workbench.errors import WorkbenchError
 from workbench.paths import as_path, writing_errors
+from workbench.pytest_plugin.fuzzer import Fuzzer
 from workbench.pytest_plugin.summary import Summary
 from workbench.pytest_plugin.watcher import Watcher
 from workbench.results.reasons import ReasonKind
@@ -26,11 +29,28 @@ def _register(config: pytest.Config) -> None:
     options, plugins = config.option, config.pluginmanager
     allowed = parse_allowed([kind for kind in options.wb_allow if kind != "all"])
     allowed += get_args(ReasonKind) if "all" in options.wb_allow else ()
-    plugins.register(Watcher(allowed, _folder(config, options.wb_save)))
+    save = _folder(config, options.wb_save)
+    fuzzer = None if options.wb_fuzz is None else _fuzzer(config, save)
+    plugins.register(Watcher(allowed, save, fuzzer))
     if not hasattr(config, "workerinput"):  # A worker of xdist reports to its controller.
         json = _path(config, options.wb_json)
         require_outputs(argparse.Namespace(json=json), ())
-        plugins.register(Summary(json, config.get_verbosity() > 0))
+        plugins.register(Summary(json, config.get_verbosity() > 0, fuzzer and fuzzer.reports))
+
+
+def _fuzzer(config: pytest.Config, save: Path | None) -> Fuzzer:
+    options = config.option
+    if not 0 < options.wb_fuzz < math.inf:
+        raise WorkbenchError(f"--wb-fuzz is {options.wb_fuzz}", "give the seconds for each pass")
+    if not hasattr(config, "workerinput"):  # The workers get the controller's options.
+        scratch = tempfile.TemporaryDirectory(prefix="workbench-")
+        config.add_cleanup(scratch.cleanup)
+        options.wb_scratch = scratch.name
+    claims = Path(options.wb_scratch)
+    corpus = _folder(config, options.wb_corpus) or claims / "corpus"
+    fuzzer = Fuzzer(options.wb_fuzz, options.wb_pass, corpus, claims, save)
+    config.pluginmanager.register(fuzzer, "workbench-fuzzer")
+    return fuzzer
 
 
 def _path(config: pytest.Config, given: str | None) -> Path | None:

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
-import re
 import warnings
 from collections.abc import Collection, Generator
 from dataclasses import asdict
@@ -14,6 +12,9 @@ import pytest
 from workbench.api.objects.recording import Recording
 from workbench.api.options import Options
 from workbench.errors import WorkbenchError
+from workbench.fuzzing.fired import NotingWatch
+from workbench.pytest_plugin.files import file_name, save
+from workbench.pytest_plugin.fuzzer import Fuzzer
 from workbench.pytest_plugin.verdicts import Marker, Verdict, verdict_on
 from workbench.watching.exported import current_watcher
 from workbench.watching.watch import Watch
@@ -22,9 +23,9 @@ from workbench.watching.watch import Watch
 class _OpenWatch:
     """The watch of one test, from the set-up of its fixtures on."""
 
-    def __init__(self, item: pytest.Item, marker: Marker) -> None:
+    def __init__(self, item: pytest.Item, marker: Marker, watch: Watch) -> None:
         self.item, self.marker = item, marker
-        self.watch, self._hooks = Watch(marker.options), contextlib.ExitStack()
+        self.watch, self._hooks = watch, contextlib.ExitStack()
         self._hooks.enter_context(self.watch.hooked())
 
     def close(self) -> bool:
@@ -38,8 +39,10 @@ class _OpenWatch:
 class Watcher:
     """The hooks of pytest that watch a test, and put the verdict on its report."""
 
-    def __init__(self, allowed: Collection[str], folder: Path | None) -> None:
-        self._allowed, self._folder = allowed, folder
+    def __init__(
+        self, allowed: Collection[str], folder: Path | None, fuzzer: Fuzzer | None
+    ) -> None:
+        self._allowed, self._folder, self._fuzzer = allowed, folder, fuzzer
         self._open: list[_OpenWatch] = []
         self._judged: tuple[Recording, Marker] | None = None
         self._has_garbage = False
@@ -59,7 +62,8 @@ class Watcher:
             yield  # pytest can tear down only what it has set up.
             raise pytest.fail.Exception(f"the marker `wb_watch`: {error}", False) from None
         if not marker.skip:
-            self._open.append(_OpenWatch(item, marker))
+            watch = (NotingWatch if self._fuzzer else Watch)(marker.options)
+            self._open.append(_OpenWatch(item, marker, watch))
         yield
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -76,7 +80,10 @@ class Watcher:
         if self._open and self._open[-1].item is item and self._open[-1].close():
             ended = self._open.pop()
             with warnings.catch_warnings(action="ignore"):  # The test's filters are for the test.
-                self._judged = ended.watch.judged(), ended.marker
+                self._judged = (recording := ended.watch.judged()), ended.marker
+                # A test that expects an error has a pass that is wrong on purpose.
+                if self._fuzzer and isinstance(ended.watch, NotingWatch) and not ended.marker.error:
+                    self._fuzzer.gather(ended.watch, recording)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -91,7 +98,9 @@ class Watcher:
         self._has_garbage = bool(recording)
         verdict = verdict_on(recording, marker, report.passed)
         if self._folder and verdict.report and recording:
-            verdict.saved = _save(recording, self._folder / _file_name(item.nodeid))
+            verdict.saved = save(
+                recording, self._folder / file_name(item.nodeid.rpartition("/")[2], item.nodeid)
+            )
         _amend(report, verdict)
         return report
 
@@ -123,16 +132,3 @@ def _amend(report: pytest.TestReport, verdict: Verdict) -> None:
     elif text and hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("workbench", text)  # type: ignore[union-attr]
     vars(report)["wb_verdict"] = asdict(verdict)
-
-
-def _file_name(test: str) -> str:
-    """The ids of two tests may differ only in what a file name cannot hold."""
-    readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
-    return f"{readable}-{hashlib.sha256(ascii(test).encode()).hexdigest()[:8]}.wb"
-
-
-def _save(recording: Recording, path: Path) -> str:
-    try:
-        return f"saved as {recording.save(path)}"
-    except WorkbenchError as error:
-        return f"not saved: {error}"

@@ -173,7 +173,7 @@ class ClueFinder:
         return path is not None and len(path) == 2 and self._add_named(*path, "")
 
     def _add_dialect(self, value: Any) -> None:
-        package = value.package if isinstance(value, _Beneath) else _package_of(value)
+        package = value.package if isinstance(value, _Beneath) else package_of(value)
         if package not in ("torch", "builtins", "types"):
             self._found["dialects"].append(package)
 
@@ -206,10 +206,10 @@ class _Beneath:
 
     @classmethod
     def of(cls, value: Any) -> "_Beneath | None":
-        return value if value is None or isinstance(value, cls) else cls(_package_of(value))
+        return value if value is None or isinstance(value, cls) else cls(package_of(value))
 
 
-def _package_of(value: Any) -> str:
+def package_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 

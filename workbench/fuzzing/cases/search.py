@@ -77,6 +77,7 @@ class Search:
     ) -> None:
         self._tester, self.clues, self.tallies = tester, clues, tallies
         self._rng, self._starts = random.Random(seed), list(starts)
+        self.replays: list[Case] = []  # Old failures, which come first.
         self._corpus: list[_Entry] = []
         self._seen: set[Hashable] = set()  # Cases, branches and features.
         self._sketch_uses = Counter[int]()
@@ -88,13 +89,20 @@ class Search:
     def is_stuck(self) -> bool:
         return self._misses >= _MOST_MISSES
 
+    @property
+    def firing_cases(self) -> list[Case]:
+        """Those of the corpus on which a pass fired, the most telling first."""
+        entries = sorted(self._corpus, key=lambda entry: -entry.worth)
+        return [entry.case for entry in entries if entry.has_fired]
+
     def step(self, goes_on: Callable[[], bool]) -> None:
         """Try one case. `goes_on` may cut a reduction short."""
         self._misses += 1
-        case = self.next_case()
+        is_replay = bool(self.replays)
+        case = self.replays.pop(0) if is_replay else self.next_case()
         if case is None or not self._is_new(repr(case)):
             return
-        probes = case.dynamic is not None or self._rng.random() < 0.08
+        probes = is_replay or case.dynamic is not None or self._rng.random() < 0.08
         trial = self._tester.test(case, probes)
         if trial.refusal:
             self.refusals[trial.refusal] += 1
@@ -119,7 +127,7 @@ class Search:
         seed, fired = rng.getrandbits(32), [entry for entry in self._corpus if entry.has_fired]
         starts = [*clues.sketches, *(Case({0: OpCall(op, {})}) for op in clues.operators)]
         untried = len(self._sketch_uses) < len(starts)
-        if self._starts and rng.random() < 0.5:
+        if self._starts and rng.random() < (0.3 if fired else 0.8):
             return self._tester.generate(seed, clues, self._starts.pop(0), True)
         if not self._corpus or rng.random() < (0.6 if untried else 0.06 if fired else 0.15):
             if not starts or (not untried and rng.random() < 0.2):

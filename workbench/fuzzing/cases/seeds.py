@@ -1,16 +1,17 @@
 """Cases from the user's own models: the surroundings of the operators that the passes name."""
 
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice, zip_longest
 
-from workbench.engine.stage import JudgedStage
+from workbench.engine.stage import JudgedStage, Stages
 from workbench.fuzzing.cases import sketches
 from workbench.fuzzing.cases.case import Case, Invalid
 from workbench.fuzzing.cases.mutations import resized
 from workbench.graph.subgraph import Cutter
 from workbench.investigate.reduce.reduction import regions_around
+from workbench.lineage.changes import Changes, Side
 
-_MOST_PLACES, _MOST_CALLS, _REACH = 30, 24, 4
+_MOST_PLACES, _MOST_CALLS, _REACH = 30, 40, 4
 
 
 def cases_from(stage: JudgedStage, named: Collection[str]) -> Iterator[Case]:
@@ -30,8 +31,41 @@ def cases_from(stage: JudgedStage, named: Collection[str]) -> Iterator[Case]:
     regions += [
         r for unit in places[:_MOST_PLACES] for r in islice(regions_around(cutter, [unit]), _REACH)
     ]
+    yield from _cases_of(cutter, regions)
+
+
+def cases_edited(stages: Stages, index: int) -> Iterator[Case]:
+    """The regions that a stage's pass changed, alone and with their surroundings."""
+    before, after = stages[index - 1], stages[index]
+    if before.run is None or before.run.crashes:
+        return
+    changes = Changes(Side(before.program), Side(after.program), after.lineage)
+    edited = filter(changes.is_edited, after.program.nodes)
+    touched = {*changes.removed, *filter(None, map(after.lineage.origins.get, edited))}
+    cutter, nodes = Cutter(before.program, before.run), before.program.nodes
+    units = cutter.units_of(touched & nodes.keys())
+    places = {tuple(str(nodes[u].target) for u in place): place for place in _joined(cutter, units)}
+    # The smallest region of every place comes before the larger ones of any.
+    rings = zip_longest(*(islice(regions_around(cutter, p), 3) for p in places.values()))
+    yield from _cases_of(cutter, [cutter.units, *(r for ring in rings for r in ring if r)])
+
+
+def _joined(cutter: Cutter, units: list[str]) -> list[list[str]]:
+    """Groups of units that read one another."""
+    groups: list[list[str]] = []
+    for unit in units:
+        read = {cutter.unit_of.get(name) for name in cutter.program.calls[unit].inputs}
+        joined = [each for group in groups if not read.isdisjoint(group) for each in group]
+        groups = [*(group for group in groups if read.isdisjoint(group)), [*joined, unit]]
+    return groups
+
+
+def _cases_of(cutter: Cutter, regions: Iterable[list[str]]) -> Iterator[Case]:
+    nodes = cutter.program.nodes
     for region in dict.fromkeys(map(tuple, regions)):
-        if 0 < len(region) <= _MOST_CALLS and all(map(ops.get, region)):
+        if 0 < len(region) <= _MOST_CALLS and all(
+            sketches.name_of(nodes[u].target) for u in region
+        ):
             yield from _smaller(sketches.of_subgraph(cutter.cut(region)))
 
 
