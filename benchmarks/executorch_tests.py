@@ -37,7 +37,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     while len(drawn) < min(config.option.sample or len(items), len(items)):
         tests = rng.choice([tests for tests in files.values() if tests])
         drawn.add(tests.pop(rng.randrange(len(tests))))
-    items[:] = [item for item in items if item in drawn]
+    done = read(config.option.results)
+    items[:] = [item for item in items if item in drawn and item.nodeid not in done]
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -53,23 +54,33 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Results:
-    """A line for each test as it ends, so that a run which dies has still told something."""
+    """A line for each test as it ends, so that a run which dies can go on after that test."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("w", buffering=1)
+        self._file = path.open("a", buffering=1)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        print(json.dumps({"test": nodeid, "passed": None, "verdict": None}), file=self._file)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and not hasattr(report, "context"):  # Not a subtest.
+        if (report.when == "call" or not report.passed) and not hasattr(report, "context"):
             verdict = getattr(report, "wb_verdict", None)
             passed = verdict["passed"] if verdict else report.passed
             row = {"test": report.nodeid, "passed": passed, "verdict": verdict}
             print(json.dumps(row | {"seconds": report.duration}), file=self._file)
 
 
+def read(results: Path) -> dict[str, dict]:
+    """By test, its last line. `passed` is None if the process died in it."""
+    lines = results.read_text().splitlines() if results.exists() else []
+    return {row["test"]: row for row in map(json.loads, lines)}
+
+
 def run(options: argparse.Namespace, name: str, *flags: str) -> dict[str, dict]:
     home = Path(importlib.util.find_spec("executorch").submodule_search_locations[0])
     results = options.folder / f"{name}.jsonl"
-    if not results.exists():
+    ended = results.with_suffix(".ended")
+    while not ended.exists():
         command = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.executorch_tests"]
         command += ["-p", "pytest_workbench", "-p", "no:cacheprovider", "-c", os.devnull]
         command += ["--import-mode=importlib", "--continue-on-collection-errors", "--tb=short"]
@@ -79,9 +90,14 @@ def run(options: argparse.Namespace, name: str, *flags: str) -> dict[str, dict]:
         # Some tests call `flatc`, which lies beside Python.
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path}
-        with (options.folder / f"{name}.log").open("w") as log:
-            subprocess.run(command, cwd=options.folder, env=environment, stdout=log, stderr=log)
-    return {row["test"]: row for row in map(json.loads, results.read_text().splitlines())}
+        with (options.folder / f"{name}.log").open("a") as log:
+            known = len(read(results))
+            done = subprocess.run(
+                command, cwd=options.folder, env=environment, stdout=log, stderr=log
+            )
+        if done.returncode >= 0 or len(read(results)) == known:
+            ended.touch()
+    return read(results)
 
 
 def main() -> None:
@@ -96,7 +112,7 @@ def main() -> None:
     plain = run(options, "plain")
     results = {test: row["passed"] for test, row in watched.items()}
     differing = [test for test, row in plain.items() if results.get(test) != row["passed"]]
-    print(f"{len(plain)} tests, of which {sum(row['passed'] for row in plain.values())} pass")
+    print(f"{len(plain)} tests, of which {sum(bool(row['passed']) for row in plain.values())} pass")
     print(f"with another result when watched: {differing or 'none'}")
     verdicts = {test: row["verdict"] for test, row in watched.items() if row["verdict"]}
     lowering = {test: each for test, each in verdicts.items() if each["passes"] and each["passed"]}

@@ -28,9 +28,9 @@ class Blind(Search):
 
     def next_case(self) -> Case | None:
         rng: random.Random = self._rng
-        case = self._tester.generate(rng.getrandbits(32), Clues(), None, True)
+        case = self._tester.generate(rng.getrandbits(32), Clues(), "fresh")
         for _ in range(rng.randrange(6) if case else 0):
-            case = self._tester.generate(rng.getrandbits(32), Clues(), case, False) or case
+            case = self._tester.generate(rng.getrandbits(32), Clues(), "mutated", case) or case
         return case
 
     def learn(self, case: Case, trial: Trial) -> None:

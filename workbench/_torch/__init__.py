@@ -145,7 +145,12 @@ from workbench._torch.storage import (
     version_kept,
     with_flags,
 )
-from workbench._torch.tracing import is_importing_library, make_fx_trace, program_holding
+from workbench._torch.tracing import (
+    core_decompositions,
+    is_importing_library,
+    make_fx_trace,
+    program_holding,
+)
 from workbench._torch.watching import (
     ProcessSetup,
     cut_off_other_ranks,

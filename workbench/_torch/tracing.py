@@ -1,10 +1,12 @@
 """Where traced graphs come from."""
 
+import functools
 import gc
 import inspect
 import sysconfig
 from typing import Any
 
+from torch import _decomp
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.experimental import proxy_tensor
@@ -13,6 +15,12 @@ from torch.fx.experimental import proxy_tensor
 def make_fx_trace() -> Any:
     """The function that every `make_fx` calls with the tracer, the function and its inputs."""
     return proxy_tensor._MakefxTracer.trace
+
+
+@functools.cache
+def core_decompositions() -> dict[Any, Any]:
+    """For `make_fx`, whose dispatcher takes composite operators apart by itself."""
+    return _decomp._core_aten_decompositions_post_autograd()
 
 
 def program_holding(module: GraphModule) -> ExportedProgram | None:

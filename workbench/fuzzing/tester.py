@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -28,7 +28,8 @@ from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.coverage import Coverage
 from workbench.fuzzing.cases.graphs import Source, as_source
 from workbench.fuzzing.cases.mutations import Mutator
-from workbench.fuzzing.cases.search import PRUNED, Trial
+from workbench.fuzzing.cases.near_misses import NearMiss
+from workbench.fuzzing.cases.search import PRUNED, Trial, Way
 from workbench.fuzzing.cases.traits import Trait, without
 from workbench.graph.inputs import Inputs
 from workbench.graph.program import Program
@@ -71,9 +72,10 @@ class PassTester:
     def first_clues(self) -> Clues:
         return self._coverage.finder.take() or Clues()
 
-    def generate(self, seed: int, clues: Clues, case: Case | None, is_sketch: bool) -> Case | None:
-        mutator = Mutator(random.Random(seed), clues)
-        return _trying(partial(mutator.fresh if is_sketch else mutator.mutated, case))  # type: ignore[arg-type]
+    def generate(self, seed: int, clues: Clues, way: Way, *given: Any) -> Case | None:
+        """`way` names the method of `Mutator` that makes the case."""
+        mutator = Mutator(random.Random(seed), clues, self._coverage.finder.blocks)
+        return _trying(partial(getattr(mutator, way), *given))
 
     def simplify(self, case: Case, traits: Sequence[Trait]) -> Case | None:
         def simpler() -> Case:
@@ -94,7 +96,7 @@ class PassTester:
                     trial = self._judged(trial, self._lowering(source, args, False))
                     if probes and not trial.symptoms:
                         trial = self._judged(trial, self._lowering(source, args, True))
-                if trial.has_fired and self.prepare:
+                if (trial.has_fired or trial.misses) and self.prepare:
                     trial = trial._replace(prepared=_trying(partial(_case_of, steps[0], args)))
                 return trial
             except _Refused as refused:
@@ -146,6 +148,7 @@ class PassTester:
         """Call each pass once, and see what it reaches and edits. `steps` grows."""
         coverage, caller = self._coverage, _caller(steps[0].program, args)
         edits, reached, lines, branches = [], [], [], set()
+        met, misses = set[Hashable](), list[NearMiss]()
         for source in flattened(self.items):
             coverage.reset()
             watched = _Watched.of(source, coverage) if isinstance(source, Pass) else source
@@ -156,8 +159,10 @@ class PassTester:
             reached.append(frozenset(coverage.lines))
             lines.append(frozenset(coverage.new_lines))
             branches |= coverage.branches
+            met |= coverage.comparisons.met
+            misses += coverage.comparisons.missed.values() if not any(edits[:-1]) else ()
         found = tuple(edits), (), frozenset(branches), tuple(reached), tuple(lines)
-        return Trial(*found, coverage.finder.take())
+        return Trial(*found, coverage.finder.take(), frozenset(met), tuple(misses))
 
     def _judged(self, trial: Trial, lowering: Lowering) -> Trial:
         first, *stages = lowering._history

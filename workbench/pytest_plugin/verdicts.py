@@ -1,6 +1,6 @@
 """From the recording of one test, and what its marker accepts, to that test's verdict."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -73,23 +73,26 @@ def pass_of(stage: str) -> str:
     return stage.partition("#")[0]
 
 
-def verdict_on(recording: Recording, marker: Marker, passed: bool) -> Verdict:
+def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise: bool) -> Verdict:
     """If a test passed although a compiler raised, it has caught that on purpose."""
-    caught = [each for each in recording if passed and _raised_at(each)]
+    ends = [_refused_from(each, awaits_raise) if passed else None for each in recording]
+    caught = any(ends)
     errors = [
         finding
-        for finding in recording.findings
-        if finding.severity == "error" and not (passed and finding.kind == "pass_raised")
+        for lowering, end in zip(recording, ends, strict=True)
+        for finding in lowering.findings
+        if finding.severity == "error" and not (end and finding.stage_index >= end)
     ]
     errors.sort(key=lambda finding: not finding.is_of_behaviour)
-    gaps = [gap for gap in recording.unchecked if gap != NOTHING_SEEN]
-    gaps += [gap for each in recording for gap in _gaps_of(each, each in caught)]
+    follow_from_it = ("unseen", "unfinished") * caught
+    gaps = [g for g in recording.unchecked if g != NOTHING_SEEN and g.kind not in follow_from_it]
+    gaps += [gap for pair in zip(recording, ends, strict=True) for gap in _gaps_of(*pair)]
     is_idle = not (recording or gaps)
     gaps += [] if passed or is_idle else [_ENDED_EARLY]
 
     verdict = Verdict("idle" if is_idle else outcome_of(errors, gaps), passed)
     verdict.gaps = list(dict.fromkeys(gap.kind for gap in gaps))
-    for _, stage in (call for lowering in recording for call in calls_of_passes(lowering)):
+    for stage in (each for lowering in recording for each in _stages_of_passes(lowering)):
         name = pass_of(stage.name)
         verdict.passes[name] = stage.changed or verdict.passes.get(name, False)
     refused = [gap for gap in gaps if gap.kind not in (*marker.allow, *_ALWAYS_ALLOWED)]
@@ -112,21 +115,27 @@ def verdict_on(recording: Recording, marker: Marker, passed: bool) -> Verdict:
     return verdict
 
 
-def _raised_at(lowering: Lowering) -> int | None:
-    return next((f.stage_index for f in lowering.findings if f.kind == "pass_raised"), None)
+def _refused_from(lowering: Lowering, awaits_raise: bool) -> int | None:
+    """The stage that raised, or at which a test that awaits that has broken the graph by hand."""
+    sources = lowering._checked.pipeline.sources
+    for finding in (each for each in lowering.findings if each.stage_index):
+        is_by_hand = finding.severity == "error" and _is_between(sources[finding.stage_index - 1])
+        if finding.kind == "pass_raised" or (awaits_raise and is_by_hand):
+            return finding.stage_index
+    return None
 
 
-def _gaps_of(lowering: Lowering, was_caught: bool) -> list[Reason]:
+def _is_between(source: StepSource) -> bool:
+    return isinstance(source, RecordedPass) and source.frame.level == "between"
+
+
+def _gaps_of(lowering: Lowering, end: int | None) -> list[Reason]:
     """What an expected exception kept from running is no gap."""
-    stages = lowering._history[: _raised_at(lowering)]
-    return [gap for stage in stages for gap in stage.result.gaps] if was_caught else lowering.gaps
+    before = [gap for stage in lowering._history[:end] for gap in stage.result.gaps]
+    return before if end else lowering.gaps
 
 
-def calls_of_passes(lowering: Lowering) -> Iterator[tuple[StepSource, JudgedStage]]:
-    """Each stage that a pass made, as opposed to edits between two passes, or compiled code."""
-    for source, stage in zip(
-        lowering._checked.pipeline.sources, lowering._history[1:], strict=False
-    ):
-        is_between = isinstance(source, RecordedPass) and source.frame.level == "between"
-        if isinstance(stage.step, PassStep) and not is_between:
-            yield source, stage
+def _stages_of_passes(lowering: Lowering) -> list[JudgedStage]:
+    """As opposed to edits between two passes, and to compiled code."""
+    calls = zip(lowering._checked.pipeline.sources, lowering._history[1:], strict=False)
+    return [s for source, s in calls if isinstance(s.step, PassStep) and not _is_between(source)]

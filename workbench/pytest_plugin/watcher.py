@@ -3,9 +3,10 @@
 import contextlib
 import gc
 import warnings
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import asdict
 from pathlib import Path
+from unittest import TestCase
 
 import pytest
 
@@ -16,6 +17,7 @@ from workbench.fuzzing.fired import NotingWatch
 from workbench.pytest_plugin.files import file_name, save
 from workbench.pytest_plugin.fuzzer import Fuzzer
 from workbench.pytest_plugin.verdicts import Marker, Verdict, verdict_on
+from workbench.recording.intercept import intercepted
 from workbench.watching.exported import current_watcher
 from workbench.watching.watch import Watch
 
@@ -27,6 +29,15 @@ class _OpenWatch:
         self.item, self.marker = item, marker
         self.watch, self._hooks = watch, contextlib.ExitStack()
         self._hooks.enter_context(self.watch.hooked())
+        self.awaits_raise = False
+        for function in (pytest.raises, TestCase.assertRaises, TestCase.assertRaisesRegex):
+            self._hooks.enter_context(intercepted(function, self._raises))
+
+    def _raises(
+        self, original: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        self.awaits_raise = True
+        return original(*args, **kwargs)
 
     def close(self) -> bool:
         """False while a fixture has a watch of its own open, whose hooks lie on top of ours."""
@@ -44,7 +55,7 @@ class Watcher:
     ) -> None:
         self._allowed, self._folder, self._fuzzer = allowed, folder, fuzzer
         self._open: list[_OpenWatch] = []
-        self._judged: tuple[Recording, Marker] | None = None
+        self._judged: tuple[Recording, Marker, bool] | None = None
         self._has_garbage = False
 
     def pytest_collection_finish(self) -> None:
@@ -80,7 +91,7 @@ class Watcher:
         if self._open and self._open[-1].item is item and self._open[-1].close():
             ended = self._open.pop()
             with warnings.catch_warnings(action="ignore"):  # The test's filters are for the test.
-                self._judged = (recording := ended.watch.judged()), ended.marker
+                self._judged = (recording := ended.watch.judged()), ended.marker, ended.awaits_raise
                 # A test that expects an error has a pass that is wrong on purpose.
                 if self._fuzzer and isinstance(ended.watch, NotingWatch) and not ended.marker.error:
                     self._fuzzer.gather(ended.watch, recording)
@@ -94,9 +105,9 @@ class Watcher:
         judged, self._judged = self._judged, None
         if judged is None or (report.skipped and not hasattr(report, "wasxfail")):
             return report
-        recording, marker = judged
+        recording, marker, awaits_raise = judged
         self._has_garbage = bool(recording)
-        verdict = verdict_on(recording, marker, report.passed)
+        verdict = verdict_on(recording, marker, report.passed, awaits_raise)
         if self._folder and verdict.report and recording:
             verdict.saved = save(
                 recording, self._folder / file_name(item.nodeid.rpartition("/")[2], item.nodeid)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from workbench.fuzzing.cases.case import OpCall, Parameter, Ref, Values, parameters
+from workbench.fuzzing.cases.case import SIZED, Case, OpCall, Parameter, Ref, Values, parameters
 from workbench.fuzzing.cases.inputs import Input
 
 T = TypeVar("T")
@@ -60,6 +60,7 @@ class Drawer:
         self._rng, self._constants, self._next_key = rng, constants, next_key
         self.values, self.nodes = dict(values), dict[int, Input | OpCall]()
         self.holes: dict[str, Any] = {}
+        self.shapes: Sequence[tuple[int, ...]] = ()  # Those that a pattern's inputs likely have.
 
     def new_key(self) -> int:
         self._next_key += 1
@@ -182,6 +183,8 @@ class Drawer:
             dtype = like.dtype
         else:
             dtype = torch.float32 if self._chance(0.85) else self._pick(DTYPES)
+        if self.shapes and (like is None or self._chance(0.5)):
+            return self.input(self._pick(self.shapes), dtype, name)
         if like is None:
             return self.input(self.shape(), dtype, name)
         if name == "other" and self._chance(0.4):  # Graphs hold numbers where schemas say Tensor.
@@ -282,6 +285,19 @@ class Drawer:
 
     def _chance(self, probability: float) -> bool:
         return self._rng.random() < probability
+
+
+def shapes_for(sketch: Case, rng: random.Random) -> list[tuple[int, ...]]:
+    """The sizes that a pattern spells out, or else one shape with a size that it hints at."""
+    arguments = [pair for call in sketch.calls.values() for pair in call.arguments.items()]
+    lists = [value for name, value in arguments if name in SIZED and type(value) is list]
+    spelled = [tuple(each) for each in lists if all(type(s) is int and s > 0 for s in each)]
+    if spelled and rng.random() < 0.7:
+        return [*spelled, *((*each[:-2], *each[:-3:-1]) for each in spelled)]
+    hints = (value for name, value in arguments if name in ("start", "end", "split_size"))
+    size = rng.choice([4, *(2 * hint for hint in hints if type(hint) is int and 0 < hint <= 64)])
+    rank = rng.choice((2, 3, 4, 4))
+    return [(size,) * rank if size <= 8 else (*(2,) * (rank - 1), size)]
 
 
 def _has_holes(value: Any) -> bool:

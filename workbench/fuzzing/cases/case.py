@@ -16,6 +16,7 @@ from workbench.fuzzing.cases.inputs import Input
 from workbench.operator_facts import declared_writes, undeclared_writes
 from workbench.tensors.values import is_plain, storage_id
 
+SIZED = ("size", "shape", "sizes", "normalized_shape")  # The arguments that hold sizes.
 _MOST_ELEMENTS = 2**17
 # Torch's inner kernels leave checks to their callers, and read past a weight that is too short.
 _TRUSTING = ("aten._native_", "aten.native_")

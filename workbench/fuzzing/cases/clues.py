@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
 from workbench.fuzzing.cases import sketches
+from workbench.fuzzing.cases.blocks import Block, of_replacement
 from workbench.fuzzing.cases.case import Case
 from workbench.fuzzing.cases.operators import can_call, registered
 from workbench.recording.edits.pass_lines import own_functions
@@ -49,6 +50,7 @@ class ClueFinder:
         """`follows` tells the files whose functions belong to the passes."""
         self._follows, self._registered = follows, registered()
         self._seen: dict[Any, Any] = {}
+        self.blocks: list[Block] = []  # They hold functions, so they stay in this process.
         self._found: dict[str, list[Any]] = {name: [] for name in vars(Clues())}
 
     def take(self) -> Clues | None:
@@ -104,7 +106,9 @@ class ClueFinder:
         elif isinstance(value, GraphModule):
             self.read_pattern(value.graph)
         elif _is_inductors(value):
-            entries = (entry for listed in value.patterns.values() for entry in listed)
+            entries = [entry for listed in value.patterns.values() for entry in listed]
+            blocks = filter(None, map(of_replacement, entries))
+            self.blocks += {block.function: block for block in blocks}.values()
             patterns = {id(entry.pattern): entry.pattern for entry in entries}.values()
             self._add_sketches(case for each in patterns for case in sketches.of_pattern(each))
         elif not self._read_operator(value) and self._is_own(owner := _class_of(value)):

@@ -9,6 +9,7 @@ from torch.fx import Graph
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 
 from workbench.fuzzing.cases.clues import ClueFinder
+from workbench.fuzzing.cases.near_misses import Comparisons
 from workbench.investigate.inside.branches import BranchTracer, Instruction, Span
 from workbench.recording.edits.pass_lines import files_of, own_functions
 
@@ -24,6 +25,7 @@ class Coverage(BranchTracer):
         super().__init__(self._files)
         self.finder = ClueFinder(self.follows)
         self._known: set[CodeType] = set()
+        self.comparisons = Comparisons()
         self.reset()
         for each in passes:
             self.finder.read_pass(each)
@@ -32,6 +34,7 @@ class Coverage(BranchTracer):
         self.branches: set[Branch] = set()
         self.lines: set[Line] = set()
         self.new_lines: set[Line] = set()  # All of the functions that were first entered.
+        self.comparisons.reset()
 
     def entered(self, frame: FrameType) -> None:
         if (code := frame.f_code) not in self._known:
@@ -53,10 +56,12 @@ class Coverage(BranchTracer):
 
     def branched(self, frame: FrameType, jump: Instruction, tested: Span, has_jumped: bool) -> None:
         self._add_branch(frame.f_code, jump.offset, has_jumped)
+        self.comparisons.note(frame, tested)
 
     def returned(self, frame: FrameType, tested: Span, value: Any) -> None:
         if isinstance(value, bool):  # Its caller may test it where we do not look.
             self._add_branch(frame.f_code, frame.f_lasti, value)
+            self.comparisons.note(frame, tested)
 
     def _add_branch(self, code: CodeType, offset: int, way: bool) -> None:
         self.branches.add((code.co_name, code.co_firstlineno, offset, way))

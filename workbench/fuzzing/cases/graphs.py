@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
 from workbench.errors import raise_if_ours
-from workbench.fuzzing.cases.case import Case, Invalid, OpCall, Ref, Values, operator_named
+from workbench.fuzzing.cases.case import SIZED, Case, Invalid, OpCall, Ref, Values, operator_named
 from workbench.recording.capture.export import export
 
 Source = GraphModule | ExportedProgram
@@ -94,9 +94,24 @@ class _Builder:
         return [nodes[ref] for ref in self._outputs]
 
     def _call(self, graph: Graph, call: OpCall, nodes: dict[Ref, Node]) -> Node:
-        args, kwargs = call.bound(nodes.__getitem__)
+        sizes = {n: v for n, v in call.arguments.items() if n in SIZED and type(v) is list}
+        computed = {n: [self._size(graph, each, nodes) for each in v] for n, v in sizes.items()}
+        args, kwargs = call.but(**computed).bound(nodes.__getitem__)
         name = call.op.split(".")[1]
         return graph.create_node("call_function", operator_named(call.op), args, kwargs, name)
+
+    def _size(self, graph: Graph, size: Any, nodes: dict[Ref, Node]) -> Any:
+        """A multiple of the dynamic size is computed from an input, as a model computes it."""
+        dynamic, inputs = self._case.dynamic, self._case.inputs
+        given = [key for key, node in inputs.items() if node.role == "input"]
+        key = next((key for key in given if dynamic in inputs[key].shape), None)
+        if key is None or not dynamic or type(size) is not int or size < 1 or size % dynamic:
+            return size
+        dim = inputs[key].shape.index(dynamic)
+        read = graph.call_function(torch.ops.aten.sym_size.int, (nodes[Ref(key)], dim))
+        return (
+            read if size == dynamic else graph.call_function(operator.mul, (read, size // dynamic))
+        )
 
     def _pick(self, node: Node, part: int, value: Tensor) -> Node:
         return self._described(node.graph.call_function(operator.getitem, (node, part)), value)

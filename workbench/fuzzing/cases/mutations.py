@@ -4,13 +4,16 @@ import contextlib
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from workbench.fuzzing.cases import operators
-from workbench.fuzzing.cases.arguments import DTYPES, OMITTED, Drawer
+from workbench.fuzzing.cases.arguments import DTYPES, OMITTED, Drawer, shapes_for
+from workbench.fuzzing.cases.blocks import BLOCKS, Block, decomposed
 from workbench.fuzzing.cases.case import (
+    SIZED,
     Case,
     Invalid,
     OpCall,
@@ -21,18 +24,19 @@ from workbench.fuzzing.cases.case import (
 )
 from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.inputs import EXTREME, LAYOUTS, ORDINARY, Input
+from workbench.fuzzing.cases.near_misses import NearMiss, Place
 
 MOST_CALLS, _LONGEST_LIST = 12, 16
 _TRIES, _TRIES_OF_A_CALL, _REPAIRS = 12, 40, 6
 _NEAREST = 16
-_SIZED = ("size", "shape", "sizes", "normalized_shape")
+_Edge = tuple[int, Ref]  # A call, and a value that it reads.
 
 
 class Mutator:
     """A maker of valid cases. The same generator state gives the same case."""
 
-    def __init__(self, rng: random.Random, clues: Clues) -> None:
-        self._rng, self._clues = rng, clues
+    def __init__(self, rng: random.Random, clues: Clues, patterns: Sequence[Block] = ()) -> None:
+        self._rng, self._clues, self._patterns = rng, clues, patterns
 
     def fresh(self, sketch: Case | None = None) -> Case | None:
         """A sketch with its holes filled, or else a call of one operator."""
@@ -44,8 +48,61 @@ class Mutator:
                 return self._valid(self._filled(sketch))
         return None
 
+    def block(self) -> Case | None:
+        """One of the pass's own patterns, a block of a real model, or an operator in parts."""
+        for _ in range(_TRIES):
+            with contextlib.suppress(Invalid):
+                if self._patterns and self._rng.random() < 0.8:
+                    return self._valid(self._pick(self._patterns).case(self._rng))
+                if self._rng.random() < 0.85:
+                    return self._valid(self._pick(BLOCKS).case(self._rng))
+                return self._valid(
+                    decomposed(self._filled(Case({0: OpCall(self._operator(), {})})))
+                )
+        return None
+
+    def mended(self, case: Case, miss: NearMiss) -> Case | None:
+        """With what a test of the pass has asked for."""
+        values = case.run()
+        for _ in range(_TRIES):
+            with contextlib.suppress(Invalid):
+                changed = self._valid(self._mend(case, values, miss))
+                if changed and len(changed.calls) <= max(2 * MOST_CALLS, len(case.calls)):
+                    return changed
+        return None
+
+    def _mend(self, case: Case, values: Values, miss: NearMiss) -> Case:
+        wanted = self._pick(miss.wanted or [None])
+        if miss.kind == "argument":
+            named = ((k, n, v) for k, call in case.calls.items() for n, v in _arguments(call))
+            key, name = self._pick([(k, n) for k, n, v in named if repr(v) == repr(miss.seen)])
+            return case.put({key: case.calls[key].but(**{name: wanted})})
+        if miss.kind == "reader":
+            drawer = self._drawer(case, values)
+            self._read(drawer, wanted, self._pick(case.outputs(values)))
+            return case.put(drawer.nodes)
+        ref = _ref_at(case, values, miss.place)
+        edges = [(key, ref) for key, call in case.calls.items() if ref in call.reads]
+        if miss.kind == "operator":
+            ways = [
+                partial(way, edge=edge)
+                for way in (self.insert_call, self.add_producer)
+                for edge in edges
+            ]
+            ways += [partial(self.change_operator, key=ref.node)] * (ref.node in case.calls)
+            return self._pick(ways)(case, values, op=wanted)
+        if miss.kind == "weight":
+            node = self._pick([node for key, node in case.inputs.items() if key == ref.node])
+            return case.put({ref.node: replace(node, role="parameter")})
+        key, _ = self._pick(edges)
+        new = _ref_at(case, values, wanted) if miss.kind == "same" else wanted
+        case = case.put({key: _rewired(case.calls[key], ref, new)})
+        return replace(case, nodes=case.inputs | case.calls)  # Any call may then read any input.
+
     def _filled(self, sketch: Case) -> Case:
         drawer = self._drawer(sketch, {})
+        if len(sketch.calls) > 2:
+            drawer.shapes = shapes_for(sketch, self._rng)
         for key, call in sketch.calls.items():
             self._add(drawer, call.op, call.arguments, key, is_closed=bool(call.arguments))
         return Case(drawer.nodes)
@@ -148,7 +205,7 @@ class Mutator:
         more = [self._pick([ref, drawer.input(drawer.values[ref].shape, drawer.values[ref].dtype)])]
         return self._add(drawer, op, {slot.name: ref if slot.kind == "Tensor" else [ref, *more]})
 
-    def _edge(self, case: Case) -> tuple[int, Ref]:
+    def _edge(self, case: Case) -> _Edge:
         return self._pick([(key, ref) for key, call in case.calls.items() for ref in call.reads])
 
     def _result(self, case: Case, values: Values) -> Ref:
@@ -174,17 +231,21 @@ class Mutator:
         reader = self._pick([viewed, viewed, OpCall("aten.as_strided.default", in_memory)])
         return case.put({case.next_key: reader})
 
-    def insert_call(self, case: Case, values: Values) -> Case:
-        key, ref = self._edge(case)
+    def insert_call(
+        self, case: Case, values: Values, edge: _Edge | None = None, op: str = ""
+    ) -> Case:
+        key, ref = edge or self._edge(case)
         drawer = self._drawer(case, values, key)
-        new = self._read(drawer, self._operator(0.6), ref)
+        new = self._read(drawer, op or self._operator(0.6), ref)
         return case.put(drawer.nodes | {key: _rewired(case.calls[key], ref, new)}, key)
 
-    def add_producer(self, case: Case, values: Values) -> Case:
+    def add_producer(
+        self, case: Case, values: Values, edge: _Edge | None = None, op: str = ""
+    ) -> Case:
         """A call in place of an input. Its own inputs are drawn until its result fits."""
-        key, ref = self._edge(case)
+        key, ref = edge or self._edge(case)
         drawer, wanted = self._drawer(case, values, key), values[ref]
-        op = self._operator()
+        op = op or self._operator()
         first = self._pick([p.name for p in parameters(op) if p.kind == "Tensor"] or [None])
         shape = self._rng.sample(wanted.shape, wanted.dim())
         given = {first: drawer.input(shape)} if first and self._rng.random() < 0.7 else {}
@@ -232,6 +293,20 @@ class Mutator:
 
     def return_too(self, case: Case, values: Values) -> Case:
         return replace(case, returned=(*case.returned[-1:], self._result(case, values)))
+
+    def return_constant(self, case: Case, values: Values) -> Case:
+        """A result that no input has a part in. Folded, it is one tensor for all calls."""
+        drawer, ref = self._drawer(case, {}), self._result(case, values)
+        if self._rng.random() < 0.4:
+            self._add(drawer, self._pick(operators.FACTORIES), {}, is_closed=True)
+        else:
+            self._read(drawer, self._operator(0.6), drawer.input(values[ref].shape))
+        made = Case(drawer.nodes)
+        weights = {key: replace(node, role="buffer") for key, node in made.inputs.items()}
+        return case.put(made.put(weights).nodes)
+
+    def decompose(self, case: Case, values: Values) -> Case:
+        return decomposed(case)
 
     def write_to(self, case: Case, values: Values) -> Case:
         before = self._pick([None, None, *case.calls])
@@ -298,10 +373,13 @@ class Mutator:
         more = [self._pick(tensors) for _ in range(self._pick((1, 4, 9)))]
         return case.put({key: call.but(**{name: [*tensors, *more][:_LONGEST_LIST]})})
 
-    def change_operator(self, case: Case, values: Values) -> Case:
+    def change_operator(
+        self, case: Case, values: Values, key: int | None = None, op: str = ""
+    ) -> Case:
         """To another overload or form of itself, or to another that the pass names."""
-        key, call = self._pick(list(case.calls.items()))
-        op = (
+        key = self._pick(list(case.calls)) if key is None else key
+        call = case.calls[key]
+        op = op or (
             self._pick(operators.siblings(call.op))
             if self._rng.random() < 0.5
             else self._operator()
@@ -380,6 +458,8 @@ _WEIGHTS: dict[Callable[[Mutator, Case, Values], Case], float] = {
     Mutator.duplicate_call: 5,
     Mutator.repeat_graph: 2,
     Mutator.return_too: 3,
+    Mutator.return_constant: 2,
+    Mutator.decompose: 0.7,
     Mutator.write_to: 3,
     Mutator.add_random: 0.7,
     Mutator.leave_unread: 1,
@@ -406,6 +486,24 @@ def _numbers_of(call: OpCall) -> list[tuple[str, float]]:
     loose = {p.name for p in parameters(call.op) if p.kind in ("number", "Tensor")}
     given = ((name, value) for name, value in call.arguments.items() if name in loose)
     return [(name, v) for name, v in given if type(v) in (int, float) and abs(v) < 2**31]
+
+
+def _arguments(call: OpCall) -> list[tuple[str, Any]]:
+    """With the defaults of those that are left out."""
+    return [(p.name, call.arguments.get(p.name, p.default)) for p in parameters(call.op)]
+
+
+def _ref_at(case: Case, values: Values, place: Place | None) -> Ref:
+    """An earlier pass may have changed the graph, so that a place is none of the case's."""
+    calls = list(case.calls.items())
+    if place is None or place.call >= len(calls):
+        raise Invalid
+    key, call = calls[place.call]
+    own = [ref for ref in values if ref.node == key]
+    refs = own if place.read is None else list(dict.fromkeys(call.reads))[place.read :]
+    if not refs:
+        raise Invalid
+    return refs[0]
 
 
 def _statistics(call: OpCall, drawer: Drawer) -> Values:
@@ -446,6 +544,6 @@ def resized(case: Case, change: Callable[[int], int]) -> Case:
         for key, node in case.inputs.items()
     }
     for key, call in case.calls.items():
-        sizes = {n: v for n, v in call.arguments.items() if n in _SIZED and type(v) is list}
+        sizes = {n: v for n, v in call.arguments.items() if n in SIZED and type(v) is list}
         nodes[key] = call.but(**{name: list(map(change, v)) for name, v in sizes.items()})
     return case.put(nodes)

@@ -23,6 +23,7 @@ READERS = tuple(
     )
 )
 WRITERS = ("aten.add_.Tensor", "aten.mul_.Tensor", "aten.copy_.default", "aten.relu_.default")
+FACTORIES = ("aten.full.default", "aten.zeros.default", "aten.arange.default")
 RANDOM = ("aten.rand_like.default", "aten.randn_like.default", "aten.native_dropout.default")
 
 

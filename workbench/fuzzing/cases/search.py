@@ -4,16 +4,20 @@ import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from workbench.fuzzing.cases.case import Case, OpCall
 from workbench.fuzzing.cases.causes import Causes, FindingKey
 from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.coverage import Branch, Line
+from workbench.fuzzing.cases.near_misses import NearMiss
 from workbench.fuzzing.cases.traits import Trait, circumstances, needs_of, traits_of
 from workbench.graph.minimise import minimise
 
+Way = Literal["fresh", "block", "mutated", "mended"]
 PRUNED = ("dead code",)  # The edits of a pass that only removed what nothing reads.
+_MOST_ALIKE = 4
+_PATIENCE = 12  # Trials.
 _MOST_MISSES = 300  # Cases in a row that no pass was given, before the search gives up.
 
 
@@ -26,9 +30,11 @@ class Trial(NamedTuple):
     reached: tuple[frozenset[Line], ...] = ()  # For each pass.
     lines: tuple[frozenset[Line], ...] = ()  # Likewise, all of the helpers that it first called.
     clues: Clues | None = None
+    met: frozenset[Hashable] = frozenset()  # The tests that found what they seek.
+    misses: tuple[NearMiss, ...] = ()
     unchecked: str = ""  # Why the judge could not compare what a pass made.
     refusal: str = ""  # Why the case did not get as far as the passes.
-    prepared: Case | None = None  # The case as the passes got it, if one fired.
+    prepared: Case | None = None  # The case as the passes got it, if that is of use.
 
     @property
     def has_fired(self) -> bool:
@@ -38,9 +44,7 @@ class Trial(NamedTuple):
 class Tester(Protocol):
     """Whoever runs torch and the passes for the search, perhaps in another process."""
 
-    def generate(
-        self, seed: int, clues: Clues, case: Case | None, is_sketch: bool
-    ) -> Case | None: ...
+    def generate(self, seed: int, clues: Clues, way: Way, *given: Any) -> Case | None: ...
     def simplify(self, case: Case, traits: Sequence[Trait]) -> Case | None: ...
     def test(self, case: Case, probes: bool) -> Trial: ...
 
@@ -57,6 +61,20 @@ class _Entry:
     @property
     def weight(self) -> float:
         return self.worth / (1 + self.uses / 12) / len(self.case.calls) ** 1.5
+
+
+@dataclass
+class _NearCase:
+    """A case with the tests that turned it down."""
+
+    case: Case
+    misses: tuple[NearMiss, ...]
+    met: frozenset[Hashable]
+    uses: int = 0
+
+    @property
+    def weight(self) -> float:
+        return 2.5 ** min(len(self.met), 40) / (1 + self.uses / 10) ** 2
 
 
 @dataclass
@@ -79,6 +97,7 @@ class Search:
         self._rng, self._starts = random.Random(seed), list(starts)
         self.replays: list[Case] = []  # Old failures, which come first.
         self._corpus: list[_Entry] = []
+        self._near: list[_NearCase] = []
         self._seen: set[Hashable] = set()  # Cases, branches and features.
         self._sketch_uses = Counter[int]()
         self.causes, self.trials, self.fired = Causes(), 0, 0
@@ -128,20 +147,38 @@ class Search:
         starts = [*clues.sketches, *(Case({0: OpCall(op, {})}) for op in clues.operators)]
         untried = len(self._sketch_uses) < len(starts)
         if self._starts and rng.random() < (0.3 if fired else 0.8):
-            return self._tester.generate(seed, clues, self._starts.pop(0), True)
+            return self._tester.generate(seed, clues, "fresh", self._starts.pop(0))
+        # A pass that has not fired by now matches a pattern too long to come about by chance.
+        is_idle = self.trials > _PATIENCE and not all(tally.fired for tally in self.tallies)
+        if rng.random() < (0.3 if is_idle else 0.02):
+            return self._tester.generate(seed, clues, "block")
+        if self._near and rng.random() < (0.7 if is_idle else 0.15 if untried else 0.08):
+            return self._mended(seed)
         if not self._corpus or rng.random() < (0.6 if untried else 0.06 if fired else 0.15):
             if not starts or (not untried and rng.random() < 0.2):
-                return self._tester.generate(seed, clues, None, True)
+                return self._tester.generate(seed, clues, "fresh")
             # Patterns are worth more tries than single operators, as fewer of theirs are valid.
             uses, patterns = self._sketch_uses, len(clues.sketches)
             position = min(range(len(starts)), key=lambda i: uses[i] / (3 if i < patterns else 1))
             uses[position] += 1
-            return self._tester.generate(seed, clues, starts[position], True)
+            return self._tester.generate(seed, clues, "fresh", starts[position])
         entries = fired if fired and rng.random() < 0.75 else self._corpus
         # Until the pass fires, the few cases that got further into it are all there is to go by.
         [entry] = rng.choices(entries, [e.weight * (1 if fired else e.worth) for e in entries])
         entry.uses += 1
-        return self._tester.generate(seed, clues, entry.case, False)
+        return self._tester.generate(seed, clues, "mutated", entry.case)
+
+    def _mended(self, seed: int) -> Case | None:
+        """Mostly of the case that passed the most tests, and a test that no case has passed."""
+        [near] = self._rng.choices(self._near, [each.weight for each in self._near])
+        near.uses += 1
+        weights = [1 if miss.test in self._seen else 12 for miss in near.misses]
+        [miss] = self._rng.choices(near.misses, weights)
+        case = self._tester.generate(seed, self.clues, "mended", near.case, miss)
+        if case is None:  # As when a graph of integers needs a softmax.
+            near.misses = tuple(each for each in near.misses if each is not miss)
+            self._near = [each for each in self._near if each.misses]
+        return case
 
     def _count(self, trial: Trial) -> None:
         self.trials += 1
@@ -157,13 +194,20 @@ class Search:
     def learn(self, case: Case, trial: Trial) -> None:
         """Keep a case that reaches a new branch, or makes a pass fire in a new situation."""
         self.clues = self.clues | trial.clues if trial.clues else self.clues
-        if trial.prepared and len(trial.prepared.calls) > len(case.calls):
+        is_nearer = any([self._is_new(each) for each in trial.met])  # noqa: C419
+        given = trial.prepared or case
+        if trial.prepared and trial.has_fired and len(trial.prepared.calls) > len(case.calls):
             case = trial.prepared
         ops = {key: call.op for key, call in case.calls.items()}
         named = set(self.clues.operators)
         links = {(ops.get(r.node), c.op) for c in case.calls.values() for r in c.reads}
         edits = {edit for each in trial.edits for edit in each if each != PRUNED}
         is_deeper = any([self._is_new(each) for each in (*trial.branches, *edits)])  # noqa: C419
+        alike = sum(each.met == trial.met for each in self._near)
+        is_open = any(miss.test not in self._seen for miss in trial.misses)
+        if trial.misses and (is_nearer or is_deeper or (is_open and alike < _MOST_ALIKE)):
+            self._near.append(_NearCase(given, trial.misses, trial.met))
+        is_deeper |= is_nearer
         situations = {*circumstances(case), *links} if edits else set()
         situations |= {link for link in links if named.issuperset(filter(None, link))}
         is_varied = any([self._is_new((bool(edits), each)) for each in situations])  # noqa: C419

@@ -1,8 +1,9 @@
 """The values that a test of a pass has just seen."""
 
 import ast
-from collections.abc import Iterator
-from types import FrameType, ModuleType
+import functools
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -29,14 +30,24 @@ _LONGEST = 100
 
 def operands(condition: ast.expr, frame: FrameType) -> dict[str, Any]:
     """By their source, the values of the largest parts that are safe to evaluate again."""
+    values = evaluated(list(_parts(condition, is_whole=True)), frame)
+    return {ast.unparse(part): value for part, value in values.items()}
+
+
+def evaluated(parts: Iterable[ast.expr], frame: FrameType) -> dict[ast.expr, Any]:
+    """The values of those parts that are safe to evaluate again."""
     scope, found = {**frame.f_globals, **frame.f_locals}, {}
-    for part in _parts(condition, is_whole=True):
+    for part in filter(_compiled, parts):
         try:
-            found[ast.unparse(part)] = eval(compile(ast.Expression(part), "", "eval"), scope)
+            found[part] = eval(_compiled(part) or "", scope)
         except Exception as error:  # The test never got this far, or the name is private.
             raise_if_ours(error)
-            continue
     return found
+
+
+@functools.lru_cache(4096)
+def _compiled(part: ast.expr) -> CodeType | None:
+    return compile(ast.Expression(part), "", "eval") if _is_pure(part) else None
 
 
 def _parts(node: ast.AST, is_whole: bool = False) -> Iterator[ast.expr]:
