@@ -53,7 +53,7 @@ def time_to_find(
 
     [guilty] = (each for each in case.PASSES if each.__name__ == expected["guilty"])
     started = time.monotonic()
-    campaign, clues = plan(guilty, (), seconds, None, seed, {"progress": False})
+    campaign, clues = plan(guilty, seconds=seconds, seed=seed, progress=False)
     result = replace(campaign, search_class=Timed).run([], clues)
     is_confirmed = any(each.finding.kind == expected["kind"] for each in result.counterexamples)
     return min(found.values(), default=None), found[expected["kind"]] if is_confirmed else None

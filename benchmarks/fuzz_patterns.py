@@ -28,7 +28,7 @@ def until_fired(seconds: float) -> type[Search]:
 
 def first_firing(pass_: Callable[..., object], seconds: float, seed: int) -> str:
     started = time.process_time()
-    campaign, clues = plan(pass_, (), 3600, None, seed, {"progress": False, "isolate": False})
+    campaign, clues = plan(pass_, seconds=3600, seed=seed, progress=False, isolate=False)
     result = replace(campaign, search_class=until_fired(seconds)).run([], clues)
     when = f"{time.process_time() - started:.1f} s" if result.fired else "never"
     return f"{when} ({result.trials})"

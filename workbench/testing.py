@@ -3,14 +3,19 @@
 import warnings
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, get_args
+from typing import NamedTuple, Protocol, Unpack, get_args
 
+from workbench.api.annotations import Args, Model
 from workbench.api.entry import debug
+from workbench.api.keywords import DebugKeywords, keywords_of
 from workbench.api.objects.lowering import Lowering
+from workbench.api.options import require_known
 from workbench.api.registry import Integration, integrations
 from workbench.errors import WorkbenchError, unknown_name
-from workbench.fuzzing.entry import fuzz
+from workbench.fuzzing.entry import FuzzKeywords, Seeds, fuzz, plan
 from workbench.fuzzing.result import FuzzResult
+from workbench.investigate.repro.repro import Repro
+from workbench.recording.passes.conventions import Passes
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason, ReasonKind
 from workbench.results.stage import Outcome
@@ -45,39 +50,55 @@ class Objection(NamedTuple):
     kinds: tuple[str, ...] = ()  # What `allow` would have to hold to accept it.
 
 
-def assert_lowering(
-    model: Any,
-    args: Any = None,
-    passes: Any = (),
+@keywords_of(debug, but=["strict"])
+def assert_lowering(  # type: ignore[misc]  # `strict` means something else here.
+    model: Model | Repro,
+    args: Args | None = None,
+    passes: Passes = (),
     *,
     strict: bool = False,
     allow: Collection[str] = (),
-    **options: Any,
+    **keywords: Unpack[DebugKeywords],
 ) -> Lowering:
-    """Raise AssertionError with the diagnostic unless the outcome is `ok`.
+    """Check a lowering as `debug` does, and raise AssertionError unless its outcome is `ok`.
 
-    Takes the keywords of `debug`. `allow` has the kinds of gap to accept. With `strict`, warnings
-    fail too.
+    Args:
+        model: A module, a function, an ExportedProgram, a GraphModule, a .pt2 path or a `Repro`.
+        args: A tuple of inputs or one tensor. A program with example inputs needs none.
+        passes: A pass, a list of them, or a manager with `.passes`.
+        strict: Fail on warnings too.
+        allow: The kinds of gap to accept.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
     allowed = parse_allowed(allow)
-    lowering = debug(model, args, passes, **options)
+    require_known(keywords, DebugKeywords.__optional_keys__, "testing.assert_lowering")
+    lowering = debug(model, args, passes, **keywords)
     _require_no_objection(lowering, allowed, strict)
     return lowering
 
 
+@keywords_of(plan)
 def assert_sound(
-    passes: Any, seeds: Any = None, *, allow: Collection[str] = (), **options: Any
+    passes: Passes,
+    seeds: Seeds | None = None,
+    *,
+    allow: Collection[str] = (),
+    **keywords: Unpack[FuzzKeywords],
 ) -> FuzzResult:
     """Raise AssertionError if the fuzzer breaks a pass, or cannot make it fire.
 
-    Takes the keywords of `fuzz`, and `allow` as in `assert_lowering`. Without `seconds` or `trials`
-    it tries 1,000 graphs, so that a test has the same result on every run.
+    Without `seconds` or `trials` it tries 1,000 graphs, so that every run has the same result.
+
+    Args:
+        passes: A pass, a list of them, or a manager with `.passes`.
+        seeds: Graphs on which the passes fire, as in `fuzz`.
+        allow: The kinds of gap to accept.
     """
     __tracebackhide__ = True
     allowed = parse_allowed(allow)
-    limit = {} if options.keys() & {"seconds", "trials"} else {"trials": _TRIALS}
-    result = fuzz(passes, seeds, **limit, **options)
+    if "seconds" not in keywords:
+        keywords.setdefault("trials", _TRIALS)
+    result = fuzz(passes, seeds, **keywords)
     if result.interrupted:
         raise KeyboardInterrupt
     _require_no_objection(result, allowed, strict=False)

@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
+from workbench.fuzzing.cases.case import Case, OpCall, Ref
+from workbench.fuzzing.cases.inputs import Input
+from workbench.fuzzing.corpus import Corpus
 
 ROOT = Path(wb.__file__).parents[1]
+ALPHA = {"self": Ref(0), "other": Ref(0), "alpha": 3}
 COMPILER = """
 import torch
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
@@ -52,7 +56,7 @@ SUITE = """
 import gc, unittest
 import pytest, torch
 import workbench as wb
-from compiler import SubToAdd, lower
+from compiler import Model, SubToAdd, lower
 
 def minus(x, y): return x - y
 def without_inputs(): SubToAdd(-1)(torch.fx.symbolic_trace(minus))
@@ -91,6 +95,12 @@ def test_caught():
 def test_wrong_and_then_caught():
     with pytest.raises(Exception, match="refuses_cos"):
         lower(lambda x, y: x.cos() - y, 1)
+
+def test_broken_by_hand_to_see_it_refused():
+    gm = torch.export.export(Model(minus), (torch.randn(3), torch.randn(3))).module()
+    next(node for node in gm.graph.nodes if node.name == "sub").kwargs = {"alpha": 5}
+    with pytest.raises(ZeroDivisionError):
+        SubToAdd(-1)(gm), 1 / 0
 
 def test_caught_from_a_backend():
     with pytest.raises(Exception, match="ZeroDivisionError"):
@@ -156,6 +166,7 @@ def watched(tmp_path_factory):
         ("test_xfail", "XFAIL", "error"),
         ("test_caught", "PASSED", "expected"),
         ("test_wrong_and_then_caught", "FAILED", "error"),
+        ("test_broken_by_hand_to_see_it_refused", "PASSED", "expected"),
         ("test_caught_from_a_backend", "PASSED", "expected"),
         ("test_compiles[1]", "PASSED", "ok"),
         ("test_compiles[2]", "PASSED", "ok"),
@@ -194,3 +205,55 @@ def test_without_its_flags_the_plugin_imports_no_torch(tmp_path):
     done = run_pytest(tmp_path)
     assert (done.returncode, "workbench =" in done.stdout) == (0, False)
     assert "without --wb-watch" in run_pytest(tmp_path, "--wb-save=failures").stderr
+
+
+FUZZED = """
+import torch
+from compiler import Model, SubToAdd, aten
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_manager import PassManager
+
+
+def spells_out_alpha(gm):
+    for node in gm.graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if (alpha := node.kwargs.get("alpha", 1)) != 1:
+            node.meta["alpha"] = alpha
+    return PassResult(gm, False)
+
+
+class ReliesOnIt(PassBase):
+    def call(self, gm):
+        for node in gm.graph.find_nodes(op="call_function", target=aten.add.Tensor):
+            node.kwargs = {"alpha": node.meta.get("alpha", 1)}
+        return PassResult(gm, True)
+
+
+def lower(function, passes):
+    program = torch.export.export(Model(function), (torch.randn(3), torch.randn(3)))
+    PassManager(passes)(program.module())
+
+
+def test_sub(): lower(lambda x, y: (x - y).sin(), [SubToAdd(-1)])
+def test_add(): lower(lambda x, y: x + y, [spells_out_alpha, ReliesOnIt()])
+"""
+
+
+def test_workers_fuzz_each_pass_as_it_was_called_and_keep_the_failure(tmp_path):
+    """`SubToAdd` forgets `alpha`. `ReliesOnIt` is right, but only after the pass before it."""
+    (tmp_path / "compiler.py").write_text(COMPILER)
+    (tmp_path / "test_it.py").write_text(FUZZED)
+    flags = "--wb-corpus=corpus", "--wb-save=failures", "--wb-json=report.json"
+    failure = Case({0: Input((3,)), 1: OpCall("aten.sub.Tensor", ALPHA)})
+    Corpus(tmp_path / "corpus" / "SubToAdd").add("failures", [failure])
+    relied_on = failure.put({1: OpCall("aten.add.Tensor", ALPHA)})
+    Corpus(tmp_path / "corpus" / "ReliesOnIt").add("failures", [relied_on])
+    done = run_pytest(tmp_path, "-p", "xdist.plugin", "-n1", "--wb-fuzz=0.5", *flags)
+    assert (done.returncode, "2 passed" in done.stdout) == (1, True), done.stdout + done.stderr
+    fuzzed = {e["name"]: e for e in json.loads((tmp_path / "report.json").read_text())["fuzzed"]}
+    assert (fuzzed["ReliesOnIt"]["counterexamples"], fuzzed["ReliesOnIt"]["gap"]) == ({}, "")
+    [text] = fuzzed["SubToAdd"]["counterexamples"].values()
+    assert "alpha=-1" in text  # The argument that the test built the pass with.
+    assert "fuzzed passes: 2, counterexamples: 1" in done.stdout
+    [saved] = (tmp_path / "failures").iterdir()
+    assert wb.load(saved).verdict.stage == "SubToAdd"
+    assert Corpus(tmp_path / "corpus" / "SubToAdd").read("cases")[0]

@@ -14,12 +14,16 @@ from torch import nn
 from torch.fx import replace_pattern
 
 import workbench as wb
+from tests.investigate.long_patterns import FUSIONS
 from tests.rewrites import aten, calls, emit
 from workbench.cli import main
+from workbench.fuzzing.cases.case import Case, OpCall, Ref
 from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.graphs import as_source
+from workbench.fuzzing.cases.inputs import Input
 from workbench.fuzzing.cases.mutations import Mutator
 from workbench.fuzzing.cases.search import Search
+from workbench.fuzzing.corpus import Corpus
 from workbench.views.pages import display
 
 FIRST = {"trials": 1500, "max_counterexamples": 1}
@@ -108,6 +112,58 @@ def test_a_pattern_is_read_from_replace_pattern():
     [repro] = wb.fuzz(fuse, trials=40, max_counterexamples=1).counterexamples
     assert "aten.log.default" in repro.code
     assert_plain_torch_agrees(repro, fuse)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(name for name in FUSIONS if name != "RoPE, register_replacement"),
+        "compose_bmm",
+        "fold_batch_norm",
+    ],
+)
+def test_a_long_pattern_is_built_without_a_seed(name, monkeypatch):
+    monkeypatch.setattr(Search, "is_stuck", property(lambda search: search.fired))
+    pass_ = FUSIONS[name]() if name in FUSIONS else getattr(wb.passes, name)
+    result = wb.fuzz(pass_, trials=300)
+    assert (result.fired, result.outcome) == (1, "ok")
+
+
+def test_a_constant_that_is_returned_is_tried():
+    def folds_to_one_tensor(gm):
+        for node in gm.graph.output_node().all_input_nodes:
+            if node.op == "call_function" and not node.all_input_nodes:
+                gm.register_buffer(node.name, node.target(*node.args, **node.kwargs))
+                node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
+
+    [repro] = wb.fuzz(folds_to_one_tensor, **FIRST).counterexamples
+    assert repro.finding.kind == "aliasing"
+
+
+def test_a_multiple_of_a_dynamic_size_is_computed_in_the_graph():
+    flat = OpCall("aten.view.default", {"self": Ref(0), "size": [15]})
+    program, _ = as_source(Case({0: Input((5, 3)), 1: flat}, dynamic=5))
+    assert calls(program, aten.sym_size.int)
+    assert program.module()(torch.randn(7, 3))[0].shape == (21,)
+
+
+def test_a_corpus_replays_old_failures_first_and_survives_damage(tmp_path):
+    found = wb.fuzz(drops_alpha, corpus=tmp_path, **FIRST)
+    assert found.trials > 1
+    (tmp_path / "cases" / "cut.json").write_text('{"version": 1, "nodes": [[0, "os.system", {}]]}')
+    again = wb.fuzz(drops_alpha, corpus=tmp_path, trials=1, seed=5)
+    assert (again.trials, again.findings[0].kind) == (1, "values")
+    assert "cut.json is damaged" in again.notes[0]
+    with pytest.raises(wb.WorkbenchError, match="cannot write"):
+        wb.fuzz(drops_alpha, corpus=tmp_path / "cases" / "cut.json")
+
+
+def test_cases_come_back_from_a_corpus_as_they_were(tmp_path):
+    mutators = [Mutator(random.Random(seed), Clues()) for seed in range(40)]
+    cases = {repr(c): c for m in mutators if (c := m.fresh()) and (c := m.mutated(c))}
+    Corpus(tmp_path).add("cases", list(cases.values()))
+    read, unusable = Corpus(tmp_path).read("cases")
+    assert (set(map(repr, read)), unusable) == (set(cases), [])
 
 
 def test_a_seed_model_leads_to_what_the_code_does_not_name():
@@ -252,7 +308,7 @@ def test_generated_graphs_run_and_their_metadata_is_true():
             case = mutator.mutated(case) or case
         if case and case.dynamic is None:
             lowering = wb.trace(*as_source(case))
-            assert (lowering.findings, lowering._history[0].result.stale) == ([], {})
+            assert (lowering.verdict, lowering._history[0].result.stale) == (None, {})
             seen |= {call.op for call in case.calls.values()}
     assert len(seen) > 40
 

@@ -12,7 +12,8 @@ from workbench.fuzzing.entry import fuzz
 from workbench.investigate.repro.folder import require_room
 from workbench.paths import as_path
 
-_OPTIONS = ("seconds", "trials", "seed", "device", "gradients", "timeout", "max_counterexamples")
+_OPTIONS = ("seconds", "trials", "seed", "max_counterexamples", "corpus")
+_OF_THE_JUDGE = ("device", "gradients", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trials", type=int, help="the graphs to try, in place of a time; the run then repeats")
     add("--seed", type=int, help="the seed of the search (default: 0)")
     add("--max-counterexamples", type=int, metavar="N", help="stop when so many are found")
+    add("--corpus", metavar="DIR", help="keep graphs there, and try old failures first")
     add("--device", help="where graphs run (default: cpu)")
     add("--gradients", action="store_true", help="also compare gradients")
     add("--timeout", type=float, metavar="SECONDS", help="when a call is a hang (default: 10)")
@@ -51,7 +53,11 @@ def run(parsed: argparse.Namespace) -> int:
         require_room(parsed.repro / "1")
     passes = load_object(parsed.passes)
     prepare = load_object(parsed.prepare) if parsed.prepare else ()
-    options = {name: flag for name in _OPTIONS if is_given(flag := getattr(parsed, name))}
+    options = {
+        name: flag
+        for name in (*_OPTIONS, *_OF_THE_JUDGE)
+        if is_given(flag := getattr(parsed, name))
+    }
     result = fuzz(
         passes, [_seed(each, parsed.passes) for each in parsed.seeds], prepare=prepare, **options
     )

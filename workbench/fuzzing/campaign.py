@@ -92,7 +92,10 @@ class Campaign:
                 raise
 
     def _kept(self, shelf: Shelf) -> list[Case]:
-        cases, unusable = self.corpus.read(shelf) if self.corpus else ([], [])
+        if self.corpus is None:
+            return []
+        self.corpus.add(shelf, [])  # A folder that cannot be made is refused before the search.
+        cases, unusable = self.corpus.read(shelf)
         if unusable:
             why = "is damaged, or names an operator that is not loaded"
             self._notes.append(f"{len(unusable)} kept cases were left out; {unusable[0]} {why}")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import pandas as pd
 
@@ -29,37 +28,52 @@ class PassCoverage:
 
     @property
     def unreached_text(self) -> str:
+        """The lines that never ran, as ranges."""
         files = groupby(self.unreached, lambda line: line[0])
         return "; ".join(f"{short_path(p)}: {_ranges([n for _, n in lines])}" for p, lines in files)
 
 
 @dataclass(frozen=True, repr=False)
 class FuzzResult:
-    """The counterexamples to some passes, and how hard those were tried."""
+    """The counterexamples to some passes, and how hard those were tried.
 
-    counterexamples: list[Repro]  # One for each cause, with wrong results first.
-    trials: int  # The graphs that the passes were given.
-    fired: int  # Those of them that a pass changed.
+    Attributes:
+        counterexamples: A reduced `Repro` for each cause, with wrong results first.
+        trials: The number of graphs that the passes were given.
+        fired: How many of those a pass changed.
+        passes: For each pass, how often it fired and which of its lines never ran.
+        unchecked: How many of the changed graphs could not be compared.
+        notes: Remarks on the search.
+        interrupted: Whether Ctrl-C ended it.
+        seconds: The time that it took.
+        unreduced: The diagnostics of causes that an interrupt left without a repro.
+        unconfirmed: How many failures were seen once, and not on a second run.
+    """
+
+    counterexamples: list[Repro]
+    trials: int
+    fired: int
     passes: tuple[PassCoverage, ...]
-    unchecked: int  # Those changed graphs that the judge could not compare.
+    unchecked: int
     notes: tuple[str, ...]
     interrupted: bool
     seconds: float
-    unreduced: tuple[str, ...] = ()  # Diagnostics that an interrupt left without a repro.
-    unconfirmed: int = 0  # Failures that were seen once, and not on a second run.
+    unreduced: tuple[str, ...] = ()
+    unconfirmed: int = 0
 
     @property
     def outcome(self) -> Outcome:
-        """`ok` needs every pass to have fired on a graph that was then compared."""
+        """`error`, `incomplete`, or `ok` if every pass fired and its graphs were compared."""
         return outcome_of(self.counterexamples or self.unreduced, self.gaps)
 
     @property
     def findings(self) -> list[Finding]:
+        """The finding of each counterexample."""
         return [repro.finding for repro in self.counterexamples]
 
     @property
     def gaps(self) -> list[Reason]:
-        """What the search leaves open."""
+        """Every reason why the outcome cannot be `ok`. Each has a `kind` and a `text`."""
         idle = ", ".join(f"`{each.name}`" for each in self.passes if not each.fired)
         never = f"{idle} never fired, so nothing is known; give `seeds` or `prepare`"
         most = "most of the graphs that were changed could not be compared"
@@ -82,7 +96,7 @@ class FuzzResult:
         columns = ["pass", "trials", "fired", "counterexamples", "unreached"]
         return pd.DataFrame(rows, columns=columns).set_index("pass")
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """As plain data, for JSON."""
         found = [finding_dict(r.finding) | {"graphs": r.code} for r in self.counterexamples]
         return {
@@ -99,6 +113,7 @@ class FuzzResult:
 
     @property
     def headline(self) -> str:
+        """The outcome and the counts, in one line."""
         count = len(self.counterexamples) + len(self.unreduced)
         found = f"{count or 'no'} counterexample{'s' * (count > 1)}"
         tried = f"{found} in {self.trials:,} trials, of which {self.fired:,} changed the graph"

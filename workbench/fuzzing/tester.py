@@ -43,7 +43,7 @@ from workbench.recording.step import CompiledStep, FailedStep, Step, StepSource,
 from workbench.recording.unlift import unlifted
 
 _CPU = torch.device("cpu")
-_PROBES = 8
+PROBES = 8
 
 
 class _Refused(Exception):
@@ -109,7 +109,7 @@ class PassTester:
         return None
 
     def _lowering(self, source: Source, args: Any, probes: bool, **options: Any) -> Lowering:
-        probe = probes and self.options.get("probe", _PROBES)
+        probe = probes and self.options.get("probe", PROBES)
         options = self.options | {"probe": probe, "decompose": False, "progress": False} | options
         try:
             return debug(source, args, self.items, **options)

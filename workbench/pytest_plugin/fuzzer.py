@@ -6,6 +6,7 @@ from collections.abc import Collection, Generator
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -46,6 +47,10 @@ class Fuzzer:
         self._corpus, self._claims, self._save = corpus, claims, save
         self.passes: dict[str, dict[str, FiredPass]] = {}  # By name, and then by settings.
         self.reports: list[PassReport] = []
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["wb_claims"] = str(self._claims)
 
     def corpus_of(self, name: str) -> Corpus:
         return Corpus(self._corpus / re.sub(r"[^\w.-]+|^\.", "_", name, flags=re.ASCII)[:120])

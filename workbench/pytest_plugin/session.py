@@ -42,15 +42,17 @@ def _fuzzer(config: pytest.Config, save: Path | None) -> Fuzzer:
     options = config.option
     if not 0 < options.wb_fuzz < math.inf:
         raise WorkbenchError(f"--wb-fuzz is {options.wb_fuzz}", "give the seconds for each pass")
-    if not hasattr(config, "workerinput"):  # The workers get the controller's options.
-        scratch = tempfile.TemporaryDirectory(prefix="workbench-")
-        config.add_cleanup(scratch.cleanup)
-        options.wb_scratch = scratch.name
-    claims = Path(options.wb_scratch)
+    claims = Path(getattr(config, "workerinput", {}).get("wb_claims") or _scratch(config))
     corpus = _folder(config, options.wb_corpus) or claims / "corpus"
     fuzzer = Fuzzer(options.wb_fuzz, options.wb_pass, corpus, claims, save)
     config.pluginmanager.register(fuzzer, "workbench-fuzzer")
     return fuzzer
+
+
+def _scratch(config: pytest.Config) -> str:
+    folder = tempfile.TemporaryDirectory(prefix="workbench-")
+    config.add_cleanup(folder.cleanup)
+    return folder.name
 
 
 def _path(config: pytest.Config, given: str | None) -> Path | None:

@@ -48,7 +48,9 @@ class Block:
         size = rng.choice((4, 4, 4, 8))
         shape = (*(2, size)[rng.choice((0, 0, 1, 2)) :], size, size)
         constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
-        if (hints := [c for c in constants if type(c) is int and 4 < c <= 128]) and rng.random() < 0.5:
+        if (
+            hints := [c for c in constants if type(c) is int and 4 < c <= 128]
+        ) and rng.random() < 0.5:
             shape = (*shape[:-1], rng.choice(hints) * rng.choice((1, 2)))
 
         def function(*tensors: Tensor) -> Any:
