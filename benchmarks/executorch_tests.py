@@ -1,13 +1,16 @@
 """The pytest plugin on the tests that ExecuTorch's wheel ships.
 
-python -m benchmarks.executorch_tests FOLDER [--sample N] [--seed 0] [--fuzz SECONDS] [SUITE ...]
+python -m benchmarks.executorch_tests FOLDER [--sample N] [--seed 0] [--fuzz SECONDS]
+                                      [--unseeded TRIALS] [SUITE ...]
 The tests run once as they are and once watched, and FOLDER keeps the reports of both. This module
 is also the plugin of those runs that draws the sample, and notes each test's own result.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
+import math
 import os
 import random
 import subprocess
@@ -24,6 +27,7 @@ ROOT = Path(__file__).parents[1]
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", type=int)
     parser.addoption("--seed", type=int)
+    parser.addoption("--unseeded", type=int)
     parser.addoption("--results", type=Path)
 
 
@@ -51,6 +55,24 @@ def pytest_runtest_setup(item: pytest.Item) -> object:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Results(config.option.results))
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Which of the passes that the tests fired does the fuzzer fire with no seed?"""
+    config = session.config
+    if not config.option.unseeded:
+        return
+    from benchmarks.fuzz_patterns import until_fired
+    from workbench.fuzzing.campaign import Campaign
+
+    fired = {}
+    for name, by_settings in config.pluginmanager.get_plugin("workbench-fuzzer").passes.items():
+        tester = next(next(iter(by_settings.values())).testers())
+        limits = None, config.option.unseeded, 0, True, 10, False
+        campaign = Campaign(tester, *limits, search_class=until_fired(math.inf))
+        with contextlib.suppress(sys.modules["workbench"].WorkbenchError):
+            fired[name] = campaign.run([], tester.first_clues()).fired
+    config.option.results.with_name("unseeded.json").write_text(json.dumps(fired))
 
 
 class _Results:
@@ -100,15 +122,33 @@ def run(options: argparse.Namespace, name: str, *flags: str) -> dict[str, dict]:
     return read(results)
 
 
+def print_firing(folder: Path) -> None:
+    reports = json.loads((folder / "report.json").read_text())["fuzzed"]
+    names = {each["name"] for each in reports}
+    fired = {"with seeds": {each["name"] for each in reports if each["fired"]}}
+    if (path := folder / "unseeded.json").exists():
+        fired["without"] = {name for name, count in json.loads(path.read_text()).items() if count}
+    for way, own in fired.items():
+        print(
+            f"{way}: {len(own)} of {len(names)} passes fire; not {', '.join(sorted(names - own))}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("suites", nargs="*", help="paths below ExecuTorch's own folder")
     parser.add_argument("--sample", type=int, default=0, help="tests to draw (default: all)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fuzz", metavar="SECONDS", help="fuzz each pass that fired for so long")
+    parser.add_argument("--unseeded", default=0, metavar="TRIALS", help="and again with no seed")
     options = parser.parse_intermixed_args()
     options.folder.mkdir(exist_ok=True)
-    watched = run(options, "watched", "--wb-watch", "--wb-save=failures", "--wb-json=report.json")
+    flags = ["--wb-watch", "--wb-save=failures", "--wb-json=report.json"]
+    if options.fuzz:
+        flags += [f"--wb-fuzz={options.fuzz}", "--wb-corpus=corpus"]
+        flags += [f"--unseeded={options.unseeded}"]
+    watched = run(options, "watched", *flags)
     plain = run(options, "plain")
     results = {test: row["passed"] for test, row in watched.items()}
     differing = [test for test, row in plain.items() if results.get(test) != row["passed"]]
@@ -121,6 +161,8 @@ def main() -> None:
     for test, each in lowering.items():
         if each["outcome"] != "ok":
             print(f"{each['outcome']}: {test}: {each['reason']}")
+    if options.fuzz:
+        print_firing(options.folder)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ LIBRARIES = ("examples", "ops", "passes", "plugins", "puzzles", "testing")
 # Users get these from functions, and never build them.
 RETURNED = ("Diff", "Fix", "Lowering", "Recording", "Repro", "Stage", "Grade", "Probe")
 RETURNED += ("EmittedModel", "FollowedGraph", "Hooks", "LoadedModel", "Finding")
-PENDING = ("api.objects", "api.comparing", "api.registry", "watching.", "fuzzing", "testing")
+PENDING = ("api.objects", "api.comparing", "api.registry", "watching.")
 PENDING += ("views.diff", "investigate.repro", "checks.legality", "integrations.q", "passes")
 
 
@@ -46,7 +46,7 @@ def flaws(name, subject):
     text = inspect.getdoc(subject) or ""
     if not text or text.startswith(f"{name}("):  # The latter is what a dataclass makes up.
         yield "no docstring"
-    if name in RETURNED:
+    if name in RETURNED or name.endswith("Warning"):
         return
     signature = inspect.signature(subject)
     kinds = {parameter.kind for parameter in signature.parameters.values()}

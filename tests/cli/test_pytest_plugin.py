@@ -98,7 +98,7 @@ def test_wrong_and_then_caught():
 
 def test_broken_by_hand_to_see_it_refused():
     gm = torch.export.export(Model(minus), (torch.randn(3), torch.randn(3))).module()
-    next(node for node in gm.graph.nodes if node.name == "sub").kwargs = {"alpha": 5}
+    next(node for node in gm.graph.nodes if node.name == "sub").update_arg(1, 5.0)
     with pytest.raises(ZeroDivisionError):
         SubToAdd(-1)(gm), 1 / 0
 

@@ -105,7 +105,7 @@ class Campaign:
         started, slowest = time.monotonic(), 0.0
 
         def has_time(reserve: float = 0.0) -> bool:
-            if search.replays:  # Every old failure is tried, whatever the limits.
+            if search.replays or not search.trials:  # These are tried, whatever the limits.
                 return True
             return self.seconds is None or time.monotonic() + reserve - self._started < self.seconds
 

@@ -1,6 +1,7 @@
 """Fuzzing a pass that a watch saw fire: in its own dialect, and confirmed by its own compiler."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -53,7 +54,7 @@ class NotingWatch(Watch):
             return super()._call_pass(call)
         replayed = ReplayedPass.of(call)
         result = super()._call_pass(call)
-        history = self.exports.history_at(call.subject)
+        history = self.exports.histories.history_at(call.subject)
         is_lifted = history is not None and history.recorder.program is not None
         self._noted[id(function)] = function, replace(replayed, is_lifted=is_lifted)
         return result
@@ -145,16 +146,19 @@ class FiredPass:
             prepare: Any = [*first, *(each.pass_ for each in leading)]
             yield PassTester([self.pass_], prepare, {"device": "cpu"})
 
-    def fuzz(self, corpus: Corpus, seconds: float) -> "Hunt | None":
-        """None if the pass fires on none of the corpus when it is called here."""
+    def fuzz(self, corpus: Corpus, seconds: float) -> "Hunt | str":
+        """If the pass fires on none of the corpus when it is called here, the reason."""
         cases = sorted(corpus.read("cases")[0], key=lambda case: len(case.calls))
-        cases = [*corpus.read("failures")[0], *cases[:: len(cases) // _SEEDS_TRIED + 1]]
+        cases = [*cases[:: len(cases) // _SEEDS_TRIED + 1], *corpus.read("failures")[0]]
+        reasons = []
         for tester in self.testers():
-            if (firing := _in_child(partial(_first_firing, tester, cases))) is not None:
+            firing = _in_child(partial(_first_firing, tester, cases)) or "the process dies"
+            if isinstance(firing, Case):
                 campaign = Campaign(tester, seconds, None, 0, True, _TIMEOUT, False, corpus=corpus)
-                result = campaign.run([cases[firing]], tester.first_clues())
-                return Hunt(self, campaign, result, cases[firing], len(tester.prepare))
-        return None
+                result = campaign.run([firing], tester.first_clues())
+                return Hunt(self, campaign, result, firing, len(tester.prepare))
+            reasons.append(firing)
+        return reasons[0]
 
     def stages_through_compiler(self, case: Case) -> Mapping[str, bool]:
         """The passes that the real entry point runs on a case, and whether each goes wrong."""
@@ -209,8 +213,15 @@ def _decomposing(table: Any) -> Pass:
     return Pass("run_decompositions", decompose, "program")
 
 
-def _first_firing(tester: PassTester, cases: Sequence[Case]) -> int | None:
-    return next((i for i, case in enumerate(cases) if tester.test(case, False).has_fired), None)
+def _first_firing(tester: PassTester, cases: Sequence[Case]) -> Case | str:
+    """The first case that the pass changes, or else why there is none."""
+    reasons = Counter[str]()
+    for case in cases:
+        if (trial := tester.test(case, False)).has_fired:
+            return case
+        raised = (f"it raises {each.detail}" for each in trial.symptoms if each.detail)
+        reasons[trial.refusal or next(raised, "it leaves them as they are")] += 1
+    return reasons.most_common()[0][0] if cases else "they have calls that are no ATen operators"
 
 
 def _compiled(invocation: Invocation, case: Case) -> dict[str, bool]:

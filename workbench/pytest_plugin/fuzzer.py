@@ -20,7 +20,6 @@ from workbench.pytest_plugin.files import file_name, save
 
 _MOST_SETTINGS = 3  # Of one pass.
 _MOST_SEEDS = 12  # Of one stage.
-_NEVER_FIRED = "it changes none of the graphs from the tests when it is called by itself"
 
 
 @dataclass
@@ -93,8 +92,8 @@ class Fuzzer:
 
     def _fuzz(self, fired: FiredPass, report: PassReport) -> None:
         hunt = fired.fuzz(self.corpus_of(report.name), self._seconds)
-        if hunt is None:
-            report.gap = _NEVER_FIRED
+        if isinstance(hunt, str):
+            report.gap = f"it never fired on the graphs cut from the tests: {hunt}"
             return
         result = hunt.result
         report.trials, report.fired = result.trials, result.fired
