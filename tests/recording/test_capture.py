@@ -334,3 +334,21 @@ def _generated_extra(module):
 def test_a_graph_module_that_does_more_than_its_graph_is_called(change):
     change(module := _graph_module(check_guards=False))
     assert wb.trace(module, torch.ones(2, 3)).verdict.stage == "trace"
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.round()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_backward_that_tracing_drops_is_a_gap_of_the_gradients(gradients):
+    rounded = _StraightThrough.apply
+    lowering = wb.debug(lambda x: rounded(x) * x, torch.randn(3), gradients=gradients)
+    assert [gap.kind for gap in lowering.gaps] == ["gradients"] * gradients
+    assert ("`_StraightThrough`" in str(lowering)) == gradients

@@ -18,6 +18,7 @@ from workbench._torch.accelerators import (
 )
 from workbench._torch.autograd import (
     last_autograd_number,
+    own_backwards,
     running_autograd_number,
     transforms_unwound,
 )

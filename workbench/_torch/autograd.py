@@ -1,7 +1,8 @@
 """The insides of autograd and of functorch's transforms."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -25,3 +26,15 @@ def transforms_unwound() -> Iterator[None]:
         yield
     finally:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+def own_backwards(outputs: Iterable[torch.Tensor]) -> list[str]:
+    """The `autograd.Function`s, other than torch's, through which gradients would flow back."""
+    seen: set[Any] = set()
+    waiting = [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [below for below, _ in node.next_functions]
+    functions = {node._forward_cls for node in seen if hasattr(node, "_forward_cls")}
+    return sorted(each.__name__ for each in functions if not each.__module__.startswith("torch."))

@@ -130,6 +130,8 @@ class Tracing:
         label_joint(program, run, runner)
         reference = partial(capturer.reference, program, run)
         eager = together(runner, program, reference, partial(capturer.run_eager, program))
+        if options.gradients and capturer.is_traced and eager.run and not works_together(program):
+            step = replace(step, unchecked=(*step.unchecked, *capturer.lost_derivatives()))
         pipeline = Pipeline.start(
             step, runner, eager, options.tolerance, options.memory_budget, run
         )

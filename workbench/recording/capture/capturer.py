@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from workbench import _torch
-from workbench.errors import Fatal, WorkbenchError, raise_if_ours, summarize
+from workbench.errors import Fatal, WorkbenchError, listed, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded, using
 from workbench.execution.lockstep import run_whole
 from workbench.execution.randomness import seeded
@@ -46,7 +46,7 @@ from workbench.recording.step import Eager, Invocation, Policy, Step, TraceStep
 from workbench.recording.unlift import unlifted
 from workbench.results.reasons import Reason
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import aspect, is_plain, tensors_in
+from workbench.tensors.values import aspect, is_inexact, is_plain, map_tensors, tensors_in
 
 _NO_DATA = "the eager model cannot run without data, so the graph is not held against it"
 _VARIES = Reason("varies", "the model gives other results on every call, even when seeded")
@@ -266,6 +266,20 @@ class Capturer:
         if not (errors or same_results(eager, run) or same_results(eager, again())):
             return Eager(eager, unchecked=(_VARIES,))
         return Eager(eager, unchecked=() if start else self._untraced_state(program, eager))
+
+    def lost_derivatives(self) -> tuple[Reason, ...]:
+        """Tracing keeps the forward of an `autograd.Function`, and drops its own backward."""
+
+        def tracked(tensor: Tensor) -> Tensor:
+            is_source = is_inexact(tensor) and is_plain(tensor)
+            return tensor.detach().requires_grad_().clone() if is_source else tensor
+
+        names: list[str] = []
+        with self._running(), torch.enable_grad(), contextlib.suppress(Rejected):
+            output = self._call(map_tensors(tracked, _fresh(self._arguments)))
+            names = _torch.own_backwards(tensors_inside(output).values())
+        text = "the graph lacks the `backward` of {}, so its gradients may not be the model's"
+        return (Reason("gradients", text.format(listed(names))),) if names else ()
 
     def _untraced_state(self, program: Program, eager: Run) -> tuple[Reason, ...]:
         """Tracing takes a Python number for a constant, even one that each call changes."""
