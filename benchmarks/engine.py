@@ -9,12 +9,14 @@ wall time. A ratio is the median of the rounds' ratios.
 import argparse
 import copy
 import gc
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,6 +31,11 @@ from workbench.views.model.geometry import _laid_out
 
 Row = tuple[str, float, float]  # The work, its seconds, and those of its peer.
 WORKING = [each for each in workload.CORRECT if each not in workload.IDLE]
+FIRST_CALLS = {
+    "working": WORKING,
+    "CORRECT": workload.CORRECT,
+    "approximate_gelu": workload.with_fault(workload.approximate_gelu),
+}
 
 
 def _now() -> float:
@@ -45,9 +52,12 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return _now() - started, result
 
 
-def exported(model: torch.nn.Module, args: tuple[Any, ...], device: str) -> Any:
+def exported(
+    model: torch.nn.Module, args: tuple[Any, ...], device: str, decomposed: bool = True
+) -> Any:
     args = tuple(arg.to(device) for arg in args)
-    return torch.export.export(model.to(device), args).run_decompositions()
+    program = torch.export.export(model.to(device), args)
+    return program.run_decompositions() if decomposed else program
 
 
 def bert(device: str, rounds: int) -> Iterator[Row]:
@@ -76,6 +86,31 @@ def bert(device: str, rounds: int) -> Iterator[Row]:
     yield "CORRECT, reuse=False / baseline", took, peer
     for passes in map(workload.with_fault, workload.FAULTS):
         assert debug(passes).findings == debug(passes, reuse=False).findings
+
+
+def _first_call(path: Path, passes: str, is_ours: bool) -> float:
+    torch.set_num_threads(1)
+    program = torch.export.load(path)
+    gm, args = program.module(check_guards=False), program.example_inputs[0]
+    with torch.no_grad():
+        gm(*args)  # Neither side pays for loading the weights or starting the kernels.
+    work = partial(wb.debug, progress=False) if is_ours else workload.baseline
+    return timed(partial(work, gm, args, FIRST_CALLS[passes]))[0]
+
+
+def first_call(device: str, rounds: int) -> Iterator[Row]:
+    """From a GraphModule, with each side in a process of its own, as a user's first call is."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(exported(*workload.bert(), device), path := Path(folder, "bert.pt2"))
+
+        def seconds(passes: str, is_ours: bool) -> float:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                return process.submit(_first_call, path, passes, is_ours).result()
+
+        for _ in range(min(rounds, 3)):
+            few, every = seconds("working", False), seconds("CORRECT", False)
+            for passes, peer in zip(FIRST_CALLS, (few, every, every), strict=True):
+                yield f"first call, {passes} / baseline", seconds(passes, True), peer
 
 
 def follow_up(device: str, rounds: int) -> Iterator[Row]:
@@ -109,7 +144,7 @@ def xnnpack(device: str, rounds: int) -> Iterator[Row]:
         del lowering
 
 
-def narrow_bert(layers: int, device: str) -> Any:
+def narrow_bert(layers: int, device: str, decomposed: bool = True) -> Any:
     """Narrow, so that the workbench's own work is what grows."""
     config = workload.BertConfig(
         num_hidden_layers=layers,
@@ -118,7 +153,9 @@ def narrow_bert(layers: int, device: str) -> Any:
         attn_implementation="eager",
         return_dict=False,
     )
-    return exported(workload.BertModel(config).eval(), (torch.randint(0, 999, (1, 16)),), device)
+    return exported(
+        workload.BertModel(config).eval(), (torch.randint(0, 999, (1, 16)),), device, decomposed
+    )
 
 
 def flip_softmax_dim(gm: torch.fx.GraphModule) -> None:
@@ -140,7 +177,17 @@ def scaling(device: str, rounds: int) -> Iterator[Row]:
         yield "200 passes / 20", seconds(small, few * 10), seconds(small, few)
 
 
-PARTS = {part.__name__: part for part in (bert, follow_up, xnnpack, scaling)}
+def comparing(device: str, rounds: int) -> Iterator[Row]:
+    """Each program against its own decomposition, so that nodes must be paired by value."""
+    exports = [narrow_bert(layers, device, decomposed=False) for layers in (40, 4)]
+    pairs = [(program, program.run_decompositions()) for program in exports]
+    wb.compare(*pairs[1])
+    for _ in range(min(rounds, 3)):
+        large, small = (timed(partial(wb.compare, *pair))[0] for pair in pairs)
+        yield "compare, 40 layers / 4", large, small
+
+
+PARTS = {part.__name__: part for part in (bert, first_call, follow_up, xnnpack, scaling, comparing)}
 
 
 def main() -> None:

@@ -75,12 +75,46 @@ def bert(passes: int) -> None:
     )
 
 
+def rsqrt_to_pow(gm: torch.fx.GraphModule) -> None:
+    for node in workload.calls(gm, workload.aten.rsqrt.default):
+        node.target, node.args = workload.aten.pow.Tensor_Scalar, (node.args[0], -0.5)
+
+
+def last_softmax_over_queries(gm: torch.fx.GraphModule) -> None:
+    workload.calls(gm, workload.aten._softmax.default)[-1].update_arg(1, -2)
+
+
+def llama_1b() -> None:
+    """Needs 10 GB."""
+    config = transformers.LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        num_hidden_layers=18,
+        attn_implementation="eager",
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(9000, (1, 64))
+    started, passes = time.process_time(), [rsqrt_to_pow, last_softmax_over_queries]
+    verdict = wb.debug(model, tokens, passes, device="cpu", memory_budget=BUDGET).verdict
+    assert verdict is not None and verdict.stage == "last_softmax_over_queries", verdict
+    weights = sum(weight.nbytes for weight in model.parameters())
+    print(
+        f"{weights / 1e9:.2f} GB of weights: located in {time.process_time() - started:.0f} CPU s, "
+        f"process peak {resident('VmHWM') / 1e9:.2f} GB"
+    )
+
+
 def main() -> None:
     if len(sys.argv) == 1:
-        for case in ("llama", "5", "20", "60"):
+        for case in ("llama", "1b", "5", "20", "60"):
             subprocess.run([sys.executable, "-m", "benchmarks.memory", case], check=True)
     elif sys.argv[1] == "llama":
         llama_70b()
+    elif sys.argv[1] == "1b":
+        llama_1b()
     else:
         bert(int(sys.argv[1]))
 
