@@ -10,12 +10,12 @@ import torch
 import workbench as wb
 from workbench.api.keywords import DebugKeywords
 
-LIBRARIES = ("examples", "ops", "passes", "plugins", "puzzles", "testing")
+LIBRARIES = ("examples", "ops", "plugins", "puzzles", "testing")
 # Users get these from functions, and never build them.
 RETURNED = ("Diff", "Fix", "Lowering", "Recording", "Repro", "Stage", "Grade", "Probe")
 RETURNED += ("EmittedModel", "FollowedGraph", "Hooks", "LoadedModel", "Finding")
-PENDING = ("api.objects", "api.comparing", "api.registry", "watching.")
-PENDING += ("views.diff", "investigate.repro", "checks.legality", "integrations.q", "passes")
+PENDING = ("api.registry", "watching.")
+PENDING += ("investigate.repro", "checks.legality", "integrations.q")
 
 
 def members(kind):

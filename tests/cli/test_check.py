@@ -72,6 +72,13 @@ def test_flags_reach_the_check():
     assert main([*command, "--probe"]) == 1
 
 
+def test_time_adds_a_table_and_a_line_for_each_graph(capsys):
+    assert main(["check", f"{HERE}:positive", "--passes", f"{HERE}:abs_to_relu", "--time"]) == 0
+    assert re.search(
+        r"(?s)seconds +change.*in `abs_to_relu`, the nodes take", capsys.readouterr().out
+    )
+
+
 def test_a_gap_exits_with_3_unless_its_kind_is_allowed(capsys):
     command = ["check", f"{HERE}:positive", "--device", "meta"]
     assert main(command) == 3

@@ -11,6 +11,7 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 import workbench as wb
 from tests import models
+from tests.integrations.titles import short_titles
 
 aten = torch.ops.aten
 compile_fx = importlib.import_module("torch._inductor.compile_fx")
@@ -131,7 +132,7 @@ def test_each_graph_between_breaks_runs_on_its_real_inputs(x):
     assert [lowering.verdict and lowering.verdict.node for lowering in graphs] == [None, "tanh"]
     assert torch.equal(graphs[1]["trace"].value("output")[0], wave(x))
     assert graphs.verdict is graphs[1].verdict
-    assert "== graph 2 ==\nerror[values]" in str(graphs)
+    assert f"== {graphs.titles[1]} ==\nerror[values]" in str(graphs)
 
 
 def test_a_warm_cache_hides_no_pass_and_the_users_compile_is_kept(x):
@@ -208,7 +209,7 @@ def test_gradients_add_the_joint_and_backward_graphs(x):
             graphs = wb.debug_compile(
                 torch.tanh, x.requires_grad_(), options={hook: wrong_derivative}, gradients=True
             )
-        assert graphs.titles == ["graph 1", "graph 1, joint", "graph 1, backward"]
+        assert short_titles(graphs) == ["graph 1", "graph 1, joint", "graph 1, backward"]
         assert [i for i, lowering in enumerate(graphs) if lowering.findings] == [guilty]
         assert (graphs.verdict.stage, graphs.verdict.node) == (f"{hook}.swap", "sub")
         assert x.grad is None

@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import workbench as wb
+from tests.integrations.titles import short_titles
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -67,7 +68,7 @@ def test_every_call_of_a_cheap_loop_is_checked():
     with wb.watch() as recording:
         for step in range(12):
             compiled(torch.full([2], 9.0 if step == 10 else 1.0))
-    assert (recording.outcome, recording.titles[-1]) == ("error", "graph 1, call 11")
+    assert (recording.outcome, short_titles(recording)[-1]) == ("error", "graph 1, call 11")
 
 
 def test_a_joined_recording_has_the_worse_outcome():

@@ -11,6 +11,7 @@ from torch._inductor import config
 
 import workbench as wb
 from tests.integrations.test_inductor import wave, wrong_tanh
+from tests.integrations.titles import short_titles
 from workbench.api.isolation.process import fork_can_run_backward
 from workbench.integrations.inductor import calls
 
@@ -129,7 +130,7 @@ def test_a_long_loop_checks_ever_fewer_calls_and_each_recompile(x, monkeypatch):
         for step in range(200):
             model.train(step < 150)
             compiled(x)
-    assert recording.titles == ["graph 1", "graph 2, call 151"]
+    assert short_titles(recording) == ["graph 1", "graph 2, call 151"]
     assert "11 of 200 calls" in str(recording).splitlines()[-1]
     assert recording.outcome == "ok"
 
@@ -312,7 +313,7 @@ def test_transforms_and_foreach_updates_are_no_alarm(x):
 
 def test_calls_are_made_in_order(x):
     recording = wb.debug_compile(lambda x: x.t(), calls=[(x,), wb.Call(x=x[:3])])
-    assert recording.titles == ["graph 1", "graph 2, call 2"]
+    assert short_titles(recording) == ["graph 1", "graph 2, call 2"]
     assert recording.outcome == "ok"
 
 

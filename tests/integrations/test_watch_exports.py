@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.devtools.backend_debug import get_delegation_info
 from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lower
 from torch import nn
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
@@ -98,6 +99,24 @@ def test_a_partition_runs_on_the_values_of_its_parent_and_the_bytes_stay():
     assert recording.titles == ["executorch 1", "XnnpackBackend partition 1"]
     assert recording.verdict.stage == "FuseActivationPass"
     assert torch.equal(recording[1][0].value("aten_cumsum_default"), x.cumsum(1))
+    assert recording[0].fallbacks.reason.to_dict() == {
+        "aten_cumsum_default": "`XnnpackPartitioner` has no config for its operator"
+    }
+
+
+def test_fallbacks_are_those_that_executorch_counts_with_the_partitioners_own_reasons():
+    model = Function(lambda x, n: ((x @ x).relu(), n + n, x.double() @ x.double()))
+    with wb.watch() as recording:
+        program = torch.export.export(model, (torch.randn(2, 4, 4), torch.arange(4)))
+        edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    counted, left = (
+        get_delegation_info(edge.exported_program().graph_module),
+        recording[0].fallbacks,
+    )
+    getitems = counted.delegation_by_operator["getitem"].non_delegated
+    assert len(left) == counted.num_non_delegated_nodes - getitems
+    assert (left.op.iloc[0], left.reason.iloc[0]) == ("edge.aten.bmm.default", "invalid dtype")
+    assert recording[0].to_dict()["partitioning"]["delegated_share"] == 0.5
 
 
 def test_the_runtime_is_the_last_stage_and_is_narrowed_to_a_node(monkeypatch):

@@ -133,3 +133,21 @@ def test_times_are_of_the_stages_own_run_and_wait_until_they_are_asked_for():
         assert stage._cost.node_seconds["noted"] > 0
         assert calls  # The checked run of the second stage did not call it.
         calls.clear()
+
+
+def test_times_are_told_only_once_asked_for_and_add_up(tmp_path):
+    def longer(gm):
+        [node] = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+        with gm.graph.inserting_before(node):
+            node.args = (gm.graph.call_function(torch.ops.aten.clone.default, node.args),)
+
+    lowering = wb.debug(lambda x: x.sin().cos(), torch.ones(4), [longer], decompose=False)
+    assert "nodes take" not in repr(lowering) and lowering.summary.seconds.isna().all()
+    stages, nodes, edits = lowering.times(), lowering[1].times(), lowering[1].diff.times()
+    assert set(nodes.index) == {"clone_default", "sin", "cos"}
+    assert stages.seconds["longer"] == pytest.approx(nodes.seconds.sum())
+    assert edits[["before", "after"]].sum().tolist() == pytest.approx(stages.seconds.tolist())
+    assert edits.change.sum() == pytest.approx(stages.change["longer"])
+    assert "aten.cos.default, unchanged" in list(edits.edit) and "nodes take" in repr(lowering)
+    assert wb.load(lowering.save(tmp_path / "timed.wb")).times().equals(stages)
+    assert lowering.to_dict()["stages"][1]["seconds"] == stages.seconds["longer"]

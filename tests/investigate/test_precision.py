@@ -41,6 +41,8 @@ def test_a_model_whose_own_result_is_nan_gets_a_warning_with_the_inputs():
     largest = model[0](x.half()).abs().max().item()
     assert f"`linear`, at most {largest:.4g}" in finding.cause and "as in eager" in finding.cause
     assert [stage.status for stage in lowering] == ["exact"] * 3
+    with pytest.raises(wb.WorkbenchError, match="the model itself"):
+        lowering.reduce(finding)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +106,14 @@ def test_a_half_copy_is_compared_by_its_numbers():
     assert wb.compare(model, half, (x,)).verdict.module == "3"
 
 
+def test_a_mask_at_the_limit_of_each_dtype_is_no_noise():
+    def attends(x):
+        return (x - 40 + torch.where(CAUSAL, torch.finfo(x.dtype).min, 0.0)).softmax(-1)
+
+    worst = wb.debug(attends, R(4, 4), [wb.lossy(to_dtype(HALF), 20)])[-1].worst_nodes
+    assert worst.own_snr.min() > 30
+
+
 def test_the_set_to_keep_holds_in_plain_torch_and_none_of_it_can_go():
     model, x = loud(40)
     lowering = wb.debug(model, x, [to_dtype(HALF)])
@@ -133,3 +143,13 @@ def test_any_lossy_pass_can_be_kept_from_a_node():
 
     function = lambda x: (x * 3.001).sin() + x * 1.4 + (x * 2.001).cos()  # noqa: E731
     assert wb.debug(function, R(9), [wb.lossy(coarse, 40)]).fixes()[0].keep == ["mul_1"]
+
+
+def test_the_range_of_each_node_is_a_column_and_an_overlay():
+    x = torch.tensor([-300, 2, torch.nan], dtype=HALF)
+    lowering = wb.trace(lambda x: (x.nan_to_num().square(), x > 0), x, decompose=False)
+    nodes = lowering[0].nodes
+    assert nodes.max_abs.iloc[:3].tolist() == [300, 300, 4] and nodes.max_abs.isna()["gt"]
+    assert nodes.nonfinite.tolist() == [1, 0, 1, 0, 0]
+    shown = lowering._controller().ask("measure", {"stage": 0, "kind": "range"})
+    assert (shown["nan_to_num"], shown["square"]) == (300, 1e308)

@@ -1,7 +1,7 @@
 """`compare`: two programs that share no history, judged as if a pass had made one of the other."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from workbench.api.annotations import Args, Device, Kwargs, Model
 from workbench.api.entry import trace
 from workbench.api.loading import load
 from workbench.api.objects.lowering import Lowering
@@ -33,12 +34,12 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def compare(
-    a: Any,
-    b: Any,
-    args: Any = None,
+    a: Model | Stage | Lowering | Recording,
+    b: Model | Stage | Lowering | Recording,
+    args: Args | None = None,
     *,
-    kwargs: Mapping[str, Any] | None = None,
-    device: Any = None,
+    kwargs: Kwargs | None = None,
+    device: Device | None = None,
     tolerance: float | tuple[float, float] | None = None,
     imports: Sequence[str | ModuleType] = (),
 ) -> Lowering:

@@ -31,8 +31,6 @@ def load(
             Those of torch and ExecuTorch need no mention.
     """
     parts = reader.read(path, Trust.of(imports), device, parse_budget(memory_budget))
-    titled = [(each.title, Lowering._from_parts(each)) for each in parts.lowerings]
     if parts.kind == "lowering":
-        return titled[0][1]
-    kind = RankLowerings if parts.kind == "ranks" else Recording
-    return kind(titled, parts.notes, parts.unchecked, parts.calls)
+        return Lowering._from_parts(parts.lowerings[0])
+    return (RankLowerings if parts.kind == "ranks" else Recording)._from_parts(parts)

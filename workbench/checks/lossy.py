@@ -4,7 +4,9 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.checks.compare.pair import Pair, Report
@@ -24,6 +26,7 @@ from workbench.tensors.snr import snr
 from workbench.tensors.values import is_plain
 
 _NAMED, _RANKED, _MOST_RUNS = 3, 8, 120
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _HELP = "keep the worst nodes in full precision, lower `min_snr`, or calibrate on inputs like these"
 _OVERFLOW_HELP = "keep the nodes that overflow in float32, or use bfloat16, which has its range"
 
@@ -97,6 +100,15 @@ class _Source:
     noise: Tensor | None
 
 
+def _unmasked(new: Any, old: Any) -> tuple[Any, Any]:
+    """With zeros where both are masked. Each dtype has a lowest number of its own for that."""
+    are_real = all(isinstance(t, Tensor) and is_plain(t) and t.dtype in _FLOATS for t in (new, old))
+    if not are_real or new.dtype == old.dtype or new.shape != old.shape:
+        return new, old
+    masked = (new <= torch.finfo(new.dtype).min / 2) & (old <= torch.finfo(old.dtype).min / 2)
+    return new.masked_fill(masked, 0), old.masked_fill(masked, 0)
+
+
 def _sources(pair: Pair) -> list[_Source]:
     """Run again with each node taking its counterpart's numbers, so that none inherits noise."""
     found, measured = [], set[str]()
@@ -111,12 +123,14 @@ def _sources(pair: Pair) -> list[_Source]:
         if not step.blocks and not measured.isdisjoint(step.inputs):  # A view adds no noise.
             measured.add(name)
             return
-        if rated := {old: r for old, v in olds.items() if (r := snr(step.value, v)) is not None}:
+        ratios = {old: snr(*_unmasked(step.value, value)) for old, value in olds.items()}
+        if rated := {old: ratio for old, ratio in ratios.items() if ratio is not None}:
             old = max(rated, key=rated.__getitem__)
-            total = snr(pair.after_run.steps[name].value, olds[old])
+            total = snr(*_unmasked(pair.after_run.steps[name].value, olds[old]))
             loss = NodeLoss(name, rated[old], -math.inf if total is None else total)
             is_dense = isinstance(step.value, Tensor) and is_plain(step.value)
-            found.append(_Source(loss, old, step.value - olds[old] if is_dense else None))
+            noise = torch.sub(*_unmasked(step.value, olds[old])) if is_dense else None
+            found.append(_Source(loss, old, noise))
             take_numbers(execution, name, olds[old])
             measured.add(name)
 

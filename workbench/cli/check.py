@@ -1,6 +1,7 @@
 """`workbench check`: a lowering as a step of CI."""
 
 import argparse
+from collections.abc import Iterable
 from typing import get_args
 
 from workbench.api.entry import debug
@@ -36,6 +37,7 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gradients", action="store_true", help="also compare gradients")
     add("--isolate", action="store_true", help="survive a pass or kernel that kills its process")
     add("--timeout", type=float, metavar="SECONDS", help="with --isolate, when a call is a hang")
+    add("--time", action="store_true", help="also time each stage, and say where a pass loses time")
     add_report_arguments(parser)
 
 
@@ -85,10 +87,18 @@ def run(parsed: argparse.Namespace) -> int:
 
 def report(lowering: Lowering, parsed: argparse.Namespace) -> int:
     """Print the result, write the files that were asked for, and give the exit status."""
+    print_times([("times", lowering)], parsed)
     print(lowering, flush=True)
     status = status_of(lowering, parsed)
     write_files(lowering, lowering, parsed)
     return status
+
+
+def print_times(titled: Iterable[tuple[str, Lowering]], parsed: argparse.Namespace) -> None:
+    """Before the report and the files, which then have the times too."""
+    for title, lowering in titled if getattr(parsed, "time", False) else ():
+        table = lowering.times().to_string(float_format="{:.6f}".format, na_rep="")
+        print(f"== {title} ==\n{table}\n")
 
 
 def write_files(

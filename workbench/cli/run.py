@@ -187,13 +187,16 @@ def _cut_short(
 ) -> Recording:
     """The recording of a program that did not reach its end, which is never `ok`."""
     titled = [*first, *zip(recording.titles, recording, strict=True)]
+    frames = recording._frames.moved(
+        dict(enumerate(range(len(titled) - len(recording), len(titled))))
+    )
     gaps = [gap for gap in recording.unchecked if gap != NOTHING_SEEN or not titled]
     gaps.append(Reason("interrupted", f"the program {how}, so the rest of it was not checked"))
-    return Recording(titled, recording.notes, gaps, recording.calls)
+    return Recording(titled, recording.notes, gaps, recording.calls, frames)
 
 
 def _needs_values(parsed: argparse.Namespace) -> bool:
-    return bool(parsed.save or parsed.html)
+    return bool(parsed.save or parsed.html or parsed.time)
 
 
 def _save(recording: Recording, path: Path, weights: bool = True) -> None:
@@ -264,6 +267,7 @@ def _run_program(command: list[str], is_module: bool) -> str | None:
 
 
 def _report(recording: Recording, parsed: argparse.Namespace, failure: str | None = None) -> int:
+    check.print_times(zip(recording.titles, recording, strict=True), parsed)
     print(recording, flush=True)
     if failure and not recording.verdict:
         print(f"failed: the program {failure}")

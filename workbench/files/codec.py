@@ -9,8 +9,9 @@ import math
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
+T = TypeVar("T")
 Filters = Mapping[str, Callable[[str], str]]  # For each sort of annotated text.
 
 
@@ -84,6 +85,11 @@ def decode(data: Any, hint: Any, filters: Filters) -> Any:
     if form is float:
         return float(data["float"] if isinstance(data, dict) else _typed(data, int, float))
     return data if form is Any else _typed(data, form)
+
+
+def converted(item: Any, kind: type[T], **given: Any) -> T:
+    """A dataclass as another with the same fields, but for those that are `given`."""
+    return kind(**{name: getattr(item, name) for name in _fields(kind)} | given)
 
 
 def _typed(data: Any, *kinds: type) -> Any:

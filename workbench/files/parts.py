@@ -1,12 +1,14 @@
 """What the writer takes and the reader gives: the engine's objects, without the public wrappers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from workbench.engine.plan import Plan
 from workbench.investigate.cost import CostFigures
 from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.results.frames import Frames
+from workbench.results.partitions import Partitioning
 from workbench.results.reasons import Reason
 
 
@@ -18,6 +20,7 @@ class LoweringParts:
     plan: Plan
     costs: Sequence[CostFigures]  # One for each stage.
     title: str = ""
+    partitioning: Partitioning | None = None
 
 
 @dataclass(frozen=True)
@@ -29,3 +32,4 @@ class FileParts:
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
     calls: tuple[int, int] = (0, 0)
+    frames: Frames = field(default_factory=Frames)

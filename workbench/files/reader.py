@@ -60,8 +60,10 @@ from workbench.recording.step import (
     TraceStep,
 )
 from workbench.results.finding import Finding, Kind
+from workbench.results.frames import Frames, GraphBreak, Listing, Recompile
 from workbench.results.generated import Kernel
 from workbench.results.loss import Loss, NodeLoss
+from workbench.results.partitions import Assignment, Partitioning
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason, ReasonKind
 from workbench.results.record import ASPECTS, Agreement, Compared
@@ -111,7 +113,14 @@ class _Reader:
         _require(file.kind != "lowering" or len(file.lowerings) == 1, "it is not one lowering")
         _require(file.kind != "ranks" or bool(file.lowerings), "it has no ranks")
         lowerings = list(map(self._lowering, file.lowerings))
-        return FileParts(file.kind, lowerings, file.notes, _reasons(file.gaps), file.calls)
+        frames = Frames(
+            tuple(codec.converted(each, GraphBreak) for each in file.breaks),
+            tuple(codec.converted(each, Recompile) for each in file.recompiles),
+            tuple(codec.converted(each, Listing) for each in file.listings),
+        )
+        lines = (each.source.rpartition(":")[2] for each in frames.listings)
+        _require(all(map(str.isdecimal, lines)), "a function has no line")
+        return FileParts(file.kind, lowerings, file.notes, _reasons(file.gaps), file.calls, frames)
 
     # Stages and passes
 
@@ -129,8 +138,9 @@ class _Reader:
         checked = replace(shown, calls=calls, others=tuple(others))
         for stage in checked.stages:  # Merging the scenarios shows whether they fit together.
             _require_placed(stage)
-        costs = [CostFigures(c.flops, c.peak_bytes, c.node_flops) for c in saved.costs]
-        return LoweringParts(checked, Plan([*entries], done), costs, saved.title)
+        costs = [codec.converted(each, CostFigures) for each in saved.costs]
+        cut = saved.partitioning and _partitioning(saved.partitioning, len(checked.stages))
+        return LoweringParts(checked, Plan([*entries], done), costs, saved.title, cut)
 
     def _trace(self, saved: schema.Trace, sources: Sequence[Finished]) -> CheckedPipeline:
         """Every trace of a lowering has been through the same passes."""
@@ -459,6 +469,12 @@ def _pass_error(saved: schema.Failure) -> PassError:
 
 def _loss(saved: schema.Noise) -> Loss:
     return Loss(saved.snr, saved.min_snr, tuple(NodeLoss(*node) for node in saved.nodes))
+
+
+def _partitioning(saved: schema.Partitioning, stages: int) -> Partitioning:
+    _require(0 <= saved.stage < stages, "a partitioning names a stage that is not there")
+    nodes = tuple(codec.converted(each, Assignment) for each in saved.nodes)
+    return codec.converted(saved, Partitioning, nodes=nodes)
 
 
 def _policy(saved: schema.Terms) -> Policy:

@@ -407,6 +407,30 @@ class Cost:
     flops: int | None = None
     peak_bytes: int | None = None
     node_flops: dict[str, int | None] = field(default_factory=dict)
+    node_seconds: dict[str, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """An operator, with the partition that took it or the reason why none did."""
+
+    node: str
+    op: str
+    part: str | None = None
+    reason: Prose = ""
+    source: Source | None = None
+    module: str = ""
+    flops: int | None = None
+    size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partitioning:
+    """How a partitioner cut the graph of one stage."""
+
+    partitioner: str
+    stage: int = 0
+    nodes: tuple[Assignment, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -418,9 +442,49 @@ class Lowering:
     calls: Calls | None = None
     costs: tuple[Cost, ...] = ()
     title: Label = ""
+    partitioning: Partitioning | None = None
     # What the user was shown, from all scenarios together. These are for other programs to read.
     statuses: tuple[str, ...] = ()
     findings: tuple[Row, ...] = ()
+
+
+# What Dynamo did with the program
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphBreak:
+    """A line that Dynamo could not trace."""
+
+    function: str
+    source: Source
+    reason: Prose
+    effect: Literal["graph", "eager", "raises"] = "graph"
+    hint: Prose = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recompile:
+    """A call that no graph of its function would take."""
+
+    function: str
+    source: Source
+    reason: Prose
+    effect: Literal["graph", "eager", "raises"] = "graph"
+    guard: Prose = ""
+    old: Prose | None = None
+    new: Prose | None = None
+    lowering: Row | None = None
+    previous: Row | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """The source of a compiled function."""
+
+    function: str
+    source: Source
+    code: str = ""
+    graphs: tuple[tuple[int, Row], ...] = ()  # A line's number, and one of `lowerings`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -432,6 +496,9 @@ class File:
     notes: tuple[Prose, ...] = ()
     gaps: tuple[Gap, ...] = ()
     calls: tuple[int, int] = (0, 0)  # Of compiled functions: those checked, and all.
+    breaks: tuple[GraphBreak, ...] = ()
+    recompiles: tuple[Recompile, ...] = ()
+    listings: tuple[Listing, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
     graphs: tuple[Graph, ...] = ()
     places: tuple[Place, ...] = ()

@@ -42,6 +42,7 @@ from workbench.recording.step import (
 )
 from workbench.results.finding import Finding
 from workbench.results.loss import Loss
+from workbench.results.partitions import Partitioning
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason
 from workbench.results.stage import Fault, StageResult
@@ -78,6 +79,9 @@ class _Writer:
             notes=parts.notes,
             gaps=_gaps(parts.unchecked),
             calls=parts.calls,
+            breaks=tuple(codec.converted(b, schema.GraphBreak) for b in parts.frames.breaks),
+            recompiles=tuple(codec.converted(r, schema.Recompile) for r in parts.frames.recompiles),
+            listings=tuple(codec.converted(f, schema.Listing) for f in parts.frames.listings),
             environment=versions(next(devices, torch.device("cpu"))),
             graphs=tuple(graph for _, graph in self._graphs.values()),
             places=tuple(self._places),
@@ -103,10 +107,8 @@ class _Writer:
             passes=tuple(_pass(entry, entry in plan.done) for entry in plan.entries),
             traces=tuple(map(self._trace, (checked, *others))),
             calls=self._calls(checked.calls, (checked, *others)) if checked.calls else None,
-            costs=tuple(
-                schema.Cost(flops=c.flops, peak_bytes=c.peak_bytes, node_flops=c.node_flops)
-                for c in parts.costs
-            ),
+            costs=tuple(codec.converted(each, schema.Cost) for each in parts.costs),
+            partitioning=parts.partitioning and _partitioning(parts.partitioning),
             statuses=tuple(stage.result.status(faults) for stage in checked.stages),
             findings=tuple(self._finding(fault.finding) for fault in faults),
         )
@@ -440,6 +442,11 @@ def _failure(error: PassError) -> schema.Failure:
 def _noise(loss: Loss) -> schema.Noise:
     nodes = tuple((n.node, n.own_snr, n.snr, n.output_snr) for n in loss.nodes)
     return schema.Noise(snr=loss.snr, min_snr=loss.min_snr, nodes=nodes)
+
+
+def _partitioning(partitioning: Partitioning) -> schema.Partitioning:
+    nodes = tuple(codec.converted(each, schema.Assignment) for each in partitioning.nodes)
+    return codec.converted(partitioning, schema.Partitioning, nodes=nodes)
 
 
 def _terms(policy: Policy) -> schema.Terms:

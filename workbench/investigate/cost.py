@@ -165,6 +165,7 @@ class CostFigures:
     flops: int | None
     peak_bytes: int | None
     node_flops: dict[str, int | None]
+    node_seconds: dict[str, float] | None = None  # Only if they were asked for.
 
 
 class Cost:
@@ -176,14 +177,31 @@ class Cost:
     def __init__(self, stage: JudgedStage, runner: Runner, counter: FlopCounter) -> None:
         self._program, self._runner, self._counter = stage.program, runner, counter
         self._run = None if stage.is_compiled else stage.run
+        self._is_timed = False
 
     @property
     def figures(self) -> CostFigures:
-        return CostFigures(self.flops, self.peak_bytes, self.node_flops)
+        seconds = self.node_seconds if self._is_timed else None
+        return CostFigures(self.flops, self.peak_bytes, self.node_flops, seconds)
 
     @figures.setter
     def figures(self, known: CostFigures) -> None:
+        self._is_timed = known.node_seconds is not None
         vars(self).update(vars(known))
+        if not self._is_timed:
+            del self.node_seconds
+
+    def timed(self) -> dict[str, float]:
+        """Each node's seconds, which from now on are part of reports and files."""
+        self._is_timed = True
+        return self.node_seconds
+
+    @property
+    def seconds(self) -> float | None:
+        """Of all nodes together. None until `timed` is called, since times vary from run to run."""
+        if not (self._is_timed and self._whole_run and self.node_seconds):
+            return None
+        return sum(self.node_seconds.get(name, 0.0) for name in self._program.nodes)
 
     @property
     def _whole_run(self) -> Run | None:
@@ -206,7 +224,7 @@ class Cost:
         """The best of a few runs of its own. The checked run reuses the stage before's values."""
         best: dict[str, float] = {}
         deadline = time.perf_counter() + _TIMING_SECONDS
-        for _ in range(_MOST_TIMED_RUNS if self._run else 0):
+        for _ in range(_MOST_TIMED_RUNS if self._run and self._runner.device.type != "meta" else 0):
             for name, seconds in _seconds(self._program, self._runner.run(self._program)):
                 best[name] = min(seconds, best.get(name, seconds))
             if time.perf_counter() > deadline:

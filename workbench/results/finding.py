@@ -79,6 +79,11 @@ class Finding:
         return self.probe is not None or self.kind == "gradient"
 
     @property
+    def is_models_own(self) -> bool:
+        """Whether it is a NaN or an infinity that the model gives before any pass."""
+        return (self.kind, self.detail) == ("nonfinite", "origin")
+
+    @property
     def is_of_behaviour(self) -> bool:
         """False where the graph still computes what it should."""
         return self.kind not in ("stale_meta", "check")

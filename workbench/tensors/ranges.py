@@ -23,21 +23,23 @@ class Range(NamedTuple):
         return self.nans + self.positive_infinities + self.negative_infinities
 
 
-def range_of(value: Any) -> Range | None:
-    """None for a value that holds no floating-point numbers."""
+def range_of(value: Any, without_masks: bool = False) -> Range | None:
+    """None for a value without floating-point numbers. A mask is -inf or the lowest number."""
     real = (leaf for leaf in leaves(value) if is_inexact(leaf) or isinstance(leaf, float))
-    parts = [_range(numbers_of(leaf)) for leaf in real if has_data(leaf)]
+    parts = [_range(numbers_of(leaf), without_masks) for leaf in real if has_data(leaf)]
     if not parts:
         return None
     largest, *counts = zip(*parts, strict=True)
     return Range(max(largest), *map(sum, counts))
 
 
-def _range(tensor: torch.Tensor) -> Range:
+def _range(tensor: torch.Tensor, without_masks: bool) -> Range:
     if not tensor.numel():
         return Range()
     tensor = tensor if tensor.is_floating_point() and tensor.itemsize > 1 else computable(tensor)
     low, high = tensor.amin().item(), tensor.amax().item()
+    if without_masks and low <= (mask := 0.99 * torch.finfo(tensor.dtype).min):
+        return _range(tensor.masked_fill(tensor <= mask, 0), False)
     if math.isfinite(low) and math.isfinite(high):
         return Range(max(abs(low), abs(high)), total=tensor.numel())
     counts = (int(test(tensor).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))

@@ -6,15 +6,17 @@ from typing import Any
 
 import pandas as pd
 import torch
+from typing_extensions import TypeAliasType
 
 from workbench.engine.follower import ProbeRow
 from workbench.investigate.repro.report import versions
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.results.finding import Finding
 from workbench.results.record import was_compared
-from workbench.views import text
+from workbench.views import partitions, text
 from workbench.views.snapshot import LoweringSnapshot
 
+Json = TypeAliasType("Json", dict[str, Any])
 VERSION = 1  # Goes up when a field changes its meaning or goes away.
 _FINDING_FIELDS = (
     *("id", "kind", "severity", "stage", "stage_index", "node", "op"),
@@ -44,6 +46,7 @@ def to_dict(snapshot: LoweringSnapshot, checked: CheckedPipeline) -> dict[str, A
         "probes": probes and [_probe(row) for row in probes.rows()],
         "calls": calls and [_probe(row) for row in calls.rows()],
         "gradients": gradients if checked.pipeline.scenario.gradients else None,
+        "partitioning": snapshot.partitioning and partitions.to_dict(snapshot.partitioning),
         "report": text.report(snapshot),
         "environment": versions(torch.device(snapshot.device)),
     }

@@ -10,10 +10,14 @@ from html import escape
 import pandas as pd
 
 from workbench.engine.stage import JudgedStage
+from workbench.errors import WorkbenchError
+from workbench.execution.conditions import working_conditions
 from workbench.graph.program import CALLS, Program, named_arguments, op_name
+from workbench.investigate.cost import Cost
 from workbench.lineage.changes import Change, Changes, Side, pattern_of, show_call
 from workbench.lineage.lineage import Evidence, Lineage, lineage_between
 from workbench.lineage.matching import match
+from workbench.views.times import edit_times
 
 _COLUMNS = ["change", "node", "op", "origin", "what", "before", "after", "edit"]
 _MOST_EDITS = 30
@@ -179,9 +183,11 @@ def _operator_counts(side: Side) -> Counter[str]:
 class Diff:
     """What changes between two stages. A node that was only renamed has not changed."""
 
-    def __init__(self, changes: Changes, before: str, after: str) -> None:
+    def __init__(
+        self, changes: Changes, before: str, after: str, costs: tuple[Cost, Cost] | None = None
+    ) -> None:
         self.before, self.after = before, after
-        self.changes = changes
+        self.changes, self._costs = changes, costs
 
     @cached_property
     def folded(self) -> list[list[Rewrite]]:
@@ -201,6 +207,7 @@ class Diff:
 
     @property
     def added(self) -> list[str]:
+        """Nodes that only the later stage has."""
         return self._names("added")
 
     @property
@@ -250,6 +257,19 @@ class Diff:
         rows.sort(key=lambda row: (-abs(row[3]), -row[2], row[0]))
         return pd.DataFrame(rows, columns=["op", "before", "after", "change"]).set_index("op")
 
+    def times(self) -> pd.DataFrame:
+        """The seconds `before` and `after` for each edit, the one that loses the most first.
+
+        Nodes that no edit touches have a row for each operator. Both stages are run to time them.
+        """
+        if self._costs is None:
+            raise WorkbenchError("the graphs of a fix are not timed", "ask after lowering.use(fix)")
+        with working_conditions():
+            before, after = (cost.timed() for cost in self._costs)
+        for name in (name for name, has in ((self.before, before), (self.after, after)) if not has):
+            raise WorkbenchError(f"`{name}` has no nodes that ran", "see lowering.summary")
+        return edit_times(self.changes, self.folded, before, after)
+
     @property
     def code(self) -> str:
         """Every edit as lines of code. `~` marks a line whose result changed and its text not."""
@@ -257,6 +277,7 @@ class Diff:
 
     @property
     def counts(self) -> str:
+        """How many nodes are added, removed and changed, as in `+2 −1`."""
         found = zip("+−~", (self.added, self.removed, self.changed), strict=True)
         return " ".join(f"{sign}{len(names)}" for sign, names in found if names) or "no change"
 

@@ -9,6 +9,7 @@ from workbench.execution.runner import Runner
 from workbench.investigate.cost import Cost
 from workbench.recording.step import PassStep
 from workbench.results.finding import Finding
+from workbench.results.partitions import Partitioning
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome, Status, gaps_of, outcome_of, verdict_of
@@ -57,6 +58,7 @@ class LoweringSnapshot:
     # Where that input shows a finding of the lowering, the lowering's own snapshot. The findings
     # and the outcome are then its own, so that they do not change as one goes through them.
     whole: "LoweringSnapshot | None" = None
+    partitioning: Partitioning | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -132,9 +134,9 @@ class LoweringSnapshot:
     def notes(self, index: int) -> list[str]:
         return [*self.stages[index].result.remarks, *self.rows[index].notes()]
 
-    def costs(self, index: int) -> dict[str, int | None]:
+    def costs(self, index: int) -> dict[str, float | None]:
         cost = self.rows[index].cost
-        return {"flops": cost.flops, "peak_bytes": cost.peak_bytes}
+        return {"flops": cost.flops, "peak_bytes": cost.peak_bytes, "seconds": cost.seconds}
 
     def counts(self, index: int) -> dict[str, int]:
         """A stage's nodes, with those of its bodies, and how many its pass touched."""

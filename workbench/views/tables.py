@@ -12,12 +12,13 @@ from workbench.graph.training import forward_nodes, phase_of
 from workbench.lineage.changes import Changes
 from workbench.lineage.lineage import Lineage
 from workbench.results.generated import Kernel, kernel_by_node
+from workbench.tensors.ranges import range_of
 from workbench.tensors.values import dtype_name, facts_of
 from workbench.views.snapshot import LoweringSnapshot
 
 _NODE_COLUMNS = [
     "name", "op", "shape", "dtype", "strides", "device", "module", "source", "change", "origin",
-    "error", "exception", "dim_order", "offsets",
+    "error", "exception", "dim_order", "offsets", "max_abs", "nonfinite",
 ]  # fmt: skip
 
 
@@ -40,7 +41,9 @@ def summary_table(snapshot: LoweringSnapshot) -> pd.DataFrame:
                 "patched": snapshot.rows[index].patched or "",
             }
         )
-    return pd.DataFrame(rows).astype(dict.fromkeys(["drift", "flops", "peak_bytes"], float))
+    return pd.DataFrame(rows).astype(
+        dict.fromkeys(["drift", "flops", "peak_bytes", "seconds"], float)
+    )
 
 
 def node_table(changes: Changes, generated: Sequence[Kernel] = ()) -> pd.DataFrame:
@@ -51,7 +54,7 @@ def node_table(changes: Changes, generated: Sequence[Kernel] = ()) -> pd.DataFra
     program = changes.after.program
     if any(phases := [phase_of(program, name) for name in table["name"]]):
         table = table.assign(phase=phases, forward=table["name"].map(forward_nodes(program)))
-    return table.astype({"error": float}).set_index("name")
+    return table.astype({"error": float, "max_abs": float}).set_index("name")
 
 
 def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
@@ -60,7 +63,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
         node_run = run.steps[name] if run else None
         value = node_run.value if node_run and not node_run.borrowed else None
         place, change = program.place(name), changes.of(name)
-        facts = _facts(value)
+        facts, extent = _facts(value), range_of(value)
         yield (
             prefix + name,
             op_name(node),
@@ -72,6 +75,8 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
             changes.errors.get(name),
             str(node_run.error) if node_run and node_run.error else "",
             *facts[4:],
+            extent and extent.max_abs,
+            extent.nonfinite if extent else 0,
         )
     for path in program.bodies:
         side = changes.after.body(path)

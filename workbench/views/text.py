@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from workbench.engine.stage import JudgedStage
 from workbench.results.record import EAGER, was_compared
+from workbench.views import partitions
 from workbench.views.diff import Diff
 from workbench.views.snapshot import LoweringSnapshot
 
@@ -29,6 +30,7 @@ def closing_lines(snapshot: LoweringSnapshot, with_patches: bool = True) -> list
         for r in stages
         if r.result.loss and not r.result.exact
     ]
+    lines += partitions.report_lines(snapshot.partitioning) if snapshot.partitioning else []
     if pending:
         lines.append(f"note: {_stages(pending)} did not run; lowering.resume() goes on")
     if disabled:

@@ -11,6 +11,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
+from workbench.investigate.partitions.log import PartitionLog
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.pass_calls import PassCall, PassCalls
 from workbench.recording.intercept import own_errors_reported
@@ -32,9 +33,10 @@ def current_watcher() -> "ExportWatcher | None":
 class ExportWatcher:
     """The watcher of exported and traced graphs."""
 
-    def __init__(self, copies: Copies, is_on: Callable[[], bool]) -> None:
+    def __init__(self, copies: Copies, is_on: Callable[[], bool], partitions: PartitionLog) -> None:
         self.copies, self.activity = copies, Activity(is_on)
         self.histories = Histories(copies, self.activity)
+        self.partitions = partitions
         self.remarks: list[Remark] = []
         self.kept: list[Any] = []  # What the user's objects refer to weakly, until the block ends.
 

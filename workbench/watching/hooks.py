@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
@@ -133,6 +133,21 @@ class Hooks:
                 if history is not None and history.last is None:
                     history.fail(name, error)
                 raise
+
+    def record_support(self, predicate: Callable[..., object]) -> None:
+        """Follow each call of a function that says whether a node is supported.
+
+        Where it says no, the test that decided is the node's reason in `lowering.fallbacks`.
+        """
+        self.intercept(predicate, self._watcher.partitions.ask)
+
+    def turned_down(self, node: Node, reason: str) -> None:
+        """Give the partitioner's own reason for leaving a node out."""
+        self._watcher.partitions.turned_down(node, reason)
+
+    def partitioned(self, name: str, module: GraphModule, parts: Mapping[Node, str]) -> None:
+        """Say which part the partitioner `name` has put each node in. The others are fallbacks."""
+        self._watcher.partitions.add(name, module, parts)
 
     def on_snapshot(self, edit: Callable[[GraphModule, Callable[..., GraphModule]], None]) -> None:
         """Call `edit(copy, as_module)` on the watch's copy of each graph, as that is taken.

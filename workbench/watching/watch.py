@@ -17,10 +17,13 @@ from workbench.api.registry import integrations, load_plugins
 from workbench.errors import WorkbenchError, summarize
 from workbench.execution.conditions import is_working, working_conditions
 from workbench.execution.hazards import is_out_of_memory
+from workbench.investigate.partitions.log import PartitionLog
+from workbench.investigate.partitions.placement import placed
 from workbench.recording.edits.edit_log import edits_logged
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.pass_calls import PassCall, PassCalls
 from workbench.recording.intercept import FAILURE_LISTENERS, own_errors_reported
+from workbench.results.frames import Frames
 from workbench.results.reasons import Reason
 from workbench.watching.exported import ExportWatcher
 from workbench.watching.hooks import Hooks
@@ -65,8 +68,8 @@ class CompilerWatcher(Protocol):
     def pass_caller(self) -> Callable[[PassCall], Any] | None:
         """What is to make the call of a pass, if this compiler is the one that calls it."""
 
-    def lowerings(self) -> Iterator[tuple[str, Lowering] | str | Reason]:
-        """After the block: its lowerings with their titles, its notes and its gaps."""
+    def lowerings(self) -> Iterator[tuple[str, Lowering] | str | Reason | Frames]:
+        """After the block: its lowerings with their titles, its notes, gaps and graph breaks."""
 
 
 class Watch:
@@ -79,7 +82,7 @@ class Watch:
         self.gaps: dict[Reason, None] = {}
         self.has_begun = self._has_failed = False
         self._process, self._forked_work = os.getpid(), mmap.mmap(-1, 1)  # Forks share this byte.
-        self.exports = ExportWatcher(self._copies, self._is_idle)
+        self.exports = ExportWatcher(self._copies, self._is_idle, PartitionLog(self._is_on))
 
     def _is_on(self) -> bool:
         """A `debug` inside the block does its own tracing, and calls its own passes."""
@@ -141,6 +144,7 @@ class Watch:
                     hooks.after_import(module, install)
             self.gaps |= dict.fromkeys(() if self._is_private else load_plugins())
             stack.enter_context(edits_logged())
+            stack.enter_context(self.exports.partitions.installed())
             _WATCHES.append(self)
             stack.callback(_WATCHES.remove, self)
             self.has_begun = True
@@ -155,12 +159,18 @@ class Watch:
                     found.extend(part)
         found += [*self.gaps, *[_IN_A_FORK] * self._forked_work[0]]
         counts = [*(each.calls_checked for each in self.compilers.values()), self.exports.calls]
+        titled = [each for each in found if type(each) is tuple and isinstance(each[1], Lowering)]
+        with self._failing_softly(), own_errors_reported():
+            stages = [lowering._history for _, lowering in titled]
+            for at, partitioning in placed(self.exports.partitions.partitionings, stages).items():
+                titled[at][1]._add_partitioning(partitioning)
         unique = dict.fromkeys(each for each in found if isinstance(each, (str, Reason)))
         return Recording(
-            (each for each in found if type(each) is tuple and isinstance(each[1], Lowering)),
+            titled,
             (each for each in unique if isinstance(each, str)),
             (each for each in unique if isinstance(each, Reason)),
             (sum(checked for checked, _ in counts), sum(made for _, made in counts)),
+            sum((each for each in found if isinstance(each, Frames)), Frames()),
         )
 
 

@@ -30,9 +30,7 @@ def _ranks_of(having: Mapping[int, Iterable[T]]) -> dict[T, list[int]]:
 
 
 def read_rank(path: Path, retold: Callable[[Finding], Finding] = lambda f: f) -> Recording:
-    parts = reader.read(path, Trust(), retold=retold)
-    titled = [(each.title, Lowering._from_parts(each)) for each in parts.lowerings]
-    return Recording(titled, parts.notes, parts.unchecked, parts.calls)
+    return Recording._from_parts(reader.read(path, Trust(), retold=retold))
 
 
 def _keyed(recording: Recording) -> Iterator[tuple[Hashable, tuple[str, Lowering]]]:
@@ -72,9 +70,12 @@ def of_all_ranks(
             gaps[rank] += [gap for gap in keyed[rank][key][1].gaps if gap not in kept.gaps]
     notes = _ranks_of({rank: each.notes for rank, each in recordings.items()})
     checked, made = map(sum, zip(*(each.calls for each in recordings.values()), strict=True))
+    lowest, shown = recordings[min(recordings)], [id(lowering) for _, lowering in titled]
+    positions = {at: shown.index(id(each)) for at, each in enumerate(lowest) if id(each) in shown}
     return Recording(
         titled,
         (f"on {show_ranks(having)}, {note}" for note, having in notes.items()),
         (Reason(g.kind, f"on {show_ranks(having)}, {g}") for g, having in _ranks_of(gaps).items()),
         (checked, made),
+        lowest._frames.moved(positions),
     )

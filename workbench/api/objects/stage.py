@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 from torch.fx import GraphModule
+from typing_extensions import TypeAliasType
 
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError, unknown_name
@@ -28,6 +29,9 @@ from workbench.views.cost import growth_notes
 from workbench.views.diff import Diff
 from workbench.views.finding import ShownFinding
 from workbench.views.snapshot import StageRow
+from workbench.views.times import node_times, time_note
+
+Value = TypeAliasType("Value", Any)  # A tensor, a number, or a tuple of them.
 
 
 class Stage:
@@ -64,10 +68,12 @@ class Stage:
 
     @property
     def name(self) -> str:
+        """That of its pass. A pass that runs again has `#2` and so on after it."""
         return self._judged.name
 
     @property
     def index(self) -> int:
+        """Its position in the lowering. That of `trace` is 0."""
         return self._judged.index
 
     @property
@@ -78,10 +84,12 @@ class Stage:
 
     @property
     def status(self) -> Status:
+        """Its standing, such as `exact`, `close` or `failed`. docs/findings.md has them all."""
         return self._judged.result.status(self._faults)
 
     @property
     def findings(self) -> list[Finding]:
+        """The errors and warnings that this stage brings in."""
         own = (f.finding for f in self._faults if f.finding.stage_index == self.index)
         return [self._shown(finding) for finding in own]
 
@@ -97,7 +105,18 @@ class Stage:
     def _own_notes(self) -> list[str]:
         patch = [text.patch_note(self.patched)] if self.patched else []
         is_torchs = self._judged.step.policy.is_builtin
-        return patch + ([] if is_torchs else growth_notes(self._cost_before, self._cost))
+        growth = [] if is_torchs else growth_notes(self._cost_before, self._cost)
+        return [*patch, *growth, *self._time_notes()]
+
+    def _time_notes(self) -> list[str]:
+        """There are none until times have been asked for."""
+        before, seconds = self._cost_before.seconds, self._cost.seconds
+        if seconds is None or (self.index and self._cost is self._cost_before):
+            return []
+        is_compared = self.index and before is not None
+        return [
+            time_note(seconds, before, self.diff.times()) if is_compared else time_note(seconds)
+        ]
 
     @property
     def patched(self) -> str | None:
@@ -113,8 +132,13 @@ class Stage:
 
     @property
     def nodes(self) -> pd.DataFrame:
-        """A row for each node, under its name."""
+        """A row for each node, under its name, with its operator, source, form and range."""
         return tables.node_table(self._changes, self._judged.step.generated)
+
+    def times(self) -> pd.DataFrame:
+        """The `seconds` of each node, the slowest first: the best of up to three runs."""
+        with working_conditions():
+            return node_times(self._judged.program, self._cost.timed())
 
     @property
     def generated(self) -> dict[str, str]:
@@ -139,9 +163,9 @@ class Stage:
     @cached_property
     def diff(self) -> Diff:
         """What changed since the stage before."""
-        return Diff(self._changes, self._previous_name, self.name)
+        return Diff(self._changes, self._previous_name, self.name, (self._cost_before, self._cost))
 
-    def value(self, node_name: str) -> Any:
+    def value(self, node_name: str) -> Value:
         """A copy of what a node gave, as it was before any later in-place operator."""
         program, run = self._judged.program, self._judged.run
         self._require_node(node_name)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from workbench.integrations.executorch import runtime
+from workbench.integrations.executorch import fallbacks, runtime
 from workbench.integrations.executorch.dialect import open_delegates
 from workbench.plugins import Hooks
 
@@ -129,4 +129,4 @@ class _ExecuTorch:
         return result
 
 
-HOOKS = {"executorch.exir": _ExecuTorch, _VULKAN: _hook_vulkan}
+HOOKS = {"executorch.exir": _ExecuTorch, _VULKAN: _hook_vulkan, **fallbacks.HOOKS}

@@ -91,7 +91,8 @@ def debug_compile(
 def _parts(given: dict[str, Any]) -> tuple[Any, ...]:
     """A recording is a list, which lives in the parent. Its lowerings stay in the child."""
     found = debug_compile(**given)
-    return list(zip(found.titles, found, strict=True)), found.notes, found.unchecked
+    titled = list(zip(found.titles, found, strict=True))
+    return titled, found.notes, found.unchecked, found.calls, found._frames
 
 
 def _calls(holder: Any, args: Any, kwargs: Any, calls: Any) -> Any:

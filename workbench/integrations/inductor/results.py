@@ -13,12 +13,13 @@ from workbench.graph.run import same_results
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
 from workbench.integrations.inductor.fixes import CACHES, Origin, lowering_of
-from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.integrations.inductor.graph_records import GraphCall, GraphCompile
 from workbench.integrations.inductor.kernels import whole_compiler
 from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.recording.intercept import own_errors_reported
 from workbench.recording.step import Invocation
+from workbench.results.frames import Frames
 from workbench.results.reasons import Reason
 from workbench.watching.judging import (
     Remark,
@@ -46,14 +47,15 @@ _NOT_HELD = Reason("untried", "the call was not held against eager")
 class WatchedCompiles(CompileWatcher):
     """The watcher of every `torch.compile`, with the lowerings of what it saw."""
 
-    def lowerings(self) -> Iterator[tuple[str, Lowering] | Remark]:
+    def lowerings(self) -> Iterator[tuple[str, Lowering] | Remark | Frames]:
         return _lowerings(self)
 
 
-def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remark]:
+def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remark | Frames]:
     """A later call of a graph adds lowerings only if it shows something new."""
     watcher.calls.finish()
     numbers, shown, options = dict[object, int](), set[Hashable](), watcher.options
+    compiles: list[GraphCompile | None] = []  # That of each lowering.
     for call, graph in _judged(watcher):
         if isinstance(graph, Reason):
             yield graph
@@ -66,13 +68,16 @@ def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remar
             news |= {(number, part)} if real is None or real.shows_graph else set()
             if news - shown:
                 later = f"call {call.number}" if call and call.number > 1 else ""
-                title = ", ".join(filter(None, [f"graph {number}", part, later]))
+                compiles.append(real.graph if real else None)
+                name = f"graph {number}{watcher.frames.origin(compiles[-1])}"
+                title = ", ".join(filter(None, [name, part, later]))
                 origin = Origin(watcher, real) if real else None
                 is_last = part not in ("joint", "before AOTAutograd")
                 own = options if is_last else replace(options, checks=())
                 yield title, lowering_of(with_probes(own, checked), origin, options.progress)
             shown |= news
     yield from _remarks(watcher)
+    yield watcher.frames.summary(compiles)
 
 
 def _judged(watcher: CompileWatcher) -> list[tuple[CheckedCall | None, GraphParts | Reason]]:

@@ -10,6 +10,7 @@ from workbench.api.options import Options
 from workbench.execution.conditions import working_conditions
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CallWatcher
+from workbench.integrations.inductor.frames import FrameWatcher
 from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.graphs import GraphWatcher
 from workbench.integrations.inductor.hooks import Hooks
@@ -31,6 +32,7 @@ class CompileWatcher:
         self.hooks = Hooks(self.api)
         self.adapter = Adapter(self.api, self.hooks.stand_ins)
         self.graphs = GraphWatcher(self.api, self.hooks, copies, is_on)
+        self.frames = FrameWatcher(self.api, self.graphs, is_on)
         self.calls = CallWatcher(
             self.api, self.graphs, copies, is_on, options.tolerance, self._screen
         )
@@ -38,6 +40,7 @@ class CompileWatcher:
     def install(self, stack: contextlib.ExitStack, pass_calls: PassCalls, is_private: bool) -> None:
         self.graphs.is_private = is_private
         self.hooks.install(stack, pass_calls)
+        self.frames.install(stack)
         self.graphs.install(stack, finds_earlier=not is_private)
         self.calls.install(stack, finds_earlier=not is_private)
 

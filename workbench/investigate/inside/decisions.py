@@ -156,7 +156,7 @@ class DecisionTracer(BranchTracer):
     ) -> Decision:
         file, variables = self._file(frame.f_code.co_filename), frame.f_locals
         subject = _subject(test, file)
-        values = operands(subject, frame)
+        values = self._operands(subject, frame)
         names = {node.id for node in ast.walk(subject) if isinstance(node, ast.Name)}
         matched = [node for value in variables.values() for node in nodes_of_match(value)]
         seen = [*matched, *values.values(), *map(variables.get, names)]
@@ -175,6 +175,9 @@ class DecisionTracer(BranchTracer):
             and not any(isinstance(value, Node) for value in seen),
             source=source,
         )
+
+    def _operands(self, condition: ast.expr, frame: FrameType) -> dict[str, Any]:
+        return operands(condition, frame)
 
     def _is_near(self, frame: FrameType, anchor: Node | None) -> bool:
         near = [anchor, *anchor.all_input_nodes, *anchor.users] if anchor else []

@@ -118,7 +118,8 @@ class CheckedPipeline:
     def choose(self, finding: Finding | None) -> Finding | None:
         """The given finding; by default the verdict, or failing that the first warning."""
         if finding is None:
-            finding = verdict_of(self.stages[-1].faults) or next(iter(self.findings), None)
+            warnings = (each for each in self.findings if not each.is_models_own)
+            finding = verdict_of(self.stages[-1].faults) or next(warnings, None)
         elif not isinstance(finding, Finding) or finding not in self.findings:
             raise WorkbenchError(
                 "that is not a finding of this lowering as it is now",
@@ -126,6 +127,11 @@ class CheckedPipeline:
             )
         if finding is None:
             return None
+        if finding.is_models_own:
+            raise WorkbenchError(
+                "the model itself has that NaN or infinity, so there is no pass to fix or reduce",
+                "lower its float32 form with wb.passes.to_dtype, whose fixes() say what to keep",
+            )
         if any(communicates(step.program) for step in self.pipeline.steps) and not has_fake_group():
             raise WorkbenchError(
                 "fixes and reduction try graphs on one rank, where collectives cannot run",

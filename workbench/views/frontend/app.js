@@ -11,6 +11,7 @@ import { createInspector } from "./inspector.js";
 import { createNodesTab } from "./nodes_tab.js";
 import { createPasses } from "./passes.js";
 import { createSearch } from "./search.js";
+import { createSourceTab } from "./source_tab.js";
 import { Store } from "./store.js";
 import costStyle from "./cost.css";
 import fixStyle from "./fix.css";
@@ -25,6 +26,7 @@ const TITLES = {
   nodes: "Nodes",
   cost: "Cost",
   fix: "Fix",
+  source: "Source",
 };
 
 export function mount(parent, source, overview, selection) {
@@ -37,6 +39,7 @@ export function mount(parent, source, overview, selection) {
     nodes: createNodesTab(store),
     cost: createCostTab(store),
     ...(source.live && { fix: createFixTab(store) }),
+    ...(overview.chooser?.source && { source: createSourceTab(store) }),
   };
   const [chooser, banner, passes, search, inspector] = [
     createChooser(store),

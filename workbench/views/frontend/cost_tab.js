@@ -1,10 +1,11 @@
-// FLOPs and peak memory across the stages, and one stage's operators before and after its pass.
+// FLOPs, peak memory and time across the stages, and one stage's operators before and after its pass.
 import { breakable, fill, h, message, prose } from "./dom.js";
 import * as format from "./format.js";
 
 const FIGURES = [
   ["flops", "FLOPs", format.flops],
   ["peak_bytes", "Peak memory", format.bytes],
+  ["seconds", "Time", format.seconds],
 ];
 const MOST_STAGES = 8; // Of more, only those that change a figure get a bar.
 
@@ -16,7 +17,7 @@ export function createCostTab(store) {
     const { stages } = store.overview;
     const { stage: now } = store.state;
     const text = (stage) => (stage[key] === null ? "unknown" : show(stage[key]));
-    const top = Math.max(1, ...stages.map((stage) => stage[key]));
+    const top = Math.max(Number.MIN_VALUE, ...stages.map((stage) => stage[key]));
     const bar = (stage, index) => {
       const before = stages[index - 1]?.[key];
       if (stages.length > MOST_STAGES && index !== now && stage[key] === before) return null;
@@ -78,10 +79,12 @@ export function createCostTab(store) {
     operators,
   );
 
+  const isKnown = ([key]) => key !== "seconds" || store.overview.stages.some((each) => each[key]);
+
   function update() {
     const { stage } = store.state;
     load(stage, () => {
-      fill(plots, FIGURES.map(plot));
+      fill(plots, FIGURES.filter(isKnown).map(plot));
       return store.ask("operators", { stage });
     });
   }

@@ -1,6 +1,6 @@
 // A scene as SVG elements. The kernel has chosen the text and Graphviz the places.
 import { h, svg } from "./dom.js";
-import { MEASURES, OUTCOMES, SIGNS } from "./format.js";
+import { FLOAT16_MAX, MEASURES, OUTCOMES, SIGNS } from "./format.js";
 
 const LINE = 13;
 
@@ -103,7 +103,9 @@ function drawGroups(root, values) {
     if (!name) continue;
     const { width, height } = box.querySelector(".body").getBBox();
     const number = names.indexOf(name);
-    const style = `fill: hsl(${(200 + number * 137.5) % 360} 75% 50%)`;
+    // Red and amber are for what falls back, wholly or in part. The other hues keep clear of them.
+    const own = { "✗": "var(--red)", "◐": "var(--amber)" }[name[0]];
+    const style = `fill: ${own ?? `hsl(${80 + ((120 + number * 137.5) % 222.5)} 75% 50%)`}`;
     const shade = svg("rect", { class: "heat", width, height, rx: 5, opacity: 0.35, style });
     box.querySelector("text").before(shade);
     const label = name.length > 30 ? `${name.slice(0, 18)}…${name.slice(-11)}` : name;
@@ -114,19 +116,23 @@ function drawGroups(root, values) {
 /** Shade each box by its value, and write the value beside it. Errors span decades, so use logs. */
 export function drawOverlay(root, boxes, kind, values) {
   if (!MEASURES[kind]) return drawGroups(root, values);
-  const level = (value) =>
-    kind === "error" ? Math.max(0.1, 9 + Math.log10(Math.min(value, 10))) : value;
+  const level =
+    {
+      error: (value) => Math.max(0.1, 9 + Math.log10(Math.min(value, 10))),
+      range: (value) => Math.log10(1 + Math.min(value, FLOAT16_MAX)),
+    }[kind] ?? Number;
   const isShown = ({ id }) => Object.hasOwn(values, id) && (kind !== "flops" || values[id] > 0);
   const shown = boxes.filter(isShown);
-  const top = Math.max(...shown.map(({ id }) => level(values[id])));
+  const top = kind === "range" ? level(Infinity) : Math.max(...shown.map(({ id }) => level(values[id])));
   const elements = new Map([...root.querySelectorAll(".box")].map((box) => [box.dataset.id, box]));
   for (const { id, w, h } of shown) {
     const value = values[id];
     const opacity = value ? 0.08 + (0.5 * level(value)) / top : 0;
     const box = elements.get(id);
+    const style = kind === "range" && value > FLOAT16_MAX && "fill: var(--red)";
     box
       .querySelector("text")
-      .before(svg("rect", { class: "heat", width: w, height: h, rx: 5, opacity }));
+      .before(svg("rect", { class: "heat", width: w, height: h, rx: 5, opacity, style }));
     box.append(svg("text", { class: "measure", x: -6, y: 3 }, MEASURES[kind](value)));
   }
 }

@@ -32,4 +32,11 @@ export function count(value) {
   return value.toLocaleString("en-US");
 }
 
-export const MEASURES = { error, time: seconds, memory: bytes, flops };
+export const FLOAT16_MAX = 65504;
+
+export function range(value) {
+  if (value >= INFINITE) return "NaN or ∞";
+  return value >= 1e5 || (value && value < 1e-3) ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+}
+
+export const MEASURES = { error, time: seconds, memory: bytes, flops, range };

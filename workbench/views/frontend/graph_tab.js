@@ -12,7 +12,9 @@ const OVERLAYS = [
   ["time", "Time"],
   ["memory", "Memory"],
   ["flops", "FLOPs"],
+  ["range", "Range"],
   ["kernel", "Fusion"],
+  ["partition", "Partitions"],
 ];
 const UNTIMED = "This file holds the times of the last stage, and of those with a finding.";
 const LEGENDS = {
@@ -20,6 +22,7 @@ const LEGENDS = {
     "Largest difference from the stage before, over the largest value. No figure: not compared.",
   time: "Best time in up to three runs of this stage alone, with no value reused.",
   kernel: "Nodes of one colour run in one kernel. Only a compiled stage has kernels.",
+  range: "Largest magnitude, masks apart. Red is not finite, or is beyond float16's 65504.",
   memory: "Storage that each node allocates.",
   flops: "As torch.utils.flop_counter counts them: products, convolutions and attention.",
 };
@@ -125,6 +128,14 @@ export function createGraphTab(store) {
     fill(note, words && message(words));
   }
 
+  function legend({ overlay, stage }) {
+    if (overlay !== "partition") return LEGENDS[overlay];
+    const { partitioning: cut, stages } = store.overview;
+    if (!cut) return "No partitioner has cut these graphs.";
+    if (stage < cut.stage) return `The partitions show from \`${stages[cut.stage].name}\` on.`;
+    return `${cut.text}. Red falls back: select it for the reason.`;
+  }
+
   function draw({ scene, nodes, overlay, state }) {
     element.dataset.view = nodes ? "listing" : state.around ? "around" : "modules";
     if (nodes) {
@@ -133,7 +144,7 @@ export function createGraphTab(store) {
       return;
     }
     const isUntimed = !store.live && overlay?.kind === "time" && !Object.keys(overlay.values).length;
-    place(canvas.element, scene.note ?? (isUntimed ? UNTIMED : LEGENDS[state.overlay]));
+    place(canvas.element, scene.note ?? (isUntimed ? UNTIMED : legend(state)));
     const stays = drawn?.centred === state.centred;
     const onlyShaded = stays && drawn.scene === scene;
     const keep = onlyShaded

@@ -154,6 +154,7 @@ export function createInspector(store, tabs) {
         earlier && h("p.muted", {}, `As it was in ${store.overview.stages[stage].name}.`),
       ),
       node.memory ? section("Why this view is impossible", memoryPicture(node.memory)) : null,
+      section("Falls back", node.fallback && h("p", {}, prose(node.fallback))),
       section("Raises", node.raises && h("p.bad", {}, node.raises)),
       !earlier &&
         node.fields.length > 0 &&

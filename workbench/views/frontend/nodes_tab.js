@@ -11,6 +11,7 @@ const COLUMNS = {
   op: "Op",
   type: "Type",
   error: "Error",
+  range: "Max abs",
   time: "Time",
   memory: "Memory",
   flops: "FLOPs",
@@ -94,12 +95,13 @@ export function createNodesTab(store) {
   }
 
   async function fetchNodes(stage, base) {
-    const [plain, error, time, memory, flops] = await Promise.all([
+    const [plain, error, time, memory, flops, range] = await Promise.all([
       nodesOf(store, stage),
       store.ask("measure", { stage, kind: "error", base }),
       store.state.timed ? store.ask("measure", { stage, kind: "time" }) : {},
       store.ask("measure", { stage, kind: "memory" }),
       store.ask("measure", { stage, kind: "flops" }),
+      store.ask("measure", { stage, kind: "range" }),
     ]);
     const of = (values, { name }) => (Object.hasOwn(values, name) ? values[name] : undefined);
     return plain.map((node) => ({
@@ -108,6 +110,7 @@ export function createNodesTab(store) {
       time: of(time, node),
       memory: of(memory, node),
       flops: of(flops, node),
+      range: of(range, node),
     }));
   }
 

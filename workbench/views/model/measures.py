@@ -1,11 +1,15 @@
-"""A number for each node: its error, time, memory or FLOPs."""
+"""A number for each node: its error, time, memory, FLOPs or range."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.investigate.cost import Cost
 from workbench.tensors.comparison import has_data
-from workbench.tensors.values import identity
+from workbench.tensors.ranges import range_of
+from workbench.tensors.values import identity, tensors_in
 from workbench.views.model.facts import number
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 from workbench.views.model.folding import GroupTree
@@ -29,7 +33,7 @@ def bytes_of(vertex: Vertex) -> float | None:
     return sum(found.size for found in run.allocations[vertex.local] if found.node == vertex.local)
 
 
-KINDS = ("error", "time", "memory", "flops", "kernel")
+KINDS = ("error", "time", "memory", "flops", "kernel", "range", "partition")
 
 
 def measure(graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost) -> dict[str, Any]:
@@ -46,6 +50,28 @@ def measure(graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost) -> dict[st
         if values := [known[name] for name in names if name in known]:
             known[group.id] = max(values) if kind == "error" else sum(values)
     return {name: number(value) for name, value in known.items()}
+
+
+def ranges(
+    graph: FlatGraph, tree: GroupTree, known: WeakIdKeyDictionary, withheld: Collection[str]
+) -> dict[str, Any]:
+    """The largest magnitude of each node and group, which is infinite where there is a NaN too.
+
+    `known` has it by tensor, as stages share most of theirs.
+    """
+    found: dict[str, float] = {}
+    for name, vertex in graph.vertices.items():
+        for tensor in () if name in withheld else tensors_in(vertex.value):
+            if tensor not in known:
+                known[tensor] = range_of(tensor, without_masks=True)
+            if extent := known[tensor]:
+                found[name] = max(
+                    found.get(name, 0), math.inf if extent.nonfinite else extent.max_abs
+                )
+    for group in tree.groups.values():
+        if values := [found[name] for name in group.members if name in found]:
+            found[group.id] = max(values)
+    return {name: number(value) for name, value in found.items()}
 
 
 def with_groups(names: Mapping[str, str], tree: GroupTree) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.recording.step import FailedStep
 from workbench.results.finding import Finding
 from workbench.tensors.values import dtype_name, is_inexact, tensors_in
-from workbench.views import loss, text
+from workbench.views import loss, partitions, text
 from workbench.views.model.facts import number
 from workbench.views.model.listing import marked_line
 from workbench.views.model.sites import at_site, words_of
@@ -22,7 +22,7 @@ def overview(
     """`jobs` gives those of "fixes" and "reduce" that can be done for a finding."""
     *notes, closing = text.closing_lines(snapshot.whole or snapshot, with_patches=False)
     headline = closing.removeprefix(f"{snapshot.outcome}: ")
-    verdict = snapshot.verdict
+    verdict, cut = snapshot.verdict, snapshot.partitioning
     return {
         "outcome": snapshot.outcome,
         "headline": verdict.headline if verdict else headline,
@@ -32,6 +32,7 @@ def overview(
         "input": snapshot.position_of(snapshot.probe),
         "findings": [_finding(snapshot, f) | {"jobs": jobs(f)} for f in snapshot.findings],
         "stages": [_stage(snapshot, index) for index in range(len(snapshot.stages))],
+        "partitioning": cut and {"stage": cut.stage, "text": partitions.summary(cut)},
         "statuses": {name: style._asdict() for name, style in STATUSES.items()},
         "passes": [asdict(row) for row in snapshot.passes],
     }

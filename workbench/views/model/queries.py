@@ -8,11 +8,14 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
+from workbench.graph.program import op_name
 from workbench.results.finding import Finding
 from workbench.results.generated import kernel_by_node
+from workbench.views import partitions
 from workbench.views.diff import Diff, changes_between
 from workbench.views.layout import LayoutError
 from workbench.views.model import listing, measures
@@ -43,6 +46,9 @@ class Queries:
         self._graph = lru_cache(None)(lambda diff, shown: FlatGraph(diff.changes, shown))
         self._tree = lru_cache(None)(GroupTree)
         self._measure = lru_cache(None)(measures.measure)
+        self._ranges = WeakIdKeyDictionary()
+        left = snapshot.partitioning.fallbacks if snapshot.partitioning else ()
+        self._fallbacks = {(each.node, each.op): each.reason for each in left}
         self._at_site = lru_cache(None)(self._finding_at)
 
     def ask(self, kind: str, parameters: dict[str, Any]) -> Answer:
@@ -98,18 +104,33 @@ class Queries:
         if kind == "kernel":
             kernels = kernel_by_node(self.snapshot.stages[stage].step.generated)
             return measures.with_groups(kernels, self.tree(stage))
+        if kind == "partition":
+            return self._partitions(stage)
+        if kind == "range":
+            withheld = self.graph(stage).from_weights if self._shareable else ()
+            return measures.ranges(self.graph(stage), self.tree(stage), self._ranges, withheld)
         if kind == "error" and stage == (base or 0):  # A stage is no witness to itself.
             return {}
         graph = self.graph(stage, base)
         return self._measure(graph, self._tree(graph), kind, self.snapshot.rows[stage].cost)
 
+    def _partitions(self, stage: int) -> Answer:
+        cut = self.snapshot.partitioning
+        if cut is None or stage < cut.stage:
+            return {}
+        operators = {name: op_name(each.node) for name, each in self.graph(stage).vertices.items()}
+        groups = {group.id: group.members for group in self.tree(stage).groups.values()}
+        return partitions.overlay(cut, operators, groups)
+
     def node(self, stage: int, name: str, base: int | None = None) -> Answer:
         graph, trail = self.graph(stage, base), self._history.trail(stage, name)
         described = self._inspector.describe(graph, name, compares=stage != (base or 0))
+        cut = self.snapshot.partitioning.stage if self.snapshot.partitioning else 0
         return described | {
             "isCompiled": self.snapshot.stages[stage].is_compiled,
             "flops": self.snapshot.rows[stage].cost.node_flops.get(name),
             "group": self.tree(stage).module_of.get(name, ""),
+            "fallback": self._fallbacks.get((name, described["op"])) if stage >= cut else None,
             "trail": trail,
             "history": self._history.events(trail),
         }

@@ -10,8 +10,10 @@ from typing import Any
 
 from workbench.paths import shared_data, writing_errors
 from workbench.results.finding import Finding
+from workbench.results.frames import Frames
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
+from workbench.views.frames import report_lines, source_html
 from workbench.views.pages import html_file
 from workbench.views.text import idle_lines
 
@@ -23,9 +25,10 @@ _PAGE = """\
 <title>{title}</title>
 <body style="margin:16px;font:14px system-ui,sans-serif">
 <pre style="white-space:pre-wrap">{closing}</pre>
+{source}
 {sections}
 <script>
-for (const section of document.querySelectorAll("details")) {{
+for (const section of document.querySelectorAll("details[id]")) {{
   const frame = section.querySelector("iframe");
   const fill = () => {{
     if (!section.open || frame.srcdoc) return;
@@ -35,10 +38,13 @@ for (const section of document.querySelectorAll("details")) {{
   section.addEventListener("toggle", fill);
   fill();
 }}
+for (const chip of document.querySelectorAll("[data-position]")) {{
+  chip.onclick = () => void (document.querySelector(chip.hash).open = true);
+}}
 </script>
 </html>
 """
-_SECTION = """<details{open}><summary style="padding:4px;cursor:pointer">
+_SECTION = """<details id="lowering-{position}"{open}><summary style="padding:4px;cursor:pointer">
 <span style="color:{colour}">{mark}</span> <b>{title}</b>: {line}</summary>
 <iframe title="{title}" style="width:100%;height:88vh;border:0" data-page="{page}"></iframe>
 </details>"""
@@ -76,6 +82,12 @@ class Overview:
     unchecked: Sequence[Reason]
     outcome: Outcome
     calls: tuple[int, int]  # Of compiled functions: those checked, and all.
+    frames: Frames
+
+    @property
+    def source(self) -> str:
+        """HTML of the compiled functions, if they have graph breaks or recompiles."""
+        return source_html(self.frames, [row.title for row in self.rows])
 
     @property
     def opening(self) -> int:
@@ -85,11 +97,15 @@ class Overview:
 
     def closing(self, with_index: bool = True) -> list[str]:
         lines = [f"note: {note}" for note in (*self.notes, *self.unchecked)]
+        lines += report_lines(self.frames)
         passes = [each for row in self.rows for each in row.passes]
         lines += idle_lines([name for name, _ in passes if (name, True) not in passes])
         count = f"{len(self.rows)} lowering{'s' * (len(self.rows) != 1)}"
         checked, made = self.calls
         calls = f", checking {checked} of {made} calls" * (made > 1)
+        if eager := self.frames.eager:
+            who = f"{len(eager)} functions" if eager[1:] else f"`{eager[0].function}`"
+            calls += f"; {who} fell back to eager"
         for index, row in enumerate(self.rows):
             if row.has_verdict and row.finding:
                 title = f"[{index}] " * with_index + row.title
@@ -127,7 +143,8 @@ class Overview:
         style += _MARKS[self.outcome][1]
         closing = f'<pre style="{style}">{escape(chr(10).join(self.closing()))}</pre>'
         table = f'<table style="margin:0;table-layout:auto">{"".join(rows)}</table>'
-        return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{table}{closing}</div>'
+        content = table + closing + self.source
+        return f'<div class="aten-workbench tex2jax_ignore mathjax_ignore">{content}</div>'
 
     def write(self, path: object, writers: Sequence[Callable[[Path], Path]]) -> Path:
         """`writers` has the `to_html` of each lowering."""
@@ -136,6 +153,7 @@ class Overview:
             pages = [write(Path(folder, "page.html")).read_bytes() for write in writers]
         sections = (
             _SECTION.format(
+                position=index,
                 open=" open" * (index == self.opening),
                 mark=_MARKS[row.outcome][0],
                 colour=_MARKS[row.outcome][1],
@@ -149,6 +167,7 @@ class Overview:
         content = _PAGE.format(
             title=escape(closing[-1].replace("`", "")),
             closing=escape("\n".join(closing)),
+            source=shared_data(self.source),
             sections="\n".join(sections),
         )
         return html_file.write_page(target, content)

@@ -86,6 +86,7 @@ class Workbench(anywidget.AnyWidget):
                 "outcome": whole.outcome,
                 "closing": whole.closing(with_index=False),
                 "rows": [[row.title, row.outcome, row.line] for row in whole.rows],
+                "source": whole.source,
             }
         return _sendable(overview)
 

@@ -1,0 +1,1 @@
+"""Noting how partitioners cut a graph, and why they leave a node out."""
