@@ -33,6 +33,10 @@ EXPECTED = {
         [("error", None, None)] * 13,
         ["not yet: the pass breaks this graph", "hint 1 of", "solved: the job is done"],
     ),
+    "16": ([("ok", None, None)], ["`step` fell back to eager", "1 graph, 0 breaks, 0 recompiles"]),
+    "17": ([("ok", "partition", None)], ["4 of 5 operators in 1 partition, with 8.6% of the"]),
+    "18": ([("error", "to_dtype", "pow_1")], ["a later node hides", "keep `1` in float32"]),
+    "19": ([], ["the nodes take", "aten.relu.default, unchanged"]),
 }
 
 
@@ -90,4 +94,9 @@ def test_after_run_all_each_workbench_shows_what_the_text_describes(session, pat
             assert lines[-1].startswith(f"verdict: `{stage}`" if outcome == "error" else "ok")
     if path.name.startswith("01"):  # The fixed pass still removes something.
         assert notebook.python("print(len(fixed['remove_contiguous_clones'].diff.removed))") == "12"
+    if path.name.startswith("16"):  # A graph in the source leads to its lowering.
+        workbench.get_by_role("tab", name="Source").click()
+        expect(workbench.locator(".wb-source")).to_contain_text("graph break: Data-dependent")
+        workbench.locator("[data-position='1']").first.click()
+        expect(workbench.get_by_label("Lowering")).to_have_value("1")
     assert problems == []
