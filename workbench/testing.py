@@ -1,7 +1,7 @@
 """A lowering, or the soundness of a pass, as an assertion, for pytest or unittest."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, Unpack, get_args
 
@@ -19,7 +19,7 @@ from workbench.recording.passes.conventions import Passes
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason, ReasonKind
 from workbench.results.stage import Outcome
-from workbench.watching.conformance import Conformance, Lower
+from workbench.watching.conformance import Conformance
 
 __all__ = ["IncompleteCheckWarning", "assert_integration", "assert_lowering", "assert_sound"]
 
@@ -106,7 +106,10 @@ def assert_sound(
 
 
 def assert_integration(
-    integration: Integration | str, lower: Lower | None = None, *, allow: Collection[str] = ()
+    integration: Integration | str,
+    lower: Callable[..., object] | None = None,
+    *,
+    allow: Collection[str] = (),
 ) -> None:
     """Raise AssertionError unless an integration is harmless, complete, and places faults.
 

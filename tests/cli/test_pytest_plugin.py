@@ -214,7 +214,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 
-def spells_out_alpha(gm):
+def notes_alpha(gm):
     for node in gm.graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if (alpha := node.kwargs.get("alpha", 1)) != 1:
             node.meta["alpha"] = alpha
@@ -224,7 +224,8 @@ def spells_out_alpha(gm):
 class ReliesOnIt(PassBase):
     def call(self, gm):
         for node in gm.graph.find_nodes(op="call_function", target=aten.add.Tensor):
-            node.kwargs = {"alpha": node.meta.get("alpha", 1)}
+            if "alpha" not in node.meta and len(node.all_input_nodes) == 2:
+                node.target, node.kwargs = aten.sub.Tensor, {"alpha": -1}
         return PassResult(gm, True)
 
 
@@ -234,7 +235,7 @@ def lower(function, passes):
 
 
 def test_sub(): lower(lambda x, y: (x - y).sin(), [SubToAdd(-1)])
-def test_add(): lower(lambda x, y: x + y, [spells_out_alpha, ReliesOnIt()])
+def test_add(): lower(lambda x, y: x + y, [notes_alpha, ReliesOnIt()])
 """
 
 
@@ -245,7 +246,9 @@ def test_workers_fuzz_each_pass_as_it_was_called_and_keep_the_failure(tmp_path):
     flags = "--wb-corpus=corpus", "--wb-save=failures", "--wb-json=report.json"
     failure = Case({0: Input((3,)), 1: OpCall("aten.sub.Tensor", ALPHA)})
     Corpus(tmp_path / "corpus" / "SubToAdd").add("failures", [failure])
-    relied_on = failure.put({1: OpCall("aten.add.Tensor", ALPHA)})
+    relied_on = failure.put(
+        {2: Input((3,)), 1: OpCall("aten.add.Tensor", ALPHA).but(other=Ref(2))}, 1
+    )
     Corpus(tmp_path / "corpus" / "ReliesOnIt").add("failures", [relied_on])
     done = run_pytest(tmp_path, "-p", "xdist.plugin", "-n1", "--wb-fuzz=0.5", *flags)
     assert (done.returncode, "2 passed" in done.stdout) == (1, True), done.stdout + done.stderr

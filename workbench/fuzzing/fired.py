@@ -25,7 +25,7 @@ from workbench.fuzzing.cases.seeds import cases_edited
 from workbench.fuzzing.corpus import Corpus
 from workbench.fuzzing.replay import ReplayedPass, pass_called
 from workbench.fuzzing.result import FuzzResult
-from workbench.fuzzing.tester import PassTester, unheard
+from workbench.fuzzing.tester import PassTester, edits_between, unheard
 from workbench.graph.program import Program
 from workbench.investigate.repro.compiler_case import COMPILERS
 from workbench.recording.hooks.pass_calls import PassCall, innermost_pass
@@ -93,7 +93,7 @@ class NotingWatch(Watch):
             elif pass_ is not None:
                 terms = Policy(min_snr=policy.min_snr, waived=policy.waived)
                 pass_ = replace(pass_, name=stage.name.partition("#")[0], policy=terms)
-                if stage.changed:
+                if edits_between(before.step, stage.step):
                     first = next(
                         (i for i, e in enumerate(earlier) if e.pass_.name == pass_.name), None
                     )

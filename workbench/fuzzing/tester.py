@@ -155,7 +155,7 @@ class PassTester:
             steps.append(
                 watched.record(source.name, steps, partial(caller.call, source.name, steps))
             )
-            edits.append(_edits(steps[-2], steps[-1]))
+            edits.append(edits_between(steps[-2], steps[-1]))
             reached.append(frozenset(coverage.lines))
             lines.append(frozenset(coverage.new_lines))
             branches |= coverage.branches
@@ -218,7 +218,7 @@ def _case_of(step: Step, args: tuple[Any, ...]) -> Case:
     return case
 
 
-def _edits(before: Step, after: Step) -> tuple[str, ...]:
+def edits_between(before: Step, after: Step) -> tuple[str, ...]:
     """The kinds of change between two graphs."""
     if isinstance(after, CompiledStep):
         return ("compiled",)
