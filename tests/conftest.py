@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,9 @@ with contextlib.suppress(ImportError):  # tests/gpu runs without it.
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests run in parallel, on small tensors.
+
+# Or each process builds and loads a test program for every vector extension of the CPU.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 GPU_TESTS = Path(__file__).resolve().with_name("gpu")
 FIRST = ("test_ranks", "test_notebooks", "test_in_browser", "test_fuzz", "test_inductor")
@@ -31,6 +35,12 @@ def pytest_collection_modifyitems(items):
     """Start with the longest files. Ranks lead: once a backward has run, they cannot be forked."""
     place = {name: index for index, name in enumerate(FIRST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(FIRST)))
+
+
+def pytest_collection_finish():
+    """Millions of imported objects would be walked by every collection, and by every watch."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 20)
 
 
 @pytest.fixture(autouse=True)

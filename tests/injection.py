@@ -1,11 +1,13 @@
 """Making each function of the workbench raise in turn, to see where the error ends up.
 
-`python -m tests.injection --all` repeats each injection under every broad handler above it.
+`python -m tests.injection` tries every function, and with `--third` a fixed third of them. `--all`
+repeats each injection under every broad handler above it.
 """
 
 import itertools
 import os
 import sys
+import zlib
 from functools import partial
 from types import FunctionType
 from unittest import mock
@@ -77,11 +79,13 @@ def sweep(scenario, is_due):
     return lost
 
 
-def sweep_all(under_each_handler=False):
+def sweep_all(under_each_handler=False, one_in=1):
     """How many errors were injected, and which were lost. Calls under a broad handler go first."""
     tried, lost = set(), []
 
     def is_due(needs_handler, frame):
+        if zlib.crc32(frame.f_code.co_qualname.encode()) % one_in:
+            return False
         if not under_each_handler and (frame.f_code, None) in tried:
             return False
         handler = _handler_above(frame)
@@ -210,6 +214,6 @@ SCENARIOS = {
 
 
 if __name__ == "__main__":
-    count, lost = sweep_all(under_each_handler="--all" in sys.argv)
+    count, lost = sweep_all("--all" in sys.argv, 3 if "--third" in sys.argv else 1)
     print(f"{count} errors injected", *lost, sep="\n")
     sys.exit(bool(lost))

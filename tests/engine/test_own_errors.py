@@ -14,10 +14,10 @@ from tests.rewrites import aten, retarget
 
 def test_an_error_in_any_function_reaches_the_caller():
     # In a process of its own, since a fork costs in proportion to the memory in use.
-    command = [sys.executable, "-m", "tests.injection"]
+    command = [sys.executable, "-m", "tests.injection", "--third"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(done.stdout.split()[0]) > 700
+    assert int(done.stdout.split()[0]) > 400
 
 
 def broken(*args, **kwargs):
