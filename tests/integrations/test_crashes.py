@@ -248,12 +248,13 @@ def test_a_partitioner_that_raises_is_blamed_at_its_node():
     assert (recording.verdict.stage, recording.verdict.node) == ("propose_partitions", "relu")
 
 
+class Special(nn.Module):
+    def forward(self, x):
+        return torch.special.bessel_j0(torch.special.airy_ai(x.sin()) + 1)
+
+
 def test_a_verifier_gets_every_operator_that_it_refuses():
     exir = pytest.importorskip("executorch.exir")
-
-    class Special(nn.Module):
-        def forward(self, x):
-            return torch.special.bessel_j0(torch.special.airy_ai(x.sin()) + 1)
 
     with wb.watch() as recording, contextlib.suppress(Exception):
         exir.to_edge(torch.export.export(Special(), (torch.randn(3),)))
@@ -291,3 +292,23 @@ def test_a_subclass_is_kept():
     assert watched(lambda x: x.sin().cos(), x, backend=backend).outcome == "ok"
     found = watched(lambda x: torch.erf(x).cos(), x, backend=backend).verdict
     assert found.op == "erf" and "only for the subclass `Tagged`" in found.cause
+
+
+def test_the_kernels_that_a_runtime_lacks_are_named():
+    exir = pytest.importorskip("executorch.exir")
+    from executorch.runtime import Runtime
+
+    def lowered():
+        program = torch.export.export(Special(), (torch.randn(3),))
+        config = exir.EdgeCompileConfig(_check_ir_validity=False)
+        return exir.to_edge(program, compile_config=config).to_executorch().buffer
+
+    with wb.watch() as recording:
+        lowered()
+    assert recording.verdict is None and "airy_ai.out, aten::special_bessel_j0" in str(recording)
+    with wb.watch() as recording, contextlib.suppress(RuntimeError):
+        Runtime.get().load_program(lowered()).load_method("forward")
+    found = recording.verdict
+    assert (found.stage, "airy_ai" in found.op) == ("runtime", True)
+    assert "special_bessel_j0.default, at" in found.cause
+    assert "Missing operator" in found.cause.partition("it writes to stderr")[2]

@@ -37,6 +37,11 @@ class EmittedModel:
     def __init__(self, context: CallContext | None = None) -> None:
         self._context = weakref.ref(context) if context else lambda: None
 
+    def failed(self, error: BaseException) -> None:
+        """Say that the program has tried to load it, and that the runtime raised."""
+        if context := self._context():
+            context.model.error = compiler_error(error)
+
     def loaded(self) -> LoadedModel:
         """A new instance, in the state that the graph starts from."""
         return LoadedModel(self._context())

@@ -97,11 +97,12 @@ def stderr_kept() -> Iterator[list[str]]:
     Narrowing would repeat a compiler's complaints for each subgraph.
     """
     written: list[str] = []
-    with tempfile.TemporaryFile("w+", errors="replace") as file:
+    with tempfile.TemporaryFile("a+", 1, errors="replace") as file:
         shown = os.dup(2)
         os.dup2(file.fileno(), 2)
         try:
-            yield written
+            with contextlib.redirect_stderr(file):  # Bindings may send C++ streams there.
+                yield written
         finally:
             os.dup2(shown, 2)
             os.close(shown)

@@ -24,7 +24,6 @@ from workbench.plugins import (
     dynamic_shapes,
 )
 
-_OPERATOR_MISSING = "0x14"  # The runtime's error code, which only its message has.
 _QUANTIZED_KERNELS = "executorch.kernels.quantized"
 # After these, a graph and its subgraphs cannot be lowered again.
 _FINAL_STEPS = "to_backend", "weights_to_outputs_pass"
@@ -62,10 +61,12 @@ def _load(manager: Any, name: str) -> Callable[..., Any]:
         importlib.import_module(_QUANTIZED_KERNELS)
     try:
         return _method(manager, name)
-    except RuntimeError as error:
-        if _OPERATOR_MISSING not in str(error).replace(":", ""):
-            raise
-        raise WorkbenchError(f"the runtime here lacks a kernel for this program: {error}") from None
+    except RuntimeError:
+        used = {f"{each.name}.{each.overload}".rstrip(".") for each in plan.operators}
+        if missing := sorted(used - set(Runtime.get().operator_registry.operator_names)):
+            text = f"the runtime here lacks a kernel for {', '.join(missing)}"
+            raise WorkbenchError(text) from None
+        raise
 
 
 def _lowered(partitioners: Sequence[Any], module: GraphModule, inputs: list[Any]) -> Any:
@@ -138,7 +139,13 @@ class RuntimeHooks:
         return program
 
     def _load_method(self, run: Any, program: Any, name: str) -> Any:
-        method, methods = run(program, name), self._programs.get(program, {})
+        methods = self._programs.get(program, {})
+        try:
+            method = run(program, name)
+        except RuntimeError as error:
+            if name in methods:
+                methods[name].failed(error)
+            raise
         if name in methods and method not in self._methods:
             self._methods[method] = methods[name].loaded()
         return method
