@@ -2,6 +2,7 @@
 
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError, deliberate
+from workbench.graph.dialects import DialectNames
 from workbench.graph.subgraph import dynamic_shapes
 from workbench.investigate.repro.compiler_case import CompilerCall
 from workbench.investigate.repro.python_source import Constructed
@@ -18,6 +19,7 @@ __all__ = [
     "CompilerCall",
     "Constructed",
     "Dialect",
+    "DialectNames",
     "EmittedModel",
     "FollowedGraph",
     "Hooks",

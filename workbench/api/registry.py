@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from workbench.api.objects.lowering import Lowering
 from workbench.errors import WorkbenchError, summarize
+from workbench.graph.dialects import NAMES, DialectNames
 from workbench.graph.overrides import DIALECT_RULES, Override, rule_for
 from workbench.investigate.repro.compiler_case import COMPILERS, CompilerCall
 from workbench.recording.backend import parse_waived
@@ -34,6 +35,7 @@ class Integration:
         waive: Aspects that its graphs and its code do not keep, as in `backend`.
         run_as: By operator or key of `node.meta`, how its nodes run, as in `run_as`.
         dialect: A subclass of `plugins.Dialect`, for meaning that holds only in its lowerings.
+        names: Its own operators and passes, for files and for lists of passes.
         repro: How a repro calls the compiler.
     """
 
@@ -43,6 +45,7 @@ class Integration:
     waive: Collection[str] = ()
     run_as: Mapping[Any, Callable[..., Any] | None] = field(default_factory=dict)
     dialect: Callable[[], Any] | None = None
+    names: DialectNames | None = None
     repro: CompilerCall | None = None
     # The rest is for the workbench's own integrations, and may change.
     # For a compiler that works while the program runs: makes the `CompilerWatcher` of a watch.
@@ -72,13 +75,15 @@ class Integration:
         rules = [*(rule_for(*each) for each in self.run_as.items()), self.override]
         _INTEGRATIONS[self.name] = self
         DIALECT_RULES[self.name] = list(filter(None, rules))
+        if self.names:
+            NAMES[self.name] = self.names
         if self.repro:
             COMPILERS[self.name] = self.repro
         return self
 
     def remove(self) -> None:
         if _INTEGRATIONS.get(self.name) is self:
-            for table in (_INTEGRATIONS, DIALECT_RULES, COMPILERS):
+            for table in (_INTEGRATIONS, DIALECT_RULES, NAMES, COMPILERS):
                 table.pop(self.name, None)
 
     def __enter__(self) -> Self:

@@ -11,27 +11,28 @@ from workbench.graph.program import Program, op_name
 from workbench.graph.unavailable import Unavailable, UnavailableModule
 
 _AS_ATEN = (
-    "ExecuTorch is not imported, so its operators run as torch's; to apply its passes, import "
-    "executorch.exir and load the file again"
+    "{0.title} is not imported, so its operators run as torch's; to apply its passes, import "
+    "{0.package} and load the file again"
 )
 _FATAL = "killed the process that it ran in, and is not run again"
 
 
 def restrictions(program: Program) -> list[str]:
     """A note on each sort of node that does not run as it did when it was saved."""
-    missing, as_aten = defaultdict[str, dict[str, None]](dict), False
+    missing, as_aten = defaultdict[str, dict[str, None]](dict), dict[str, None]()
     for _, body in program.walk():
         for name, node in body.nodes.items():
             module = body.attributes.get(name)
             target = module.function if isinstance(module, UnavailableModule) else node.target
-            as_aten |= isinstance(target, DialectOperator)
+            if isinstance(target, DialectOperator):
+                as_aten[_AS_ATEN.format(target.dialect)] = None
             if isinstance(target, Unavailable):
                 missing[target.why][str(target)] = None
     notes = []
     for why, names in missing.items():
         each = "each of " if len(names) > 1 else ""
         notes.append(f"some values cannot be computed here: {each}{listed(names)} {why}")
-    return [*notes, _AS_ATEN] if as_aten else notes
+    return [*notes, *as_aten]
 
 
 def keep_from_running(stages: Sequence[JudgedStage]) -> None:

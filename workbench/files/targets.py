@@ -5,7 +5,6 @@ import functools
 import math
 import operator
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,9 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench.files.trust import Trust
+from workbench.graph.dialects import NAMES, DialectNames, if_imported
 from workbench.graph.unavailable import Unavailable
 
-_DIALECTS, _DIALECT_MODULE = ("edge", "backend"), "executorch.exir.dialects._ops"
-_MEMORY = "executorch.exir.memory"
-_MEMORY_CALLS = {f"{_MEMORY}.{name}" for name in ("alloc", "view", "free")}
-_KEPT_WHOLE = (
-    "EDGE_DO_NOT_DECOMP"  # ExecuTorch registers a twin of an ATen operator here, on demand.
-)
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
 _OPERATORS = [
     *(f"__{i}{name}__" for name in _ARITHMETIC.split() for i in ("", "i")),
@@ -109,6 +103,10 @@ def _function_names() -> dict[int, str]:
     return {id(function): name for name, function in reversed(_functions().items())}
 
 
+def _dialect_with(field: str, name: str) -> DialectNames | None:
+    return next((each for each in NAMES.values() if name in getattr(each, field)), None)
+
+
 def name_of(target: Any) -> str | None:
     """None for what a file cannot name."""
     if isinstance(target, Unavailable | DialectOperator | _Twin):
@@ -116,11 +114,16 @@ def name_of(target: Any) -> str | None:
     if path := _torch.operator_path(target):
         return "ops:" + ".".join(path)
     if overload := _torch.operator_of(target):
-        dialect = type(target).__module__.removeprefix("executorch.exir.dialects.").split(".")[0]
-        path = _torch.operator_path(overload) or ()
-        return f"{dialect if dialect in _DIALECTS else 'ops'}:{'.'.join(path)}"
+        home, path = type(target).__module__ + ".", _torch.operator_path(overload) or ()
+        prefixes = (
+            prefix
+            for each in NAMES.values()
+            for prefix in each.prefixes
+            if home.startswith(f"{each.wrappers.rpartition('.')[0]}.{prefix}.")
+        )
+        return f"{next(prefixes, 'ops')}:{'.'.join(path)}"
     own = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
-    name = own if own in _MEMORY_CALLS else _function_names().get(id(target))
+    name = own if _dialect_with("functions", own) else _function_names().get(id(target))
     return name and f"python:{name}"
 
 
@@ -129,19 +132,21 @@ def _walk(root: Any, path: list[str]) -> Any:
 
 
 @functools.cache
-def _dialect_operator(dialect: str, overload: _torch.OpOverload) -> "DialectOperator":
+def _dialect_operator(
+    dialect: DialectNames, prefix: str, overload: _torch.OpOverload
+) -> "DialectOperator":
     # `op_name` reads the dialect from the class's module.
-    return type("DialectOperator", (DialectOperator,), {"__module__": dialect})(dialect, overload)
+    kind = type("DialectOperator", (DialectOperator,), {"__module__": prefix, "dialect": dialect})
+    return kind(prefix, overload)
 
 
 def look_up(name: str, trust: Trust, shown: str | None = None) -> Any:
     """The function, or an `Unavailable` if this process lacks it or a file may not call it."""
     kind, _, rest = name.partition(":")
     missing, path = functools.partial(Unavailable, shown or rest, saved_name=name), rest.split(".")
-    if kind == "python" and rest in _MEMORY_CALLS:
-        function = getattr(sys.modules.get(_MEMORY), path[-1], None)
-        return function or missing(
-            "is ExecuTorch's: import executorch.exir, and load the file again"
+    if kind == "python" and (dialect := _dialect_with("functions", rest)):
+        return if_imported(rest) or missing(
+            f"is {dialect.title}'s: import {dialect.package}, and load the file again"
         )
     if kind == "python":
         return _functions().get(rest) or missing(_NOT_ALLOWED)
@@ -149,22 +154,22 @@ def look_up(name: str, trust: Trust, shown: str | None = None) -> Any:
         return missing(_NOT_ALLOWED)
     found = _walk(torch.ops, path)
     if _torch.operator_path(found) != tuple(path):
-        if path[0] == _KEPT_WHOLE:
+        if _dialect_with("twins", path[0]):
             original = look_up(f"ops:aten.{'.'.join(path[1:])}", trust, shown or rest)
             return original if isinstance(original, Unavailable) else _Twin(name, original)
         return missing(f"is not registered in this process: {_HOW}")
     if why := _objection(found, trust):
         return missing(why)
-    if kind not in _DIALECTS:
+    if (dialect := _dialect_with("prefixes", kind)) is None:
         return found
-    if _DIALECT_MODULE not in sys.modules:
-        return _dialect_operator(kind, found)
-    found = _walk(sys.modules[_DIALECT_MODULE].ops, [kind, *path])
-    return found or missing(f"is not registered with ExecuTorch in this process: {_HOW}")
+    if (wrappers := if_imported(f"{dialect.wrappers}.ops")) is None:
+        return _dialect_operator(dialect, kind, found)
+    found = _walk(wrappers, [kind, *path])
+    return found or missing(f"is not registered with {dialect.title} in this process: {_HOW}")
 
 
 class _Twin:
-    """An ATen operator under the name that ExecuTorch gave it, to keep it from being decomposed."""
+    """An ATen operator under the name that a dialect gave it, to keep it from being decomposed."""
 
     def __init__(self, saved_name: str, operator: Callable[..., Any]) -> None:
         self.saved_name, self.__name__ = saved_name, saved_name.partition(":")[2]
@@ -175,11 +180,13 @@ class _Twin:
 
 
 class DialectOperator:
-    """An operator of ExecuTorch in a process without it. Like the real one, it calls torch's."""
+    """An operator of a dialect in a process without it. Like the real one, it calls torch's."""
 
-    def __init__(self, dialect: str, overload: _torch.OpOverload) -> None:
+    dialect: DialectNames
+
+    def __init__(self, prefix: str, overload: _torch.OpOverload) -> None:
         self._op, self.__name__ = overload, str(overload)
-        self.saved_name = f"{dialect}:{'.'.join(_torch.operator_path(overload) or ())}"
+        self.saved_name = f"{prefix}:{'.'.join(_torch.operator_path(overload) or ())}"
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_op":

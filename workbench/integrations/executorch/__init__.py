@@ -7,7 +7,7 @@ from workbench.integrations.executorch.dialect import Edge, fused_activation, to
 from workbench.integrations.executorch.hooks import HOOKS
 from workbench.integrations.executorch.managers import runner_of
 from workbench.integrations.executorch.repro import CALL
-from workbench.plugins import Integration, debug_watched
+from workbench.plugins import DialectNames, Integration, debug_watched
 
 __all__ = ["INTEGRATION", "fused_activation"]  # Repros call `fused_activation` by this name.
 
@@ -24,6 +24,15 @@ INTEGRATION = Integration(
     waive=("strides", "aliasing", "metadata"),
     run_as={"XNN_FUSED_ACTIVATION": fused_activation},
     dialect=Edge,
+    names=DialectNames(
+        "ExecuTorch",
+        "executorch.exir",
+        wrappers="executorch.exir.dialects._ops",
+        prefixes=("edge", "backend"),
+        functions=tuple(f"executorch.exir.memory.{name}" for name in ("alloc", "view", "free")),
+        twins=("EDGE_DO_NOT_DECOMP",),
+        lifted_passes=("executorch.exir.pass_base.ExportPass",),
+    ),
     repro=CALL,
     debug_manager=_debug_manager,
     to_dialect=to_edge,

@@ -5,7 +5,6 @@ import functools
 import inspect
 import math
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -16,6 +15,7 @@ from torch.export import ExportedProgram
 from typing_extensions import TypeAliasType
 
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
+from workbench.graph.dialects import NAMES, if_imported
 from workbench.graph.limits import require_few_passes
 from workbench.recording.passes.binding import (
     holds_program,
@@ -74,7 +74,7 @@ class Pass(StepSource):
         return self.form != "program" and (
             _program_parameter(self.function) is not None
             or holds_program(self.function)
-            or _is_export_pass(_innermost(self.function))
+            or _is_lifted_pass(_innermost(self.function))
         )
 
     @property
@@ -202,12 +202,11 @@ def _expand_manager(manager: Any, settings: Any) -> list[Item]:
     return [Manager(tuple(inner), rounds)] if repeats else inner
 
 
-def _is_export_pass(function: Any) -> bool:
-    """ExecuTorch's passes expect weights as placeholders, and their signatures do not say so."""
-    pass_base = sys.modules.get("executorch.exir.pass_base")
+def _is_lifted_pass(function: Any) -> bool:
+    """Some dialects' passes expect weights as placeholders, and their signatures do not say so."""
+    bases = (if_imported(name) for names in NAMES.values() for name in names.lifted_passes)
     inner = inspect.unwrap(function)
-    kind = inner if isinstance(inner, type) else type(inner)
-    return pass_base is not None and issubclass(kind, pass_base.ExportPass)
+    return issubclass(inner if isinstance(inner, type) else type(inner), (*filter(None, bases),))
 
 
 def _recognise(function: Any, settings: Any) -> Pass:
