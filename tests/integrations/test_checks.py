@@ -94,3 +94,10 @@ def test_misuse_is_refused(misuse):
 def test_the_fuzzer_counts_only_what_a_pass_brings_in():
     result = wb.fuzz(lower_relu, (model, (X,)), checks=[NPU], trials=8, isolate=False)
     assert [(f.stage, f.kind) for f in result.findings] == [("lower_relu", "check")]
+
+
+def test_a_repro_runs_the_check(tmp_path):
+    repro = wb.debug(torch.relu, X, [lower_relu], checks=[NPU]).reduce()
+    report = (repro.save(tmp_path / "repro") / "README.md").read_text()
+    assert "reproduced: `clamp_min" in report
+    assert repro.about_test.endswith("needs aten-workbench.")

@@ -14,6 +14,19 @@ Check = Callable[[GraphModule], Iterable[tuple[Node, str]] | None]
 _MOST_ROUNDS = 200
 
 
+class _Ready:
+    """A ready check. A repro and a pickle get it as the public call that made it."""
+
+    def __init__(self, name: str, check: Check, made_by: tuple[Any, ...]) -> None:
+        self.__name__, self.check, self.made_by = name, check, made_by
+
+    def __call__(self, module: GraphModule) -> Iterable[tuple[Node, str]] | None:
+        return self.check(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.made_by
+
+
 def parse_checks(given: object) -> tuple[Check, ...]:
     checks: Any = () if given is None else [given] if callable(given) else given
     if not isinstance(checks, (list, tuple)) or not all(map(callable, checks)):
@@ -48,13 +61,13 @@ def supported_operators(supported: Any) -> Check:
         names = {target, getattr(target, "overloadpacket", target)}
         return node.op == "call_module" or is_pythons or not listed.isdisjoint(names)
 
-    def supported_operators(module: GraphModule) -> Iterator[tuple[Node, str]]:
+    def check(module: GraphModule) -> Iterator[tuple[Node, str]]:
         modules = dict(module.named_modules())
         for node in module.graph.nodes:
             if node.op in CALLS and not (asks(modules, node) if asks else is_listed(node)):
                 yield node, "it is not supported"
 
-    return supported_operators
+    return _Ready("supported_operators", check, (supported_operators, (supported,)))
 
 
 def verified_by(verifier: Any) -> Check:
@@ -90,5 +103,5 @@ def verified_by(verifier: Any) -> Check:
             node.replace_all_uses_with(stand_in, propagate_meta=True)
             graph.erase_node(node)
 
-    check.__name__ = getattr(verifier, "__name__", type(verifier).__name__)
-    return check
+    name = getattr(verifier, "__name__", type(verifier).__name__)
+    return _Ready(name, check, (verified_by, (verifier,)))

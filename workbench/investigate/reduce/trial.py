@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
+from workbench.checks.legality import Check
 from workbench.checks.raised import shown_frames
 from workbench.engine.pipeline import Named, Pipeline
 from workbench.errors import WorkbenchError
@@ -14,6 +15,7 @@ from workbench.graph.program import CALLS, op_name
 from workbench.graph.subgraph import Subgraph
 from workbench.investigate.reduce.recorded import replaying
 from workbench.investigate.scenarios.checked import CheckedPipeline
+from workbench.recording.hooks.pass_calls import pass_name
 from workbench.recording.step import Eager, Policy, TraceStep
 from workbench.results.finding import Finding
 from workbench.tensors.comparison import has_data
@@ -28,6 +30,11 @@ class Failure:
     passes: tuple[Named, ...]  # The user's, also where `subgraph.recorded` stands in for the last.
     pipeline: Pipeline
     finding: Finding
+
+    @property
+    def failed_checks(self) -> list[Check]:
+        """For a finding of kind `check`, the user's check that gave it."""
+        return [each for each in self.pipeline.checks if pass_name(each) == self.finding.detail]
 
     @property
     def calls_its_passes(self) -> bool:
@@ -67,7 +74,8 @@ class Trials:
             return None
         checked = CheckedPipeline(pipeline)
         if self._finding.kind == "check":
-            checked = CheckedPipeline(replace(pipeline, checks=self._checks).confirmed())
+            pipeline = replace(pipeline, checks=self._checks).confirmed()
+            checked = CheckedPipeline(pipeline)
         elif self._finding.kind not in ("gradient", "pass_raised") and self._finding.node is None:
             checked = CheckedPipeline(pipeline.confirmed())
         # An earlier pass that fails only now, as calibration does on other inputs, skips its work.

@@ -83,6 +83,8 @@ def calls_a_compiler(pipeline: Pipeline, finding: Finding) -> bool:
     step, invocation = pipeline.steps[finding.stage_index], invocation_of(pipeline.steps)
     if _is_of_registration(pipeline, finding):
         return True
+    if finding.kind == "check":
+        return False
     if invocation and not (finding.stage_index and invocation.compiler == "torch.export"):
         return not (
             finding.stage_index
@@ -125,7 +127,8 @@ def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
     choices = call.options(options, any(step.drew_from for step in stage.run.steps.values()))
     known = name, call, choices, stage.name
     # What tracing gets wrong is in the graph already, so that the graph cannot show it.
-    if finding.stage_index and finding.kind in _OF_RESULTS and not stage.run.crashes:
+    can_search = not (invocation and finding.raised and finding.raised.is_fatal)
+    if can_search and finding.stage_index and finding.kind in _OF_RESULTS and not stage.run.crashes:
         lineage = lineage_between(pipeline.judged, start, finding.stage_index)
         seeds = {
             old for new in (finding.node or "", *finding.related) for old in lineage.ancestors(new)

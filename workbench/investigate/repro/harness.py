@@ -218,6 +218,16 @@ def check_stale_meta(after: Any, aspect: str, claimed: Any) -> str | None:
     return f'meta["val"] says {aspect} {claimed}; the tensor has {real[aspect]}' if wrong else None
 
 
+def check_legal(after: Any, checks: Any) -> str | None:
+    from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+    graph_module = torch.fx.symbolic_trace(loaded(after)[0])
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    FakeTensorProp(graph_module, mode).propagate(*load_tensors()["args"])
+    found = (item for check in checks for item in check(graph_module) or ())
+    return next((f"`{node.name}` ({node.target}): {message}" for node, message in found), None)
+
+
 def check_pass_raised(before: Any, run_pass: Any, error: str, dynamic_shapes: Any) -> str | None:
     args = tuple(load_tensors()["args"])
     program = torch.export.export(loaded(before)[0], args, dynamic_shapes=dynamic_shapes)

@@ -63,6 +63,8 @@ def live_test(failure: Failure, original: Finding, script: Script, source: Pytho
         options["probe"] = '[tuple(tensors["args"])]'
     if original.kind == "gradient":
         options["gradients"] = "True"
+    if original.kind == "check":
+        options["checks"] = source.expression(failure.failed_checks)
     is_warning = failure.finding.severity == "warning"
     call = _LIVE.format(
         result="lowering = " * is_warning,

@@ -57,6 +57,8 @@ def _without_diagnostic(script: str) -> str:
 def _expected(finding: Finding, case: CompilerCase | None) -> str:
     who = "The compiled model" if case else "The graph after the pass"
     like = "eager PyTorch" if case else "the graph before it"
+    if finding.kind == "check":
+        return "The graph after the pass meets the check."
     if finding.kind == "pass_raised":
         return f"No exception: the graph is valid, and {'runs eagerly' if case else 'runs'}."
     return f"{who} behaves as {like} does."

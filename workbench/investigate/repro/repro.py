@@ -9,7 +9,6 @@ from typing import Any
 from torch.fx import GraphModule
 
 from workbench.engine.pipeline import Pipeline
-from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.graph.modules import copy_module
 from workbench.graph.program import Program
@@ -79,10 +78,6 @@ class Repro:
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write repro.py, tensors.pt, test_repro.py and README.md, once a fresh process fails."""
-        if self.finding.kind == "check":
-            raise WorkbenchError(
-                "a script cannot run your check", "attach repro.code, which shows the nodes"
-            )
         target = files.require_room(folder, overwrite)
         self.about_test = files.save(
             self._reduction, self._case, self.code, target, self._workaround

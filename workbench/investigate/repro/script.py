@@ -272,6 +272,8 @@ def _check_of_pass(failure: Failure, source: PythonSource) -> str:
         shapes = dynamic_shapes_code(before.program)
         run = f"lambda program: {function}({subject})"
         return _call("check_pass_raised", "Before", run, repr(finding.detail), shapes)
+    if kind == "check":
+        return _call("check_legal", "After", source.expression(failure.failed_checks))
     if kind == "stale_meta":
         claim = map(source.expression, _claim(after, finding.node or ""))
         return _call("check_stale_meta", "After", *claim)
