@@ -267,10 +267,16 @@ def test_a_correct_pipeline_on_a_transformer_raises_nothing():
     assert "has a first row of nothing but 0" in " ".join(lowering.probes.input)
 
 
-def test_a_backend_is_not_passed_off_as_probed():
+def test_probes_reach_a_backend(tmp_path):
+    lowering = debug(torch.abs, X.abs(), wb.backend(lambda gm, _: torch.relu, "npu"), probe=8)
+    assert (lowering.verdict.stage, lowering.verdict.probe.family) == ("npu", "values")
+    assert lowering.on(lowering.verdict.probe).verdict.stage == "npu"
+    assert wb.load(lowering.save(tmp_path / "npu.wb")).findings == lowering.findings
+
+
+def test_a_right_backend_takes_no_blame_on_probes():
     compiled = wb.backend(lambda gm, inputs: gm, "as_is")
-    lowering = debug(torch.abs, X.abs(), compiled, probe=2, gradients=True)
-    assert lowering["as_is"].status == "unchecked"
+    assert debug(torch.abs, X.abs(), compiled, probe=True, gradients=True).outcome == "ok"
     lowering = debug(torch.abs, X.abs(), abs_to_relu, compiled, probe=2)
     assert lowering.fixes()[0].passes[-1] is compiled
     assert lowering.reduce().op_count == 1

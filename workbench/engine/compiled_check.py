@@ -117,7 +117,9 @@ class CompiledCheck:
         """The call, and what compiling raised."""
         compiler, runner, program = self._compiler, self._runner, self._given.program
         if compiler.was_watched:
-            seen, place = compiler.seen or Run({}, {}), runner.placement.value
+            probed = compiler.probed.get(id(runner.inputs.values))
+            self._waived |= OF_STORAGE if probed else frozenset()
+            seen, place = probed or compiler.seen or Run({}, {}), runner.placement.value
             values = place([result.value for result in seen.results.values()])
             pairs = zip(seen.results.items(), values, strict=True)
             placed = {slot: replace(result, value=value) for (slot, result), value in pairs}

@@ -120,6 +120,9 @@ class Compiler:
     help: str = ""
     remark: str = ""  # Lines for the cause of any error, such as which call this is.
     generated: tuple[Kernel, ...] = ()
+    # Runs watched code on a probe's inputs, or gives None. Its runs are kept by the inputs' `id`.
+    call: Callable[[tuple[Any, ...]], Run | None] | None = None
+    probed: dict[int, Run | None] = field(default_factory=dict, compare=False)
 
     @property
     def was_watched(self) -> bool:

@@ -48,7 +48,7 @@ class CheckedPipeline:
 
     def completed(self, begin: Callable[[str], None] = lambda _: None) -> "CheckedPipeline":
         """With every check brought up to date. Of several graphs, it shows the verdict's."""
-        probes = self.probes and self.probes.following(self.pipeline.graphs, begin)
+        probes = self.probes and self.probes.following(self.pipeline, begin)
         steps = tuple(self.pipeline.steps)
         done = replace(self, probes=probes, _covered=steps, calls=None, others=())
         if self.calls is None:
@@ -100,7 +100,7 @@ class CheckedPipeline:
             return stage
         if self._covered[stage.index : stage.index + 1] != (stage.step,):
             return stage.with_gaps(_WAITING)
-        return replace(stage, result=self.probes.merged(stage.result, stage.is_compiled))
+        return replace(stage, result=self.probes.merged(stage.result, stage.step))
 
     def _account_of_gradients(self, index: int) -> str:
         stages = self.pipeline.stages[1 : index + 1]
@@ -168,7 +168,7 @@ class CheckedPipeline:
         if isinstance(run, CallRun):
             graph = next(each for each in every if each._trace is run.trace)
             return CheckedPipeline(run.whole(graph.pipeline))
-        return CheckedPipeline(run.whole(self.pipeline.graphs)).completed()
+        return CheckedPipeline(run.whole(run.reach(self.pipeline))).completed()
 
     def _run_of(self, probe: Probe) -> ProbeRun | CallRun:
         if getattr(probe, "family", None) != "call":

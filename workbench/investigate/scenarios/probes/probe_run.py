@@ -10,6 +10,7 @@ from workbench.engine.pipeline import Pipeline
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.runner import Runner
 from workbench.graph.run import Run
+from workbench.recording.step import CompiledStep, Step
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.results.record import open_rows
@@ -44,6 +45,20 @@ class ProbeRun(Follower):
 
     trusts_table: bool  # Whether the decompositions are torch's own.
 
+    def reach(self, example: Pipeline) -> Pipeline:
+        """The stages that this probe can go through: all, or all but compiled code."""
+        step, values = example.steps[-1], self.probe.values
+        if not isinstance(step, CompiledStep) or self.has_run(step):
+            return example
+        compiler = step.compiler
+        if compiler.call and self.probe.calls == 1 and id(values) not in compiler.probed:
+            compiler.probed[id(values)] = compiler.call(values)
+        can_run = compiler.probed.get(id(values)) if compiler.was_watched else compiler.function
+        return example if can_run else example.graphs
+
+    def has_run(self, step: Step) -> bool:
+        return any(each.step is step for each in self.followed)
+
     def _runner(self, example: Pipeline, earlier: Sequence[Follower]) -> Runner:
         return runner_for(self.probe, example.judge.runner)
 
@@ -53,14 +68,15 @@ class ProbeRun(Follower):
         own = [f for f in stage.own_findings if f.kind != "gradient" and f.detail != "zero_sign"]
         # Torch's decompositions assume the traced strides and sizes, as export itself does.
         excuses_torch = self.trusts_table or self.probe.family in ("layout", "size")
-        if own and stage.result.ran and excuses_torch and stage.step.policy.is_builtin:
+        is_torchs = stage.step.policy.is_builtin and not stage.is_compiled
+        if own and stage.result.ran and excuses_torch and is_torchs:
             refusal = f"`{stage.name}` differs from the traced graph ({own[0].kind})"
             return Followed(stage.step, stage.result, refusal=refusal)
         faults, remarks = [], []
         for fault in stage.faults:
             finding, guilty = fault.finding, stages[fault.finding.stage_index]
             # No input has a part in a pass that raised. Torch may choose another subgradient.
-            if not guilty.result.ran or (
+            if not (guilty.result.ran or guilty.is_compiled) or (
                 finding.kind == "gradient" and guilty.step.policy.is_builtin
             ):
                 continue

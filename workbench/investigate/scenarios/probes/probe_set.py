@@ -9,14 +9,15 @@ from workbench.engine.pipeline import Pipeline
 from workbench.errors import WorkbenchError, listed
 from workbench.investigate.scenarios.probes.admission import Admitted
 from workbench.investigate.scenarios.probes.probe_run import ProbeRun
-from workbench.recording.step import Eager
+from workbench.recording.step import Eager, Step
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.results.reasons import Reason
 from workbench.results.stage import Fault, StageResult
 
 _NO_PROBE = Reason("probes", "no other input could be tried")
-_COMPILED = Reason("opaque", "probes stop at the last graph, and do not run compiled code")
+_COMPILED = Reason("opaque", "no probe could be run on the compiled code")
+_OWN_COMPILED = Reason("opaque", "one of your probes could not be run on the compiled code")
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,13 @@ class ProbeSet:
         )
 
     def following(self, pipeline: Pipeline, begin: Callable[[str], None]) -> "ProbeSet":
-        runs = []
+        """Compiled code gets no more probes once it is wrong, since each would be narrowed."""
+        runs, last = [], pipeline.stages[-1]
+        is_wrong = _is_wrong(last.result, last.index)  # Without code, that changes nothing.
         for number, run in enumerate(self.runs, 1):
             begin(f"probe {number} of {len(self.runs)}")
-            runs.append(run.following(pipeline))
+            runs.append(run.following(pipeline.graphs if is_wrong else run.reach(pipeline)))
+            is_wrong |= _is_wrong(runs[-1].followed[-1].result, last.index)
         return replace(self, runs=tuple(runs))
 
     def run_of(self, probe: Probe) -> ProbeRun:
@@ -47,9 +51,9 @@ class ProbeSet:
         reason = self.admitted.refused.get(probe, "it belongs to another lowering")
         raise WorkbenchError(f"that probe did not run: {reason}", "see lowering.probes")
 
-    def merged(self, example: StageResult, is_compiled: bool) -> StageResult:
+    def merged(self, example: StageResult, step: Step) -> StageResult:
         """A stage's result with what the probes add to it."""
-        index, own = example.index - is_compiled, [fault.finding for fault in example.faults]
+        index, own = example.index, [fault.finding for fault in example.faults]
 
         def may_follow(finding: Finding) -> bool:
             alike = (f for f in own if f.stage_index == finding.stage_index)
@@ -58,24 +62,32 @@ class ProbeSet:
                 f.kind != "stale_meta" and not (forward and f.kind == "gradient") for f in alike
             )
 
-        seen, gaps = [], [_COMPILED] if is_compiled else []
+        seen, left_out = [], []
         for run in self.runs:
-            if not run.followed[index].refusal:
-                result = run.followed[index].result
-                result = StageResult(0, "", result.faults) if is_compiled else result
+            followed = run.followed[: index + 1][-1]
+            if not followed.refusal:
+                result = followed.result
+                if not run.has_run(step):
+                    result = StageResult(0, "", result.faults)
+                    left_out.append(run.probe)
                 seen.append(Seen(result, run.probe.description, run.probe, may_follow=may_follow))
-        gaps += [] if seen else [_NO_PROBE]
-        example = replace(example, unchecked=(*example.unchecked, *gaps))
+        gaps = [] if seen else [_NO_PROBE]
+        if left_out and not any(_is_wrong(r, index) for r in (example, *(s.result for s in seen))):
+            gaps += [_COMPILED] * (len(left_out) == len(seen))
+            gaps += [_OWN_COMPILED] * any(probe.family == "given" for probe in left_out)
+        example = replace(example, unchecked=(*example.unchecked, *gaps[:1]))
         result = merge(example, [Seen(example), *seen], _told, _told_gap)
-        return replace(result, coverage=(self._account(index, len(seen)), *result.coverage))
+        account = self._account(index, len(seen), len(left_out))
+        return replace(result, coverage=(account, *result.coverage))
 
     def rows(self, index: int = -1) -> list[ProbeRow]:
         refused = (ProbeRow(p, "refused", reason) for p, reason in self.admitted.refused.items())
         return [*(run.row(index) for run in self.runs), *refused]
 
-    def _account(self, index: int, ran: int) -> str:
+    def _account(self, index: int, ran: int, left_out: int) -> str:
         outcomes, unreached = [row.outcome for row in self.rows(index)], self.admitted.unreached
         counts = {
+            "without the compiled code": left_out,
             "refused": outcomes.count("refused"),
             "with a remark": outcomes.count("remark"),
             "beyond the budget": self.admitted.untried,
@@ -84,6 +96,12 @@ class ProbeSet:
         parts += [f"{count} {words}" for words, count in counts.items() if count]
         parts += [f"none enters {listed(unreached)}"] if unreached else []
         return f"{', '.join(parts)}; see lowering.probes"
+
+
+def _is_wrong(result: StageResult, index: int) -> bool:
+    """Whether a result has an error of the stage at `index`."""
+    findings = (fault.finding for fault in result.faults)
+    return any(f.stage_index == index and f.severity == "error" for f in findings)
 
 
 def _told(group: Group) -> Fault:
