@@ -2,6 +2,7 @@
 
     python -m benchmarks.watching alarms [--compilers compile executorch onnx aoti] [NAME ...]
     python -m benchmarks.watching cost [--compilers compile executorch] [NAME ...]
+    python -m benchmarks.watching conform
 
 Costs are ratios of processor time, child processes included, to the same work without a watch.
 """
@@ -57,22 +58,28 @@ COMPILERS = {"compile": compile_and_train, "executorch": executorch, "onnx": onn
 
 
 def alarms(compiler: str, model: nn.Module, inputs: Inputs) -> str:
-    raised = ""
+    raised, started = "", processor_time()
     with wb.watch(progress=False) as recording:
         try:
             COMPILERS[compiler](model, inputs)
         except Exception as error:
             raised = f"; the compiler raises {type(error).__name__}"
+        compiled = processor_time()
+    times = f"{compiled - started:.0f} s in the block, {processor_time() - compiled:.1f} s after it"
     stages = sum(map(len, recording))
-    line = f"{recording.outcome}, {len(recording)} lowerings, {stages} stages{raised}"
+    line = f"{recording.outcome}, {len(recording)} lowerings, {stages} stages, {times}{raised}"
     gaps = {note for each in recording for s in each if s.status == "unchecked" for note in s.notes}
     return "\n  ".join([line, *map(str, recording.findings), *sorted(gaps)])
 
 
+def processor_time() -> float:
+    return sum(os.times()[:4])
+
+
 def seconds(work: Callable[[], Any]) -> float:
-    before = sum(os.times()[:4])
+    before = processor_time()
     work()
-    return sum(os.times()[:4]) - before
+    return processor_time() - before
 
 
 @contextlib.contextmanager
@@ -101,12 +108,17 @@ def cost(compiler: str, model: nn.Module, inputs: Inputs) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["alarms", "cost"])
+    parser.add_argument("measure", choices=["alarms", "cost", "conform"])
     parser.add_argument("names", nargs="*", default=TEN)
     parser.add_argument("--compilers", nargs="+", default=list(COMPILERS), choices=COMPILERS)
     parsed = parser.parse_intermixed_args()
     logging.disable(logging.WARNING)
     config.compile_threads = 1  # So that the C++ compiler is a child of this process.
+    if parsed.measure == "conform":  # The tests do this for the integrations that need no g++.
+        for name in ("torch.compile", "aot_inductor"):
+            wb.testing.assert_integration(name)
+            print(f"{name} conforms")
+        return
     for name in parsed.names:
         for compiler in parsed.compilers:
             torch.manual_seed(0)

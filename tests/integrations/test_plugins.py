@@ -12,7 +12,7 @@ import zipfile
 import pytest
 import torch
 from torch import nn
-from torch.fx.passes.infra.pass_base import PassResult
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import workbench as wb
@@ -297,3 +297,32 @@ print(recording.titles, recording[0].pipeline, recording[0].outcome, *recording.
         [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, text=True
     )
     assert shown.startswith("['npu 1'] ['tidy', 'npu'] ok the integration `bad`")
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [(torch.abs, ("ok", None)), (torch.relu, ("error", "npu")), (None, ("incomplete", None))],
+)
+def test_probes_reach_code_that_can_be_loaded(load, expected):
+    with wb.watch(probe=8) as recording:
+        graph = wb.follow(traced(torch.abs, X.abs()), (X.abs(),))
+        emitted = graph.emitted("npu", load=load and (lambda: load))
+        emitted.loaded().call(X.abs, (X.abs(),))
+    assert (recording.outcome, recording.verdict and recording.verdict.stage) == expected
+
+
+def test_code_that_kills_its_process_is_a_finding_and_the_program_goes_on():
+    with wb.watch() as recording:
+        graph = wb.follow(traced(torch.relu, X), (X,))
+        graph.emitted("npu", load=lambda: os._exit(1), may_crash=True)
+    assert place(recording) == ("npu", "crash")
+
+
+def test_a_pass_is_seen_through_its_method_call():
+    class Bounded(PassBase):
+        def call(self, module):
+            return PassResult(bounded_relu(module), True)
+
+    with wb.watch() as recording:
+        Bounded().call(traced(torch.relu, X * 9))
+    assert place(recording) == ("Bounded", "values")

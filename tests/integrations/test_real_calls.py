@@ -69,6 +69,19 @@ def test_executorch_misreads_a_channels_last_input_of_a_saved_program(tmp_path):
     assert (recording.verdict.stage, recording.titles[-1]) == ("runtime", "executorch 1, call 2")
 
 
+def test_the_inputs_of_a_call_through_executorchs_bindings_are_tried():
+    from executorch.exir import to_edge
+    from executorch.extension.pybindings import portable_lib
+
+    before = dict(vars(portable_lib.ExecuTorchModule))
+    with wb.watch() as recording:
+        program = to_edge(torch.export.export(nn.Sigmoid(), (X,))).to_executorch()
+        module = portable_lib._load_for_executorch_from_buffer(program.buffer)
+        module.run_method("forward", [X + 1]), module([X.to(memory_format=torch.channels_last)])
+    assert (recording.verdict.stage, recording.titles[-1][-6:]) == ("runtime", "call 2")
+    assert dict(vars(portable_lib.ExecuTorchModule)) == before
+
+
 def test_executorch_returns_a_written_input_as_an_extra_output():
     with wb.watch() as recording:
         executorch_method(Function(lambda x: x.mul_(2).cos()), (X.clone(),))
@@ -95,6 +108,19 @@ def test_an_executorch_method_with_state_is_not_blamed_on_later_calls():
         run = executorch_method(Running(), (X,))
         run(X), run(X)
     assert (recording.findings, recording.calls) == ([], (2, 2))
+
+
+def test_passes_that_quantize_the_interface_are_a_gap_and_the_rest_is_checked():
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.exir import to_edge
+    from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
+
+    with wb.watch() as recording:
+        edge = to_edge(torch.export.export(quantized(nn.Linear(4, 4), (X[0, 0],)), (X[0, 0],)))
+        edge.transform([QuantizeInputs(edge, [0]), QuantizeOutputs(edge, [0])]).to_executorch()
+    assert (recording.findings, [gap.kind for gap in recording.gaps]) == ([], ["untried"] * 2)
+    assert recording[-1][0].value("output")[0].dtype == torch.int8
+    assert recording[-1][-1].name == "runtime"
 
 
 def test_an_onnx_session_is_checked_on_its_own_inputs(tmp_path):

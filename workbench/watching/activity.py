@@ -42,6 +42,17 @@ class Activity:
 
         self.stack.enter_context(intercepted(function, shielded(when_on)))
 
+    def intercept_native(self, kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """Such a method has no code to swap, so its class gets a Python one for a while."""
+        original = getattr(kind, name)
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs)
+
+        self.stack.callback(setattr, kind, name, vars(kind)[name])
+        setattr(kind, name, method)
+        self.intercept(method, wrapper)
+
     @property
     def _thread(self) -> _Thread:
         return vars(self._local).setdefault("thread", _Thread())

@@ -11,6 +11,7 @@ from torch import Tensor
 from workbench.api.options import Options
 from workbench.engine.backends.trial import OF_STORAGE
 from workbench.engine.pipeline import Pipeline
+from workbench.errors import listed
 from workbench.graph.run import Run
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.investigate.scenarios.probes.sizes import DynamicSizes
@@ -19,7 +20,7 @@ from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Eager
 from workbench.results.reasons import Reason
 from workbench.results.stage import gaps_of
-from workbench.tensors.values import is_plain
+from workbench.tensors.values import aspect, is_plain
 from workbench.watching.compiled_model import CompiledModel, RealCall, are_same, own_call
 from workbench.watching.dialect import Dialect
 from workbench.watching.judging import Remark, errors_of, extended
@@ -27,6 +28,8 @@ from workbench.watching.judging import Remark, errors_of, extended
 _OTHER_SIZES = 3
 _AFTER_FAULT = Reason("broken_input", "the runtime is not judged on what a faulty pass has made")
 _OTHER_FORM = "its inputs have sizes, types or constants that the graph was not made for"
+_TO_TELL = "to tell, call the model inside the block on these inputs, laid out as the example"
+_OWN_LIMITS = "a runtime may have limits of its own on sizes"
 _OTHER_AUTOCAST = "it ran under another autocast than the example"
 
 Shown = tuple[str, CheckedPipeline]  # With the words for its call, if that is not the example.
@@ -63,7 +66,7 @@ class CompiledCalls:
             return
         found, calls = self._on_example()
         shown = [("", found)] if found else []
-        for call in self._with_other_sizes(calls, found):
+        for call in self._with_own_calls(calls, found):
             if any(errors_of(each) for _, each in shown):
                 break
             other = self._on_call(call, is_first=not shown)
@@ -88,7 +91,7 @@ class CompiledCalls:
         if call is None and model.error is None:
             if model.load is None:
                 return None, left
-            run = own_call(model.load, self._example.values)
+            run = own_call(model.load, self._example.values, model.may_crash)
             if isinstance(run, Reason):
                 self._has_news(checked := CheckedPipeline(graphs, unreached=(run,)))
                 return checked, left
@@ -116,23 +119,33 @@ class CompiledCalls:
             and are_same(self._example.values, call.values)
         )
 
-    def _with_other_sizes(
+    def _with_own_calls(
         self, calls: list[RealCall], example: CheckedPipeline | None
     ) -> Iterator[RealCall]:
-        """The real calls, and then our own where the export has declared sizes dynamic."""
+        """The real calls, and then our own: on inputs that were seen, and on other sizes."""
         yield from calls
         has_run = example and example.stages[-1].is_compiled and example.stages[-1].run
         if not (has_run and self._model.load):
             return
-        for words, values in islice(self._sizes.variants(), _OTHER_SIZES):
-            if self._start(RealCall(words, values, Run({}, {})), values) is None:
+        for call in self._own_calls():
+            if self._start(call, self._in_examples_layout(call.values)) is None:
                 continue
-            if isinstance(run := own_call(self._model.load, values), Run):
-                doubt = "a runtime may have limits of its own on sizes" if run.error else ""
-                autocast = self._graphs.scenario.autocast
-                yield RealCall(
-                    f"a call where {words}", values, run, autocast, (), doubt, OF_STORAGE
-                )
+            run = own_call(self._model.load, call.values, self._model.may_crash)
+            if isinstance(run, Run):
+                has_limit = run.error and self._is_resized(call.values)
+                yield replace(call, run=run, doubt=_OWN_LIMITS if has_limit else "")
+
+    def _own_calls(self) -> Iterator[RealCall]:
+        """Without their runs."""
+        like = RealCall("", (), Run({}, {}), self._graphs.scenario.autocast, waived=OF_STORAGE)
+        for number, values in enumerate(self._model.to_try, 1):
+            if self._sizes.admit(values) and not are_same(values, self._example.values):
+                yield replace(like, words=f"a call on the inputs of call {number}", values=values)
+        for words, values in islice(self._sizes.variants(), _OTHER_SIZES):
+            yield replace(like, words=f"a call where {words}", values=values)
+
+    def _is_resized(self, values: Sequence[Any]) -> bool:
+        return aspect(values, "shape") != aspect(self._example.values, "shape")
 
     def _start(self, call: RealCall, values: tuple[Any, ...]) -> Pipeline | None:
         """The first graph on these values, after the earlier calls. None if it raises."""
@@ -191,7 +204,11 @@ class CompiledCalls:
         model = self._model
         if narrows and call and model.intermediates and self._is_wrong(graphs, call):
             model, call = self._first_wrong_form(graphs, call)
-        model = model if narrows else replace(model, recompile=None)
+        elif model.intermediates:
+            names = listed(form.name for form in model.intermediates)
+            model = replace(model, remark=f"{names} may be at fault instead; {_TO_TELL}")
+        if not narrows or (call and call.run.error and call.run.error.is_fatal):
+            model = replace(model, recompile=None)  # Subgraphs run in this process.
         whole = self._with_code(graphs, model, call, remark)
         own = [finding for finding in whole.judged[-1].own_findings if finding.severity == "error"]
         if self._draws and not model.recompile and {f.kind for f in own} == {"values"}:
@@ -211,6 +228,7 @@ class CompiledCalls:
             model.error,
             remark="\n".join(filter(None, lines)),
             generated=model.generated,
+            call=None if self._options.probe is None else self._on_probe,
         )
         policy = replace(
             self._policy, waived=self._policy.waived.union(call.waived if call else ())
@@ -218,6 +236,18 @@ class CompiledCalls:
         last = Backend.seen(model.name, program, compiler, policy)
         with quiet():  # Narrowing compiles many subgraphs.
             return extended(self._options, graphs, [last])
+
+    def _on_probe(self, values: tuple[Any, ...]) -> Run | None:
+        """None where a difference would say nothing of the compiler."""
+        model, call = self._model, RealCall("", values, Run({}, {}), self._graphs.scenario.autocast)
+        if model.load is None or (self._draws and not model.recompile) or self._doubt(call):
+            return None
+        if self._other_layout(values, self._in_examples_layout(values)):
+            return None
+        run = own_call(model.load, values, model.may_crash)
+        if isinstance(run, Reason):
+            return None
+        return None if run.error and (run.error.is_fatal or self._is_resized(values)) else run
 
     def _is_wrong(self, graphs: Pipeline, call: RealCall) -> bool:
         last = self._with_code(graphs, replace(self._model, recompile=None), call).judged[-1]

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench._torch import pytree
+from workbench.api.isolation.confinement import can_confine
+from workbench.api.isolation.sandbox import CannotRun, Died, Sandbox, can_fork
 from workbench.engine.backends.trial import OF_STORAGE, CompiledCode, as_tensor, is_in_own_buffer
-from workbench.errors import Raised, WorkbenchError
+from workbench.errors import Fatal, Raised, WorkbenchError
 from workbench.execution.hazards import Site
 from workbench.execution.randomness import seeded
 from workbench.execution.scenario import Autocast, current_autocast
@@ -24,9 +26,10 @@ from workbench.results.generated import Kernel
 from workbench.results.reasons import Reason
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
+from workbench.watching.sampling import CallSample
 
-# Each call is kept at first. Later ones are if their form is new, or their number a power of two.
-_FIRST_CALLS, _MOST_FORMS = 16, 32
+_FIRST_CALLS = 16
+_CHILD_SECONDS = 600
 _OTHER_WEIGHTS = "the weights or the state had changed since the graph was recorded"
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -79,24 +82,29 @@ class CompiledModel:
     generated: tuple[Kernel, ...] = ()
     reference: Callable[[list[str]], int] | None = None  # Picks the stage to hold it against.
     intermediates: tuple[Intermediate, ...] = ()
+    may_crash: bool = False  # Our own calls are then made in a child process.
     calls: list[RealCall] = field(default_factory=list)
+    to_try: list[tuple[Any, ...]] = field(default_factory=list)  # Inputs for our own calls.
     gaps: dict[Reason, None] = field(default_factory=dict)
     count: int = 0  # Of all real calls.
     checked: int = 0
-    _forms: set[Hashable] = field(default_factory=set)
+    _sample: CallSample = field(default_factory=lambda: CallSample(_FIRST_CALLS))
 
     def wants(self, leaves: list[Any]) -> bool:
         """Count a call, and say whether to keep it."""
         self.count += 1
-        form = tuple(map(_form_of, leaves))
-        is_new = form not in self._forms and len(self._forms) < _MOST_FORMS
-        if is_new:
-            self._forms.add(form)
-        return is_new or self.count <= _FIRST_CALLS or self.count.bit_count() == 1
+        return self._sample.takes(self.count, lambda: tuple(map(_form_of, leaves)))
 
 
-def own_call(load: Load, values: Sequence[Any]) -> Run | Reason:
+def own_call(load: Load, values: Sequence[Any], may_crash: bool = False) -> Run | Reason:
     """A call of a new instance, on copies. `load` raises a WorkbenchError if none can be made."""
+    if may_crash and can_fork() and can_confine():
+        try:
+            return Sandbox(None, lambda _: own_call(load, values)).result(_CHILD_SECONDS)
+        except Died:
+            return Run({}, {}, error=Raised.of(Fatal("kills its process")))
+        except CannotRun as obstacle:
+            return Reason("untried", f"the compiled code was not run: in a child, {obstacle}")
     obstacles = []
 
     def call(*given: Any) -> Any:
@@ -122,6 +130,12 @@ class CallContext:
     flatten: Callable[[Arguments], tuple[Any, ...] | None]  # None if they do not fit the graph.
     weights: Callable[[], Hashable]  # Changes with any weight that the code may share.
     first_weights: Hashable
+
+    def keep_to_try(self, arguments: Arguments) -> None:
+        kept = self.model.to_try
+        given = self.flatten(arguments) if len(kept) < _FIRST_CALLS else None
+        if given is not None and all(map(has_own_data, tensors_in(given))):
+            kept.append(_copied(self.copies, given))
 
 
 def _unchanged(returned: Any) -> Any:

@@ -52,6 +52,7 @@ class Conformance:
                 yield from self._planted(LoadedModel.call, _in_the_code)
 
     def _results(self) -> list[Any]:
+        torch.compiler.reset()  # Or Dynamo would use the last run's code again.
         with seeded(), torch.no_grad():
             layers = torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4)
             model, x = torch.nn.Sequential(*layers).eval(), 3 * torch.randn(4, 8)

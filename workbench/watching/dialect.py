@@ -19,7 +19,7 @@ from workbench.watching.judging import WATCHED
 class Dialect:
     """How a watch reads one compiler's graphs. Subclass it for `Integration(dialect=...)`.
 
-    Each lowering has an instance of its own, which is asked after the block.
+    Each lowering has an instance of its own.
     """
 
     def run_as(self, module: GraphModule) -> Mapping[Any, Callable[..., Any] | None]:
@@ -28,6 +28,13 @@ class Dialect:
 
     def min_snr(self, before: GraphModule, after: GraphModule | None) -> float | None:
         """The bound in decibels of a step that is lossy on purpose. Code has no `after`."""
+        return None
+
+    def inputs_after(self, pass_: Any, inputs: list[Any]) -> list[Any] | None:
+        """The graph's new inputs, if a pass has changed what it takes or returns on purpose.
+
+        This is asked as the pass returns. That pass is a gap, and a new lowering starts after it.
+        """
         return None
 
     def is_unreliable(self, operator: Any, has_raised: bool) -> bool:

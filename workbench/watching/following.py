@@ -1,7 +1,7 @@
 """`follow`: a lowering inside a watch, for a compiler with a driver of its own."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,6 +45,12 @@ class EmittedModel:
     def loaded(self) -> LoadedModel:
         """A new instance, in the state that the graph starts from."""
         return LoadedModel(self._context())
+
+    def also_try(self, args: Sequence[Any]) -> None:
+        """After the block, run the code on these inputs too, if its graph takes them."""
+        if (context := self._context()) and context.is_on():
+            with own_errors_reported():
+                context.keep_to_try((tuple(args), {}))
 
 
 class FollowedGraph:
@@ -163,6 +169,7 @@ class FollowedGraph:
         generated: Iterable[Kernel] = (),
         reference: Callable[[list[str]], int] | None = None,
         intermediates: Iterable[Intermediate] = (),
+        may_crash: bool = False,
     ) -> EmittedModel:
         """Like `compiled`, for code that is loaded and called elsewhere, as a file is.
 
@@ -173,6 +180,7 @@ class FollowedGraph:
             reference: From the names of the stages, the position of the one to hold the code
                 against, for a `recompile` that cannot take the last.
             intermediates: The forms that the code had on its way, in their order.
+            may_crash: Whether to call `load` and its result in a fork, which cannot write files.
         """
         _require_name(name)
         if recompile is not None:
@@ -185,7 +193,7 @@ class FollowedGraph:
                 "pass a list of wb.plugins.Kernel(name, source)",
             )
         model = CompiledModel(name, policy, load, recompile, generated=kernels, reference=reference)
-        return self._end(replace(model, intermediates=tuple(intermediates)))
+        return self._end(replace(model, intermediates=tuple(intermediates), may_crash=may_crash))
 
     def failed(
         self, name: str, error: BaseException, recompile: Callable[..., Any] | None = None

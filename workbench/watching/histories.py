@@ -224,6 +224,15 @@ class Histories:
         if place and graph is not history.recorder.root.graph and place.calls != calls_of(graph):
             self.put(graph, place, name=name)
 
+    def start_anew(self, history: ExportHistory, values: tuple[Any, ...]) -> ExportHistory:
+        """Make the last frame of a history the first of another, which has these inputs."""
+        later, frame = self.branch(history), history.recorder.frames.pop()
+        later.recorder.frames = [replace(frame, name="trace", evidence={}, function=None)]
+        later.example = replace(history.example, values=values, eager=None)
+        text = f"`{frame.name}` changes what the graph takes or returns, so it was not checked"
+        history.is_taken_over, history.unfinished = True, Reason("untried", text)
+        return later
+
     def branch(self, history: ExportHistory) -> ExportHistory:
         """A fork at the end of a history, for a compiler that works on a copy of the graph."""
         recorder = history.recorder

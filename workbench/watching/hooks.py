@@ -51,6 +51,10 @@ class Hooks:
         """
         self._activity.intercept(_python_function(function), wrapper)
 
+    def intercept_native(self, kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """Like `intercept`, for a method of a class that is written in C++."""
+        self._activity.intercept_native(kind, name, wrapper)
+
     def record_pass(self, subject: Any, name: str | None = None) -> None:
         """Make a stage of each call of a function, or of an instance of a class or its subclasses.
 

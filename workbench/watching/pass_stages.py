@@ -67,6 +67,10 @@ def _finish(histories: Histories, running: RunningPass, call: PassCall, result: 
     else:
         recorder.move_to(module, name)
     recorder.credit(name, call.function)
+    if history.example.values is not None and recorder.last.function is call.function:
+        inputs = history.rules.dialect.inputs_after(call.function, list(history.example.values))
+        if inputs is not None:
+            history = histories.start_anew(history, tuple(inputs))
     histories.settle(history)
     histories.left_by(name, given, history)
     if is_dropped:

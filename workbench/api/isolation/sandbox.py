@@ -35,6 +35,10 @@ class CannotRun(Exception):
     """Why a child gave no result. The text completes "in a child process,"."""
 
 
+class Died(CannotRun):
+    """The child ended without a word."""
+
+
 class Again(Protocol):
     """The way to call a function on the subject as it was at first, however often."""
 
@@ -136,7 +140,7 @@ def _receive(connection: Connection, seconds: float | None) -> Any:
     try:
         value, error = transport.loads(connection.recv_bytes())
     except (EOFError, OSError):
-        raise CannotRun("the call kills its process") from None
+        raise Died("the call kills its process") from None
     if error:
         raise error
     return value

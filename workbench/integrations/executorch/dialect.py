@@ -89,6 +89,16 @@ class Edge(Dialect):
         left = Counter[str]() if after is None else quantized_operators(after)
         return _QUANTIZED_SNR if quantized_operators(before) != left else None
 
+    def inputs_after(self, pass_: Any, inputs: list[Any]) -> list[Any] | None:
+        """Two passes leave quantizing the inputs, and dequantizing the outputs, to the caller."""
+        passes = sys.modules.get("executorch.exir.passes.quantize_io_pass")
+        if passes is None or not isinstance(pass_, (passes.QuantizeInputs, passes.QuantizeOutputs)):
+            return None
+        for index, arguments in getattr(pass_, "quant_args", {}).items():
+            quantize = torch.ops.quantized_decomposed.quantize_per_tensor
+            inputs[index] = quantize(inputs[index], *arguments)
+        return inputs
+
     def is_unreliable(self, operator: Any, has_raised: bool) -> bool:
         """A backend's operator that raises has a kernel for show, or for some arguments only."""
         name = _schema_name(operator)

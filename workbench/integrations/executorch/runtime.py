@@ -1,6 +1,7 @@
 """The last stage of an ExecuTorch lowering: the real runtime, where it runs here."""
 
 import importlib.util
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
@@ -24,6 +25,7 @@ from workbench.plugins import (
     dynamic_shapes,
 )
 
+_BINDINGS = "executorch.extension.pybindings.portable_lib"
 _QUANTIZED_KERNELS = "executorch.kernels.quantized"
 # After these, a graph and its subgraphs cannot be lowered again.
 _FINAL_STEPS = "to_backend", "weights_to_outputs_pass"
@@ -109,15 +111,18 @@ class RuntimeHooks:
         self._programs = WeakKeyDictionary[Any, Mapping[str, EmittedModel]]()
         self._methods = WeakKeyDictionary[Any, LoadedModel]()
         hooks.after_import("executorch.runtime", self._install)
+        hooks.after_import(_BINDINGS, self._hook_bindings)
 
     def add(self, manager: Any, graphs: Mapping[str, FollowedGraph]) -> None:
         """End the lowering of each method of a program."""
+        importlib.import_module("executorch.runtime")  # Once, and not in each child process.
         methods = {
             name: graph.emitted(
                 "runtime",
                 load=partial(_load, manager, name),
                 recompile=partial(_lowered, graph.options.get("partitioner", ())),
                 reference=_last_edge_graph,
+                may_crash=True,
             )
             for name, graph in graphs.items()
         }
@@ -129,6 +134,25 @@ class RuntimeHooks:
         hooks.intercept(runtime.Runtime.load_program, self._load_program)
         hooks.intercept(runtime.Program.load_method, self._load_method)
         hooks.intercept(runtime.Method.execute, self._execute)
+
+    def _hook_bindings(self, hooks: Hooks) -> None:
+        kind = sys.modules[_BINDINGS].ExecuTorchModule
+        hooks.intercept_native(kind, "run_method", self._run_method)
+        for name in ("forward", "__call__"):
+            hooks.intercept_native(kind, name, self._forward)
+
+    def _run_method(self, run: Any, module: Any, method_name: str, *args: Any, **kw: Any) -> Any:
+        self._try(method_name, *args, **kw)
+        return run(module, method_name, *args, **kw)
+
+    def _forward(self, run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        self._try("forward", *args, **kwargs)
+        return run(module, *args, **kwargs)
+
+    def _try(self, name: str, inputs: Any = (), *_: Any, **__: Any) -> None:
+        """A module of the bindings does not say which program it holds, so each gets the inputs."""
+        for methods in (methods for _manager, methods in self._emitted if name in methods):
+            methods[name].also_try([inputs] if isinstance(inputs, Tensor) else inputs)
 
     def _load_program(self, run: Any, runtime: Any, data: Any, **kwargs: Any) -> Any:
         program = run(runtime, data, **kwargs)

@@ -28,9 +28,9 @@ from workbench.recording.stops import Stop
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
 from workbench.tensors.comparison import Tolerance
+from workbench.watching.sampling import CallSample
 
 _FIRST_CALLS = 5
-_MOST_KINDS = 16  # Later calls that are checked because their arguments are of a new kind.
 # Every call is checked until that has cost so many seconds, and then ever fewer.
 _SECONDS_FOR_GRAPHS, _SECONDS_FOR_TRACING = 4.0, 2.0
 _MOST_SUSPECTS = 2  # Later calls of a graph that are kept, since a quick look left a doubt.
@@ -48,7 +48,7 @@ class CompiledFunction:
     graph_seconds: float = 0.0
     tracing_seconds: float = 0.0
     longest_call: float = 0.0
-    kinds: set[Hashable] = field(default_factory=set)
+    sample: CallSample = field(default_factory=lambda: CallSample(_FIRST_CALLS))
     is_due: bool = False  # It recompiled too late in a call for that call to be checked.
     obstacle: CannotRun | None = None  # What kept a child from running it.
     has_graphs: bool = False
@@ -57,13 +57,12 @@ class CompiledFunction:
 
     def stands_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether a call is checked whatever that costs."""
-        is_new = False
-        if len(self.kinds) < _MOST_KINDS:
-            kind = torch.is_grad_enabled(), *map(_kind_of, (*args, *kwargs.values()))
-            is_new = kind not in self.kinds
-            self.kinds.add(kind)
+
+        def kind() -> Hashable:
+            return torch.is_grad_enabled(), *map(_kind_of, (*args, *kwargs.values()))
+
         is_due, self.is_due = self.is_due, False
-        return self.calls <= _FIRST_CALLS or self.calls.bit_count() == 1 or is_new or is_due
+        return self.sample.takes(self.calls, kind) or is_due
 
 
 def _kind_of(argument: Any) -> object:

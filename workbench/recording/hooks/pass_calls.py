@@ -70,8 +70,9 @@ class PassCalls:
 
     def hook_class(self, base: type) -> None:
         for kind in subclasses(base):
-            if inspect.isfunction(method := vars(kind).get("__call__")):
-                self._hook(method, self._method_called)
+            for name in ("__call__", "call"):  # Tests often go straight to the second.
+                if inspect.isfunction(method := vars(kind).get(name)):
+                    self._hook(method, self._method_called)
 
     def hook_function(self, function: Any, name: str | None = None) -> None:
         """Make a plain function a pass. The first graph among its arguments is its subject."""
