@@ -92,3 +92,13 @@ def test_a_wrong_backward_is_not_put_down_to_rounding():
     with wb.watch() as recording:
         torch.compile(model, backend=backend)(torch.randn(3, 4)).sum().backward()
     assert recording.verdict.kind == "gradient"
+
+
+@pytest.mark.parametrize(("passes", "outcome"), [(1, "ok"), (2, "incomplete")])
+def test_a_second_backward_pass_through_one_call_is_a_gap(passes, outcome):
+    torch.compiler.reset()
+    with wb.watch() as recording:
+        loss = torch.compile(torch.sin, backend="eager")(torch.randn(3, requires_grad=True)).sum()
+        for _ in range(passes):
+            loss.backward(retain_graph=True)
+    assert recording.outcome == outcome

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,7 +50,8 @@ class GraphWatcher:
         self._by_number: dict[Any, GraphCompile] = {}  # Inductor's `graph_id`.
         self._codes: dict[int, tuple[Any, str]] = {}  # Generated code, and its direction.
         self._taps = weakref.WeakSet[GradientTap]()
-        self.is_private = False
+        self._repeats: list[Any] = []  # Hooks on autograd graphs that outlived a backward pass.
+        self.is_private = self.has_repeated_backward = False
         self.after_backward: Callable[[GraphCall], None] = lambda _: None
         self.strays: list[GraphCall] = []  # First calls that no checked call took.
 
@@ -73,7 +74,17 @@ class GraphWatcher:
         stack.callback(self._codes.clear)
         stack.callback(self._close_taps)
 
+    def _await_repeat(self, nodes: Iterable[Any]) -> None:
+        @torch.compiler.disable
+        def note(_: Any) -> None:
+            self.has_repeated_backward = True
+
+        self._repeats = [each for each in self._repeats if each.hooks_dict_ref() is not None]
+        self._repeats += [node.register_prehook(note) for node in nodes]
+
     def _close_taps(self) -> None:
+        for handle in self._repeats:
+            handle.remove()
         for tap in self._taps:
             tap.close()
 
@@ -275,7 +286,7 @@ class GraphWatcher:
                 with announced(_site_of(record)) if CALL_OBSERVERS else _NOTHING:
                     return run(*inputs)
             call.tap = (
-                GradientTap(_by_slot("input", inputs), self._copies)
+                GradientTap(_by_slot("input", inputs), self._copies, self._await_repeat)
                 if any(call.needs_grad)
                 else None
             )

@@ -41,6 +41,7 @@ _OTHER_DRAWS = Reason(
     "a graph draws with Inductor's own generator in a compile that was not seen, so its results "
     "were not compared; fallback_random=True makes it draw as eager does",
 )
+_REPEATED = Reason("gradients", "a second backward pass went through one call, and was not checked")
 _NOT_HELD = Reason("untried", "the call was not held against eager")
 
 
@@ -248,6 +249,8 @@ def _remarks(watcher: CompileWatcher) -> Iterator[Remark]:
         if not function.has_graphs and function not in judged:
             why = f"raises {function.error}" if function.error else "gave Dynamo no graph"
             yield Reason("no_result", f"`{name}` {why}, so no graph of it was checked")
+    if watcher.graphs.has_repeated_backward:
+        yield _REPEATED
     for name, count in calls.items():
         if traced[name] == checked[name] == count > 1:
             yield f"all {count} calls of `{name}` were held against eager"

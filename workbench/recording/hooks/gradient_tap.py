@@ -39,8 +39,11 @@ class GradientTap:
     weights, is not counted. Only the first backward pass is heard, and none is changed.
     """
 
-    def __init__(self, inputs: Mapping[Slot, Tensor], copies: Copies) -> None:
-        self._copies = copies
+    def __init__(
+        self, inputs: Mapping[Slot, Tensor], copies: Copies, retained: Callable[[Any], None]
+    ) -> None:
+        """`retained` gets the nodes of the results, if another backward pass may follow."""
+        self._copies, self._retained, self._keeps_graph = copies, retained, False
         self.entering: dict[Slot, Tensor] = {}
         self.leaving: dict[Slot, Tensor] = {}
         self.is_whole = True  # False if gradients also enter at a tensor that is not known.
@@ -101,6 +104,7 @@ class GradientTap:
         entered()
         if not self._has_begun:
             self._has_begun, self.has_all = True, _torch.computes_all_gradients()
+            self._keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
             _torch.after_this_backward(_hook(self._end))
         for index, gradient in enumerate(gradients):
             inner = self._inner.pop((node, index), None)
@@ -122,6 +126,8 @@ class GradientTap:
 
     def _end(self) -> None:
         done = self._done
+        if self._keeps_graph:
+            self._retained({node for node, _ in self._results})
         self.close()
         if done:
             done()
