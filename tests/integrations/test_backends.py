@@ -324,3 +324,17 @@ def test_the_stage_can_be_shown(x, tmp_path):
     lowering = debug(layers, (x,), miscompiling(aten.sin.default, aten.cos.default))
     assert "smallest subgraph" in lowering._repr_html_()
     assert "smallest subgraph" in lowering.to_html(tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "outcome"),
+    [
+        (torch.bfloat16, 1.03, "error"),
+        (torch.bfloat16, 1.004, "ok"),
+        (torch.float16, 0.996, "error"),
+        (torch.float16, 0.9995, "ok"),
+    ],
+)
+def test_a_bias_to_one_side_is_no_rounding(dtype, factor, outcome):
+    scaled = wb.backend(lambda gm, _: lambda x: [(gm(x)[0].float() * factor).to(dtype)])
+    assert wb.debug(torch.sin, torch.randn(512).to(dtype), [scaled]).outcome == outcome

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -19,6 +20,7 @@ _FEW_ELEMENTS = 16  # Too few for a typical magnitude.
 _MANY_ELEMENTS = 256  # Enough for one shake to be a fair sample of the noise.
 _PEAK = 4  # How far the worst element may stand out from the limit on the root mean square.
 _FORMULA = 4  # Times the noise that rounded constants make.
+_MOST_BIAS = 2  # In epsilons: a few constants, each rounded to the same side.
 _GROSS = 0.01  # Of a gradient's size.
 _MOST_FROM_INPUTS = 0.05  # Of the tensor's magnitude: the most that ill conditioning excuses.
 
@@ -223,6 +225,8 @@ def judge(
             False,
         )
 
+    if of_new is None and is_half_precision(own) and _is_scaled(new, old, of_old, own):
+        return "formula"
     errors = ruler.between(new, of_old.value).mul_(differs)
     if is_reference:
         allowed.widen(old_error)
@@ -235,6 +239,28 @@ def judge(
     by_inputs = moved("inputs", of_old)
     benign = allowed.explains(errors, limit, lambda shake: torch.minimum(by_inputs(shake), most))
     return "rounding" if benign else "accuracy"
+
+
+def _is_scaled(new: Any, old: Any, reference: Reference, eps: float) -> bool:
+    """Whether nearly all elements are too large, or too small. Rounding errs to both sides.
+
+    The bound on each element is too loose for this in half precision, where it is a few percent.
+    """
+    if numbers_of(old).is_complex():
+        return False
+    exact = _sample(numbers_of(reference.value)).cpu()
+    large = exact.isfinite() & (exact.abs() > exact.abs().nanmedian())
+    if len(exact[large].unique()) < _MANY_ELEMENTS // 4:
+        return False
+
+    def bias(value: Any) -> float:
+        ratios = (_sample(numbers_of(value)).cpu() / exact)[large] - 1
+        return max(ratios.quantile(0.1).item(), -ratios.quantile(0.9).item(), 0)
+
+    # A factor that all elements share, such as a norm, passes its rounding on to all of them.
+    others = chain([old], (reference.shaken("steps", shake) for shake in (1, 2, 3)))
+    excess = bias(new) - _MOST_BIAS * eps
+    return excess > 0 and all(excess > _FORMULA * bias(other) for other in others)
 
 
 def is_within_noise(new: Tensor, old: Tensor, reference: Reference, eps: float) -> bool:
