@@ -69,16 +69,21 @@ def test_executorch_misreads_a_channels_last_input_of_a_saved_program(tmp_path):
     assert (recording.verdict.stage, recording.titles[-1]) == ("runtime", "executorch 1, call 2")
 
 
-def test_the_inputs_of_a_call_through_executorchs_bindings_are_tried():
+@pytest.mark.parametrize("has_own_program", [False, True])
+def test_the_inputs_of_a_call_through_executorchs_bindings_are_tried(has_own_program):
     from executorch.exir import to_edge
     from executorch.extension.pybindings import portable_lib
 
-    before = dict(vars(portable_lib.ExecuTorchModule))
+    before, nhwc = (
+        dict(vars(portable_lib.ExecuTorchModule)),
+        X.to(memory_format=torch.channels_last),
+    )
     with wb.watch() as recording:
-        program = to_edge(torch.export.export(nn.Sigmoid(), (X,))).to_executorch()
+        for example in (X, nhwc)[: 1 + has_own_program]:
+            program = to_edge(torch.export.export(nn.Sigmoid(), (example,))).to_executorch()
         module = portable_lib._load_for_executorch_from_buffer(program.buffer)
-        module.run_method("forward", [X + 1]), module([X.to(memory_format=torch.channels_last)])
-    assert (recording.verdict.stage, recording.titles[-1][-6:]) == ("runtime", "call 2")
+        module.run_method("forward", [example + 1]), module([nhwc])
+    assert [f.stage for f in recording.findings] == ([] if has_own_program else ["runtime"])
     assert dict(vars(portable_lib.ExecuTorchModule)) == before
 
 

@@ -138,8 +138,10 @@ class CompiledCalls:
     def _own_calls(self) -> Iterator[RealCall]:
         """Without their runs."""
         like = RealCall("", (), Run({}, {}), self._graphs.scenario.autocast, waived=OF_STORAGE)
-        for number, values in enumerate(self._model.to_try, 1):
-            if self._sizes.admit(values) and not are_same(values, self._example.values):
+        for number, (values, any_layout) in enumerate(self._model.to_try, 1):
+            if not self._sizes.admit(values) or are_same(values, self._example.values):
+                continue
+            if any_layout or not self._other_layout(values, self._in_examples_layout(values)):
                 yield replace(like, words=f"a call on the inputs of call {number}", values=values)
         for words, values in islice(self._sizes.variants(), _OTHER_SIZES):
             yield replace(like, words=f"a call where {words}", values=values)

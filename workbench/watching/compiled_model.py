@@ -84,7 +84,8 @@ class CompiledModel:
     intermediates: tuple[Intermediate, ...] = ()
     may_crash: bool = False  # Our own calls are then made in a child process.
     calls: list[RealCall] = field(default_factory=list)
-    to_try: list[tuple[Any, ...]] = field(default_factory=list)  # Inputs for our own calls.
+    # Inputs for our own calls, each with whether it counts in another layout than the example's.
+    to_try: list[tuple[tuple[Any, ...], bool]] = field(default_factory=list)
     gaps: dict[Reason, None] = field(default_factory=dict)
     count: int = 0  # Of all real calls.
     checked: int = 0
@@ -131,11 +132,11 @@ class CallContext:
     weights: Callable[[], Hashable]  # Changes with any weight that the code may share.
     first_weights: Hashable
 
-    def keep_to_try(self, arguments: Arguments) -> None:
+    def keep_to_try(self, arguments: Arguments, any_layout: bool) -> None:
         kept = self.model.to_try
         given = self.flatten(arguments) if len(kept) < _FIRST_CALLS else None
         if given is not None and all(map(has_own_data, tensors_in(given))):
-            kept.append(_copied(self.copies, given))
+            kept.append((_copied(self.copies, given), any_layout))
 
 
 def _unchanged(returned: Any) -> Any:

@@ -46,11 +46,14 @@ class EmittedModel:
         """A new instance, in the state that the graph starts from."""
         return LoadedModel(self._context())
 
-    def also_try(self, args: Sequence[Any]) -> None:
-        """After the block, run the code on these inputs too, if its graph takes them."""
+    def also_try(self, args: Sequence[Any], any_layout: bool = False) -> None:
+        """After the block, run the code on these inputs too, if its graph takes them.
+
+        Without `any_layout`, they must also be laid out as the example is.
+        """
         if (context := self._context()) and context.is_on():
             with own_errors_reported():
-                context.keep_to_try((tuple(args), {}))
+                context.keep_to_try((tuple(args), {}), any_layout)
 
 
 class FollowedGraph:

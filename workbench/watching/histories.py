@@ -230,7 +230,8 @@ class Histories:
         later.recorder.frames = [replace(frame, name="trace", evidence={}, function=None)]
         later.example = replace(history.example, values=values, eager=None)
         text = f"`{frame.name}` changes what the graph takes or returns, so it was not checked"
-        history.is_taken_over, history.unfinished = True, Reason("untried", text)
+        history.unfinished = Reason("untried", text)
+        history.is_taken_over = later.is_taken_over = True
         return later
 
     def branch(self, history: ExportHistory) -> ExportHistory:

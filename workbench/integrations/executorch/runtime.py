@@ -150,9 +150,13 @@ class RuntimeHooks:
         return run(module, *args, **kwargs)
 
     def _try(self, name: str, inputs: Any = (), *_: Any, **__: Any) -> None:
-        """A module of the bindings does not say which program it holds, so each gets the inputs."""
-        for methods in (methods for _manager, methods in self._emitted if name in methods):
-            methods[name].also_try([inputs] if isinstance(inputs, Tensor) else inputs)
+        """A module of the bindings does not say which program it holds, so each gets the inputs.
+
+        Another layout than a program was made for suggests that the call is another program's.
+        """
+        known = [methods[name] for _manager, methods in self._emitted if name in methods]
+        for emitted in known:
+            emitted.also_try([inputs] if isinstance(inputs, Tensor) else inputs, len(known) == 1)
 
     def _load_program(self, run: Any, runtime: Any, data: Any, **kwargs: Any) -> Any:
         program = run(runtime, data, **kwargs)
