@@ -263,7 +263,7 @@ class Raised:
     frames: tuple[TracebackLine, ...] = ()
     message: str = field(default="", compare=False)  # All of it, with the errors that it wraps.
     # The type and the function that it began with. Wrappers change with the way in.
-    root: tuple[str, str] = field(default=("", ""), compare=False)
+    root: tuple[str, str] = field(default=("", ""), compare=False, repr=False)
     suspects: tuple[Suspect, ...] = field(default=(), compare=False)  # The likeliest first.
 
     @classmethod

@@ -78,6 +78,13 @@ def test_a_break_in_a_loop_leaves_the_function_to_eager():
     assert repr(recording).endswith("`loops` fell back to eager")
 
 
+def test_a_break_that_raises_is_no_fallback_and_belongs_to_the_innermost_watch():
+    with wb.watch() as outer, wb.watch() as inner, pytest.raises(Exception, match="print"):
+        torch.compile(helper, backend="eager", fullgraph=True)(X)
+    assert list(inner.breaks.effect) == ["raises"] and outer.breaks.empty
+    assert "own_error" not in {gap.kind for gap in (*inner.gaps, *outer.gaps)}
+
+
 def test_recompiles_have_the_guard_and_both_values_and_can_be_diffed(tmp_path):
     class Settings:
         def __init__(self):

@@ -79,6 +79,13 @@ def test_an_origin_in_an_input_a_write_or_a_branch():
     assert origins(branches, torch.ones(2), decompose=False)[0][2] == "true_graph_0.sqrt"
 
 
+def test_an_overflow_on_a_later_call_is_told_once():
+    calls = [(torch.full((2,), size, dtype=HALF),) for size in (1, 20, 30)]
+    lowering = wb.debug(lambda x: x.exp() + 1, calls=calls)
+    assert [(f.severity, f.node, f.call) for f in lowering.findings] == [("warning", "exp", 1)]
+    assert (lowering.outcome, set(lowering.calls.outcome)) == ("ok", {"agrees"})
+
+
 def test_a_pass_is_blamed_at_its_edit_and_told_where_that_overflows():
     def scales(gm):
         [node] = gm.graph.find_nodes(op="call_function", target=aten.mul.Tensor)

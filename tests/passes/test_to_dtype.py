@@ -52,6 +52,11 @@ def test_a_network_with_writes_in_place_stays_within_the_default_bound():
     assert 40 < lowering[-1].snr < 90
 
 
+def test_views_of_one_result_stay_views_of_one_result():
+    lowering = wb.debug(lambda x: x.sin().t().split(2), R(3, 4), [to_dtype(HALF)])
+    assert (lowering.findings, lowering[-1].status) == ([], "lossy")
+
+
 def test_branches_and_dynamic_sizes():
     def function(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin() * 2, lambda x: x.cos(), (x.view(-1),))

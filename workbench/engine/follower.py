@@ -75,6 +75,7 @@ class Follower:
         if refusal := followed[-1].refusal:
             return ProbeRow(self.probe, "refused", refusal)
         errors = [fault.finding for fault in followed[-1].result.faults if fault.is_open]
+        errors = [finding for finding in errors if not finding.is_models_own]
         remarks = [
             f"in `{each.step.name}`, {text}" for each in followed for text in self._said(each)
         ]

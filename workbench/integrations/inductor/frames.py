@@ -72,7 +72,7 @@ class FrameWatcher:
         return getattr(self._local, "frame", None)
 
     def _compile(self, run: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(run.original).bind(code, *args, **kwargs).arguments
+        given = inspect.signature(self._api.compile_frame).bind(code, *args, **kwargs).arguments
         outer, frame = self._frame, None
         is_helper = (
             given["export"] or self._graphs.compiling or internals.is_helper_compile(self._api)
@@ -85,16 +85,20 @@ class FrameWatcher:
             return run(code, *args, **kwargs)
         except Exception as error:
             if frame:
-                is_refusal = type(error).__name__ in internals.REFUSALS or bool(frame.limit)
-                goes_on = is_refusal or self._api.dynamo_config.suppress_errors
-                frame.effect = "eager" if goes_on and not given["one_graph"] else "raises"
-                if frame.limit and self._api.dynamo_config.fail_on_recompile_limit_hit:
-                    frame.effect = "raises"
-                if goes_on and not frame.limit:  # It ends the frame, whatever came before.
-                    frame.breaks = [_break_of(error, frame)]
+                self._ended(frame, error, given)
             raise
         finally:
             self._local.frame = outer
+
+    def _ended(self, frame: _Frame, error: Exception, given: dict[str, Any]) -> None:
+        """Dynamo gives the frame to eager, unless it was told to take it whole."""
+        api, box = self._api, given.get("convert_frame_box")
+        is_soft = isinstance(error, (api.unsupported, api.user_error))
+        is_strict = given["one_graph"] or getattr(box, "error_on_graph_break", False)
+        goes_on = (is_soft or api.dynamo_config.suppress_errors) and not is_strict
+        frame.effect = "eager" if goes_on else "raises"
+        if not frame.limit and (goes_on or type(error).__name__ in internals.REFUSALS):
+            frame.breaks = [_break_of(error, frame)]  # Those before it made no graph.
 
     def _call_backend(self, run: Any, *args: Any) -> Any:
         if self._frame and self._graphs.compiling:

@@ -67,6 +67,8 @@ _NEEDED = {
     "fallbacks": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
     "restart": "torch._dynamo.exc:RestartAnalysis",
     "floats_to_fix": "torch._dynamo.symbolic_convert:TensorifyState",
+    "unsupported": "torch._dynamo.exc:Unsupported",
+    "user_error": "torch._dynamo.exc:UserError",
     "skip_frame": "torch._dynamo.exc:SkipFrame",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "seen_code": "torch._dynamo.convert_frame:input_codes",

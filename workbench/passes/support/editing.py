@@ -32,9 +32,8 @@ def insert(before: Node, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
 
 def insert_known(before: Node, value: Any, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.create_node(
-            "call_function", op, args, kwargs, op.overloadpacket.__name__
-        )
+        name = getattr(op, "overloadpacket", op).__name__
+        node = before.graph.create_node("call_function", op, args, kwargs, name)
     return _adopt(node, before, value)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.engine.context import with_own_nonfinite
 from workbench.engine.follower import Followed, Follower
 from workbench.engine.judge import unproven
 from workbench.engine.pipeline import Pipeline
@@ -75,6 +76,9 @@ class CallRun(Follower):
     def _followed(self, pipeline: Pipeline, _: Pipeline, before: Followed | None) -> Followed:
         stage = pipeline.stages[-1]
         result, paths = stage.result, _traced_paths(stage.program, self.trace.program)
+        first = before.result if before else with_own_nonfinite(stage).result
+        own = (fault for fault in first.faults if fault.finding.is_models_own)
+        result = replace(result, faults=(*own, *result.faults))
         if self.of_trace:
             result = replace(result, faults=(*self.of_trace.faults, *result.faults))
         if self.of_trace and before is None:
