@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
-from torch.fx.passes.operator_support import OperatorSupportBase
+from torch.fx.passes.operator_support import OperatorSupportBase, create_op_support
 
 import workbench as wb
 
@@ -67,6 +67,16 @@ def test_a_pass_that_partitions(tmp_path):
     colours = lowering._controller().ask("measure", {"stage": 1, "kind": "partition"})
     assert (colours["fused_0.relu"], colours["tanh"]) == ("partition 0", "✗ fallback")
     assert lowering.undo().fallbacks.empty and "partition" not in repr(lowering)
+
+
+def test_both_halves_of_an_or_are_the_reason():
+    def is_supported(_, node):
+        return node.target is aten.relu.default or node.op == "get_attr"
+
+    support = create_op_support(is_supported)
+    lowering = wb.debug(*network(), [lambda gm: partition(gm, support)], decompose=False)
+    both = "`node.target is aten.relu.default` is false, and `node.op == 'get_attr'` is false"
+    assert lowering.fallbacks.reason["tanh"].startswith(both)
 
 
 def test_a_watch_reads_the_one_real_call_of_each_test():

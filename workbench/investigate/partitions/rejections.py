@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.fx import Node
 
 from workbench.errors import short_path
 from workbench.investigate.inside.control_flow import RESULT, SourceFile
-from workbench.investigate.inside.decisions import DecisionTracer, reason_for
+from workbench.investigate.inside.decisions import Decision, DecisionTracer, reason_for
 from workbench.recording.lookup import is_plain_value, looked_up
 
 
@@ -38,5 +39,14 @@ class RejectionTracer(DecisionTracer):
         if (answer := next(answers, next(reversed(self.decisions), None))) is None:
             return None
         test = reason_for(answer, self.decisions)
-        seen = "".join(f", and {source} is {value}" for source, value in test.values.items())
-        return f"{test.text}{seen}, at {short_path(test.line.source)}"
+        statement_of = self._file(test.code.co_filename).statement_of
+
+        def shares_blame(other: Decision) -> bool:
+            """As the first half of an `or` that is false does."""
+            is_alike = other.code is test.code and other.outcome == test.outcome
+            return is_alike and statement_of(other.test) is statement_of(test.test)
+
+        earlier = reversed(self.decisions[: self.decisions.index(test)])
+        tests = {each.text: each for each in (*reversed([*takewhile(shares_blame, earlier)]), test)}
+        seen = (f"{name} is {value}" for t in tests.values() for name, value in t.values.items())
+        return f"{', and '.join([*tests, *seen])}, at {short_path(test.line.source)}"
