@@ -9,7 +9,7 @@ import math
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
 
 T = TypeVar("T")
 Filters = Mapping[str, Callable[[str], str]]  # For each sort of annotated text.
@@ -89,7 +89,8 @@ def decode(data: Any, hint: Any, filters: Filters) -> Any:
 
 def converted(item: Any, kind: type[T], **given: Any) -> T:
     """A dataclass as another with the same fields, but for those that are `given`."""
-    return kind(**{name: getattr(item, name) for name in _fields(kind)} | given)
+    names = (each.name for each in dataclasses.fields(cast(Any, kind)))
+    return kind(**{name: getattr(item, name) for name in names} | given)
 
 
 def _typed(data: Any, *kinds: type) -> Any:

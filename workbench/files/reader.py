@@ -139,7 +139,7 @@ class _Reader:
         for stage in checked.stages:  # Merging the scenarios shows whether they fit together.
             _require_placed(stage)
         costs = [codec.converted(each, CostFigures) for each in saved.costs]
-        cut = saved.partitioning and _partitioning(saved.partitioning, len(checked.stages))
+        cut = _partitioning(saved.partitioning, len(checked.stages)) if saved.partitioning else None
         return LoweringParts(checked, Plan([*entries], done), costs, saved.title, cut)
 
     def _trace(self, saved: schema.Trace, sources: Sequence[Finished]) -> CheckedPipeline:

@@ -108,7 +108,7 @@ class _Writer:
             traces=tuple(map(self._trace, (checked, *others))),
             calls=self._calls(checked.calls, (checked, *others)) if checked.calls else None,
             costs=tuple(codec.converted(each, schema.Cost) for each in parts.costs),
-            partitioning=parts.partitioning and _partitioning(parts.partitioning),
+            partitioning=_partitioning(parts.partitioning) if parts.partitioning else None,
             statuses=tuple(stage.result.status(faults) for stage in checked.stages),
             findings=tuple(self._finding(fault.finding) for fault in faults),
         )

@@ -165,7 +165,7 @@ class _Rewrite:
             return
         now = self._now[base]
         if node.target is operator.getitem and len(self._now[node]) == 1:
-            self._set(node, [now[rest[0]]])  # type: ignore[call-overload]
+            self._set(node, [now[rest[0]]])  # type: ignore[index]
         elif node in self._views:
             self._set(node, now[:1] * len(self._now[node]))
 
@@ -204,7 +204,7 @@ class _Rewrite:
     def _tried(self, node: Node, args: Any, kwargs: Any) -> _Dtypes | None:
         """The dtypes that a real call gives. Fake tensors do not know which kernels exist."""
 
-        def form(source: Node) -> Hashable:
+        def form(source: Node) -> object:
             value = source.meta["val"]
             if not isinstance(value, Tensor):
                 return type(value)
@@ -218,7 +218,7 @@ class _Rewrite:
             shape = [_example_size(size) for size in value.shape]
             return torch.full(shape, dtype.is_floating_point, dtype=dtype, device=value.device)
 
-        def kind(literal: Any) -> Hashable:
+        def kind(literal: Any) -> object:
             return literal if isinstance(literal, bool | str | torch.dtype) else type(literal)
 
         given = tree_leaves((args, kwargs))
@@ -230,7 +230,7 @@ class _Rewrite:
                 self._memo[key] = _dtypes(node.target(*args, **kwargs))  # type: ignore[operator]
             except (RuntimeError, IndexError, ValueError, TypeError):
                 self._memo[key] = None
-        return self._memo[key]  # type: ignore[no-any-return]
+        return self._memo[key]
 
     def _set(self, node: Node, dtypes: _Dtypes) -> None:
         if self._with_meta and dtypes != self._now.get(node):

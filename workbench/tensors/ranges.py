@@ -42,5 +42,7 @@ def _range(tensor: torch.Tensor, without_masks: bool) -> Range:
         return _range(tensor.masked_fill(tensor <= mask, 0), False)
     if math.isfinite(low) and math.isfinite(high):
         return Range(max(abs(low), abs(high)), total=tensor.numel())
-    counts = (int(test(tensor).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
-    return Range(tensor.nan_to_num(0, 0, 0).abs().amax().item(), *counts, total=tensor.numel())
+    nans, above, below = (
+        int(test(tensor).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
+    )
+    return Range(tensor.nan_to_num(0, 0, 0).abs().amax().item(), nans, above, below, tensor.numel())

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
-from workbench.api.objects.fix import Fix, put_in_plan
 from workbench.api.objects.reading import StageSequence
 from workbench.api.objects.stage import Stage
 from workbench.engine.plan import Entry, Plan
@@ -118,12 +117,6 @@ class EditableSequence(StageSequence):
             if entries[position] is not entry:
                 plan.move(entry, position)
                 self._run(lambda _: len(plan.waiting) > waiting)
-        return self
-
-    def use(self, fix: Fix) -> Self:
-        """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
-        with self._redoing() as plan:
-            put_in_plan(fix, self._checked.pipeline, plan)
         return self
 
     def revert(self, name: str | None = None) -> Self:

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from workbench.api.objects.editing import EditableSequence
-from workbench.api.objects.fix import Fixes
+from workbench.api.objects.fix import Fix, Fixes, put_in_plan
 from workbench.api.objects.stage import Stage
 from workbench.errors import WorkbenchError
 from workbench.execution.conditions import working_conditions
@@ -68,6 +68,12 @@ class Lowering(EditableSequence):
     def _can_fix(self, finding: Finding) -> bool:
         """Whether `fixes` has anything to try."""
         return fix_obstacle(self._checked.pipeline, finding) is None
+
+    def use(self, fix: Fix) -> "Lowering":
+        """Make one of `fixes()` the pipeline, and redo the stages that this affects."""
+        with self._redoing() as plan:
+            put_in_plan(fix, self._checked.pipeline, plan)
+        return self
 
     def reduce(self, finding: Finding | None = None) -> Repro:
         """The smallest graph, passes and sizes that fail as the verdict does, or this finding."""

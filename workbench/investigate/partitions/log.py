@@ -29,7 +29,8 @@ class PartitionLog:
     """What partitioners have decided while it was installed, the latest last."""
 
     def __init__(self, is_on: Callable[[], bool] = lambda: True) -> None:
-        self._is_on, self._latest = is_on, lambda: None
+        self._is_on = is_on
+        self._latest: Callable[[], Any] = lambda: None  # The graph of the last partitioning.
         self.partitionings: list[Partitioning] = []
         self._own_reasons = weakref.WeakKeyDictionary[Node, str]()
         self._answers = weakref.WeakKeyDictionary[Node, str]()
@@ -38,7 +39,7 @@ class PartitionLog:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        hooks = {
+        hooks: dict[Any, Callable[..., Any]] = {
             CapabilityBasedPartitioner.propose_partitions: self._propose,
             CapabilityBasedPartitioner.fuse_partitions: self._fuse,
             splitter_base.FxNetAccNodesFinder.__call__: self._with_support,
@@ -117,7 +118,7 @@ class PartitionLog:
             nodes.append(Assignment(prefix + node.name, op_name(node), *facts))
         if self._latest() is module.graph:
             self.partitionings.pop()
-        self._latest: Callable[[], Any] = weakref.ref(module.graph)
+        self._latest = weakref.ref(module.graph)
         self.partitionings.append(Partitioning(name, tuple(nodes)))
 
 
@@ -136,5 +137,7 @@ def _calls(module: GraphModule, prefix: str) -> Iterator[tuple[str, Node]]:
 def _earlier_part(node: Node) -> str | None:
     """A graph that another partitioner has cut calls its parts as modules."""
     module = node.graph.owning_module
-    is_part = node.op == "call_module" and isinstance(attribute(module, node.target), GraphModule)
+    is_part = node.op == "call_module" and isinstance(
+        attribute(module, str(node.target)), GraphModule
+    )
     return str(node.target) if is_part else None

@@ -1,7 +1,6 @@
 """The test by which a partitioner's predicate turns a node down, read from its one real call."""
 
 import ast
-from collections.abc import Callable
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from workbench.errors import short_path
-from workbench.investigate.inside.control_flow import RESULT, SourceFile
+from workbench.investigate.inside.control_flow import RESULT
 from workbench.investigate.inside.decisions import Decision, DecisionTracer, reason_for
 from workbench.recording.lookup import is_plain_value, looked_up
 
@@ -17,7 +16,8 @@ from workbench.recording.lookup import is_plain_value, looked_up
 class RejectionTracer(DecisionTracer):
     """The tracer of one call. It may run in a watch, so it only looks values up."""
 
-    def __init__(self, home: str, node: Node, files: Callable[[str], SourceFile]) -> None:
+    def __init__(self, home: str, node: Node, files: Any) -> None:
+        """`files` gives a path's `SourceFile`, from a cache that all calls share."""
         super().__init__([home], node)
         self._file = files
 

@@ -3,7 +3,7 @@
 import base64
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ class Overview:
     unchecked: Sequence[Reason]
     outcome: Outcome
     calls: tuple[int, int]  # Of compiled functions: those checked, and all.
-    frames: Frames
+    frames: Frames = field(default_factory=Frames)
 
     @property
     def source(self) -> str:
