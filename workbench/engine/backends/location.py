@@ -1,6 +1,5 @@
 """The finding at a smallest failing subgraph, and the words for when there is none."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
@@ -27,7 +26,7 @@ def too_large(group: Group) -> str:
 
 
 def located(
-    finding: Finding, narrower: Narrower, group: Group, sites: Sequence[str], explains: bool = True
+    finding: Finding, narrower: Narrower, group: Group, sites: list[str], explains: bool = True
 ) -> Finding:
     """A finding for the whole graph, moved to the last node of a group. `explains` adds why."""
     last = group[-1]
@@ -48,8 +47,11 @@ def located(
     native = dict.fromkeys(f"  {line}" for line in trial.stderr.splitlines() if line.strip())
     lines += ["it writes to stderr", *native] if native else []
     remedy = ", or ".join(need.remedy for need in needs if need.remedy) or finding.help
-    why = Explanation(related=list(group[:-1]), help=remedy)
-    others = sites if prefix + group[-1] == last else ()
-    found = finding_at(finding.kind, program, group[-1], lines, why, others)
+    step = narrower.cutter.run.steps[group[-1]]
+    # A view of memory that the group has written only shows what that write did.
+    writers = [unit for unit in group if unit in step.writers and not step.blocks]
+    name = writers[-1] if writers and not narrower.failure else group[-1]
+    why = Explanation(related=[unit for unit in group if unit != name], help=remedy)
+    found = finding_at(finding.kind, program, name, lines, why, sites * (prefix + name == last))
     found = inside_body(found, prefix[:-1], prefix[:-1]) if prefix else found
     return replace(found, slots=finding.slots, detail=finding.detail, raised=finding.raised)
