@@ -94,7 +94,8 @@ def test_an_argument_is_a_reason():
     assert "this happens only with `alpha=2`" in found.cause
 
 
-def test_a_fault_in_a_branch_names_the_node_inside():
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_fault_in_a_branch_names_the_node_inside_also_if_it_is_not_taken(sign):
     def npu(module, _):
         graphs = [each.graph for each in module.modules() if hasattr(each, "graph")]
         if any(node.target is aten.erf.default for graph in graphs for node in graph.nodes):
@@ -104,7 +105,7 @@ def test_a_fault_in_a_branch_names_the_node_inside():
     def model(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin().erf().cos(), torch.tanh, (x,))
 
-    found = verdict_of(model, torch.rand(3), backend=wb.backend(npu))
+    found = verdict_of(model, torch.rand(3) * sign, backend=wb.backend(npu))
     assert (found.node, found.source_code[:17]) == ("true_graph_0.erf", "return torch.cond")
 
 
@@ -312,3 +313,29 @@ def test_the_kernels_that_a_runtime_lacks_are_named():
     assert (found.stage, "airy_ai" in found.op) == ("runtime", True)
     assert "special_bessel_j0.default, at" in found.cause
     assert "Missing operator" in found.cause.partition("it writes to stderr")[2]
+
+
+class Stepping(nn.Module):
+    step = 0
+
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+
+    def forward(self, x):
+        self.step += 1
+        return self.work(x.sin() * 2, self.step).cos()
+
+
+@pytest.mark.parametrize(
+    ("work", "node", "words"),
+    [
+        (lambda x, step: x + 0.9**step, "add", "has 0.9 baked in as `other`; with 0.81 there"),
+        (lambda x, step: x[step], "select", "has 1 baked in as `index`; with 2 there"),
+        (lambda x, step: x if step == 1 else x.tanh(), "cos", "against the eager model"),
+    ],
+)
+def test_a_number_that_export_baked_in_is_found_by_fitting_it(work, node, words):
+    calls = [(torch.randn(4, 5),), (torch.randn(4, 5),)]
+    found = wb.debug(Stepping(work), calls=calls).verdict
+    assert (found.stage, found.node) == ("trace", node) and words in found.cause

@@ -11,6 +11,7 @@ from workbench.checks.compare.pair import Pair
 from workbench.checks.crash import crashes_in
 from workbench.checks.drift import drift_note, unexplained_drift
 from workbench.checks.explain.operators import registration_findings, unrun_notes, unrunnable_nodes
+from workbench.checks.locate.baked import with_baked_value
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.opaque import opaque_work
 from workbench.checks.raised import raised_finding
@@ -90,6 +91,7 @@ class Judge:
             if eager.run and not (run.crashes or eager.unchecked):
                 terms = self.runner, self.tolerance, stage.step.policy.waived
                 report = plain.against_eager(eager.run, program, run, *terms)
+                report = with_baked_value(report, eager.run, program, run, self.runner)
                 tracker.add(report.findings)
                 stage, record = stage.with_gaps(*report.unchecked), report.compared
             stale = metadata.stale_nodes(program, run)

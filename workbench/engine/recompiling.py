@@ -41,6 +41,8 @@ def _placed(finding: Finding, stages: Stages, terms: Terms) -> Finding | None:
     if finding.node:
         return replace(finding, cause=found.cause, help=found.help)
     later = lineage.descendants(frozenset([cut])) & last.program.nodes.keys()
+    if len({last.program.place(name).source for name in later}) > 1:
+        return None  # It stands for many lines of the model, as the call of a body does.
     if node := max(later, key=last.program.order.__getitem__, default=None):
         at = finding_at(finding.kind, last.program, node, [found.cause])
         return replace(at, help=found.help, detail=found.detail, raised=found.raised)

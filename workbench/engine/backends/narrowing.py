@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from workbench.errors import Raised
 from workbench.execution.region import Region
 from workbench.execution.runner import Runner
 from workbench.graph.collectives import communicates
+from workbench.graph.inputs import Inputs
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
@@ -170,13 +171,24 @@ class Narrower:
             strided = self.keeping(*self.cutter.keeps, "strides")
             if strided.fails(group) and (fewer := strided.smallest(group)) != group:
                 return strided, fewer, ""
-        for path, runs in steps[group[-1]].bodies.items() if len(group) == 1 else ():
-            cutter = Cutter(program.bodies[path], runs[0], flat=True, keeps=self.cutter.keeps)
+        for path, run in self._body_runs(group[0]) if len(group) == 1 else ():
+            cutter = Cutter(program.bodies[path], run, flat=True, keeps=self.cutter.keeps)
             inside, units = self.cutting(cutter), tuple(cutter.units)
             if units and inside.fails(units):
                 inside, group, prefix = inside.refined(inside.smallest(units))
                 return inside, group, f"{path}.{prefix}"
         return self, group, ""
+
+    def _body_runs(self, name: str) -> Iterator[tuple[str, Run]]:
+        """A branch that was not taken is compiled all the same. It gets the other's operands."""
+        bodies = self.cutter.run.steps[name].bodies
+        calls = [run.body_call for runs in bodies.values() for run in runs if run.body_call]
+        for path, runs in bodies.items():
+            body = self.cutter.program.bodies[path]
+            if calls and not runs and len(calls[0].inputs.values) == len(body.placeholders):
+                inputs = Inputs(calls[0].inputs.values, tuple(body.placeholders))
+                runs = [self._runner.but(calls=(inputs,), rehearses=True).run(body)]
+            yield from ((path, run) for run in runs[:1] if not run.crashes)
 
     def _cone(self, group: Group) -> Group:
         """The units that the first wrong result depends on."""

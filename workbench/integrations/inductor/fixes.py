@@ -45,7 +45,8 @@ def _candidates(
     """`config` has the settings that the user has changed, and `cache` is the one that served."""
     stage = finding.stage.partition("@")[0].partition("#")[0]
     label, _, name = stage.partition(".")
-    if stage == "inductor" and finding.kind == "mutation":
+    writes = finding.kind == "mutation" or "_." in (finding.op or "")
+    if stage == "inductor" and writes:
         yield {"disabled_passes": "reinplace_inplaceable_ops"}
     if stage == "cache":
         yield from ({key: False} for key in CACHES if key == cache)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.checks import plain
+from workbench.checks.locate.baked import with_baked_value
 from workbench.engine.faults import placed_in
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.ranks import from_all_ranks, together
@@ -92,6 +93,8 @@ class Assignment:
         of_trace, first = None, graph.pipeline.judged[0]
         if eager.run and not (run.crashes or eager.unchecked):
             report = plain.against_eager(eager.run, program, run, runner, judge.tolerance)
+            if not capturer.recorded:
+                report = with_baked_value(report, eager.run, program, run, runner)
             faults = tuple(Fault(placed_in(first, f), frozenset()) for f in report.findings)
             of_trace = StageResult(0, first.name, faults, report.compared)
         # A recording holds for one run, and has the Python branches and numbers of that.
