@@ -3,6 +3,8 @@
 pytest imports this module in every run, so it lies outside the package, which imports torch.
 """
 
+from __future__ import annotations
+
 import importlib
 
 import pytest

@@ -67,7 +67,8 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
     fired = {}
     for name, by_settings in config.pluginmanager.get_plugin("workbench-fuzzer").passes.items():
-        tester = next(next(iter(by_settings.values())).testers())
+        pass_ = next(iter(by_settings.values()))
+        tester = pass_.tester or next(pass_.testers())[0]
         limits = None, config.option.unseeded, 0, True, 10, False
         campaign = Campaign(tester, *limits, search_class=until_fired(math.inf))
         with contextlib.suppress(sys.modules["workbench"].WorkbenchError):

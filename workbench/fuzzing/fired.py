@@ -3,8 +3,9 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -32,11 +33,13 @@ from workbench.recording.hooks.pass_calls import PassCall, innermost_pass
 from workbench.recording.passes.conventions import Pass, expand
 from workbench.recording.passes.decompose import may_decompose
 from workbench.recording.step import Invocation, PassStep, Policy, StepSource, invocation_of
+from workbench.tensors.comparison import Tolerance
 from workbench.watching.watch import Watch
 
 T = TypeVar("T")
 _TIMEOUT, _TIMEOUT_OF_A_COMPILER = 10.0, 300.0
 _SEEDS_TRIED = 12
+_DECOMPOSE = "run_decompositions"
 
 
 class NotingWatch(Watch):
@@ -79,34 +82,30 @@ class NotingWatch(Watch):
             yield from self._fired_in(lowering, compiler)
 
     def _fired_in(self, lowering: Lowering, compiler: Invocation | None) -> Iterator["FiredPass"]:
-        stages, earlier = lowering._history, list[_Earlier]()
+        stages, earlier = lowering._history, dict[str, _Earlier]()
         calls = zip(lowering._checked.pipeline.sources, stages, stages[1:], strict=False)
         for source, before, stage in calls:
+            name, policy = pass_of(stage.name), stage.step.policy
             pass_ = self._replayed(source) if isinstance(stage.step, PassStep) else None
-            policy, to_dialect = stage.step.policy, _way_into_dialect(before.program)
-            if (
-                isinstance(pass_, ReplayedPass)
-                and source.code is ExportedProgram.run_decompositions
-            ):
+            to_dialect = _way_into_dialect(before.program)
+            if isinstance(pass_, ReplayedPass) and name == _DECOMPOSE:
                 table = [*pass_.args[1:], *pass_.kwargs.values(), None][0]
-                earlier.append(_Earlier(_decomposing(table), None, True))
+                earlier[name] = _Earlier(_decomposing(table), None, True)
             elif pass_ is not None:
                 terms = Policy(min_snr=policy.min_snr, waived=policy.waived)
-                pass_ = replace(pass_, name=stage.name.partition("#")[0], policy=terms)
+                pass_ = replace(pass_, name=name, policy=terms)
                 if edits_between(before.step, stage.step):
-                    first = next(
-                        (i for i, e in enumerate(earlier) if e.pass_.name == pass_.name), None
-                    )
-                    leading = [e for e in earlier[:first] if e.to_dialect is to_dialect]
+                    leading = [earlier[each] for each in takewhile(name.__ne__, earlier)]
                     seeds = cases_edited(stages, stage.index)
-                    yield FiredPass(pass_, to_dialect, leading, compiler, seeds)
-                if isinstance(pass_, ReplayedPass):
-                    earlier.append(
-                        _Earlier(pass_, to_dialect, stage.changed or not policy.is_builtin)
+                    yield FiredPass(
+                        pass_, to_dialect, leading, compiler, self._options.tolerance, seeds
                     )
+                if isinstance(pass_, ReplayedPass):
+                    matters = stage.changed or not policy.is_builtin
+                    earlier.setdefault(name, _Earlier(pass_, to_dialect, matters))
             elif stage.changed and policy.is_builtin and compiler and not to_dialect:
                 # A compiler's own tracing cannot be called alone. It leaves a functional graph.
-                earlier[:] = [_Earlier(_decomposing({}), None, True)]
+                earlier.setdefault(_DECOMPOSE, _Earlier(_decomposing({}), None, True))
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,9 @@ class FiredPass:
     to_dialect: Any  # The pass that leads from ATen to its dialect, if it has another.
     earlier: Sequence[_Earlier]
     compiler: Invocation | None
+    tolerance: Tolerance | None
     seeds: Iterator[Case] = field(repr=False)  # It holds the lowering until it is spent.
+    tester: PassTester | None = None  # After `fuzz`, the one with which it fired.
 
     @property
     def settings(self) -> str:
@@ -137,26 +138,38 @@ class FiredPass:
         """How much of its pipeline is known. Of two lowerings, the larger is the better guide."""
         return _fullness(self.compiler) if self.compiler else -1, len(self.earlier)
 
-    def testers(self) -> Iterator[PassTester]:
-        """With the passes before it, which make its input legal. A compiler can vouch for fewer."""
-        mattering = [each for each in self.earlier if each.matters]
-        choices = [mattering, self.earlier, []] if self.compiler else [self.earlier]
+    def testers(self) -> Iterator[tuple[PassTester, bool]]:
+        """Ways to make its input, the cheapest first, each with whether that input is legal.
+
+        It is after the passes that came before. A compiler can vouch for a way that skips them.
+        """
         first = expand(self.to_dialect) if self.to_dialect else []
-        for leading in {len(each): each for each in choices}.values():
-            prepare: Any = [*first, *(each.pass_ for each in leading)]
-            yield PassTester([self.pass_], prepare, {"device": "cpu"})
+        alike = [each for each in self.earlier if each.to_dialect is self.to_dialect]
+        mattering = [each.pass_ for each in alike if each.matters]
+        ways: list[tuple[list[Any], bool]] = [([each.pass_ for each in self.earlier], True)]
+        if self.compiler:
+            ways = [([*first, *mattering], True), (first, False), *ways]
+        elif first:
+            ways.insert(0, ([*first, *(each.pass_ for each in alike)], True))
+        options = {"device": "cpu", "tolerance": self.tolerance and astuple(self.tolerance)}
+        tried: list[list[int]] = []
+        for prepare, is_legal in ways:
+            if (key := list(map(id, prepare))) not in tried:
+                tried.append(key)
+                yield PassTester([self.pass_], prepare, options), is_legal
 
     def fuzz(self, corpus: Corpus, seconds: float) -> "Hunt | str":
         """If the pass fires on none of the corpus when it is called here, the reason."""
         cases = sorted(corpus.read("cases")[0], key=lambda case: len(case.calls))
         cases = [*cases[:: len(cases) // _SEEDS_TRIED + 1], *corpus.read("failures")[0]]
         reasons = []
-        for tester in self.testers():
+        for tester, is_legal in self.testers():
             firing = _in_child(partial(_first_firing, tester, cases)) or "the process dies"
             if isinstance(firing, Case):
+                self.tester = tester
                 campaign = Campaign(tester, seconds, None, 0, True, _TIMEOUT, False, corpus=corpus)
                 result = campaign.run([firing], tester.first_clues())
-                return Hunt(self, campaign, result, firing, len(tester.prepare))
+                return Hunt(self, campaign, result, firing, is_legal)
             reasons.append(firing)
         return reasons[0]
 
@@ -175,7 +188,7 @@ class Hunt:
     campaign: Campaign
     result: FuzzResult
     _seed: Case
-    _prepared: int
+    _is_legal: bool
 
     @cached_property
     def has_entry_point(self) -> bool:
@@ -190,8 +203,12 @@ class Hunt:
             return f"confirmed through {COMPILERS[fired.compiler.compiler].title}"
         if name in stages or self.has_entry_point:
             return None
-        needed = sum(each.matters for each in fired.earlier) + bool(fired.to_dialect)
-        return "called as the tests call it" if self._prepared >= needed else None
+        return "called as the tests call it" if self._is_legal else None
+
+
+def pass_of(stage: str) -> str:
+    """The name of a stage, less the number of its round."""
+    return stage.partition("#")[0]
 
 
 def _fullness(invocation: Invocation) -> int:
@@ -210,7 +227,7 @@ def _decomposing(table: Any) -> Pass:
     def decompose(program: ExportedProgram) -> ExportedProgram:
         return program.run_decompositions(table) if may_decompose(program, table) else program
 
-    return Pass("run_decompositions", decompose, "program")
+    return Pass(_DECOMPOSE, decompose, "program")
 
 
 def _first_firing(tester: PassTester, cases: Sequence[Case]) -> Case | str:
@@ -239,10 +256,8 @@ def _compiled(invocation: Invocation, case: Case) -> dict[str, bool]:
             except Exception as error:  # If a pass has raised it, the recording says so.
                 raise_if_ours(error)
         recording = watch.judged()
-    wrong = {
-        each.stage.partition("#")[0] for each in recording.findings if each.severity == "error"
-    }
-    names = (stage.name.partition("#")[0] for lowering in recording for stage in lowering)
+    wrong = {pass_of(each.stage) for each in recording.findings if each.severity == "error"}
+    names = (pass_of(stage.name) for lowering in recording for stage in lowering)
     return {name: name in wrong for name in names}
 
 

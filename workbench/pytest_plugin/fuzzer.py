@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import traceback
 from collections.abc import Collection, Generator
 from dataclasses import asdict, dataclass, field
 from itertools import islice
@@ -33,6 +34,7 @@ class PassReport:
     # By the line of the pass that is at fault.
     counterexamples: dict[str, str] = field(default_factory=dict)
     unconfirmed: int = 0
+    own_error: str = ""  # A traceback.
 
 
 class Fuzzer:
@@ -79,6 +81,9 @@ class Fuzzer:
                     self._fuzz(fired, report)
                 except WorkbenchError as error:
                     report.gap = error.cause
+                except Exception:  # It fails the run. Raised here, it would cost the tests' report.
+                    report.gap = "the workbench itself failed"
+                    report.own_error = traceback.format_exc()
                 output.append(asdict(report))
         return result
 

@@ -45,7 +45,8 @@ class Summary:
             self._fuzzed += [PassReport(**report) for report in sent]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._counterexamples() and session.exitstatus == pytest.ExitCode.OK:
+        has_failed = any(report.own_error for report in self._fuzzed or ())
+        if (has_failed or self._counterexamples()) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _counterexamples(self) -> list[str]:
@@ -54,7 +55,7 @@ class Summary:
         found = {(r.name, line): text for r in reports for line, text in r.counterexamples.items()}
         return list(found.values())
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         terminalreporter.section("workbench")
         terminalreporter.line(text := "\n".join(self._lines()))
         if self._json:
@@ -105,7 +106,7 @@ def _line_of(report: PassReport) -> str:
     if report.unconfirmed:
         parts.append(f"failures that its compiler does not reach: {report.unconfirmed}")
     parts += [f"incomplete: {report.gap}"] * bool(report.gap)
-    return f"{report.name}: {'; '.join(parts)}"
+    return f"{report.name}: {'; '.join(parts)}\n{report.own_error}".rstrip()
 
 
 def _wrapped(title: str, items: Iterable[str]) -> list[str]:

@@ -11,6 +11,7 @@ from workbench.api.objects.recording import NOTHING_SEEN, Recording
 from workbench.api.options import Options
 from workbench.engine.stage import JudgedStage
 from workbench.errors import WorkbenchError
+from workbench.fuzzing.fired import pass_of
 from workbench.recording.hooks.recorder import RecordedPass
 from workbench.recording.step import PassStep, StepSource
 from workbench.results.finding import Finding
@@ -66,11 +67,6 @@ class Verdict:
     gaps: list[str] = field(default_factory=list)  # Their kinds.
     passes: dict[str, bool] = field(default_factory=dict)  # Whether each changed a graph.
     saved: str = ""
-
-
-def pass_of(stage: str) -> str:
-    """The name of a stage, less the number of its round."""
-    return stage.partition("#")[0]
 
 
 def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise: bool) -> Verdict:

@@ -35,8 +35,13 @@ def cases_from(stage: JudgedStage, named: Collection[str]) -> Iterator[Case]:
 
 
 def cases_edited(stages: Stages, index: int) -> Iterator[Case]:
-    """The regions that a stage's pass changed, alone and with their surroundings."""
-    before, after = stages[index - 1], stages[index]
+    """The regions that a stage's pass changed, alone and with their surroundings.
+
+    The first graph comes too, since earlier passes may leave marks that a case cannot hold.
+    """
+    first, before, after = stages[0], stages[index - 1], stages[index]
+    if first is not before and first.run and not first.run.crashes:
+        yield from _cases_of(whole := Cutter(first.program, first.run), [whole.units])
     if before.run is None or before.run.crashes:
         return
     changes = Changes(Side(before.program), Side(after.program), after.lineage)

@@ -88,11 +88,18 @@ def of_subgraph(subgraph: Subgraph) -> Case | None:
             value.dtype,
             role if name in program.attributes else "input",
             "normal" if is_kept or value.is_floating_point() else "index",
-            "contiguous" if value.is_contiguous() else "transposed",
+            _layout_of(value),
             seed,
             tuple(value.detach().flatten().tolist()) if is_kept else None,
         )
     return of_graph(program.module.graph, given)
+
+
+def _layout_of(tensor: Tensor) -> str:
+    if tensor.is_contiguous():
+        return "contiguous"
+    is_channels_last = tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous()
+    return "channels_last" if is_channels_last else "transposed"
 
 
 def of_pattern(pattern: Any) -> Iterator[Case]:
