@@ -225,7 +225,7 @@ def read() -> Iterator[Bug]:
     yield to_edge("RemoveMixedTypeOperators"), "half", lambda m, x: x * 1e5, small
     mixed = R(2), R(0).double()
     yield to_edge("PruneEmptyTensorsPass"), "dtype", lambda m, x, y: torch.cat([x, y]) + 1, mixed
-    retyped = lambda m, x: (x.clamp(1) > 0) * x.clamp(1.0)  # noqa: E731
+    retyped = lambda m, x: torch.where(x.clamp(1) > 0, y := x.clamp(1.0), -y)  # noqa: E731
     yield executorch("exir.passes.cse_pass.CSEPass"), "1 for 1.0", retyped, whole
     users = executorch("backends.transforms.fuse_duplicate_users_pass.FuseDuplicateUsersPass")
     yield users, "1 for 1.0", retyped, whole
