@@ -67,6 +67,7 @@ def test_each_engine_is_held_against_its_partition(compile_, is_fast):
         compile_(TWO_ENGINES, (X,), use_fast_partitioner=is_fast)
     assert recording.titles == ["tensorrt 1", "TensorRT partition 1", "TensorRT partition 2"]
     assert [each[-1].name for each in recording] == ["partition", "tensorrt", "tensorrt"]
+    assert [len(each.fallbacks) for each in recording] == [1, 0, 0]
     assert recording.outcome == "ok"
 
 

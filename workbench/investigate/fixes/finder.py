@@ -145,6 +145,8 @@ class _FixSearch:
         stages, index = self._pipeline.graphs.stages, self._index
         others = [r for r in stages if r.changed and not self._pipeline.is_builtin(r.index)]
         others = sorted((r for r in others if r.index != index), key=lambda r: abs(r.index - index))
+        if self._found.proven and self._finding.kind == "values":  # A patch mends the formula.
+            others = list(filter(self._changes_the_sites, others))
         ends = (
             [min(others, key=lambda r: r.index), max(others, key=lambda r: r.index)]
             if others
@@ -155,6 +157,23 @@ class _FixSearch:
             named.insert(other.index - 1, named.pop(index - 1))
             side = "before" if other.index < index else "after"
             yield f"move `{self._finding.stage}` {side} `{other.name}`", named
+
+    def _changes_the_sites(self, other: JudgedStage) -> bool:
+        """Whether another pass changes a site or what it reads, so that their order may matter."""
+        stages = self._pipeline.stages
+        calls, named = (
+            stages[self._index].program.calls,
+            {*self._finding.sites, *self._finding.related},
+        )
+        if not named <= calls.keys():  # Some lie in a body.
+            return True
+        near = named.union(*(calls[name].inputs for name in named))
+        before, after = (
+            lineage_between(stages, self._index, index).descendants(near)
+            for index in (other.index - 1, other.index)
+        )
+        changes = self._pipeline.changes(other.index)
+        return any(map(changes.of, after)) or not before.isdisjoint(changes.removed)
 
     def _hide_nodes(self) -> None:
         """Hide the nodes that make the pass raise, until it gets through."""

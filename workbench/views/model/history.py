@@ -1,6 +1,7 @@
 """One node, followed through every stage."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from workbench.graph.program import op_name
@@ -17,6 +18,8 @@ class NodeHistory:
         self._changed, self._graph_at = changed, graph_at
         self._links: dict[int, tuple[dict[str, str], dict[str, str]]] = {}
         self._ops: list[dict[str, frozenset[str]]] = []
+        # Each stage asks for the events of all the others.
+        self._event = cache(lambda at, name, old: _event(graph_at(at).vertices[name], at, old))
 
     def trail(self, stage: int, name: str) -> list[str | None]:
         """Its name in each stage: that of its origin before it was made, and of its heir after."""
@@ -37,7 +40,7 @@ class NodeHistory:
             if name is None:
                 change, words = "removed", "removed" if earlier else ""
             else:
-                change, words = _event(self._graph_at(index).vertices[name], index, earlier)
+                change, words = self._event(index, name, earlier)
             if words:
                 events.append({"stage": index, "name": name, "change": change, "text": words})
         return events
