@@ -1,6 +1,6 @@
 """What `wb.watch` says of correct architectures, and what it costs.
 
-    python -m benchmarks.watching alarms [--compilers compile executorch onnx aoti] [NAME ...]
+    python -m benchmarks.watching alarms [--compilers compile onnx aoti ...] [NAME ...]
     python -m benchmarks.watching cost [--compilers compile executorch] [NAME ...]
     python -m benchmarks.watching conform
 
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,7 +55,16 @@ def aoti(model: nn.Module, inputs: Inputs) -> None:
         torch._inductor.aoti_load_package(package)(**inputs)
 
 
+def openvino(model: nn.Module, inputs: Inputs) -> None:
+    sys.modules["openvino_telemetry"] = None  # So that it sends no usage statistics.
+    import openvino
+
+    converted = openvino.convert_model(torch.export.export(model, (), inputs))
+    openvino.compile_model(converted, "CPU")(list(inputs.values()))
+
+
 COMPILERS = {"compile": compile_and_train, "executorch": executorch, "onnx": onnx, "aoti": aoti}
+COMPILERS["openvino"] = openvino
 
 
 def alarms(compiler: str, model: nn.Module, inputs: Inputs) -> str:

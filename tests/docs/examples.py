@@ -39,6 +39,7 @@ passes = examples.PIPELINE
 PASSES = [my_pass := wb.passes.eliminate_dead_code]
 """
 GIVEN_TO = {"docs/file-format.md": "wb.debug(model, args, passes).save('bug.wb')"}
+GIVEN_TO["docs/integrations/openvino.md"] = "import sys; sys.modules['openvino_telemetry'] = None"
 _BLOCK = re.compile(
     r"^```(\w+)(?: title=\"(.*?)\")?\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S
 )

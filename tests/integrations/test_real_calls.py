@@ -24,7 +24,7 @@ def executorch_method(model, args, path=None):
     return lambda *values: program.load_method("forward").execute(values)
 
 
-def linear_quantizer():
+def linear_quantizer(target=aten.linear.default):
     """One of our own, since XNNPACK's takes seconds to trace its patterns."""
     from torchao.quantization.pt2e import MinMaxObserver, quantizer
 
@@ -34,7 +34,7 @@ def linear_quantizer():
 
     class Linears(quantizer.Quantizer):
         def annotate(self, gm):
-            for node in gm.graph.find_nodes(op="call_function", target=aten.linear.default):
+            for node in gm.graph.find_nodes(op="call_function", target=target):
                 inputs = dict.fromkeys(node.args[:2], spec)
                 annotation = quantizer.QuantizationAnnotation(inputs, spec, _annotated=True)
                 node.meta["quantization_annotation"] = annotation
@@ -172,6 +172,21 @@ def test_quantizing_is_judged_on_the_calibration_batch():
     stage = recording[-1]["convert_pt2e"]
     assert (recording.outcome, stage.status) == ("ok", "lossy")
     assert len(stage.worst_nodes)
+
+
+def test_a_librarys_pass_that_quantizes_a_bias_is_lossy():
+    from executorch.backends.transforms.quantize_fused_convbn_bias_pass import (
+        QuantizeFusedConvBnBiasAtenPass,
+    )
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    torch.manual_seed(0)
+    quantizer = linear_quantizer(aten.conv2d.default)
+    with wb.watch() as recording:
+        prepared = prepare_pt2e(torch.export.export(nn.Conv2d(2, 2, 1), (X,)).module(), quantizer)
+        prepared(X)
+        QuantizeFusedConvBnBiasAtenPass()(convert_pt2e(prepared))
+    assert (recording.findings, recording[-1][-1].snr > 20) == ([], True)
 
 
 def test_aot_inductors_package_is_the_last_stage_on_real_calls_and_other_sizes(tmp_path):

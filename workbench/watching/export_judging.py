@@ -1,5 +1,6 @@
 """Judging the histories of exported graphs, each with its partitions and its code."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
 from workbench.execution.randomness import seeded
 from workbench.graph.places import is_own_file
-from workbench.graph.program import Program
+from workbench.graph.program import Program, op_name
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.hooks.recorder import RecordedPass
 from workbench.recording.intercept import function_behind
@@ -32,6 +33,7 @@ from workbench.watching.judging import (
 )
 from workbench.watching.partitions import inputs_of_partition
 
+_QUANTIZED_SNR = 20.0  # For a library's pass, which has no way to say that it is lossy.
 _MADE_UP = Reason("no_data", "the graph's real inputs were not seen, so it ran on random ones")
 _UNFINISHED = Reason(
     "unfinished",
@@ -128,7 +130,10 @@ def _judged(
                 replace(frame, function=lossy.passes),
                 replace(policy, min_snr=lossy.min_snr),
             )
-        policy = replace(policy, is_builtin=False) if is_users_own(frame.function) else policy
+        if is_users_own(frame.function):
+            policy = replace(policy, is_builtin=False)
+        elif policy.min_snr is None and _quantizes_weights(given, made):
+            policy = replace(policy, min_snr=_QUANTIZED_SNR)
         sources.append(
             RecordedPass(frame.name, policy=policy, frame=frame, given=given, program=made)
         )
@@ -136,6 +141,16 @@ def _judged(
     if rules.learns_from(pipeline):
         return _judged(history, values if is_real else None, options)
     return pipeline
+
+
+def _quantizes_weights(before: Program, after: Program) -> bool:
+    """Whether a pass has added integer weights, and nodes that dequantize."""
+
+    def counts(program: Program) -> tuple[int, int]:
+        weights = sum(not tensor.is_floating_point() for tensor in program.tensors.values())
+        return weights, sum("dequantize" in op_name(node) for node in program.nodes.values())
+
+    return after is not before and all(map(operator.lt, counts(before), counts(after)))
 
 
 def is_users_own(function: Any) -> bool:
