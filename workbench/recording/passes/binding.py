@@ -20,7 +20,7 @@ from torch.fx import Node
 from workbench.graph.program import Program
 from workbench.tensors.comparison import equal
 
-_NOT_ENTERED = (types.ModuleType, ExportedProgram, nn.Module, Node, Tensor)
+_NOT_ENTERED = (types.ModuleType, ExportedProgram, Program, nn.Module, Node, Tensor)
 _MOST_ITEMS = 256
 _DEEPEST = 6  # Enough for a pass, its helpers, a manager and that one's dict of programs.
 
