@@ -102,6 +102,10 @@ def test_broken_by_hand_to_see_it_refused():
     with pytest.raises(ZeroDivisionError):
         SubToAdd(-1)(gm), 1 / 0
 
+def test_caught_from_export():
+    with pytest.raises(Exception, match="data-dependent"):
+        torch.export.export(Model(lambda x, y: x if y.sum() > 0 else y), (torch.ones(1),) * 2)
+
 def test_caught_from_a_backend():
     with pytest.raises(Exception, match="ZeroDivisionError"):
         torch.compile(minus, backend=lambda gm, _: 1 / 0)(torch.randn(2), torch.randn(2))
@@ -167,6 +171,7 @@ def watched(tmp_path_factory):
         ("test_caught", "PASSED", "expected"),
         ("test_wrong_and_then_caught", "FAILED", "error"),
         ("test_broken_by_hand_to_see_it_refused", "PASSED", "expected"),
+        ("test_caught_from_export", "PASSED", "expected"),
         ("test_caught_from_a_backend", "PASSED", "expected"),
         ("test_compiles[1]", "PASSED", "ok"),
         ("test_compiles[2]", "PASSED", "ok"),

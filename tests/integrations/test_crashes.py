@@ -339,3 +339,20 @@ def test_a_number_that_export_baked_in_is_found_by_fitting_it(work, node, words)
     calls = [(torch.randn(4, 5),), (torch.randn(4, 5),)]
     found = wb.debug(Stepping(work), calls=calls).verdict
     assert (found.stage, found.node) == ("trace", node) and words in found.cause
+
+
+def test_a_search_that_runs_out_of_time_names_no_node(monkeypatch):
+    from workbench.engine.backends import narrowing
+
+    sizes = []
+
+    def npu(module, _):
+        sizes.append(len(module.graph.nodes))
+        if len(sizes) == 3:  # After the whole graph, a `relu`, and the whole graph again.
+            monkeypatch.setattr(narrowing, "MOST_SECONDS", 0)
+        if module.graph.find_nodes(op="call_function", target=aten.erf.default):
+            raise NotImplementedError
+        return module
+
+    found = verdict_of(lambda x: x.erf().sin().cos(), torch.randn(3), backend=wb.backend(npu))
+    assert found.node is None and "3 nodes, from `erf` to `cos`" in found.cause

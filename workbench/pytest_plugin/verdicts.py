@@ -72,12 +72,12 @@ class Verdict:
 def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise: bool) -> Verdict:
     """If a test passed although a compiler raised, it has caught that on purpose."""
     ends = [_refused_from(each, awaits_raise) if passed else None for each in recording]
-    caught = any(ends)
+    caught = any(end is not None for end in ends)
     errors = [
         finding
         for lowering, end in zip(recording, ends, strict=True)
         for finding in lowering.findings
-        if finding.severity == "error" and not (end and finding.stage_index >= end)
+        if finding.severity == "error" and (end is None or finding.stage_index < end)
     ]
     errors.sort(key=lambda finding: not finding.is_of_behaviour)
     follow_from_it = ("unseen", "unfinished") * caught
@@ -114,8 +114,9 @@ def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise:
 def _refused_from(lowering: Lowering, awaits_raise: bool) -> int | None:
     """The stage that raised, or at which a test that awaits that has broken the graph by hand."""
     sources = lowering._checked.pipeline.sources
-    for finding in (each for each in lowering.findings if each.stage_index):
-        is_by_hand = finding.severity == "error" and _is_between(sources[finding.stage_index - 1])
+    for finding in lowering.findings:
+        is_edit = finding.stage_index and finding.severity == "error"
+        is_by_hand = is_edit and _is_between(sources[finding.stage_index - 1])
         if finding.kind == "pass_raised" or (awaits_raise and is_by_hand):
             return finding.stage_index
     return None
@@ -128,7 +129,7 @@ def _is_between(source: StepSource) -> bool:
 def _gaps_of(lowering: Lowering, end: int | None) -> list[Reason]:
     """What an expected exception kept from running is no gap."""
     before = [gap for stage in lowering._history[:end] for gap in stage.result.gaps]
-    return before if end else lowering.gaps
+    return lowering.gaps if end is None else before
 
 
 def _stages_of_passes(lowering: Lowering) -> list[JudgedStage]:

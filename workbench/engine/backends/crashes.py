@@ -8,7 +8,7 @@ from workbench.checks.explain.explanation import finding_at
 from workbench.checks.raised import shown_frames, working_on
 from workbench.engine.backends import location
 from workbench.engine.backends.location import located, with_line
-from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
+from workbench.engine.backends.narrowing import Group, Narrower
 from workbench.errors import Raised, listed, short_path
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program, op_name
@@ -66,7 +66,7 @@ def _smallest(narrower: Narrower, suspects: Sequence[str]) -> Group | None:
 
 
 def _at(finding: Finding, narrower: Narrower, group: Group) -> Finding:
-    if len(group) > MOST_UNITS:
+    if not narrower.is_conclusive(group):
         return with_line(finding, location.too_large(group))
     program, units = narrower.cutter.program, tuple(narrower.cutter.units)
     found = located(finding, narrower, group, narrower.sites_like(group, units))

@@ -15,7 +15,7 @@ from workbench.engine.backends.location import (
     too_large,
     with_line,
 )
-from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
+from workbench.engine.backends.narrowing import Group, Narrower
 from workbench.errors import listed
 from workbench.execution.execution import Execution
 from workbench.execution.runner import Runner
@@ -87,7 +87,7 @@ class FaultSearch:
                 compared = narrower.trial(units).symptoms is not None
                 return "" if compared else f"{NOT_LOCATED} the backend fails on a subgraph"
             group = narrower.smallest(units)
-            if len(group) > MOST_UNITS and not narrower.magnifies_rounding(group):
+            if not narrower.is_conclusive(group) and not narrower.magnifies_rounding(group):
                 report.findings.append(with_line(differing(symptoms), too_large(group)))
                 return ""
             sites = narrower.sites_like(group, units)

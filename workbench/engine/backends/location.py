@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
-from workbench.engine.backends.narrowing import MOST_SECONDS, MOST_UNITS, Group, Narrower
+from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
 from workbench.engine.backends.traits import needs_of
 from workbench.lineage.changes import show_call
 from workbench.results.finding import Finding
@@ -11,7 +11,7 @@ from workbench.tensors.values import show_value
 
 NOT_LOCATED = "no node is named, because"
 FAILS_ALWAYS = f"{NOT_LOCATED} the backend also fails on a graph of one `relu` or one `add`"
-OUT_OF_TIME = f"{NOT_LOCATED} the search for it was given up after {MOST_SECONDS:g} s"
+OUT_OF_TIME = f"{NOT_LOCATED} the search for it ran out of time"
 USE_THE_GRAPH = "check the function itself: it must compile whichever graph it is given"
 _MOST_INPUTS = 4
 
@@ -22,7 +22,7 @@ def with_line(finding: Finding, line: str, remedy: str = "") -> Finding:
 
 def too_large(group: Group) -> str:
     span = f"{len(group)} nodes, from `{group[0]}` to `{group[-1]}`"
-    return f"{NOT_LOCATED} the smallest subgraph that shows this has {span}"
+    return f"{NOT_LOCATED} the smallest subgraph found to show this has {span}"
 
 
 def located(

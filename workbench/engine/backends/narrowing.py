@@ -27,7 +27,7 @@ from workbench.graph.inputs import Inputs
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.graph.subgraph import Cutter, Kept, Subgraph, whole
+from workbench.graph.subgraph import Cutter, Kept, Subgraph, operator_count, whole
 from workbench.recording.capture.export import quiet
 from workbench.tensors.comparison import Tolerance
 from workbench.tensors.values import is_plain, tensors_in
@@ -72,12 +72,21 @@ class Narrower:
         self._runner = runner
         self.failure, self._watches_state = failure, watches_state
         self._trials: dict[Group, CompiledSubgraph] = {}
-        self._deadline = time.monotonic() + MOST_SECONDS
+        self._started = time.monotonic()
+        self._skipped: list[Subgraph] = []  # For want of time. Copies of this narrower share it.
 
     @property
     def is_out_of_time(self) -> bool:
-        """From then on nothing is compiled, and a subgraph that was not tried counts as right."""
-        return time.monotonic() > self._deadline
+        """Whether a subgraph was left untried, and so counts as right."""
+        return bool(self._skipped)
+
+    def _has_time_for(self, subgraph: Subgraph) -> bool:
+        """Some compilers take as long for one node as for a hundred, so small graphs get longer."""
+        is_small = operator_count(subgraph.program) <= MOST_UNITS
+        if time.monotonic() - self._started > MOST_SECONDS * (3 if is_small else 1):
+            self._skipped[:] = [subgraph]
+            return False
+        return True
 
     def reference(self, subgraph: Subgraph) -> Run:
         return self._runner.but(calls=(subgraph.inputs,), rehearses=True, gradients_of=()).run(
@@ -88,7 +97,7 @@ class Narrower:
         """`code` is that of the same graph, where only the numbers in its inputs are others."""
         untried = CompiledSubgraph(subgraph, CompiledCode(), Run({}, {}), None)
         # The other ranks are trying other subgraphs.
-        if self.is_out_of_time or communicates(subgraph.program):
+        if communicates(subgraph.program) or not self._has_time_for(subgraph):
             return untried
         reference, runner = self.reference(subgraph), self._runner
         if reference.crashes or not (subgraph.results or self._watches_state or self.failure):
@@ -159,6 +168,10 @@ class Narrower:
             units, lambda group: bool(group) and self.fails(group), self._cone, 2 * MOST_UNITS
         )
 
+    def is_conclusive(self, group: Group) -> bool:
+        """Whether a smallest group names a node. If time ran out, its last may be innocent."""
+        return len(group) == 1 or (len(group) <= MOST_UNITS and not self.is_out_of_time)
+
     def refined(self, group: Group) -> tuple["Narrower", Group, str]:
         """A smallest group, less the nodes that only lay out a value, or else inside its body.
 
@@ -169,13 +182,15 @@ class Narrower:
         odd = [value for value in values if is_plain(value) and not value.is_contiguous()]
         if odd and all(map(self.handles_any_graph, odd[:_MOST_LAYOUTS])):
             strided = self.keeping(*self.cutter.keeps, "strides")
-            if strided.fails(group) and (fewer := strided.smallest(group)) != group:
+            fewer = strided.smallest(group) if strided.fails(group) else group
+            if fewer != group and strided.is_conclusive(fewer):
                 return strided, fewer, ""
         for path, run in self._body_runs(group[0]) if len(group) == 1 else ():
             cutter = Cutter(program.bodies[path], run, flat=True, keeps=self.cutter.keeps)
             inside, units = self.cutting(cutter), tuple(cutter.units)
-            if units and inside.fails(units):
-                inside, group, prefix = inside.refined(inside.smallest(units))
+            fewer = inside.smallest(units) if units and inside.fails(units) else ()
+            if fewer and inside.is_conclusive(fewer):
+                inside, group, prefix = inside.refined(fewer)
                 return inside, group, f"{path}.{prefix}"
         return self, group, ""
 
