@@ -15,6 +15,10 @@ from tests.integrations.titles import short_titles
 from workbench.api.isolation.process import fork_can_run_backward
 from workbench.integrations.inductor import calls
 
+real_bug = pytest.mark.skipif(
+    not torch.__version__.startswith("2.14."), reason="a bug of torch 2.14, which 2.16 has fixed"
+)
+
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -150,6 +154,7 @@ def test_what_was_compiled_before_the_block_is_compiled_again_privately(x):
     assert fix.options == {"post_grad_custom_post_pass": None}
 
 
+@real_bug
 def test_a_fault_of_dynamo_is_placed_at_its_node(x):
     verdict = watched(lambda x: torch.Tensor(x.size()).fill_(1) * x.sum(), x).verdict
     assert (verdict.kind, verdict.stage, verdict.op) == ("shape", "trace", "Tensor")
@@ -177,6 +182,7 @@ def test_a_function_that_asks_whether_it_is_compiled_is_not_blamed(x):
     assert (recording.verdict, recording.outcome) == (None, "incomplete")
 
 
+@real_bug
 def test_an_error_that_only_eager_raises_is_a_finding():
     verdict = wb.debug_compile(
         F.binary_cross_entropy, (torch.rand(3), torch.full([3], 2.0))
@@ -250,6 +256,7 @@ def test_a_private_compile_keeps_symbolic_sizes(x):
     assert recording.verdict.stage in ("inductor", "post_grad_custom_post_pass.only_if_dynamic")
 
 
+@real_bug
 def test_the_pattern_that_matched_is_named():
     def over_heads(q, k, v):
         return ((q @ k.transpose(-2, -1)) / 4.0).softmax(1) @ v
@@ -260,6 +267,7 @@ def test_the_pattern_that_matched_is_named():
     assert "the pattern that matched is `_sfdp_pattern_" in verdict.cause
 
 
+@real_bug
 def test_a_wrong_kernel_shows_its_source_and_a_setting_that_avoids_it(x):
     def mirrored(x):
         torch._foreach_add_([x], [x.flip(0)])
