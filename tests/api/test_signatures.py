@@ -14,8 +14,6 @@ LIBRARIES = ("examples", "ops", "plugins", "puzzles", "testing")
 # Users get these from functions, and never build them.
 RETURNED = ("Diff", "Fix", "Lowering", "Recording", "Repro", "Stage", "Grade", "Probe")
 RETURNED += ("EmittedModel", "FollowedGraph", "Hooks", "LoadedModel", "Finding")
-PENDING = ("api.registry", "watching.")
-PENDING += ("investigate.repro", "checks.legality", "integrations.q")
 
 
 def members(kind):
@@ -35,8 +33,6 @@ def public():
         own = [n for n, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
         for name in getattr(module, "__all__", [n for n in own if not n.startswith("_")]):
             if callable(subject := getattr(module, name)):
-                if subject.__module__.removeprefix("workbench.").startswith(PENDING):
-                    continue
                 yield name, subject
                 inner = members(subject) if isinstance(subject, type) else ()
                 yield from ((f"{name}.{each}", member) for each, member in inner)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from importlib import metadata
-from typing import Any, Self
+from typing import Self
 
 from torch.fx import Node
 
@@ -40,19 +40,19 @@ class Integration:
     """
 
     name: str
-    hooks: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
+    hooks: Mapping[str, Callable[..., object]] = field(default_factory=dict)
     _: KW_ONLY
     waive: Collection[str] = ()
-    run_as: Mapping[Any, Callable[..., Any] | None] = field(default_factory=dict)
-    dialect: Callable[[], Any] | None = None
+    run_as: Mapping[object, Callable[..., object] | None] = field(default_factory=dict)
+    dialect: Callable[[], object] | None = None
     names: DialectNames | None = None
     repro: CompilerCall | None = None
     # The rest is for the workbench's own integrations, and may change.
     # For a compiler that works while the program runs: makes the `CompilerWatcher` of a watch.
-    watcher: Callable[..., Any] | None = None
+    watcher: Callable[..., object] | None = None
     # From the arguments of `debug`, the lowering, if `passes` is a manager that must run itself.
-    debug_manager: Callable[[Mapping[str, Any]], Lowering | None] = lambda _: None
-    to_dialect: Any = None  # The pass that makes an ATen graph fit for this compiler's passes.
+    debug_manager: Callable[[Mapping[str, object]], Lowering | None] = lambda _: None
+    to_dialect: object = None  # The pass that makes an ATen graph fit for this compiler's passes.
     override: Callable[[Node], Override | None] | None = None  # Where `run_as` cannot say it.
 
     def __post_init__(self) -> None:
@@ -82,6 +82,7 @@ class Integration:
         return self
 
     def remove(self) -> None:
+        """Undo `register`."""
         if _INTEGRATIONS.get(self.name) is self:
             for table in (_INTEGRATIONS, DIALECT_RULES, NAMES, COMPILERS):
                 table.pop(self.name, None)

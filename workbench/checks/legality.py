@@ -1,9 +1,10 @@
 """A team's own checks of a graph, and two ready ones. A check yields `(node, message)`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.passes.operator_support import OperatorSupportBase
 
 from workbench import _torch
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
@@ -37,7 +38,9 @@ def parse_checks(given: object) -> tuple[Check, ...]:
     return tuple(checks)
 
 
-def supported_operators(supported: Any) -> Check:
+def supported_operators(
+    supported: Collection[Callable[..., object]] | OperatorSupportBase,
+) -> Check:
     """A check that a graph calls only these operators.
 
     Args:
@@ -47,13 +50,14 @@ def supported_operators(supported: Any) -> Check:
             `torch.fx`, which is asked about every call.
     """
     asks = getattr(supported, "is_node_supported", None)
-    is_listing = isinstance(supported, (list, tuple, set, frozenset, dict))
-    if isinstance(supported, type) or not (asks or (is_listing and all(map(callable, supported)))):
+    given = supported if isinstance(supported, (list, tuple, set, frozenset, dict)) else None
+    is_listing = given is not None and all(map(callable, given))
+    if isinstance(supported, type) or not (asks or is_listing):
         raise WorkbenchError(
             f"{supported!r:.60} does not say which operators are supported",
             "pass a set such as {torch.ops.aten.add.Tensor}, or an instance of OperatorSupport",
         )
-    listed = set() if asks else {_torch.operator_of(each) or each for each in supported}
+    listed = {_torch.operator_of(each) or each for each in given or ()}
 
     def is_listed(node: Node) -> bool:
         target = _torch.operator_of(node.target) or node.target
@@ -70,7 +74,7 @@ def supported_operators(supported: Any) -> Check:
     return _Ready("supported_operators", check, (supported_operators, (supported,)))
 
 
-def verified_by(verifier: Any) -> Check:
+def verified_by(verifier: object) -> Check:
     """A check that a dialect's verifier accepts a graph.
 
     Args:

@@ -291,7 +291,7 @@ def _dynamic_dims(claim: Any) -> tuple[int, ...]:
     return tuple(dim for dim, size in enumerate(sizes) if not isinstance(size, int))
 
 
-def dynamic_shapes(module: GraphModule) -> tuple[Any, ...] | None:
+def dynamic_shapes(module: GraphModule) -> tuple[object, ...] | None:
     """For `torch.export.export` of a subgraph that a `recompile` function is given.
 
     It is None, unless the fault has not shown with fixed sizes.

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -113,7 +113,7 @@ class _Conversion:
         return self._versions_now() != self._versions
 
     def _emit(self, is_reduced: bool) -> EmittedModel:
-        recompile = partial(_recompile, self._graph.options["extension"])
+        recompile = partial(_recompile, cast(Any, self._graph.options["extension"]))
         min_snr = _REDUCED_SNR if is_reduced else None
         return self._graph.emitted(_STAGE, load=self._load, recompile=recompile, min_snr=min_snr)
 

@@ -57,7 +57,9 @@ class _Pt2e:
         return result
 
 
-def quantization_passes(quantizer: Any, batches: Iterable[Any], min_snr: float = 20.0) -> list[Any]:
+def quantization_passes(
+    quantizer: object, batches: Iterable[object], min_snr: float = 20.0
+) -> list[object]:
     """The stages `prepare`, `calibrate` and `convert`, of which the last is lossy.
 
     Args:

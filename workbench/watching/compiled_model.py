@@ -49,7 +49,7 @@ class RealCall:
     waived: frozenset[Any] = frozenset()
 
 
-Load = Callable[[], Callable[..., Any]]  # Gives a new instance of some code, for our own calls.
+Load = Callable[[], Callable[..., object]]  # Gives a new instance of some code, for our own calls.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Intermediate:
 
     name: str
     loads: Sequence[Load]
-    recompile: Callable[..., Any] | None = None
+    recompile: Callable[..., object] | None = None
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class CompiledModel:
     name: str
     policy: Policy
     load: Load | None = None
-    recompile: Callable[..., Any] | None = None
+    recompile: Callable[..., object] | None = None
     error: Raised | None = None  # What compiling raised.
     remark: str = ""  # A line for the cause of a finding.
     generated: tuple[Kernel, ...] = ()
@@ -158,11 +158,11 @@ class LoadedModel:
 
     def call(
         self,
-        run: Callable[[], Any],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        outputs: Callable[[Any], Any] = _unchanged,
-    ) -> Any:
+        run: Callable[[], object],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+        outputs: Callable[..., object] = _unchanged,
+    ) -> object:
         """Return `run()`, which calls the code on these arguments, and have that call checked.
 
         `outputs` turns what it returns into the graph's outputs, as tensors or NumPy arrays.

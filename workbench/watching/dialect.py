@@ -22,7 +22,7 @@ class Dialect:
     Each lowering has an instance of its own.
     """
 
-    def run_as(self, module: GraphModule) -> Mapping[Any, Callable[..., Any] | None]:
+    def run_as(self, module: GraphModule) -> Mapping[object, Callable[..., object] | None]:
         """How the nodes of one graph run, as in `wb.run_as`. It gets a copy, and may edit that."""
         return {}
 
@@ -30,14 +30,14 @@ class Dialect:
         """The bound in decibels of a step that is lossy on purpose. Code has no `after`."""
         return None
 
-    def inputs_after(self, pass_: Any, inputs: list[Any]) -> list[Any] | None:
+    def inputs_after(self, pass_: object, inputs: list[object]) -> list[object] | None:
         """The graph's new inputs, if a pass has changed what it takes or returns on purpose.
 
         This is asked as the pass returns. That pass is a gap, and a new lowering starts after it.
         """
         return None
 
-    def is_unreliable(self, operator: Any, has_raised: bool) -> bool:
+    def is_unreliable(self, operator: object, has_raised: bool) -> bool:
         """Whether an operator's Python kernel is at fault where it raises or gives other values.
 
         Stages with that operator then count as not run, and no pass is blamed.

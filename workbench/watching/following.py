@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from workbench.api.annotations import Args
 from workbench.errors import WorkbenchError
-from workbench.recording.backend import backend, parse_waived
+from workbench.recording.backend import CompileFunction, backend, parse_waived
 from workbench.recording.hooks.pass_calls import SUBJECTS
 from workbench.recording.intercept import own_errors_reported, shielded
 from workbench.recording.passes.returned import unwrap_result
@@ -46,7 +47,7 @@ class EmittedModel:
         """A new instance, in the state that the graph starts from."""
         return LoadedModel(self._context())
 
-    def also_try(self, args: Sequence[Any], any_layout: bool = False) -> None:
+    def also_try(self, args: Sequence[object], any_layout: bool = False) -> None:
         """After the block, run the code on these inputs too, if its graph takes them.
 
         Without `any_layout`, they must also be laid out as the example is.
@@ -71,8 +72,13 @@ class FollowedGraph:
         return (watcher, history) if watcher and history and watcher.activity.is_on else None
 
     def apply(
-        self, function: Callable[..., Any], program: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        program: GraphModule | ExportedProgram,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         """Return `function(program, *args, **kwargs)`, and record that as a stage under its name.
 
         The pass may edit the GraphModule, Graph or ExportedProgram, or return another. One that
@@ -121,7 +127,7 @@ class FollowedGraph:
                 live[0].histories.advance(live[1], program, name)
 
     @property
-    def options(self) -> Mapping[str, Any]:
+    def options(self) -> Mapping[str, object]:
         """Those that were given to `Hooks.follow`."""
         history = self._history()
         return history.invocation.options if history and history.invocation else {}
@@ -134,13 +140,13 @@ class FollowedGraph:
     def compiled(
         self,
         name: str,
-        run: Callable[..., Any],
-        recompile: Callable[..., Any] | None = None,
+        run: Callable[..., object],
+        recompile: CompileFunction | None = None,
         *,
         waive: Collection[str] = (),
         min_snr: float | None = None,
         generated: Iterable[Kernel] = (),
-    ) -> Any:
+    ) -> Callable[..., object]:
         """End the lowering with compiled code. Returns a callable like `run`, with checked calls.
 
         Args:
@@ -165,8 +171,8 @@ class FollowedGraph:
         self,
         name: str,
         *,
-        load: Callable[[], Callable[..., Any]] | None = None,
-        recompile: Callable[..., Any] | None = None,
+        load: Callable[[], Callable[..., object]] | None = None,
+        recompile: CompileFunction | None = None,
         waive: Collection[str] = (),
         min_snr: float | None = None,
         generated: Iterable[Kernel] = (),
@@ -199,7 +205,7 @@ class FollowedGraph:
         return self._end(replace(model, intermediates=tuple(intermediates), may_crash=may_crash))
 
     def failed(
-        self, name: str, error: BaseException, recompile: Callable[..., Any] | None = None
+        self, name: str, error: BaseException, recompile: CompileFunction | None = None
     ) -> None:
         """End the lowering with a compile that has raised."""
         _require_name(name)
@@ -261,8 +267,8 @@ def _require_name(name: object) -> None:
 
 def follow(
     program: GraphModule | ExportedProgram,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: Args | None = None,
+    kwargs: Mapping[str, object] | None = None,
 ) -> FollowedGraph:
     """Start a lowering inside a watch, for a compiler with a driver of its own.
 

@@ -4,11 +4,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from workbench.api.annotations import Args
 from workbench.api.registry import Integration
 from workbench.errors import WorkbenchError
 from workbench.graph.program import Program
@@ -19,7 +20,7 @@ from workbench.recording.step import Invocation
 from workbench.recording.tracebacks import compiler_error, suspects_in
 from workbench.results.reasons import Reason
 from workbench.watching.activity import RunningPass
-from workbench.watching.dialect import GraphRules
+from workbench.watching.dialect import Dialect, GraphRules
 from workbench.watching.export_history import Example, ExportHistory
 from workbench.watching.exported import ExportWatcher
 from workbench.watching.following import FollowedGraph, followed_history
@@ -44,18 +45,18 @@ class Hooks:
         with own_errors_reported():
             install(self)
 
-    def intercept(self, function: Any, wrapper: Callable[..., Any]) -> None:
+    def intercept(self, function: Callable[..., object], wrapper: Callable[..., object]) -> None:
         """Send each call of a Python function or method to `wrapper(original, *args, **kwargs)`.
 
         The wrapper must call `original` once, and return what that returns.
         """
         self._activity.intercept(_python_function(function), wrapper)
 
-    def intercept_native(self, kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+    def intercept_native(self, kind: type, name: str, wrapper: Callable[..., object]) -> None:
         """Like `intercept`, for a method of a class that is written in C++."""
         self._activity.intercept_native(kind, name, wrapper)
 
-    def record_pass(self, subject: Any, name: str | None = None) -> None:
+    def record_pass(self, subject: Callable[..., object], name: str | None = None) -> None:
         """Make a stage of each call of a function, or of an instance of a class or its subclasses.
 
         The first graph among the call's arguments is what the pass works on.
@@ -67,11 +68,11 @@ class Hooks:
 
     def follow(
         self,
-        program: Any,
-        args: Any = None,
-        kwargs: Mapping[str, Any] | None = None,
+        program: GraphModule | ExportedProgram,
+        args: Args | None = None,
+        kwargs: Mapping[str, object] | None = None,
         *,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
         step: str = "compile",
     ) -> FollowedGraph:
         """Like `wb.follow`, with the integration's name, waivers and dialect.
@@ -86,7 +87,7 @@ class Hooks:
                 history.invocation = Invocation(own.name, options or {}) if own.repro else None
         return FollowedGraph(self._watcher, history)
 
-    def is_following(self, program: Any) -> bool:
+    def is_following(self, program: GraphModule | ExportedProgram) -> bool:
         """Whether `follow` was given this graph, or one that it was made or copied from."""
         history = self._histories.history_at(program)
         return history is not None and self._is_own(history)
@@ -115,7 +116,9 @@ class Hooks:
             raise
 
     @contextlib.contextmanager
-    def partition(self, program: Any, name: str) -> Iterator[FollowedGraph]:
+    def partition(
+        self, program: GraphModule | ExportedProgram, name: str
+    ) -> Iterator[FollowedGraph]:
         """A block in which the backend `name` compiles part of a graph of the enclosing `step`.
 
         The part is a lowering of its own, on the values that its inputs have in the whole graph.
@@ -167,7 +170,7 @@ class Hooks:
 
         self._histories.preparers.append(prepare)
 
-    def release(self, module: Any) -> None:
+    def release(self, module: GraphModule | ExportedProgram) -> None:
         """Stop following a graph that becomes another model on purpose, as by training."""
         if isinstance(module, GraphModule):
             self._histories.forget(module)
@@ -186,7 +189,7 @@ class Hooks:
 
 
 def rules_of(integration: Integration) -> GraphRules:
-    dialect = integration.dialect() if integration.dialect else None
+    dialect = cast(Dialect, integration.dialect()) if integration.dialect else None
     return GraphRules(parse_waived(integration.waive), True, dialect)
 
 

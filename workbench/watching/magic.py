@@ -2,11 +2,14 @@
 
 import ast
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.api.objects.recording import Recording
 from workbench.errors import WorkbenchError, raise_if_ours
 from workbench.watching.watch import watch
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 _USAGE = "write a name for the recording, options, or both: %%watch recording tolerance=1e-3"
 
@@ -40,7 +43,7 @@ def _compiled(shell: Any, line: str, cell: str) -> list[CodeType]:
     return [shell.compile(tree, path, mode) for mode, tree in parts.items()]
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     """What `%load_ext workbench` calls."""
 
     def watch_cell(line: str, cell: str) -> Recording:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -17,7 +16,7 @@ from workbench.watching.watch import Watch
 
 
 def debug_watched(
-    integration: Integration, run: Callable[[ExportedProgram], Any], given: Mapping[str, Any]
+    integration: Integration, run: Callable[[ExportedProgram], object], given: Mapping[str, object]
 ) -> Lowering:
     """The lowering that `run` makes of a copy of the model. `given` is what `debug` was given."""
     source = resolve_model(given["model"])

@@ -6,7 +6,7 @@ import mmap
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol, Unpack, cast
 
 from workbench.api.entry import debug
 from workbench.api.keywords import JudgeKeywords, keywords_of
@@ -135,7 +135,8 @@ class Watch:
             pass_calls = PassCalls(stack, self._call_pass)
             for name, integration in integrations().items():
                 if make := integration.watcher:
-                    self.compilers[name] = make(self._copies, self._watches_compiles, self._options)
+                    made = make(self._copies, self._watches_compiles, self._options)
+                    self.compilers[name] = cast(CompilerWatcher, made)
                     self.compilers[name].install(stack, pass_calls, self._is_private)
             self.exports.install(stack, pass_calls)
             for integration in integrations().values():

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch.export import ExportedProgram
 
@@ -102,7 +102,7 @@ class _ExecuTorch:
         partitioners = {"": [*args, *kwargs.values()][1]} if is_one else first.method_to_partitioner
         graphs = {name: hooks.follow(programs[name], step="to_backend") for name in partitioners}
         for name, graph in graphs.items():
-            used = [*graph.options.get("partitioner", ()), partitioners[name]]
+            used = [*cast(Any, graph.options.get("partitioner", ())), partitioners[name]]
             hooks.follow(programs[name], options={**graph.options, "partitioner": used})
         with hooks.step("to_backend", *graphs.values()):
             result = run(*args, **kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -120,7 +120,7 @@ class RuntimeHooks:
             name: graph.emitted(
                 "runtime",
                 load=partial(_load, manager, name),
-                recompile=partial(_lowered, graph.options.get("partitioner", ())),
+                recompile=partial(_lowered, cast(Any, graph.options.get("partitioner", ()))),
                 reference=_last_edge_graph,
                 may_crash=True,
             )

@@ -23,24 +23,26 @@ from workbench.tensors.snr import NoiseBound
 _OF_RESULTS = ("shape", "dtype", "nonfinite", "values", "mutation", "crash", "pass_raised")
 
 
+def _as_given(options: dict[str, object], draws: bool) -> list[dict[str, object]]:
+    return [options]
+
+
 @dataclass(frozen=True)
 class CompilerCall:
     """How a repro calls one compiler."""
 
     title: str
     # As a `with_` function of `harness`. The script gets its source, and the imports of `harness`.
-    compile_model: Callable[..., Any]
+    compile_model: Callable[..., Callable[..., object]]
     packages: tuple[str, ...] = ()  # Whose versions the report gives.
     # From the user's options, and whether the graph draws random numbers, to those that a script
     # may use, the simplest first. The last are live objects, fit to compile with here.
-    options: Callable[[dict[str, Any], bool], Sequence[Mapping[str, Any]]] = lambda given, _: [
-        given
-    ]
-    subject: Callable[[GraphModule], Any] = lambda graph: graph  # What to compile of a subgraph.
+    options: Callable[[dict[str, object], bool], Sequence[Mapping[str, object]]] = _as_given
+    subject: Callable[[GraphModule], object] = lambda graph: graph  # What to compile of a subgraph.
 
     def compile_graph(
-        self, options: Mapping[str, Any], module: GraphModule, inputs: list[Any]
-    ) -> Any:
+        self, options: Mapping[str, object], module: GraphModule, inputs: list[object]
+    ) -> object:
         """With its options bound, this is a backend."""
         sizes = {"dynamic_shapes": shapes} if (shapes := dynamic_shapes(module)) else {}
         return self.compile_model(self.subject(module), tuple(inputs), {}, **options, **sizes)

@@ -65,6 +65,7 @@ class Repro:
 
     @cached_property
     def before(self) -> GraphModule:
+        """The reduced graph that the guilty pass or the compiler is given."""
         return copy_module(self._before.module, Copier())
 
     @cached_property
@@ -73,7 +74,8 @@ class Repro:
         return copy_module(self._after.module, Copier())
 
     @cached_property
-    def args(self) -> tuple[Any, ...]:
+    def args(self) -> tuple[object, ...]:
+        """The inputs of `before` and of `graph_module`."""
         return map_tensors(Copier(), self._subgraph.values)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> Path:
@@ -103,6 +105,7 @@ class Repro:
 
     @property
     def headline(self) -> str:
+        """One line that says what fails, and in how many operators."""
         failure, case = self._reduction.failure, None if self._reduction.failure else self._case
         what = f"{self.finding.kind} in {self.op_count} op{'s' * (self.op_count != 1)}"
         if case:

@@ -128,7 +128,7 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
     return of_recording if recorded else of_export
 
 
-def may_decompose(program: ExportedProgram, table: Container[Any]) -> bool:
+def may_decompose(program: ExportedProgram, table: Container[object]) -> bool:
     """False if decomposing would only retrace, which for a small graph is nearly all its cost."""
     for node in program.graph.nodes:
         if node.op != "call_function" or node.target is operator.getitem:
