@@ -55,7 +55,7 @@ class _Offloaded(Dialect):
                 weight = getattr(owner, name, None)
                 is_tensor = isinstance(weight, Tensor) and isinstance(traced, Tensor)
                 if is_tensor and weight.is_cpu and traced.is_cuda:  # type: ignore[union-attr]
-                    setattr(owner, name, self._on(traced.device, weight))  # type: ignore[union-attr, arg-type]
+                    setattr(owner, name, self._on(traced.device, weight))  # type: ignore[arg-type]
         return {}
 
     def _on(self, device: torch.device, weight: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class _TensorRT:
         self._made = WeakKeyDictionary[Any, Callable[[], Any]]()  # How to make an engine again.
         self._engines = WeakKeyDictionary[Any, LoadedModel]()
         hooks.intercept(sys.modules[_LOWERING].post_lowering, self._post_lowering)
-        for module, functions in {
+        wrappers: dict[str, dict[str, Callable[..., Any]]] = {
             _BUFFERS: {"lift_mutated_buffers": self._lift_buffers},
             _COMPILER: {
                 "compile_module": self._compile,
@@ -91,7 +91,8 @@ class _TensorRT:
                 "TorchTensorRTModule.set_extra_state": self._set_state,
             },
             _REFIT: {"refit_module_weights": self._refit},
-        }.items():
+        }
+        for module, functions in wrappers.items():
             hooks.after_import(module, partial(_intercept, module, functions))
 
     def _lift_buffers(self, run: Any, *args: Any, **kwargs: Any) -> Any:

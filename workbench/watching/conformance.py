@@ -21,7 +21,7 @@ from workbench.tensors.comparison import equal
 from workbench.watching.compiled_model import LoadedModel
 from workbench.watching.watch import watch
 
-Lower = Callable[[torch.nn.Module, tuple[Any, ...]], Callable[..., Any]]
+Lower = Callable[[torch.nn.Module, tuple[Any, ...]], Any]
 
 
 class Conformance:

@@ -95,7 +95,7 @@ def end_of_partition(
         return lambda _: part.covered()
     inputs = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     used = [bool(inputs[str(name)].users) for name in program.graph_signature.user_inputs]
-    likes = [node.meta["val"] for node in program.graph.output_node().args[0]]  # type: ignore[union-attr]
+    likes = [node.meta["val"] for node in program.graph.output_node().args[0]]
     return lambda payload: part.emitted(
         "tosa_reference_model",
         load=lambda: partial(_tosa_reference, payload, used, likes),
