@@ -72,7 +72,7 @@ def bert(device: str, rounds: int) -> Iterator[Row]:
     for _ in range(rounds):
         for name, passes in (("its 8 working passes", WORKING), ("CORRECT", workload.CORRECT)):
             peer, (took, lowering) = baseline(passes), timed(partial(debug, passes))
-            assert repr(lowering).startswith("ok"), lowering
+            assert lowering.outcome == "ok", lowering
             yield f"{name} / baseline on the same", took, peer
             took = timed(partial(lowering.replace, -1, passes[-1]))[0]
             del lowering

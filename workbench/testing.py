@@ -107,7 +107,7 @@ def assert_sound(
 
 def assert_integration(
     integration: Integration | str,
-    lower: Callable[..., object] | None = None,
+    lower: Callable[..., Callable[..., object]] | None = None,
     *,
     allow: Collection[str] = (),
 ) -> None:
