@@ -27,6 +27,7 @@ plugins:
             extensions: [scripts/site_signatures.py]
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             separate_signature: true
             show_bases: false
             show_root_heading: true
