@@ -24,7 +24,7 @@ def executorch_method(model, args, path=None):
     return lambda *values: program.load_method("forward").execute(values)
 
 
-def linear_quantizer(target=aten.linear.default):
+def linear_quantizer(target=aten.linear.default, inputs=2):
     """One of our own, since XNNPACK's takes seconds to trace its patterns."""
     from torchao.quantization.pt2e import MinMaxObserver, quantizer
 
@@ -35,8 +35,8 @@ def linear_quantizer(target=aten.linear.default):
     class Linears(quantizer.Quantizer):
         def annotate(self, gm):
             for node in gm.graph.find_nodes(op="call_function", target=target):
-                inputs = dict.fromkeys(node.args[:2], spec)
-                annotation = quantizer.QuantizationAnnotation(inputs, spec, _annotated=True)
+                given = dict.fromkeys(node.args[:inputs], spec)
+                annotation = quantizer.QuantizationAnnotation(given, spec, _annotated=True)
                 node.meta["quantization_annotation"] = annotation
             return gm
 
@@ -172,6 +172,18 @@ def test_quantizing_is_judged_on_the_calibration_batch():
     stage = recording[-1]["convert_pt2e"]
     assert (recording.outcome, stage.status) == ("ok", "lossy")
     assert len(stage.worst_nodes)
+
+
+def test_quantizing_may_make_an_output_dense():
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    program = torch.export.export(Function(lambda x: x.exp().permute(3, 2, 1, 0)[1:]), (X,))
+    with wb.watch() as recording:
+        prepared = prepare_pt2e(program.module(), linear_quantizer(aten.slice.Tensor, inputs=1))
+        prepared(X)
+        made = convert_pt2e(prepared)
+    assert made(X).stride() != program.module()(X).stride()
+    assert recording.outcome == "ok"
 
 
 def test_a_librarys_pass_that_quantizes_a_bias_is_lossy():

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -11,15 +11,18 @@ import torch
 
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
+from workbench.api.registry import integrations
+from workbench.engine.backends.trial import OF_STORAGE
 from workbench.engine.pipeline import Pipeline
 from workbench.execution.randomness import seeded
 from workbench.graph.places import is_own_file
 from workbench.graph.program import Program, op_name
 from workbench.investigate.scenarios.checked import CheckedPipeline
-from workbench.recording.hooks.recorder import RecordedPass
+from workbench.recording.backend import parse_waived
+from workbench.recording.hooks.recorder import Frame, RecordedPass
 from workbench.recording.intercept import function_behind
 from workbench.recording.passes.conventions import Lossy
-from workbench.recording.step import Step, StepSource, TraceStep
+from workbench.recording.step import Policy, Step, StepSource, TraceStep
 from workbench.results.reasons import Reason
 from workbench.watching.compiled_calls import CompiledCalls, Shown
 from workbench.watching.export_history import Example, ExportHistory
@@ -124,16 +127,9 @@ def _judged(
         made = program if frame.module is before.module else rules.program(frame)
         if frame.level == "between" and frame.error is None and made.same_computation(given):
             continue
-        program, policy = made, rules.policy(frame, given, made)
-        if isinstance(lossy := frame.function, Lossy):
-            frame, policy = (
-                replace(frame, function=lossy.passes),
-                replace(policy, min_snr=lossy.min_snr),
-            )
-        if is_users_own(frame.function):
-            policy = replace(policy, is_builtin=False)
-        elif policy.min_snr is None and _quantizes_weights(given, made):
-            policy = replace(policy, min_snr=_QUANTIZED_SNR)
+        program, policy = made, _policy(rules.policy(frame, given, made), frame, given, made)
+        if isinstance(frame.function, Lossy):
+            frame = replace(frame, function=frame.function.passes)
         sources.append(
             RecordedPass(frame.name, policy=policy, frame=frame, given=given, program=made)
         )
@@ -143,14 +139,33 @@ def _judged(
     return pipeline
 
 
-def _quantizes_weights(before: Program, after: Program) -> bool:
-    """Whether a pass has added integer weights, and nodes that dequantize."""
+def _policy(policy: Policy, frame: Frame, before: Program, after: Program) -> Policy:
+    """A stage's terms, with what follows from its pass."""
+    function = frame.function
+    if isinstance(function, Lossy):
+        function, policy = function.passes, replace(policy, min_snr=function.min_snr)
+    adds_weights, dequantizes = map(operator.lt, _quantized(before), _quantized(after))
+    if is_users_own(function):
+        return replace(policy, is_builtin=False)
+    if policy.min_snr is None and adds_weights and dequantizes:
+        policy = replace(policy, min_snr=_QUANTIZED_SNR)
+    # What is dequantized is a new, dense tensor.
+    of_quantizing = OF_STORAGE if policy.min_snr is not None and dequantizes else ()
+    return replace(policy, waived=policy.waived.union(of_quantizing, *_waivers_of(function)))  # type: ignore[arg-type]
 
-    def counts(program: Program) -> tuple[int, int]:
-        weights = sum(not tensor.is_floating_point() for tensor in program.tensors.values())
-        return weights, sum("dequantize" in op_name(node) for node in program.nodes.values())
 
-    return after is not before and all(map(operator.lt, counts(before), counts(after)))
+def _quantized(program: Program) -> tuple[int, int]:
+    """How many integer weights it has, and how many nodes that dequantize."""
+    weights = sum(not tensor.is_floating_point() for tensor in program.tensors.values())
+    return weights, sum("dequantize" in op_name(node) for node in program.nodes.values())
+
+
+def _waivers_of(function: Any) -> Iterator[Collection[str]]:
+    """A compiler's own pass promises no more outside its lowerings than inside."""
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    for integration in integrations().values() if package != "torch" else ():
+        if package in (module.partition(".")[0] for module in integration.hooks):
+            yield parse_waived(integration.waive)
 
 
 def is_users_own(function: Any) -> bool:
