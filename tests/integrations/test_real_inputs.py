@@ -95,6 +95,15 @@ def test_a_pass_may_spoil_the_graph_that_it_was_given():
     assert (dropped.outcome, place(used)) == ("ok", ("Lower", "values"))
 
 
+def test_a_graph_that_is_switched_to_eval_keeps_its_inputs():
+    from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e  # noqa: F401
+
+    with wb.watch() as recording:
+        module = torch.export.export(nn.Sequential(nn.Dropout(), nn.ReLU()), (X,)).module()
+        Lower(bounded_relu)(move_exported_model_to_eval(module))
+    assert (place(recording), recording.gaps) == (("Lower", "values"), [])
+
+
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_passes_after_quantizing_a_copy_run_on_real_inputs(is_trained):
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e

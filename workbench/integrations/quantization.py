@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from workbench.plugins import Hooks, Integration, WorkbenchError, lossy
 
 _PT2E = "torchao.quantization.pt2e.quantize_pt2e"
+_MODES = "torchao.quantization.pt2e.export_utils"  # The first imports it.
 _NOT_WATCHED = (
     "a model that is trained for quantization, or was prepared outside the block, is not held "
     "against its float form; it is the reference for what follows it"
@@ -26,6 +27,18 @@ class _Pt2e:
         hooks.intercept(pt2e.prepare_pt2e, self._prepare)
         hooks.intercept(pt2e.convert_pt2e, self._convert)
         hooks.intercept(pt2e.prepare_qat_pt2e, self._unwatched)
+        modes = sys.modules[_MODES]
+        for switch in (modes._move_exported_model_to_eval, modes._move_exported_model_to_train):
+            hooks.intercept(switch, self._switch_mode)
+
+    def _switch_mode(self, run: Any, model: GraphModule) -> Any:
+        """It exports patterns of its own, and changes what dropout and batch norm do on purpose."""
+        before = model.code
+        with self._hooks.ignoring():
+            result = run(model)
+        if model.code != before:
+            self._hooks.release(model)
+        return result
 
     def _prepare(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         def prepare_pt2e(module: GraphModule) -> Any:
