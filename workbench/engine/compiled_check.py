@@ -164,7 +164,9 @@ class CompiledCheck:
                 finding, self._earlier[: self._given.index + 1], self._terms
             )
             found = again or found
-        return found if found.node else crashes.at_suspect(finding, program) or found
+        if found.node is None:
+            found = crashes.at_suspect(finding, program) or found
+        return found if found.node else crashes.in_kernel(found, self._compiler.generated)
 
     def _report(self, run: Run) -> Report:
         reference, program = self._reference, self._base.program

@@ -35,14 +35,15 @@ def _placed(finding: Finding, stages: Stages, terms: Terms) -> Finding | None:
     cutter = Cutter(first.program, first.run, flat=True)
     narrower = Narrower(invocation.recompile, cutter, terms.runner, None, finding.raised, False)
     found = narrowed(replace(finding, node=None), narrower, True, suspects)
-    if (cut := found.node) is None:
+    cut = found.node
+    if cut is None:
         return None
     found = replace(found, cause=f"{found.cause}\nthose nodes are named as in `{first.name}`")
     if finding.node:
         return replace(finding, cause=found.cause, help=found.help)
     later = lineage.descendants(frozenset([cut])) & last.program.nodes.keys()
-    if len({last.program.place(name).source for name in later}) > 1:
-        return None  # It stands for many lines of the model, as the call of a body does.
+    if cut in first.program.nodes and first.program.bodies_of(cut) and len(later) != 1:
+        return None  # Its body has become many nodes.
     if node := max(later, key=last.program.order.__getitem__, default=None):
         at = finding_at(finding.kind, last.program, node, [found.cause])
         return replace(at, help=found.help, detail=found.detail, raised=found.raised)

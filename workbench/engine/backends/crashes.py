@@ -8,13 +8,14 @@ from workbench.checks.explain.explanation import finding_at
 from workbench.checks.raised import shown_frames, working_on
 from workbench.engine.backends import location
 from workbench.engine.backends.location import located, with_line
-from workbench.engine.backends.narrowing import Group, Narrower
+from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
 from workbench.errors import Raised, listed, short_path
 from workbench.graph.minimise import minimise
 from workbench.graph.program import Program, op_name
 from workbench.graph.subgraph import Kept
 from workbench.recording.tracebacks import suspects_in
 from workbench.results.finding import Finding, Kind
+from workbench.results.generated import Kernel
 from workbench.tensors.values import aspect
 
 _NOT_ALONE = f"{location.NOT_LOCATED} no subgraph raises like this"
@@ -36,6 +37,15 @@ def at_suspect(finding: Finding, program: Program) -> Finding | None:
         found = finding_at(finding.kind, program, name, [finding.cause, working_on(program, name)])
         return replace(found, detail=finding.detail, raised=finding.raised, help=finding.help)
     return None
+
+
+def in_kernel(finding: Finding, kernels: Sequence[Kernel]) -> Finding:
+    """With the nodes of the kernel that the innermost frames were building or calling."""
+    lines = [frame.code for frame in finding.raised.frames[::-1]] if finding.raised else []
+    for kernel in (k for line in lines for k in kernels if k.nodes and line.startswith(k.name)):
+        line = f"that is in the kernel `{kernel.name}`, of {listed(kernel.nodes, MOST_UNITS)}"
+        return replace(with_line(finding, line), related=kernel.nodes)
+    return finding
 
 
 def narrowed(
