@@ -261,10 +261,11 @@ class Raised:
     is_fatal: bool = False
     was_tried: bool = True
     frames: tuple[TracebackLine, ...] = ()
-    message: str = field(default="", compare=False)  # All of it, with the errors that it wraps.
+    # All of it, with the errors that it wraps.
+    message: str = field(default="", compare=False, repr=False)
     # The type and the function that it began with. Wrappers change with the way in.
     root: tuple[str, str] = field(default=("", ""), compare=False, repr=False)
-    suspects: tuple[Suspect, ...] = field(default=(), compare=False)  # The likeliest first.
+    suspects: tuple[Suspect, ...] = field(default=(), compare=False, repr=False)  # Likeliest first.
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
