@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))
 # Too slow for CI, where other tests cover their features. `benchmarks.doc_examples` runs them.
 SLOW = ("ci", "investigating", "ranks")
-SLOW += ("integrations/aot_inductor", "integrations/backends", "integrations/inductor")
+SLOW += ("integrations/aot_inductor", "integrations/backends")
 SLOW = tuple(f"docs/{name}.md" for name in SLOW)
 GIVEN = """
 import torch

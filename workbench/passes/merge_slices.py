@@ -1,4 +1,4 @@
-"""x[2:][:, 1:][:3]  ->  x[:, 1:][2:5]      x[:]  ->  x"""
+"""`x[2:][:, 1:][:3]`  ->  `x[:, 1:][2:5]`      `x[:]`  ->  `x`"""
 
 import sys
 from typing import NamedTuple
