@@ -152,6 +152,11 @@ def test_any_lossy_pass_can_be_kept_from_a_node():
     assert wb.debug(function, R(9), [wb.lossy(coarse, 40)]).fixes()[0].keep == ["mul_1"]
 
 
+def test_memory_that_is_yet_to_be_written_has_no_range():
+    lowering = wb.trace(lambda x: torch.empty(2).copy_(x), torch.ones(2), decompose=False)
+    assert lowering[0].nodes.max_abs.isna()["empty"] and not lowering[0].nodes.nonfinite.any()
+
+
 def test_the_range_of_each_node_is_a_column_and_an_overlay():
     x = torch.tensor([-300, 2, torch.nan], dtype=HALF)
     lowering = wb.trace(lambda x: (x.nan_to_num().square(), x > 0), x, decompose=False)

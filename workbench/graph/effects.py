@@ -60,6 +60,19 @@ def inputs_named(node: Node, arguments: tuple[str, ...]) -> list[str]:
     return found
 
 
+def is_blank(node: Node) -> bool:
+    """Whether a node only provides memory, as `empty` does, or whatever makes an `out` argument."""
+
+    def only_writes(user: Node) -> bool:
+        if user.target is operator.getitem:
+            return is_blank(user)
+        outs = tuple(name for name in effects_of(user).writes if name in user.kwargs)
+        return node.name in inputs_named(user, outs) and node not in user.args
+
+    is_out = node.op == "call_function" and bool(node.users) and all(map(only_writes, node.users))
+    return is_out or effects_of(node).uninitialised
+
+
 def needs_data(node: Node, error: Exception) -> bool:
     """Whether a failure on the meta device says nothing of how the node does on a real one."""
     tags = getattr(_torch.operator_of(node.target), "tags", ())

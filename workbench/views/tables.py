@@ -7,6 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from workbench.errors import short_path
+from workbench.graph.effects import is_blank
 from workbench.graph.program import op_name
 from workbench.graph.training import forward_nodes, phase_of
 from workbench.lineage.changes import Changes
@@ -63,7 +64,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
         node_run = run.steps[name] if run else None
         value = node_run.value if node_run and not node_run.borrowed else None
         place, change = program.place(name), changes.of(name)
-        facts, extent = _facts(value), range_of(value)
+        facts, extent = _facts(value), None if is_blank(node) else range_of(value)
         yield (
             prefix + name,
             op_name(node),

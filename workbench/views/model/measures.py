@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.graph.effects import is_blank
 from workbench.investigate.cost import Cost
 from workbench.tensors.comparison import has_data
 from workbench.tensors.ranges import range_of
@@ -61,7 +62,7 @@ def ranges(
     """
     found: dict[str, float] = {}
     for name, vertex in graph.vertices.items():
-        for tensor in () if name in withheld else tensors_in(vertex.value):
+        for tensor in () if name in withheld or is_blank(vertex.node) else tensors_in(vertex.value):
             if tensor not in known:
                 known[tensor] = range_of(tensor, without_masks=True)
             if extent := known[tensor]:
