@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch.distributed as dist
 
 from workbench.checks import metadata, plain
+from workbench.checks.baked import with_baked_value
 from workbench.checks.behaviour import unchecked_results
 from workbench.checks.compare.pair import Pair
 from workbench.checks.crash import crashes_in
 from workbench.checks.drift import drift_note, unexplained_drift
 from workbench.checks.explain.operators import registration_findings, unrun_notes, unrunnable_nodes
-from workbench.checks.locate.baked import with_baked_value
 from workbench.checks.malformed import malformed_findings
 from workbench.checks.opaque import opaque_work
 from workbench.checks.raised import raised_finding

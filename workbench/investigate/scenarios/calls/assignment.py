@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.checks import plain
-from workbench.checks.locate.baked import with_baked_value
+from workbench.checks.baked import with_baked_value
 from workbench.engine.faults import placed_in
 from workbench.engine.pipeline import Pipeline
 from workbench.engine.ranks import from_all_ranks, together
