@@ -16,7 +16,7 @@ from workbench.api.objects.lowering import Lowering
 from workbench.api.objects.recording import Recording
 from workbench.api.options import Options
 from workbench.api.registry import integrations
-from workbench.errors import Fatal, raise_if_ours
+from workbench.errors import Fatal, WorkbenchError, raise_if_ours
 from workbench.execution.hazards import Site, guarded
 from workbench.fuzzing.campaign import Campaign
 from workbench.fuzzing.cases.case import Case, Invalid
@@ -47,9 +47,8 @@ class NotingWatch(Watch):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._noted: dict[
-            int, tuple[Any, ReplayedPass]
-        ] = {}  # By the pass, which this keeps alive.
+        # By the id of the pass, which is kept alive here.
+        self._noted: dict[int, tuple[Any, ReplayedPass]] = {}
 
     def _call_pass(self, call: PassCall) -> Any:
         function = pass_called(call)
@@ -66,17 +65,16 @@ class NotingWatch(Watch):
         """Inductor calls its passes with a graph alone, and past the hooks that note a call."""
         if noted := self._noted.get(id(innermost_pass(source.code))):
             return noted[1]
-        found = expand(source.code) if callable(source.code) else []
-        return found[0] if len(found) == 1 and isinstance(found[0], Pass) else None
+        with contextlib.suppress(WorkbenchError):  # It is no pass, or needs more than a graph.
+            first, *others = expand(source.code) or [None]
+            return first if isinstance(first, Pass) and not others else None
+        return None
 
     def fired_passes(self, recording: Recording) -> Iterator["FiredPass"]:
-        """One for each stage in which a pass changed a graph that was sound until then."""
-        invocations = filter(
-            None, (invocation_of(each._checked.pipeline.steps) for each in recording)
-        )
-        fullest = {each.compiler: each for each in sorted(invocations, key=_fullness)}
-        for lowering in recording:
-            own = invocation_of(lowering._checked.pipeline.steps)
+        """One for each stage in which a pass edited a graph."""
+        invocations = [invocation_of(each._checked.pipeline.steps) for each in recording]
+        fullest = {each.compiler: each for each in sorted(filter(None, invocations), key=_fullness)}
+        for lowering, own in zip(recording, invocations, strict=True):
             # That of a delegate's partition does not name the partitioner.
             compiler = own and Invocation(own.compiler, fullest[own.compiler].options)
             yield from self._fired_in(lowering, compiler)
@@ -141,7 +139,8 @@ class FiredPass:
     def testers(self) -> Iterator[tuple[PassTester, bool]]:
         """Ways to make its input, the cheapest first, each with whether that input is legal.
 
-        It is after the passes that came before. A compiler can vouch for a way that skips them.
+        Input is legal if it went through the passes that came before in the tests. Where
+        there is a compiler to confirm a counterexample, they may be skipped.
         """
         first = expand(self.to_dialect) if self.to_dialect else []
         alike = [each for each in self.earlier if each.to_dialect is self.to_dialect]

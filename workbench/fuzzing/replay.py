@@ -1,11 +1,13 @@
 """Calling a watched pass on another graph, as its own runner called it."""
 
 import copy
+import enum
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph
 
@@ -13,7 +15,7 @@ from workbench.recording.hooks.pass_calls import PassCall, innermost_pass
 from workbench.recording.passes.conventions import Form, Lossy, Pass
 from workbench.recording.step import Step
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, enum.Enum)
 
 
 class _Subject:
