@@ -100,7 +100,8 @@ def plan(
     _require_limits(seconds, trials, seed, max_counterexamples)
     timeout = None if timeout is _TIMEOUT and not isolate else timeout
     require_isolation_options(isolate, timeout)
-    judged = {"tolerance": tolerance, "probe": probe, "gradients": gradients, "checks": checks}
+    judged: dict[str, Any] = {"tolerance": tolerance, "probe": probe, "gradients": gradients}
+    judged |= {"checks": checks}
     judged |= {"device": str(resolve_device(device or "cpu", torch.device("cpu"))), "reuse": reuse}
     if not isinstance(Options.parse(judged).probe, (int, type(None))):
         raise WorkbenchError("each graph has inputs of its own", "give `probe` as True or a number")

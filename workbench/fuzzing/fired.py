@@ -66,8 +66,9 @@ class NotingWatch(Watch):
         if noted := self._noted.get(id(innermost_pass(source.code))):
             return noted[1]
         with contextlib.suppress(WorkbenchError):  # It is no pass, or needs more than a graph.
-            first, *others = expand(source.code) or [None]
-            return first if isinstance(first, Pass) and not others else None
+            match expand(source.code):
+                case [Pass() as only]:
+                    return only
         return None
 
     def fired_passes(self, recording: Recording) -> Iterator["FiredPass"]:

@@ -47,7 +47,9 @@ class ReplayedPass(Pass):
         owner = getattr(function, "__self__", function)
         args = args[1:] if args and args[0] is owner else args
         forms: dict[type, Form] = {ExportedProgram: "program", Graph: "graph"}
-        form = next((f for kind, f in forms.items() if isinstance(call.subject, kind)), "module")
+        form: Form = next(
+            (f for kind, f in forms.items() if isinstance(call.subject, kind)), "module"
+        )
         return cls(
             call.name,
             _copied(function, emptied),

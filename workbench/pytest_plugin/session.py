@@ -35,7 +35,9 @@ def _register(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # A worker of xdist reports to its controller.
         json = _path(config, options.wb_json)
         require_outputs(argparse.Namespace(json=json), ())
-        plugins.register(Summary(json, config.get_verbosity() > 0, fuzzer and fuzzer.reports))
+        plugins.register(
+            Summary(json, config.get_verbosity() > 0, fuzzer.reports if fuzzer else None)
+        )
 
 
 def _fuzzer(config: pytest.Config, save: Path | None) -> Fuzzer:

@@ -11,9 +11,9 @@ import pytest
 
 from workbench.cli.outputs import write_json
 from workbench.pytest_plugin.fuzzer import PassReport
-from workbench.pytest_plugin.verdicts import Verdict
+from workbench.pytest_plugin.verdicts import Outcome, Verdict
 
-_WORDS = {
+_WORDS: dict[Outcome, str] = {
     "error": "with an error",
     "incomplete": "incomplete",
     "expected": "with an expected error",

@@ -145,4 +145,4 @@ def _place_of(node: Node) -> Place | None:
     if node in calls:
         return Place(calls.index(node))
     reader = next((each for each in node.users if each in calls), None)
-    return reader and Place(calls.index(reader), reader.all_input_nodes.index(node))
+    return Place(calls.index(reader), reader.all_input_nodes.index(node)) if reader else None
