@@ -208,6 +208,7 @@ def watch(**keywords: Unpack[JudgeKeywords]) -> contextlib.AbstractContextManage
 
     This sees `torch.compile`, `torch.export`, ExecuTorch, `torch.onnx.export`, and any `torch.fx`
     `PassManager` or `PassBase`. The code inside gives what it would give without the block.
-    A backward pass that runs in the block is always checked.
+    A backward pass that runs in the block is always checked. Unlike in `debug`, stages run on
+    their graph's own device unless `device` names another.
     """
     return _watching(parse_options(dict(keywords)))
