@@ -40,7 +40,9 @@ def cases_edited(stages: Stages, index: int) -> Iterator[Case]:
     The first graph comes too, since earlier passes may leave marks that a case cannot hold.
     """
     first, before, after = stages[0], stages[index - 1], stages[index]
-    if first is not before and first.run and not first.run.crashes:
+    # Modules, such as observers, get their state from calls that came between the passes.
+    has_modules = any(node.op == "call_module" for node in before.program.nodes.values())
+    if first is not before and first.run and not (first.run.crashes or has_modules):
         yield from _cases_of(whole := Cutter(first.program, first.run), [whole.units])
     if before.run is None or before.run.crashes:
         return
