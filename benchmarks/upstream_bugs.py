@@ -30,7 +30,7 @@ class Pass(NamedTuple):
 
     name: str
     lower: Lower
-    default: Lower | None  # None if the pass is no part of it, and it refuses the model.
+    default: Lower | None  # None if it fails on the model for a reason that is not this bug.
 
 
 class Model(nn.Module):
@@ -193,7 +193,7 @@ def fuzzed() -> Iterator[Bug]:
         (R(3, 2),),
     )
     clones = executorch("backends.transforms.remove_clone_ops.RemoveCloneOpsTransform")
-    yield clones, "write", lambda m, x: (x.clone(), x.mul_(2))[0], (R(2),)
+    yield clones._replace(default=None), "write", lambda m, x: (x.clone(), x.mul_(2))[0], (R(2),)
     unsqueeze = executorch("backends.xnnpack._passes.conv1d_unsqueeze_pass.Conv1dUnsqueezePass")
     yield unsqueeze, "shared", lambda m, x: F.conv1d(F.conv1d(x, m.w), m.w), (R(1, 2, 4),)
     fuse = Pass("FuseActivationPass", xnnpack_runtime, xnnpack_runtime)
