@@ -88,6 +88,18 @@ def test_the_reason_is_the_one_trait_that_the_fault_needs(x, needs, reason):
     assert "check how" not in found.help
 
 
+def test_a_backend_that_goes_by_metadata_gets_the_same_reason():
+    def npu(module, _):
+        for node in module.graph.find_nodes(op="call_function", target=aten.flip.default):
+            if not node.args[0].meta["val"].is_contiguous():
+                raise NotImplementedError
+        return module
+
+    found = verdict_of(lambda x: x.sin().flip(1).cos(), LAST, backend=wb.backend(npu))
+    assert (found.node, found.related) == ("flip", ())
+    assert "only when the input is channels-last" in found.cause
+
+
 def test_an_argument_is_a_reason():
     backend = refusing(lambda op, *_, alpha=1: alpha != 1)
     found = verdict_of(lambda x: x.add(x.sin(), alpha=2), torch.randn(3), backend=backend)

@@ -265,6 +265,8 @@ class Cutter:
             packs = self._flat and node.op != "placeholder" and "strides" not in self.keeps
             taken = builder.take(node, map_tensors(_packed, value) if packs else value, example)
             for new, claim in zip(leaves(taken), leaves(claim_of(node)), strict=False):
+                if packs and isinstance(new, Node) and _is_strided(new.meta.get("val"), value):
+                    new.meta["val"] = claim.contiguous()  # A backend may go by the metadata.
                 if "sizes" in self.keeps and isinstance(new, Node) and _dynamic_dims(claim):
                     new.meta[DYNAMIC_DIMS] = _dynamic_dims(claim)
         for node, size in sizes.items():
@@ -312,6 +314,11 @@ def operator_count(program: Program) -> int:
     """Calls in a graph and its bodies, less those that only pick one result of another."""
     calls = (n for _, body in program.walk() for n in body.nodes.values() if n.op in CALLS)
     return sum(not (_picked_from(node) and isinstance(node.args[1], int)) for node in calls)
+
+
+def _is_strided(claim: Any, value: Any) -> bool:
+    are_tensors = isinstance(claim, Tensor) and isinstance(value, Tensor)
+    return are_tensors and is_plain(value) and not value.is_contiguous()
 
 
 def _packed(tensor: Tensor) -> Tensor:
