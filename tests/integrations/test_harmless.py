@@ -285,3 +285,29 @@ def test_the_locals_of_a_pass_are_freed_when_it_returns():
     finally:
         gc.enable()
     assert freed[:2] == [True, "returned"]
+
+
+def test_the_child_does_not_free_the_programs_garbage():
+    parent = os.getpid()
+
+    class Session:
+        def __del__(self):
+            if os.getpid() != parent:
+                os._exit(1)
+
+    class Collecting(nn.Module):
+        def forward(self, x):
+            if os.getpid() != parent:
+                gc.collect()
+            return x.sin()
+
+    gc.disable()
+    try:
+        cycle = Session()
+        cycle.itself = cycle
+        del cycle
+        with wb.watch() as recording:
+            torch.export.export(Collecting(), (torch.randn(3),))
+    finally:
+        gc.enable()
+    assert [gap.kind for gap in recording.gaps] == ["unfinished"]

@@ -180,7 +180,8 @@ def serve_spawned(*files: int) -> NoReturn:
         modules, operators = transport.loads(connection.recv_bytes())
         work = connection.recv_bytes()
         for module in modules:
-            importlib.import_module(module)
+            with contextlib.suppress(ImportError):  # Its operators then count as missing.
+                importlib.import_module(module)
         if missing := set(operators) - set(_torch.operator_names()):
             for_good.enter_context(
                 intercepted(_torch.operator_lookup(), partial(_look_up, missing))

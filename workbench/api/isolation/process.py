@@ -1,6 +1,7 @@
 """Starting a child, waiting for its reply, and telling how it died."""
 
 import contextlib
+import gc
 import linecache
 import os
 import re
@@ -126,8 +127,17 @@ def fork(work: Callable[[], object]) -> int:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # Or the child would print it again.
             stream.flush()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of other threads.
-        pid = os.fork()
+    collects, parent = gc.isenabled(), os.getpid()
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of threads.
+            pid = os.fork()
+    finally:
+        # The parent's garbage may own threads, as a runtime's session does. Freeing it here kills.
+        if os.getpid() != parent:
+            gc.freeze()
+        if collects:
+            gc.enable()
     if not pid:
         try:
             work()
