@@ -99,7 +99,7 @@ class ChildProcess:
                 allowed = slow if running.site.kind == "whole" else timeout
                 if time.monotonic() - since > allowed:
                     os.kill(self._pid, signal.SIGUSR1)
-                    time.sleep(4 * _POLL)
+                    time.sleep(0.5)  # For it to write its stack, also on a busy machine.
                     how = f"hangs: it had not returned after {allowed:g} s{self._last_line()}"
                     raise ChildDied(running, how, hung=True)
 
