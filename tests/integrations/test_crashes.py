@@ -368,3 +368,22 @@ def test_a_search_that_runs_out_of_time_names_no_node(monkeypatch):
 
     found = verdict_of(lambda x: x.erf().sin().cos(), torch.randn(3), backend=wb.backend(npu))
     assert found.node is None and "3 nodes, from `erf` to `cos`" in found.cause
+
+
+def test_a_subgraph_with_a_loop_goes_through_inductor():
+    def model(count, x):
+        def more(i, total):
+            count.add_(1)
+            return i < 1
+
+        count.mul_(3)
+        start = torch.zeros((), dtype=torch.long), x
+        return torch.while_loop(more, lambda i, total: (i + 1, total * 2), start)[1]
+
+    eager, compiled = torch.ones(2), torch.ones(2)
+    with torch.no_grad():
+        model(eager, torch.ones(2))
+        found = watched(model, compiled, torch.ones(2)).verdict
+    if torch.equal(eager, compiled):
+        pytest.skip("torch has fixed pytorch#195327")
+    assert (found.stage, found.op) == ("inductor", "aten.copy_.default")

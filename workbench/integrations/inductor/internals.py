@@ -213,13 +213,19 @@ def tracing(api: SimpleNamespace, fakes: list[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def faked(api: SimpleNamespace, inputs: list[Any], dims: list[Any]) -> Iterator[list[Any]]:
-    """Fake inputs to compile with. `dims` has the dynamic ones of each, and `()` for an int."""
+def examples_for(
+    api: SimpleNamespace, module: Any, inputs: list[Any], dims: list[Any]
+) -> Iterator[list[Any]]:
+    """The inputs to compile a graph with. `dims` has the dynamic ones of each, and `()` for an int.
+
+    Inductor fakes inputs itself, but with no symbols, which the body of a loop needs too.
+    """
     from torch._dynamo.source import ConstantSource
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental import symbolic_shapes as shapes
 
-    if all(own is None for own in dims):
+    has_loop = any("while_loop" in str(node.target) for node in module.graph.nodes)
+    if not has_loop and all(own is None for own in dims):
         yield inputs
         return
     env, kinds = shapes.ShapeEnv(), shapes.DimDynamic
@@ -228,6 +234,8 @@ def faked(api: SimpleNamespace, inputs: list[Any], dims: list[Any]) -> Iterator[
     def fake(index: int, value: Any, own: Any) -> Any:
         source = ConstantSource(f"input_{index}")
         if not isinstance(value, torch.Tensor):
+            if own is None:
+                return value
             return env.create_symintnode(env.create_symbol(value, source), hint=value)
         sizes = [kinds.DUCK if dim in (own or ()) else kinds.STATIC for dim in range(value.dim())]
         context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=sizes)

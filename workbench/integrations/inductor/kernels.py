@@ -44,7 +44,7 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
         with (
             api.config.patch({**config, "use_post_grad_passes": False}),
             internals.graph_caches_off(api),
-            internals.faked(api, inputs, dims) as examples,
+            internals.examples_for(api, module, inputs, dims) as examples,
         ):
             try:
                 code = api.compile_fx_inner(module, examples, is_inference=True)

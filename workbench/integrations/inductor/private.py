@@ -61,7 +61,8 @@ def _compiled(
         # A backend asks Dynamo to start again where it needs a float's value.
         with contextlib.suppress(api.restart), internals.tracing(api, fakes):
             return graphs.compiled(backend, own, fakes, backend)
-    return graphs.compiled(backend, _with_floats_fixed(module, values), values, backend)
+    with internals.examples_for(api, module, values, [None] * len(values)) as examples:
+        return graphs.compiled(backend, _with_floats_fixed(module, values), examples, backend)
 
 
 def _with_floats_fixed(module: GraphModule, values: Sequence[Any]) -> GraphModule:
