@@ -62,9 +62,12 @@ def narrowed(
         "dead": cutter.has_dead_nodes,
     }
     keeps = [kept for kept, is_there in more.items() if is_there]
-    for each in (narrower, narrower.keeping(*keeps))[: 1 + bool(keeps)]:
-        if group := _smallest(each, suspects):
-            return _at(finding, each, group)
+    group = _smallest(narrower, suspects)
+    if keeps and not group:
+        narrower = narrower.keeping(*keeps)
+        group = _smallest(narrower, suspects)
+    if group:
+        return _at(finding, narrower, group)
     return with_line(finding, location.OUT_OF_TIME if narrower.is_out_of_time else _NOT_ALONE)
 
 
