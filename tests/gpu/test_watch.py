@@ -146,6 +146,29 @@ def test_a_fault_of_dynamo_is_found_with_the_globals_that_the_call_had(x, monkey
     assert (recording.verdict.kind, recording.verdict.stage) == ("shape", "trace")
 
 
+@needs_landlock
+@pytest.mark.parametrize("changed", ["scale", "unread"])
+def test_a_wrongly_reused_graph_is_found_by_a_new_process(x, changed):
+    settings = {"scale": 2, "unread": 0}
+
+    @torch.compiler.assume_constant_result
+    def scale():
+        return settings["scale"]
+
+    layer = torch.nn.Linear(8, 8).cuda()
+    compiled = torch.compile(lambda x: layer(x) * scale(), backend="eager")
+    with wb.watch() as recording:
+        for _ in range(4):
+            compiled(x)
+            settings[changed] += 1
+    if changed == "unread":
+        assert_ok(recording)
+        assert "4 of 4 calls" in recording.notes[0] and "2 against eager" in recording.notes[0]
+    else:
+        assert (recording.verdict.stage, recording.verdict.op) == ("trace", "mul")
+        assert "call 2" in recording.verdict.cause and "earlier call" in recording.verdict.cause
+
+
 def assert_one_gap(recording, words):
     assert (recording.outcome, len(recording), len(recording.gaps)) == ("incomplete", 1, 1)
     assert recording.gaps[0].kind == "untried"

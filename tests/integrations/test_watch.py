@@ -177,6 +177,34 @@ def test_a_graph_that_is_wrongly_reused_names_the_call(x):
     assert "earlier call" in recording.verdict.cause
 
 
+@pytest.mark.parametrize("later_scale", [2, 3])
+def test_dynamos_gradients_are_compared_where_a_fork_has_no_autograd(x, later_scale):
+    settings = {"scale": 2}
+
+    @torch.compiler.assume_constant_result
+    def scale():
+        return settings["scale"]
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x.sin()
+
+        @staticmethod
+        def backward(_, gradient):
+            return gradient * scale()
+
+    x.requires_grad_()
+    torch.compile(torch.cos, backend="aot_eager")(x).sum().backward()  # Autograd's threads start.
+    compiled = torch.compile(lambda x: Scaled.apply(x), backend="eager")
+    with wb.watch() as recording:
+        compiled(x)
+        settings["scale"] = later_scale
+        compiled(x)
+    found = [(finding.kind, finding.stage) for finding in recording.findings]
+    assert (found, recording.gaps) == ([("gradient", "trace")] if later_scale == 3 else [], [])
+
+
 def test_a_function_that_asks_whether_it_is_compiled_is_not_blamed(x):
     recording = watched(lambda x: x + torch.compiler.is_compiling(), x)
     assert (recording.verdict, recording.outcome) == (None, "incomplete")

@@ -17,10 +17,12 @@ from workbench._torch.accelerators import (
     synchronize,
 )
 from workbench._torch.autograd import (
+    engine_refuses,
     last_autograd_number,
     own_backwards,
     running_autograd_number,
     transforms_unwound,
+    without_the_engine,
 )
 from workbench._torch.backward import (
     after_this_backward,

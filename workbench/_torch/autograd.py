@@ -38,3 +38,22 @@ def own_backwards(outputs: Iterable[torch.Tensor]) -> list[str]:
             waiting += [below for below, _ in node.next_functions]
     functions = {node._forward_cls for node in seen if hasattr(node, "_forward_cls")}
     return sorted(each.__name__ for each in functions if not each.__module__.startswith("torch."))
+
+
+def engine_refuses() -> bool:
+    """Autograd's engine does not run in a fork of a process that has started its threads."""
+    try:
+        with torch.inference_mode(False):
+            torch.ones((), device="cpu", requires_grad=True).backward()
+    except RuntimeError:
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def without_the_engine() -> Iterator[None]:
+    """Have each backward pass traced, hooks included, and its graph called as it is."""
+    from torch._dynamo import compiled_autograd
+
+    with torch.compiler.set_stance("default"), compiled_autograd._enable(lambda gm: gm, False):
+        yield

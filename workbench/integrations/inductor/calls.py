@@ -28,7 +28,7 @@ from workbench.recording.stops import Stop
 from workbench.results.reasons import Reason
 from workbench.results.stage import Outcome
 from workbench.tensors.comparison import Tolerance
-from workbench.watching.sampling import CallSample
+from workbench.watching.sampling import CallSample, StateChanges
 
 _FIRST_CALLS = 5
 # Every call is checked until that has cost so many seconds, and then ever fewer.
@@ -52,6 +52,8 @@ class CompiledFunction:
     is_due: bool = False  # It recompiled too late in a call for that call to be checked.
     obstacle: CannotRun | None = None  # What kept a child from running it.
     has_graphs: bool = False
+    has_gradients: bool = False  # Those of some call were held against eager's.
+    changes: StateChanges = field(default_factory=StateChanges)
     error: Raised | None = None  # What its first call raised.
     gaps: dict[Reason, None] = field(default_factory=dict)
 
@@ -85,6 +87,7 @@ class CheckedCall:
     graphs: list[GraphCall] = field(default_factory=list)
     kept: list[GraphCall] = field(default_factory=list)  # Those that are judged in full.
     is_counted: bool = True
+    has_new_state: bool = False  # Dynamo should have recompiled, if its graphs depend on that.
 
     @property
     def words(self) -> str:
@@ -98,8 +101,11 @@ class CheckedCall:
     def hear_from_child(self) -> None:
         child, self.child, function = self.child, None, self.function
         assert child is not None
-        if not child.is_forked and any(each.graph.module is None for each in self.graphs):
-            child.work = functools.partial(child.work, afresh=True)  # type: ignore[call-arg]
+        if not child.is_forked:
+            afresh = any(each.graph.module is None for each in self.graphs)
+            reused = [each.reused_graph() for each in self.graphs if self.has_new_state]
+            reused = reused if any(reused) and not afresh else []
+            child.work = functools.partial(child.work, afresh=afresh, reused=reused)  # type: ignore[call-arg]
         try:
             self.report = child.result(time_limit(function.longest_call))
         except CannotRun as obstacle:
@@ -109,6 +115,7 @@ class CheckedCall:
             for graph, module in zip(self.graphs, self.report.graphs, strict=True):
                 graph.graph.backend = graph.graph.backend or function.compiled.backend
                 graph.adopt(module)
+        function.has_gradients |= bool(self.report and self.report.has_gradients)
         function.traced += bool(self.report and not self.report.whole.gap)
 
 
@@ -234,12 +241,14 @@ class CallWatcher:
             self._settle(earlier, waits=False)  # Or a loop without backward would keep every call.
         call = CheckedCall(function, function.calls, self._copies.of((args, kwargs)))
         function.graph_seconds += time.perf_counter() - started
-        # A new process takes seconds to start, and has none of the guards that reuse is about.
-        if checks_tracing and (can_fork() or is_recompile or function.calls == 1):
+        if checks_tracing:
             started = time.perf_counter()
-            self._start_child(
-                call, Call(function.compiled, args, kwargs, getattr(run, "original", run))
-            )
+            call.has_new_state = function.changes.has_news(function.compiled.target, args, kwargs)
+            # A new process takes seconds, and so may a fork's gradients. Both need a reason.
+            is_new = is_recompile or function.calls == 1 or call.has_new_state
+            if is_new or can_fork():
+                wrapper, wants = getattr(run, "original", run), is_new or not function.has_gradients
+                self._start_child(call, Call(function.compiled, args, kwargs, wrapper, wants))
             function.tracing_seconds += time.perf_counter() - started
         self._thread.call, self._graphs.sink = call, call.graphs
 

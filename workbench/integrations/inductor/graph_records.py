@@ -12,7 +12,7 @@ from workbench import _torch
 from workbench.errors import Raised
 from workbench.execution.randomness import RandomState
 from workbench.execution.scenario import Autocast
-from workbench.graph.modules import named_tensors
+from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.recorder import InductorRecorder
@@ -139,6 +139,11 @@ class GraphCall:
     @property
     def awaits_backward(self) -> bool:
         return self.tap is not None and self.tap.is_listening
+
+    def reused_graph(self) -> GraphModule | None:
+        """Dynamo's graph with its attributes as of this call, if an earlier call compiled it."""
+        module = None if self.shows_graph else self.graph.module
+        return module and copy_module(module, self.graph.swap(self.whole.held))
 
     def close(self) -> None:
         if self.tap:

@@ -4,8 +4,9 @@ Both run in a child process, from the same state, and should give the same bits.
 """
 
 import contextlib
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from workbench.checks.compare.comparison import Comparison
 from workbench.checks.compare.symptoms import difference_between
 from workbench.engine.whole_call import WholeCall, compare_calls
 from workbench.errors import Raised
-from workbench.graph.modules import copy_module
+from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.program import CALLS, op_name
 from workbench.graph.run import Run
 from workbench.integrations.inductor import internals
@@ -32,15 +33,20 @@ from workbench.recording.hooks.copies import has_own_data
 from workbench.recording.hooks.plain_call import PlainCall, portable
 from workbench.recording.intercept import intercepted
 from workbench.results.reasons import Reason
-from workbench.tensors.comparison import Tolerance
+from workbench.tensors.comparison import Tolerance, equal
 from workbench.tensors.storage import Copier
-from workbench.tensors.values import is_plain, tensors_in
+from workbench.tensors.values import is_plain, leaves, tensors_in
 
 _VARIES = Reason("varies", "the function gives other results each time, even when seeded")
 _ASKS = Reason(
     "opaque",
     "the function asks whether it is being compiled, and does other work if it is, so it is not "
     "held against eager",
+)
+_OTHER_GRAPHS = Reason(
+    "untried",
+    "a call reused graphs after its Python state had changed, and a new trace gives graphs of "
+    "another form; hide the GPU with CUDA_VISIBLE_DEVICES= to check that call on the CPU",
 )
 _OF_TRACING = (
     'torch.compile(backend="eager") shows this too, so it comes from Dynamo\'s tracing',
@@ -54,6 +60,9 @@ _OF_REUSE = (
 )
 # Of every tensor that a run has seen, by shape and dtype. By an operator's name, its numbers.
 Samples = dict[Any, list[Any]]
+# The graphs that the real call ran, with None for those that it compiled itself. A new process has
+# none of Dynamo's guards, so it traces afresh and runs these in place of what it gets.
+Reused = Sequence[GraphModule | None]
 
 
 class _Stray(NamedTuple):
@@ -73,17 +82,24 @@ class AsTraced:
 
     current: "AsTraced | None" = None
 
-    def __init__(self, eager: Samples | None = None, keeps_graphs: bool = False) -> None:
+    def __init__(self, eager: Samples | None, keeps_graphs: bool, reused: Reused) -> None:
         self.graphs: list[GraphModule] = []  # If they are kept, in the order of their calls.
         self.stray: _Stray | None = None
         self._eager, self._keeps_graphs, self._calls = eager, keeps_graphs, 0
+        self._reused = reused
+
+    @property
+    def has_unused_graphs(self) -> bool:
+        return self._calls < len(self._reused)
 
     def __call__(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         return partial(self.run, copy_module(module, lambda tensor: tensor))
 
     def run(self, module: GraphModule | None, *inputs: Any) -> Any:
-        if module is None:
+        if module is None or (self._reused and not self.has_unused_graphs):
             raise GraphUnknown
+        if self._reused and (old := self._reused[self._calls]):
+            module, inputs = _in_place_of(module, inputs, old)
         self._calls += 1
         if self._keeps_graphs:
             self.graphs.append(copy_module(module, Copier()))  # With its attributes as of now.
@@ -118,6 +134,24 @@ class AsTraced:
             return ""
         was, now = (" and ".join(map(repr, each[:3])) for each in (baked, eager))
         return f"`{node.name}` has {was} baked in, where eager has {now}"
+
+
+def _in_place_of(
+    new: GraphModule, inputs: Sequence[Any], old: GraphModule
+) -> tuple[GraphModule, tuple[Any, ...]]:
+    """An older trace of the same frame, with the inputs and attributes that the new one gets."""
+
+    def names(module: GraphModule) -> list[str]:
+        return [node.name for node in module.graph.find_nodes(op="placeholder")]
+
+    given = dict(zip(names(new), inputs, strict=True))
+    counts = {len(leaves(module.graph.output_node().args)) for module in (new, old)}
+    if len(counts) > 1 or not given.keys() >= set(names(old)):
+        raise GraphUnknown
+    live = named_tensors(new)
+    twins = {id(t): live[p] for p, t in named_tensors(old).items() if equal(live.get(p), t)}
+    own = copy_module(old, lambda tensor: twins.get(id(tensor), tensor))
+    return own, tuple(given[name] for name in names(old))
 
 
 class _Sampler(_torch.TorchDispatchMode):
@@ -172,6 +206,14 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     wrapper: Callable[..., Any] | None  # The user's own, with its guards. Only a fork has it.
+    wants_gradients: bool = True  # Even where they cost a trace of the backward pass.
+
+    @property
+    def traces_backward(self) -> bool:
+        return self.wants_gradients and _torch.engine_refuses()
+
+    def _backward(self) -> contextlib.AbstractContextManager[None]:
+        return _torch.without_the_engine() if self.traces_backward else contextlib.nullcontext()
 
     @property
     def plain(self) -> PlainCall:
@@ -183,16 +225,19 @@ class Call:
                 return self.compiled.function(*args, **kwargs)
 
         with torch.compiler.set_stance("force_eager"):
-            return self.plain.run(function, backward=True)
+            return self.plain.run(function, self._backward)
 
     def samples(self) -> Samples:
         sampler = _Sampler()
         self.eagerly(lambda: sampler)
         return dict(sampler.samples)
 
-    def traced(self, afresh: bool = False, eager: Samples | None = None) -> "_Traced | None":
-        """None if it needs a graph that only a new compile can give."""
-        api, backend = internals.load(), AsTraced(eager, keeps_graphs=afresh and not eager)
+    def traced(
+        self, afresh: bool = False, eager: Samples | None = None, reused: Reused = ()
+    ) -> "_Traced | None":
+        """None if it needs a graph that only a new compile can give, or `reused` does not fit."""
+        api = internals.load()
+        backend = AsTraced(eager, afresh and not eager, () if afresh else reused)
         is_new = afresh or self.wrapper is None
         with internals.in_a_child(api), contextlib.suppress(GraphUnknown):
             AsTraced.current = backend
@@ -200,8 +245,9 @@ class Call:
                 replace(self.compiled, backend=backend).privately(api) if is_new else self.wrapper
             )
             assert function is not None
-            run = self.plain.run(function, backward=True)
-            return _Traced(run, backend.stray, backend.graphs)
+            run = self.plain.run(function, self._backward)
+            if not backend.has_unused_graphs:
+                return _Traced(run, backend.stray, backend.graphs)
         return None
 
 
@@ -223,10 +269,11 @@ class TracingReport:
     eager_error: Raised | None = None
     traced_error: Raised | None = None
     graphs: list[GraphModule] = field(default_factory=list)  # If some were not known.
+    has_gradients: bool = False
 
 
 def check_tracing(
-    words: str, tolerance: Tolerance | None, again: Again, afresh: bool = False
+    words: str, tolerance: Tolerance | None, again: Again, afresh: bool = False, reused: Reused = ()
 ) -> TracingReport:
     """A disagreement counts only once both sides have given it twice.
 
@@ -236,18 +283,28 @@ def check_tracing(
     def compared(old: Run, new: Run) -> Comparison:
         return compare_calls(old, new, tolerance, lambda slots: again(partial(_initial, slots)))
 
-    eager, traced = again(Call.eagerly), None if afresh else again(Call.traced)
-    afresh = traced is None
-    traced = traced or again(partial(Call.traced, afresh=True))
+    trace = partial(Call.traced, reused=reused)
+    eager, traced = again(Call.eagerly), None if afresh else again(trace)
+    afresh, gap = traced is None, _OTHER_GRAPHS if reused and traced is None else None
+    traced = traced or again(partial(trace, afresh=True))
     assert traced is not None
+    failure = eager.backward_error or traced.run.backward_error
+    if failure and again(operator.attrgetter("traces_backward")):  # It may be that trace's own.
+        text = f"Dynamo's gradients were not held against eager's: a child process gets {failure}"
+        gap = Reason("gradients", text)
+        eager = replace(eager, backward_error=failure, gradients={})
     both = compared(eager, traced.run)
     report = partial(
-        TracingReport, eager_error=eager.error, traced_error=traced.run.error, graphs=traced.graphs
+        TracingReport,
+        eager_error=eager.error,
+        traced_error=traced.run.error,
+        graphs=traced.graphs,
+        has_gradients=bool(eager.gradients or gap),
     )
     if not both.errors:
-        return report(WholeCall.of(both, words))
+        return report(WholeCall.of(both, words, gap=gap))
     samples = again(Call.samples)
-    repeated = again(partial(Call.traced, afresh=afresh, eager=samples))
+    repeated = again(partial(trace, afresh=afresh, eager=samples))
     assert repeated is not None
     if compared(eager, again(Call.eagerly)).errors or compared(traced.run, repeated.run).errors:
         return report(WholeCall.of(both, words, gap=_VARIES))
@@ -260,7 +317,7 @@ def check_tracing(
         return report(
             WholeCall.of(posing, words) if is_in_python else WholeCall.of(both, words, gap=_ASKS)
         )
-    new = traced if afresh else again(partial(_traced_afresh))
+    new = traced if afresh else again(_traced_afresh)
     line, remedy, detail = _OF_TRACING if compared(eager, new.run).errors else _OF_REUSE
     position, node, baked = repeated.stray if repeated.stray and not eager.error else _Stray()
     line = f"{line}\n{baked}".rstrip()

@@ -49,8 +49,11 @@ class PlainCall:
     def slot(self, path: str) -> Slot:
         return Slot("input" if path in self._arguments else "attribute", path)
 
-    def run(self, function: Callable[..., Any], backward: bool = False) -> Run:
-        """All that the caller sees afterwards, by path. An untouched weight has no value in it."""
+    def run(self, function: Callable[..., Any], backward: Callable[[], Any]) -> Run:
+        """All that the caller sees afterwards, by path. An untouched weight has no value in it.
+
+        `backward` gives the context in which its gradients are computed.
+        """
         before = self.state().tensors
         digests = {path: digest(tensor) for path, tensor in before.items()}
         try:
@@ -86,7 +89,8 @@ class PlainCall:
             )
         structure = ", ".join(f"a {form}" for form in outputs.forms.values()) or "_"
         run = Run({}, results, structure=structure)
-        return self._with_gradients(run, outputs, before) if backward else run
+        with backward():
+            return self._with_gradients(run, outputs, before)
 
     def _with_gradients(self, run: Run, outputs: ReachableState, before: dict[str, Tensor]) -> Run:
         ends = [
