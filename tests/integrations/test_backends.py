@@ -338,3 +338,19 @@ def test_the_stage_can_be_shown(x, tmp_path):
 def test_a_bias_to_one_side_is_no_rounding(dtype, factor, outcome):
     scaled = wb.backend(lambda gm, _: lambda x: [(gm(x)[0].float() * factor).to(dtype)])
     assert wb.debug(torch.sin, torch.randn(512).to(dtype), [scaled]).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("compute", "kind"),
+    [
+        (lambda x: x.float().square() / 1000, None),
+        (lambda x: x.float().square() / 1500, "nonfinite"),
+        (lambda x: x.float().square() * torch.nan, "nonfinite"),
+        (lambda x: x.float().square() / 1000 * (x > 200), "nonfinite"),
+    ],
+)
+def test_code_may_avoid_an_overflow_of_eagers_only_by_agreeing_with_float64(compute, kind):
+    x = torch.linspace(100, 400, 64).half()
+    lowering = debug(lambda x: x * x / 1000, (x,), lambda *_: lambda x: [compute(x).half()])
+    assert (lowering.verdict and lowering.verdict.kind) == kind
+    assert lowering.outcome == ("error" if kind else "ok")

@@ -142,6 +142,21 @@ def test_an_onnx_session_is_checked_on_its_own_inputs(tmp_path):
     assert (recording.verdict.stage, recording.verdict.node) == ("translation", "abs_1")
 
 
+def test_an_onnx_call_that_cannot_be_checked_is_a_gap(tmp_path):
+    from onnxruntime import InferenceSession, OrtValue
+
+    with wb.watch() as recording:
+        program = torch.onnx.export(Function(torch.sin), (X,), tmp_path / "m.onnx", verbose=False)
+        program(X)  # This one goes through `run_with_ort_values` too, and is checked.
+        session = InferenceSession(tmp_path / "m.onnx")
+        binding, given = session.io_binding(), OrtValue.ortvalue_from_numpy(X.numpy())
+        binding.bind_ortvalue_input(session.get_inputs()[0].name, given)
+        binding.bind_output(session.get_outputs()[0].name)
+        session.run_with_iobinding(binding)
+    (gap,) = recording.gaps
+    assert (recording.outcome, "run_with_iobinding" in str(gap)) == ("incomplete", True)
+
+
 def test_code_runs_on_other_sizes_where_those_are_dynamic():
     from onnxscript import opset18
 
@@ -208,6 +223,7 @@ def test_aot_inductors_package_is_the_last_stage_on_real_calls_and_other_sizes(t
         path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2")
         run = torch._inductor.aoti_load_package(path)
         run(torch.randn(5, 4)), run(torch.randn(4, 3).t())
-    (lowering,) = recording
-    assert (recording.outcome, recording.calls) == ("ok", (2, 2))
+        run.loader.run([x])
+    (lowering,), (gap,) = recording, recording.gaps
+    assert (lowering.outcome, recording.calls, "`loader`" in str(gap)) == ("ok", (2, 2), True)
     assert (lowering[-1].name, "aot_autograd" in lowering) == ("aot_inductor", True)

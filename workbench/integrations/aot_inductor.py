@@ -46,6 +46,7 @@ from workbench.watching.judging import WATCHED
 _NAME = "aot_inductor"
 _NO_PACKAGE = "torch._inductor.aot_compile makes no package, so its code was not checked"
 _OTHER_PACKAGE = "an AOTInductor package was not compiled in the block, and is not checked"
+_THROUGH_LOADER = "a call through a package's `loader` is not checked; call the package itself"
 # A subgraph is cut from the last graph, which has been through the passes.
 _NO_PASSES = {"use_pre_grad_passes": False, "use_joint_graph_passes": False}
 _NO_PASSES |= {"use_post_grad_passes": False, "freezing": False}
@@ -117,6 +118,8 @@ class _AotInductor:
         hooks.intercept(package.load_package, self._load)
         hooks.intercept(AOTICompiledModel.__call__, self._call)
         hooks.intercept(AOTICompiledModel.load_constants, self._load_constants)
+        for name in ("run", "boxed_run"):
+            hooks.intercept_native(torch._C._aoti.AOTIModelPackageLoader, name, self._run_loader)
 
     def _compile_without_package(self, run: Any, *args: Any, **kwargs: Any) -> Any:
         self._hooks.unchecked(_NO_PACKAGE)
@@ -168,6 +171,11 @@ class _AotInductor:
     def _call(self, run: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         loaded = self._loaded.get(model, LoadedModel())
         return loaded.call(partial(run, model, *args, **kwargs), args, kwargs)
+
+    def _run_loader(self, run: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(model.loader is loader for model in self._loaded):
+            self._hooks.unchecked(_THROUGH_LOADER)
+        return run(loader, *args, **kwargs)
 
     def _load_constants(self, run: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._loaded.get(model, LoadedModel()).weights_changed()

@@ -18,7 +18,7 @@ from workbench.results.reasons import Reason
 from workbench.results.record import Agreement
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal, nonfinite_mismatch, same_shape
-from workbench.tensors.values import identity, leaves
+from workbench.tensors.values import identity, is_plain, leaves
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def judge_rounding(
             return Judgement(False)
     if old is None or not differing:
         return Judgement(all(rounding.is_near("loose", *pair) for pair in differing.values()))
-    is_plain = functools.cache(
+    is_slight = functools.cache(
         lambda: all(rounding.is_near("plain", *p) for p in differing.values())
     )
-    if new is None and is_plain():
+    if new is None and is_slight():
         return Judgement(True)
 
     eps = max(old.coarsest_epsilon, *(rounding.epsilon_of(b) for _, b in differing.values()))
@@ -74,7 +74,7 @@ def judge_rounding(
     unchecked = tuple(dict.fromkeys(_missing(r) for r in both if r.missing))
     if unchecked or any(r.unshared & r.region.stand_ins for r in both):
         of_new = None  # Real values stood in, and their rounding would look like another formula.
-        if is_plain():
+        if is_slight():
             return Judgement(True, False, unchecked)
     is_strict = of_new is not None and not any(r.unshared for r in both)
     for index, (a, b) in differing.items():
@@ -103,7 +103,8 @@ def with_rounding_settled(
     both: Comparison, program: Program, run: Run, scenario: Scenario
 ) -> tuple[Comparison, list[Reason]]:
     """Sort out the differences between a graph's `run` and a call that cannot be seen into."""
-    symptoms = [s for s in both.symptoms("values", "writes") if s.difference == "values"]
+    kinds = ("values", "nonfinite") if run is both.old else ("values",)
+    symptoms = [s for s in both.symptoms("values", "writes") if s.difference in kinds]
     if both.tolerance or not symptoms:
         return both, []
     sides = [(s.old, s.new) if run is both.old else (s.new, s.old) for s in symptoms]
@@ -124,11 +125,28 @@ def with_rounding_settled(
 
     answers, unchecked = list[tuple[Symptom, Agreement]](), list[Reason]()
     for symptom, (seen, other), region in zip(symptoms, sides, regions, strict=True):
-        judgement = judge_rounding(other.value, seen.value, None, region, scenario, shared)
+        old = seen.value
+        if symptom.difference == "nonfinite" and region:
+            old = _with_exact(old, other.value, shared(region, region.coarsest_epsilon).value)
+        judgement = judge_rounding(other.value, old, None, region, scenario, shared)
         unchecked += judgement.unchecked
         if judgement.is_rounding:
             answers.append((symptom, "rounding" if region else "close"))
     return both.settled(answers), unchecked
+
+
+def _with_exact(old: Any, new: Any, exact: Any) -> Any:
+    """`old` with float64's elements where it and `new` disagree on being finite.
+
+    Eager may overflow in a step that a kernel makes in float32, or round a zero divisor to 1e-8.
+    """
+    values = old, new, exact
+    if not all(isinstance(v, Tensor) and is_plain(v) and v.is_floating_point() for v in values):
+        return old
+    mismatch = nonfinite_mismatch(old, new)
+    if mismatch is None or exact.shape != old.shape:
+        return old
+    return exact.to(old).where(mismatch.to(old.device), old)
 
 
 def is_rounding_in_every_element(value: Any, region: Region, scenario: Scenario) -> bool:

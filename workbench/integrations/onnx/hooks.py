@@ -32,6 +32,7 @@ from workbench.plugins import (
 
 _PASSES = ("insert_type_promotion_nodes", "remove_assertion_nodes")
 _KEYWORDS = ("opset_version", "custom_translation_table", "optimize")
+_OTHER_RUNS = ("run_async", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
 _NO_RUNTIME = "the ONNX model was not run; pip install onnxruntime"
 _TORCHSCRIPT = "an ONNX export with dynamo=False makes no FX graph, so it was not checked"
 _SOME_OUTPUTS = "a call of an ONNX session asked for only some outputs, so it was not checked"
@@ -109,6 +110,8 @@ class OnnxHooks:
 
         hooks.intercept(InferenceSession.__init__, self._new_session)
         hooks.intercept(InferenceSession.run, self._run)
+        for name in _OTHER_RUNS:
+            hooks.intercept(getattr(InferenceSession, name), partial(self._run_unseen, name))
 
     def _translate(self, run: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
         if export := self._running:
@@ -203,3 +206,8 @@ class OnnxHooks:
             return interface.outputs([values[asked.index(n)] for n in interface.output_names])
 
         return loaded.call(call, interface.inputs(input_feed), outputs=outputs)
+
+    def _run_unseen(self, name: str, run: Any, session: Any, *args: Any, **kwargs: Any) -> Any:
+        if session in self._loaded:
+            self._hooks.unchecked(f"an ONNX session's `{name}` is not checked; call its `run`")
+        return run(session, *args, **kwargs)
