@@ -9,6 +9,7 @@ import workbench as wb
 from tests import models
 from tests.rewrites import aten, div_to_mul, editing, permute_to_t, retarget
 from workbench.examples import PIPELINE, tiny_transformer
+from workbench.execution import known_results
 from workbench.execution.randomness import SEED
 
 
@@ -78,6 +79,27 @@ def test_random_edits_to_graphs_with_writes_are_judged_as_plain_torch_sees_them(
     assert (lowering.verdict is not None) == differs, lowering
     assert lowering[1].notes == ()
     assert wb.debug(gm, args, [edit], reuse=False).findings == lowering.findings
+
+
+@pytest.mark.parametrize(("reuse", "products"), [(True, 1), (False, 3)])
+def test_the_plain_call_repeats_no_slow_kernel_on_the_same_bytes(reuse, products, monkeypatch):
+    monkeypatch.setattr(known_results, "_SLOW_SECONDS", 0)
+    program = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(2, 4),)).run_decompositions()
+    with CountsProducts() as counter:
+        lowering = wb.debug(program, passes=[permute_to_t], decompose=False, reuse=reuse)
+    assert (lowering.outcome, counter.count) == ("ok", products)
+
+
+def test_the_plain_call_still_finds_a_value_that_was_wrongly_reused(monkeypatch):
+    monkeypatch.setattr(known_results, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr("workbench.graph.program.identity", type)  # All numbers look alike.
+
+    def other_factor(gm):
+        div_to_mul(gm)
+        gm.graph.find_nodes(op="call_function", target=aten.add.Tensor)[0].update_arg(1, 5.0)
+
+    lowering = wb.debug(lambda x: (x + 1.0).sin() / 2.0, torch.ones(3), [other_factor])
+    assert lowering.verdict.stage == "other_factor"
 
 
 def test_an_operator_with_hidden_state_is_never_served_stale():

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from workbench.checks import metadata, plain
 from workbench.checks.baked import with_baked_value
 from workbench.checks.behaviour import unchecked_results
+from workbench.checks.compare.comparison import compare
 from workbench.checks.compare.pair import Pair
 from workbench.checks.crash import crashes_in
 from workbench.checks.drift import drift_note, unexplained_drift
@@ -179,7 +180,7 @@ class Judge:
         return earlier[:1] or (Reason("not_runnable", text),)
 
     def confirmed(self, stages: Stages) -> JudgedStage:
-        """The last stage, after one plain call with nothing reused or stood in for."""
+        """The last stage, after one plain call of its generated code."""
         stage = replace(stages[-1], confirmed=True)
         self.backward.clear()
         if stages[-1].confirmed or stage.run is None or stage.run.crashes or stage.is_compiled:
@@ -188,19 +189,25 @@ class Judge:
             return stage.with_gaps(Reason("ranks", "with no ranks, no plain run was made"))
         with working_conditions():
             try:
-                run = self.runner.run_plainly(stage.program)
+                run = self.runner.run_plainly(stage.program, known=stage.run)
             except OutOfMemory as error:
                 return stage.with_gaps(memory_reason(error))
             except Exception as error:
                 raise_if_ours(error)
                 return self._with_code_at_fault([*stages[:-1], stage], Raised.of(error))
-            placed = self.runner.placement.program(stage.program)
-            report = plain.differences_from(run, placed, stage.run, self.runner.scenario, None)
-            for finding in [f for f in report.findings if f.severity == "error"][:1]:
-                text = f"a plain run does not repeat the checked one: {finding.cause}"
+            for cause in self._disagreements(run, stage.program, stage.run)[:1]:
+                text = f"a plain run does not repeat the checked one: {cause}"
                 stage = stage.with_gaps(Reason("plain_run", text))
             with self.cache.in_use():
                 return self._held_against_eager([*stages[:-1], stage])
+
+    def _disagreements(self, called: Run, program: Program, checked: Run) -> list[str]:
+        if self.runner.reuse:
+            # Float64 would side with the plain call, and take a wrongly reused value for noise.
+            return [s.describe() for s in compare(called, checked).errors if not s.is_slight]
+        placed = self.runner.placement.program(program)
+        report = plain.differences_from(called, placed, checked, self.runner.scenario, None)
+        return [finding.cause for finding in report.findings if finding.severity == "error"]
 
     def _held_against_eager(self, stages: Stages) -> JudgedStage:
         """Drift needs no word where a finding or a gap in some stage may account for it."""

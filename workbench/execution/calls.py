@@ -1,4 +1,4 @@
-"""Calling one node, and overhearing the calls that it makes to its bodies."""
+"""Calling one node, and recording the calls that it makes to its bodies."""
 
 import itertools
 from collections.abc import Callable

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench.execution.execution import Execution
 from workbench.execution.hazards import Site, guarded
+from workbench.execution.known_results import results_known_from
 from workbench.execution.lockstep import run_nodes, run_whole, without_peers
 from workbench.execution.placement import Placement
 from workbench.execution.scenario import Scenario, StatefulInputs
@@ -86,8 +87,11 @@ class Runner:
         purpose = getattr(hook, "__qualname__", "")
         return run_nodes(program, purpose, work, self.scenario.received)
 
-    def run_plainly(self, program: Program, hooks: bool = False) -> Run:
-        """Call the generated code, or with `hooks` the module. Raises whatever it raises."""
+    def run_plainly(self, program: Program, hooks: bool = False, known: Run | None = None) -> Run:
+        """Call the generated code, or with `hooks` the module. Raises whatever it raises.
+
+        `known` is the program's run, whose slow kernels need not run again on the same bytes.
+        """
         start, copier = self.start_of(program), Copier()
         with self.scenario.entered():
             placed, inputs = self.placement.program(program), self.placed(start)
@@ -100,7 +104,8 @@ class Runner:
             # Each GraphModule has a class of its own, whose `__call__` only rewords errors.
             call = super(type(module), module).__call__ if hooks else module.forward
             work = partial(run_whole, "plain", program, partial(call, *args, **kwargs))
-            output = guarded(site, (), work)
+            with results_known_from(known if self.reuse else None, placed):
+                output = guarded(site, (), work)
         return plain_run(output, inputs, values, placed.tensors | carried, named_tensors(module))
 
     def placed(self, inputs: StatefulInputs) -> StatefulInputs:

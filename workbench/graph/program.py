@@ -15,7 +15,7 @@ from workbench import _torch
 from workbench.graph.modules import attribute, named_tensors
 from workbench.graph.overrides import Override, override_of
 from workbench.graph.places import Place
-from workbench.tensors.values import identity
+from workbench.tensors.values import identity, leaves
 
 CALLS = ("call_function", "call_method", "call_module")
 
@@ -46,6 +46,10 @@ def call_of(node: Node) -> SplitArguments:
     inputs: list[str] = []
     literals = _split(node.args, inputs), _split(node.kwargs, inputs) if node.kwargs else ()
     return SplitArguments(literals, tuple(inputs), override_of(node))
+
+
+def literals_of(node: Node) -> list[Any]:
+    return [leaf for leaf in leaves([node.args, node.kwargs]) if not isinstance(leaf, Node)]
 
 
 class Program:

@@ -31,6 +31,7 @@ class NodeRun:
     error: Raised | None = None
     borrowed: bool = False  # The node gave nothing, and the value is the previous stage's.
     call: Hashable = None  # Equal only for the same operator on the same inputs.
+    literals: Sequence[Any] = ()  # Of the node that computed the value, in whichever stage.
     reusable: bool = False
     whereabouts: Whereabouts | None = None  # Of the value, where a later run may reuse it.
     blocks: tuple[Block, ...] = ()  # Storages that the node made or wrote.

@@ -219,6 +219,15 @@ class Cost:
     def peak_bytes(self) -> int | None:
         return _peak(self._program, run) if (run := self._whole_run) else None
 
+    @property
+    def rough_node_seconds(self) -> dict[str, float]:
+        """Those of the checked run, where a run is so long that only one would be timed."""
+        if self._run and "node_seconds" not in vars(self) and not self._run.is_evicted:
+            checked = dict(_seconds(self._program, self._run))
+            if sum(checked.values()) > _TIMING_SECONDS:
+                return checked
+        return self.node_seconds
+
     @cached_property
     def node_seconds(self) -> dict[str, float]:
         """The best of a few runs of its own. The checked run reuses the stage before's values."""

@@ -19,7 +19,7 @@ from workbench.lineage.edits import EditIndex, PassLine
 from workbench.lineage.lineage import Lineage
 from workbench.tensors import rounding
 from workbench.tensors.comparison import equal, has_data, relative_gap
-from workbench.tensors.values import aspect, identity, is_plain, leaves, show_aspect
+from workbench.tensors.values import aspect, elements_of, identity, is_plain, leaves, show_aspect
 
 ABSENT = "(absent)"
 _FADED = 1e4  # A difference that shrinks by this factor has been made good.
@@ -159,6 +159,7 @@ class Changes:
         way to a result that difference is made good.
         """
         found, lasting = {}, dict[str, float]()  # How much of a difference reaches a result.
+        known: dict[Hashable, tuple[float | None, bool]] = {}
         steps = self.after.run.steps if self.after.run else {}
         for name, step in reversed(steps.items()):
             node = self.after.program.nodes[name]
@@ -167,9 +168,15 @@ class Changes:
             lasting[name] = math.inf if is_result else max(onward, default=0.0)
             new = None if step.borrowed else step.value
             old = self.before.value(self.counterpart(name) or "")
-            gap = None if new is None or old is None else relative_gap(new, old)
+            if new is None or old is None:
+                continue
+            is_alike = _plainly_alike(new, old)  # Their views then differ just as they do.
+            key = identity([elements_of(new), elements_of(old)]) if is_alike else name
+            if key not in known:
+                gap = relative_gap(new, old)
+                known[key] = gap, not gap or is_close(new, old)
+            gap, agrees = known[key]
             if gap is not None:
-                agrees = not gap or is_close(new, old)
                 if agrees or not min(gap, 1.0) > lasting[name] * _FADED:
                     found[name] = gap
                 lasting[name] = 0.0 if agrees else min(lasting[name], gap)

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,7 +81,7 @@ class Ruler:
         # Sums of a few of these must stay finite, or any error beside a mask would count as 0.
         self.magnitude.clamp_(max=torch.finfo(self.magnitude.dtype).max / 8)
         tiny = torch.finfo(numbers.dtype if numbers.is_floating_point() else torch.float32).tiny
-        sample = _sample(self.magnitude).sort().values
+        sample = torch.from_numpy(np.sort(_sample(self.magnitude).numpy(force=True)))  # Vectorised
         self.overall = max(rms(sample), tiny)
         self.typical = max(rms(sample[: _end_of_smallest(sample)]), tiny)
 

@@ -50,6 +50,14 @@ def epsilon(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, 2.0**-40)
 
 
+def elements_of(tensor: Tensor) -> Tensor:
+    """Flat and in the order of memory, where that takes no copy. All views of them then agree."""
+    if not is_plain(tensor):
+        return tensor
+    ordered = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return ordered.view(-1) if ordered.is_contiguous() else tensor
+
+
 def storage_id(tensor: Tensor) -> int:
     return _torch.storage_address(tensor) if has_storage(tensor) else id(tensor)
 

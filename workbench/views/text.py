@@ -1,5 +1,6 @@
 """The diagnostic."""
 
+import math
 from collections.abc import Sequence
 
 from workbench.engine.stage import JudgedStage
@@ -64,6 +65,8 @@ def _held_against(stages: Sequence[JudgedStage]) -> str:
         return f"the graph runs{call or ', and there is nothing to hold it against'}"
     if drift is None:
         return f"each was held against the one before{call}"
+    if math.isinf(drift):
+        return f"the last is not finite in the same places as {reference}{call}"
     return f"the last {'equals' if drift == 0 else f'is {drift:.1e} from'} {reference}{call}"
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -216,12 +217,18 @@ def _own_path(vertex: Vertex) -> _Path:
     """The phases of a training step are the outermost groups."""
     stack = vertex.node.meta.get("nn_module_stack")
     entries = stack.items() if isinstance(stack, dict) else ()
-    calls = {str(v[0]): str(k).partition("@")[2] for k, v in entries if isinstance(v, tuple)}
-    parts = vertex.module.split(".") if vertex.module else []
+    calls = tuple((str(v[0]), str(key)) for key, v in entries if isinstance(v, tuple))
+    return _path_of(vertex.phase, vertex.module, calls)
+
+
+@lru_cache(4096)
+def _path_of(phase: str, module: str, stack: tuple[tuple[str, str], ...]) -> _Path:
+    calls = {path: key.partition("@")[2] for path, key in stack}
+    parts = module.split(".") if module else []
     modules = (
         _ModuleCall(part, calls.get(".".join(parts[: i + 1]))) for i, part in enumerate(parts)
     )
-    return (_ModuleCall(vertex.phase), *modules) if vertex.phase else tuple(modules)
+    return (_ModuleCall(phase), *modules) if phase else tuple(modules)
 
 
 def _module_paths(graph: FlatGraph) -> Iterator[tuple[str, _Path]]:

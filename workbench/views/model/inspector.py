@@ -12,13 +12,13 @@ from workbench.errors import short_path
 from workbench.graph.program import named_arguments, op_name
 from workbench.lineage.changes import show_argument
 from workbench.tensors.comparison import equal, has_data
-from workbench.tensors.values import identity, is_plain, tensors_in
+from workbench.tensors.values import elements_of, identity, is_plain, tensors_in
 from workbench.views import memory
 from workbench.views.dispatch import dispatch_table
 from workbench.views.model.facts import clip, facts
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 from workbench.views.model.measures import bytes_of
-from workbench.views.model.statistics import elements_of, error_map, statistics
+from workbench.views.model.statistics import error_map, statistics
 
 _LONGEST_ARGUMENT, _MOST_LINKS, _MOST_TENSORS = 200, 40, 8
 

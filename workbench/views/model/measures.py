@@ -37,11 +37,15 @@ def bytes_of(vertex: Vertex) -> float | None:
 KINDS = ("error", "time", "memory", "flops", "kernel", "range", "partition")
 
 
-def measure(graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost) -> dict[str, Any]:
+def measure(
+    graph: FlatGraph, tree: GroupTree, kind: str, cost: Cost, is_rough: bool
+) -> dict[str, Any]:
     """By the id of each node and group that has one. A group has its worst error, or the sum."""
     found: Mapping[str, float | None]
-    if kind in ("time", "flops"):
-        found = cost.node_seconds if kind == "time" else cost.node_flops
+    if kind == "time":
+        found = cost.rough_node_seconds if is_rough else cost.node_seconds
+    elif kind == "flops":
+        found = cost.node_flops
     else:
         of_node = {"error": error_of, "memory": bytes_of}[kind]
         found = {name: of_node(vertex) for name, vertex in graph.vertices.items()}

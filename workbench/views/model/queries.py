@@ -111,8 +111,8 @@ class Queries:
             return measures.ranges(self.graph(stage), self.tree(stage), self._ranges, withheld)
         if kind == "error" and stage == (base or 0):  # A stage is no witness to itself.
             return {}
-        graph = self.graph(stage, base)
-        return self._measure(graph, self._tree(graph), kind, self.snapshot.rows[stage].cost)
+        graph, cost = self.graph(stage, base), self.snapshot.rows[stage].cost
+        return self._measure(graph, self._tree(graph), kind, cost, self._shareable)
 
     def _partitions(self, stage: int) -> Answer:
         cut = self.snapshot.partitioning

@@ -7,18 +7,10 @@ import torch
 from torch import Tensor
 
 from workbench.tensors.comparison import computable, gap, has_data, numbers_of
-from workbench.tensors.values import is_plain, tensors_in
+from workbench.tensors.values import tensors_in
 from workbench.views.model.facts import number
 
 _BINS, _MOST_ROWS, _MOST_COLUMNS = 24, 12, 32
-
-
-def elements_of(tensor: Tensor) -> Tensor:
-    """Flat and in the order of memory, where that takes no copy. All views of them then agree."""
-    if not is_plain(tensor):
-        return tensor
-    ordered = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return ordered.view(-1) if ordered.is_contiguous() else tensor
 
 
 def statistics(tensor: Tensor) -> dict[str, Any] | None:
@@ -45,8 +37,14 @@ def statistics(tensor: Tensor) -> dict[str, Any] | None:
         "max": _figure(high, plain),
         "mean": f"{scaled.mean().item() * unit:.6g}",
         "std": f"{scaled.std().item() * unit:.6g}" if is_spread else "0",
-        "histogram": scaled.cpu().histc(_BINS).long().tolist() if is_spread else [],
+        "histogram": _histogram(scaled, low / unit, high / unit) if is_spread else [],
     }
+
+
+def _histogram(numbers: Tensor, low: float, high: float) -> list[int]:
+    """As `histc` counts, in a third of its time."""
+    bins = (numbers.cpu() - low).mul_(_BINS).div_(high - low).clamp_(0, _BINS - 1)
+    return bins.nan_to_num_(0).byte().bincount(minlength=_BINS).tolist()
 
 
 def _figure(value: float, tensor: Tensor, digits: int = 6) -> str:
@@ -78,13 +76,20 @@ def error_map(new: Any, old: Any) -> dict[str, Any] | None:
 
 def _pooled(plane: Tensor, largest: float) -> list[str]:
     """A digit for each cell, from 0 where nothing differs to 9 at the worst."""
-    for dim, most in enumerate((_MOST_ROWS, _MOST_COLUMNS)):
-        parts = plane.tensor_split(min(most, plane.shape[dim]), dim)
-        plane = torch.stack([part.amax(dim) for part in parts], dim)
+    for most in (_MOST_ROWS, _MOST_COLUMNS):
+        plane = _pooled_rows(plane, min(most, len(plane))).t()
     # Where a NaN or an infinity is the worst, all of those are drawn darkest and the rest faintly.
     shares = plane / largest if largest < math.inf else plane.isinf() * 1.0
     digits = (shares * 9).ceil().clamp(1, 9).masked_fill(plane == 0, 0)
     return ["".join(map(str, row)) for row in digits.long().tolist()]
+
+
+def _pooled_rows(plane: Tensor, count: int) -> Tensor:
+    """The maximum of each part of `plane.tensor_split(count)`, whose first parts are longer."""
+    size, longer = divmod(len(plane), count)
+    cut, width = longer * (size + 1), plane.shape[1]
+    parts = plane[:cut].reshape(longer, size + 1, width), plane[cut:].reshape(-1, size, width)
+    return torch.cat([part.amax(1) for part in parts])
 
 
 def _extent(differences: Tensor, dim: int) -> list[int]:
