@@ -10,6 +10,7 @@ import workbench as wb
 from tests import models
 from tests.checks.subjects import X, check, only_finding
 from tests.rewrites import aten, bypass, calls, editing
+from workbench.errors import NotTried
 
 
 def moments(x):
@@ -78,6 +79,44 @@ def test_a_hook_that_a_pass_drops():
     assert lowering.findings == []
     lowering.apply(lambda gm: gm._forward_pre_hooks.clear())
     check(lowering.verdict, "values", "output", "dropped the forward pre-hook `negate`")
+
+
+def test_a_warning_about_the_graph_does_not_hide_a_wrong_hook():
+    def fold_and_hook(gm):
+        editing(aten.add.Tensor, bypass)(gm)
+        gm.register_forward_hook(lambda _, args, out: out * 2)
+
+    lowering = wb.debug(lambda x: -x + 0.0, torch.arange(3.0), [fold_and_hook])
+    check(lowering.verdict, "values", "output", "added the forward hook")
+
+
+def test_a_hook_that_raises_is_repaired_only_by_taking_it_off():
+    def add_hook(gm):
+        gm.register_forward_hook(lambda _, args, out: out.view(5))
+
+    passes = [add_hook, editing(aten.mul.Tensor, bypass)]
+    lowering = wb.debug(lambda x: x.sin() * 1, X, passes)
+    check(lowering.verdict, "crash", "output", "added the forward hook")
+    lowering.apply(lambda gm: gm._forward_hooks.clear())
+    assert lowering.outcome == "ok"
+
+
+def test_a_call_that_goes_untried_in_a_branch_blames_no_pass():
+    def untried(x):
+        raise NotTried("cannot be tried safely")
+
+    def swap(gm):
+        for node in gm.true_graph_0.graph.find_nodes(op="call_function", target=aten.sin.default):
+            node.target = untried
+        gm.true_graph_0.recompile()
+
+    def branches(x):
+        return torch.ops.higher_order.cond(
+            x.abs().sum() > 0, lambda y: (y.sin(),), lambda y: (y.cos(),), (x,)
+        )
+
+    lowering = wb.debug(make_fx(branches)(X), X, [swap], decompose=False)
+    assert lowering.outcome == "incomplete", lowering
 
 
 class Average(nn.Module):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import workbench as wb
 from tests.passes.oracle import exported, traced
@@ -55,6 +56,18 @@ def test_a_network_with_writes_in_place_stays_within_the_default_bound():
 def test_views_of_one_result_stay_views_of_one_result():
     lowering = wb.debug(lambda x: x.sin().t().split(2), R(3, 4), [to_dtype(HALF)])
     assert (lowering.findings, lowering[-1].status) == ([], "lossy")
+
+
+def test_branches_whose_constants_have_one_name_keep_their_own():
+    def times(factor):
+        return lambda y: (y * torch.tensor([factor] * 4),)
+
+    def branches(x):
+        return torch.ops.higher_order.cond(x.sum() > 0, times(2.0), times(30.0), (x,))
+
+    x = torch.ones(4)
+    gm = to_dtype(HALF)(make_fx(branches)(x))
+    assert (gm(x)[0].mean(), gm(-x)[0].mean()) == (2, -30)
 
 
 def test_branches_and_dynamic_sizes():

@@ -64,14 +64,10 @@ def _in_bodies(pair: Pair, name: str) -> list[Crash]:
             program = pair.after.bodies[path]
             alone = Pair(program, run, program, run, Lineage.unchanged(program), pair.runner)
             for crash in crashes_in(known.get(id(run), alone)):
-                behind = {f"{old_path}.{old}" for old in crash.behind} | pair.lineage.ancestors(
-                    name
-                )
-                found.append(
-                    Crash(
-                        inside_body(crash.finding, path, old_path), crash.pattern, frozenset(behind)
-                    )
-                )
+                behind = {f"{old_path}.{old}" for old in crash.behind}
+                behind |= pair.lineage.ancestors(name)
+                finding = inside_body(crash.finding, path, old_path)
+                found.append(replace(crash, finding=finding, behind=frozenset(behind)))
     return found
 
 

@@ -61,7 +61,7 @@ class FaultTracker:
     def settle_crashes(self, crashes: list[Crash], did_not_run: Collection[str]) -> None:
         """`did_not_run` has the old nodes that an earlier crash kept from running."""
         known = [i for i in self.open("crash") if i < len(self._before)]
-        known = [i for i in known if not self.faults[i].finding.is_lasting]
+        known = [i for i in known if not self._lasts_unseen(self.faults[i].finding)]
         still: dict[int, set[str]] = {}
         new = []
         for crash in crashes:
@@ -76,6 +76,13 @@ class FaultTracker:
             self.faults[position] = replace(self.faults[position], nodes=frozenset(sites))
         self.repair(position for position in known if position not in still)
         self.add(fold_crashes(new))
+
+    def _lasts_unseen(self, crash: Finding) -> bool:
+        """Whether a crash is still there although no node raises: a lost error, or a hook's."""
+        guilty = self._earlier[crash.stage_index].program
+        if crash.node == guilty.output and guilty.wrappers and not crash.is_lasting:
+            return guilty.wrappers.keys() <= self._stage.program.wrappers.keys()
+        return crash.is_lasting
 
     def settle_behaviour(
         self, found: list[Finding], lasting: list[Finding], known: list[int]

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -83,9 +84,9 @@ class ToDtype:
                 "give names from the index or the column `module` of stage.nodes"
             )
         kept = {node for node, own in names.items() if not keep.isdisjoint(own)}
-        for module in modules:
+        for module, prefix in modules.items():
             with dropping_unread_attributes(module):
-                _Rewrite(module, self.dtype, memo, with_meta).run(kept)
+                _Rewrite(module, prefix, self.dtype, memo, with_meta).run(kept)
 
 
 def _with_bodies(gm: GraphModule, prefix: str) -> Iterator[tuple[GraphModule, str]]:
@@ -116,9 +117,15 @@ class _Rewrite:
     """
 
     def __init__(
-        self, gm: GraphModule, dtype: torch.dtype, memo: dict[Hashable, Any], with_meta: bool
+        self,
+        gm: GraphModule,
+        prefix: str,
+        dtype: torch.dtype,
+        memo: dict[Hashable, Any],
+        with_meta: bool,
     ) -> None:
         self._graph, self._dtype, self._memo, self._with_meta = gm.graph, dtype, memo, with_meta
+        self._prefix = prefix  # Each body names its attributes for itself.
         self._now = {node: _dtypes(node.meta.get("val")) for node in gm.graph.nodes}
         self._full = {node for node, dtypes in self._now.items() if FULL in dtypes}
         memory = Memory(gm.graph)
@@ -154,7 +161,7 @@ class _Rewrite:
                 self._read_in(FULL, node)
             if node in self._written and self._now[node] == [self._dtype]:
                 wide = self._in(FULL, node, node.next)
-                node.replace_all_uses_with(wide, wide.__ne__)
+                node.replace_all_uses_with(wide, partial(operator.is_not, wide))
                 self._full.add(wide)
                 self._written.add(wide)
         erase_unused(*read)
@@ -264,7 +271,7 @@ class _Rewrite:
         if node.op != "get_attr":
             return self._added(reader, node, dtype, aten._to_copy.default, node, dtype=dtype)
         weight = attribute(node)
-        if (key := (str(node.target), dtype)) not in self._memo:
+        if (key := (f"{self._prefix}{node.target}", dtype)) not in self._memo:
             narrow = weight.detach().to(dtype)
             is_trained = isinstance(weight, nn.Parameter)
             self._memo[key] = nn.Parameter(narrow, weight.requires_grad) if is_trained else narrow
