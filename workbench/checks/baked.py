@@ -63,7 +63,7 @@ def with_baked_value(
 
 
 def _literals(program: Program) -> list[_Literal]:
-    """Those that the model's line does not spell out come first."""
+    """The graph's numbers. Those that the model's line does not spell out come first."""
     found = []
     for name, node in program.nodes.items():
         schema, given = _torch.schema_of(node.target), named_arguments(node)
@@ -121,11 +121,10 @@ class _Fit:
         start, value = errors.norm(), best + max(abs(best), 1e-3) / 8
         for _ in range(_MOST_STEPS):
             moved = self._errors(self._changed(literal, value)[1])
-            if (
-                moved is None
-                or value == best
-                or not (slope := (moved - errors) / (value - best)).any()
-            ):
+            if moved is None or value == best:
+                break
+            slope = (moved - errors) / (value - best)
+            if not slope.any():
                 break
             best, errors, value = value, moved, value - float(moved @ slope / (slope @ slope))
         if errors.norm() < start / 20:

@@ -10,6 +10,7 @@ from workbench.checks.aliasing import aliasing_finding
 from workbench.checks.compare.comparison import Comparison, compare
 from workbench.checks.compare.pair import Pair, Report
 from workbench.checks.explain.edits import explain_edit
+from workbench.checks.explain.explanation import with_line
 from workbench.checks.form import form_findings, meta_layout_doubt, zero_sign_finding
 from workbench.checks.hooks import report_with_hooks
 from workbench.checks.lossy import loss_report
@@ -30,7 +31,7 @@ from workbench.tensors.snr import NoiseBound
 
 
 def compare_behaviour(pair: Pair) -> Report:
-    """Crashes are left to `crashes_in`."""
+    """Compare two runs in every aspect, and locate what differs. `crashes_in` does crashes."""
     moved = _moved_attributes(pair)
     both = compare(
         pair.before_run, pair.after_run, pair.tolerance, pair.waived, moved=moved, has_formulas=True
@@ -44,14 +45,15 @@ def compare_behaviour(pair: Pair) -> Report:
     report = _locate_numbers(pair, both)
     both = both.settled(report.settled)
     findings = [*report.findings, *_locate_storage(pair, both, report)]
-    if not (pair.before_run.crashes or pair.after_run.crashes):
+    crashed = pair.before_run.crashes or pair.after_run.crashes
+    if not crashed:
         findings += carried_state_findings(pair, {*pair.before_run.results, *moved.values()})
     if not any(finding.severity == "error" for finding in findings):
-        if not (findings or report.unchecked or pair.before_run.crashes or pair.after_run.crashes):
+        if not (findings or report.unchecked or crashed):
             left = [s for s in both.errors if s not in both.symptoms("structure")]
             findings += plain.at_producers(left, pair.after, pair.after_run)
         findings += [zero_sign_finding(pair, each) for each in both.symptoms("zero_signs")[:1]]
-    findings = [*of_structure, *one_per_cause(findings)]
+    findings = [*of_structure, *_one_per_cause(findings)]
     unchecked = [*report.unchecked, *_not_compared(pair)]
     return report_with_hooks(
         pair, Report(findings, unchecked, both.record(pair.against), report.loss)
@@ -62,8 +64,9 @@ def _locate_numbers(pair: Pair, both: Comparison) -> Report:
     findings, numeric, symptoms = [], [], both.symptoms("values", "writes")
     for symptom in [*symptoms, *faint_write_changes(pair, both.results, symptoms)]:
         if is_write_change(symptom):
-            crashed = pair.after_run.crashes or pair.before_run.crashes  # So it has not written.
-            findings += [] if crashed else [write_finding(pair, symptom)]
+            # After a crash, a write may only be missing because its node did not run.
+            if not (pair.after_run.crashes or pair.before_run.crashes):
+                findings.append(write_finding(pair, symptom))
         elif symptom.kind in ("shape", "dtype") and (found := form_findings(pair, symptom)):
             findings += found
         else:
@@ -121,29 +124,26 @@ def _explained(pair: Pair, of_structure: Finding) -> Finding:
     )
 
 
-def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
+def _one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
     """Fold findings with a node or a removal in common into the one whose kind comes first."""
     kept: list[Finding] = []
     extended: set[int] = set()
     for finding in sorted(findings, key=lambda f: (f.severity, get_args(Kind).index(f.kind))):
-        for index, other in enumerate(kept):
-            shared = set(finding.sites) & set(other.sites) or set(finding.removed) & set(
-                other.removed
-            )
-            same_rewrite = set(finding.sites) & set(other.related) or set(other.sites) & set(
-                finding.related
-            )
-            if shared or same_rewrite:
-                is_told = finding.kind == other.kind or index in extended
-                also = "" if is_told else f"\nalso, {finding.cause.splitlines()[0]}"
-                extended.update([index] if also else ())
-                kept[index] = replace(
-                    other, cause=other.cause + also, slots=other.slots | finding.slots
-                )
-                break
-        else:
+        index = next((i for i, other in enumerate(kept) if _share_a_cause(finding, other)), None)
+        if index is None:
             kept.append(finding)
+            continue
+        first = replace(kept[index], slots=kept[index].slots | finding.slots)
+        if finding.kind != first.kind and index not in extended:
+            first = with_line(first, f"also, {finding.cause.splitlines()[0]}")
+            extended.add(index)
+        kept[index] = first
     return kept
+
+
+def _share_a_cause(a: Finding, b: Finding) -> bool:
+    pairs = (a.sites, b.sites), (a.removed, b.removed), (a.sites, b.related), (a.related, b.sites)
+    return any(set(names) & set(others) for names, others in pairs)
 
 
 def _not_compared(pair: Pair) -> list[Reason]:
@@ -155,6 +155,7 @@ def _not_compared(pair: Pair) -> list[Reason]:
 
 
 def unchecked_results(run: Run) -> list[Reason]:
+    """Why a run's results cannot be compared, if they cannot."""
     values = [result.value for result in run.outputs.values()]
     errors = {name: run.steps[name].error for name in run.crashes}
     if untried := {name: e for name, e in errors.items() if e and not e.was_tried}:
@@ -176,6 +177,7 @@ def _edited_but_not_run(changes: Changes, runs: list[Run], prefix: str = "") -> 
         if not body.has_edits:
             continue
         calls = [call for run in runs for call in run.body_runs(path)]
-        found += [] if calls else [prefix + path]
+        if not calls:
+            found.append(prefix + path)
         found += _edited_but_not_run(body, calls, f"{prefix}{path}.")
     return found

@@ -10,11 +10,9 @@ from workbench.lineage.changes import show_call
 from workbench.lineage.lineage import Lineage
 from workbench.results.finding import Finding
 
-MISSING_WAIT = "missing wait"
-
 
 def with_removed_collectives(finding: Finding, before: Program, lineage: Lineage) -> Finding:
-    """Where a wait was bypassed, what matters is the collective that went with it."""
+    """The finding with the collective that went with a bypassed wait, if one did."""
     waits = (before.nodes[old] for old in finding.removed if old in before.nodes)
     waited = (
         n for w in waits if collective_name(w.target) == "wait_tensor" for n in w.all_input_nodes
@@ -31,19 +29,15 @@ def with_removed_collectives(finding: Finding, before: Program, lineage: Lineage
 
 
 def missing_wait(program: Program, reads: Sequence[EarlyRead]) -> Finding:
-    """The graph alone shows this. A run would be a race, which can also abort the process."""
+    """The finding for results that are read with no wait.
+
+    It comes from the graph alone. A run would be a race, which can also abort the process.
+    """
     collective, reader = reads[0]
     does = "returns" if reader.rpartition(".")[2] == program.find(reader)[0].output else "reads"
     line = f"`{reader}` {does} the result of `{collective}` with no wait_tensor before it"
     lines = [line, "the collective may still be running then, and writing to that tensor"]
     why = Explanation(help=f"pass `{collective}` through _c10d_functional.wait_tensor first")
-    finding = finding_at("malformed", program, None, lines, why)
-    body, name = program.find(collective)
-    return replace(
-        finding,
-        node=collective,
-        op=str(body.nodes[name].target),
-        sites=tuple(read.collective for read in reads),
-        related=(reader,),
-        detail=MISSING_WAIT,
-    )
+    finding = finding_at("malformed", program, collective, lines, why)
+    sites = tuple(read.collective for read in reads)
+    return replace(finding, sites=sites, related=(reader,), detail="missing wait")

@@ -86,10 +86,7 @@ def _crash(pair: Pair, name: str) -> Crash:
     elif name not in pair.after.overrides and (missing := missing_kernel(node, step)).lines:
         lines, why.help = missing.lines, missing.help
     else:
-        lines = [
-            f"`{name}` {step.error.outcome}",
-            *_argument_lines(node, step, args, kwargs),
-        ]
+        lines = [f"`{name}` {step.error.outcome}", *_argument_lines(node, step, args, kwargs)]
     pattern = why.pattern or (op_name(node), step.error.type_name)
     finding = finding_at("crash", pair.after, name, lines, why)
     return Crash(
@@ -102,12 +99,7 @@ def _crash(pair: Pair, name: str) -> Crash:
 
 def _view_lines(node: Node, args: Any, kwargs: Any) -> tuple[list[str], bool]:
     """Why a view is impossible, and whether a copy would do."""
-    if (
-        node.target not in _VIEWS
-        or not args
-        or not isinstance(args[0], Tensor)
-        or not is_plain(args[0])
-    ):
+    if not (node.target in _VIEWS and args and isinstance(args[0], Tensor) and is_plain(args[0])):
         return [], False
     tensor, rest = args[0], leaves([args[1:], kwargs])
     requested = list(rest[0].shape) if rest and isinstance(rest[0], Tensor) else rest
@@ -131,15 +123,13 @@ def _argument_lines(node: Node, step: NodeRun, args: Any, kwargs: Any) -> list[s
     if schema is not None and _torch.schema_mismatch(schema, args, kwargs):
         lines.append(f"its arguments do not fit the schema {schema}")
     devices = {str(tensor.device) for tensor in tensors_in(list(step.inputs.values()))}
-    return (
-        [*lines, f"its inputs are on {' and '.join(sorted(devices))}"]
-        if len(devices) > 1
-        else lines
-    )
+    if len(devices) > 1:
+        lines.append(f"its inputs are on {' and '.join(sorted(devices))}")
+    return lines
 
 
 def _changed_values(pair: Pair, name: str) -> Explanation:
-    """The inputs look as they did, so their numbers must be at fault, as with a bad index."""
+    """Where the numbers that reach a node changed, for a crash such as a bad index."""
 
     def differs(source: str) -> bool | None:
         value, olds = pair.after_run.steps[source].value, pair.counterparts(source)

@@ -14,7 +14,10 @@ _LARGE = 0.01  # Of the outputs' magnitude. A reader would not take this much fo
 def unexplained_drift(
     first: Program, first_run: Run, run: Run, runner: Runner, tolerance: Tolerance | None
 ) -> list[Reason]:
-    """The first graph stands for eager here, as only a graph can be run in float64."""
+    """A gap if the last run is further from the first than rounding or the tolerance explains.
+
+    The first graph stands for eager, as only a graph can be run in float64.
+    """
     both = compare(first_run, run, tolerance, aspects=("values", "writes"))
     if tolerance is None:
         both = both.settled((symptom, "close") for symptom in both.errors if symptom.is_slight)

@@ -16,7 +16,7 @@ from workbench.tensors.values import aspect
 
 
 def meta_layout_doubt(pair: Pair) -> str:
-    """Some meta kernels give a contiguous result where the real ones keep channels_last."""
+    """Why strides on the meta device may mislead: some kernels there drop channels_last."""
     if pair.runner.device.type != "meta":
         return ""
     for program, run in ((pair.after, pair.after_run), (pair.before, pair.before_run)):
@@ -30,16 +30,18 @@ def meta_layout_doubt(pair: Pair) -> str:
 
 
 def form_findings(pair: Pair, symptom: Symptom) -> list[Finding]:
-    """Empty if no edit explains it, as when a shape depends on values that have changed."""
+    """The findings for a shape, dtype or strides. None if no edit explains them.
+
+    That is so where a shape depends on values that have changed.
+    """
     name, producer = form_aspect(symptom), symptom.new.node
     roots = pair.roots([producer], lambda node: pair.differs(node, name)) if producer else []
     if not roots and producer:
         is_new = pair.differs(producer, name) is not False and pair.after.calls[producer].inputs
         roots = [producer if is_new else pair.after.output or producer]
     groups: dict[Hashable, list[str]] = defaultdict(list)
-    for root in dict.fromkeys(
-        behind_unpacking(pair, root, has_wrong_numbers=False) for root in roots
-    ):
+    roots = [behind_unpacking(pair, root, has_wrong_numbers=False) for root in roots]
+    for root in dict.fromkeys(roots):
         groups[explain(pair, root).pattern].append(root)
     findings = []
     for first, *others in groups.values():

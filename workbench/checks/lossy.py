@@ -61,10 +61,10 @@ def _overflow_finding(
     pair: Pair, symptom: Symptom, origin: Origin, ranked: Sequence[NodeLoss]
 ) -> Finding:
     noisiest = ", ".join(f"`{each.node}` ({_own_words(each)})" for each in ranked[:_NAMED])
-    lines = [f"given the old inputs, the worst nodes are {noisiest}"] * bool(ranked)
-    lines, why = [symptom.describe(), *lines], Explanation(help=_OVERFLOW_HELP)
-    finding = finding_at("nonfinite", *pair.after.find(origin.node), lines, why)
-    return replace(finding, node=origin.node, sites=(origin.node,))
+    lines = [symptom.describe()]
+    if ranked:
+        lines.append(f"given the old inputs, the worst nodes are {noisiest}")
+    return finding_at("nonfinite", pair.after, origin.node, lines, Explanation(help=_OVERFLOW_HELP))
 
 
 def _noise_finding(
@@ -101,7 +101,7 @@ class _Source:
 
 
 def _unmasked(new: Any, old: Any) -> tuple[Any, Any]:
-    """With zeros where both are masked. Each dtype has a lowest number of its own for that."""
+    """Both values with zeros where both are masked, since each dtype has its own lowest number."""
     are_real = all(isinstance(t, Tensor) and is_plain(t) and t.dtype in _FLOATS for t in (new, old))
     if not are_real or new.dtype == old.dtype or new.shape != old.shape:
         return new, old

@@ -79,11 +79,8 @@ def _new_write(pair: Pair, symptom: Symptom) -> Finding:
     for source in through:
         why.extend(explain_edit(pair, source))
     why.related += through
-    why.help = (
-        why.help
-        if why.removed and why.help
-        else f"keep `{name}` out of place, or give it a copy to write to"
-    )
+    if not (why.removed and why.help):
+        why.help = f"keep `{name}` out of place, or give it a copy to write to"
     secret = undeclared_write(pair.after.nodes[name], pair.after_run.steps[name])
     why.help = secret.help or why.help
     return finding_at("mutation", pair.after, name, [*lines, *secret.lines], why)
@@ -114,7 +111,7 @@ def _lost_write(pair: Pair, symptom: Symptom) -> Finding:
 
 
 def carried_state_findings(pair: Pair, known: Container[Slot | None]) -> list[Finding]:
-    """A write to an attribute of the pass's own making is wrong if the next call notices it."""
+    """The finding for a write to an attribute that the pass added, if the next call notices."""
     written = {
         slot: result
         for slot, result in pair.after_run.results.items()

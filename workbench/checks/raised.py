@@ -28,7 +28,7 @@ def shown_frames(raised: Raised, is_builtin: bool = False) -> list[TracebackLine
 
 
 def with_whole_message(finding: Finding) -> Finding:
-    """It comes last, since it may run to pages."""
+    """The finding with the rest of its exception's message, last since it may run to pages."""
     raised = finding.raised
     if raised is None or raised.is_fatal or raised.message in finding.cause:
         return finding
@@ -45,8 +45,9 @@ def working_on(program: Program, name: str) -> str:
 
 
 def raised_finding(error: PassError, program: Program, policy: Policy) -> Finding:
-    """`program` is the graph that the pass was given."""
-    raised, known = error.raised, [error.node] * (error.node in program.nodes)
+    """The finding for a pass that raised when it was given `program`."""
+    raised = error.raised
+    known = [error.node] if error.node in program.nodes else []
     node = None if raised.is_fatal else next(iter([*known, *suspects_in(raised, program)]), None)
     if raised.type_name == PatchMisfit.__name__:
         return Finding(

@@ -9,9 +9,10 @@ from workbench.checks.compare.symptoms import (
     Symptom,
     describe_gap,
     difference_between,
+    most_telling,
 )
 from workbench.checks.explain.edits import explain
-from workbench.checks.explain.explanation import Explanation, finding_at, inside_body
+from workbench.checks.explain.explanation import Explanation, finding_at, inside_body, with_line
 from workbench.checks.locate import chance
 from workbench.checks.locate.amplified import amplified_finding
 from workbench.checks.locate.blame import (
@@ -93,7 +94,10 @@ class _FaultSearch:
         return report
 
     def _not_made_good(self, replay: Replay) -> list[Reason]:
-        """If later nodes make up for a changed formula, its old value would break them."""
+        """A gap for a changed formula that rounded constants hide and no later node undoes.
+
+        If later nodes did undo it, giving it its old value would break them.
+        """
         for name in list(dict.fromkeys(replay.blurred))[:_MOST_BLURRED]:
             trial = Replay(self._pair, name.__eq__)
             if trial.pinned and not any(map(trial.still_shows, self._symptoms)):
@@ -112,7 +116,7 @@ class _FaultSearch:
         return explain(self._pair, name).pattern or str(self._pair.after.nodes[name].target)
 
     def _take_first_fault(self, replay: Replay, symptoms: list[Symptom]) -> bool:
-        """Returns whether another replay could find more."""
+        """Record the earliest fault and pin its node. Returns whether a replay could find more."""
         pair = self._pair
         starts = {symptom.slot: self._roots(replay, symptom) for symptom in symptoms}
         name = min((roots[0] for roots in starts.values()), key=pair.after.order.__getitem__)
@@ -141,16 +145,14 @@ class _FaultSearch:
         return False
 
     def _join_if_moved(self, fault: _Fault) -> None:
-        """A call that moved up is one fault, and not a wrong insertion and a wrong removal."""
+        """Report a call that moved up as one fault, not as an insertion and a removal."""
         for first in self._faults.values():
             new, slots = first.finding.node or "", first.finding.slots | fault.finding.slots
             moved = [old for old in fault.finding.removed if has_moved_to(self._pair, old, new)]
             if moved and first is not fault:
-                cause = f"{first.finding.cause}\nit stands in for `{moved[0]}`, which came later"
-                first.finding, fault.is_echo = (
-                    replace(first.finding, cause=cause, slots=slots),
-                    True,
-                )
+                line = f"it stands in for `{moved[0]}`, which came later"
+                first.finding = replace(with_line(first.finding, line), slots=slots)
+                fault.is_echo = True
                 return
 
     def _is_chance(self, name: str) -> bool:
@@ -187,7 +189,7 @@ class _FaultSearch:
 
     def _finding(self, replay: Replay, name: str, symptoms: list[Symptom]) -> Finding:
         pair = self._pair
-        first = min(symptoms, key=lambda s: (s.kind == "mutation", s.kind == "values"))
+        first = most_telling(symptoms)
         finding = self._in_body(replay, name)
         if finding is None:
             local = describe_node(name, replay.run.steps[name].value, pair.old_value(name))
@@ -200,7 +202,8 @@ class _FaultSearch:
                 lines = [*local, f"`{edit}` has the old numbers, and differs {what}"]
                 blamed = edit
             why = explain(pair, blamed)
-            why.related += [name] * (blamed != name)
+            if blamed != name:
+                why.related.append(name)
             finding = finding_at(first.kind, pair.after, blamed, lines, why)
             self._blamed[name] = blamed
         cause = "\n".join(filter(None, [first.describe(), finding.cause]))
@@ -228,7 +231,7 @@ class _FaultSearch:
         return replace(fault.finding, sites=sites, related=related)
 
     def _faint_findings(self, replay: Replay) -> list[Finding]:
-        """The results differ, and no single region is beyond rounding."""
+        """The findings where results differ although no single region is beyond rounding."""
         pair, found = self._pair, []
         for symptom in self._symptoms:
             finding = amplified_finding(pair, replay, symptom)

@@ -10,6 +10,7 @@ from workbench.checks.behaviour import unchecked_results
 from workbench.checks.compare.comparison import compare
 from workbench.checks.compare.pair import Report
 from workbench.checks.compare.symptoms import Symptom
+from workbench.checks.explain.explanation import with_line
 from workbench.engine.backends import crashes, findings
 from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.backends.trial import (
@@ -70,8 +71,7 @@ class CompiledCheck:
         self._tolerance = NoiseBound.across([stage.step.policy.min_snr]) or terms.tolerance
         self._waived: frozenset[str] = stage.step.policy.waived
         last = earlier[-1]
-        given = (each for each in (last, *earlier) if each.program is stage.program)
-        self._given = next(given)
+        self._given = next(each for each in (last, *earlier) if each.program is stage.program)
         self._base, self._reference = last_that_ran(earlier[: self._given.index + 1])
         if self._given is not last:
             self._stage = stage.but(
@@ -118,7 +118,8 @@ class CompiledCheck:
         compiler, runner, program = self._compiler, self._runner, self._given.program
         if compiler.was_watched:
             probed = compiler.probed.get(id(runner.inputs.values))
-            self._waived |= OF_STORAGE if probed else frozenset()
+            if probed:
+                self._waived |= OF_STORAGE
             seen, place = probed or compiler.seen or Run({}, {}), runner.placement.value
             values = place([result.value for result in seen.results.values()])
             pairs = zip(seen.results.items(), values, strict=True)
@@ -138,7 +139,8 @@ class CompiledCheck:
             _IN_USE[self._stage.step] = replace(kept, calls=calls)
         with runner.scenario.entered():
             called = kept.code.call(subgraph.values, runner.device)
-        self._waived |= OF_STORAGE if kept.code.has_own_buffers else frozenset()
+        if kept.code.has_own_buffers:
+            self._waived |= OF_STORAGE
         # The subgraph takes tensors only, so its inputs have other positions.
         results = {
             Slot("input", program.placeholders.index(subgraph.sources[int(slot.key)]))
@@ -149,10 +151,10 @@ class CompiledCheck:
         return replace(called, results=results), kept.code.error
 
     def _narrower(self, failure: Raised | None, watches_state: bool = False) -> Narrower:
-        function, terms = self._compiler.function, (self._runner, self._tolerance)
+        function = self._compiler.function
         assert function is not None
         cutter = Cutter(self._base.program, self._reference, flat=True)
-        return Narrower(function, cutter, *terms, failure, watches_state)
+        return Narrower(function, cutter, self._runner, self._tolerance, failure, watches_state)
 
     def _where_it_raises(self, error: Raised, has_compiled: bool) -> Finding:
         finding, program = crashes.raised(error, has_compiled), self._given.program
@@ -160,10 +162,8 @@ class CompiledCheck:
         if self._base is self._given and self._compiler.function:
             found = crashes.narrowed(finding, self._narrower(error), self._compiler.was_watched)
         if found.node is None and self._compiler.function and self._compiler.was_watched:
-            again = through_the_compiler(
-                finding, self._earlier[: self._given.index + 1], self._terms
-            )
-            found = again or found
+            stages = self._earlier[: self._given.index + 1]
+            found = through_the_compiler(finding, stages, self._terms) or found
         if found.node is None:
             found = crashes.at_suspect(finding, program) or found
         return found if found.node else crashes.in_kernel(found, self._compiler.generated)
@@ -193,13 +193,11 @@ class CompiledCheck:
         return replace(report, compared=tuple(rows))
 
     def _of_storage(self, name: Aspect, run: Run, rows: list[Compared]) -> list[Finding]:
-        """Code must keep what the graphs before it were allowed to let go."""
-        kept = [s for s in self._earlier[: self._base.index + 1] if name in s.step.policy.waived]
-        base, reference = (
-            last_that_ran(self._earlier[: max(kept[0].index, 1)])
-            if kept
-            else (self._base, self._reference)
-        )
+        """Compare strides or aliasing, against the last stage before any that waived them."""
+        base, reference = self._base, self._reference
+        waiving = [s for s in self._earlier[: base.index + 1] if name in s.step.policy.waived]
+        if waiving:
+            base, reference = last_that_ran(self._earlier[: max(waiving[0].index, 1)])
         both = compare(reference, run, waived=self._waived, aspects=[name])
         rows += both.record(base.name)
         found = plain.at_producers(both.errors, self._given.program, self._nodes(run))
@@ -207,7 +205,7 @@ class CompiledCheck:
         return [replace(finding, help=remedy) for finding in found]
 
     def _nodes(self, run: Run) -> Run:
-        """Results name the nodes of the last graph that ran, which may not be the given one."""
+        """The run, or an empty one if its results name nodes of an earlier graph than the given."""
         return run if self._base is self._given else Run({}, {})
 
     def _located(self, symptoms: list[Symptom], run: Run) -> Report:
@@ -225,7 +223,7 @@ class CompiledCheck:
         return report
 
     def _across_stages_not_run(self, finding: Finding) -> Finding:
-        """The search was made in the last graph that ran, whose names may mean other nodes now."""
+        """The finding without its node, which belongs to the last graph that ran."""
         skipped = [r.name for r in self._earlier[self._base.index + 1 : self._given.index + 1]]
         lines = [
             finding.cause,
@@ -240,8 +238,7 @@ class CompiledCheck:
             is_error = finding.severity == "error"
             if is_error and finding.node in nodes and is_stand_in(nodes[finding.node].target):
                 origin = next(s for s in self._earlier if finding.node in s.program.nodes)
-                cause = f"{finding.cause}\n{_OF_A_PATTERN}"
-                self._tracker.add([replace(finding, cause=cause, related=())], origin)
+                self._tracker.add([replace(with_line(finding, _OF_A_PATTERN), related=())], origin)
             elif is_error:
                 kernel = kernel_by_node(compiler.generated).get(finding.node or "")
                 code = kernel and f"its kernel `{kernel}` is in stage.generated and the Code tab"
@@ -255,7 +252,7 @@ class CompiledCheck:
                 self._tracker.add([finding])
 
     def _with_gradients(self, stage: JudgedStage, called: Run) -> JudgedStage:
-        """A watched call brings its own backward pass, to hold against that of the first graph."""
+        """Compare gradients: a watched call's with the first graph's, or else on request."""
         compiler, is_asked = self._compiler, self._runner.scenario.gradients
         if "gradients" in self._waived:
             return stage.but(runs_backward=True)
@@ -285,7 +282,7 @@ class CompiledCheck:
         return list(filter(None, [rounding_note(run, placed, first.run, self._runner.scenario)]))
 
     def _with_steps(self, run: Run) -> Run:
-        """Only inputs, weights and the calls that give results have values."""
+        """The run with a step for each node. Only inputs, weights and results have values."""
         program, reference = self._given.program, self._reference
         steps = {name: NodeRun() for name in program.nodes}
         results = {s: r for s, r in run.results.items() if s.kind == "output" or r.written}

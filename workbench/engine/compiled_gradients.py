@@ -42,7 +42,7 @@ def gradient_report(
     runner: Runner,
     tolerance: Tolerance | None,
 ) -> Report:
-    """`compiled` is a real call with its backward pass, or else the backend."""
+    """Compare gradients with the graph's. `compiled` is a real call, or a backend to make one."""
     like = compiled if isinstance(compiled, Run) else None
     try:
         reference = run_backward(graph.program, runner, like=like)
@@ -54,7 +54,7 @@ def gradient_report(
     if hidden := [s for s in both.errors if s.slot.kind == "attribute" and not s.new.value.any()]:
         both = both.settled((symptom, "unchecked") for symptom in hidden)
         gaps.append(Reason("gradients", f"{hidden[0].new.label} cannot be seen in compiled code"))
-    in_numbers = [symptom for symptom in both.errors if symptom.slot.kind != "output"]
+    in_numbers = [symptom for symptom in both.errors if symptom.in_numbers]
     if in_numbers and tolerance is None:
         with contextlib.suppress(CannotDifferentiate):
             exact = run_backward(graph.program, runner, wide=True, like=like).gradients

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench.checks.crash import Crash
-from workbench.checks.explain.explanation import finding_at
+from workbench.checks.explain.explanation import finding_at, with_line
 from workbench.checks.nonfinite import origin_of, own_nonfinite
 from workbench.checks.raised import with_whole_message
 from workbench.engine.faults import FaultTracker, placed_in
@@ -17,8 +17,8 @@ from workbench.tensors.values import show_aspect
 
 
 def in_context(fault: Fault, stages: Stages) -> Fault:
-    finding = fault.finding
-    step, finding = stages[finding.stage_index].step, _with_origin(finding, stages)
+    """The fault with what other stages tell of it, such as its origin or the passes in doubt."""
+    step, finding = stages[fault.finding.stage_index].step, _with_origin(fault.finding, stages)
     if step.policy.derives_gradients and finding.kind in ("values", "nonfinite"):
         finding = replace(finding, kind="gradient")
     if not step.policy.is_repeatable:
@@ -31,7 +31,7 @@ def in_context(fault: Fault, stages: Stages) -> Fault:
         names = [name for name, made in step.patterns if nodes & made]
         names = names or [name for name, _ in step.patterns]
         line = f"the pattern that matched is {' or '.join(dict.fromkeys(names))}"
-        finding = replace(finding, cause=f"{finding.cause}\n{line}")
+        finding = with_line(finding, line)
     is_of_a_node = finding.kind == "crash" and isinstance(step, PassStep)
     if not is_of_a_node and (finding.stage_index or not step.policy.is_repeatable):
         finding = with_whole_message(finding)
@@ -49,18 +49,18 @@ def with_own_nonfinite(first: JudgedStage, is_eagers_too: bool = False) -> Judge
 
 
 def _with_origin(finding: Finding, stages: Stages) -> Finding:
-    """The node at fault may give finite numbers, which overflow further on."""
+    """Add where a NaN or an infinity first appears, which may be after the node at fault."""
     stage = stages[finding.stage_index]
     if finding.kind not in ("nonfinite", "dtype") or stage.run is None or stage.is_compiled:
         return finding
     if (origin := origin_of(stage.program, stage.run, finding.slots)) is None:
         return finding
-    lines = [origin.symptom] * (finding.kind == "dtype")
+    lines = [origin.symptom] if finding.kind == "dtype" else []
     return replace(finding, cause="\n".join([finding.cause, *lines, *origin.lines]))
 
 
 def _with_plain_operator(finding: Finding, stages: Stages) -> Finding:
-    """A compiler's own graph may call Python functions, which print with their addresses."""
+    """Name a Python function plainly, since it would print with its address."""
     if finding.node is None:
         return finding
     program, name = stages[finding.stage_index].program.find(finding.node)
@@ -69,7 +69,7 @@ def _with_plain_operator(finding: Finding, stages: Stages) -> Finding:
 
 
 def _with_mistraced_inputs(finding: Finding, first: JudgedStage) -> Finding:
-    """All that follows tracing relies on the dtypes that it saw."""
+    """Add the inputs whose dtype is not the one that tracing saw and later stages rely on."""
     lines = [
         f"the input `{name}` is {show_aspect(first.run.steps[name].value, 'dtype')}, and was "
         f"traced as {show_aspect(first.program.nodes[name].meta['val'], 'dtype')}"
@@ -80,7 +80,7 @@ def _with_mistraced_inputs(finding: Finding, first: JudgedStage) -> Finding:
 
 
 def _with_span(finding: Finding, stages: Stages) -> Finding:
-    """A difference that shows after graphs which could not be run belongs to all their passes."""
+    """Name all the passes in doubt, where the graphs before this one could not be run."""
     before = stages[: finding.stage_index]
     start = max((stage.index for stage in before if stage.run is not None), default=0)
     span = [stage.name for stage in before[start + 1 :] if stage.changed]
@@ -94,12 +94,12 @@ def _with_span(finding: Finding, stages: Stages) -> Finding:
 
 
 def as_expected(crash: Crash) -> Crash:
-    """For a first graph that raises as the model does."""
+    """A crash as a warning, for a first graph that raises as the model does."""
     return replace(crash, finding=replace(crash.finding, severity="warning"))
 
 
 def settle_expected_error(earlier: Stages, stage: JudgedStage, tracker: FaultTracker) -> None:
-    """Where the model raises, the stage that stops raising is at fault."""
+    """Blame the stage that stops raising an error which the model raises."""
     for position, fault in enumerate(earlier[-1].faults):
         crash = fault.finding
         if crash.kind != "crash" or crash.stage_index or crash.raised is None:

@@ -17,7 +17,10 @@ from workbench.tensors.values import aspect, map_tensors
 
 
 def decomposed(traced: Pipeline, decomposition: Decomposition) -> Pipeline:
-    """With the stage added. Wrong values stay an error, as do the faults of a user's table."""
+    """The pipeline with the stage added, keeping whole the operators that torch's table breaks.
+
+    Wrong values stay an error, as do the faults of a user's table.
+    """
     plain = traced.then(decomposition, decomposition.name)
     errors = _errors(plain)
     if decomposition.table is not None or not errors or not all(map(_is_avoidable, errors)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from workbench.checks import metadata
 from workbench.checks.crash import Crash, fold_crashes
 from workbench.checks.locate.pass_line import guilty_line
 from workbench.engine.stage import JudgedStage
@@ -13,8 +14,8 @@ from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
 from workbench.results.stage import Fault
 
-_NUMERIC = ("shape", "dtype", "nonfinite", "values")
-BEHAVIOUR = (*_NUMERIC, "layout", "aliasing", "mutation")
+NUMERIC = ("shape", "dtype", "nonfinite", "values")
+BEHAVIOUR = (*NUMERIC, "layout", "aliasing", "mutation")
 
 
 class FaultTracker:
@@ -41,7 +42,7 @@ class FaultTracker:
         stage: JudgedStage | None = None,
         nodes_now: Sequence[str] = (),
     ) -> None:
-        """`stage` is the guilty one, if that is not the stage in which the findings were made."""
+        """Record new faults. `stage` is the guilty one, if that is an earlier one."""
         for finding in findings:
             guilty = stage or self._stage
             if excuse := _excuse(finding, guilty, self._earlier[: guilty.index]):
@@ -59,7 +60,10 @@ class FaultTracker:
             )
 
     def settle_crashes(self, crashes: list[Crash], did_not_run: Collection[str]) -> None:
-        """`did_not_run` has the old nodes that an earlier crash kept from running."""
+        """Tie each crash to an open fault or start a new one, and repair the faults left over.
+
+        `did_not_run` has the old nodes that an earlier crash kept from running.
+        """
         known = [i for i in self.open("crash") if i < len(self._before)]
         known = [i for i in known if not self._lasts_unseen(self.faults[i].finding)]
         still: dict[int, set[str]] = {}
@@ -121,12 +125,13 @@ class FaultTracker:
         return [finding for finding in unexplained if blamed.isdisjoint(finding.slots)]
 
     def settle_metadata(self, stale: Mapping[str, str]) -> None:
+        """Repair the faults of stale metadata that no longer holds, or no longer is an error."""
         for position in self.open("stale_meta"):
             fault = self.faults[position]
-            is_error = fault.finding.severity == "error"
-            if not any(
-                (stale[n] in ("shape", "dtype")) >= is_error for n in fault.nodes if n in stale
-            ):
+            left = {stale[name] for name in fault.nodes if name in stale}
+            if fault.finding.severity == "error":
+                left.intersection_update(metadata.ERRORS)
+            if not left:
                 self.repair([position])
 
 
@@ -144,7 +149,7 @@ def _excuse(finding: Finding, stage: JudgedStage, earlier: Sequence[JudgedStage]
         if has_raised and (is_noise or was_kept_from_running):
             return f"the pass is not blamed, since `{other.name}` before it could not run"
     for error in errors if is_noise else ():
-        if error.stage_index and error.kind in ("crash", *_NUMERIC):
+        if error.stage_index and error.kind in ("crash", *NUMERIC):
             return f"the pass is not blamed, since it got the graph that `{error.stage}` broke"
     return None
 
@@ -165,6 +170,6 @@ def placed_in(stage: JudgedStage, finding: Finding, before: Program | None = Non
 
 
 def _same_fault(a: Finding, b: Finding) -> bool:
-    if not set(a.sites).isdisjoint(b.sites) and (a.kind in _NUMERIC) == (b.kind in _NUMERIC):
+    if not set(a.sites).isdisjoint(b.sites) and (a.kind in NUMERIC) == (b.kind in NUMERIC):
         return True
-    return a.kind == b.kind and a.kind not in _NUMERIC and not a.slots.isdisjoint(b.slots)
+    return a.kind == b.kind and a.kind not in NUMERIC and not a.slots.isdisjoint(b.slots)

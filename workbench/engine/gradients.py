@@ -7,7 +7,7 @@ from itertools import takewhile
 from workbench.checks.compare.comparison import Comparison
 from workbench.checks.compare.gradients import GradientPair
 from workbench.checks.locate.gradient import gradient_finding
-from workbench.engine.faults import FaultTracker
+from workbench.engine.faults import NUMERIC, FaultTracker
 from workbench.engine.stage import JudgedStage, Stages, Terms, pair_of
 from workbench.errors import listed
 from workbench.execution.backward import CannotDifferentiate, run_backward
@@ -18,7 +18,7 @@ from workbench.results.record import Compared, was_compared
 from workbench.tensors.comparison import has_data
 
 _OF_TORCH = "this comes from torch's decompositions; later stages are judged against this graph"
-_SLACK = 100  # Between a run under autograd and the recorded one, in the limit for gradients.
+_SLACK = 100  # How many gradient tolerances autograd's outputs may be from the recorded ones.
 
 
 class GradientCheck:
@@ -92,7 +92,7 @@ class GradientCheck:
         return stage if is_proven else _lacking(stage, "no gradient was compared")
 
     def _against(self, reference: JudgedStage) -> tuple[GradientPair, Comparison]:
-        """A small difference must also show in float64, where that can run."""
+        """Compare gradients with a stage's. A small difference must also show in float64."""
         stage, terms = self._stage, self._terms
         stages = [*self._earlier, stage]
         graphs = pair_of(stages, reference.index, stage.index, terms.runner, terms.tolerance)
@@ -101,7 +101,7 @@ class GradientCheck:
         if not pair.gives_outputs_of(graphs.after_run, _SLACK):
             raise CannotDifferentiate("under autograd the graph gives other outputs")
         both = pair.comparison
-        in_numbers = [symptom for symptom in both.errors if symptom.slot.kind != "output"]
+        in_numbers = [symptom for symptom in both.errors if symptom.in_numbers]
         if in_numbers and not any(
             pair.bound.is_gross(s.new.value, s.old.value) for s in in_numbers
         ):
@@ -131,8 +131,7 @@ def _lacking(stage: JudgedStage, text: str) -> JudgedStage:
 
 
 def _open_faults(stage: JudgedStage) -> set[tuple[int, str | None]]:
-    numeric = ("shape", "dtype", "nonfinite", "values")
     findings = (fault.finding for fault in stage.faults if fault.is_open)
     return {
-        (f.stage_index, f.node) for f in findings if f.kind in numeric and f.severity == "error"
+        (f.stage_index, f.node) for f in findings if f.kind in NUMERIC and f.severity == "error"
     }

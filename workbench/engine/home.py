@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from workbench import _torch
+from workbench.checks.explain.explanation import with_line
 from workbench.engine.merge import Seen, merge
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.execution.scenario import Scenario
@@ -20,11 +21,11 @@ def is_in_doubt(stage: JudgedStage, scenario: Scenario) -> bool:
     gaps = [reason for reason in result.unchecked if reason.kind != "memory"]
     if scenario.autocast or result.faults or gaps:  # Each device casts other operators.
         return True
-    return bool(result.stale) if scenario.is_example else False
+    return scenario.is_example and bool(result.stale)
 
 
 def settled(away: Stages, home: JudgedStage, scenario: Scenario) -> JudgedStage:
-    """The model's own device decides. What shows only on the other one is added, and says so."""
+    """A stage as the model's own device shows it, with the faults that only the other shows."""
     other = away[home.index]
     if any(reason.kind == "memory" for reason in home.result.unchecked):
         return other
@@ -53,16 +54,16 @@ def settled(away: Stages, home: JudgedStage, scenario: Scenario) -> JudgedStage:
 
 
 def _as_only_away(fault: Fault, scenario: Scenario) -> Fault:
-    """For when the model's own device does not show it. It is then an error only on request."""
+    """A fault marked as the other device's alone. It is an error if the user chose that device."""
     finding = fault.finding
     line = f"this shows on {scenario.device}, and does not show on {scenario.home}"
-    cause = f"{finding.cause}\n{line}, the model's own device"
+    finding = with_line(finding, f"{line}, the model's own device")
     severity = finding.severity if scenario.device_is_asked_for else "warning"
-    return replace(fault, finding=replace(finding, cause=cause, severity=severity))
+    return replace(fault, finding=replace(finding, severity=severity))
 
 
 def _is_unsupported(finding: Finding, stages: Stages) -> bool:
-    """Whether a finding is only of work that a device cannot do. A view fails for its strides."""
+    """Whether a finding may only mean that the device lacks a kernel. Views need none."""
     step = stages[finding.stage_index].step
     if finding.kind not in ("crash", "pass_raised"):
         return False
@@ -78,8 +79,9 @@ def _failed_only_away(other: JudgedStage, home: JudgedStage) -> str:
     for finding in other.own_findings:
         if finding.raised and finding.kind not in known and (other.is_compiled or not finding.node):
             return f"`{other.name}` raises {finding.raised.type_name}"
-    for name in other.run.crashes if other.run and home.run else ():
-        if other.run and home.run and name not in home.run.crashes:
-            error, op = other.run.steps[name].error, op_name(other.program.nodes[name])
-            return f"`{name}` ({op}) raises {error and error.type_name}"
+    if other.run and home.run:
+        for name in other.run.crashes:
+            if name not in home.run.crashes:
+                error, op = other.run.steps[name].error, op_name(other.program.nodes[name])
+                return f"`{name}` ({op}) raises {error and error.type_name}"
     return ""

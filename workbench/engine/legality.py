@@ -29,12 +29,13 @@ Offenders = Mapping[str, str]  # The message for each node, by its full name.
 
 
 def without_checks(stage: JudgedStage, checks: Sequence[Check]) -> JudgedStage:
-    """A stage that is the last no longer. What it had wrong may be put right by the next."""
+    """A stage without the findings of the checks, which only the last one keeps."""
     faults = tuple(fault for fault in stage.faults if fault.finding.kind != "check")
     gaps = tuple(gap for gap in stage.result.unchecked if gap.kind != "checks" or not checks)
     if (faults, gaps) == (stage.faults, stage.result.unchecked):
         return stage
-    return stage.but(faults=faults, unchecked=gaps).with_gaps(*[_NOT_AT_HAND] * (not checks))
+    stage = stage.but(faults=faults, unchecked=gaps)
+    return stage if checks else stage.with_gaps(_NOT_AT_HAND)
 
 
 def with_checks(stages: Stages, checks: Sequence[Check]) -> JudgedStage:
@@ -61,7 +62,7 @@ class _Search:
         self.offenders = functools.cache(self._offenders)
 
     def _offenders(self, index: int) -> Offenders | str:
-        """Or why they are not known. The check gets a copy of each graph, and may ruin it."""
+        """The nodes that fail the check, or why it gave no answer. It gets copies of the graphs."""
         found: dict[str, str] = {}
         for prefix, body in self._stages[index].program.walk():
             module = copy_module(body.module, Copier())
@@ -79,7 +80,8 @@ class _Search:
         return found
 
     def findings(self, found: Offenders) -> list[Finding]:
-        blamed: dict[int, dict[str, str]] = defaultdict(dict)  # The last names, by those there.
+        # For each guilty stage, what the last graph's nodes were called there.
+        blamed: dict[int, dict[str, str]] = defaultdict(dict)
         for name in found:
             index, first = self._origin(name)
             blamed[index][name] = first
@@ -110,12 +112,12 @@ class _Search:
         lines = [f"the last graph fails the check `{check}`"]
         for (operator, message), sources in groups.items():
             places = list(dict.fromkeys(map(short_path, filter(None, sources))))
-            more = f" and {len(places) - _MOST_PLACES} more" * (len(places) > _MOST_PLACES)
-            where = f", at {', '.join(places[:_MOST_PLACES])}{more}" * bool(places)
+            where = f", at {', '.join(places[:_MOST_PLACES])}" if places else ""
+            if len(places) > _MOST_PLACES:
+                where += f" and {len(places) - _MOST_PLACES} more"
             lines.append(f"{len(sources)} × {operator}{where}: {message}")
-        sites = tuple(dict.fromkeys(names.values()))
-        body, local = stage.program.find(sites[0])
-        finding = replace(finding_at("check", body, local, lines), node=sites[0], sites=sites)
+        first, *others = names.values()
+        finding = finding_at("check", stage.program, first, lines, sites=others)
         before = self._stages[stage.index - 1].program if stage.index else None
         remedy = "keep the pass from making these nodes, or lower them in a later one"
         remedy = remedy if stage.index else "add a pass that lowers these nodes"
@@ -123,7 +125,7 @@ class _Search:
 
 
 def _operator(program: Program, name: str) -> str:
-    """The same for every overload of an operator, in every dialect."""
+    """A node's operator, under one name for every overload and dialect."""
     body, local = program.find(name)
     schema = _torch.schema_of(body.nodes[local].target)
     return schema.name if schema else op_name(body.nodes[local])

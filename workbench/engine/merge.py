@@ -48,7 +48,9 @@ def merge(
         return reason.kind == "branch_not_taken" and all(seen.graph in graphs for seen in having)
 
     rows = (
-        row._replace(scenario=_both(s.name, row)) for s in scenarios for row in s.result.compared
+        row._replace(scenario=", ".join(filter(None, [seen.name, row.scenario])))
+        for seen in scenarios
+        for row in seen.result.compared
     )
     return replace(
         own,
@@ -56,10 +58,6 @@ def merge(
         compared=tuple(rows),
         unchecked=tuple(tell_gap(*gap) for gap in gaps.items() if not is_made_up_for(*gap)),
     )
-
-
-def _both(name: str, row: Any) -> str:
-    return ", ".join(filter(None, [name, row.scenario]))
 
 
 def grouped(scenarios: Sequence[Seen]) -> list[Group]:

@@ -60,7 +60,7 @@ class Plan:
         return Plan(_copied(self._top), dict(self.done))
 
     def _unrolled(self, block: Block) -> Iterator[Entry]:
-        """As torch's manager does it: go round again if some pass of this round modified."""
+        """The entries in order. As in torch's manager, a round follows one that modified."""
         for item in block:
             if isinstance(item, Entry):
                 yield item
@@ -92,7 +92,7 @@ class Plan:
         return 1 + sum(entry.enabled for entry in self.done)
 
     def names(self) -> dict[Entry, str]:
-        """A pass that is off keeps its name, so that switching it renames no other."""
+        """Each entry's name. One that is off keeps its name, so that switching renames no other."""
         taken, counts, names = {"trace"}, dict[str, int](), {}
         for entry in self.entries:
             name = base = entry.source.name
@@ -169,12 +169,14 @@ class Plan:
     def _block_of(
         self, item: Entry | Loop, within: Block | None = None, pins: bool = False
     ) -> Block | None:
+        """The block that holds an item. With `pins`, the rounds up to that one always run."""
         within = self._top if within is None else within
         if item in within:
             return within
         for loop in (each for each in within if isinstance(each, Loop)):
             for number, block in enumerate(loop.rounds, 1):
                 if found := self._block_of(item, block, pins):
-                    loop.least = max(loop.least, number) if pins else loop.least
+                    if pins:
+                        loop.least = max(loop.least, number)
                     return found
         return None

@@ -1,34 +1,28 @@
 """Judging on several ranks: each judges its own graph, and all end with the same findings."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from workbench.checks.collectives import missing_wait, with_removed_collectives
-from workbench.engine.faults import placed_in
 from workbench.engine.judge import Judge
-from workbench.engine.merge import Group, Seen, Sighting, merge
+from workbench.engine.rank_reports import RankReport, report_of, with_reports
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.errors import raise_if_ours
 from workbench.execution.lockstep import (
-    CollectiveMismatch,
     JointRun,
     Lockstep,
     run_whole,
     works_together,
 )
-from workbench.execution.peers import Peers, show_ranks
+from workbench.execution.peers import Peers
 from workbench.execution.runner import Runner
-from workbench.graph.collectives import collective_name, communicates, early_reads
+from workbench.graph.collectives import communicates
 from workbench.graph.program import Program
 from workbench.graph.run import Run
-from workbench.lineage.changes import Changes, Side
 from workbench.recording.step import CompiledStep, Eager, PassStep, Step
-from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.results.stage import Fault, StageResult
 from workbench.tensors.comparison import Tolerance
 
 T = TypeVar("T")
@@ -83,22 +77,11 @@ def _lockstep(
     return lockstep
 
 
-class _Report(NamedTuple):
-    """What one rank found up to a stage."""
-
-    faults: tuple[Fault, ...]
-    waits: tuple[Fault, ...]  # Missing ones, which no run shows.
-    echoes: frozenset[str]  # The ids of findings that may only follow from another rank's fault.
-    idle: frozenset[int]  # The stages whose pass left this rank's graph alone.
-    lost: tuple[Fault, ...]
-    result: StageResult
-
-
 @dataclass
 class _Memory:
     """What a judge keeps to itself. Its checks must follow this rank's own faults alone."""
 
-    reports: WeakKeyDictionary[Step, _Report] = field(default_factory=WeakKeyDictionary)
+    reports: WeakKeyDictionary[Step, RankReport] = field(default_factory=WeakKeyDictionary)
     is_out_of_step: bool = False
 
 
@@ -134,11 +117,8 @@ class RankJudge(Judge):
         if headers is None:
             return self._alone(ranks, own, super().stage(own, step))
         # A graph that is as it was gives other results if another rank's has changed.
-        if (
-            isinstance(step, PassStep)
-            and not step.changed
-            and any(changed for changed, _ in headers)
-        ):
+        has_any_changed = any(changed for changed, _ in headers)
+        if isinstance(step, PassStep) and has_any_changed and not step.changed:
             program = Program(step.program.module, step.program.exported)
             program.places = step.program.places
             step = replace(step, program=program, changed=True)
@@ -157,16 +137,14 @@ class RankJudge(Judge):
         headers = self._begin(ranks, (len(stages), "plain"), last.confirmed, runs)
         if headers is None or all(done for done, _ in headers) or not all(r for _, r in headers):
             is_lost = ranks.lost and not self._memory.reports[last.step].lost
-            stage = (
-                self._alone(ranks, own[:-1], own[-1])
-                if is_lost or self._memory.is_out_of_step
-                else last
-            )
-            return replace(stage, confirmed=True)
+            if is_lost or self._memory.is_out_of_step:
+                last = self._alone(ranks, own[:-1], own[-1])
+            return replace(last, confirmed=True)
         stage = self._in_step(ranks, own[:-1], last.step, partial(super().confirmed, own))
         return self._agreed(ranks, own[:-1], stage)
 
     def _own(self, stages: Stages) -> list[JudgedStage]:
+        """The stages with this rank's own faults, in place of the merged ones."""
         reports = [self._memory.reports.get(stage.step) for stage in stages]
         pairs = zip(stages, reports, strict=True)
         return [stage.but(faults=report.faults) if report else stage for stage, report in pairs]
@@ -193,39 +171,29 @@ class RankJudge(Judge):
     def _alone(self, ranks: Peers, earlier: Stages, stage: JudgedStage) -> JudgedStage:
         stage = stage.with_gaps(_NO_RANK if ranks.lost else _OUT_OF_STEP)
         report = self._report(ranks, earlier, stage, True)
-        return _with_reports(stage, {ranks.rank: report})
+        return with_reports(stage, {ranks.rank: report})
 
     def _agreed(
         self, ranks: Peers, earlier: Stages, stage: JudgedStage, is_edited: bool = True
     ) -> JudgedStage:
+        """The stage with the findings of every rank."""
         reports = ranks.exchange(self._report(ranks, earlier, stage, is_edited))
         if reports is None:
             return self._alone(ranks, earlier, stage)
-        return _with_reports(stage, dict(enumerate(reports)))
+        return with_reports(stage, dict(enumerate(reports)))
 
     def _report(
         self, ranks: Peers, earlier: Stages, stage: JudgedStage, is_edited: bool
-    ) -> _Report:
+    ) -> RankReport:
         reports = self._memory.reports
         before = reports.get(earlier[-1].step) if earlier else None
         known = reports.get(stage.step, before)
-        echoes = {f.id for f in stage.own_findings if not is_edited or _is_echo(f, earlier, stage)}
-        lost = known.lost if known else ()
-        if ranks.lost and not lost:
-            lost = (Fault(placed_in(stage, _lost_finding(ranks, stage)), frozenset()),)
-        reports[stage.step] = _Report(
-            tuple(_explained(fault, earlier, stage) for fault in stage.faults),
-            _missing_waits(before.waits if before else (), stage),
-            frozenset(echoes) | (known.echoes if known else frozenset()),
-            (known.idle if known else frozenset()) | frozenset([] if is_edited else [stage.index]),
-            lost,
-            replace(stage.result, faults=(), stale={}),
-        )
+        reports[stage.step] = report_of(ranks, earlier, stage, is_edited, before, known)
         return reports[stage.step]
 
 
 def _in_lockstep(step: CompiledStep) -> Step:
-    """With a compiler whose code meets the other ranks' when it is called."""
+    """The step with a compiler whose code waits for the other ranks when it is called."""
     if (function := step.compiler.function) is None:
         return step
 
@@ -236,88 +204,3 @@ def _in_lockstep(step: CompiledStep) -> Step:
         return lambda *args: run_whole("compiled", step.program, partial(compiled, *args))
 
     return replace(step, compiler=replace(step.compiler, function=compile_function))
-
-
-def _lost_finding(ranks: Peers, stage: JudgedStage) -> Finding:
-    who = show_ranks(ranks.silent) if ranks.silent else "a rank"
-    return Finding(
-        "crash",
-        ranks.lost,
-        title=f"{who} is lost in `{stage.name}`",
-        help="look at that rank's own output, or use wb.debug_ranks, which finds the line",
-        detail="lost rank",
-        ranks=ranks.silent,
-    )
-
-
-def _missing_waits(known: Sequence[Fault], stage: JudgedStage) -> tuple[Fault, ...]:
-    if stage.run is None:
-        return tuple(known)
-    reads, faults = early_reads(stage.program), []
-    for fault in known:
-        nodes = stage.lineage.descendants(fault.nodes) & {read.collective for read in reads}
-        is_repaired = fault.is_open and not nodes
-        faults.append(
-            fault.repaired(stage.index, stage.name) if is_repaired else replace(fault, nodes=nodes)
-        )
-    if new := [read for read in reads if not any(read.collective in f.nodes for f in faults)]:
-        finding = placed_in(stage, missing_wait(stage.program, new))
-        faults.append(Fault(finding, frozenset(finding.sites)))
-    return tuple(faults)
-
-
-def _explained(fault: Fault, earlier: Stages, stage: JudgedStage) -> Fault:
-    if not earlier or fault.finding.stage_index != stage.index:
-        return fault
-    finding = with_removed_collectives(fault.finding, earlier[-1].program, stage.lineage)
-    return replace(fault, finding=finding)
-
-
-def _is_echo(finding: Finding, earlier: Stages, stage: JudgedStage) -> bool:
-    """Whether a finding is at a collective that the pass left alone, where others' data arrives."""
-    if not earlier or finding.node not in stage.program.nodes:
-        return finding.node is None and finding.kind != "pass_raised"
-    changes = Changes(Side(earlier[-1].program), Side(stage.program), stage.lineage)
-    is_collective = collective_name(stage.program.nodes[finding.node].target) is not None
-    return is_collective and not changes.is_edited(finding.node)
-
-
-def _with_reports(stage: JudgedStage, reports: Mapping[int, _Report]) -> JudgedStage:
-    def seen(rank: int, report: _Report) -> Seen:
-        result = replace(report.result, faults=(*report.waits, *report.faults))
-        return Seen(result, f"rank {rank}", rank, rank, lambda f: f.id in report.echoes)
-
-    def tell_gap(reason: Reason, having: list[Seen]) -> Reason:
-        where = f"on {show_ranks([each.source for each in having])}, "
-        return reason._replace(text=where * (len(having) < len(reports)) + reason.text)
-
-    # Where every finding may be an echo, a rank whose graph was edited is the likelier source.
-    ordered = sorted(reports.items(), key=lambda item: len(item[1].idle))
-    result = merge(stage.result, [seen(*item) for item in ordered], _told, tell_gap)
-    faults = sorted(result.faults, key=lambda fault: fault.finding.stage_index)
-    lost = next(iter(reports.values())).lost
-    return replace(stage, result=replace(result, faults=(*faults, *lost)))
-
-
-def _told(group: Group) -> Fault:
-    """An error leads its group, so a fault is repaired only once it is on every rank."""
-    fault, first = group[0]
-
-    def is_source(sighting: Sighting) -> bool:
-        finding = sighting.fault.finding
-        if first.may_follow(fault.finding):
-            return finding.id == fault.finding.id
-        return not sighting.seen.may_follow(finding)
-
-    ranks = sorted({sighting.seen.source for sighting in group})
-    sources = sorted({sighting.seen.source for sighting in group if is_source(sighting)})
-    starts = f"starts on {show_ranks(sources)}, and " * (ranks != sources)
-    lines = [fault.finding.cause, f"this {starts}shows on {show_ranks(ranks)}"]
-    deadlocks = (f.finding.raised for f, _ in group if f.finding.detail == _MISMATCH)
-    if fault.finding.detail != _MISMATCH and (raised := next(deadlocks, None)):
-        lines.append(raised.summary.partition(": ")[2])
-    finding = replace(fault.finding, cause="\n".join(lines), ranks=tuple(ranks))
-    return replace(fault, finding=finding)
-
-
-_MISMATCH = CollectiveMismatch.__name__

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from workbench.checks.explain.explanation import finding_at
+from workbench.checks.explain.explanation import moved_to, with_line
 from workbench.engine.backends.crashes import narrowed
 from workbench.engine.backends.narrowing import Narrower
 from workbench.engine.stage import Stages, Terms
@@ -30,23 +30,21 @@ def _placed(finding: Finding, stages: Stages, terms: Terms) -> Finding | None:
     if first.run.crashes or finding.raised.is_fatal:
         return None
     lineage = lineage_between(stages, 0, last.index)
-    known = [finding.node] if finding.node in last.program.nodes else []
-    suspects = sorted(old for new in known for old in lineage.ancestors(new or ""))
+    suspects = sorted(lineage.ancestors(finding.node)) if finding.node in last.program.nodes else []
     cutter = Cutter(first.program, first.run, flat=True)
     narrower = Narrower(invocation.recompile, cutter, terms.runner, None, finding.raised, False)
     found = narrowed(replace(finding, node=None), narrower, True, suspects)
     cut = found.node
     if cut is None:
         return None
-    found = replace(found, cause=f"{found.cause}\nthose nodes are named as in `{first.name}`")
+    found = with_line(found, f"those nodes are named as in `{first.name}`")
     if finding.node:
         return replace(finding, cause=found.cause, help=found.help)
     later = lineage.descendants(frozenset([cut])) & last.program.nodes.keys()
     if cut in first.program.nodes and first.program.bodies_of(cut) and len(later) != 1:
         return None  # Its body has become many nodes.
     if node := max(later, key=last.program.order.__getitem__, default=None):
-        at = finding_at(finding.kind, last.program, node, [found.cause])
-        return replace(at, help=found.help, detail=found.detail, raised=found.raised)
+        return moved_to(found, last.program, node)
     body, name = first.program.find(cut)
     place = body.place(name)  # A pass has removed it.
     return replace(

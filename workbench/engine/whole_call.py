@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.checks.compare.comparison import Comparison, compare
-from workbench.checks.explain.explanation import finding_at
+from workbench.checks.explain.explanation import moved_to
 from workbench.engine.context import in_context
 from workbench.engine.faults import placed_in
 from workbench.engine.judge import unproven
@@ -27,9 +27,10 @@ def compare_calls(
     tolerance: Tolerance | None,
     initial: Callable[[list[Any]], Sequence[Any]],
 ) -> Comparison:
-    """`initial` gives the state at some paths before the calls, which their records leave out.
+    """Compare an eager call with a compiled one, leaving out state that only eager has.
 
-    Python state that only one call leaves behind, such as a lazy cache, is not compared.
+    Such state may be a lazy cache. `initial` gives the values at some paths before the calls, which
+    their runs do not hold.
     """
     shared = eager.results.keys() & run.results.keys()
     if slots := [s for s in shared if eager.results[s].written != run.results[s].written]:
@@ -67,7 +68,7 @@ class WholeCall:
         detail: str = "",
         gap: Reason | None = None,
     ) -> "WholeCall":
-        """`words` say which call it is. Any difference is a finding, unless there is a `gap`."""
+        """From a comparison of the call that `words` name. With a `gap`, it has no finding."""
         record = tuple(row._replace(scenario=words) for row in both.record(EAGER))
         if gap or not both.errors:
             return cls(record, gap=gap)
@@ -86,13 +87,8 @@ class WholeCall:
             return replace(result, unchecked=(self.gap,) if self.gap else tuple(unproven(result)))
         named = (f"{p}{self.node}" for p, body in first.program.walk() if self.node in body.nodes)
         node = next(named, None) if self.node else None
-        finding = replace(
-            finding_at(self.finding.kind, first.program, node, [self.finding.cause]),
-            help=self.finding.help,
-            title="" if node else f"`{first.name}` changes what the call does",
-            detail=self.finding.detail,
-            raised=self.finding.raised,
-        )
+        title = "" if node else f"`{first.name}` changes what the call does"
+        finding = replace(moved_to(self.finding, first.program, node), title=title)
         fault = Fault(placed_in(first, finding), frozenset(finding.sites))
         return replace(result, faults=(in_context(fault, [first]),))
 

@@ -7,8 +7,8 @@ import torch
 
 
 @contextlib.contextmanager
-def seeded() -> Iterator[None]:
-    """Draw from seed 0, and leave the caller's random state as it was."""
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Draw from a fixed seed, and leave the caller's random state as it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         yield

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_reduce
 from torch.fx import GraphModule, Node
 
+from workbench.examples.seeding import seeded
+
 aten = torch.ops.aten
 _WIDTH, _HEADS, _LENGTH = 32, 4, 8
 
@@ -22,8 +24,7 @@ class ParallelBlock(nn.Module):
         self.heads = _HEADS // ranks
         self.attention_norm, self.mlp_norm = nn.LayerNorm(_WIDTH), nn.LayerNorm(_WIDTH)
         self.bias = nn.Parameter(torch.linspace(-1, 1, _WIDTH))
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(rank)
+        with seeded(rank):
             self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH // ranks)
             self.project = nn.Linear(_WIDTH // ranks, _WIDTH, bias=False)
             self.up = nn.Linear(_WIDTH, 4 * _WIDTH // ranks)

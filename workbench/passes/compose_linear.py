@@ -101,8 +101,6 @@ def _added_bias(product: Node) -> tuple[Node, Node] | None:
     bias = given["other"] if given["self"] is product else given["self"]
     if bias is product or not _is_bias(bias, product) or not is_contiguous(total):
         return None
-    return (
-        None
-        if is_ambiguous(total) and not same_strides(total, product.meta["val"])
-        else (add, bias)
-    )
+    if is_ambiguous(total) and not same_strides(total, product.meta["val"]):
+        return None
+    return add, bias

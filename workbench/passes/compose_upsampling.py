@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from workbench.passes.support.editing import erase_unused, finish, rewrite
 from workbench.passes.support.effects import is_pure
 from workbench.passes.support.meta import require_meta, tensor_of
-from workbench.passes.support.operators import aten, aten_name, graphs
+from workbench.passes.support.operators import aten, aten_name, graphs, is_metadata_check
 from workbench.passes.support.strides import same_layout
 
 _TAKEN_APART = (
@@ -53,7 +53,7 @@ def _regions(graph: Graph) -> dict[tuple[str, str], list[Node]]:
 
 
 def _compose(op: Any, nodes: list[Node]) -> None:
-    checks = [node for node in nodes if aten_name(node) == "_assert_tensor_metadata"]
+    checks = [node for node in nodes if is_metadata_check(node)]
     steps = [node for node in nodes if node not in checks and not node._erased]
     inputs = {source for node in steps for source in node.all_input_nodes}.difference(steps)
     if len(steps) < 2 or len(inputs) != 1 or not all(map(is_pure, steps)):
@@ -82,7 +82,7 @@ def _runs_unbroken(steps: list[Node]) -> bool:
     node = steps[0]
     while node is not steps[-1]:
         node = node.next
-        if not (is_pure(node) or aten_name(node) == "_assert_tensor_metadata"):
+        if not (is_pure(node) or is_metadata_check(node)):
             return False
     return True
 

@@ -45,12 +45,7 @@ def _fold(norm: Node, memory: Memory) -> None:
     layer, result = arguments(norm)["input"], _result_of(norm)
     if arguments(norm).get("training") or aten_name(layer) not in _LAYERS or len(layer.users) > 1:
         return
-    if (
-        result is None
-        or tensor_of(result) is None
-        or tensor_of(layer) is None
-        or not is_pure(layer)
-    ):
+    if result is None or any(tensor_of(n) is None for n in (result, layer)) or not is_pure(layer):
         return
     own = _weights(layer, ("weight", "bias"), memory)
     statistics = _weights(norm, ("running_mean", "running_var", "weight", "bias"), memory)

@@ -17,7 +17,7 @@ from workbench.passes.support.editing import (
 )
 from workbench.passes.support.effects import Memory, is_pure, is_uninitialised
 from workbench.passes.support.meta import fake_beside, is_plain, is_static, require_meta, tensor_of
-from workbench.passes.support.operators import aten_name, attribute, operator_of
+from workbench.passes.support.operators import attribute, is_metadata_check, operator_of
 from workbench.passes.support.relayout import Relayout
 from workbench.passes.support.strides import may_overlap
 
@@ -47,7 +47,7 @@ def fold_constants(gm: GraphModule, *, max_growth: int = 2**20) -> GraphModule:
         for node in folded:
             if is_plain(values.get(node)) and values[node].dtype == node.meta["val"].dtype:
                 _store(node, values[node].detach(), memory)
-        for check in [node for node in values if _is_check(node) and not node._erased]:
+        for check in [node for node in values if is_metadata_check(node) and not node._erased]:
             sources = check.all_input_nodes
             gm.graph.erase_node(check)
             erase_unused(*sources)
@@ -71,10 +71,6 @@ def _is_frozen(node: Node, memory: Memory) -> bool:
     return is_plain(attribute(node)) and not memory.is_written(node)
 
 
-def _is_check(node: Node) -> bool:
-    return aten_name(node) == "_assert_tensor_metadata"
-
-
 def _constants(graph: Graph, frozen: set[Node], memory: Memory) -> dict[Node, int]:
     """The nodes that depend on no input, each with the bytes of its largest attribute."""
     sizes: dict[Node, int] = {}
@@ -89,7 +85,7 @@ def _constants(graph: Graph, frozen: set[Node], memory: Memory) -> dict[Node, in
 def _can_run_now(node: Node, memory: Memory) -> bool:
     if not operator_of(node) and node.target is not operator.getitem:
         return False
-    if _is_check(node):
+    if is_metadata_check(node):
         return True
     if not is_pure(node) or is_uninitialised(node) or node.meta.get("unbacked_bindings"):
         return False
@@ -129,7 +125,9 @@ def _evaluate(constants: dict[Node, int], wanted: list[Node]) -> dict[Node, Any]
     for node in reversed(constants):
         if node in needed:
             needed.update(node.all_input_nodes)
-    needed.update(n for n in constants if _is_check(n) and needed.issuperset(n.all_input_nodes))
+    needed.update(
+        n for n in constants if is_metadata_check(n) and needed.issuperset(n.all_input_nodes)
+    )
     for node in constants:
         if node not in needed or not all(source in values for source in node.all_input_nodes):
             continue

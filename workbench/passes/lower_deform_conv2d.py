@@ -24,16 +24,13 @@ def lower_deform_conv2d(gm: GraphModule) -> GraphModule:
 
 
 def deform_conv2d_calls(gm: GraphModule) -> list[Node]:
-    """Those that can be lowered. The batch and image sizes may be dynamic; the weight's may not."""
+    """The calls that can be lowered. Batch and image sizes may be dynamic, but not the weight's."""
     found = []
     for node in (node for graph in graphs(gm) for node in graph.nodes):
         if (op := operator_of(node)) and op.name() == "torchvision::deform_conv2d":
             x, weight, *others = (tensor_of(given) for given in list(arguments(node).values())[:5])
-            if (
-                all(t is not None for t in (x, *others))
-                and weight is not None
-                and is_static(weight)
-            ):
+            is_known = all(t is not None for t in (x, *others))
+            if is_known and weight is not None and is_static(weight):
                 found.append(node)
     return found
 

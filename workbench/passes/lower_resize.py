@@ -72,9 +72,7 @@ def _resize_call(node: Node) -> dict[str, Any] | None:
             return None  # ATen then mixes two coordinate modes into one that ONNX lacks.
         attributes = {**attributes, "coordinate_transformation_mode": "align_corners"}
     scales = given.get("scale_factors")
-    if (
-        "scale_factors" not in given
-    ):  # This overload has a size, and may have a scale for each axis.
+    if "scale_factors" not in given:  # This overload has a size, and maybe a scale for each axis.
         scales = [scale for name, scale in given.items() if name.startswith("scales")]
         if given.get("align_corners") or not any(scales):
             scales = None

@@ -38,7 +38,7 @@ def remove_clones(gm: GraphModule) -> GraphModule:
 
 
 def _closes_gaps_for_a_view(clone: Node, memory: Memory) -> bool:
-    """Export does not guard the strides of inputs, so the next one may be a slice."""
+    """Whether a view reads a clone of an input. Export does not guard the input's strides."""
     return memory.is_input(first_input(clone)) and any(
         aten_name(alias) in STRICT_VIEWS for alias in memory.aliases(clone)
     )

@@ -20,9 +20,16 @@ from workbench.passes.support.editing import (
 )
 from workbench.passes.support.effects import Memory, aliased_inputs, is_random, written_inputs
 from workbench.passes.support.meta import fake_beside, infer, is_plain, require_meta, set_value
-from workbench.passes.support.operators import aten_name, attribute, bodies, operator_of
+from workbench.passes.support.operators import (
+    aten,
+    aten_name,
+    attribute,
+    bodies,
+    is_metadata_check,
+    operator_of,
+)
 
-aten, FULL = torch.ops.aten, torch.float32
+FULL = torch.float32
 
 _MIN_SNR = {torch.float16: 40.0, torch.bfloat16: 20.0}  # Noise of about ten epsilons.
 # Arguments that become elements of the result, such as the fill of a mask.
@@ -63,7 +70,8 @@ class ToDtype:
         return _MIN_SNR[self.dtype]
 
     def __repr__(self) -> str:
-        return f"to_dtype({self.dtype}{f', keep={list(self.keep)}' * bool(self.keep)})"
+        keep = f", keep={list(self.keep)}" if self.keep else ""
+        return f"to_dtype({self.dtype}{keep})"
 
     def keeping(self, names: Iterable[str]) -> "ToDtype":
         """The same pass, with these nodes or modules in float32 too."""
@@ -153,7 +161,7 @@ class _Rewrite:
         for node in nodes:
             if node in self._views or node.target is operator.getitem:
                 self._follow(node)
-            elif aten_name(node) == "_assert_tensor_metadata":
+            elif is_metadata_check(node):
                 self._assert_as_it_is(node)
             elif aten_name(node).startswith("sym_"):
                 continue
@@ -182,7 +190,7 @@ class _Rewrite:
             node.args, node.kwargs = _retyped(node, self._now[tensor][0])
 
     def _lower(self, node: Node) -> bool:
-        """Returns whether the node has a form in the narrow dtype, and now has that."""
+        """Give a node its form in the narrow dtype. Returns whether it has one."""
         op, involved = operator_of(node), [node, *node.all_input_nodes]
         values = tree_leaves([each.meta.get("val") for each in involved if each.op != "output"])
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -191,9 +199,8 @@ class _Rewrite:
             or op.namespace != "aten"
             or self._full.isdisjoint(involved)
             or any(each in self._now and "val" not in each.meta for each in involved)
-            or not all(
-                is_plain(t) and t.dtype.itemsize < 8 + (t.dtype == torch.int64) for t in tensors
-            )
+            or not all(map(is_plain, tensors))
+            or any(t.dtype.itemsize >= 8 and t.dtype != torch.int64 for t in tensors)
             or (op.is_view and aten_name(node) != "to")
             or is_random(node)
             or written_inputs(node)
@@ -245,7 +252,7 @@ class _Rewrite:
         self._now[node] = dtypes
 
     def _read_in(self, dtype: torch.dtype, reader: Node) -> None:
-        for source in self._full.intersection(reader.all_input_nodes) and reader.all_input_nodes:
+        for source in reader.all_input_nodes:
             if source in self._full and (cast := self._in(dtype, source, reader)) is not source:
                 reader.replace_input_with(source, cast)
 

@@ -42,7 +42,7 @@ def _takes_the_first(user: Node) -> bool:
 
 
 def _has_one_value_per_channel(norm: Node) -> bool:
-    """`batch_norm` checks this, and the forms with three results do not."""
+    """Whether the statistics fit `batch_norm`, which checks that. The other forms do not."""
     x, *given = (tensor_of(value) for value in arguments(norm).values() if isinstance(value, Node))
     if x is None or x.dim() < 2:
         return False

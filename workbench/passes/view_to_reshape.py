@@ -22,7 +22,7 @@ def view_to_reshape(gm: GraphModule) -> GraphModule:
 
 
 def _takes_natural_strides(node: Node) -> bool:
-    """`_reshape_alias` is told its strides, and they need not be those of a view."""
+    """Whether the strides are those of a view. `_reshape_alias` may be given any."""
     if node.target is not aten._reshape_alias.default:
         return True
     source = tensor_of(first_input(node))

@@ -65,7 +65,7 @@ class Finding:
     ranks: tuple[int, ...] = ()  # Those that show it.
     pass_source: str | None = field(default=None, compare=False)  # `path:line` of the faulty edit.
     pass_code: str = field(default="", compare=False)
-    is_lasting: bool = False  # It is of an error that went missing, which no later stage repairs.
+    is_lasting: bool = False  # The model's error went missing, which no later stage repairs.
 
     @property
     def id(self) -> str:
@@ -117,8 +117,9 @@ class Finding:
         lines += [", ".join(place)] if place else []
         lines += [f"  {self.source_code}"] if self.source_code else []
         if len(self.sites) > 1:
-            hidden = len(self.sites) - _MOST_SITES
-            listing = ", ".join(self.sites[:_MOST_SITES]) + f" and {hidden} more" * (hidden > 0)
+            listing = ", ".join(self.sites[:_MOST_SITES])
+            if len(self.sites) > _MOST_SITES:
+                listing += f" and {len(self.sites) - _MOST_SITES} more"
             lines += textwrap.wrap(f"sites: {listing}", 96, subsequent_indent=" " * 7)
         lines += [f"help: {self.help}"] if self.help else []
         return "\n  ".join([f"{self.severity}[{self.kind}]: {self.headline}", *lines])

@@ -63,7 +63,7 @@ class Frames:
         return Frames(breaks, self.recompiles + other.recompiles, self.listings + other.listings)
 
     def moved(self, positions: dict[int, int]) -> "Frames":
-        """For lowerings at other positions. Those that are not listed have gone."""
+        """The frames with their lowerings at new positions. Those not listed have gone."""
 
         def new(position: int | None) -> int | None:
             return None if position is None else positions.get(position)

@@ -21,5 +21,5 @@ class Kernel(NamedTuple):
 
 
 def kernel_by_node(kernels: Iterable[Kernel]) -> dict[str, str]:
-    """A cheap node may be computed again in each kernel that reads it. The first one counts."""
+    """The first kernel that computes each node. A cheap one may be computed in several."""
     return {node: kernel.name for kernel in reversed(list(kernels)) for node in kernel.nodes}

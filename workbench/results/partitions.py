@@ -27,7 +27,7 @@ class Partitioning:
 
     @property
     def fallbacks(self) -> list[Assignment]:
-        """The costliest first: by FLOPs, and then by the memory that it writes."""
+        """The operators in no part, the costliest first: by FLOPs, and then by bytes written."""
         left = (each for each in self.nodes if each.part is None)
         return sorted(left, key=lambda each: (-(each.flops or 0), -each.size))
 
@@ -41,7 +41,7 @@ class Partitioning:
 
     @property
     def delegated_share(self) -> float | None:
-        """Of the FLOPs. None if there are none, or if those of some node are not known."""
+        """The share of the FLOPs that parts took. None if there are none, or some are unknown."""
         if not self.flops or any(each.flops is None for each in self.nodes):
             return None
         return 1 - sum(each.flops or 0 for each in self.fallbacks) / self.flops

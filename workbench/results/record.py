@@ -55,5 +55,5 @@ def missing_aspects(record: Sequence[Compared]) -> list[Aspect]:
 
 
 def open_rows(record: Iterable[Compared]) -> list[Compared]:
-    """Those that need a finding or a gap to account for them."""
+    """The rows that need a finding or a gap to account for them."""
     return [row for row in record if row.result in ("differs", "unchecked")]

@@ -93,7 +93,7 @@ class StageResult:
 
 
 def outcome_of(has_error: object, gaps: Iterable[Reason]) -> Outcome:
-    """The one rule, for a lowering, a recording and a run of the fuzzer."""
+    """The outcome of a lowering, a recording or a run of the fuzzer."""
     return "error" if has_error else "incomplete" if any(gaps) else "ok"
 
 

@@ -20,7 +20,7 @@ from workbench.tensors.values import epsilon, is_inexact, storage_id, tensors_in
 
 
 @dataclass(frozen=True)
-class PairedNode:
+class _PairedNode:
     """A node of the later stage, under its full name, and the old nodes that it stands for."""
 
     olds: tuple[str, ...]
@@ -36,14 +36,9 @@ class GradientPair:
 
     def __init__(self, pair: Pair, old: Run, wide: bool = False) -> None:
         self.pair, self.old, self._wide = pair, old, wide
-        real = [
-            t
-            for t in tensors_in([s.value for s in pair.before_run.steps.values()])
-            if is_inexact(t)
-        ]
-        self._epsilon = max(
-            (epsilon(tensor.dtype) for tensor in real), default=epsilon(torch.float32)
-        )
+        tensors = tensors_in([step.value for step in pair.before_run.steps.values()])
+        epsilons = (epsilon(tensor.dtype) for tensor in tensors if is_inexact(tensor))
+        self._epsilon = max(epsilons, default=epsilon(torch.float32))
         self.bound = GradientBound.of(old.gradients.values(), self._epsilon)
         self.links = dict(_links(pair.changes))
         self.matched: dict[str, list[str]] = {}  # The counterparts with the same forward value.
@@ -64,13 +59,12 @@ class GradientPair:
             return None if equal(value, numbers) else numbers
         return None
 
-    def _is_within(self, apart: float) -> bool:
-        return rounding.is_within("gradient", apart, self._epsilon)
-
     def is_close(self, new: Tensor, old: Tensor, slack: float = 1) -> bool:
         if new.shape != old.shape:
             return False
-        return equal(new, old) or self._is_within(rounding.distance(new, old) / slack)
+        if equal(new, old):
+            return True
+        return rounding.is_within("gradient", rounding.distance(new, old) / slack, self._epsilon)
 
     def differ(self, new: Tensor, old: Tensor) -> bool:
         return not (equal(new, old) or self.bound.accepts(new, old))
@@ -140,7 +134,7 @@ def _still_read_as_often(pair: Pair, old: str) -> bool:
 
 def _links(
     changes: Changes, prefix: str = "", old_prefix: str = ""
-) -> Iterator[tuple[str, PairedNode]]:
+) -> Iterator[tuple[str, _PairedNode]]:
     program, run = changes.after.program, changes.after.run
     for name, olds in changes.lineage.counterparts.items():
         step = run.steps[name] if run else None
@@ -149,8 +143,8 @@ def _links(
             # The part of a tuple is as much its own as a lone result is.
             given = [value for value in step.inputs.values() if isinstance(value, Tensor)]
             fresh &= storage_id(step.value) not in map(storage_id, given) and not step.wrote
-            fresh &= 0 not in step.value.stride() if not step.value.is_nested else False
-        yield prefix + name, PairedNode(tuple(old_prefix + old for old in olds), fresh)
+            fresh &= not step.value.is_nested and 0 not in step.value.stride()
+        yield prefix + name, _PairedNode(tuple(old_prefix + old for old in olds), fresh)
     for path, body in changes.bodies.items():
         old_path = changes.lineage.bodies[path][0]
         yield from _links(body, f"{prefix}{path}.", f"{old_prefix}{old_path}.")

@@ -47,9 +47,10 @@ def judge_rounding(
     scenario: Scenario,
     shared: Callable[[Region, float], Float64Reference] | None = None,
 ) -> Judgement:
-    """`new` is None where the new value comes from code that cannot be seen.
+    """Whether two values differ by rounding, judged by running their regions in float64.
 
-    `shared` then gives the old region's reference, from runs that serve several results.
+    `new` is None where the new value comes from code that cannot be seen. `shared` then gives the
+    old region's reference, from runs that serve several results.
     """
     pairs = enumerate(zip(leaves(new_value), leaves(old_value), strict=True))
     differing = {index: pair for index, pair in pairs if not equal(*pair)}
@@ -112,7 +113,7 @@ def with_rounding_settled(
 
     @functools.cache
     def together(eps: float) -> Float64Reference:
-        """The gradients of a model are many results, nearly all of one region."""
+        """One run for many results, since a model's gradients share nearly all their nodes."""
         ends = [each.end for each in regions if each and each.coarsest_epsilon == eps]
         return Float64Reference(
             Region(program, run.steps, ends[0], other_ends=ends[1:]), None, eps, scenario

@@ -1,6 +1,6 @@
 """What a caller would see differently after two runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,10 +19,12 @@ from workbench.tensors.comparison import (
 )
 from workbench.tensors.values import aspect, leaves, show_aspect
 
+_OF_FORM: tuple[Kind, ...] = ("shape", "dtype")
+
 
 @dataclass(frozen=True, eq=False)
 class Symptom:
-    """One difference between two calls. That in numbers may yet prove to be rounding."""
+    """One difference between two calls. One in numbers may yet prove to be rounding."""
 
     difference: Kind
     slot: Slot
@@ -52,7 +54,7 @@ class Symptom:
 
     @property
     def slots(self) -> frozenset[Slot]:
-        """Those that a finding of it makes wrong."""
+        """The slots that it makes wrong, which for a harmless one are none."""
         return frozenset([] if self.is_harmless else [self.slot])
 
     def finding(self, located: Finding) -> Finding:
@@ -66,10 +68,15 @@ class Symptom:
             return self.line
         label, new, old = self.new.label, self.new.value, self.old.value
         label = label if self.slot.kind == "output" else f"after the call, {label}"
-        if self.difference in ("shape", "dtype"):
+        if self.difference in _OF_FORM:
             was, now = show_aspect(old, self.difference), show_aspect(new, self.difference)
             return f"{label} has {self.difference} {now}; it was {was}"
         return f"{label} {describe_gap(new, old)}"
+
+
+def most_telling(symptoms: Iterable[Symptom]) -> Symptom:
+    """The one to report: an output before a write, and a shape or a NaN before wrong values."""
+    return min(symptoms, key=lambda s: (s.kind == "mutation", s.kind == "values"))
 
 
 def describe_gap(new: Any, old: Any) -> str:
@@ -82,13 +89,10 @@ def describe_gap(new: Any, old: Any) -> str:
     example = f"{found.old:.6g} became {found.new:.6g}{place}"
     if mismatch is not None:
         now = computable(numbers_of(new))[mismatch]
-        what = (
-            "NaN"
-            if now.isnan().any()
-            else "infinite"
-            if now.isinf().any()
-            else "no longer infinite or NaN"
-        )
+        if now.isnan().any():
+            what = "NaN"
+        else:
+            what = "infinite" if now.isinf().any() else "no longer infinite or NaN"
         return f"is {what} in {int(mismatch.sum())} of {found.total} elements: {example}"
     share = f"in {found.count} of {found.total} elements"
     return f"differs by up to {found.largest:.3g}, {share}: {example}"
@@ -129,9 +133,9 @@ def difference_between(
     """
     if new is old:
         return None
-    for name in ("shape", "dtype"):
+    for name in _OF_FORM:
         if aspect(new, name) != aspect(old, name):
-            return "shape" if name == "shape" else "dtype"
+            return name
     differing = [(a, b) for a, b in zip(leaves(new), leaves(old), strict=True) if not equal(a, b)]
     if any(nonfinite_mismatch(a, b) is not None for a, b in differing):
         return "nonfinite"

@@ -101,7 +101,8 @@ def _code(sign: str, nodes: list[Node], key: Sequence[str] = ()) -> list[str]:
     by_interest = sorted(nodes, key=lambda node: not getattr(node.target, "is_view", False))
     names = [node.name for node in reversed(by_interest)]
     wanted = list(dict.fromkeys(name for name in (*key, *names) if name in names))
-    shown = set(wanted[: _MOST_LINES + (len(names) == _MOST_LINES + 1)])
+    # "… 1 more" would take as much room as the line that it hides.
+    shown = set(wanted if len(names) == _MOST_LINES + 1 else wanted[:_MOST_LINES])
     lines = []
     for is_shown, group in itertools.groupby(nodes, lambda node: node.name in shown):
         texts = list(map(show_call, group))
@@ -127,10 +128,9 @@ def _edited_arguments(pair: Pair, change: Change) -> Explanation:
             now = "is gone" if item.after == ABSENT else f"is now {item.after}"
             why.lines.append(f"{subject} was {item.before} and {now}")
             if sum(other.is_edit for other in change.fields) == 1:  # Or another may be the fault.
-                was = f"restore {item.name}={item.before}"
-                why.help = (
-                    f"{f'leave {item.name} out' if item.before == ABSENT else was} at `{name}`"
-                )
+                why.help = f"restore {item.name}={item.before} at `{name}`"
+                if item.before == ABSENT:
+                    why.help = f"leave {item.name} out at `{name}`"
         elif item.kind == "input":
             why.lines.append(_rewired_line(name, item))
         elif item.kind == "override":
@@ -173,7 +173,7 @@ def _removal(pair: Pair, old: str) -> Explanation:
 
 
 def _lost_shield(pair: Pair, old: str) -> Explanation:
-    """A copy that was made to be written to."""
+    """Where a write lands now, if the removed node was a copy made to take it."""
     made = {block.id for block in pair.before_run.steps[old].blocks}
     for name, step in pair.before_run.steps.items():
         writer = pair.lineage.survivors.get(name)
@@ -204,9 +204,8 @@ def _changed_attributes(pair: Pair, name: str) -> Explanation:
             continue
         apart = gap(step.value, old)
         detail = f"{show_value(old)} became {show_value(step.value)}"
-        detail = (
-            f"by up to {apart.largest:.3g}" if apart and step.value.dtype == old.dtype else detail
-        )
+        if apart and step.value.dtype == old.dtype:
+            detail = f"by up to {apart.largest:.3g}"
         if source in pair.lineage.same:
             why.lines.append(f"it reads `{node.target}`, which the pass changed ({detail})")
         else:
@@ -234,9 +233,8 @@ def _overwritten_inputs(pair: Pair, name: str) -> Explanation:
             why.lines += secret.lines
             why.extend(explain_edit(pair, writer))
     still_seen = {old for writer in writers for old in pair.lineage.ancestors(writer)}
-    for old in sorted(
-        seen_before - still_seen - set(pair.before.calls[olds[0]].inputs if old_step else ())
-    ):
+    old_inputs = set(pair.before.calls[olds[0]].inputs if old_step else ())
+    for old in sorted(seen_before - still_seen - old_inputs):
         line = f"`{name}` used to see the write of `{old}`, and no longer does"
         gone = [old] if old in pair.changes.removed else []
         secret = undeclared_write(pair.before.nodes[old], pair.before_run.steps[old])

@@ -34,6 +34,7 @@ def finding_at(
     why: Explanation | None = None,
     sites: Iterable[str] = (),
 ) -> Finding:
+    """A finding at the node with this full name. Its cause is `lines`, and then those of `why`."""
     why = why or Explanation()
     finding = Finding(
         kind,
@@ -47,6 +48,17 @@ def finding_at(
     every = tuple(dict.fromkeys([name, *sites]))
     body, own = program.find(name)
     return replace(finding, node=name, op=str(body.nodes[own].target), sites=every)
+
+
+def with_line(finding: Finding, line: str, remedy: str = "") -> Finding:
+    """The finding with one more line of cause, and with another remedy if one is given."""
+    return replace(finding, cause=f"{finding.cause}\n{line}", help=remedy or finding.help)
+
+
+def moved_to(finding: Finding, program: Program, name: str | None) -> Finding:
+    """A finding's cause, remedy and exception, at a node of this graph."""
+    at = finding_at(finding.kind, program, name, [finding.cause])
+    return replace(at, help=finding.help, detail=finding.detail, raised=finding.raised)
 
 
 def inside_body(finding: Finding, path: str, old_path: str) -> Finding:

@@ -101,7 +101,7 @@ def undeclared_write(node: Node, step: NodeRun) -> Explanation:
     return Explanation([line], ("undeclared", op_name(node)), help=remedy)
 
 
-def wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | Reason | None:
+def _wrong_fake(node: Node, step: NodeRun) -> tuple[str, Explanation] | Reason | None:
     """The aspect in which the fake kernel, given the real inputs, differs from the real one."""
     operator = _custom(node)
     if operator is None or not step.has_value or step.borrowed:
@@ -159,14 +159,16 @@ def registration_findings(
         if _custom(node) is None or name in program.overrides:
             continue
         found = []
-        if isinstance(wrong := wrong_fake(node, step), Reason):
-            report.unchecked += [wrong] * (wrong not in report.unchecked)
+        if isinstance(wrong := _wrong_fake(node, step), Reason):
+            if wrong not in report.unchecked:
+                report.unchecked.append(wrong)
         elif wrong:
             report.wrong_fakes.append(name)
-            harmful = stale.get(name) == wrong[0] != "strides"
-            finding = finding_at("stale_meta", program, name, [], wrong[1])
+            word, why = wrong
+            harmful = stale.get(name) == word and word != "strides"
+            finding = finding_at("stale_meta", program, name, [], why)
             finding = replace(finding, detail=stale.get(name, "fake"))
-            found.append((wrong[1], finding if harmful else replace(finding, severity="warning")))
+            found.append((why, finding if harmful else replace(finding, severity="warning")))
         if (why := undeclared_write(node, step)).lines:
             finding = finding_at("mutation", program, name, [], why)
             found.append((why, replace(finding, severity="warning")))

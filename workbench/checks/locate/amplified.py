@@ -17,20 +17,18 @@ from workbench.tensors.comparison import computable, gap, is_numeric, numbers_of
 from workbench.tensors.values import tensors_in
 
 _GAIN = 30  # How much one node must magnify a difference to be named for it.
-_BEYOND_CHANCE = (
-    1e-3  # More elements than this cannot lie within float32 rounding of a step by luck.
-)
+# A larger share of the elements cannot lie within float32 rounding of a step by luck.
+_BEYOND_CHANCE = 1e-3
 
 
 def amplified_finding(pair: Pair, replay: Replay, symptom: Symptom) -> Finding | None:
     if not replay.rounded:
         return None
-    changes_formula = False
+    changes_formula: bool | None = False
     if symptom.difference == "values":
-        verdict = _judge_whole_graphs(pair, replay, symptom)
-        if verdict is None:
-            return None
-        changes_formula = verdict
+        changes_formula = _judge_whole_graphs(pair, replay, symptom)
+    if changes_formula is None:
+        return None
     source = _source(pair, replay, symptom)
     diluted = replay.roots(pair.after.calls[source].inputs)
     is_nonfinite = symptom.difference == "nonfinite"
@@ -62,7 +60,7 @@ def _judge_whole_graphs(pair: Pair, replay: Replay, symptom: Symptom) -> bool | 
 
 
 def _source(pair: Pair, replay: Replay, symptom: Symptom) -> str:
-    """The first node by which putting the old numbers back removes the symptom."""
+    """The first rounded node at which putting the old numbers back removes the symptom."""
     old = symptom.old.value
     apart = rounding.distance(symptom.new.value, old) if is_numeric(old) else math.inf
 
@@ -91,11 +89,8 @@ def _moves_small_elements(pair: Pair, replay: Replay, name: str) -> bool:
     olds = tensors_in(pair.before_run.steps[replay.matched[name]].value)
     for new, old in zip(tensors_in(replay.own_values[name]), olds, strict=False):
         x, y = computable(numbers_of(new)), computable(numbers_of(old))
-        if (
-            old.is_floating_point()
-            and old.dtype.itemsize > 2
-            and ((x - y).abs() > y.abs() / 2).any()
-        ):
+        is_precise = old.is_floating_point() and old.dtype.itemsize > 2
+        if is_precise and ((x - y).abs() > y.abs() / 2).any():
             return True
     return False
 
@@ -115,21 +110,17 @@ def _rounding_finding(pair: Pair, replay: Replay, symptom: Symptom, source: str)
     rounded = [t for t in tensors_in(replay.own_values[source]) if rounding.can_round(t)]
     coarse = any(rounding.is_half_precision(rounding.epsilon_of(t)) for t in rounded)
     by_chance = coarse or _share_moved(new, old) < _BEYOND_CHANCE
-    return (
-        replace(finding, severity="warning")
-        if by_chance and symptom.difference == "values"
-        else finding
-    )
+    if by_chance and symptom.difference == "values":
+        return replace(finding, severity="warning")
+    return finding
 
 
 def _share_moved(new: object, old: object) -> float:
     shares = [0.0]
     for a, b in zip(tensors_in(new), tensors_in(old), strict=False):
-        if found := gap(a, b):
+        if (found := gap(a, b)) and found.count:
             errors = (computable(numbers_of(a)) - computable(numbers_of(b))).abs()
-            shares.append(
-                float((errors >= found.largest / 100).double().mean()) * bool(found.count)
-            )
+            shares.append(float((errors >= found.largest / 100).double().mean()))
     return max(shares)
 
 

@@ -69,7 +69,7 @@ def _takes_seed(node: Node) -> bool:
 
 
 def _is_shifted_by_inductor(pair: Pair, name: str, old: str) -> bool:
-    """With a generator of its own, Inductor does not promise a draw its place in torch's stream."""
+    """Whether an untouched draw moved in torch's stream, as Inductor's own generator may cause."""
     states = pair.before_run.steps[old].drew_from, pair.after_run.steps[name].drew_from
     is_shifted = None not in states and states[0] != states[1]
     is_same = pair.lineage.survivors.get(old) == name and not pair.changes.is_edited(name)
@@ -84,12 +84,8 @@ def _moments(pair: Pair, program: Program, name: str) -> list[tuple[float, ...]]
         row = []
         for tensor in tensors_in(run.steps[name].value):
             x = numbers_of(tensor).double()
-            row += (
-                torch.stack([x, x.abs(), x.square(), (x == 0).double()])
-                .reshape(4, -1)
-                .mean(1)
-                .tolist()
-            )
+            measures = torch.stack([x, x.abs(), x.square(), (x == 0).double()])
+            row += measures.reshape(4, -1).mean(1).tolist()
         rows.append(row)
     return list(zip(*rows, strict=False))
 

@@ -65,9 +65,8 @@ class _Locator:
                 if found.node:
                     return inside_body(found, path, pair.lineage.bodies[path][0])
         why = explain(pair, name)
-        why.help = (
-            why.help if why.removed and name in pair.lineage.same else self._remedy(name, run)
-        )
+        if not (why.removed and name in pair.lineage.same):
+            why.help = self._remedy(name, run)
         sites = self._sites(name, why.pattern)
         finding = finding_at("gradient", pair.after, name, self._lines(name, last, run), why)
         return replace(finding, sites=sites)
@@ -77,7 +76,7 @@ class _Locator:
         return _arrived_at(run, full) if full in run.steps else None
 
     def _expected(self, full_name: str) -> list[Tensor]:
-        """A node that took over from several may get the gradient of any, or of all together."""
+        """The gradients that may reach a node: that of any old node it stands for, or their sum."""
         old, olds = self._comparison.old, self._comparison.matched.get(full_name, [])
         each = [_arrived_at(old, name) for name in olds]
         return [*each, torch.stack(each).sum(0)] if len(each) > 1 else each
@@ -89,7 +88,7 @@ class _Locator:
         return all(self._comparison.differ(arrived, old) for old in expected)
 
     def _reach(self, starts: Iterable[str], run: Run) -> dict[str, bool | None]:
-        """The search sees through nodes without a counterpart, and stops at those that agree."""
+        """Whether the gradient differs at each node after these, up to those where it agrees."""
         reached: dict[str, bool | None] = {}
         pending = list(starts)
         while pending:
@@ -146,9 +145,10 @@ class _Locator:
         if self._cuts(name, run):
             return [f"no gradient flows back through `{name}`"]
         if self._poisons(name, run):
-            overflows = not run.steps[self._prefix + name].value.isfinite().all()
-            why = ": its result is not finite, even where a later node discards it" * overflows
-            return [f"a finite gradient reaches `{name}`, and NaN or infinity leaves it{why}"]
+            line = f"a finite gradient reaches `{name}`, and NaN or infinity leaves it"
+            if not run.steps[self._prefix + name].value.isfinite().all():
+                line += ": its result is not finite, even where a later node discards it"
+            return [line]
         return [f"going backward, the gradient first differs at `{last}`"]
 
     def _remedy(self, name: str, run: Run) -> str:

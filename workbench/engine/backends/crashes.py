@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench import _torch
-from workbench.checks.explain.explanation import finding_at
+from workbench.checks.explain.explanation import moved_to, with_line
 from workbench.checks.raised import shown_frames, working_on
 from workbench.engine.backends import location
-from workbench.engine.backends.location import located, with_line
 from workbench.engine.backends.narrowing import MOST_UNITS, Group, Narrower
 from workbench.errors import Raised, listed, short_path
 from workbench.graph.minimise import minimise
@@ -32,15 +31,15 @@ def raised(error: Raised, has_compiled: bool) -> Finding:
 
 
 def at_suspect(finding: Finding, program: Program) -> Finding | None:
-    """At the node that the traceback's frames hold, if they hold one."""
-    for name in suspects_in(finding.raised, program)[:1] if finding.raised else ():
-        found = finding_at(finding.kind, program, name, [finding.cause, working_on(program, name)])
-        return replace(found, detail=finding.detail, raised=finding.raised, help=finding.help)
-    return None
+    """The finding at the node that its traceback's frames hold, if they hold one."""
+    suspects = suspects_in(finding.raised, program) if finding.raised else []
+    if not suspects:
+        return None
+    return with_line(moved_to(finding, program, suspects[0]), working_on(program, suspects[0]))
 
 
 def in_kernel(finding: Finding, kernels: Sequence[Kernel]) -> Finding:
-    """With the nodes of the kernel that the innermost frames were building or calling."""
+    """The finding with the nodes of the kernel that its innermost frames built or called."""
     lines = [frame.code for frame in finding.raised.frames[::-1]] if finding.raised else []
     for kernel in (k for line in lines for k in kernels if k.nodes and line.startswith(k.name)):
         line = f"that is in the kernel `{kernel.name}`, of {listed(kernel.nodes, MOST_UNITS)}"
@@ -51,7 +50,10 @@ def in_kernel(finding: Finding, kernels: Sequence[Kernel]) -> Finding:
 def narrowed(
     finding: Finding, narrower: Narrower, has_real_sizes: bool, suspects: Sequence[str] = ()
 ) -> Finding:
-    """Without a node if no small subgraph raises alike. `suspects` are tried first."""
+    """The finding at the smallest subgraph that raises alike, or with why there is none.
+
+    `suspects` are tried first.
+    """
     assert finding.raised is not None
     if not narrower.handles_any_graph():
         return with_line(finding, location.FAILS_ALWAYS, location.USE_THE_GRAPH)
@@ -82,7 +84,7 @@ def _at(finding: Finding, narrower: Narrower, group: Group) -> Finding:
     if not narrower.is_conclusive(group):
         return with_line(finding, location.too_large(group))
     program, units = narrower.cutter.program, tuple(narrower.cutter.units)
-    found = located(finding, narrower, group, narrower.sites_like(group, units))
+    found = location.located(finding, narrower, group, narrower.sites_like(group, units))
     others, is_all = _other_operators(narrower, group[0]) if len(group) == 1 else ([], True)
     if others:
         lines = ["it also raises on each of these by itself"]
@@ -124,7 +126,8 @@ def _about(program: Program, name: str) -> str:
     node, source = program.nodes[name], program.place(name).source
     count = sum(other.target == node.target for other in program.nodes.values())
     place = f", from {short_path(source)}" if source else ""
-    return f"{op_name(node)}, at {name}{f' (1 of {count})' * (count > 1)}{place}"
+    share = f" (1 of {count})" if count > 1 else ""
+    return f"{op_name(node)}, at {name}{share}{place}"
 
 
 def _with_decompositions(finding: Finding, program: Program, others: list[str]) -> Finding:

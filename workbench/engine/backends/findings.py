@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from workbench.checks.compare.comparison import compare
 from workbench.checks.compare.pair import Report
-from workbench.checks.compare.symptoms import Symptom
+from workbench.checks.compare.symptoms import Symptom, most_telling
+from workbench.checks.explain.explanation import with_line
 from workbench.engine.backends.location import (
     FAILS_ALWAYS,
     NOT_LOCATED,
@@ -13,7 +14,6 @@ from workbench.engine.backends.location import (
     USE_THE_GRAPH,
     located,
     too_large,
-    with_line,
 )
 from workbench.engine.backends.narrowing import Group, Narrower
 from workbench.errors import listed
@@ -27,9 +27,9 @@ from workbench.tensors.comparison import Tolerance
 _MOST_SEARCHES = 4
 
 
-def differing(symptoms: Sequence[Symptom]) -> Finding:
+def _differing(symptoms: Sequence[Symptom]) -> Finding:
     """A finding for the whole graph."""
-    first = min(symptoms, key=lambda s: (s.kind == "mutation", s.kind == "values"))
+    first = most_telling(symptoms)
     return Finding(first.kind, first.describe(), slots=frozenset(s.slot for s in symptoms))
 
 
@@ -67,7 +67,7 @@ class FaultSearch:
         left = [symptom for symptom in certain if symptom.slot not in explained]
         if left and not any(finding.severity == "error" for finding in report.findings):
             line = line or f"{NOT_LOCATED} no subgraph differs when it is compiled by itself"
-            report.findings.append(with_line(differing(left), line, remedy))
+            report.findings.append(with_line(_differing(left), line, remedy))
         elif line and not report.findings:
             report.unchecked.append(
                 Reason("random", f"the rest could not be compared either: {line}")
@@ -75,7 +75,7 @@ class FaultSearch:
         return report
 
     def _search(self, units: Group, symptoms: Sequence[Symptom], report: Report) -> str:
-        """Returns what stopped the search early, if anything did."""
+        """Report each faulty subgraph. Returns what stopped the search, if anything did."""
         if units and self._tries_sizes and not self._narrower.fails(units):
             dynamic = self._narrower.keeping("sizes")
             self._narrower = dynamic if dynamic.fails(units) else self._narrower
@@ -88,7 +88,7 @@ class FaultSearch:
                 return "" if compared else f"{NOT_LOCATED} the backend fails on a subgraph"
             group = narrower.smallest(units)
             if not narrower.is_conclusive(group) and not narrower.magnifies_rounding(group):
-                report.findings.append(with_line(differing(symptoms), too_large(group)))
+                report.findings.append(with_line(_differing(symptoms), too_large(group)))
                 return ""
             sites = narrower.sites_like(group, units)
             if caused := self._caused_by(group, symptoms):
@@ -120,8 +120,8 @@ class FaultSearch:
         self, group: Group, sites: list[str], caused: list[Symptom], report: Report
     ) -> Finding:
         if not self._narrower.magnifies_rounding(group):
-            return located(differing(caused), self._narrower, group, sites)
-        finding = located(differing(caused), self._narrower, group, sites, explains=False)
+            return located(_differing(caused), self._narrower, group, sites)
+        finding = located(_differing(caused), self._narrower, group, sites, explains=False)
         report.unchecked.append(ROUNDING_FLIPS)
         name = group[-1]
         line = f"the backend only rounds {listed(group[:-1])} differently; `{name}` magnifies that"

@@ -16,10 +16,6 @@ USE_THE_GRAPH = "check the function itself: it must compile whichever graph it i
 _MOST_INPUTS = 4
 
 
-def with_line(finding: Finding, line: str, remedy: str = "") -> Finding:
-    return replace(finding, cause=f"{finding.cause}\n{line}", help=remedy or finding.help)
-
-
 def too_large(group: Group) -> str:
     span = f"{len(group)} nodes, from `{group[0]}` to `{group[-1]}`"
     return f"{NOT_LOCATED} the smallest subgraph found to show this has {span}"
@@ -34,7 +30,8 @@ def located(
     program, trial = narrower.cutter.program, narrower.trial(group)
     verb = "raises" if narrower.failure else "differs"
     lines = [finding.cause, f"the smallest subgraph that still {verb} when compiled by itself is"]
-    lines += [f"  … {len(group) - MOST_UNITS} more"] * (len(group) > MOST_UNITS)
+    if len(group) > MOST_UNITS:
+        lines.append(f"  … {len(group) - MOST_UNITS} more")
     lines += [f"  {show_call(program.nodes[unit])}" for unit in group[-MOST_UNITS:]]
     given = zip(trial.subgraph.sources, trial.subgraph.values, strict=True)
     if shown := [f"`{name}`: {show_value(value)}" for name, value in given]:
@@ -43,15 +40,18 @@ def located(
         label = f"`{node}`" if (node := trial.node_of(symptom)) else symptom.new.label
         lines.append(f"there, {replace(symptom, new=replace(symptom.new, label=label)).describe()}")
     needs = needs_of(narrower, group) if explains else []
-    lines += [f"this happens {', and '.join(need.words for need in needs)}"] * bool(needs)
+    if needs:
+        lines.append(f"this happens {', and '.join(need.words for need in needs)}")
     native = dict.fromkeys(f"  {line}" for line in trial.stderr.splitlines() if line.strip())
-    lines += ["it writes to stderr", *native] if native else []
+    if native:
+        lines += ["it writes to stderr", *native]
     remedy = ", or ".join(need.remedy for need in needs if need.remedy) or finding.help
     step = narrower.cutter.run.steps[group[-1]]
     # A view of memory that the group has written only shows what that write did.
     writers = [unit for unit in group if unit in step.writers and not step.blocks]
     name = writers[-1] if writers and not narrower.failure else group[-1]
     why = Explanation(related=[unit for unit in group if unit != name], help=remedy)
-    found = finding_at(finding.kind, program, name, lines, why, sites * (prefix + name == last))
+    others = sites if prefix + name == last else []  # They are like the group before refining.
+    found = finding_at(finding.kind, program, name, lines, why, others)
     found = inside_body(found, prefix[:-1], prefix[:-1]) if prefix else found
     return replace(found, slots=finding.slots, detail=finding.detail, raised=finding.raised)

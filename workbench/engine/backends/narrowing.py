@@ -54,7 +54,7 @@ class CompiledSubgraph:
 
 
 class Narrower:
-    """The compiler of subgraphs of a graph that a backend gets wrong. It tries each once.
+    """A search that compiles subgraphs of a graph which a backend gets wrong, each only once.
 
     `failure` is how the whole graph raised, or None where it gave wrong results.
     """
@@ -69,8 +69,7 @@ class Narrower:
         watches_state: bool,
     ) -> None:
         self._compile, self.cutter, self._tolerance = compile_function, cutter, tolerance
-        self._runner = runner
-        self.failure, self._watches_state = failure, watches_state
+        self._runner, self.failure, self._watches_state = runner, failure, watches_state
         self._trials: dict[Group, CompiledSubgraph] = {}
         self._started = time.monotonic()
         self._skipped: list[Subgraph] = []  # For want of time. Copies of this narrower share it.
@@ -81,7 +80,7 @@ class Narrower:
         return bool(self._skipped)
 
     def _has_time_for(self, subgraph: Subgraph) -> bool:
-        """Some compilers take as long for one node as for a hundred, so small graphs get longer."""
+        """Whether to try it. Small subgraphs get longer, as some compilers are as slow on those."""
         is_small = operator_count(subgraph.program) <= MOST_UNITS
         if time.monotonic() - self._started > MOST_SECONDS * (3 if is_small else 1):
             self._skipped[:] = [subgraph]
@@ -94,7 +93,10 @@ class Narrower:
         )
 
     def attempt(self, subgraph: Subgraph, code: CompiledCode | None = None) -> CompiledSubgraph:
-        """`code` is that of the same graph, where only the numbers in its inputs are others."""
+        """Compile and call a subgraph, and compare that with eager.
+
+        `code` saves the compile, where only the numbers in the inputs have changed.
+        """
         untried = CompiledSubgraph(subgraph, CompiledCode(), Run({}, {}), None)
         # The other ranks are trying other subgraphs.
         if communicates(subgraph.program) or not self._has_time_for(subgraph):
@@ -134,7 +136,10 @@ class Narrower:
         return trial.run.error is not None and trial.run.error.root == self.failure.root
 
     def reproduces(self, units: Group) -> bool:
-        """Like `fails`, for the whole graph. Our way in may raise the same type from elsewhere."""
+        """Whether the whole graph raises when cut as a subgraph. That error is then the one sought.
+
+        It may come from another line than the first did, since we call the compiler differently.
+        """
         error = self.trial(units).run.error if units else None
         if error and self.failure and error.root[0] == self.failure.root[0]:
             self.failure = error
@@ -150,7 +155,7 @@ class Narrower:
         return self.cutting(self.cutter.keeping(keeps))
 
     def handles_any_graph(self, example: Tensor | None = None) -> bool:
-        """A backend that fails on everything would get the first node blamed for it."""
+        """Whether a trivial graph works. If not, the first node would get the blame for it."""
         if example is None:
             example = torch.tensor([[1.0, -2.0], [0.5, 4.0]], device=self._runner.device)
         aten = torch.ops.aten
@@ -195,7 +200,7 @@ class Narrower:
         return self, group, ""
 
     def _body_runs(self, name: str) -> Iterator[tuple[str, Run]]:
-        """A branch that was not taken is compiled all the same. It gets the other's operands."""
+        """A run of each body of a node. A branch not taken gets the operands of the other."""
         bodies = self.cutter.run.steps[name].bodies
         calls = [run.body_call for runs in bodies.values() for run in runs if run.body_call]
         for path, runs in bodies.items():

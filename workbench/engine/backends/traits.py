@@ -26,6 +26,7 @@ from workbench.tensors.values import (
 
 _MOST_COMPILES = 8
 _LARGE = 1e3
+_OF_PLACEMENT = ("device", "layout", "pin_memory")  # Tracing spells these out.
 Change = Callable[[Tensor], Tensor]
 
 
@@ -41,7 +42,7 @@ _DEAD = Need("only while a result is unused", "eliminate dead code first")
 
 
 def needs_of(narrower: Narrower, group: Group) -> list[Need]:
-    """A trait is named only if the variant without it was compiled, called and found right."""
+    """The traits that a fault needs: those whose variant was compiled, called and found right."""
     trial, keeps = narrower.trial(group), narrower.cutter.keeps
     found = []
     if "sizes" in keeps and narrower.keeping(*keeps - {"sizes"}).trial(group).symptoms == ():
@@ -58,7 +59,7 @@ def needs_of(narrower: Narrower, group: Group) -> list[Need]:
 
 
 def _described(subgraph: Subgraph, narrower: Narrower) -> Subgraph:
-    """With metadata that fits its inputs, since a backend may go by that."""
+    """The subgraph with metadata that fits its inputs, since a backend may go by that."""
     module = copy_module(subgraph.program.module, lambda tensor: tensor)
     steps = narrower.reference(subgraph).steps
     for node in module.graph.nodes:
@@ -115,10 +116,12 @@ def _of_forms(subgraph: Subgraph) -> Iterator[tuple[Need, Subgraph]]:
             yield Need(f"only for the subclass `{kind.__name__}`"), replace(subgraph, values=values)
     held = [tensor for tensor in subgraph.program.tensors.values() if is_plain(tensor)]
     for dtype in dict.fromkeys(tensor.dtype for tensor in (*tensors, *held)):
-        usual = [torch.float32, *[torch.int64] * (not is_inexact(torch.empty(0, dtype=dtype)))]
-        for other in usual if dtype != torch.float32 and not is_packed(dtype) else ():
-            need = Need(f"only for {dtype_name(dtype)}")
-            yield from [(need, _cast(subgraph, dtype, other))] * (other != dtype)
+        if dtype == torch.float32 or is_packed(dtype):
+            continue
+        need = Need(f"only for {dtype_name(dtype)}")
+        yield need, _cast(subgraph, dtype, torch.float32)
+        if dtype != torch.int64 and not is_inexact(torch.empty(0, dtype=dtype)):
+            yield need, _cast(subgraph, dtype, torch.int64)
     for size, words in ((0, "an empty tensor"), (1, "a dim of size 1")):
         if any(size in tensor.shape for tensor in tensors):
             yield Need(f"only with {words}"), _changed(subgraph, Tensor.dim, _resized(size))
@@ -158,17 +161,16 @@ def _of_arguments(subgraph: Subgraph) -> Iterator[tuple[Need, Subgraph]]:
             yield Need(f"only with `{shown}`"), replace(subgraph, program=Program(module))
 
 
-_OF_PLACEMENT = ("device", "layout", "pin_memory")  # Tracing spells these out.
-
-
 def _with_all_results(subgraph: Subgraph) -> list[tuple[Need, Subgraph]]:
     module = copy_module(subgraph.program.module, lambda tensor: tensor)
     output: Any = module.graph.output_node()
     dead = [node for node in module.graph.nodes if node.op == "call_function" and not node.users]
+    if not dead:
+        return []
     output.args = ((*output.args[0], *dead),)
     module.recompile()
     results = (*subgraph.results, *(node.name for node in dead))
-    return [(_DEAD, replace(subgraph, program=Program(module), results=results))] * bool(dead)
+    return [(_DEAD, replace(subgraph, program=Program(module), results=results))]
 
 
 _VALUES: dict[str, tuple[Change, Change]] = {  # Which elements they are, and what replaces them.
@@ -183,13 +185,21 @@ def _of_values(subgraph: Subgraph) -> Iterator[tuple[Need, Subgraph]]:
 
     tensors = [t for t in _plain(subgraph) if t.dtype != torch.bool and not t.is_complex()]
     tensors = [t for t in tensors if t.dtype.itemsize > 1 or not t.is_floating_point()]
+    if any(_layout(t) == "is expanded" for t in tensors):
+        return
     for words, (picks, other) in _VALUES.items():
-        chosen = {id(t) for t in tensors if t.dtype.is_signed and picks(t).any()}
-
-        def change(tensor: Tensor, picks: Change = picks, other: Change = other) -> Tensor:
-            own = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-            return own.to(tensor.device).copy_(torch.where(picks(tensor), other(tensor), tensor))
-
-        if chosen and not any(_layout(t) == "is expanded" for t in tensors):
-            variant = _changed(subgraph, lambda t, chosen=chosen: id(t) in chosen, change)  # type: ignore[misc]
+        if chosen := [t for t in tensors if t.dtype.is_signed and picks(t).any()]:
+            variant = _without_elements(subgraph, chosen, picks, other)
             yield Need(f"only when the input holds {words}"), variant
+
+
+def _without_elements(
+    subgraph: Subgraph, inputs: list[Tensor], picks: Change, other: Change
+) -> Subgraph:
+    """With `other` in place of the elements of these inputs that `picks` marks."""
+
+    def change(tensor: Tensor) -> Tensor:
+        own = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        return own.to(tensor.device).copy_(torch.where(picks(tensor), other(tensor), tensor))
+
+    return _changed(subgraph, lambda t: any(t is each for each in inputs), change)

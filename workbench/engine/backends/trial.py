@@ -49,7 +49,7 @@ class CompiledCode:
     def of(
         cls, compile_function: Callable[..., Any], subgraph: Subgraph, runner: Runner
     ) -> "CompiledCode":
-        """The backend gets copies of everything, and may ruin them."""
+        """Compile a subgraph. The backend gets copies of everything, and may ruin them."""
         module = copy_module(
             runner.placement.program(bare(subgraph.program.module)).module, _lender()
         )
@@ -111,7 +111,7 @@ def stderr_kept() -> Iterator[list[str]]:
 
 
 def bare(module: GraphModule) -> Program:
-    """Without overrides. They stand in for the backend, which gets the nodes themselves."""
+    """The program without overrides, which only stand in for the backend."""
     program = Program(module)
     for _, body in program.walk():
         body.overrides.clear()
@@ -119,7 +119,7 @@ def bare(module: GraphModule) -> Program:
 
 
 def _lender() -> Callable[[Tensor], Tensor]:
-    """A copy of a packed weight crashes its kernel, since the packing depends on the address."""
+    """A copier that shares mkldnn weights, whose packing depends on their address."""
     copy = Copier()
 
     def lend(tensor: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ def compare_with_graph(
     tolerance: Tolerance | None,
     waived: Collection[str] = OF_STORAGE,
 ) -> tuple[Comparison, list[Reason]]:
-    """`run` is `aligned` with the program's own."""
+    """Compare an `aligned` call of compiled code with its graph's run, allowing for rounding."""
     both = compare(reference, run, tolerance, waived)
     return with_rounding_settled(
         both, runner.placement.program(program), reference, runner.scenario
@@ -191,7 +191,7 @@ def compare_with_graph(
 
 
 def rounding_note(run: Run, program: Program, reference: Run, scenario: Scenario) -> str | None:
-    """For results that passed and are still far from eager's: how far each is from float64."""
+    """How far each side is from float64, for a result that passed but is far from eager's."""
     for slot, old in reference.outputs.items():
         new = run.results[slot].value if slot in run.results else None
         if not (rounding.can_round(new) and rounding.can_round(old.value)):

@@ -51,9 +51,11 @@ class AtenKernel:
         if like.device.type != "cpu":
             copies = all(axis.resized == axis.length for axis in axes) and not options.antialias
             copies = (copies and not nearest) or (nearest and len(axes) == 2)
-            return AtenKernel(torch.float32 if nearest else dtype, not nearest, (1,) * copies)
+            ratios = (1,) if copies else ()
+            return AtenKernel(torch.float32 if nearest else dtype, not nearest, ratios)
         if not nearest:
-            return AtenKernel(dtype, True, (1,) * (options.mode == "linear" or options.antialias))
+            copies = options.mode == "linear" or options.antialias
+            return AtenKernel(dtype, True, (1,) if copies else ())
         is_small_image = len(axes) == 2 and sum(axis.resized for axis in axes) <= 128
         if is_small_image or (channels_last and channels > 3):
             return AtenKernel(torch.float32, False, (1, 2) if floors else ())

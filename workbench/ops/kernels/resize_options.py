@@ -46,7 +46,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Options:
-    """The dispatcher drops arguments that equal their default, so the schema's are repeated."""
+    """The arguments of `resize`, with the schema's defaults, which the dispatcher leaves out."""
 
     sizes: Sequence[int] | None = None
     scales: Sequence[float] | None = None

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -89,9 +88,7 @@ def dropping_unread_attributes(gm: GraphModule) -> Iterator[None]:
 
     before = targets("get_attr")
     yield
-    read = targets("get_attr") | {
-        node.target for node in gm.graph.nodes if node.op == "call_module"
-    }
+    read = targets("get_attr") | {str(n.target) for n in gm.graph.nodes if n.op == "call_module"}
     for path in before - read:
         if not any(path.startswith(f"{other}.") for other in read):
             owner, _, name = path.rpartition(".")
@@ -102,6 +99,6 @@ def dropping_unread_attributes(gm: GraphModule) -> Iterator[None]:
 def finish(gm: GraphModule) -> GraphModule:
     for graph in graphs(gm):
         module = graph.owning_module
-        assert isinstance(module, torch.fx.GraphModule)
+        assert isinstance(module, GraphModule)
         module.recompile()
     return gm

@@ -17,10 +17,10 @@ from workbench import operator_facts
 from workbench.passes.support.meta import is_number
 from workbench.passes.support.operators import (
     arguments,
-    aten_name,
     attribute,
     bodies,
     has_tag,
+    is_metadata_check,
     nodes_in,
     operator_of,
 )
@@ -134,7 +134,7 @@ def is_pure(node: Node) -> bool:
         )
     if inner := bodies(node):
         steps = [n for body in inner for n in body.graph.nodes if n.op.startswith("call_")]
-        return all(is_pure(n) or aten_name(n) == "_assert_tensor_metadata" for n in steps)
+        return all(is_pure(n) or is_metadata_check(n) for n in steps)
     return node.target is operator.getitem or _is_arithmetic(node)
 
 

@@ -32,6 +32,11 @@ def aten_name(node: Node) -> str:
     return op.overloadpacket.__name__ if op and op.namespace == "aten" else ""
 
 
+def is_metadata_check(node: Node) -> bool:
+    """Whether a node is the assertion that export puts ahead of a cast."""
+    return aten_name(node) == "_assert_tensor_metadata"
+
+
 def has_tag(node: Node, tag: torch.Tag) -> bool:
     op = operator_of(node)
     return op is not None and tag in op.tags

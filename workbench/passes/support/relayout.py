@@ -254,7 +254,7 @@ class Relayout:
         return source in self.values
 
     def _check_reshape(self, node: Node, unknown: bool) -> bool:
-        """Tell whether the result's strides are unknown."""
+        """Raise if a reshape depends on the old strides. Tell whether its own are unknown."""
         source = self.values.get(first_input(node))
         if source is None or node.target is aten.view.dtype:
             raise _Depends
@@ -280,7 +280,10 @@ class Relayout:
 
 
 def strides_are_certain(node: Node) -> bool:
-    """Not so after an input, nor after an operator whose kernels each choose a layout."""
+    """Whether a node's strides are the same for every input and on every device.
+
+    They are not after an input, nor after an operator whose kernels each choose a layout.
+    """
     seen, pending = {node}, [node]
     while pending:
         node = pending.pop()

@@ -53,7 +53,7 @@ def is_ambiguous(tensor: Tensor) -> bool:
 
 
 def can_view(tensor: Tensor, shape: Sequence[Any]) -> bool:
-    """Ask the real kernel. The fake one merges dims that it cannot, across a dim of size 1."""
+    """Whether the real kernel allows a view. The fake one wrongly merges across size-1 dims."""
     if is_contiguous(tensor):
         return True
     if not is_static(tensor) or not all(isinstance(size, int) for size in shape):
