@@ -189,7 +189,8 @@ class CompiledCheck:
         for name in ("strides", "aliasing"):
             found += self._of_storage(name, run, rows)
         errors = [finding for finding in found if finding.severity == "error"]
-        report.findings = report.findings or errors[:1] or found
+        if not any(finding.severity == "error" for finding in report.findings):
+            report.findings = [*report.findings, *errors[:1]] or found
         return replace(report, compared=tuple(rows))
 
     def _of_storage(self, name: Aspect, run: Run, rows: list[Compared]) -> list[Finding]:
