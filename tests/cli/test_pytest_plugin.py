@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +14,7 @@ import workbench as wb
 from workbench.fuzzing.cases.case import Case, OpCall, Ref
 from workbench.fuzzing.cases.inputs import Input
 from workbench.fuzzing.corpus import Corpus
+from workbench.pytest_plugin.summary import Summary
 
 ROOT = Path(wb.__file__).parents[1]
 ALPHA = {"self": Ref(0), "other": Ref(0), "alpha": 3}
@@ -61,6 +64,13 @@ from compiler import Model, SubToAdd, lower
 def minus(x, y): return x - y
 def without_inputs(): SubToAdd(-1)(torch.fx.symbolic_trace(minus))
 def doubled(x): return x * 2 + 1
+
+@torch.compile(backend="eager")
+def compiled_on_import(x): return x + 1 if torch.compiler.is_compiling() else x + 2
+exported_on_import = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+
+def test_compiled_on_import(): compiled_on_import(torch.ones(2))
+def test_exported_on_import(): SubToAdd(-1)(exported_on_import.graph_module)
 
 def test_right(): lower(minus)
 def test_wrong(): lower(minus, 1)
@@ -175,6 +185,8 @@ def watched(tmp_path_factory):
         ("test_caught_from_a_backend", "PASSED", "expected"),
         ("test_compiles[1]", "PASSED", "ok"),
         ("test_compiles[2]", "PASSED", "ok"),
+        ("test_compiled_on_import", "FAILED", "incomplete"),
+        ("test_exported_on_import", "PASSED", "incomplete"),
         ("test_fixture", "FAILED", "error"),
         ("test_own_watch", "PASSED", None),
         ("test_is_freed", "PASSED", "idle"),
@@ -202,6 +214,27 @@ def test_a_failure_is_saved_and_a_success_is_not(watched):
     [path] = failures.glob("test_it.py_test_wrong-*.wb")
     assert wb.load(path).verdict.stage == "SubToAdd"
     assert not list(failures.glob("*test_right*"))
+
+
+@pytest.mark.parametrize(
+    ("failed_in", "status", "to_fuzz", "outcome"),
+    [
+        (None, pytest.ExitCode.OK, [], "ok"),
+        ("setup", pytest.ExitCode.TESTS_FAILED, [], "incomplete"),
+        ("???", pytest.ExitCode.TESTS_FAILED, [], "incomplete"),  # A worker of xdist died.
+        (None, pytest.ExitCode.INTERRUPTED, [], "incomplete"),
+        (None, pytest.ExitCode.OK, ["Misspelt"], "incomplete"),
+    ],
+)
+def test_a_run_that_left_work_undone_is_not_ok(tmp_path, failed_in, status, to_fuzz, outcome):
+    summary = Summary(tmp_path / "report.json", False, [], to_fuzz)
+    report = partial(pytest.TestReport, location=("", 0, ""), keywords={}, longrepr=None)
+    verdict = {"outcome": "ok", "passed": True}
+    summary.pytest_runtest_logreport(report("a", outcome="passed", when="call", wb_verdict=verdict))
+    if failed_in:
+        summary.pytest_runtest_logreport(report("b", outcome="failed", when=failed_in))
+    summary.pytest_sessionfinish(SimpleNamespace(exitstatus=status, shouldfail=False))
+    assert json.loads((tmp_path / "report.json").read_text())["outcome"] == outcome
 
 
 def test_without_its_flags_the_plugin_imports_no_torch(tmp_path):

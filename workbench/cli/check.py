@@ -108,7 +108,7 @@ def write_files(
     if parsed.html:
         print(f"wrote {result.to_html(parsed.html)}")
     if parsed.json:
-        write_json(parsed.json, result.to_dict())
+        print(f"wrote {write_json(parsed.json, result.to_dict())}")
     if parsed.save:
         print(f"wrote {result.save(parsed.save)}")
     if parsed.repro and guilty is not None and guilty.verdict:

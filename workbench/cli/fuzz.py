@@ -64,7 +64,7 @@ def run(parsed: argparse.Namespace) -> int:
     print(result, flush=True)
     status = status_of(result, parsed)
     if parsed.json:
-        write_json(parsed.json, result.to_dict())
+        print(f"wrote {write_json(parsed.json, result.to_dict())}")
     for number, repro in enumerate(result.counterexamples if parsed.repro else (), 1):
         save_repro(lambda: repro, parsed.repro / str(number))  # noqa: B023
     return status

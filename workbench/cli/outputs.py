@@ -46,7 +46,7 @@ def require_outputs(parsed: argparse.Namespace, inputs: Iterable[str | None]) ->
 
 
 def _identity(path: Path) -> object:
-    """The same for all names of one file, whether or not it exists yet."""
+    """A key that is the same for all names of one file, whether or not it exists yet."""
     if os.path.exists(path):
         status = path.stat()
         return status.st_dev, status.st_ino
@@ -67,14 +67,14 @@ def _is_report(path: Path) -> bool:
         return False
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Any]) -> Path:
     with paths.atomic_write(path, _is_report, _REPORT) as file:
         file.write(f"{json.dumps(paths.shared_data(content), indent=2)}\n".encode())
-    print(f"wrote {path}")
+    return path
 
 
 def save_repro(make: Callable[[], Repro], folder: Path) -> None:
-    """The finding stands, and decides the exit status, whether or not it gets a repro."""
+    """Save a repro, or print why not. Either way the finding decides the exit status."""
     try:
         print(f"wrote {make().save(folder) / 'repro.py'}")
     except WorkbenchError as error:

@@ -35,9 +35,8 @@ def _register(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # A worker of xdist reports to its controller.
         json = _path(config, options.wb_json)
         require_outputs(argparse.Namespace(json=json), ())
-        plugins.register(
-            Summary(json, config.get_verbosity() > 0, fuzzer.reports if fuzzer else None)
-        )
+        fuzzed = fuzzer.reports if fuzzer else None
+        plugins.register(Summary(json, config.get_verbosity() > 0, fuzzed, options.wb_pass))
 
 
 def _fuzzer(config: pytest.Config, save: Path | None) -> Fuzzer:
@@ -58,7 +57,7 @@ def _scratch(config: pytest.Config) -> str:
 
 
 def _path(config: pytest.Config, given: str | None) -> Path | None:
-    """Absolute, since a test may change the current folder."""
+    """A flag's path, made absolute, since a test may change the current folder."""
     return config.invocation_params.dir / as_path(given) if given else None
 
 

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from workbench.cli.outputs import write_json
+from workbench.errors import WorkbenchError
 from workbench.pytest_plugin.fuzzer import PassReport
 from workbench.pytest_plugin.verdicts import Outcome, Verdict
 
@@ -21,22 +22,38 @@ _WORDS: dict[Outcome, str] = {
     "idle": "ran no compiler",
 }
 _MOST_LISTED = 20
+_EARLY_EXITS = pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR
+_NEVER_FIRED = "no pass of this name changed a graph in the tests, so it was not fuzzed"
 
 
 class Summary:
     """The hooks of pytest that gather verdicts, and print them after the tests."""
 
     def __init__(
-        self, json: Path | None, is_verbose: bool, fuzzed: list[PassReport] | None
+        self,
+        json: Path | None,
+        is_verbose: bool,
+        fuzzed: list[PassReport] | None,
+        to_fuzz: Collection[str],
     ) -> None:
-        """`fuzzed` grows as passes are fuzzed. It is None without `--wb-fuzz`."""
-        self._fuzzed = fuzzed
+        """`fuzzed` grows as passes are fuzzed, and is None without `--wb-fuzz`.
+
+        `to_fuzz` has the names that `--wb-pass` gave.
+        """
+        self._fuzzed, self._to_fuzz = fuzzed, to_fuzz
         self._json, self._most = json, None if is_verbose else _MOST_LISTED
         self._verdicts: dict[str, Verdict] = {}
+        self._is_cut_short = False  # Some test was to be judged, and was not.
+        self._json_line = ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if verdict := getattr(report, "wb_verdict", None):
             self._verdicts[report.nodeid] = Verdict(**verdict)
+        elif report.failed and report.when not in ("call", "teardown"):
+            self._is_cut_short = True  # A fixture raised, or a worker of xdist died.
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._is_cut_short |= report.failed
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -45,21 +62,31 @@ class Summary:
             self._fuzzed += [PassReport(**report) for report in sent]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._is_cut_short |= bool(session.shouldfail) or session.exitstatus in _EARLY_EXITS
+        if self._fuzzed is not None:
+            missed = set(self._to_fuzz) - {report.name for report in self._fuzzed}
+            self._fuzzed += [PassReport(name, gap=_NEVER_FIRED) for name in sorted(missed)]
         has_failed = any(report.own_error for report in self._fuzzed or ())
         if (has_failed or self._counterexamples()) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self._json:  # Not with the terminal's summary, which `--no-summary` turns off.
+            try:
+                self._json_line = f"wrote {write_json(self._json, self._as_data())}"
+            except WorkbenchError as error:
+                self._json_line = f"error: {error}"
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def _counterexamples(self) -> list[str]:
-        """A pass that was fuzzed with several settings has each fault once."""
+        """Their texts, each fault once, though its pass was fuzzed with several settings."""
         reports = sorted(self._fuzzed or (), key=lambda report: report.name)
         found = {(r.name, line): text for r in reports for line, text in r.counterexamples.items()}
         return list(found.values())
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         terminalreporter.section("workbench")
-        terminalreporter.line(text := "\n".join(self._lines()))
-        if self._json:
-            write_json(self._json, self._as_data() | {"report": text})
+        terminalreporter.line("\n".join(self._lines()))
+        if self._json_line:
+            terminalreporter.line(self._json_line)
 
     def _passes(self) -> tuple[Counter[str], Counter[str]]:
         """By pass, the number of tests in which it ran, and in which it changed a graph."""
@@ -78,6 +105,8 @@ class Summary:
                 yield f"{outcome}: {hidden} more, which -v lists"
         counts = Counter(verdict.outcome for verdict in self._verdicts.values())
         parts = [f"{counts[key]} {words}" for key, words in _WORDS.items() if key in counts]
+        if self._is_cut_short:
+            yield "incomplete: some tests did not get as far as a verdict"
         yield f"watched tests: {', '.join(parts) or 'none'}"
         if self._fuzzed is not None:
             yield from (f"\n{text}\n" for text in self._counterexamples())
@@ -88,7 +117,7 @@ class Summary:
     def _as_data(self) -> dict[str, Any]:
         ran, fired = self._passes()
         outcomes = {verdict.outcome for verdict in self._verdicts.values()}
-        is_open = "incomplete" in outcomes or outcomes <= {"idle"}
+        is_open = self._is_cut_short or "incomplete" in outcomes or outcomes <= {"idle"}
         is_open |= any(report.gap for report in self._fuzzed or ())
         has_error = "error" in outcomes or self._counterexamples()
         return {
@@ -97,20 +126,25 @@ class Summary:
             "tests": {test: asdict(verdict) for test, verdict in sorted(self._verdicts.items())},
             "passes": {name: {"ran": ran[name], "changed": fired[name]} for name in ran},
             "fuzzed": list(map(asdict, self._fuzzed or ())),
+            "report": "\n".join(self._lines()),
         }
 
 
 def _line_of(report: PassReport) -> str:
-    parts = [f"{report.trials:,} trials, {report.fired:,} fired"] * bool(report.trials)
-    parts += [f"counterexamples: {len(report.counterexamples)}"] * bool(report.counterexamples)
+    parts = []
+    if report.trials:
+        parts.append(f"{report.trials:,} trials, {report.fired:,} fired")
+    if report.counterexamples:
+        parts.append(f"counterexamples: {len(report.counterexamples)}")
     if report.unconfirmed:
         parts.append(f"failures that its compiler does not reach: {report.unconfirmed}")
-    parts += [f"incomplete: {report.gap}"] * bool(report.gap)
+    if report.gap:
+        parts.append(f"incomplete: {report.gap}")
     return f"{report.name}: {'; '.join(parts)}\n{report.own_error}".rstrip()
 
 
 def _wrapped(title: str, items: Iterable[str]) -> list[str]:
-    """A no-break space keeps each item on one line."""
+    """A titled list, wrapped between items: their own spaces are no-break ones meanwhile."""
     text = ", ".join(item.replace(" ", "\xa0") for item in items)
     lines = textwrap.wrap(f"{title}: {text}", 100, subsequent_indent="  ", break_long_words=False)
     return [line.replace("\xa0", " ") for line in lines] if text else []

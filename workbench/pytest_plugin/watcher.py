@@ -6,14 +6,17 @@ import warnings
 from collections.abc import Callable, Collection, Generator
 from dataclasses import asdict
 from pathlib import Path
+from types import FunctionType
 from unittest import TestCase
 
 import pytest
+from torch.export import ExportedProgram
 
 from workbench.api.objects.recording import Recording
 from workbench.api.options import Options
 from workbench.errors import WorkbenchError
 from workbench.fuzzing.fired import NotingWatch
+from workbench.integrations.inductor.internals import compiled_function_of
 from workbench.pytest_plugin.files import file_name, save
 from workbench.pytest_plugin.fuzzer import Fuzzer
 from workbench.pytest_plugin.verdicts import Marker, Verdict, verdict_on
@@ -40,7 +43,7 @@ class _OpenWatch:
         return original(*args, **kwargs)
 
     def close(self) -> bool:
-        """False while a fixture has a watch of its own open, whose hooks lie on top of ours."""
+        """Remove the hooks, unless a fixture's own watch lies on top. Returns whether it did."""
         is_innermost = current_watcher() in (None, self.watch.exports)
         if is_innermost:
             self._hooks.close()
@@ -58,12 +61,13 @@ class Watcher:
         self._judged: tuple[Recording, Marker, bool] | None = None
         self._has_garbage = False
 
+    def pytest_sessionstart(self) -> None:
+        _freeze_imported_objects()
+
     def pytest_collection_finish(self) -> None:
-        """Spare the collection after each test all that torch and the tests have imported."""
-        with Watch(Options()).hooked():
+        with Watch(Options()).hooked():  # This imports the compilers.
             pass
-        gc.collect()
-        gc.freeze()
+        _freeze_imported_objects()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -87,7 +91,7 @@ class Watcher:
         self._judge(item)
 
     def _judge(self, item: pytest.Item) -> None:
-        """Before the fixtures go, since they may hold the operators that the graphs call."""
+        """Judge the test before its fixtures go, since they may hold the graphs' operators."""
         if self._open and self._open[-1].item is item and self._open[-1].close():
             ended = self._open.pop()
             with warnings.catch_warnings(action="ignore"):  # The test's filters are for the test.
@@ -133,6 +137,20 @@ class Watcher:
     def _close(self) -> None:
         while self._open and self._open[-1].close():
             self._open.pop()
+
+
+def _freeze_imported_objects() -> None:
+    """Keep what has been imported out of the garbage collection that follows each test.
+
+    A watch asks the collector for earlier compiled functions and exported programs, and would not
+    find a frozen one. So nothing is frozen if a module has made one.
+    """
+    gc.collect()
+    for each in gc.get_objects():
+        is_compiled = type(each) is FunctionType and compiled_function_of(each) is each
+        if is_compiled or type(each) is ExportedProgram:
+            return
+    gc.freeze()
 
 
 def _amend(report: pytest.TestReport, verdict: Verdict) -> None:
