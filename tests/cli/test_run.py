@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -46,8 +47,11 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 def test_a_module_is_watched_and_keeps_its_own_arguments(capfd):
     Path("test_it.py").write_text(f"{PROGRAM}\ndef test_it():\n    lower('wrong')")
-    assert main(["run", "--json", "out.json", "-m", "pytest", "-q", "-p", "no:cacheprovider"]) == 1
-    assert "1 passed" in capfd.readouterr().out
+    pytest_run = "-m", "pytest", "-q", "-p", "no:cacheprovider"
+    assert main(["run", "--time", "--json", "out.json", *pytest_run]) == 1
+    printed = capfd.readouterr().out
+    assert "1 passed" in printed
+    assert re.search(r"^wrong +\d\.\d{6}", printed, re.MULTILINE)
     assert json.loads(Path("out.json").read_text())["verdict"]["node"] == "tanh"
 
 
@@ -62,15 +66,21 @@ def reported():
 )
 def test_a_death_is_reported_at_its_stage_with_what_came_before(name, words, capfd):
     Path("script.py").write_text(f"{PROGRAM}\nlower('wrong')\nlower(sys.argv[2])")
-    assert main(["run", "--json", "out.json", "--timeout", "2", "script.py", "--json", name]) == 1
+    flags = "--time", "--timeout", "2"
+    assert main(["run", "--json", "out.json", *flags, "script.py", "--json", name]) == 1
     assert words in capfd.readouterr().out
     assert reported() == [(name, "pass_raised"), ("wrong", "values")]
 
 
 def test_a_segfault_outside_a_compiler_keeps_the_recording_and_is_not_ok(capfd):
-    Path("script.py").write_text(f"{PROGRAM}\nlower('right')\nimport ctypes\nctypes.string_at(0)")
-    assert main(["run", "--json", "out.json", "script.py"]) == 2
-    assert "failed: the program kills its process with SIGSEGV" in capfd.readouterr().out
+    """The clean exit of a worker that it has forked is not the program's."""
+    forks = "if not os.fork():\n    sys.exit()\nos.wait()"
+    dies = "import ctypes\nctypes.string_at(0)"
+    Path("script.py").write_text(f"{PROGRAM}\nlower('right')\n{forks}\n{dies}")
+    assert main(["run", "--time", "--json", "out.json", "script.py"]) == 2
+    printed = capfd.readouterr().out
+    assert "failed: the program kills its process with SIGSEGV" in printed
+    assert re.search(r"^right +\d\.\d{6}", printed, re.MULTILINE)
     report = json.loads(Path("out.json").read_text())
     assert (report["outcome"], len(report["lowerings"])) == ("incomplete", 1)
 

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import get_args
+from typing import Any, get_args
 
 from workbench.api.entry import debug
 from workbench.api.objects.lowering import Lowering
@@ -77,12 +77,8 @@ def run(parsed: argparse.Namespace) -> int:
     # Passes come first: their module may register operators that a .pt2 file needs.
     passes = load_object(parsed.passes) if parsed.passes else ()
     model, args, options = load_model(parsed.model)
-    names = ("device", "probe", "gradients", "isolate", "timeout")
-    flags = {name: getattr(parsed, name) for name in names}
-    lowering = debug(
-        model, args, passes, **options | {k: v for k, v in flags.items() if is_given(v)}
-    )
-    return report(lowering, parsed)
+    options |= given_flags(parsed, ("device", "probe", "gradients", "isolate", "timeout"))
+    return report(debug(model, args, passes, **options), parsed)
 
 
 def report(lowering: Lowering, parsed: argparse.Namespace) -> int:
@@ -95,8 +91,10 @@ def report(lowering: Lowering, parsed: argparse.Namespace) -> int:
 
 
 def print_times(titled: Iterable[tuple[str, Lowering]], parsed: argparse.Namespace) -> None:
-    """Before the report and the files, which then have the times too."""
-    for title, lowering in titled if getattr(parsed, "time", False) else ():
+    """Time the stages if `--time` is given. The report and files that follow have the times too."""
+    if not getattr(parsed, "time", False):
+        return
+    for title, lowering in titled:
         table = lowering.times().to_string(float_format="{:.6f}".format, na_rep="")
         print(f"== {title} ==\n{table}\n")
 
@@ -104,7 +102,7 @@ def print_times(titled: Iterable[tuple[str, Lowering]], parsed: argparse.Namespa
 def write_files(
     result: Lowering | Recording, guilty: Lowering | None, parsed: argparse.Namespace
 ) -> None:
-    """`guilty` is the lowering to reduce."""
+    """Write the files that the flags ask for. `guilty` is the lowering that `--repro` reduces."""
     if parsed.html:
         print(f"wrote {result.to_html(parsed.html)}")
     if parsed.json:
@@ -115,6 +113,7 @@ def write_files(
         save_repro(guilty.reduce, parsed.repro)
 
 
-def is_given(flag: object) -> bool:
-    """A 0 is given too, and `debug` must see it to refuse it."""
-    return flag is not None and flag is not False
+def given_flags(parsed: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the flags that the user gave. A 0 counts, so that `debug` can refuse it."""
+    flags = {name: getattr(parsed, name) for name in names}
+    return {name: flag for name, flag in flags.items() if flag is not None and flag is not False}

@@ -5,15 +5,15 @@ from typing import Any
 
 from workbench.api.entry import debug
 from workbench.api.loading import load
-from workbench.cli.check import add_allow_argument, is_given, status_of
+from workbench.cli.check import add_allow_argument, given_flags, status_of
 from workbench.cli.loading import import_module, load_model, load_object
 from workbench.cli.outputs import require_outputs, save_repro, write_json
 from workbench.fuzzing.entry import fuzz
 from workbench.investigate.repro.folder import require_room
 from workbench.paths import as_path
 
-_OPTIONS = ("seconds", "trials", "seed", "max_counterexamples", "corpus")
-_OF_THE_JUDGE = ("device", "gradients", "timeout")
+_OF_SEARCH = ("seconds", "trials", "seed", "max_counterexamples", "corpus")
+_OF_JUDGE = ("device", "gradients", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,14 +53,8 @@ def run(parsed: argparse.Namespace) -> int:
         require_room(parsed.repro / "1")
     passes = load_object(parsed.passes)
     prepare = load_object(parsed.prepare) if parsed.prepare else ()
-    options = {
-        name: flag
-        for name in (*_OPTIONS, *_OF_THE_JUDGE)
-        if is_given(flag := getattr(parsed, name))
-    }
-    result = fuzz(
-        passes, [_seed(each, parsed.passes) for each in parsed.seeds], prepare=prepare, **options
-    )
+    seeds = [_seed(each, parsed.passes) for each in parsed.seeds]
+    result = fuzz(passes, seeds, prepare=prepare, **given_flags(parsed, _OF_SEARCH + _OF_JUDGE))
     print(result, flush=True)
     status = status_of(result, parsed)
     if parsed.json:

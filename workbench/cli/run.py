@@ -37,7 +37,6 @@ _INTERRUPTED = "is stopped by SIGINT"
 _NOT_SAVED = Reason("interrupted", "what was recorded could not be saved")
 _NOT_HEARD = Reason("ranks", "nothing is known: no recording from there reached this report")
 _START = "import sys; from workbench.cli import run; run.child(sys.argv[1], sys.argv[2:])"
-_OPTIONS = ("device", "probe", "gradients")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +57,7 @@ def _command(parsed: argparse.Namespace) -> list[str]:
 
 
 def _options(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _OPTIONS if check.is_given(value := getattr(parsed, name))}
+    return check.given_flags(parsed, ("device", "probe", "gradients"))
 
 
 def run(parsed: argparse.Namespace, arguments: Sequence[str]) -> int:
@@ -130,7 +129,7 @@ class _Rank:
         return self._report({n: (w, file) for n, (w, file) in handed_in.items() if w is not None})
 
     def _report(self, handed_in: dict[int, tuple[str, Path]]) -> int:
-        """Each rank that is heard of has how it failed, and a file."""
+        """Report for all. `handed_in` has, by rank, how the program failed and its recording."""
 
         def read(rank: int, retold: Callable[[Finding], Finding]) -> Recording:
             if rank not in handed_in:
@@ -153,7 +152,7 @@ class _Rank:
 
 
 def _end_by(number: int) -> None:
-    """As the program did, so that a shell's loop or a job runner knows that it was stopped."""
+    """Die of the program's signal, so that a shell's loop or a job runner sees it."""
     sys.stdout.flush()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
@@ -187,9 +186,8 @@ def _cut_short(
 ) -> Recording:
     """The recording of a program that did not reach its end, which is never `ok`."""
     titled = [*first, *zip(recording.titles, recording, strict=True)]
-    frames = recording._frames.moved(
-        dict(enumerate(range(len(titled) - len(recording), len(titled))))
-    )
+    shift = len(titled) - len(recording)
+    frames = recording._frames.moved({old: old + shift for old in range(len(recording))})
     gaps = [gap for gap in recording.unchecked if gap != NOTHING_SEEN or not titled]
     gaps.append(Reason("interrupted", f"the program {how}, so the rest of it was not checked"))
     return Recording(titled, recording.notes, gaps, recording.calls, frames)
@@ -224,14 +222,17 @@ def child(shared: str, arguments: Sequence[str]) -> None:
                 failure = _run_program(_command(parsed), parsed.module is not None)
                 Path(shared, rescue.ENDED).write_text(f"{failure or ''}\n")
         os.chdir(folder)
-        recording, status = _cut_short(recording, failure) if failure else recording, 0
+        if failure:
+            recording = _cut_short(recording, failure)
+        status = 0
         if place:
             _save(recording, Path(shared, rescue.RECORDING), _needs_values(parsed))
             if parsed.repro and recording.verdict and torchrun.is_first_to("repro", place[0]):
                 save_repro(_guilty(recording).reduce, parsed.repro)
         else:
             status = _report(recording, parsed, failure)
-        status = 128 + signal.SIGINT if failure == _INTERRUPTED else status
+        if failure == _INTERRUPTED:
+            status = 128 + signal.SIGINT
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 2
@@ -239,31 +240,36 @@ def child(shared: str, arguments: Sequence[str]) -> None:
 
 
 def _run_program(command: list[str], is_module: bool) -> str | None:
-    """As `python` does. Returns how it failed, if it did."""
-    sys.argv = command
+    """Run a script or module as `python` does. Returns how it failed, if it did.
+
+    A process that the program has forked exits here, since its end is not the program's.
+    """
+    sys.argv, process = command, os.getpid()
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
     if is_module and find_spec(command[0].partition(".")[0]) is None:
         raise WorkbenchError(f"there is no module named `{command[0]}`", "check its spelling")
+    failure, status = None, 0
     try:
         if is_module:
             runpy.run_module(command[0], run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(command[0], run_name="__main__")
     except SystemExit as end:
-        if not isinstance(end.code, (int, type(None))):
+        if isinstance(end.code, int):
+            status = int(end.code)
+        elif end.code is not None:
             print(end.code, file=sys.stderr)
-        return (
-            f"exits with status {int(end.code) if isinstance(end.code, int) else 1}"
-            if end.code
-            else None
-        )
+            status = 1
+        failure = f"exits with status {status}" if status else None
     except KeyboardInterrupt:
         traceback.print_exc()
-        return _INTERRUPTED
+        failure, status = _INTERRUPTED, 128 + signal.SIGINT
     except Exception as error:
         traceback.print_exc()
-        return f"raises {type(error).__name__}"
-    return None
+        failure, status = f"raises {type(error).__name__}", 1
+    if os.getpid() != process:
+        sys.exit(status)
+    return failure
 
 
 def _report(recording: Recording, parsed: argparse.Namespace, failure: str | None = None) -> int:
@@ -271,7 +277,9 @@ def _report(recording: Recording, parsed: argparse.Namespace, failure: str | Non
     print(recording, flush=True)
     if failure and not recording.verdict:
         print(f"failed: the program {failure}")
-    status = 2 if failure and not recording.verdict else check.status_of(recording, parsed)
+        status = 2
+    else:
+        status = check.status_of(recording, parsed)
     check.write_files(recording, _guilty(recording) if recording.verdict else None, parsed)
     return status
 
