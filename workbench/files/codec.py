@@ -39,7 +39,7 @@ def _items(items: Any, hints: tuple[Any, ...]) -> Any:
 
 
 def _member(value: Any, members: tuple[Any, ...]) -> Any:
-    """A union is of plain types, or of one other type and None."""
+    """The member of a union that a value is of. Unions are of plain types, or `X | None`."""
     return type(value) if type(value) in members else members[0]
 
 
@@ -65,7 +65,7 @@ def encode(value: Any, hint: Any, filters: Filters) -> Any:
 
 
 def decode(data: Any, hint: Any, filters: Filters) -> Any:
-    """Raises TypeError or ValueError for data that does not fit the type."""
+    """JSON as a value of type `hint`. Raises TypeError or ValueError where it does not fit."""
     form, given = _parts(hint)
     if form == "record":
         known = _fields(hint)
@@ -90,7 +90,7 @@ def decode(data: Any, hint: Any, filters: Filters) -> Any:
 def converted(item: Any, kind: type[T], **given: Any) -> T:
     """A dataclass as another with the same fields, but for those that are `given`."""
     names = (each.name for each in dataclasses.fields(cast(Any, kind)))
-    return kind(**{name: getattr(item, name) for name in names} | given)
+    return kind(**{name: getattr(item, name) for name in names if name not in given}, **given)
 
 
 def _typed(data: Any, *kinds: type) -> Any:

@@ -17,12 +17,7 @@ from workbench._torch import pytree
 from workbench.errors import NotTried
 from workbench.files import targets
 from workbench.files.privacy import WITHHELD, without_paths
-from workbench.files.tensors import (
-    CONSTANTS,
-    TensorReader,
-    TensorWriter,
-    is_describable,
-)
+from workbench.files.tensors import CONSTANTS, TensorReader, TensorWriter, is_describable
 from workbench.files.trust import Trust
 from workbench.tensors.values import dtype_name, is_plain, tensors_in
 
@@ -86,7 +81,7 @@ class ValueWriter:
         self.withheld.update(text for text in held if isinstance(text, str) and text.strip())
 
     def inputs(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """A graph from Dynamo also takes the sizes of its tensors, which are no data."""
+        """A call's inputs. Its tensors' sizes, which Dynamo's graphs take too, are always kept."""
         shapes = (tensor.shape for tensor in tensors_in(values) if is_plain(tensor))
         sizes = {size for shape in shapes for size in shape}
         return tuple(v if type(v) is int and v in sizes else self.data(v) for v in values)
@@ -128,11 +123,8 @@ class ValueWriter:
         if isinstance(value, complex):
             return {"complex": self.write([value.real, value.imag])}
         if isinstance(value, _SYMBOLIC):
-            return (
-                None
-                if _torch.is_ragged_size(value)
-                else {"symbolic": self.tensors.symbols.write(value)}
-            )
+            is_ragged = _torch.is_ragged_size(value)
+            return None if is_ragged else {"symbolic": self.tensors.symbols.write(value)}
         if isinstance(value, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)):
             return {"torch": dtype_name(value)}
         if isinstance(value, torch.device):
@@ -212,6 +204,9 @@ class ValueReader:
             case _ if tag in _COLLECTIONS and isinstance(content, list):  # A range may be endless.
                 return _COLLECTIONS[tag](self.read(content, node))
         return self._leaf(tag, content)
+
+    def read_named(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.read(item) for name, item in data.items()}
 
     def _leaf(self, tag: str, content: Any) -> Any:
         match tag:
