@@ -1,4 +1,4 @@
-"""The exception that misuse raises, telling our errors from foreign ones, and those as data."""
+"""The exception for misuse, the test of whose error an exception is, and exceptions as data."""
 
 import difflib
 import dis
@@ -18,7 +18,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
 
-_PASSING = re.compile(r" at 0x[0-9a-f]+|(?<=<eval_with_key>)\.\d+")  # Addresses and serial numbers.
+# Addresses and serial numbers, which differ in every run.
+_VOLATILE = re.compile(r" at 0x[0-9a-f]+|(?<=<eval_with_key>)\.\d+")
 
 
 class WorkbenchError(Exception):
@@ -40,7 +41,7 @@ def unknown_name(what: str, name: object, known: Iterable[str], listing: str) ->
 
 def summarize(error: BaseException, limit: int = 300) -> str:
     """An exception's type and the first line of its message, less what differs in every run."""
-    lines = _PASSING.sub("", str(error)).strip().splitlines()
+    lines = _VOLATILE.sub("", str(error)).strip().splitlines()
     text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
@@ -52,17 +53,16 @@ def cell_name(path: str) -> str | None:
     return " ".join(cell) if cell else None
 
 
+def split_place(place: str) -> tuple[str, str]:
+    """`path:line` as the path and `:line`. The second is empty if there is no line."""
+    path = re.sub(r":\d+$", "", place)
+    return path, place[len(path) :]
+
+
 def short_path(place: str) -> str:
     """`path` or `path:line` with the file's name alone, or with the notebook cell that it holds."""
-    path = re.sub(r":\d+$", "", place)
-    return (cell_name(path) or os.path.basename(path)) + place[len(path) :]
-
-
-def innermost_error(error: BaseException) -> BaseException:
-    """A compiler may wrap the exceptions of its backends."""
-    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
-        error = inner
-    return error
+    path, line = split_place(place)
+    return (cell_name(path) or os.path.basename(path)) + line
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:
@@ -231,8 +231,19 @@ class Suspect(NamedTuple):
     graph_inputs: tuple[str, ...] = ()  # By these its graph is told from a pattern's.
 
 
+def innermost_error(error: BaseException) -> BaseException:
+    """The error that a compiler has wrapped in one of its own, or else `error` itself.
+
+    Unlike `error_chain`, this does not follow `raise ... from`: such an error is what the code
+    meant to raise.
+    """
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error
+
+
 def error_chain(error: BaseException) -> list[BaseException]:
-    """An error and those that it wraps, the outermost first."""
+    """An error and those that it wraps or was raised from, the outermost first."""
     chain = [error]
     while True:
         inner = vars(chain[-1]).get("inner_exception") or chain[-1].__cause__
@@ -242,10 +253,10 @@ def error_chain(error: BaseException) -> list[BaseException]:
 
 
 def _whole_message(chain: list[BaseException]) -> str:
-    """A wrapper often quotes what it wraps, which is then not said twice."""
+    """The messages of a chain, less those that a wrapper has quoted already."""
     text = ""
     for error in chain:
-        own = _PASSING.sub("", str(error)).strip()
+        own = _VOLATILE.sub("", str(error)).strip()
         if not text or own not in text:
             text += f"{type(error).__name__}: {own}".removesuffix(": ") + "\n"
     return text.rstrip()

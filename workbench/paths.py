@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, cell_name, split_place
 
 _PROJECT_MARKERS = ("pyproject.toml", "setup.py", ".git")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
@@ -146,9 +146,7 @@ def shared_path(path: str) -> str:
     if not os.path.isabs(path):  # From a file that was saved on Windows.
         return PureWindowsPath(path).name
     file, home = Path(os.path.normpath(path)), Path(os.path.expanduser("~"))
-    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
-    is_cell = shell and shell.compile.format_code_name(re.sub(r":\d+$", "", path))
-    if is_cell and not (home.name and file.is_relative_to(home)):
+    if cell_name(split_place(path)[0]) and not (home.name and file.is_relative_to(home)):
         return path
     return file.relative_to(_root(file.parent, home)).as_posix()
 

@@ -152,17 +152,18 @@ def _require_no_objection(result: Judged, allowed: Sequence[str], strict: bool) 
         if result.gaps:
             warnings.warn(repr(result), IncompleteCheckWarning, stacklevel=3)
         return
-    remedy = f"\nhelp: to accept that, pass allow={list(objection.kinds)!r}" * bool(objection.kinds)
-    is_error = result.outcome == "error"
-    raise AssertionError(repr(result) if is_error else f"{objection.text}{remedy}\n{result!r}")
+    lines = [] if result.outcome == "error" else [objection.text]
+    if objection.kinds:
+        lines.append(f"help: to accept that, pass allow={list(objection.kinds)!r}")
+    raise AssertionError("\n".join([*lines, repr(result)]))
 
 
 def parse_allowed(allow: object) -> list[str]:
     kinds = [allow] if isinstance(allow, str) else allow
     if not isinstance(kinds, Collection):
         raise WorkbenchError(f"`allow` is {allow!r:.60}", 'pass a list such as ["random"]')
-    for kind in (each for each in kinds if each not in _KINDS):
-        raise unknown_name("kind of gap", kind, _KINDS, "docs/findings.md")
+    if unknown := [kind for kind in kinds if kind not in _KINDS]:
+        raise unknown_name("kind of gap", unknown[0], _KINDS, "docs/findings.md")
     return list(kinds)
 
 

@@ -186,7 +186,7 @@ def watched(tmp_path_factory):
         ("test_compiles[1]", "PASSED", "ok"),
         ("test_compiles[2]", "PASSED", "ok"),
         ("test_compiled_on_import", "FAILED", "incomplete"),
-        ("test_exported_on_import", "PASSED", "incomplete"),
+        ("test_exported_on_import", "PASSED", "ok"),
         ("test_fixture", "FAILED", "error"),
         ("test_own_watch", "PASSED", None),
         ("test_is_freed", "PASSED", "idle"),

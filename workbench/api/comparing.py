@@ -99,7 +99,7 @@ def compare(
 
 
 def _names(a: Any, b: Any) -> tuple[str, str]:
-    """Files go by their names, and by their paths where those are alike."""
+    """The names of the two stages: those of files, their paths if need be, or `a` and `b`."""
     if all(isinstance(each, str | os.PathLike) for each in (a, b)):
         for names in ((Path(a).name, Path(b).name), (os.fspath(a), os.fspath(b))):
             if names[0] != names[1] and "trace" not in names:
@@ -128,7 +128,7 @@ def _lowerings(source: Any) -> list[tuple[str, Lowering]]:
 
 
 def _unfinished(source: Any, name: str) -> list[Reason]:
-    """What a lowering left undone is missing from the comparison too."""
+    """The gaps for what a lowering left undone, which the comparison lacks too."""
     gaps = []
     for _, lowering in _lowerings(source):
         if lowering.pending:
@@ -158,10 +158,9 @@ def _of_stage(source: Any, name: str) -> Subject | None:
     [(_, lowering)], graphs = _lowerings(source), _graphs(source, name)
     [shown] = (graph for graph in graphs if graph.pipeline is lowering._checked.pipeline)
     text = f"its calls need {len(graphs)} graphs, and only one is compared; give two lowerings"
+    gaps = (Reason("calls", text),) if len(graphs) > 1 else ()
     notes = (f"this is stage `{lowering[-1].name}` of its lowering",)
-    return replace(
-        shown.at(-1), notes=notes, unchecked=(Reason("calls", text),) * (len(graphs) > 1)
-    )
+    return replace(shown.at(-1), notes=notes, unchecked=gaps)
 
 
 def _arguments(given: Sequence[Any], args: Any, kwargs: Any) -> Arguments:

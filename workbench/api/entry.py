@@ -149,13 +149,22 @@ def trace(
 def _isolated(options: dict[str, Any]) -> Lowering:
     isolate, timeout = options.pop("isolate"), options.pop("timeout")
     proxy.require_isolation_options(isolate, timeout)
-    # Each child goes through the passes again, and a generator would be spent.
-    passes = options["passes"]
-    passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
-    options["calls"] = parse_calls(options["calls"])
-    progress, options["passes"], options["progress"] = options["progress"], passes, False
+    progress = prepare_for_children(options)
     spawn = isolate == "spawn" or proxy.must_spawn(options["device"], options["gradients"])
     return proxy.in_child(partial(debug, **options), spawn, timeout, progress)
+
+
+def prepare_for_children(options: dict[str, Any]) -> bool | None:
+    """Make the arguments of `debug` fit for several child processes, and take `progress` out.
+
+    Each child goes through the passes and calls again, so generators become lists. The parent
+    shows the progress bar.
+    """
+    if isinstance(options["passes"], Iterator):
+        options["passes"] = list(islice(options["passes"], MOST_PASSES + 1))
+    progress = options.get("progress")
+    options.update(calls=parse_calls(options.get("calls")), progress=False)
+    return progress
 
 
 def unfinished() -> Lowering:

@@ -21,7 +21,7 @@ _ARGUMENT = re.compile(r"^    (\w+): .*(?:\n        .*)*", re.MULTILINE)
 
 
 class JudgeKeywords(TypedDict, total=False):
-    """Those that say how stages are run and judged."""
+    """The keywords that say how stages are run and judged."""
 
     device: Device | None
     tolerance: float | tuple[float, float] | None
@@ -34,7 +34,7 @@ class JudgeKeywords(TypedDict, total=False):
 
 
 class TraceKeywords(JudgeKeywords, total=False):
-    """With those that say how the model is traced and the passes are called."""
+    """Also the keywords that say how the model is traced and the passes are called."""
 
     kwargs: Kwargs | None
     calls: Calls | None
@@ -45,7 +45,7 @@ class TraceKeywords(JudgeKeywords, total=False):
 
 
 class DebugKeywords(TraceKeywords, total=False):
-    """All of them."""
+    """Every keyword of `debug`."""
 
     isolate: bool | Literal["spawn"]
     timeout: float | None

@@ -34,7 +34,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
-        """From the keywords of any way in. Those that are its own business are left to it."""
+        """Check and convert these keywords of an entry point. Any others are ignored."""
         if given.get("device") is not None:
             resolve_device(given["device"], torch.device("cpu"))
         return cls(
@@ -58,5 +58,6 @@ class Options:
 
 
 def require_known(given: Collection[str], known: Collection[str], function: str) -> None:
-    for name in sorted(set(given) - set(known)):
-        raise unknown_name(f"option of `{function}`", name, known, f"help(workbench.{function})")
+    if unknown := set(given) - set(known):
+        listing = f"help(workbench.{function})"
+        raise unknown_name(f"option of `{function}`", min(unknown), known, listing)

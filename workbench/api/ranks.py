@@ -4,10 +4,9 @@ import datetime
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from workbench.api.annotations import Args, Model
-from workbench.api.entry import debug
+from workbench.api.entry import debug, prepare_for_children
 from workbench.api.isolation.child import Request
 from workbench.api.isolation.process import ChildDied, ChildProcess
 from workbench.api.isolation.proxy import must_spawn, require_isolation_options
@@ -27,8 +26,7 @@ from workbench.api.objects.transfer import from_child
 from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.hazards import Site, guarded
 from workbench.execution.peers import WAITING, peers
-from workbench.graph.limits import MOST_PASSES
-from workbench.recording.capture.sequence import Call, parse_calls
+from workbench.recording.capture.sequence import Call
 from workbench.recording.passes.conventions import Passes
 from workbench.views.progress import Progress
 
@@ -57,10 +55,9 @@ def debug_ranks(
     """
     options: dict[str, Any] = dict(keywords)
     _require_usable(build, world_size, timeout, options)
-    passes = list(islice(passes, MOST_PASSES + 1)) if isinstance(passes, Iterator) else passes
-    progress = options.pop("progress", None)
-    options |= {"calls": parse_calls(options.get("calls")), "progress": False}
-    work = partial(_work, build, passes, options, world_size, timeout)
+    options["passes"] = passes
+    progress = prepare_for_children(options)
+    work = partial(_work, build, options, world_size, timeout)
     spawn = dist.is_initialized() or must_spawn(options.get("device"), gradients=True)
     fatal = [FatalCalls() for _ in range(world_size)]
     for _ in range(_MOST_STARTS):
@@ -94,7 +91,10 @@ def _require_usable(build: Any, world_size: Any, timeout: Any, options: dict[str
 def _run(
     work: Callable[[int], None], fatal: list[FatalCalls], spawn: bool, timeout: float, bar: Progress
 ) -> bool:
-    """Whether all ranks finished. The successor of one that died raises in place of that call."""
+    """Start a child for each rank, and return whether all finished.
+
+    A call that kills one is noted in `fatal`, so that the next child raises in its place.
+    """
     children: list[ChildProcess] = []
 
     def show(rank: int, call: RunningCall) -> None:
@@ -137,7 +137,6 @@ def _run(
 
 def _work(
     build: Callable[[int], Any],
-    passes: Any,
     options: dict[str, Any],
     world_size: int,
     timeout: float,
@@ -167,5 +166,5 @@ def _work(
     model, args = built
     if isinstance(args, Call):
         options, args = options | {"kwargs": args.kwargs}, args.args
-    debug(model, args, passes, **options).save(folder / f"{rank}.wb")
+    debug(model, args, **options).save(folder / f"{rank}.wb")
     ranks.exchange(None)  # No rank leaves while another may still need it.

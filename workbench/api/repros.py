@@ -15,7 +15,7 @@ _TAKEN = "model", "passes", "settings", "progress"
 
 
 def debug_repro(options: Mapping[str, Any], debug: Callable[..., Any]) -> Lowering:
-    """A repro keeps the inputs and the checks that show its fault, so no option may change them."""
+    """The lowering of a repro. No option may change the inputs and checks that show its fault."""
     for name, parameter in inspect.signature(debug).parameters.items():
         if name not in _TAKEN and options[name] is not parameter.default:
             raise WorkbenchError(

@@ -54,6 +54,14 @@ def lab(folder: Path, jupyter_options: Sequence[str]) -> int:
     return subprocess.call(command, cwd=first.parent)
 
 
+def _first_option(arguments: Sequence[str]) -> int:
+    """The position from which the arguments of `lab` are JupyterLab's."""
+    for position, word in enumerate(arguments):
+        if word.startswith("-") and word not in ("-h", "--help"):
+            return position
+    return len(arguments)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="workbench", description="Find the pass and the node that break a PyTorch model."
@@ -85,12 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     arguments = list(sys.argv[1:] if argv is None else argv)
     # Split by hand, or the value in `--port 8890` would be taken for the folder.
-    options = [
-        i
-        for i, word in enumerate(arguments)
-        if word.startswith("-") and word not in ("-h", "--help")
-    ]
-    split = options[0] if options and arguments[0] == "lab" else len(arguments)
+    split = _first_option(arguments) if arguments[:1] == ["lab"] else len(arguments)
     try:
         parsed = parser.parse_args(arguments[:split])
         if parsed.command == "demo":

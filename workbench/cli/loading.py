@@ -74,6 +74,6 @@ def load_model(reference: str) -> tuple[Any, Any, dict[str, Any]]:
         raise WorkbenchError(f"the options of `{reference}` are not a dict", _FACTORY)
     parameters = inspect.signature(debug).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
-    for key in options.keys() - set(known):
-        raise unknown_name("option", key, known, "help(workbench.debug)")
+    if unknown := [key for key in options if key not in known]:
+        raise unknown_name("option", unknown[0], known, "help(workbench.debug)")
     return made[0], made[1], dict(options)

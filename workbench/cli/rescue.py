@@ -26,7 +26,7 @@ RUNNING, RECORDING, STATUS = "running", "recording.wb", "status"
 
 
 def stop_signals() -> tuple[int, ...]:
-    """Those that end a program from outside. The parent sends SIGXCPU on a timeout."""
+    """The signals that end a program from outside. The parent sends SIGXCPU on a timeout."""
     names = "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
     return tuple(signal.Signals[name] for name in names)
 
@@ -74,7 +74,7 @@ class Rescue:
         signal.signal(number, signal.SIG_DFL if handler == self._on_stop else handler)
 
     def _detach(self) -> None:
-        """The death of a forked worker is not that of the program."""
+        """Stand down in a forked worker, whose death is not that of the program."""
         if self in CALL_OBSERVERS:
             CALL_OBSERVERS.remove(self)
         self.__exit__()
@@ -107,7 +107,7 @@ class Rescue:
         self._show()
 
     def give_up(self, reason: str) -> None:
-        """The program goes on as it would without us."""
+        """Do nothing, so that the program goes on as it would without us."""
 
     def _show(self) -> None:
         if not self._once.locked():  # The parent must find the call that was fatal.
@@ -115,5 +115,5 @@ class Rescue:
 
 
 def _set_native_handler(number: int, handler: object) -> None:
-    """None is the default action."""
+    """Set a signal's handler in C. None restores the default action."""
     ctypes.CDLL(None).signal(int(number), handler)

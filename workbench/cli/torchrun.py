@@ -17,10 +17,8 @@ import torch.distributed as dist
 
 _POLL = 0.1
 _CHUNK = 4 << 20  # The store refuses values of 8 MB.
-_START_SECONDS, _SILENT_SECONDS = (
-    60.0,
-    10.0,
-)  # Until a rank is lost: before it has joined, and after.
+_START_SECONDS = 60.0  # Until a rank that has not joined counts as lost.
+_SILENT_SECONDS = 10.0  # Until one that has joined does.
 _PARTING_SECONDS = 15.0  # Of the 30 that torchrun leaves between SIGTERM and SIGKILL.
 _FAILING_SECONDS = 5.0  # For a rank to meet by itself the error that another one has met.
 _TELLING_SECONDS = 2.0  # For all ranks to read the exit status.
@@ -79,11 +77,11 @@ class Meeting:
             self._store.set("failed", "yes")
 
     def hurry(self, *_: object) -> None:
-        """This process has been told to end, and will soon be killed."""
+        """Note that this process has been told to end, and will soon be killed."""
         self._stopped_at = min(self._stopped_at, time.monotonic())
 
     def hand_in(self, words: str, recording: Path) -> None:
-        """`recording` may be absent."""
+        """Put how the program failed in the store, with its recording if there is one."""
         count = 0
         if recording.exists():
             with recording.open("rb") as file:
@@ -130,8 +128,7 @@ class Meeting:
 
         if not all(map(is_out, range(self.rank))):
             return False
-        awaited = [n for n in self._ranks if not (self._has_handed_in(n) or is_out(n))]
-        return not awaited
+        return all(self._has_handed_in(rank) or is_out(rank) for rank in self._ranks)
 
     def _has_handed_in(self, rank: int) -> bool:
         return self._store.check([f"handed_in/{rank}"])

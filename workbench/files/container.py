@@ -55,7 +55,7 @@ def require_writable(path: object) -> Path:
 
 
 def write(target: Path, contents: Contents) -> None:
-    """A reader finds the old file or the whole new one, whatever happens meanwhile."""
+    """Write the zip. A reader finds the old file or the whole new one, whatever happens."""
     text = json.dumps(contents.data, separators=(",", ":"), allow_nan=False).encode()
     if len(text) > MOST_JSON_BYTES:
         raise WorkbenchError(
@@ -63,10 +63,9 @@ def write(target: Path, contents: Contents) -> None:
             "save fewer stages, or the folder of lowering.reduce()",
         )
     header = {"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(text).hexdigest()}
-    packs_too_well = len(text) > _FREE_BYTES and len(text) > _most_bytes(
-        len(zlib.compress(text, 3))
-    )
-    packing = zipfile.ZIP_STORED if packs_too_well else zipfile.ZIP_DEFLATED
+    packing = zipfile.ZIP_DEFLATED
+    if len(text) > _FREE_BYTES and len(text) > _most_bytes(len(zlib.compress(text, 3))):
+        packing = zipfile.ZIP_STORED  # `reading` refuses a file that unpacks to so much.
     with (
         paths.atomic_write(target, is_workbench_file, _WHAT) as file,
         zipfile.ZipFile(file, "w") as archive,
@@ -106,8 +105,7 @@ def reading(path: Path) -> Iterator[Contents]:
         raise WorkbenchError(f"cannot read {path}: {error.strerror}", "check its owner") from error
     try:
         with file:
-            is_zip = file.read(2) == b"PK"
-            if not is_zip:
+            if file.read(2) != b"PK":
                 raise _foreign(path)
             with zipfile.ZipFile(file) as archive:
                 contents = _read(archive, path)

@@ -47,7 +47,7 @@ def _is_variable(name: str) -> bool:
 
 
 def _normal(name: str) -> str:
-    """Python reads some other characters as ASCII letters."""
+    """A name as Python reads it, which takes some other characters for ASCII letters."""
     return unicodedata.normalize("NFKC", name)
 
 
@@ -75,19 +75,20 @@ def _is_path(root: nn.Module, path: str) -> bool:
 
 
 def _bad_names(module: GraphModule) -> list[str]:
-    """Those that would be more than a name in generated code."""
+    """The names of a graph that would be more than a name in generated code."""
     graph = module.graph
     specs, variables, bad = _torch.call_specs(graph), [], []
     variables += [name.lstrip("*") for name in _torch.argument_names(graph) or () if name != "self"]
     for node in graph.nodes:
-        variables += [node.name, *([str(node.target).lstrip("*")] * (node.op == "placeholder"))]
+        variables.append(node.name)
+        if node.op == "placeholder":
+            variables.append(str(node.target).lstrip("*"))
         bad += [key for key in node.kwargs if not key.isidentifier()]
         if node.op in ("get_attr", "call_module") and not _is_path(module, str(node.target)):
             bad.append(str(node.target))
     for part in _torch.child_specs(specs[0])[1:2] if specs and specs[0].type is tuple else ():
-        bad += (
-            [key for key in part.context if not _is_quotable(str(key))] if part.type is dict else []
-        )
+        if part.type is dict:  # The keyword arguments.
+            bad += [key for key in part.context if not _is_quotable(str(key))]
     return bad + [name for name in variables if not _is_variable(name)]
 
 
@@ -327,7 +328,7 @@ class GraphReader:
 
 
 def _require_few_parts(rows: list[dict[str, Any]]) -> None:
-    """Modules that share their children could stand for more paths than any walk gets through."""
+    """Refuse modules that share children so often that no walk would get through them."""
     parts: list[int] = []
     for row in rows:  # A module's children come before it.
         below = sum(parts[child] for child in row.get("children", {}).values())
@@ -337,7 +338,7 @@ def _require_few_parts(rows: list[dict[str, Any]]) -> None:
 
 
 def _with_objects_quoted(value: Any, found: list[SavedObject]) -> Any:
-    """FX writes an argument by its `repr`, and that of a saved object is text from the file."""
+    """Turn saved objects into strings, or FX would put their `repr` in generated code."""
     if isinstance(value, SavedObject):
         found.append(value)
         return repr(value)

@@ -94,11 +94,8 @@ class _Migration:
 
     def file(self) -> dict[str, Json]:
         row = self._get(self._data["root"])
-        lowerings, titles, kind = (
-            list(map(self._lowering, row["lowerings"])),
-            row["titles"],
-            "lowering",
-        )
+        lowerings = list(map(self._lowering, row["lowerings"]))
+        titles, kind = row["titles"], "lowering"
         if titles is not None:
             is_ranks = titles and titles == [f"rank {rank}" for rank in range(len(titles))]
             kind = "ranks" if is_ranks else "recording"
@@ -349,9 +346,6 @@ class _Migration:
             check["faults"] += self._faults(rows[-1])
             check["gaps"].append(["gradients", "its gradients were not compared"])
 
-    def _is_compiled(self, step: int) -> bool:
-        return self._records[step]["compiler"] is not None
-
     def _probe_set(self, number: int | None, steps: list[int], example: list[Json]) -> Json:
         if number is None:
             return None
@@ -399,16 +393,10 @@ class _Migration:
                 check["carried"] = [[_slot(slot), value] for slot, value in result["carried"]]
                 check["added"] = result["added"]
             # Version 1 did not run compiled code on calls.
-            if len(scenario["checks"]) == len(traces[trace]) - 1 and self._is_compiled(
-                traces[trace][-1]
-            ):
-                gap = [
-                    "calls",
-                    "compiled code was run on one call of each graph, and not on the rest",
-                ]
-                scenario["checks"].append(
-                    {"faults": scenario["checks"][-1]["faults"], "gaps": [gap]}
-                )
+            checks, steps = scenario["checks"], traces[trace]
+            if len(checks) == len(steps) - 1 and self._records[steps[-1]]["compiler"] is not None:
+                text = "compiled code was run on one call of each graph, and not on the rest"
+                checks.append({"faults": checks[-1]["faults"], "gaps": [["calls", text]]})
             scenario["probe"] = self._row("probes", call["probe"], self._get)
             scenario["inputs"] = [self._get(call["inputs"])]
             sources = [[_slot(slot), at, _slot(old)] for slot, (at, old) in call["sources"]]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench.errors import cell_name
+from workbench.errors import cell_name, split_place
 from workbench.files.codec import Filters
 from workbench.paths import shared_data, shared_path
 
@@ -34,8 +34,8 @@ WITHHELD = "…"
 
 
 def _shared_source(source: str) -> str:
-    path = re.sub(r":\d+$", "", source)
-    return (cell_name(path) or shared_path(path)) + source[len(path) :]
+    path, line = split_place(source)
+    return (cell_name(path) or shared_path(path)) + line
 
 
 def _in_frames(change: Callable[[str], str], text: str) -> str:
@@ -82,7 +82,7 @@ def for_this_machine() -> Filters:
         return next((f for f in found if os.path.isfile(f) and shared_path(f) == path), path)
 
     def source(text: str) -> str:
-        path = re.sub(r":\d+$", "", text)
-        return full_path(path) + text[len(path) :]
+        path, line = split_place(text)
+        return full_path(path) + line
 
     return {"source": source, "traceback": functools.partial(_in_frames, full_path)}

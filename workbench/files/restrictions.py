@@ -36,7 +36,7 @@ def restrictions(program: Program) -> list[str]:
 
 
 def keep_from_running(stages: Sequence[JudgedStage]) -> None:
-    """A node that killed an isolated lowering's child would kill this process."""
+    """Stop each node that killed an isolated lowering's child from running in this process."""
     for stage in stages:
         fatal = (f for f in stage.faults if f.finding.raised and f.finding.raised.is_fatal)
         for full_name in (n for f in fatal if f.finding.kind == "crash" for n in f.nodes):

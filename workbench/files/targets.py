@@ -45,7 +45,7 @@ _HOW = "name its module in `imports` of wb.load, or with --import"
 
 
 def _stays_inside(overload: _torch.OpOverload) -> bool:
-    """A trusted library may have operators for files too, as torchvision has."""
+    """Whether an operator touches no file. Even trusted ones may, as torchvision's do."""
     schema = _torch.schema_of(overload)
     assert schema is not None
     texts = (argument.name for argument in schema.arguments if "str" in str(argument.type))
@@ -108,7 +108,7 @@ def _dialect_with(field: str, name: str) -> DialectNames | None:
 
 
 def name_of(target: Any) -> str | None:
-    """None for what a file cannot name."""
+    """The name under which a file holds a function, or None if it cannot."""
     if isinstance(target, Unavailable | DialectOperator | _Twin):
         return target.saved_name
     if path := _torch.operator_path(target):

@@ -37,9 +37,8 @@ class TensorWriter:
 
     def tables(self) -> dict[str, Any]:
         symbols = self.symbols.table
-        if (
-            not self.with_data
-        ):  # A symbol that is no tensor's size stands for a number of the user's.
+        if not self.with_data:
+            # A symbol that is no tensor's size stands for a number of the user's.
             sizes = set(re.findall(r"\w+", str([row.get("shape") for row in self.tensors])))
             symbols = {n: s if n in sizes else s | {"example": None} for n, s in symbols.items()}
         tables = {"tensors": self.tensors, "storages": self.storages, "symbols": symbols}

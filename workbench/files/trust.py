@@ -37,15 +37,16 @@ class Trust:
         return cls(modules, frozenset(name.partition(".")[0] for name in added))
 
     def covers(self, operator: _torch.OpOverload | _torch.HigherOrderOperator) -> bool:
-        known = [sys.modules[name] for name in _KNOWN_PACKAGES if name in sys.modules]
         if self.is_own_file:
             return True
+        known = [sys.modules[name] for name in _KNOWN_PACKAGES if name in sys.modules]
         if isinstance(operator, _torch.HigherOrderOperator):
             home = getattr(sys.modules.get(type(operator).__module__), "__file__", "")
             return any(_holds(module, home) for module in (*known, *self.modules))
         name, namespace = operator.name(), operator.namespace
         home = _torch.defining_file(name)
-        if any(_holds(m, home) for m in known) if home else namespace in _KNOWN_NAMESPACES:
+        is_known = any(_holds(m, home) for m in known) if home else namespace in _KNOWN_NAMESPACES
+        if is_known:
             return True
         files = [*_torch.registering_files(name), *filter(None, [_torch.fake_kernel_file(name)])]
         return name.partition(".")[0] in self.operators or any(

@@ -110,7 +110,7 @@ def _tensors(inputs: Sequence[Sequence[int] | Tensor], factor: int) -> tuple[Ten
 
 
 def _operators(gm: GraphModule) -> Counter[str]:
-    """Of the live nodes. Overloads count as one, and so do all views."""
+    """How often live nodes call each operator. Overloads count as one, and so do all views."""
     live, found = set(), Counter[str]()
     for node in reversed(gm.graph.nodes):
         if node.op == "output" or node in live:
@@ -205,7 +205,7 @@ class Puzzle:
         return self.task
 
     def grade(self, pass_: Passes, *, trials: int | None = None, seed: int = 0) -> Grade:
-        """The same pass always gets the same grade."""
+        """Try a pass on the jobs, the traps and fuzzed graphs. It always gets the same grade."""
         for job in self.jobs:
             if shortfall := job.shortfall(pass_):
                 return Grade(shortfall) if isinstance(shortfall, Repro) else Grade(None, shortfall)

@@ -10,13 +10,13 @@ from workbench.errors import WorkbenchError
 
 
 def file_name(title: str, identity: str) -> str:
-    """Two titles may differ only in what a file name cannot hold, so a hash follows."""
+    """A safe name from `title`. A hash of `identity` keeps similar titles apart."""
     readable = re.sub(r"[^\w.-]+", "_", title, flags=re.ASCII)[:120]
     return f"{readable}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]}.wb"
 
 
 def save(result: Recording | Lowering, path: Path) -> str:
-    """Returns a line for the report. A failure stands whether or not it can be saved."""
+    """Try to save a failure, and return a line for the report that says how that went."""
     try:
         return f"saved as {result.save(path)}"
     except WorkbenchError as error:

@@ -63,7 +63,8 @@ class Fuzzer:
                     self.corpus_of(name).add("cases", list(islice(fired.seeds, _MOST_SEEDS)))
                 fired.seeds, known = iter(()), self.passes.setdefault(name, {})
                 rival = known.get(fired.settings)
-                if fired.context > rival.context if rival else len(known) < _MOST_SETTINGS:
+                is_kept = fired.context > rival.context if rival else len(known) < _MOST_SETTINGS
+                if is_kept:
                     known[fired.settings] = fired
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -108,7 +109,7 @@ class Fuzzer:
             raise KeyboardInterrupt
 
     def _confirm(self, hunt: Hunt, report: PassReport) -> None:
-        """One wrong line shows in many ways. The gravest is reported, and the corpus has all."""
+        """Report the gravest confirmed failure of each line of the pass. The corpus has all."""
         for repro, case in hunt.campaign.repros:
             finding = repro.finding
             line = finding.pass_source or ("raises" if finding.kind == "pass_raised" else "edits")

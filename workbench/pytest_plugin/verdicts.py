@@ -37,7 +37,7 @@ class Marker:
 
     @classmethod
     def of(cls, item: pytest.Item, allowed: Collection[str]) -> "Marker":
-        """Kinds of gap add up. Of anything else, the nearest marker decides."""
+        """Merge a test's markers. Kinds of gap add up, and otherwise the nearest one decides."""
         given, allow = {"progress": False}, list(allowed)
         for marker in reversed(list(item.iter_markers("wb_watch"))):
             if marker.args:
@@ -70,7 +70,10 @@ class Verdict:
 
 
 def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise: bool) -> Verdict:
-    """If a test passed although a compiler raised, it has caught that on purpose."""
+    """A test's verdict. One that passed although a compiler raised has caught that on purpose.
+
+    `awaits_raise` says whether the test has used `pytest.raises` or `assertRaises`.
+    """
     ends = [_refused_from(each, awaits_raise) if passed else None for each in recording]
     caught = any(end is not None for end in ends)
     errors = [
@@ -80,11 +83,12 @@ def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise:
         if finding.severity == "error" and (end is None or finding.stage_index < end)
     ]
     errors.sort(key=lambda finding: not finding.is_of_behaviour)
-    follow_from_it = ("unseen", "unfinished") * caught
+    follow_from_it = ("unseen", "unfinished") if caught else ()
     gaps = [g for g in recording.unchecked if g != NOTHING_SEEN and g.kind not in follow_from_it]
     gaps += [gap for pair in zip(recording, ends, strict=True) for gap in _gaps_of(*pair)]
     is_idle = not (recording or gaps)
-    gaps += [] if passed or is_idle else [_ENDED_EARLY]
+    if not (passed or is_idle):
+        gaps.append(_ENDED_EARLY)
 
     verdict = Verdict("idle" if is_idle else outcome_of(errors, gaps), passed)
     verdict.gaps = list(dict.fromkeys(gap.kind for gap in gaps))
@@ -112,7 +116,10 @@ def verdict_on(recording: Recording, marker: Marker, passed: bool, awaits_raise:
 
 
 def _refused_from(lowering: Lowering, awaits_raise: bool) -> int | None:
-    """The stage that raised, or at which a test that awaits that has broken the graph by hand."""
+    """The index of the first stage that a passing test meant to fail, if there is one.
+
+    That is a pass that raised, or an edit between passes by a test that expects an exception.
+    """
     sources = lowering._checked.pipeline.sources
     for finding in lowering.findings:
         is_edit = finding.stage_index and finding.severity == "error"
@@ -127,12 +134,12 @@ def _is_between(source: StepSource) -> bool:
 
 
 def _gaps_of(lowering: Lowering, end: int | None) -> list[Reason]:
-    """What an expected exception kept from running is no gap."""
+    """The gaps before stage `end`. What an expected exception kept from running is no gap."""
     before = [gap for stage in lowering._history[:end] for gap in stage.result.gaps]
     return lowering.gaps if end is None else before
 
 
 def _stages_of_passes(lowering: Lowering) -> list[JudgedStage]:
-    """As opposed to edits between two passes, and to compiled code."""
+    """The stages that passes made, without edits between passes and without compiled code."""
     calls = zip(lowering._checked.pipeline.sources, lowering._history[1:], strict=False)
     return [s for source, s in calls if isinstance(s.step, PassStep) and not _is_between(source)]

@@ -166,7 +166,7 @@ class _OperatorMissing(BaseException):
 
 
 def _look_up(missing: set[str], run: Callable[..., Any], namespace: Any, name: str) -> Any:
-    """A notebook may have registered operators that this work never needs."""
+    """Refuse a missing operator when it is looked up: this work may never need it."""
     full_name = f"{namespace.name}::{name}"
     if any(operator.partition(".")[0] == full_name for operator in missing):
         raise _OperatorMissing(full_name)

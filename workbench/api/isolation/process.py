@@ -123,7 +123,7 @@ class ChildProcess:
 
 
 def fork(work: Callable[[], object]) -> int:
-    """The child exits with 0 if `work` returns."""
+    """Call `work` in a fork, and return the process id. The fork exits with 0 if `work` returns."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # Or the child would print it again.
             stream.flush()
@@ -148,7 +148,7 @@ def fork(work: Callable[[], object]) -> int:
 
 
 def fork_can_run_backward() -> bool:
-    """Autograd refuses in a fork of a process in which it has worked, and does not say ahead."""
+    """Try a backward pass in a fork. Autograd refuses there once it has worked in the parent."""
     pid = fork(torch.inference_mode(False)(lambda: torch.ones((), requires_grad=True).backward()))
     return os.waitpid(pid, 0)[1] == 0
 
@@ -186,5 +186,6 @@ def custom_operators() -> tuple[list[str], list[str]]:
         files = list(filter(is_user_file, _torch.registering_files(name)))
         homes = {by_file.get(file, "__main__") for file in files}
         modules |= homes | ({namespace} & sys.modules.keys())
-        homeless += [name] if "__main__" in homes else []
+        if "__main__" in homes:
+            homeless.append(name)
     return sorted(modules - {"__main__"}), homeless

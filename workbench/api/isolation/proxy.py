@@ -113,7 +113,10 @@ def in_child(make: Callable[[], T], spawn: bool, timeout: float | None, progress
 
 
 def must_spawn(device: object, gradients: bool) -> bool:
-    """A fork sees all that a notebook has defined, but cannot use CUDA, and is unsafe on macOS."""
+    """Whether the child must be a new process.
+
+    A fork sees all that a notebook has defined, but cannot use CUDA, and is unsafe on macOS.
+    """
     may_use_gpu = torch.cuda.device_count() > 0 and str(device) not in ("cpu", "meta")
     if sys.platform != "linux" or may_use_gpu or torch.cuda.is_initialized():
         return True

@@ -51,7 +51,7 @@ def time_limit(real_seconds: float) -> float:
 
 
 def can_fork() -> bool:
-    """A fork cannot use an accelerator."""
+    """Whether a fork could do the work. It cannot use an accelerator."""
     return not _torch.may_use_accelerator()
 
 
@@ -146,10 +146,14 @@ def _receive(connection: Connection, seconds: float | None) -> Any:
     return value
 
 
-def _send(connection: Connection, work: Callable[[], Any]) -> None:
-    """An error in `work` is ours: what the user's code raises is part of a result."""
+def _send(connection: Connection, work: Callable[[], Any]) -> bool:
+    """Send what `work` gives or raises, and return whether it gave something.
+
+    An error in `work` is ours: what the user's code raises is part of a result.
+    """
+    has_result = False
     try:
-        reply = transport.dumps((work(), None))
+        reply, has_result = transport.dumps((work(), None)), True
     except CannotRun as error:
         reply = transport.dumps((None, error))
     except BaseException as error:
@@ -159,10 +163,11 @@ def _send(connection: Connection, work: Callable[[], Any]) -> None:
             own = CannotRun(f"the device or its memory fails: {summarize(error, 120)}")
         reply = transport.dumps((None, own))
     connection.send_bytes(reply)
+    return has_result
 
 
 def _on_new_thread(connection: Connection, work: Callable[[], Any]) -> None:
-    """OpenMP's pool belongs to the thread that made it, and does not survive a fork."""
+    """`_send` on a new thread, since the forking thread's OpenMP pool has not survived."""
     thread = threading.Thread(target=_send, args=(connection, work))
     thread.start()
     thread.join()
@@ -178,10 +183,10 @@ def _in_fork(work: Callable[[], T]) -> T:
     return result
 
 
-def _confined(*steps: Callable[[], Any]) -> None:
+@contextlib.contextmanager
+def _confining() -> Iterator[None]:
     try:
-        for step in steps:
-            step()
+        yield
     except OSError as error:
         raise CannotRun(f"the program's state cannot be kept safe: {summarize(error)}") from None
 
@@ -190,11 +195,17 @@ def _serve_fork(file: int, work: Callable[[], Any]) -> None:
     os.setsid()  # Its own forks are then one group, which ends with it.
     forget_other_threads()
     CALL_OBSERVERS.clear()
-    connection, is_confined = Connection(file), list[bool]()
-    steps = confinement.die_with_parent, partial(confinement.detach_files, file)
-    last = confinement.detach_memory, _torch.cut_off_other_ranks, confinement.refuse_side_effects
-    _send(connection, lambda: is_confined.append(_confined(*steps, *last) is None))  # type: ignore[func-returns-value]
-    if is_confined:
+    connection = Connection(file)
+
+    def confine() -> None:
+        with _confining():
+            confinement.die_with_parent()
+            confinement.detach_files(file)
+            confinement.detach_memory()
+            _torch.cut_off_other_ranks()
+            confinement.refuse_side_effects()
+
+    if _send(connection, confine):
         _on_new_thread(connection, work)
 
 
@@ -222,7 +233,9 @@ def _serve_spawned(file: int, kept: int) -> NoReturn:
         with open(kept, "rb") as stream:
             setup, modules, pickled = pickle.load(stream)
         work = transport.loads(connection.recv_bytes())
-        _confined(confinement.die_with_parent, partial(confinement.detach_files, file))
+        with _confining():
+            confinement.die_with_parent()
+            confinement.detach_files(file)
         tempfile.gettempdir()
         sys.dont_write_bytecode = True
         try:
@@ -230,7 +243,8 @@ def _serve_spawned(file: int, kept: int) -> NoReturn:
         except RuntimeError as error:  # As where a GPU admits one process alone.
             raise CannotRun(f"the device does not start: {summarize(error, 120)}") from None
         # The driver's threads stay free, and run no Python. Autograd's start later, confined.
-        _confined(partial(confinement.refuse_side_effects, confinement.can_allow_devices()))
+        with _confining():
+            confinement.refuse_side_effects(confinement.can_allow_devices())
         _unpickled(modules, pickled)  # The user's imports get the time for starting.
         gc.collect()
         gc.freeze()  # Or each collection would walk all of torch.

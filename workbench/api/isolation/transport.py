@@ -81,7 +81,7 @@ def _graph_module(state: dict[str, Any], rows: list[Any], codegen: Any) -> Graph
 
 
 def _graph_module_parts(module: GraphModule) -> tuple[Any, ...]:
-    """Torch's own way traces the generated code again, which changes the graph."""
+    """The arguments of `_graph_module`. Torch's own pickling retraces, which changes the graph."""
     rows = [
         (
             node.name,

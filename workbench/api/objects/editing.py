@@ -182,7 +182,7 @@ class EditableSequence(StageSequence):
 
     @contextlib.contextmanager
     def _editing(self, restores: bool = True) -> Iterator[Plan]:
-        """Misuse leaves the lowering as it was. Views hear of the outcome, whatever it is."""
+        """Edit the plan under the lock. Misuse undoes the edit, and views hear of any outcome."""
         with self._lock:
             checked, plan = self._checked, self._plan.copy()
             try:
@@ -200,7 +200,7 @@ class EditableSequence(StageSequence):
                 self._view.after_edit(names, verdict)
 
     def _place_partitionings(self) -> None:
-        """A backend may be called on subgraphs too, so the one that fits best counts."""
+        """Keep each new step's partitioning that fits its graph best. Others are of subgraphs."""
         steps = [stage.step for stage in self._history]
         self._partitionings = {s: p for s, p in self._partitionings.items() if s in steps}
         for index, step in enumerate(steps):

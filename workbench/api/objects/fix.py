@@ -42,8 +42,9 @@ class Fix:
     @property
     def proof(self) -> str:
         """What the rerun showed, in words."""
-        names = self._proven.unchecked
-        return self._result + f"; {listed(names)} could not be fully checked" * bool(names)
+        if names := self._proven.unchecked:
+            return f"{self._result}; {listed(names)} could not be fully checked"
+        return self._result
 
     @property
     def _result(self) -> str:
@@ -71,7 +72,7 @@ class Fix:
 
 
 def put_in_plan(fix: object, pipeline: Pipeline, plan: Plan) -> None:
-    """A pass that the fix skips is switched off, so that it can be switched on again."""
+    """Edit a plan as a fix says. A skipped pass is switched off, so `enable` can undo that."""
     if not isinstance(fix, Fix):
         raise WorkbenchError(f"a {type(fix).__name__} is not a fix", "pass one of lowering.fixes()")
     old, new = dict(fix._proven.in_place_of), dict(fix._proven.passes)
@@ -92,10 +93,11 @@ class Fixes(list[Fix]):
         self.rejected = outcome.rejected
 
     def _closing(self) -> list[str]:
+        if not self.rejected:
+            return [] if self else ["there is nothing to fix"]
         if self:
-            return [f"{len(self.rejected)} more did not hold; see .rejected"] * bool(self.rejected)
-        reasons = [f"  {tried}: {reason}" for tried, reason in self.rejected]
-        return ["no fix held", *reasons] if reasons else ["there is nothing to fix"]
+            return [f"{len(self.rejected)} more did not hold; see .rejected"]
+        return ["no fix held", *(f"  {tried}: {reason}" for tried, reason in self.rejected)]
 
     def __repr__(self) -> str:
         return "\n".join([*(f"[{i}] {fix!r}" for i, fix in enumerate(self)), *self._closing()])

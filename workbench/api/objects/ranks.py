@@ -34,7 +34,10 @@ def read_rank(path: Path, retold: Callable[[Finding], Finding] = lambda f: f) ->
 
 
 def _keyed(recording: Recording) -> Iterator[tuple[Hashable, tuple[str, Lowering]]]:
-    """Ranks check different calls, so a lowering with findings is known by those alone."""
+    """Each titled lowering under a key that is equal on ranks that say the same.
+
+    Ranks check different calls, so a lowering with an error is known by its findings alone.
+    """
     counts = Counter[Hashable]()
     for title, lowering in zip(recording.titles, recording, strict=True):
         findings = frozenset((_identity(f), f.severity) for f in lowering.findings)
@@ -46,8 +49,9 @@ def _keyed(recording: Recording) -> Iterator[tuple[Hashable, tuple[str, Lowering
 def of_all_ranks(
     ranks: Iterable[int], read: Callable[[int, Callable[[Finding], Finding]], Recording]
 ) -> Recording:
-    """Of the lowerings that say the same, the lowest rank's is kept, and its title names them all.
+    """Merge the recordings of all ranks.
 
+    Of the lowerings that say the same, the lowest rank's is kept, and its title names them all.
     `read` gives a rank's recording, with a function applied to each finding.
     """
     recordings = {rank: read(rank, lambda finding: finding) for rank in ranks}

@@ -178,7 +178,7 @@ class StageSequence:
         self._partitionings[maker or stage._judged.step] = costed
 
     def _publish(self) -> None:
-        """A stage whose step is still there stays the same object."""
+        """Bring the public stages up to date. One whose step is still there is the same object."""
         stages = self._checked.stages
         kept = (a.step is b.step for a, b in zip(self._history, stages, strict=False))
         same = [*kept, False].index(False)
@@ -220,7 +220,7 @@ class StageSequence:
         )
 
     def _other_inputs(self) -> tuple[Probe, ...]:
-        """Those that `on` takes."""
+        """The probes and calls that `on` takes."""
         checked = self._checked
         if not checked.is_complete:
             return ()

@@ -55,7 +55,9 @@ class Recording(list[Lowering]):
         self._frames_as_made = frames or Frames()  # Its positions are those in `_titles`.
         self.calls = calls
         self.notes = tuple(notes)
-        self.unchecked = tuple(unchecked) or (NOTHING_SEEN,) * (not pairs)
+        self.unchecked = tuple(unchecked)
+        if not (pairs or self.unchecked):
+            self.unchecked = (NOTHING_SEEN,)
 
     @classmethod
     def _from_parts(cls, parts: FileParts) -> Self:
@@ -70,7 +72,7 @@ class Recording(list[Lowering]):
 
     @property
     def _frames(self) -> Frames:
-        """With the positions that the lowerings have now."""
+        """The breaks and recompiles, with the positions that their lowerings have now."""
         now = {id(lowering): position for position, lowering in enumerate(self)}
         made = enumerate(id(lowering) for lowering, _ in self._titles)
         return self._frames_as_made.moved({old: now[key] for old, key in made if key in now})
@@ -94,7 +96,7 @@ class Recording(list[Lowering]):
     @property
     def gaps(self) -> list[Reason]:
         """Every reason why the outcome cannot be `ok`: its own, and those of each lowering."""
-        own = self.unchecked or (NOTHING_SEEN,) * (not self)
+        own = self.unchecked if self or self.unchecked else (NOTHING_SEEN,)
         return list(dict.fromkeys([*own, *(gap for lowering in self for gap in lowering.gaps)]))
 
     @property
@@ -211,4 +213,4 @@ class RankLowerings(Recording):
         return self[0].findings
 
     def __repr__(self) -> str:
-        return f"{self[0]!r}, on {len(self)} rank{'s' * (len(self) > 1)}"
+        return f"{self[0]!r}, on {len(self)} {'rank' if len(self) == 1 else 'ranks'}"

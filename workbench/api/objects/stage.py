@@ -78,7 +78,7 @@ class Stage:
 
     @property
     def _faults(self) -> tuple[Fault, ...]:
-        """A later pass may repair a fault, unless this stage has left the pipeline."""
+        """The faults as the last stage has them, since a later pass may repair one."""
         current = any(stage is self._judged for stage in self._history)
         return (self._history[-1] if current else self._judged).faults
 
@@ -109,14 +109,13 @@ class Stage:
         return [*patch, *growth, *self._time_notes()]
 
     def _time_notes(self) -> list[str]:
-        """There are none until times have been asked for."""
+        """The note on this stage's time, once times have been asked for."""
         before, seconds = self._cost_before.seconds, self._cost.seconds
         if seconds is None or (self.index and self._cost is self._cost_before):
             return []
-        is_compared = self.index and before is not None
-        return [
-            time_note(seconds, before, self.diff.times()) if is_compared else time_note(seconds)
-        ]
+        if self.index and before is not None:
+            return [time_note(seconds, before, self.diff.times())]
+        return [time_note(seconds)]
 
     @property
     def patched(self) -> str | None:
@@ -211,12 +210,11 @@ class Stage:
             raise unknown_name(f"node in `{self.name}`", node_name, names, "stage.nodes")
 
     def _heading(self) -> str:
-        status = self.status + ", patched" * bool(self.patched)
+        status = f"{self.status}, patched" if self.patched else self.status
         return text.stage_heading(self._judged, status, self.notes, self.diff)
 
     def _row(self) -> StageRow:
-        function, patched = self._function, self.patched
-        return StageRow(self.diff, self._cost, function, patched, self._own_notes)
+        return StageRow(self.diff, self._cost, self._function, self.patched, self._own_notes)
 
     def __repr__(self) -> str:
         return "\n".join([self._heading(), *map(str, self.findings)])

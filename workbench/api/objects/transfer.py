@@ -9,13 +9,13 @@ from workbench.files.trust import Trust
 
 
 def from_child(path: Path) -> Lowering:
-    """The file is of the user's own program, so all its operators may run."""
+    """Load what a child saved. It is the user's own program, so all its operators may run."""
     [parts] = reader.read(path, Trust(is_own_file=True)).lowerings
     return Lowering._from_parts(parts)
 
 
 def in_this_process(lowering: Lowering) -> Lowering:
-    """An isolated lowering has its graphs in its child, and a file brings them here."""
+    """The lowering itself, or for an isolated one a copy whose graphs are in this process."""
     if issubclass(type(lowering), Lowering):  # A proxy only claims to be one.
         return lowering
     with tempfile.TemporaryDirectory() as folder:
