@@ -118,11 +118,8 @@ class Campaign:
                 each = (time.monotonic() - started) / max(search.trials, 50)
                 if not has_time(len(search.causes) * _TRIALS_FOR_A_REPRO * each):
                     break
-                known, deaths, begun = (
-                    search.trials,
-                    supervisor and supervisor.deaths,
-                    time.monotonic(),
-                )
+                known, begun = search.trials, time.monotonic()
+                deaths = supervisor and supervisor.deaths
                 search.step(has_time)
                 if supervisor and supervisor.deaths == deaths:
                     slowest = max(slowest, time.monotonic() - begun)
@@ -155,7 +152,7 @@ class Campaign:
             self._notes.append("a seed has no operator that the fuzzer can call")
 
     def _repro(self, cause: Cause, is_risky: bool) -> Repro | None:
-        """Where some graph is fatal, a smaller one may be too, so the work stays in a child."""
+        """A cause, run again and reduced. If any graph was fatal, that is done in a child."""
         symptom = cause.symptom
         isolation = {"isolate": self.isolate, "timeout": self.timeout} if is_risky else {}
         lowering = self.tester.lowering(cause.case, symptom.is_on_probe, **isolation)
@@ -185,8 +182,10 @@ class Campaign:
             unreached = tuple(sorted(tally.lines - tally.reached))
             # Most passes end by removing dead code. That is firing only if they have no other job.
             only_prunes = not tally.fired and not unreached and not search.clues.operators
-            pruned = max(pruned, tally.pruned * only_prunes)
-            passes.append(PassCoverage(name, tally.fired or tally.pruned * only_prunes, unreached))
+            fired = tally.pruned if only_prunes else tally.fired
+            if only_prunes:
+                pruned = max(pruned, tally.pruned)
+            passes.append(PassCoverage(name, fired, unreached))
         for reason, count in search.unchecked.most_common(1):
             self._notes.append(
                 f"{search.unchecked.total()} graphs were not compared; {count}: {reason}"
@@ -194,16 +193,15 @@ class Campaign:
         if search.refusals.total() > search.trials:
             reason = search.refusals.most_common(1)[0][0]
             self._notes.append(f"most graphs did not reach the passes, mainly because {reason}")
-        counts = search.trials, min(search.fired + pruned, search.trials)
-        seconds = time.monotonic() - self._started
         return FuzzResult(
-            list(filter(None, repros)),
-            *counts,
-            tuple(passes),
-            search.unchecked.total(),
-            tuple(dict.fromkeys(self._notes)),
-            interrupted,
-            seconds,
-            unreduced,
-            repros.count(None),
+            counterexamples=list(filter(None, repros)),
+            trials=search.trials,
+            fired=min(search.fired + pruned, search.trials),
+            passes=tuple(passes),
+            unchecked=search.unchecked.total(),
+            notes=tuple(dict.fromkeys(self._notes)),
+            interrupted=interrupted,
+            seconds=time.monotonic() - self._started,
+            unreduced=unreduced,
+            unconfirmed=repros.count(None),
         )

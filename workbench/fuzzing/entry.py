@@ -26,14 +26,14 @@ from workbench.fuzzing.tester import PROBES, PassTester, flattened
 from workbench.paths import as_path
 from workbench.recording.passes.conventions import Passes, expand
 
-_MINUTE, _TIMEOUT = 60.0, 10.0
+_MINUTE, _TIMEOUT = 60.0, 10.0  # Defaults. `is` tells them from the same numbers when given.
 
 Seed = TypeAliasType("Seed", tuple[Model, Args] | Model | Lowering | Recording)
 Seeds = TypeAliasType("Seeds", Seed | Sequence[Seed])
 
 
 class FuzzKeywords(TypedDict, total=False):
-    """Those of `plan`."""
+    """The keywords of `plan`."""
 
     prepare: Passes
     seconds: float
@@ -141,7 +141,7 @@ def _listed(seeds: Any) -> list[Any]:
 
 
 def _is_seed(item: Any) -> bool:
-    """As opposed to a model's `args`."""
+    """Whether an item is a seed itself, and not a model's `args`."""
     first = item[0] if isinstance(item, tuple) and len(item) == 2 else item
     return callable(first) or hasattr(first, "graph_module") or hasattr(first, "verdict")
 

@@ -26,7 +26,7 @@ from workbench.fuzzing.cases.seeds import cases_edited
 from workbench.fuzzing.corpus import Corpus
 from workbench.fuzzing.replay import ReplayedPass, pass_called
 from workbench.fuzzing.result import FuzzResult
-from workbench.fuzzing.tester import PassTester, edits_between, unheard
+from workbench.fuzzing.tester import PassTester, edits_between, without_output
 from workbench.graph.program import Program
 from workbench.investigate.repro.compiler_case import COMPILERS
 from workbench.recording.hooks.pass_calls import PassCall, innermost_pass
@@ -62,7 +62,7 @@ class NotingWatch(Watch):
         return result
 
     def _replayed(self, source: StepSource) -> Pass | None:
-        """Inductor calls its passes with a graph alone, and past the hooks that note a call."""
+        """A stage's pass, ready to call. Inductor's are not noted, and need only a graph."""
         if noted := self._noted.get(id(innermost_pass(source.code))):
             return noted[1]
         with contextlib.suppress(WorkbenchError):  # It is no pass, or needs more than a graph.
@@ -159,7 +159,7 @@ class FiredPass:
                 yield PassTester([self.pass_], prepare, options), is_legal
 
     def fuzz(self, corpus: Corpus, seconds: float) -> "Hunt | str":
-        """If the pass fires on none of the corpus when it is called here, the reason."""
+        """The search that was made, or else why the pass fires on none of the corpus here."""
         cases = sorted(corpus.read("cases")[0], key=lambda case: len(case.calls))
         cases = [*cases[:: len(cases) // _SEEDS_TRIED + 1], *corpus.read("failures")[0]]
         reasons = []
@@ -249,7 +249,7 @@ def _compiled(invocation: Invocation, case: Case) -> dict[str, bool]:
     except Invalid:
         return {}
     model = compiler.subject(source.module() if isinstance(source, ExportedProgram) else source)
-    with unheard():
+    with without_output():
         with watch.hooked(), torch.no_grad():
             try:
                 compiler.compile_model(model, args, {}, **options)(*args)
@@ -262,7 +262,7 @@ def _compiled(invocation: Invocation, case: Case) -> dict[str, bool]:
 
 
 def _in_child(work: Callable[[], T]) -> T | None:
-    """A compiler or its runtime may die of an odd graph."""
+    """The result of `work` in a child process. None if it dies, as on an odd graph it may."""
 
     def surviving() -> T | None:
         with contextlib.suppress(Fatal):

@@ -96,7 +96,7 @@ def pass_called(call: PassCall) -> Any:
 
 
 def _copied(function: Any, change: Callable[[Any], Any]) -> Any:
-    """An instance gets containers of its own, so that no call sees what another has left."""
+    """A copy of a pass with containers of its own, so that no call sees what another has left."""
     if inspect.ismethod(function):
         return function.__func__.__get__(_copied(function.__self__, change))
     if (

@@ -123,7 +123,8 @@ class FuzzResult:
     @property
     def _remarks(self) -> list[str]:
         hidden = len(self.counterexamples) - _MOST_SHOWN
-        notes = [f"{hidden} more are in .counterexamples"] * (hidden > 0) + list(self.notes)
+        notes = [f"{hidden} more are in .counterexamples"] if hidden > 0 else []
+        notes += self.notes
         notes += [
             f"in `{each.name}`, never reached: {each.unreached_text}"
             for each in self.passes

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import random
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from workbench import _torch
 from workbench.api.entry import debug
 from workbench.api.isolation.child import STAY_BEHIND
 from workbench.api.objects.lowering import Lowering
+from workbench.engine.backends.trial import stderr_kept
 from workbench.errors import Fatal, WorkbenchError
 from workbench.execution.conditions import working_conditions
 from workbench.execution.hazards import Site, guarded
@@ -27,7 +27,7 @@ from workbench.fuzzing.cases.causes import FindingKey
 from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.coverage import Coverage
 from workbench.fuzzing.cases.graphs import Source, as_source
-from workbench.fuzzing.cases.mutations import Mutator
+from workbench.fuzzing.cases.mending import Mender
 from workbench.fuzzing.cases.near_misses import NearMiss
 from workbench.fuzzing.cases.search import PRUNED, Trial, Way
 from workbench.fuzzing.cases.traits import Trait, without
@@ -58,7 +58,7 @@ def flattened(items: Sequence[Item]) -> list[StepSource]:
 
 @dataclass
 class PassTester:
-    """The tester of some passes. Only where one fires or raises is the judge asked."""
+    """The tester of some passes. The judge is asked only where one fires or raises."""
 
     items: Sequence[Item]
     prepare: Sequence[StepSource]
@@ -73,9 +73,9 @@ class PassTester:
         return self._coverage.finder.take() or Clues()
 
     def generate(self, seed: int, clues: Clues, way: Way, *given: Any) -> Case | None:
-        """`way` names the method of `Mutator` that makes the case."""
-        mutator = Mutator(random.Random(seed), clues, self._coverage.finder.blocks)
-        return _trying(partial(getattr(mutator, way), *given))
+        """A new case, from the method of `Mender` that `way` names."""
+        maker = Mender(random.Random(seed), clues, self._coverage.finder.blocks)
+        return _trying(partial(getattr(maker, way), *given))
 
     def simplify(self, case: Case, traits: Sequence[Trait]) -> Case | None:
         def simpler() -> Case:
@@ -124,21 +124,17 @@ class PassTester:
             raise _Refused("the graph holds an infinity or NaN")
         source, args = made
         if isinstance(source, ExportedProgram):
-            steps: list[Step] = [
-                TraceStep("trace", snapshot(unlifted(source), lambda x: x, source))
-            ]
+            program = snapshot(unlifted(source), lambda x: x, source)
         else:
-            steps = [TraceStep("trace", Program(source))]
+            program = Program(source)
+        steps: list[Step] = [TraceStep("trace", program)]
         caller = _caller(steps[0].program, args)
         for each in self.prepare:
             with _torch.operators_listed_once():
                 step = each.record(each.name, steps, partial(caller.call, each.name, steps))
             if isinstance(step, FailedStep) or step.signature_error:
-                why = (
-                    step.error.raised.outcome
-                    if isinstance(step, FailedStep) and step.error
-                    else "gives no graph"
-                )
+                error = step.error if isinstance(step, FailedStep) else None
+                why = error.raised.outcome if error else "gives no graph"
                 raise _Refused(f"`{each.name}` {why}")
             steps.append(step)
             source = step.program.exported or step.program.module
@@ -160,9 +156,17 @@ class PassTester:
             lines.append(frozenset(coverage.new_lines))
             branches |= coverage.branches
             met |= coverage.comparisons.met
-            misses += coverage.comparisons.missed.values() if not any(edits[:-1]) else ()
-        found = tuple(edits), (), frozenset(branches), tuple(reached), tuple(lines)
-        return Trial(*found, coverage.finder.take(), frozenset(met), tuple(misses))
+            if not any(edits[:-1]):  # After an edit, its places are no longer the case's.
+                misses += coverage.comparisons.missed.values()
+        return Trial(
+            edits=tuple(edits),
+            branches=frozenset(branches),
+            reached=tuple(reached),
+            lines=tuple(lines),
+            clues=coverage.finder.take(),
+            met=frozenset(met),
+            misses=tuple(misses),
+        )
 
     def _judged(self, trial: Trial, lowering: Lowering) -> Trial:
         first, *stages = lowering._history
@@ -246,9 +250,9 @@ def edits_between(before: Step, after: Step) -> tuple[str, ...]:
 
 
 def _trying(work: Any) -> Any:
-    """A kernel may also die of arguments that it does not expect."""
+    """The result of work on a case. None if the case is invalid, or kills a kernel."""
     try:
-        with quiet(), _without_stderr(), torch.no_grad(), seeded([_CPU]):
+        with stderr_kept(), quiet(), torch.no_grad(), seeded([_CPU]):
             return guarded(Site("node", "a generated call"), (), work)
     except (Invalid, Fatal):
         return None
@@ -256,26 +260,13 @@ def _trying(work: Any) -> Any:
 
 @contextlib.contextmanager
 def silently() -> Iterator[None]:
-    """Our own work on a case, of which nothing is heard."""
-    with working_conditions(), unheard():
+    """The engine's working conditions, with all output dropped."""
+    with working_conditions(), without_output():
         yield
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[None]:
-    """A pass that prints would do so thousands of times."""
-    with quiet(), _without_stderr(), contextlib.redirect_stdout(io.StringIO()):
+def without_output() -> Iterator[None]:
+    """Drop all output, since a pass that prints would do so thousands of times."""
+    with stderr_kept(), quiet(), contextlib.redirect_stdout(io.StringIO()):
         yield
-
-
-@contextlib.contextmanager
-def _without_stderr() -> Iterator[None]:
-    """Kernels write their warnings to the file descriptor, past Python."""
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)

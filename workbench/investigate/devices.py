@@ -58,7 +58,8 @@ def diverging_finding(
         if step.has_value and expected.has_value and not expected.borrowed:
             region = Region(placed, reference.steps, name, lambda _: True)
             divergence = _by_result(node, step, region, devices, first.scenario, tolerance)
-        divergences.extend([(name, *divergence)] if divergence else [])
+        if divergence:
+            divergences.append((name, *divergence))
         if expected.has_value:
             _take(execution, name, onto_second.value(expected.value))
 
@@ -90,7 +91,7 @@ def _run_with_help(program: Program, first: Runner, second: Runner) -> Run:
 
 
 def _by_failure(node: Node, step: NodeRun, expected: NodeRun, devices: Devices) -> Divergence:
-    """An operator that only one device has is no divergence."""
+    """A crash on one device alone, unless that device merely lacks the kernel."""
     for own, other, device in zip((expected, step), (step, expected), devices, strict=True):
         if own.error and other.error is None and own.error.was_tried:
             if own.error.type_name == "NotImplementedError" or missing_kernel(node, own).lines:
@@ -113,10 +114,10 @@ def _by_result(
     scenario: Scenario,
     tolerance: Tolerance | None,
 ) -> Divergence:
-    name, (first, second), reference = node.name, devices, region.steps[node.name]
-    value, expected = _read_parts(node, step.value), _read_parts(node, reference.value)
     if node.target is operator.getitem:
         return None
+    name, (first, second), reference = node.name, devices, region.steps[node.name]
+    value, expected = _read_parts(node, step.value), _read_parts(node, reference.value)
     kind = difference_between(value, expected, tolerance)
     if kind in ("values", "nonfinite"):
         is_random = step.drew_from is not None  # Each device has a generator of its own.

@@ -75,7 +75,8 @@ class Drawer:
                 arguments[name] = self._filled(given[name], parameter, OpCall(op, arguments))
             elif name not in given and not (parameter.has_default and self._skips(is_closed)):
                 value = self.argument(parameter, OpCall(op, arguments))
-                arguments |= {} if value is OMITTED else {name: value}
+                if value is not OMITTED:
+                    arguments[name] = value
         return OpCall(
             op, {p.name: arguments[p.name] for p in parameters(op) if p.name in arguments}
         )
@@ -97,7 +98,7 @@ class Drawer:
         return [new if isinstance(v, Hole) else v for v, new in zip(value, drawn, strict=True)]
 
     def argument(self, parameter: Parameter, call: OpCall) -> Any:
-        """`OMITTED` stands for the default, as export leaves that out."""
+        """A value for a parameter, or `OMITTED` for its default, which export leaves out."""
         value = self._value(parameter, call)
         is_default = parameter.has_default and repr(value) == repr(parameter.default)
         return OMITTED if is_default else value
@@ -228,7 +229,7 @@ class Drawer:
             return self._dim(len(shape))
         size = self._pick(shape or (1,))
         small = [number for number in self._known(int) if abs(number) <= 64]
-        whole = [2**63 - 1, size + 2] * (name == "end")
+        whole = [2**63 - 1, size + 2] if name == "end" else []
         return self._pick((0, 1, 1, 2, -1, size, size - 1, *whole, *small[:8]))
 
     def _integers(self, parameter: Parameter, shape: Sequence[int], call: OpCall) -> list[int]:

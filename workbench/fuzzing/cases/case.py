@@ -61,6 +61,13 @@ class OpCall(NamedTuple):
     def reading(self, change: Callable[[Ref], Any]) -> "OpCall":
         return OpCall(self.op, {name: map_refs(change, v) for name, v in self.arguments.items()})
 
+    def rewired(self, old: Ref, new: Ref) -> "OpCall":
+        return self.reading(lambda ref: new if ref == old else ref)
+
+    def resized(self, change: Callable[[Any], Any]) -> "OpCall":
+        sizes = {n: v for n, v in self.arguments.items() if n in SIZED and type(v) is list}
+        return self.but(**{name: list(map(change, v)) for name, v in sizes.items()})
+
     def bound(self, value_of: Callable[[Ref], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """As export writes a call: by position as far as needed, and then by keyword."""
         given, declared = self.reading(value_of).arguments, parameters(self.op)
@@ -184,6 +191,39 @@ class Case:
             if is_written or len(made) < len(outputs):
                 raise Invalid
         return values
+
+
+def sketch_of(op: str) -> Case:
+    """One call, whose arguments are yet to be drawn."""
+    return Case({0: OpCall(op, {})})
+
+
+def without_call(case: Case, key: int, values: Values) -> Case:
+    """The case without one call. Its readers get new inputs of the same shapes."""
+    read = dict.fromkeys(ref for ref in case.reads if ref.node == key)
+    keys = {ref: case.next_key + position for position, ref in enumerate(read)}
+    inputs = {}
+    for ref, new in keys.items():
+        value = values[ref]
+        fill = "normal" if value.is_floating_point() or value.dtype == torch.bool else "index"
+        inputs[new] = Input(tuple(value.shape), value.dtype, fill=fill, seed=new)
+    calls = {
+        other: call.reading(lambda ref: Ref(keys[ref]) if ref in keys else ref)
+        for other, call in case.calls.items()
+    }
+    nodes = case.put(inputs | calls, key).nodes
+    return replace(case, nodes={k: node for k, node in nodes.items() if k != key}).pruned()
+
+
+def resized(case: Case, change: Callable[[int], int]) -> Case:
+    """With each size changed, in the inputs and in the arguments that hold sizes."""
+    nodes: dict[int, Input | OpCall] = {
+        key: replace(node, shape=tuple(map(change, node.shape)))
+        for key, node in case.inputs.items()
+    }
+    for key, call in case.calls.items():
+        nodes[key] = call.resized(change)
+    return case.put(nodes)
 
 
 def results_of(key: int, call: OpCall, values: Values) -> Iterator[tuple[Ref, Tensor]]:

@@ -38,8 +38,12 @@ class FindingKey(NamedTuple):
         site = finding.stage, finding.kind, finding.pass_source, detail
         return cls(*site, finding.probe is not None, is_fatal, hangs, str(finding))
 
+    @property
+    def site(self) -> tuple[str, str, str | None, str]:
+        return self.stage, self.kind, self.pass_source, self.detail
+
     def is_like(self, other: "FindingKey") -> bool:
-        return self[:4] == other[:4]
+        return self.site == other.site
 
 
 class Cause(NamedTuple):
@@ -89,12 +93,13 @@ class Causes:
 
     def is_worth_reducing(self, symptom: FindingKey, needs: frozenset[str], has_time: bool) -> bool:
         """Always for a new symptom. For a known one, while it comes with something new."""
-        site = symptom[:4]
+        site = symptom.site
         reasons = ["", *sorted(needs)] if symptom.kind in _NUMERIC else [""]
         untried = [need for need in reasons if self._tries[site, need] < _MOST_TRIES]
         alike = sum(cause.symptom.is_like(symptom) for cause in self._causes)
         is_worth = not self._tries[site, ""] or (has_time and bool(untried) and alike < _MOST_ALIKE)
-        self._tries.update((site, need) for need in reasons if is_worth)
+        if is_worth:
+            self._tries.update((site, need) for need in reasons)
         return is_worth
 
     def add(self, symptom: FindingKey, case: Case, needs: frozenset[str]) -> None:

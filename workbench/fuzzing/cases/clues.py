@@ -7,7 +7,7 @@ import inspect
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -64,14 +64,14 @@ class ClueFinder:
             self.read(function)
 
     def read_frame(self, frame: FrameType) -> None:
-        """Its arguments are left out, since they hold the graph that we gave it."""
+        """Read a running function, but not its arguments, which hold the graph that we gave it."""
         code = frame.f_code
         if code not in self._seen:
             own = {n: v for n, v in frame.f_locals.items() if n == "self" or n in code.co_freevars}
             self._read_code(code, frame.f_globals | own, 0)
 
     def read_pattern(self, graph: Graph) -> None:
-        """A pass traces its patterns anew on every call."""
+        """Read a pattern once, although a pass traces it anew on every call."""
         if (key := str(graph)) not in self._seen:
             self._seen[key] = None
             self._add_sketches(filter(None, [sketches.of_graph(graph)]))
@@ -83,7 +83,7 @@ class ClueFinder:
             return None
         self._seen[id(value)] = value
         if isinstance(value, (tuple, list)) and value and all(type(v) is int for v in value):
-            self._found["constants"] += [tuple(value)] * (len(value) <= 6 and max(value) <= 64)
+            self._read_integers(value)
         for part in itertools.islice(self._parts(value, depth), _MOST_ITEMS):
             self.read(part, depth + 1)
         return None
@@ -194,7 +194,13 @@ class ClueFinder:
             first, second, overload = spelled.groups()
             if not self._add_named(first or "aten", second, overload or ""):
                 self._add_named("aten", first or "", second)
-                self._found["constants"] += [value] * (first is None and len(value) <= 12)
+                if first is None and len(value) <= 12:
+                    self._found["constants"].append(value)
+
+    def _read_integers(self, values: Sequence[int]) -> None:
+        """Keep what may be a shape or a list of dims."""
+        if len(values) <= 6 and max(values) <= 64:
+            self._found["constants"].append(tuple(values))
 
     def _add_sketches(self, cases: Any) -> None:
         for case in cases:

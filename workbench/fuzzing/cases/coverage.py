@@ -71,13 +71,13 @@ _FIND_NODES, _NEW_MATCHER = Graph.find_nodes.__code__, SubgraphMatcher.__init__.
 
 
 def lines_of(pass_: Any) -> set[Line]:
-    """Of its own functions, less those that build it. Helpers count once they are called."""
+    """The lines of a pass's own functions, less its constructor. A helper's count once it runs."""
     functions = (f for f in own_functions(pass_) if f.__name__ not in ("__init__", "__repr__"))
     return {line for function in functions for line in lines_in(function.__code__)}
 
 
 def lines_in(code: CodeType) -> Iterator[Line]:
-    """A function's first line has no event of its own."""
+    """The lines that a trace can report, which a function's first line is not among."""
     for _, _, number in code.co_lines():
         text = linecache.getline(code.co_filename, number or 0).strip()
         if number and number != code.co_firstlineno and not text.startswith(("def ", "@")):

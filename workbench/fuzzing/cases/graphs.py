@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
 from workbench.errors import raise_if_ours
-from workbench.fuzzing.cases.case import SIZED, Case, Invalid, OpCall, Ref, Values, operator_named
+from workbench.fuzzing.cases.case import Case, Invalid, OpCall, Ref, Values, operator_named
 from workbench.recording.capture.export import export
 
 Source = GraphModule | ExportedProgram
@@ -24,7 +24,8 @@ def as_source(case: Case) -> tuple[Source, tuple[Tensor, ...]]:
     args = tuple(given[key] for key, node in case.inputs.items() if node.role == "input")
     if not args:  # No compiler takes a model without inputs.
         raise Invalid
-    args += (torch.tensor(True),) * case.in_cond
+    if case.in_cond:
+        args += (torch.tensor(True),)
     if case.dynamic is None:
         return module, args
     dims = [{d: Dim.AUTO for d, size in enumerate(x.shape) if size == case.dynamic} for x in args]
@@ -94,9 +95,8 @@ class _Builder:
         return [nodes[ref] for ref in self._outputs]
 
     def _call(self, graph: Graph, call: OpCall, nodes: dict[Ref, Node]) -> Node:
-        sizes = {n: v for n, v in call.arguments.items() if n in SIZED and type(v) is list}
-        computed = {n: [self._size(graph, each, nodes) for each in v] for n, v in sizes.items()}
-        args, kwargs = call.but(**computed).bound(nodes.__getitem__)
+        sized = call.resized(lambda size: self._size(graph, size, nodes))
+        args, kwargs = sized.bound(nodes.__getitem__)
         name = call.op.split(".")[1]
         return graph.create_node("call_function", operator_named(call.op), args, kwargs, name)
 

@@ -88,7 +88,7 @@ class Input:
         return LAYOUTS[self.layout](x.to(self.dtype))
 
     def shared(self) -> Tensor:
-        """For those who do not write to it."""
+        """A cached tensor, which the caller must not write to."""
         return _made(self)
 
 

@@ -1,114 +1,36 @@
 """New cases from old ones. Each mutation varies something that the author of a pass may forget."""
 
 import contextlib
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
 
 from workbench.fuzzing.cases import operators
-from workbench.fuzzing.cases.arguments import DTYPES, OMITTED, Drawer, shapes_for
-from workbench.fuzzing.cases.blocks import BLOCKS, Block, decomposed
+from workbench.fuzzing.cases.arguments import DTYPES
+from workbench.fuzzing.cases.blocks import decomposed
 from workbench.fuzzing.cases.case import (
-    SIZED,
     Case,
     Invalid,
     OpCall,
     Ref,
     Values,
     parameters,
-    results_of,
+    resized,
+    without_call,
 )
-from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.inputs import EXTREME, LAYOUTS, ORDINARY, Input
-from workbench.fuzzing.cases.near_misses import NearMiss, Place
+from workbench.fuzzing.cases.maker import TRIES, CaseMaker, with_argument
 
 MOST_CALLS, _LONGEST_LIST = 12, 16
-_TRIES, _TRIES_OF_A_CALL, _REPAIRS = 12, 40, 6
-_NEAREST = 16
 _Edge = tuple[int, Ref]  # A call, and a value that it reads.
 
 
-class Mutator:
-    """A maker of valid cases. The same generator state gives the same case."""
-
-    def __init__(self, rng: random.Random, clues: Clues, patterns: Sequence[Block] = ()) -> None:
-        self._rng, self._clues, self._patterns = rng, clues, patterns
-
-    def fresh(self, sketch: Case | None = None) -> Case | None:
-        """A sketch with its holes filled, or else a call of one operator."""
-        sketch = sketch or Case({0: OpCall(self._operator(), {})})
-        if sketch.inputs:
-            return self._valid(sketch)
-        for _ in range(_TRIES):
-            with contextlib.suppress(Invalid):
-                return self._valid(self._filled(sketch))
-        return None
-
-    def block(self) -> Case | None:
-        """One of the pass's own patterns, a block of a real model, or an operator in parts."""
-        for _ in range(_TRIES):
-            with contextlib.suppress(Invalid):
-                if self._patterns and self._rng.random() < 0.8:
-                    return self._valid(self._pick(self._patterns).case(self._rng))
-                if self._rng.random() < 0.85:
-                    return self._valid(self._pick(BLOCKS).case(self._rng))
-                return self._valid(
-                    decomposed(self._filled(Case({0: OpCall(self._operator(), {})})))
-                )
-        return None
-
-    def mended(self, case: Case, miss: NearMiss) -> Case | None:
-        """With what a test of the pass has asked for."""
-        values = case.run()
-        for _ in range(_TRIES):
-            with contextlib.suppress(Invalid):
-                changed = self._valid(self._mend(case, values, miss))
-                if changed and len(changed.calls) <= max(2 * MOST_CALLS, len(case.calls)):
-                    return changed
-        return None
-
-    def _mend(self, case: Case, values: Values, miss: NearMiss) -> Case:
-        wanted = self._pick(miss.wanted or [None])
-        if miss.kind == "argument":
-            named = ((k, n, v) for k, call in case.calls.items() for n, v in _arguments(call))
-            key, name = self._pick([(k, n) for k, n, v in named if repr(v) == repr(miss.seen)])
-            return case.put({key: case.calls[key].but(**{name: wanted})})
-        if miss.kind == "reader":
-            drawer = self._drawer(case, values)
-            self._read(drawer, wanted, self._pick(case.outputs(values)))
-            return case.put(drawer.nodes)
-        ref = _ref_at(case, values, miss.place)
-        edges = [(key, ref) for key, call in case.calls.items() if ref in call.reads]
-        if miss.kind == "operator":
-            ways = [
-                partial(way, edge=edge)
-                for way in (self.insert_call, self.add_producer)
-                for edge in edges
-            ]
-            ways += [partial(self.change_operator, key=ref.node)] * (ref.node in case.calls)
-            return self._pick(ways)(case, values, op=wanted)
-        if miss.kind == "weight":
-            node = self._pick([node for key, node in case.inputs.items() if key == ref.node])
-            return case.put({ref.node: replace(node, role="parameter")})
-        key, _ = self._pick(edges)
-        new = _ref_at(case, values, wanted) if miss.kind == "same" else wanted
-        case = case.put({key: _rewired(case.calls[key], ref, new)})
-        return replace(case, nodes=case.inputs | case.calls)  # Any call may then read any input.
-
-    def _filled(self, sketch: Case) -> Case:
-        drawer = self._drawer(sketch, {})
-        if len(sketch.calls) > 2:
-            drawer.shapes = shapes_for(sketch, self._rng)
-        for key, call in sketch.calls.items():
-            self._add(drawer, call.op, call.arguments, key, is_closed=bool(call.arguments))
-        return Case(drawer.nodes)
+class Mutator(CaseMaker):
+    """A maker of cases that also mutates them. `_WEIGHTS` says how often each mutation is drawn."""
 
     def mutated(self, case: Case) -> Case | None:
-        """After one mutation, or a few."""
+        """The case after one to three mutations. None if none gives a valid case."""
         result = None
         for _ in range(self._rng.choice((1, 1, 1, 2, 2, 3))):
             result = self._once(result or case) or result
@@ -117,93 +39,12 @@ class Mutator:
     def _once(self, case: Case) -> Case | None:
         [mutation] = self._rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
         values, limit = case.run(), max(MOST_CALLS, len(case.calls))
-        for _ in range(_TRIES):
+        for _ in range(TRIES):
             with contextlib.suppress(Invalid):
                 changed = self._valid(mutation(self, case, values))
                 if changed and repr(changed) != repr(case) and len(changed.calls) <= limit:
                     return changed
         return None
-
-    def _valid(self, case: Case) -> Case | None:
-        """A change of shape may need other sizes or dims in the calls below it."""
-        case = case.pruned()
-        for _ in range(_REPAIRS):
-            try:
-                case.run()
-                return case if any(n.role == "input" for n in case.inputs.values()) else None
-            except Invalid as invalid:
-                if invalid.node is None or not (repaired := self._repaired(case, invalid.node)):
-                    return None
-                case = repaired
-        return None
-
-    def _repaired(self, case: Case, key: int) -> Case | None:
-        call, earlier = case.calls[key], dict[Ref, torch.Tensor]()
-        loose = [p for p in parameters(call.op) if "int" in p.kind and p.name in call.arguments]
-        if not loose:
-            return None
-        for other, node in case.nodes.items():
-            if other == key:
-                break
-            is_input = isinstance(node, Input)
-            earlier |= {Ref(other): node.fresh()} if is_input else results_of(other, node, earlier)  # type: ignore[union-attr, arg-type]
-        parameter = self._pick(loose)
-        value = self._drawer(case, earlier).argument(parameter, call)
-        return case.put({key: _with_argument(call, parameter.name, value)})
-
-    # Parts
-
-    def _pick(self, options: Sequence[Any]) -> Any:
-        if not options:
-            raise Invalid
-        return self._rng.choice(options)
-
-    def _operator(self, interest: float = 0.75) -> str:
-        if self._clues.operators and self._rng.random() < interest:
-            named = self._clues.operators  # The pass's own come first, and its helpers' after.
-            is_few = len(named) <= _NEAREST or self._rng.random() < 0.5
-            return self._pick(named[:_NEAREST] if is_few else named)
-        return self._pick(operators.READERS if self._rng.random() < 0.6 else operators.core())
-
-    def _drawer(self, case: Case, values: Values, before: int | None = None) -> Drawer:
-        """It may read the values that exist `before` a node."""
-        order = list(case.nodes)
-        earlier = set(order if before is None else order[: order.index(before)])
-        known = {ref: value for ref, value in values.items() if ref.node in earlier}
-        return Drawer(self._rng, self._clues.constants, known, case.next_key)
-
-    def _add(
-        self,
-        drawer: Drawer,
-        op: str,
-        given: Any,
-        key: int | None = None,
-        is_closed: bool = False,
-        suits: Callable[[torch.Tensor], bool] = lambda _: True,
-    ) -> Ref:
-        """Draw a call until it runs, and add it to the drawer's nodes."""
-        key = drawer.new_key() if key is None else key
-        for _ in range(_TRIES_OF_A_CALL if not given or is_closed else _TRIES_OF_A_CALL // 4):
-            state = dict(drawer.nodes), dict(drawer.values), dict(drawer.holes)
-            call = drawer.call(op, given, is_closed)
-            own = {ref: drawer.values[ref].clone() for ref in call.writes if ref in drawer.values}
-            with contextlib.suppress(Invalid):
-                results = dict(
-                    results_of(key, call, drawer.values | own | _statistics(call, drawer))
-                )
-                ref = self._pick([next(iter(results))] * 3 + list(results))
-                if suits(results[ref]):
-                    drawer.nodes[key] = call
-                    drawer.values |= results
-                    return ref
-            drawer.nodes, drawer.values, drawer.holes = state
-        raise Invalid
-
-    def _read(self, drawer: Drawer, op: str, ref: Ref) -> Ref:
-        tensors = [p for p in parameters(op) if p.kind in ("Tensor", "List[Tensor]")]
-        slot = self._pick([*tensors[:1] * 2, *tensors])
-        more = [self._pick([ref, drawer.input(drawer.values[ref].shape, drawer.values[ref].dtype)])]
-        return self._add(drawer, op, {slot.name: ref if slot.kind == "Tensor" else [ref, *more]})
 
     def _edge(self, case: Case) -> _Edge:
         return self._pick([(key, ref) for key, call in case.calls.items() for ref in call.reads])
@@ -212,8 +53,11 @@ class Mutator:
         calls = case.calls
         return self._pick([*values, *[ref for ref in values if ref.node in calls] * 4])
 
-    def _changed_inputs(self, case: Case, change: Callable[[Input], Input], all_: float) -> Case:
-        keys = list(case.inputs) if self._rng.random() < all_ else [self._pick(list(case.inputs))]
+    def _changed_inputs(
+        self, case: Case, change: Callable[[Input], Input], chance_of_all: float
+    ) -> Case:
+        is_all = self._rng.random() < chance_of_all
+        keys = list(case.inputs) if is_all else [self._pick(list(case.inputs))]
         return case.put({key: change(case.inputs[key]) for key in keys})
 
     # Structure
@@ -224,7 +68,7 @@ class Mutator:
         return case.put(drawer.nodes)
 
     def flatten_result(self, case: Case, values: Values) -> Case:
-        """The readers that mind strides most: one refuses others, and one reads other numbers."""
+        """Add a reader that shows wrong strides: `view` raises, `as_strided` misreads."""
         ref = self._pick(case.outputs(values))
         viewed = OpCall("aten.view.default", {"self": ref, "size": [-1]})
         in_memory = {"self": ref, "size": [values[ref].numel()], "stride": [1]}
@@ -237,7 +81,7 @@ class Mutator:
         key, ref = edge or self._edge(case)
         drawer = self._drawer(case, values, key)
         new = self._read(drawer, op or self._operator(0.6), ref)
-        return case.put(drawer.nodes | {key: _rewired(case.calls[key], ref, new)}, key)
+        return case.put(drawer.nodes | {key: case.calls[key].rewired(ref, new)}, key)
 
     def add_producer(
         self, case: Case, values: Values, edge: _Edge | None = None, op: str = ""
@@ -250,7 +94,7 @@ class Mutator:
         shape = self._rng.sample(wanted.shape, wanted.dim())
         given = {first: drawer.input(shape)} if first and self._rng.random() < 0.7 else {}
         new = self._add(drawer, op, given, suits=lambda result: result.shape == wanted.shape)
-        return case.put(drawer.nodes | {key: _rewired(case.calls[key], ref, new)}, key)
+        return case.put(drawer.nodes | {key: case.calls[key].rewired(ref, new)}, key)
 
     def chain_anew(self, case: Case, values: Values) -> Case:
         """A call's operator after a new producer, for pairs whose shapes seldom fit by chance."""
@@ -269,7 +113,7 @@ class Mutator:
         return case.put({key: case.calls[key].but(**{name: other})})
 
     def duplicate_call(self, case: Case, values: Values) -> Case:
-        """A twin that is the same, or nearly so."""
+        """Add a copy of a call, perhaps with one argument changed."""
         with_numbers = [key for key, call in case.calls.items() if _numbers_of(call)]
         key, twin = self._pick([*case.calls, *with_numbers * 3]), case.next_key
         case = case.put({twin: case.calls[key]})
@@ -278,11 +122,8 @@ class Mutator:
 
     def repeat_graph(self, case: Case, values: Values) -> Case:
         """The same calls again, on a result of the first."""
-        start, result, offset = (
-            self._pick(list(case.inputs)),
-            case.outputs(values)[0],
-            case.next_key,
-        )
+        start = self._pick(list(case.inputs))
+        result, offset = case.outputs(values)[0], case.next_key
 
         def moved(ref: Ref) -> Ref:
             if ref.node in case.calls:
@@ -295,7 +136,7 @@ class Mutator:
         return replace(case, returned=(*case.returned[-1:], self._result(case, values)))
 
     def return_constant(self, case: Case, values: Values) -> Case:
-        """A result that no input has a part in. Folded, it is one tensor for all calls."""
+        """Return a value that depends on no input. If it is folded, all calls share one tensor."""
         drawer, ref = self._drawer(case, {}), self._result(case, values)
         if self._rng.random() < 0.4:
             self._add(drawer, self._pick(operators.FACTORIES), {}, is_closed=True)
@@ -346,7 +187,7 @@ class Mutator:
         if is_dropped and self._rng.random() < 0.3:
             return case.put({key: call.without(parameter.name)})
         value = drawer.argument(parameter, call)
-        return case.put(drawer.nodes | {key: _with_argument(call, parameter.name, value)}, key)
+        return case.put(drawer.nodes | {key: with_argument(call, parameter.name, value)}, key)
 
     def retype_number(self, case: Case, values: Values, key: int | None = None) -> Case:
         """1 for 1.0, which Python takes for equal, and which only integer tensors tell apart."""
@@ -366,7 +207,7 @@ class Mutator:
         return case.put({key: call.but(**{a: call.arguments[b], b: call.arguments[a]})})
 
     def lengthen_list(self, case: Case, values: Values) -> Case:
-        """Passes split long lists of tensors at a backend's limit."""
+        """Lengthen a list of tensors, since passes split long ones at a backend's limit."""
         key, call = self._pick(list(case.calls.items()))
         name = self._pick([p.name for p in parameters(call.op) if p.kind == "List[Tensor]"])
         tensors = call.arguments.get(name) or ()
@@ -431,7 +272,7 @@ class Mutator:
         )
 
     def equal_sizes(self, case: Case, values: Values) -> Case:
-        """A shape then no longer tells one dim from another."""
+        """Make all sizes equal, so that a shape no longer tells one dim from another."""
         same = self._pick((2, 3))
         return resized(case, lambda size: same if size > 1 else size)
 
@@ -486,64 +327,3 @@ def _numbers_of(call: OpCall) -> list[tuple[str, float]]:
     loose = {p.name for p in parameters(call.op) if p.kind in ("number", "Tensor")}
     given = ((name, value) for name, value in call.arguments.items() if name in loose)
     return [(name, v) for name, v in given if type(v) in (int, float) and abs(v) < 2**31]
-
-
-def _arguments(call: OpCall) -> list[tuple[str, Any]]:
-    """With the defaults of those that are left out."""
-    return [(p.name, call.arguments.get(p.name, p.default)) for p in parameters(call.op)]
-
-
-def _ref_at(case: Case, values: Values, place: Place | None) -> Ref:
-    """An earlier pass may have changed the graph, so that a place is none of the case's."""
-    calls = list(case.calls.items())
-    if place is None or place.call >= len(calls):
-        raise Invalid
-    key, call = calls[place.call]
-    own = [ref for ref in values if ref.node == key]
-    refs = own if place.read is None else list(dict.fromkeys(call.reads))[place.read :]
-    if not refs:
-        raise Invalid
-    return refs[0]
-
-
-def _statistics(call: OpCall, drawer: Drawer) -> Values:
-    """Copies of the running statistics, which a call may update although they are shared."""
-    refs = (v for name, v in call.arguments.items() if name.startswith("running") and v)
-    return {ref: drawer.values[ref].clone() for ref in refs if ref in drawer.values}
-
-
-def _with_argument(call: OpCall, name: str, value: Any) -> OpCall:
-    return call.without(name) if value is OMITTED else call.but(**{name: value})
-
-
-def _rewired(call: OpCall, old: Ref, new: Ref) -> OpCall:
-    return call.reading(lambda ref: new if ref == old else ref)
-
-
-def without_call(case: Case, key: int, values: Values) -> Case:
-    """Its readers get inputs of the same shapes."""
-    read = dict.fromkeys(ref for ref in case.reads if ref.node == key)
-    keys = {ref: case.next_key + position for position, ref in enumerate(read)}
-    inputs = {}
-    for ref, new in keys.items():
-        value = values[ref]
-        fill = "normal" if value.is_floating_point() or value.dtype == torch.bool else "index"
-        inputs[new] = Input(tuple(value.shape), value.dtype, fill=fill, seed=new)
-    calls = {
-        other: call.reading(lambda ref: Ref(keys[ref]) if ref in keys else ref)
-        for other, call in case.calls.items()
-    }
-    nodes = case.put(inputs | calls, key).nodes
-    return replace(case, nodes={k: node for k, node in nodes.items() if k != key}).pruned()
-
-
-def resized(case: Case, change: Callable[[int], int]) -> Case:
-    """With each size changed, in the inputs and in the arguments that hold sizes."""
-    nodes: dict[int, Input | OpCall] = {
-        key: replace(node, shape=tuple(map(change, node.shape)))
-        for key, node in case.inputs.items()
-    }
-    for key, call in case.calls.items():
-        sizes = {n: v for n, v in call.arguments.items() if n in SIZED and type(v) is list}
-        nodes[key] = call.but(**{name: list(map(change, v)) for name, v in sizes.items()})
-    return case.put(nodes)

@@ -60,14 +60,14 @@ class Comparisons:
     def note(self, frame: FrameType, tested: Span) -> None:
         path = frame.f_code.co_filename
         sides, is_comparison = self._sides(path, tested)
-        self._looks += bool(sides)
-        if not sides or self._looks > _MOST_LOOKS:
+        if not sides or self._looks >= _MOST_LOOKS:
             return
+        self._looks += 1
         values = evaluated(sides, frame).values()
         for a, b in itertools.permutations(values, 2):
             for has_it, miss in _asked(a, b, is_comparison):
                 is_given = miss.kind in ("operator", "reader")
-                test = path, tested, repr(miss.wanted) * is_given
+                test = path, tested, repr(miss.wanted) if is_given else ""
                 if has_it:
                     self.met.add(test)
                 else:
@@ -104,7 +104,7 @@ def _asked(found: Any, sought: Any, is_comparison: bool) -> Iterator[tuple[bool,
             yield found is sought, NearMiss("", "same", _place_of(found), (other,))
     elif any(type(each) is str and each == "get_attr" for each in options):
         yield found.op == "get_attr", NearMiss("", "weight", _place_of(found))
-    elif numbers := [each for each in options if type(each) in (int, float)] * is_comparison:
+    elif is_comparison and (numbers := [each for each in options if type(each) in (int, float)]):
         yield False, NearMiss("", "number", _place_of(found), tuple(numbers))
     elif any(each is float or each is int for each in options):  # As `isinstance` is given them.
         yield False, NearMiss("", "number", _place_of(found), (0.5, 2, 1e-5))

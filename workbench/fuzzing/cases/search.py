@@ -2,11 +2,11 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from workbench.fuzzing.cases.case import Case, OpCall
+from workbench.fuzzing.cases.case import Case, sketch_of
 from workbench.fuzzing.cases.causes import Causes, FindingKey
 from workbench.fuzzing.cases.clues import Clues
 from workbench.fuzzing.cases.coverage import Branch, Line
@@ -119,7 +119,7 @@ class Search:
         self._misses += 1
         is_replay = bool(self.replays)
         case = self.replays.pop(0) if is_replay else self.next_case()
-        if case is None or not self._is_new(repr(case)):
+        if case is None or not self._has_new([repr(case)]):
             return
         probes = is_replay or case.dynamic is not None or self._rng.random() < 0.08
         trial = self._tester.test(case, probes)
@@ -144,7 +144,7 @@ class Search:
     def next_case(self) -> Case | None:
         rng, clues = self._rng, self.clues
         seed, fired = rng.getrandbits(32), [entry for entry in self._corpus if entry.has_fired]
-        starts = [*clues.sketches, *(Case({0: OpCall(op, {})}) for op in clues.operators)]
+        starts = [*clues.sketches, *map(sketch_of, clues.operators)]
         untried = len(self._sketch_uses) < len(starts)
         if self._starts and rng.random() < (0.3 if fired else 0.8):
             return self._tester.generate(seed, clues, "fresh", self._starts.pop(0))
@@ -194,7 +194,7 @@ class Search:
     def learn(self, case: Case, trial: Trial) -> None:
         """Keep a case that reaches a new branch, or makes a pass fire in a new situation."""
         self.clues = self.clues | trial.clues if trial.clues else self.clues
-        is_nearer = any([self._is_new(each) for each in trial.met])  # noqa: C419
+        is_nearer = self._has_new(trial.met)
         given = trial.prepared or case
         if trial.prepared and trial.has_fired and len(trial.prepared.calls) > len(case.calls):
             case = trial.prepared
@@ -202,7 +202,7 @@ class Search:
         named = set(self.clues.operators)
         links = {(ops.get(r.node), c.op) for c in case.calls.values() for r in c.reads}
         edits = {edit for each in trial.edits for edit in each if each != PRUNED}
-        is_deeper = any([self._is_new(each) for each in (*trial.branches, *edits)])  # noqa: C419
+        is_deeper = self._has_new([*trial.branches, *edits])
         alike = sum(each.met == trial.met for each in self._near)
         is_open = any(miss.test not in self._seen for miss in trial.misses)
         if trial.misses and (is_nearer or is_deeper or (is_open and alike < _MOST_ALIKE)):
@@ -210,7 +210,7 @@ class Search:
         is_deeper |= is_nearer
         situations = {*circumstances(case), *links} if edits else set()
         situations |= {link for link in links if named.issuperset(filter(None, link))}
-        is_varied = any([self._is_new((bool(edits), each)) for each in situations])  # noqa: C419
+        is_varied = self._has_new((bool(edits), each) for each in situations)
         if is_deeper or is_varied:
             # Mutants of a failing case mostly fail in the same way, which hides all else.
             worth = (6 if is_deeper else 1) * (0.3 if trial.symptoms else 1)
@@ -219,10 +219,11 @@ class Search:
         elif edits and not trial.symptoms and len(case.calls) <= 3 and self._rng.random() < 0.1:
             self._corpus.append(_Entry(case, 1, True))
 
-    def _is_new(self, thing: Hashable) -> bool:
-        is_new = thing not in self._seen
-        self._seen.add(thing)
-        return is_new
+    def _has_new(self, things: Iterable[Hashable]) -> bool:
+        """Whether any of these is seen for the first time. All count as seen afterwards."""
+        known = len(self._seen)
+        self._seen.update(things)
+        return len(self._seen) > known
 
     def _reduce(
         self, case: Case, traits: list[Trait], symptom: FindingKey, goes_on: Callable[[], bool]
@@ -248,6 +249,6 @@ class Search:
         finally:  # An interrupt keeps what was found.
             reduced, shown = smallest[-1]
             self.causes.add(shown, reduced, needs_of(traits_of(reduced)))
-        if not symptom.is_fatal and self._is_new(symptom[:4]):
+        if not symptom.is_fatal and self._has_new([symptom.site]):
             # One more reader often makes a mild symptom a grave one.
             self._corpus.append(_Entry(reduced, 6, True))

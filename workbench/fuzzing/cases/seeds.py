@@ -5,8 +5,7 @@ from itertools import islice, zip_longest
 
 from workbench.engine.stage import JudgedStage, Stages
 from workbench.fuzzing.cases import sketches
-from workbench.fuzzing.cases.case import Case, Invalid
-from workbench.fuzzing.cases.mutations import resized
+from workbench.fuzzing.cases.case import Case, Invalid, resized
 from workbench.graph.subgraph import Cutter
 from workbench.investigate.reduce.reduction import regions_around
 from workbench.lineage.changes import Changes, Side

@@ -1,4 +1,7 @@
-"""What sets a case apart from the plainest graph. The traits that it needs tell a cause."""
+"""What sets a case apart from the plainest graph.
+
+A failing case is reduced by taking traits away. Those that are left tell one cause from another.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,9 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workbench.fuzzing.cases.case import Case, Invalid, Ref, operator_named, parameters
+from workbench.fuzzing.cases.case import (
+    Case,
+    Invalid,
+    Ref,
+    operator_named,
+    parameters,
+    resized,
+    without_call,
+)
 from workbench.fuzzing.cases.inputs import EXTREME, Input
-from workbench.fuzzing.cases.mutations import resized, without_call
 from workbench.operator_facts import draws
 
 EXTREMES = "extreme values"
@@ -25,9 +35,10 @@ class Trait(NamedTuple):
 
 
 def traits_of(case: Case) -> list[Trait]:
-    """Calls come last, so that one slice of the list is the plain graph."""
-    found = [Trait("in_cond", need="a `cond`")] * case.in_cond
-    found += [Trait("dynamic", need="a dynamic size")] * (case.dynamic is not None)
+    """All that can be taken from a case. Calls come last, since other traits refer to them."""
+    found = [Trait("in_cond", need="a `cond`")] if case.in_cond else []
+    if case.dynamic is not None:
+        found.append(Trait("dynamic", need="a dynamic size"))
     found += [Trait("returned", ref, "a second reader") for ref in dict.fromkeys(case.returned)]
     found += [Trait("dead", key, "a dead node") for key in case.dead]
     found += _of_inputs(case)
@@ -36,14 +47,18 @@ def traits_of(case: Case) -> list[Trait]:
         for parameter in parameters(call.op):
             name, value = parameter.name, call.arguments.get(parameter.name)
             if parameter.has_default and name in call.arguments:
-                is_number = parameter.kind in ("number", "float")
-                found.append(Trait("argument", (key, name), f"`{name}`{'=' * is_number}"))
+                # `Cause.covers` knows a numeric argument by the "=".
+                need = f"`{name}`=" if parameter.kind in ("number", "float") else f"`{name}`"
+                found.append(Trait("argument", (key, name), need))
             if isinstance(value, Ref):
-                found += [Trait("shared", (key, name), "a second reader")] * (readers[value] > 0)
+                if readers[value]:
+                    found.append(Trait("shared", (key, name), "a second reader"))
                 readers[value] += 1
     for key, call in case.calls.items():
         is_random = draws(operator_named(call.op), call.arguments)
-        found.append(Trait("call", key, "a write" if call.writes else "chance" * is_random))
+        found.append(
+            Trait("call", key, "a write" if call.writes else "chance" if is_random else "")
+        )
     return found
 
 
@@ -60,10 +75,12 @@ def _of_inputs(case: Case) -> Iterator[Trait]:
     if any(not node.shape for node in inputs.values()):
         yield Trait("rank", need="rank 0")
     for key, node in inputs.items():
-        yield from [Trait("layout", key)] * (node.layout != "contiguous")
-        yield from [Trait("role", key)] * (node.role != "input")
+        if node.layout != "contiguous":
+            yield Trait("layout", key)
+        if node.role != "input":
+            yield Trait("role", key)
         if node.fill not in ("normal", "index", "positive"):
-            yield Trait("fill", key, EXTREMES * (node.fill in EXTREME))
+            yield Trait("fill", key, EXTREMES if node.fill in EXTREME else "")
 
 
 def needs_of(traits: Iterable[Trait]) -> frozenset[str]:
@@ -84,7 +101,7 @@ def circumstances(case: Case) -> set[tuple[str, ...]]:
 
 
 def without(case: Case, traits: Iterable[Trait]) -> Case:
-    """It raises `Invalid` if the case does not run without them."""
+    """The case without these traits. It may not run."""
     values = case.run()
     for kind, where, _ in traits:
         if kind == "call":

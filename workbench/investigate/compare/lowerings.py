@@ -12,13 +12,13 @@ from workbench.errors import WorkbenchError
 from workbench.execution.scenario import StatefulInputs
 from workbench.graph.program import Program
 from workbench.investigate.compare.programs import SavedCall, Subject, judged, obstacle, worst
+from workbench.investigate.scenarios.calls.call_run import traced_paths
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.lineage.alignment import same_up_to_names
 from workbench.recording.step import CompiledStep, FailedStep, Step
 from workbench.results.reasons import Reason
 from workbench.results.stage import verdict_of
-from workbench.tensors.comparison import Tolerance, equal
-from workbench.tensors.values import identity
+from workbench.tensors.comparison import Tolerance
 
 _COMPILED = Reason("opaque", "the code that was generated from the last graphs is not compared")
 
@@ -36,24 +36,16 @@ class LoweredGraph:
 
     def at(self, index: int) -> Subject:
         traced, program = self.pipeline.steps[0].program, self.pipeline.steps[index].program
-        paths = _later_paths(traced, program) if self.calls else {}
-        calls = tuple(
-            (probe, replace(each, state={paths[p]: v for p, v in each.state.items() if p in paths}))
-            for probe, each in self.calls
-        )
-        return Subject(self.name, program, self.pipeline.scenario, traced, calls)
-
-
-def _later_paths(traced: Program, later: Program) -> dict[str, str]:
-    """Where the traced graph's attributes are, of those that passes have at most renamed."""
-    paths = {identity(tensor): path for path, tensor in later.tensors.items()}
-    moved = {p: paths[identity(t)] for p, t in traced.tensors.items() if identity(t) in paths}
-    shared = traced.tensors.keys() & later.tensors.keys()
-    return moved | {p: p for p in shared if equal(traced.tensors[p], later.tensors[p])}
+        paths = traced_paths(program, traced) if self.calls else {}
+        calls = []
+        for probe, inputs in self.calls:
+            state = {path: inputs.state[old] for path, old in paths.items() if old in inputs.state}
+            calls.append((probe, replace(inputs, state=state)))
+        return Subject(self.name, program, self.pipeline.scenario, traced, tuple(calls))
 
 
 def graphs_of(checked: CheckedPipeline, name: str, title: str = "") -> list[LoweredGraph]:
-    """A sequence of calls may need several. They come in the order of their first calls."""
+    """A lowering's traced graphs. Calls may need several, which come in the order of first use."""
     if checked.calls is None:
         return [LoweredGraph(name, checked.pipeline, title=title)]
     pipelines = {each.pipeline.steps[0]: each.pipeline for each in (checked, *checked.others)}
@@ -84,7 +76,7 @@ def judged_to_the_end(
         text = f"`{a[0].name}` has {len(a)} graphs, and `{b[0].name}` has {len(b)}"
         gaps.append(Reason("not_runnable", text))
     for ours, theirs in zip(a, b, strict=False):
-        where = f" of {theirs.title}" * (max(len(a), len(b)) > 1)
+        where = f" of {theirs.title}" if max(len(a), len(b)) > 1 else ""
         if refusal := obstacle(*adjust(ours.at(-1), theirs.at(-1))):
             refusals.append(refusal)
             gaps.append(Reason("not_runnable", f"the graphs{where} did not run: {refusal[0]}"))
@@ -126,7 +118,8 @@ class _GraphPair:
     def judged(self, gaps: tuple[Reason, ...]) -> Pipeline:
         """The last graphs. If they diverge, the earliest since which all have diverged."""
         note = f"the graphs{self.where} are the same after every pass"
-        for point in self.differences[:1]:
+        if self.differences:
+            point = self.differences[0]
             when = f"first differ after `{point.name}`" if point.name else "differ before any pass"
             note = f"the graphs{self.where} {when}"
 
@@ -159,9 +152,8 @@ def _points(a: Sequence[Step], b: Sequence[Step]) -> Iterator[_Point]:
     """Passes are lined up by name. A stretch that differs in its names has a point at its end."""
     yield _Point(0, 0, "")
     names = [[step.name.partition("#")[0] for step in side[1:]] for side in (a, b)]
-    for tag, i, i_end, j, j_end in difflib.SequenceMatcher(
-        None, names[0], names[1], False
-    ).get_opcodes():
+    matcher = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False)
+    for tag, i, i_end, j, j_end in matcher.get_opcodes():
         if tag == "equal":
             yield from (_Point(i + n, j + n, b[j + n].name) for n in range(1, i_end - i + 1))
         else:

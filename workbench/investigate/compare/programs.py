@@ -224,7 +224,7 @@ def _filled(like: Tensor, numbers: Tensor) -> Tensor:
 
 
 def _titled(pipeline: Pipeline, title: str, call: Probe | None) -> Pipeline:
-    """No pass is to blame, so the headlines must not say so."""
+    """With headlines that say where the programs diverge, since no pass is to blame."""
 
     def titled(finding: Finding) -> Finding:
         if call is not None:
@@ -234,9 +234,11 @@ def _titled(pipeline: Pipeline, title: str, call: Probe | None) -> Pipeline:
             return finding
         if finding.severity == "warning" and finding.kind == "dtype":
             return replace(finding, title=f"`{finding.stage}` returns another dtype")
-        more = f", and {len(finding.sites) - 1} more like it" * (len(finding.sites) > 1)
-        where = f" at `{finding.node}` ({finding.op_name or finding.op}){more}" * bool(finding.node)
-        return replace(finding, title=f"{title}{where}".rstrip(","))
+        if not finding.node:
+            return replace(finding, title=title.rstrip(","))
+        more = f", and {len(finding.sites) - 1} more like it" if len(finding.sites) > 1 else ""
+        op = finding.op_name or finding.op
+        return replace(finding, title=f"{title} at `{finding.node}` ({op}){more}")
 
     stages = (
         stage.but(faults=tuple(replace(f, finding=titled(f.finding)) for f in stage.faults))

@@ -42,11 +42,11 @@ def candidate_chains(findings: Sequence[Finding], changes: Changes) -> list[list
     """Each chain goes from a narrow patch to wider ones, and the first that is proven will do."""
     parts = list(_sites_by_graph(findings, changes))
     makers: list[Callable[[_GraphSites], Candidate | None]] = [_reshape, _contiguous, _private_copy]
-    chains = [[_everywhere(parts, make)] for make in makers]
+    chains = [[_joined(map(make, parts))] for make in makers]
     chains.append([_output_copy(findings)])
     if any(finding.kind == "stale_meta" for finding in findings):
         chains.append([Candidate("refresh the metadata", (surgery.refresh_metadata,))])
-    chains.append([_everywhere(parts, _reorder)])
+    chains.append([_joined(map(_reorder, parts))])
     scopes = {tuple(_scope(part, width) for part in parts): None for width in range(4)}
     chains.append([_joined(map(_undo, parts, scope)) for scope in scopes])
     return [found for chain in chains if (found := list(filter(None, chain)))]
@@ -69,12 +69,6 @@ def _sites_by_graph(
         yield from _sites_by_graph(
             findings, body, f"{path}.{inner}".lstrip("."), f"{old_path}.{old}"
         )
-
-
-def _everywhere(
-    parts: list[_GraphSites], make: Callable[[_GraphSites], Candidate | None]
-) -> Candidate | None:
-    return _joined(map(make, parts))
 
 
 def _joined(candidates: Iterable[Candidate | None]) -> Candidate | None:
@@ -141,7 +135,11 @@ def _reorder(part: _GraphSites) -> Candidate | None:
 
 
 def _scope(part: _GraphSites, width: int) -> tuple[str, ...]:
-    """The edits at the sites; with those beside them; with all like them; with all ahead."""
+    """The edited nodes to undo.
+
+    Width 0 has those at the sites, 1 adds their neighbours, 2 all like rewrites, and 3 all
+    that the sites depend on.
+    """
     changes, program = part.changes, part.changes.after.program
     names = {*part.sites, *part.related}
     if width >= 1:

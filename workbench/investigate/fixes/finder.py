@@ -126,33 +126,27 @@ class _FixSearch:
     def _in_place(
         self, words: str, instead: StepSource | None
     ) -> Iterator[tuple[str, list[Named]]]:
-        """A pass that runs again later would bring its fault back, so those runs may follow."""
+        """Pipelines with `instead` for the guilty pass: at its stage, then in later runs too."""
         named = self._pipeline.named
-        again = [
-            i for i, (_, source) in enumerate(named) if source.function is self._source.function
-        ]
-        again = [i for i in again if i >= self._index - 1]
-        for positions, more in {(again[0],): "", tuple(again): ", each time it runs"}.items():
-            sources = [
-                (n, instead if i in positions else source) for i, (n, source) in enumerate(named)
-            ]
-            yield (
-                words + more * (len(positions) > 1),
-                [(n, source) for n, source in sources if source],
-            )
+        later = range(self._index - 1, len(named))
+        runs = [i for i in later if named[i][1].function is self._source.function]
+
+        def replaced(positions: list[int]) -> list[Named]:
+            sources = ((n, instead if i in positions else s) for i, (n, s) in enumerate(named))
+            return [(name, source) for name, source in sources if source]
+
+        yield words, replaced(runs[:1])
+        if len(runs) > 1:
+            yield f"{words}, each time it runs", replaced(runs)
 
     def _moves(self) -> Iterator[tuple[str, list[Named]]]:
         stages, index = self._pipeline.graphs.stages, self._index
         others = [r for r in stages if r.changed and not self._pipeline.is_builtin(r.index)]
-        others = sorted((r for r in others if r.index != index), key=lambda r: abs(r.index - index))
+        others = [r for r in others if r.index != index]
         if self._found.proven and self._finding.kind == "values":  # A patch mends the formula.
             others = list(filter(self._changes_the_sites, others))
-        ends = (
-            [min(others, key=lambda r: r.index), max(others, key=lambda r: r.index)]
-            if others
-            else []
-        )
-        for other in {r.index: r for r in [*others[: _MOST_MOVES - 2], *ends]}.values():
+        nearest = sorted(others, key=lambda r: abs(r.index - index))[: _MOST_MOVES - 2]
+        for other in {r.index: r for r in [*nearest, *others[:1], *others[-1:]]}.values():
             named = self._pipeline.named
             named.insert(other.index - 1, named.pop(index - 1))
             side = "before" if other.index < index else "after"
@@ -161,10 +155,8 @@ class _FixSearch:
     def _changes_the_sites(self, other: JudgedStage) -> bool:
         """Whether another pass changes a site or what it reads, so that their order may matter."""
         stages = self._pipeline.stages
-        calls, named = (
-            stages[self._index].program.calls,
-            {*self._finding.sites, *self._finding.related},
-        )
+        calls = stages[self._index].program.calls
+        named = {*self._finding.sites, *self._finding.related}
         if not named <= calls.keys():  # Some lie in a body.
             return True
         near = named.union(*(calls[name].inputs for name in named))
@@ -224,7 +216,7 @@ class _FixSearch:
             back = lineage_between(old, faulty.index, fork)
             lineage = back.then(lineage_between(new, fork, fixed.index))
         return ProvenFix(
-            description + f", and {REFRESH}" * bool(rerun.refreshed),
+            f"{description}, and {REFRESH}" if rerun.refreshed else description,
             scope,
             tuple(rerun.checked.pipeline.named),
             tuple(self._pipeline.named),

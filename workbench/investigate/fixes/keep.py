@@ -87,9 +87,9 @@ class KeepSearch:
                 step = run.find(prefix + name) if node.op in CALLS else None
                 operator = _torch.operator_of(node.target)
                 is_free = self._takes_keep and (operator is None or not operator._schema.returns)
-                if step and not is_free and node.op != "call_module":
-                    is_real = any(map(is_inexact, tensors_in([step.value, step.inputs])))
-                    found += [prefix + name] * is_real
+                is_real = step and any(map(is_inexact, tensors_in([step.value, step.inputs])))
+                if is_real and not is_free and node.op != "call_module":
+                    found.append(prefix + name)
         found = [name for name in before.nodes if is_annotated(before.nodes[name])] or found
         noisy = self._stage.result.loss.nodes if self._stage.result.loss else ()
         olds = [old for each in noisy for old in self._stage.lineage.ancestors(each.node)]

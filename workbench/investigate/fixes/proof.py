@@ -64,22 +64,14 @@ class FixChecker:
         while True:
             rerun = self._run(passes)
             stale = {finding.stage for finding in rerun.new if finding.kind == "stale_meta"}
-            if (
-                not stale
-                or len(stale & refreshed)
-                or any(f.kind != "stale_meta" for f in rerun.new)
-            ):
+            is_only_stale = stale and all(f.kind == "stale_meta" for f in rerun.new)
+            if not is_only_stale or stale & refreshed:
                 return replace(rerun, refreshed=frozenset(refreshed))
             refreshed |= stale
             given = {b.name: a.program.exported for a, b in pairwise(rerun.checked.stages)}
             passes = [
-                (
-                    name,
-                    patched(source, given[name], REFRESH, [refresh_metadata])
-                    if name in stale
-                    else source,
-                )
-                for name, source in passes
+                (n, patched(s, given[n], REFRESH, [refresh_metadata]) if n in stale else s)
+                for n, s in passes
             ]
 
     def _run(self, passes: Sequence[Named]) -> Rerun:
@@ -122,7 +114,7 @@ class FixChecker:
         return Rerun(checked, new, f"it brings in {new[0].kind} after `{new[0].stage}`")
 
     def _doubt(self, checked: CheckedPipeline) -> str:
-        """A fault that merely can no longer be seen is not gone."""
+        """Why the fault may only be hidden now: a stage that could be checked no longer can."""
         known = {reason for stage in self._stages.values() for reason in stage.result.unchecked}
         for stage in checked.stages:
             old = self._stages[stage.name]

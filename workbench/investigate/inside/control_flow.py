@@ -121,7 +121,8 @@ class SourceFile:
             name = _assigned(self._parents[parent])
             truths = {True, False} - {_truth(other)} if name else ()
             is_edit = max(self._work([other]), self._own_work(self._parents[parent])) == Work.EDITS
-            return Effect(Work(Work.EDITS * is_edit), None, frozenset((name, t) for t in truths))
+            skips = Work.EDITS if is_edit else Work.NOTHING
+            return Effect(skips, None, frozenset((name, t) for t in truths))
         if isinstance(parent, ast.Expr) and not outcome:  # As in `is_safe(node) and fuse(node)`.
             return Effect(self._work([parent]))
         name = _assigned(parent)

@@ -39,9 +39,7 @@ class Decision:
     of_operator: bool = False  # It asks which operator the anchor is.
     is_setting: bool = False  # It comes out alike for every node, as `if verbose:` does.
     is_reason: bool = True  # False for a value that was only passed on, such as an empty list.
-    source: tuple[ast.expr, bool] | None = (
-        None  # The variable or call that it tests, and its truth.
-    )
+    source: tuple[ast.expr, bool] | None = None  # The variable or call tested, and its truth.
 
     @property
     def accepts_operator(self) -> bool:
@@ -143,9 +141,11 @@ class DecisionTracer(BranchTracer):
         effect = file.effect(test, outcome)
         self._has_had_turn |= self.is_node(anchor)
         is_switch = anchor is None and effect.skips >= Work.CALLS and not self.switch
-        if self._is_near(frame, anchor) or is_switch:
+        is_near = self._is_near(frame, anchor)
+        if is_near or is_switch:
             decision = replace(self._decision(frame, anchor, test, outcome), is_reason=is_reason)
-            self.decisions += [decision] if self._is_near(frame, anchor) else []
+            if is_near:
+                self.decisions.append(decision)
             if is_switch and decision.is_setting:
                 self.switch = decision
         if isinstance(effect.exit, (ast.Break, ast.Return)):

@@ -73,7 +73,8 @@ class Attempts:
         pattern, node = values.get("pn", values["self"]), values.get("gn", values.get("node"))
         if isinstance(node, Node) and node not in self._attempt.matched:
             targets = [pattern.target] if isinstance(pattern, Node) else getattr(pattern, "fns", ())
-            self._attempt.matched += [node] * (node.op in CALLS and node.target in targets)
+            if node.op in CALLS and node.target in targets:
+                self._attempt.matched.append(node)
         return self._on_event
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> Any:

@@ -36,7 +36,8 @@ class WhyNot:
     def __str__(self) -> str:
         lines = [f"`{self.stage}` and `{self.node}`:", *self.cause.splitlines()]
         lines += [f"at {short_path(self.source)}"] if self.source else []
-        return "\n  ".join(lines + [f"  {self.source_code}"] * bool(self.source_code))
+        lines += [f"  {self.source_code}"] if self.source_code else []
+        return "\n  ".join(lines)
 
     __repr__ = __str__
 
@@ -119,8 +120,8 @@ def _explained(stage: str, name: str, node: Node, tracer: DecisionTracer) -> Why
         return _answer(stage, name, nearest.cause(), nearest.line)
     if stop and not has_matched:
         return _answer(stage, name, stop.cause, stop.line)
-    for test in (*(t for t in own if not t.of_operator), *others, *own):
-        return _from_test(stage, name, test)
+    if tests := [*(t for t in own if not t.of_operator), *others, *own]:
+        return _from_test(stage, name, tests[0])
     if has_matched:
         line = next(a.line for a in attempts.matched if live in a.matched)
         cause = "the pattern matches; an overlap, a write in between or a second look rules it out"

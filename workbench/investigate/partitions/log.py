@@ -63,7 +63,7 @@ class PartitionLog:
         return partitions
 
     def _fuse(self, run: Any, partitioner: Any, partitions: Any, *args: Any, **kwargs: Any) -> Any:
-        """Some that were proposed may have been dropped since."""
+        """Note the partitions again, since some that were proposed may have been dropped."""
         self._add_partitions(partitioner, partitions)
         return run(partitioner, partitions, *args, **kwargs)
 
@@ -86,10 +86,9 @@ class PartitionLog:
         self._traced[key := (code, op_name(node))] += 1
         tracer = RejectionTracer(code.co_filename, node, self._files)
         self._depth += 1
+        is_traced = self._traced[key] <= _MOST_TRACED
         try:
-            with (
-                tracer.tracing() if self._traced[key] <= _MOST_TRACED else contextlib.nullcontext()
-            ):
+            with tracer.tracing() if is_traced else contextlib.nullcontext():
                 answer = run(*args, **kwargs)
         finally:
             self._depth -= 1
@@ -105,7 +104,7 @@ class PartitionLog:
             self._own_reasons.setdefault(node, reason)
 
     def add(self, name: str, module: GraphModule, parts: Mapping[Node, str]) -> None:
-        """A later word on the same graph replaces the earlier one."""
+        """Note a partitioning. It replaces the last one if that was of the same graph."""
         if not self._is_on():
             return
         nodes = []

@@ -1,6 +1,5 @@
 """Finding the smallest subgraph that fails, by starting from the nodes that the finding names."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,7 +32,6 @@ class Reduction:
     pipeline: Pipeline  # Up to the finding's stage, on the input that shows it.
     failure: Failure | None = None  # None where no edit of a graph brings the finding about.
     start: str = ""  # The stage that the graph was cut from.
-    trials: int = 0
 
     def obstacle(self) -> WorkbenchError:
         """Why there is no failure."""
@@ -88,7 +86,7 @@ class _Reducer:
         self._example, self._shown, self._finding = example, shown, finding
         self._index = finding.stage_index
         self._trials = Trials(shown, finding)
-        self._failures: deque[Failure] = deque(maxlen=1)  # The latest, which is the smallest.
+        self._smallest: Failure | None = None  # The latest that was found.
         self._to_home = Placement(example.scenario.device, example.scenario.home)
 
     def run(self) -> Reduction:
@@ -105,7 +103,7 @@ class _Reducer:
     def _finished(self, failure: Failure, start: str) -> Reduction:
         self._trials.is_strict = False  # Other sizes and devices give other numbers.
         failure = shrunk(self._trials.on_cpu_if_it_shows(failure), self._trials)
-        return Reduction(self._finding, self._shown, failure, start, self._trials.count)
+        return Reduction(self._finding, self._shown, failure, start)
 
     def _unreduced(self) -> Reduction:
         """What cannot be cut up, as a recorded edit or a graph of no calls, still fails whole."""
@@ -116,7 +114,7 @@ class _Reducer:
                 before.program, values, values, tuple(before.program.placeholders), ()
             )
             failure = self._trials.failure(subgraph, shown.named[-1:])
-        return Reduction(self._finding, shown, failure, before.name, self._trials.count)
+        return Reduction(self._finding, shown, failure, before.name)
 
     def _attempts(self) -> Iterator[tuple[_Origin, Iterable[list[str]]]]:
         """Small regions that the passes fail on, then the recorded edit, then large regions."""
@@ -126,10 +124,8 @@ class _Reducer:
             limited = origin.replayed is None
             yield origin, takewhile(lambda u: len(u) <= _NEARBY, regions) if limited else regions
         for origin in reversed([origin for origin in origins if origin.replayed is None]):
-            yield (
-                origin,
-                (u for u in regions_around(origin.cutter, origin.seeds) if len(u) > _NEARBY),
-            )
+            regions = regions_around(origin.cutter, origin.seeds)
+            yield origin, (units for units in regions if len(units) > _NEARBY)
 
     def _origins(self) -> list[_Origin]:
         shown, index, finding = self._shown, self._index, self._finding
@@ -148,7 +144,7 @@ class _Reducer:
         if traced is not None:
             # A lossy pass is best given the statistics that the passes before it have gathered.
             is_lossy = guilty[0][1].policy.min_snr is not None
-            called.insert(len(places) - (not is_lossy), traced)
+            called.insert(len(places) if is_lossy else len(places) - 1, traced)
         if finding.kind == "crash" and (cutter := _cutter(changes.before, example)):
             stage, inputs = stages[index - 1].name, cutter.program.placeholders
             called.append(_Origin(stage, cutter, places[-1][2], guilty, inputs=inputs))
@@ -179,7 +175,7 @@ class _Reducer:
         return _Origin(stages[start].name, cutter, seeds, passes) if cutter else None
 
     def _fails(self, origin: _Origin, passes: Sequence[Named], units: Sequence[str]) -> bool:
-        if self._failures and self._trials.count >= _MOST_TRIALS:
+        if self._smallest and self._trials.count >= _MOST_TRIALS:
             return False
         home, first = self._to_home.value, (*origin.earlier, origin.cutter)[0]
         subgraph = origin.cutter.cut(units, inputs=origin.inputs, state=home(first.state))
@@ -188,18 +184,19 @@ class _Reducer:
         subgraph = replace(subgraph, values=values, example=example, earlier=earlier)
         ready = with_recorded_result(subgraph, origin.replayed) if origin.replayed else subgraph
         if failure := ready and self._trials.failure(ready, passes):
-            self._failures.append(failure)
+            self._smallest = failure
         return failure is not None
 
     def _minimal(self, origin: _Origin, units: Sequence[str]) -> Failure:
         """Fewer passes make trials cheaper, and a smaller graph may need fewer passes again."""
-        earlier, guilty = self._failures[0].passes[:-1], origin.passes[-1]
+        assert self._smallest is not None
+        earlier, guilty = self._smallest.passes[:-1], origin.passes[-1]
         while True:
             earlier = minimise(earlier, lambda kept: self._fails(origin, [*kept, guilty], units))  # noqa: B023
             had = len(units)
             units = minimise(units, partial(self._fails, origin, [*earlier, guilty]))
             if len(units) == had or not earlier:
-                return self._failures[0]
+                return self._smallest
 
 
 def _cutter(side: Side, example: Side) -> Cutter | None:
@@ -222,7 +219,8 @@ def regions_around(cutter: Cutter, seeds: Iterable[str]) -> Iterator[list[str]]:
         if (wider := cutter.units_of(reached)) != region:
             region = wider
             yield region
-        reach *= 2 if len(region) > _FEW else 1
+        if len(region) > _FEW:
+            reach *= 2
     if cutter.units != region:
         yield cutter.units
 

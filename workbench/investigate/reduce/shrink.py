@@ -65,18 +65,12 @@ def _can_shrink(failure: Failure) -> bool:
     if failure.pipeline.steps[-1].policy.min_snr is not None:
         return False  # Other sizes give a lossy pass other statistics, and so another fault.
     subgraph, tensors = failure.subgraph, _tensors(failure.subgraph)
-    if (
-        subgraph.earlier
-        or not all(isinstance(value, Tensor) for value in subgraph.values)
-        or not all(map(is_plain, tensors))
-    ):
+    if subgraph.earlier or not all(isinstance(value, Tensor) for value in subgraph.values):
         return False
-    calls_modules = any(
-        isinstance(value, nn.Module) for value in subgraph.program.attributes.values()
-    )
-    return not calls_modules and aspect(subgraph.values, "shape") == aspect(
-        subgraph.example, "shape"
-    )
+    held = subgraph.program.attributes.values()
+    if not all(map(is_plain, tensors)) or any(isinstance(value, nn.Module) for value in held):
+        return False
+    return aspect(subgraph.values, "shape") == aspect(subgraph.example, "shape")
 
 
 def _smaller(failure: Failure, size: int, small: int) -> Iterator[Subgraph]:
@@ -181,5 +175,6 @@ def _valid_indices(tensor: Tensor, changed: Mapping[int, int]) -> Tensor:
     """Integers that could index a dim that has shrunk are folded into its new range."""
     if tensor.dtype != torch.int64 or not tensor.numel() or tensor.is_meta or 0 in tensor.stride():
         return tensor
-    fitting = [old for old in changed if changed[old] <= tensor.max() < old not in tensor.shape]
+    others = (old for old in changed if old not in tensor.shape)
+    fitting = [old for old in others if changed[old] <= tensor.max() < old]
     return tensor.remainder_(changed[min(fitting)]) if fitting else tensor

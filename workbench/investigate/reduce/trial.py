@@ -21,6 +21,8 @@ from workbench.results.finding import Finding
 from workbench.tensors.comparison import has_data
 from workbench.tensors.values import is_plain
 
+_SEEN_WITHOUT_A_PLAIN_CALL = ("check", "gradient", "pass_raised")
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -72,26 +74,29 @@ class Trials:
                 pipeline = pipeline.then(step, name)
         except WorkbenchError:
             return None
-        checked = CheckedPipeline(pipeline)
-        if self._finding.kind == "check":
+        kind = self._finding.kind
+        if kind == "check":
             pipeline = replace(pipeline, checks=self._checks).confirmed()
-            checked = CheckedPipeline(pipeline)
-        elif self._finding.kind not in ("gradient", "pass_raised") and self._finding.node is None:
-            checked = CheckedPipeline(pipeline.confirmed())
-        # An earlier pass that fails only now, as calibration does on other inputs, skips its work.
-        # A graph that raises only now has no values to show.
-        if any(
-            (f.stage != guilty or f.kind == "crash" != self._finding.kind)
-            and f.raised
-            and (f.stage, f.kind) not in self._known
-            for f in checked.findings
-        ):
+        needs_plain_call = self._finding.node is None and kind not in _SEEN_WITHOUT_A_PLAIN_CALL
+        checked = CheckedPipeline(pipeline.confirmed() if needs_plain_call else pipeline)
+        if any(self._spoils(finding, guilty) for finding in checked.findings):
             return None
         for finding in checked.findings:
             is_alike = finding.stage == guilty and _signs(finding, pipeline) & self._signs
             if is_alike and self._keeps_numbers(finding, pipeline):
                 return Failure(subgraph, tuple(passes), pipeline, finding)
         return None
+
+    def _spoils(self, finding: Finding, guilty: str) -> bool:
+        """Whether something raises only on the subgraph, which then proves nothing.
+
+        An earlier pass that raises skips its work, and a graph that raises has no values to show.
+        """
+        if not finding.raised or (finding.stage, finding.kind) in self._known:
+            return False
+        return finding.stage != guilty or (
+            finding.kind == "crash" and self._finding.kind != "crash"
+        )
 
     def _keeps_numbers(self, finding: Finding, pipeline: Pipeline) -> bool:
         """Without an earlier pass or a neighbour, the same node may go wrong for another reason."""
@@ -119,11 +124,10 @@ class Trials:
         )
         modes = {"is_example": True, "rehearses": True, "gradients_of": ()}
         runner = self._runner.but(calls=calls, gradients=self._finding.kind == "gradient", **modes)
-        run = runner.run(subgraph.program)
+        if (run := runner.run(subgraph.program)).crashes:
+            return None
         step = TraceStep("trace", subgraph.program, policy=Policy(is_builtin=True))
-        return (
-            None if run.crashes else Pipeline.start(step, runner, Eager(), self._tolerance, run=run)
-        )
+        return Pipeline.start(step, runner, Eager(), self._tolerance, run=run)
 
 
 def _numbers_at(finding: Finding, pipeline: Pipeline) -> tuple[Tensor, Tensor] | None:

@@ -88,11 +88,8 @@ def calls_a_compiler(pipeline: Pipeline, finding: Finding) -> bool:
     if finding.kind == "check":
         return False
     if invocation and not (finding.stage_index and invocation.compiler == "torch.export"):
-        return not (
-            finding.stage_index
-            and pipeline.sources[-1].policy.is_repeatable
-            and not isinstance(step, CompiledStep)
-        )
+        is_own_pass = finding.stage_index and pipeline.sources[-1].policy.is_repeatable
+        return isinstance(step, CompiledStep) or not is_own_pass
     return isinstance(step, CompiledStep) and step.compiler.function is not None
 
 
@@ -106,10 +103,8 @@ def _is_of_registration(pipeline: Pipeline, finding: Finding) -> bool:
 
 def compiler_case(pipeline: Pipeline, finding: Finding) -> CompilerCase:
     """`pipeline` ends with the finding's stage."""
-    invocation, compiler = (
-        invocation_of(pipeline.steps),
-        getattr(pipeline.steps[-1], "compiler", None),
-    )
+    invocation = invocation_of(pipeline.steps)
+    compiler = getattr(pipeline.steps[-1], "compiler", None)
     if _is_of_registration(pipeline, finding):
         stage = pipeline.judged[0]
         assert stage.run is not None

@@ -55,7 +55,7 @@ def save(
     target: Path,
     workaround: Callable[[], str],
 ) -> str:
-    """Returns a sentence on what the test runs."""
+    """Write the files of a repro, and return a sentence on what its test runs."""
     with writing_errors(target), tempfile.TemporaryDirectory() as temporary:
         scratch, draft = Path(temporary), _Draft(reduction, case, Path(temporary), target.resolve())
         script, output = draft.failing_script()
@@ -156,8 +156,9 @@ class _Draft:
             if script.options is not None:  # The script has just failed with equal options.
                 _write(path, regression.compiler_test(script, source))
                 self._write_tensors(script)
-                own = " with a copy of your code" * source.copies_code
-                return f"It calls the compiler{own or ' with your own code' * bool(source.roots)}."
+                if source.copies_code:
+                    return "It calls the compiler with a copy of your code."
+                return f"It calls the compiler{' with your own code' if source.roots else ''}."
             if failure and failure.calls_its_passes:
                 _write(path, regression.live_test(failure, self._finding, script, source))
                 self._write_tensors(script)
@@ -177,7 +178,7 @@ class _Draft:
 
 
 def _run_afresh(folder: Path, roots: Iterable[Path], is_fatal: bool) -> tuple[bool, str]:
-    """The script finds `roots` by itself only once it is in its place."""
+    """Whether the script fails in a new process, and what it says. `roots` go on its path."""
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *map(str, roots)]))
     try:
         done = subprocess.run(

@@ -119,7 +119,7 @@ class GraphSource:
             return _assignment(path, self._source.expression(value))
         self.weights[key] = value
         if isinstance(value, nn.Parameter):
-            frozen = ", requires_grad=False" * (not value.requires_grad)
+            frozen = "" if value.requires_grad else ", requires_grad=False"
             return _assignment(path, f"torch.nn.Parameter(weights[{key!r}]{frozen})")
         return _assignment(path, f"torch.nn.Buffer(weights[{key!r}])")
 
@@ -131,20 +131,24 @@ class GraphSource:
         elif node.op == "placeholder":
             lines = [f"# {name}: {comment}"] if comment else []
         else:
-            lines = [
-                f"{name} = {self._call(node, self._overrides.get(full_name))}"
-                + f"  # {comment}" * bool(comment)
-            ]
-        return lines + [f"self.watched = [{name}]"] * (full_name == self._watched)
+            line = f"{name} = {self._call(node, self._overrides.get(full_name))}"
+            lines = [f"{line}  # {comment}" if comment else line]
+        if full_name == self._watched:
+            lines.append(f"self.watched = [{name}]")
+        return lines
 
     def _comment(self, full_name: str) -> str:
         step = self._run.find(full_name) if self._run else None
         value = step.value if step and not step.borrowed else None
         words = [show_value(value)] if isinstance(value, Tensor) else []
         if isinstance(value, Tensor) and is_plain(value):
-            words += [f"strides {value.stride()}"] * (not value.is_contiguous())
-            words += [f"offset {value.storage_offset()}"] * bool(value.storage_offset())
-        return ", ".join(words + ["<- the fault"] * (full_name == self._marked))
+            if not value.is_contiguous():
+                words.append(f"strides {value.stride()}")
+            if value.storage_offset():
+                words.append(f"offset {value.storage_offset()}")
+        if full_name == self._marked:
+            words.append("<- the fault")
+        return ", ".join(words)
 
     def _literal(self, argument: Any) -> str:
         named = torch.fx.map_arg(argument, lambda node: Verbatim(_variable(node.name)))  # type: ignore[arg-type,return-value]

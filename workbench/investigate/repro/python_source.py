@@ -36,16 +36,8 @@ from workbench.recording.passes.conventions import Lossy
 # The modules of ours that a repro may import, for the names in their `__all__`.
 _PUBLIC = ("workbench.examples", "workbench.ops", "workbench.passes", "workbench")
 _BY_REPR = (
-    type(None),
-    bool,
-    int,
-    str,
-    bytes,
-    range,
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-    torch.qscheme,
+    *(type(None), bool, int, str, bytes, range),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
 )
 _LOAD_CONSTANTS = (
     'CONSTANTS = torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)["constants"]'
@@ -128,7 +120,7 @@ class PythonSource:
         if hasattr(value, "_fields") and type(value).__module__ != "torch.return_types":
             return f"{self.expression(type(value))}({listing})"
         if isinstance(value, tuple):
-            return f"({listing}{',' * (len(value) == 1)})"
+            return f"({listing},)" if len(value) == 1 else f"({listing})"
         return f"[{listing}]" if isinstance(value, list) else f"{type(value).__name__}([{listing}])"
 
     def _operator(self, value: Any) -> str | None:
@@ -165,11 +157,13 @@ class PythonSource:
                 self._module(next((p for p in _PUBLIC if f"{name}.".startswith(f"{p}.")), name))
 
     def _copy_operator(self, operator: Any, kernel: FunctionType, fake: Any) -> None:
-        """Defining it again would break it in a process that has it, as that of a test does."""
+        """Copy a `custom_op`, guarded so that a process which has it does not define it again."""
         is_written_out = type(fake) is FunctionType and is_user_file(fake.__code__.co_filename)
         name = fake and (self._copied(fake) if is_written_out else self.expression(fake))
         own = self._copied(kernel, is_kernel=True)
-        lines = [self._definitions.pop(), *[f"{own}.register_fake({name})"] * bool(name)]
+        lines = [self._definitions.pop()]
+        if name:
+            lines.append(f"{own}.register_fake({name})")
         if f"custom_op({operator.name()!r}" not in lines[0].replace('"', "'"):
             raise NoSource(f"{operator}, whose definition is not one decorated function")
         self._bound[own], packet = operator, operator.overloadpacket
@@ -232,12 +226,8 @@ class PythonSource:
         scope = getattr(value, "__globals__", {})
         file = Path(scope.get("__file__") or "")
         was_run = home not in sys.modules and file.is_file()  # By its path, as with runpy.
-        if (
-            self._imports_first
-            and was_run
-            and scope.get(name) is value
-            and file.stem.isidentifier()
-        ):
+        is_importable = was_run and scope.get(name) is value and file.stem.isidentifier()
+        if self._imports_first and is_importable:
             self.roots[file.resolve().parent] = self._imports[f"import {file.stem}"] = None
             return f"{file.stem}.{name}"
         return None
@@ -275,18 +265,12 @@ class PythonSource:
         for used in global_names(text):
             if used in scope and used not in cells and used != own:
                 self._bind(used, scope[used])
-        if (
-            is_nested
-        ):  # Its variables must not meet those of another function from the same factory.
-            lines = [
-                f"{key} = {self.expression(item)}" for key, item in cells.items() if key != own
-            ]
-            body = "\n".join(
-                [*lines, *([f"return {text}"] if is_lambda else [text, f"return {own}"])]
-            )
-            text = (
-                f"def make_{name}():\n{textwrap.indent(body, '    ')}\n\n\n{name} = make_{name}()"
-            )
+        # A factory keeps its variables apart from those of another closure of the same code.
+        if is_nested:
+            lines = [f"{key} = {self.expression(v)}" for key, v in cells.items() if key != own]
+            lines += [f"return {text}"] if is_lambda else [text, f"return {own}"]
+            body = textwrap.indent("\n".join(lines), "    ")
+            text = f"def make_{name}():\n{body}\n\n\n{name} = make_{name}()"
         self._definitions.append(text)
         self.copies_code = True
         return name
@@ -360,13 +344,11 @@ class PythonSource:
         lines = [
             f"{name} = object.__new__({write(type(module))})",
             f"torch.nn.Module.__init__({name})",
+            f"vars({name}).update({write(layer_fields(module) | {'training': module.training})})",
         ]
-        lines.append(
-            f"vars({name}).update({write(layer_fields(module) | {'training': module.training})})"
-        )
         for sort, named in _torch.own_tensors(module).items():
             method = "register_parameter" if sort == "parameters" else "register_buffer"
-            more = ", persistent=False" * (sort == "volatile")
+            more = ", persistent=False" if sort == "volatile" else ""
             lines += [
                 f"{name}.{method}({key!r}, {write(item)}{more})" for key, item in named.items()
             ]

@@ -35,6 +35,10 @@ _LIVE = """\
 _COPY = " It cannot be imported, so this is a copy: import yours in its place."
 
 
+def _summary(text: str, source: PythonSource) -> str:
+    return text + _COPY if source.copies_code else text
+
+
 def _test(summary: str, head: str, *body: str) -> str:
     lines = textwrap.indent("\n".join(filter(None, body)), "    ")
     return _TEMPLATE.format(summary=summary, head=head, body=lines)
@@ -67,7 +71,7 @@ def live_test(failure: Failure, original: Finding, script: Script, source: Pytho
         options["checks"] = source.expression(failure.failed_checks)
     is_warning = failure.finding.severity == "warning"
     call = _LIVE.format(
-        result="lowering = " * is_warning,
+        result="lowering = " if is_warning else "",
         graph=script.first_graph,
         args="None" if subgraph.earlier else 'tuple(tensors["example"])',
         passes=passes,
@@ -76,18 +80,18 @@ def live_test(failure: Failure, original: Finding, script: Script, source: Pytho
     if blocks := autocast_blocks(failure.pipeline.scenario):
         call = f"with {', '.join(blocks)}:\n{textwrap.indent(call, '    ')}"
     return _test(
-        "Fails until the pass is fixed." + _COPY * source.copies_code,
+        _summary("Fails until the pass is fixed.", source),
         _head(source, "\nimport workbench as wb\n"),
         'tensors = repro["load_tensors"]()',
         call,
-        "assert not lowering.findings, lowering" * is_warning,
+        "assert not lowering.findings, lowering" if is_warning else "",
     )
 
 
 def compiler_test(script: Script, source: PythonSource) -> str:
     """Calls the compiler, with the user's own passes or backend in place of the script's copies."""
     options = source.expression(script.options)
-    summary = "Fails until the compiler, or your pass in it, is fixed." + _COPY * source.copies_code
+    summary = _summary("Fails until the compiler, or your pass in it, is fixed.", source)
     call = f'found = repro["symptom"]({options})'
     return _test(summary, _head(source), call, "assert not found, found")
 

@@ -50,7 +50,7 @@ def _origin(reduction: Reduction, case: CompilerCase | None) -> str:
 
 
 def _without_diagnostic(script: str) -> str:
-    """The report has that already."""
+    """The script without its opening comment, which repeats the report's reason."""
     return script[script.index("\nimport copy\n") :]
 
 
@@ -77,7 +77,6 @@ def write_report(
     original, shown = reduction.finding, reduction.failure or reduction
     found = versions(shown.pipeline.scenario.device)
     found |= {name: _version(name) for name in (case.compiler.packages if case else ())}
-    needs_file = "tensors.pt" in script
     avoided = workaround or (f"leave out the pass {original.stage}" if reduction.failure else "")
     parts = [
         f"# {_plain(original.stage)}: {original.kind.replace('_', ' ')}"
@@ -96,7 +95,7 @@ def write_report(
         f"To avoid it, {_plain(avoided)}." if avoided else "No setting that avoids it is known.",
         "## To reproduce",
         "This is `repro.py`, which failed in a fresh process."
-        + " It reads `tensors.pt`, so attach that." * needs_file,
+        + (" It reads `tensors.pt`, so attach that." if "tensors.pt" in script else ""),
         _fenced(_without_diagnostic(script), "python"),
         f"`test_repro.py` is a pytest test that fails now. {about_test}",
         "## Versions",

@@ -96,9 +96,11 @@ class Repro:
             claimed = getattr(self._before.nodes[name].meta.get("val"), "shape", ())
             if not all(isinstance(size, int) for size in claimed):
                 traced = f"{tuple(claimed)}"
-            lines.append(f"# {name}: {real}" + f"; traced as {traced}" * (traced != real))
+            lines.append(f"# {name}: {real}" + ("" if traced == real else f"; traced as {traced}"))
         stage, failure = " ".join(self.finding.stage.split()), self._reduction.failure
-        lines += [*[f"# before `{stage}`"] * bool(failure), *_listing(self._before)]
+        if failure:
+            lines.append(f"# before `{stage}`")
+        lines += _listing(self._before)
         if failure and not isinstance(failure.pipeline.steps[-1], FailedStep):
             lines += [f"# after `{stage}`", *_listing(self._after)]
         return "\n".join(lines)

@@ -108,10 +108,10 @@ def _assembled(
     helpers = _HARNESS | ({compile_model.__name__: compile_model} if compile_model else {})
     return _TEMPLATE.format(
         summary=summary,
-        diagnostic=as_comment(shared_data(str(finding))),
+        diagnostic=_as_comment(shared_data(str(finding))),
         definitions="\n\n\n".join(filter(None, [*definitions, *_needed(helpers, call)])),
         parameters="options=OPTIONS" if compile_model else "",
-        body=f"with {', '.join(blocks)}:\n        " * bool(blocks) + f"return {call}",
+        body=f"with {', '.join(blocks)}:\n        return {call}" if blocks else f"return {call}",
         reproduced=REPRODUCED,
     )
 
@@ -120,7 +120,7 @@ def _call(check: str, *arguments: str) -> str:
     return f"{check}(" + "".join(f"\n            {each}," for each in arguments) + "\n        )"
 
 
-def as_comment(text: str) -> str:
+def _as_comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in text.replace("\0", " ").splitlines())
 
 
@@ -138,14 +138,14 @@ def dynamic_shapes_code(program: Program) -> str:
 
 
 def pass_script(failure: Failure, source_of: SourceMaker, imports_first: bool) -> Script:
-    """Raises NoSource."""
+    """The script that holds the graph after a pass against the one before. Raises NoSource."""
     stages, finding = failure.pipeline.stages, failure.finding
     runner = failure.pipeline.judge.runner
     source = source_of(_RESERVED, imports_first)
     shown = {"Traced": stages[0]} if len(stages) > 2 else {}
-    shown |= {"Before": stages[-2]} | (
-        {"After": stages[-1]} if not isinstance(stages[-1].step, FailedStep) else {}
-    )
+    shown["Before"] = stages[-2]
+    if not isinstance(stages[-1].step, FailedStep):
+        shown["After"] = stages[-1]
     classes, tensors = [], dict[str, Any]()
     for name, stage in shown.items():
         fault = finding.node if stage is list(shown.values())[-1] else None
@@ -157,16 +157,17 @@ def pass_script(failure: Failure, source_of: SourceMaker, imports_first: bool) -
             prefix + n: found for prefix, body in bodies for n, found in body.overrides.items()
         }
         graph = GraphSource(name, placed, stage.run, source, watched, fault, overrides)
-        classes.append(f"{as_comment(_caption(name, failure))}\n{graph.text}")
+        classes.append(f"{_as_comment(_caption(name, failure))}\n{graph.text}")
         tensors[name] = graph.weights
     for key, values in (("args", failure.subgraph.values), ("example", failure.subgraph.example)):
         tensors[key] = list(runner.placement.value(values))
     tensors["earlier"] = list(map(list, runner.placement.value(failure.subgraph.earlier)))
     call = _check_of_pass(failure, source)
-    settings = ["torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN."]
-    settings *= any(effects_of(node).uninitialised for node in stages[-1].program.nodes.values())
-    definitions, blocks = [*settings, source.statements, *classes], autocast_blocks(runner.scenario)
-    blocks += ["torch.no_grad()"] * (finding.kind not in ("gradient", "pass_raised"))
+    definitions, blocks = [source.statements, *classes], autocast_blocks(runner.scenario)
+    if any(effects_of(node).uninitialised for node in stages[-1].program.nodes.values()):
+        definitions.insert(0, "torch.use_deterministic_algorithms(True)  # Fills `empty` with NaN.")
+    if finding.kind not in ("gradient", "pass_raised"):
+        blocks.append("torch.no_grad()")
     text = _assembled("A failure of one pass, reduced", finding, definitions, call, blocks)
     return Script(text, tensors, source, next(iter(shown)))
 
@@ -176,8 +177,11 @@ def compiler_scripts(
 ) -> Iterator[Callable[[], Script]]:
     """Ways to write it, the best first: the reduced graph, the user's own call, the whole graph."""
     has_model = case.invocation and callable(case.invocation.model) and case.invocation.calls
-    subjects = [False] * case.is_reduced + [True] * bool(has_model)
-    subjects += [False] * (not case.is_reduced and finding.stage_index > 0)
+    subjects = [False] if case.is_reduced else []  # For each, whether it is the user's own call.
+    if has_model:
+        subjects.append(True)
+    if not case.is_reduced and finding.stage_index:
+        subjects.append(False)
     reserved = {*_RESERVED, case.compiler.compile_model.__name__}
     for is_users, options, imports_first in product(subjects, case.options, (False, True)):
         source = source_of(reserved, imports_first)
@@ -201,16 +205,15 @@ def _compiler_script(
         graph = GraphSource("Reduced", case.subgraph.program, None, source)
         calls, weights = [(case.subgraph.values, {})], graph.weights
         model = f"Reduced({'example_weights()' if weights else '{}'})"
-        definitions = [
-            graph.text,
-            function_making("example_weights", weights, source) * bool(weights),
-        ]
+        definitions.append(graph.text)
+        if weights:
+            definitions.append(function_making("example_weights", weights, source))
     definitions.append(function_making("example_calls", calls, source))
     definitions.append(f"OPTIONS = {source.expression(options)}")
     check, *more = _check_of_compiler(case, finding, is_users, [calls, weights])
     compiled = f"lambda: copied({model}, {compile_model.__name__}, example_calls()[0], **options)"
     call = _call(check, f"lambda: copied({model})", compiled, "example_calls", *more)
-    blocks = [*autocast_blocks(scenario), *["torch.no_grad()"] * (not needs_grad)]
+    blocks = autocast_blocks(scenario) + ([] if needs_grad else ["torch.no_grad()"])
     summary, definitions = f"A fault of {case.compiler.title}", [source.statements, *definitions]
     text = _assembled(summary, finding, definitions, call, blocks, compile_model)
     return Script(text, {}, source, options=options)
@@ -262,13 +265,13 @@ def _check_of_pass(failure: Failure, source: PythonSource) -> str:
     kind = finding.kind
     if kind == "pass_raised":
         step = failure.passes[-1][1]
-        function = "torch.export.ExportedProgram.run_decompositions"
-        if not step.policy.is_builtin:
-            function = source.expression(step.function) + "()" * isinstance(step.function, type)
-        subject = _SUBJECTS.get(
-            "program" if step.policy.is_builtin else getattr(step, "form", ""),
-            "program.module(check_guards=False)",
-        )
+        if step.policy.is_builtin:
+            function, form = "torch.export.ExportedProgram.run_decompositions", "program"
+        else:
+            function, form = source.expression(step.function), getattr(step, "form", "")
+            if isinstance(step.function, type):
+                function += "()"
+        subject = _SUBJECTS.get(form, "program.module(check_guards=False)")
         shapes = dynamic_shapes_code(before.program)
         run = f"lambda program: {function}({subject})"
         return _call("check_pass_raised", "Before", run, repr(finding.detail), shapes)

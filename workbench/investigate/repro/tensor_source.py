@@ -30,8 +30,10 @@ def function_making(name: str, value: Any, source: PythonSource) -> str:
         else:
             form = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
             code = f"{names[id(base)]}.as_strided{form}"
+        if tensor.requires_grad:
+            code += ".requires_grad_()"
         names[id(tensor)] = f"x{len(names)}"
-        lines.append(f"{names[id(tensor)]} = {code}{'.requires_grad_()' * tensor.requires_grad}")
+        lines.append(f"{names[id(tensor)]} = {code}")
     named = pytree.tree_map_only(Tensor, lambda t: Verbatim(names[id(t)]), value)
     lines.append(f"return {source.expression(named)}")
     return "\n".join([f"def {name}():", *(f"    {line}" for line in lines)])
@@ -47,7 +49,7 @@ def _data(tensor: Tensor, is_small: bool, source: PythonSource) -> str:
     numbers = tensor.tolist()
     if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):  # Nine digits are exact.
         numbers = pytree.tree_map(lambda number: float(f"{number:.9g}"), numbers)
-    device = f', device="{tensor.device}"' * (tensor.device.type != "cpu")
+    device = "" if tensor.device.type == "cpu" else f', device="{tensor.device}"'
     return f"torch.tensor({source.expression(numbers)}, dtype={tensor.dtype}{device})"
 
 

@@ -112,7 +112,7 @@ class Assignment:
         return True
 
     def _sources(self, run: Run) -> dict[Slot, tuple[int, Slot]]:
-        """Known by value, which also follows a tensor that the caller has detached or cloned."""
+        """Where each input and attribute comes from. By value, since a caller may clone it."""
         found = {}
         for slot, result in run.results.items():
             if slot.kind == "output" or not isinstance(result.initial, Tensor):
@@ -120,7 +120,7 @@ class Assignment:
             candidates = (
                 (position, other)
                 for position, left in reversed(list(enumerate(self._left)))
-                for other in ([slot] * (slot in left) + _others(slot, left))
+                for other in _possible_sources(slot, left)
                 if _is_same(left[other], result.initial)
             )
             if source := next(candidates, None):
@@ -128,8 +128,10 @@ class Assignment:
         return found
 
 
-def _others(slot: Slot, left: dict[Slot, Any]) -> list[Slot]:
-    return [other for other in left if other.kind != "attribute"] if slot.kind == "input" else []
+def _possible_sources(slot: Slot, left: dict[Slot, Any]) -> list[Slot]:
+    """The slot itself, and for an input all that an earlier call handed to the caller."""
+    own = [slot] if slot in left else []
+    return own + [other for other in left if slot.kind == "input" and other.kind != "attribute"]
 
 
 def _is_same(value: Any, tensor: Tensor) -> bool:

@@ -43,7 +43,7 @@ class CallRun(Follower):
         return example.judge.runner.but(calls=calls, is_example=False)
 
     def _prepare(self, runner: Runner, step: Step, index: int, earlier: Sequence[Any]) -> None:
-        alike, paths = self._alike(earlier), _traced_paths(step.program, self.trace.program)
+        alike, paths = self._alike(earlier), traced_paths(step.program, self.trace.program)
         added = alike[-1].followed[index].added if alike else {}
         runner.starts.setdefault(step.program, self._start(index, step, paths, added, earlier))
 
@@ -75,7 +75,7 @@ class CallRun(Follower):
 
     def _followed(self, pipeline: Pipeline, _: Pipeline, before: Followed | None) -> Followed:
         stage = pipeline.stages[-1]
-        result, paths = stage.result, _traced_paths(stage.program, self.trace.program)
+        result, paths = stage.result, traced_paths(stage.program, self.trace.program)
         first = before.result if before else with_own_nonfinite(stage).result
         own = (fault for fault in first.faults if fault.finding.is_models_own)
         result = replace(result, faults=(*own, *result.faults))
@@ -101,7 +101,7 @@ class CallRun(Follower):
 
 
 def _without_forecasts(result: StageResult, added: Mapping[str, Tensor]) -> StageResult:
-    """The judge tries a pass's own state on a repeat of the call. Here the next call shows it."""
+    """Less the faults that the judge predicts of a pass's own state. The next call tests it."""
     slots = {Slot("attribute", path) for path in added}
     faults = (f for f in result.faults if not (f.finding.slots and f.finding.slots <= slots))
     return replace(result, faults=tuple(faults))
@@ -137,7 +137,7 @@ def _state_after(
     return Placement(scenario.device, scenario.home).value((carried, added))
 
 
-def _traced_paths(program: Program, traced: Program) -> dict[str, str]:
+def traced_paths(program: Program, traced: Program) -> dict[str, str]:
     """The traced graph's path for each attribute that the passes have at most renamed."""
     by_identity = {identity(tensor): path for path, tensor in traced.tensors.items()}
     found = {}
@@ -150,7 +150,7 @@ def _traced_paths(program: Program, traced: Program) -> dict[str, str]:
 
 
 def _laid_out(numbers: Tensor, own: Tensor, traced: Tensor) -> Tensor:
-    """A pass may have given an attribute other strides."""
+    """An attribute's numbers with the strides that a pass may have given it."""
     if not is_plain(own) or own.stride() == traced.stride() or numbers.shape != own.shape:
         return numbers
     return torch.empty_like(own).copy_(numbers)

@@ -59,7 +59,7 @@ class CallSequence:
         """The result of the graph that is shown, with what all the others have to add."""
         seen = self.seen(examples)
         result = merge(examples[shown], seen, partial(_told, shown))
-        graphs = f", on {len(examples)} graphs" * (len(examples) > 1)
+        graphs = f", on {len(examples)} graphs" if len(examples) > 1 else ""
         count = f"{len(self.runs)} call{'s' * (len(self.runs) != 1)}"
         losses = [each.result.loss for each in seen if each.graph is shown and each.result.loss]
         return replace(

@@ -154,8 +154,8 @@ class Admission:
             self._reached |= entered
 
     def _objection(self, probe: Probe, eager: Run, run: Run, runner: Runner) -> str | None:
-        for name in run.crashes:
-            return f"the traced graph raises at `{name}`"
+        if run.crashes:
+            return f"the traced graph raises at `{next(iter(run.crashes))}`"
         if probe.family != "given" and _non_finite(eager) - _non_finite(self._judge.baseline):
             return "the model itself gives NaN or infinity"
         found = plain.against_eager(

@@ -71,11 +71,14 @@ class ProbeSet:
                     result = StageResult(0, "", result.faults)
                     left_out.append(run.probe)
                 seen.append(Seen(result, run.probe.description, run.probe, may_follow=may_follow))
-        gaps = [] if seen else [_NO_PROBE]
+        gap = None if seen else _NO_PROBE
         if left_out and not any(_is_wrong(r, index) for r in (example, *(s.result for s in seen))):
-            gaps += [_COMPILED] * (len(left_out) == len(seen))
-            gaps += [_OWN_COMPILED] * any(probe.family == "given" for probe in left_out)
-        example = replace(example, unchecked=(*example.unchecked, *gaps[:1]))
+            if len(left_out) == len(seen):
+                gap = _COMPILED
+            elif any(probe.family == "given" for probe in left_out):
+                gap = _OWN_COMPILED
+        if gap:
+            example = replace(example, unchecked=(*example.unchecked, gap))
         result = merge(example, [Seen(example), *seen], _told, _told_gap)
         account = self._account(index, len(seen), len(left_out))
         return replace(result, coverage=(account, *result.coverage))

@@ -127,6 +127,5 @@ def _with_size(value: Tensor, dim: int, size: int) -> Tensor:
     chosen = torch.cat([torch.arange(min(size, had)), more]).to(value.device)
     order = sorted(range(value.dim()), key=value.stride().__getitem__, reverse=True)
     numbers = value.index_select(dim, chosen)
-    return torch.empty_permuted(numbers.shape, order, dtype=value.dtype, device=value.device).copy_(
-        numbers
-    )
+    laid_out = torch.empty_permuted(numbers.shape, order, dtype=value.dtype, device=value.device)
+    return laid_out.copy_(numbers)
