@@ -154,6 +154,14 @@ def test_rounding_that_a_contrived_input_magnifies_is_a_remark():
     assert "with a remark" in repr(lowering)
 
 
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo().min])
+def test_masked_outputs_do_not_make_an_error_look_like_rounding(fill):
+    def model(x):
+        return x.abs().masked_fill(torch.arange(4) > 0, fill)
+
+    hidden(debug(model, X.abs().repeat(4, 1), abs_to_relu, probe=4), "values")
+
+
 def test_accuracy_that_is_lost_near_zero_alone_is_a_warning():
     def by_exp(node):
         swap(node, emit(node, aten.sub.Tensor, emit(node, aten.exp.default, node.args[0]), 1))

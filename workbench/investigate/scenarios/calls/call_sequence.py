@@ -67,7 +67,7 @@ class CallSequence:
             unchecked=(*result.unchecked, *self.unchecked),
             coverage=(*result.coverage, f"{count} ran{graphs}; see lowering.calls"),
             changed=any(each.result.changed for each in seen),
-            loss=min(losses, key=lambda loss: loss.snr or math.inf, default=None),
+            loss=min(losses, key=lambda x: math.inf if x.snr is None else x.snr, default=None),
         )
 
     def rows(self) -> list[ProbeRow]:

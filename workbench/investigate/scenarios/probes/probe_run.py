@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -15,7 +16,8 @@ from workbench.results.finding import Finding
 from workbench.results.probe import Probe
 from workbench.results.record import open_rows
 from workbench.results.stage import Fault
-from workbench.tensors.comparison import gap
+from workbench.tensors import rounding
+from workbench.tensors.comparison import computable, gap
 from workbench.tensors.values import epsilon, is_inexact, is_plain
 
 _GRAVE_GAPS = ("memory", "not_compared", "branch_not_taken")
@@ -122,16 +124,23 @@ def _is_faint(finding: Finding, stages: Stages, example: Pipeline) -> bool:
         return False
     for slot in finding.slots:
         results = [run.results[slot].value for run in runs if run and slot in run.results]
-        apart, usual = (
-            (gap(results[0], results[1]), results[2]) if len(results) == 3 else (None, None)
-        )
-        if apart is None or not (
-            isinstance(usual, torch.Tensor) and is_inexact(usual) and is_plain(usual)
-        ):
+        if len(results) < len(runs):
             return False
-        if apart.largest > epsilon(usual.dtype) * 4 * usual.abs().float().median().item():
+        new, old, usual = results
+        if (apart := gap(new, old)) is None or apart.largest >= _rounding_in(usual):
             return False
     return True
+
+
+def _rounding_in(value: Any) -> float:
+    """The size of rounding in a typical element. Masks, infinities and NaN are not typical."""
+    if not (isinstance(value, torch.Tensor) and is_inexact(value) and is_plain(value)):
+        return 0.0
+    numbers = computable(value)
+    if not (finite := numbers[numbers.isfinite()]).numel():
+        return 0.0
+    typical = min(finite.abs().median().item(), rounding.Ruler(finite).typical)
+    return 4 * epsilon(value.dtype) * typical
 
 
 def _as_warning(fault: Fault) -> Fault:
