@@ -33,6 +33,11 @@ def saved(lowering, folder):
     return repro, script
 
 
+def readme_sections(folder):
+    _, *parts = re.split(r"^## (.*)$", (folder / "README.md").read_text(), flags=re.MULTILINE)
+    return dict(zip(parts[::2], map(str.strip, parts[1::2]), strict=True))
+
+
 def chain(x):
     return (x.exp() + 1).tanh().sum(0).abs()
 
@@ -64,7 +69,30 @@ def test_a_backend_that_raises_is_called_too(tmp_path):
 
     repro, _ = saved(debug(chain, X, wb.backend(refuses)), tmp_path)
     assert repro.op_count == 1
-    assert "NotImplementedError: no tanh" in (tmp_path / "README.md").read_text()
+    sections = readme_sections(tmp_path)
+    assert "calls the compiler itself" in sections["Reduced"]
+    assert sections["Expected"].startswith("No exception")
+    assert "NotImplementedError: no tanh" in sections["Got"]
+    assert sections["Workaround"] == "No setting that avoids it is known."
+
+
+def test_the_readme_is_a_whole_bug_report(tmp_path):
+    lowering = debug(chain, X, retarget(aten.tanh.default, aten.sigmoid.default, "to_sigmoid"))
+    repro, script = saved(lowering, tmp_path)
+    assert (tmp_path / "README.md").read_text().startswith("# to_sigmoid: values at aten.sigmoid")
+    sections = readme_sections(tmp_path)
+    titles = ["Reduced", "Expected", "Got", "Reason", "Workaround", "To reproduce", "Versions"]
+    assert list(sections) == titles
+    assert "It takes one pass: to_sigmoid." in sections["Reduced"]
+    assert repro.code in sections["Reduced"]
+    assert sections["Expected"] == "The graph after the pass behaves as the graph before it does."
+    assert "output 0 differs in" in sections["Got"]
+    assert lowering.verdict.headline in sections["Reason"]
+    assert sections["Workaround"] == "To avoid it, leave out the pass to_sigmoid."
+    assert script[script.index("import copy") :].strip() in sections["To reproduce"]
+    assert "It reads `tensors.pt`" in sections["To reproduce"]
+    assert sections["To reproduce"].endswith(repro.about_test)
+    assert f"- torch: {torch.__version__.partition('+')[0]}" in sections["Versions"]
 
 
 @pytest.mark.slow
