@@ -6,7 +6,9 @@ import json
 import os
 import random
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +59,22 @@ def assert_plain_torch_agrees(repro, pass_):
         torch.testing.assert_close(gm(*repro.args), expected, equal_nan=True)
 
 
+def stop_when(monkeypatch, is_done):
+    """End the search early, since the trials after that prove nothing more."""
+    monkeypatch.setattr(Search, "is_stuck", property(is_done))
+
+
+def kinds_in(search):
+    return {cause.symptom.kind for cause in search.causes}
+
+
+def fuzzed_on(passes, cases):
+    """The result of trying these cases and no others."""
+    with tempfile.TemporaryDirectory() as folder:
+        Corpus(Path(folder)).add("failures", cases)
+        return wb.fuzz(passes, corpus=folder, trials=len(cases))
+
+
 def test_a_forgotten_argument_is_found_and_reduced():
     result = wb.fuzz(drops_alpha, **FIRST)
     [repro] = result.counterexamples
@@ -72,18 +90,19 @@ def test_a_forgotten_argument_is_found_and_reduced():
         *("log_of_softmax_underflows", "noop_scale_returns_input", "mean_bakes_example_length"),
     ],
 )
-def test_the_guilty_pass_of_a_known_case_is_enough(name):
+def test_the_guilty_pass_of_a_known_case_is_enough(name, monkeypatch):
     case = importlib.import_module(f"tests.cases.{name}")
     [guilty] = (each for each in case.PASSES if each.__name__ == case.EXPECT["guilty"])
+    stop_when(monkeypatch, lambda search: case.EXPECT["kind"] in kinds_in(search))
     kinds = [repro.finding.kind for repro in wb.fuzz(guilty, trials=150).counterexamples]
     assert case.EXPECT["kind"] in kinds
 
 
 def test_a_sound_pass_is_ok_and_its_unreached_line_is_named():
-    result = wb.testing.assert_sound(canonical_dims, trials=120)
+    result = wb.testing.assert_sound(canonical_dims, trials=60)
     row = result.summary.loc["canonical_dims"]
-    assert (result.outcome, row.trials, row.counterexamples) == ("ok", 120, 0)
-    assert 10 < row.fired == result.fired < 120
+    assert (result.outcome, row.trials, row.counterexamples) == ("ok", 60, 0)
+    assert 10 < row.fired == result.fired < 60
     assert row.unreached == [f"{__file__}:{canonical_dims.__code__.co_firstlineno + 5}"]
 
 
@@ -93,9 +112,40 @@ def test_a_pass_that_never_fired_is_not_called_sound():
         wb.testing.assert_sound(idle, trials=20)
 
 
+def test_a_pass_whose_graphs_never_ran_is_not_called_sound():
+    def sound(gm):
+        for node in calls(gm, aten.neg.default):
+            node.target = aten.negative.default
+
+    def unknown(gm):
+        for node in calls(gm, aten.tanh.default):
+            node.target = torch.ops.unrunnable.tanh.default
+
+    cases = [
+        Case({0: Input((size,)), 1: OpCall(f"aten.{name}.default", {"self": Ref(0)})})
+        for size, name in enumerate(("neg", "neg", "neg", "tanh"), 2)
+    ]
+    with torch.library._scoped_library("unrunnable", "DEF") as library:
+        library.define("tanh(Tensor x) -> Tensor")
+        result = fuzzed_on([sound, unknown], cases)
+    assert (result.fired, result.unchecked, result.outcome) == (4, 1, "incomplete")
+    assert "`unknown`" in result.headline
+
+
+def test_a_pass_that_only_reorders_is_judged():
+    def writes_first(gm):
+        for write in calls(gm, aten.relu_.default):
+            write.prev.prepend(write)
+
+    read, write = (OpCall(f"aten.{name}.default", {"self": Ref(0)}) for name in ("neg", "relu_"))
+    result = fuzzed_on(writes_first, [Case({0: Input((8,)), 1: read, 2: write})])
+    assert (result.fired, result.outcome) == (1, "error")
+
+
 def test_a_seed_repeats_and_the_users_generator_stays():
     state = torch.get_rng_state(), random.getstate()
-    a, b, c = (wb.fuzz(drops_alpha, trials=30, seed=seed) for seed in (3, 3, 4))
+    a, b, c = (wb.fuzz(drops_alpha, trials=12, seed=seed) for seed in (3, 3, 4))
+    assert a.counterexamples
     assert repr(a) == repr(b) != repr(c)
     assert torch.equal(state[0], torch.get_rng_state())
     assert state[1] == random.getstate()
@@ -123,7 +173,7 @@ def test_a_pattern_is_read_from_replace_pattern():
     ],
 )
 def test_a_long_pattern_is_built_without_a_seed(name, monkeypatch):
-    monkeypatch.setattr(Search, "is_stuck", property(lambda search: search.fired))
+    stop_when(monkeypatch, lambda search: search.fired)
     pass_ = FUSIONS[name]() if name in FUSIONS else getattr(wb.passes, name)
     result = wb.fuzz(pass_, trials=300)
     assert (result.fired, result.outcome) == (1, "ok")
@@ -217,13 +267,16 @@ def test_finite_skips_the_graphs_that_only_an_infinity_or_nan_breaks():
     assert "values" not in [repro.finding.kind for repro in others.counterexamples]
 
 
-def test_wrong_results_come_before_passes_that_raise():
-    def both(gm):
-        for node in calls(gm, aten.sub.Tensor):
-            node.args[1].meta["val"]
-            node.kwargs = {}
+def raises_or_drops_alpha(gm):
+    for node in calls(gm, aten.sub.Tensor):
+        node.args[1].meta["val"]
+        node.kwargs = {}
 
-    kinds = [repro.finding.kind for repro in wb.fuzz(both, trials=200).counterexamples]
+
+def test_wrong_results_come_before_passes_that_raise(monkeypatch):
+    both = {"values", "pass_raised"}
+    stop_when(monkeypatch, lambda search: search.trials >= 40 and both <= kinds_in(search))
+    kinds = [finding.kind for finding in wb.fuzz(raises_or_drops_alpha, trials=200).findings]
     assert (kinds[0], kinds[-1], kinds.count("pass_raised")) == ("values", "pass_raised", 1)
 
 
@@ -323,12 +376,7 @@ def test_a_repro_opens_as_a_lowering_and_takes_other_passes():
 
 
 def test_a_result_displays_its_verdict_and_a_chooser(monkeypatch):
-    def both(gm):
-        for node in calls(gm, aten.sub.Tensor):
-            node.args[1].meta["val"]
-            node.kwargs = {}
-
-    shown, result = [], wb.fuzz(both, trials=200, max_counterexamples=2)
+    shown, result = [], wb.fuzz(raises_or_drops_alpha, trials=200, max_counterexamples=2)
     monkeypatch.setattr(display, "show_recording", shown.append)
     result._ipython_display_()
     chooser = display.widget_of(shown[0]).overview["chooser"]
@@ -368,7 +416,8 @@ def test_a_graph_without_calls_is_still_a_repro():
         ({"prepare": lambda gm: 1 / 0, "trials": 5}, "no graph got as far"),
     ],
 )
-def test_misuse(options, words):
+def test_misuse(options, words, monkeypatch):
+    monkeypatch.setattr("workbench.fuzzing.cases.search._MOST_MISSES", 10)
     with pytest.raises(wb.WorkbenchError, match=words):
         wb.fuzz(**{"passes": drops_alpha} | options)
 

@@ -185,7 +185,7 @@ class Campaign:
             fired = tally.pruned if only_prunes else tally.fired
             if only_prunes:
                 pruned = max(pruned, tally.pruned)
-            passes.append(PassCoverage(name, fired, unreached))
+            passes.append(PassCoverage(name, fired, unreached, tally.unchecked))
         for reason, count in search.unchecked.most_common(1):
             self._notes.append(
                 f"{search.unchecked.total()} graphs were not compared; {count}: {reason}"

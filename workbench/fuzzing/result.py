@@ -25,6 +25,7 @@ class PassCoverage:
     name: str
     fired: int  # The trials in which it changed the graph.
     unreached: tuple[tuple[str, int], ...]  # Files and lines.
+    unchecked: int = 0  # Of the trials in which it fired, those that could not be compared.
 
     @property
     def unreached_text(self) -> str:
@@ -76,10 +77,13 @@ class FuzzResult:
         """Every reason why the outcome cannot be `ok`. Each has a `kind` and a `text`."""
         idle = ", ".join(f"`{each.name}`" for each in self.passes if not each.fired)
         never = f"{idle} never fired, so nothing is known; give `seeds` or `prepare`"
-        most = "most of the graphs that were changed could not be compared"
+        unknown = [f"`{each.name}`" for each in self.passes if each.unchecked * 2 > each.fired]
+        is_most = self.unchecked * 2 > self.fired
+        changed = "were changed" if is_most else f"{' or '.join(unknown)} changed"
+        most = f"most of the graphs that {changed} could not be compared"
         possible = {
             Reason("never_fired", never): idle,
-            Reason("not_compared", most): self.unchecked * 2 > self.fired,
+            Reason("not_compared", most): is_most or unknown,
             Reason("varies", "a failure was seen and could not be repeated"): self.unconfirmed,
             Reason("interrupted", "the search was interrupted"): self.interrupted,
         }

@@ -32,7 +32,7 @@ from workbench.fuzzing.cases.near_misses import NearMiss
 from workbench.fuzzing.cases.search import PRUNED, Trial, Way
 from workbench.fuzzing.cases.traits import Trait, without
 from workbench.graph.inputs import Inputs
-from workbench.graph.program import Program
+from workbench.graph.program import CALLS, Program
 from workbench.graph.snapshot import snapshot
 from workbench.graph.subgraph import Subgraph
 from workbench.lineage.changes import Changes, Side
@@ -238,7 +238,9 @@ def edits_between(before: Step, after: Step) -> tuple[str, ...]:
         found |= {f"{c.change} {c.op}" for c in (*edited, *gone) if "." in c.op}
         nodes = changes.before.program.nodes
         is_pure = all(not nodes[change.node].is_impure() for change in gone)
-        live |= bool(edited) or not is_pure
+        if _is_reordered(changes):
+            found.add("reordered")
+        live |= bool(edited) or not is_pure or "reordered" in found
     forms = [
         (_torch.call_specs(s.program.module.graph), s.program.wrappers) for s in (before, after)
     ]
@@ -247,6 +249,14 @@ def edits_between(before: Step, after: Step) -> tuple[str, ...]:
     ):
         return tuple(sorted(found)) or ("edited",)
     return PRUNED if found else ()
+
+
+def _is_reordered(changes: Changes) -> bool:
+    """Whether calls have changed places, which matters around a write or a random number."""
+    same, order = changes.lineage.same, changes.before.program.order
+    nodes = changes.after.program.nodes.items()
+    places = [order[same[name]] for name, node in nodes if name in same and node.op in CALLS]
+    return places != sorted(places)
 
 
 def _trying(work: Any) -> Any:

@@ -83,6 +83,7 @@ class Tally:
 
     fired: int = 0
     pruned: int = 0  # Trials in which it removed dead code, and did nothing else.
+    unchecked: int = 0  # Of those in which it fired, the trials that could not be compared.
     lines: set[Line] = field(default_factory=set)
     reached: set[Line] = field(default_factory=set)
 
@@ -185,8 +186,11 @@ class Search:
         self.fired += any(edits not in ((), PRUNED) for edits in trial.edits)
         self.unchecked.update(filter(None, [trial.unchecked]))
         for tally, edits in zip(self.tallies, trial.edits, strict=False):
-            tally.pruned += edits == PRUNED
-            tally.fired += edits not in ((), PRUNED)
+            if edits == PRUNED:
+                tally.pruned += 1
+            elif edits:
+                tally.fired += 1
+                tally.unchecked += bool(trial.unchecked)
         for tally, reached, lines in zip(self.tallies, trial.reached, trial.lines, strict=False):
             tally.reached |= reached
             tally.lines |= lines
