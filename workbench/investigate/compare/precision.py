@@ -1,6 +1,8 @@
 """Holding a model against its copy in another precision, such as `model.half()`."""
 
+import operator
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +55,7 @@ def recast(
         given = placeholders[position]
         with graph.inserting_after(placeholders[-1]):
             cast = graph.call_function(aten._to_copy.default, (given,), {"dtype": own})
-        given.replace_all_uses_with(cast, cast.__ne__)
+        given.replace_all_uses_with(cast, partial(operator.is_not, cast))
 
     runs = runner.run(first), runner.run(Program(module))
     output, returned = graph.output_node(), [list(run.outputs.values()) for run in runs]
