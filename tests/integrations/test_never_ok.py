@@ -1,5 +1,6 @@
 """A watch says `ok` only of what it compared."""
 
+import gc
 import multiprocessing
 
 import pytest
@@ -52,6 +53,19 @@ def test_a_call_in_a_forked_worker():
         worker.start()
         worker.join()
     assert kinds(recording) == ("incomplete", {"unseen"})
+
+
+@pytest.mark.parametrize(("was_found", "outcome"), [(False, "incomplete"), (True, "error")])
+def test_a_function_that_the_collector_does_not_list(monkeypatch, was_found, outcome):
+    compiled = plus_one(capped)
+    if was_found:  # As the pytest plugin does before it freezes.
+        with wb.watch():
+            pass
+    monkeypatch.setattr(gc, "get_referrers", lambda *_: [])  # As after `gc.freeze()`.
+    with wb.watch() as recording:
+        compiled(torch.ones(2))
+        compiled(torch.full([2], 9.0))
+    assert recording.outcome == outcome
 
 
 def test_a_call_in_an_inner_watch():

@@ -45,7 +45,8 @@ class Histories:
         self.examples = weakref.WeakKeyDictionary[Graph, Example]()  # For those without a place.
         self.preparers: list[Callable[[GraphModule, ExportedRecorder], None]] = []
         self._by_calls: dict[int, tuple[ExportHistory, int]] = {}  # By the hash of `calls_of`.
-        self._edited: dict[int, str] = {}  # By graph, the stage after which it changed unseen.
+        # By graph, the stage after which it changed unseen. An entry outlives its graph.
+        self._edited: dict[weakref.ref[Graph], str] = {}
         self._rebuilt: list[str] = []  # The stages after which a graph was made anew unseen.
 
     def example_of(self, arguments: Any) -> Example:
@@ -66,7 +67,7 @@ class Histories:
         calls = calls_of(graph)
         self.places[graph] = replace(place, calls=calls, is_scratch=False, **changes)
         self._by_calls[hash(calls)] = place.history, place.count
-        self._edited.pop(id(graph), None)
+        self._edited.pop(weakref.ref(graph), None)
 
     def settle(self, history: ExportHistory) -> None:
         """Put a history's present graph at its end."""
@@ -110,7 +111,7 @@ class Histories:
 
     def forget(self, module: GraphModule) -> None:
         """For a graph that becomes another model on purpose. It keeps its inputs."""
-        self._edited.pop(id(module.graph), None)
+        self._edited.pop(weakref.ref(module.graph), None)
         if place := self.places.pop(module.graph, None):
             place.history.is_taken_over = True
             self.examples[module.graph] = place.history.example
@@ -125,7 +126,7 @@ class Histories:
         if place is None or place.is_scratch or place.history.last:
             return
         if place.calls != calls_of(graph):
-            self._edited[id(graph)] = place.history.recorder.frames[place.count - 1].name
+            self._edited[weakref.ref(graph)] = place.history.recorder.frames[place.count - 1].name
 
     def close(self) -> None:
         for graph in list(self.places):
@@ -244,7 +245,7 @@ class Histories:
         """Returns the history that now ends with this code: a fork, if this one has ended."""
         graph = history.recorder.root.graph
         self.look_at(graph)
-        if (name := self._edited.pop(id(graph), None)) and not model.remark:
+        if (name := self._edited.pop(weakref.ref(graph), None)) and not model.remark:
             model.remark = f"this includes edits of the graph after `{name}`, outside any pass"
         history = history if history.last is None else self.branch(history)
         history.last = model

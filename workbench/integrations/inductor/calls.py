@@ -152,12 +152,13 @@ class CallWatcher:
         self.functions: list[CompiledFunction] = []
         self.calls: list[CheckedCall] = []
         self.eager_error: Raised | None = None  # Of the latest call that a child has made.
+        self.has_missed_function = False  # A graph ran outside every function that is intercepted.
 
     def install(self, stack: contextlib.ExitStack, finds_earlier: bool) -> None:
         for wrapper in internals.compiled_functions(self._api) if finds_earlier else ():
             self._watch(wrapper)
         self._graphs.intercept_untraced(self._api.wrap, self._wrap)
-        self._graphs.after_backward = self._after_backward
+        self._graphs.after_backward, self._graphs.on_stray = self._after_backward, self._on_stray
         stack.enter_context(intercepted(self._api.new_frame, shielded(self._new_frame)))
 
     def finish(self) -> None:
@@ -192,7 +193,6 @@ class CallWatcher:
             if not function.calls:
                 self.functions.append(function)
             function.calls += 1
-        strays = len(graphs.strays)
         try:
             thread.open = function, run, args, kwargs
             stands_out = function.stands_out(args, kwargs) or graphs.is_private
@@ -209,7 +209,6 @@ class CallWatcher:
                 thread.call = None
                 raise
             finally:
-                function.is_due = len(graphs.strays) > strays
                 if thread.call:
                     function.longest_call = max(
                         function.longest_call, time.perf_counter() - started
@@ -281,6 +280,12 @@ class CallWatcher:
             self.calls.append(call)
             self.eager_error = call.report.eager_error if call.report else None
         self._settle(call)
+
+    def _on_stray(self) -> None:
+        if self._thread.open:
+            self._thread.open[0].is_due = True
+        else:
+            self.has_missed_function = True
 
     def _after_backward(self, graph: GraphCall) -> None:
         for call in [each for each in self.calls if graph in each.graphs]:

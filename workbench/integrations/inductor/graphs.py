@@ -53,7 +53,8 @@ class GraphWatcher:
         self._repeats: list[Any] = []  # Hooks on autograd graphs that outlived a backward pass.
         self.is_private = self.has_repeated_backward = False
         self.after_backward: Callable[[GraphCall], None] = lambda _: None
-        self.strays: list[GraphCall] = []  # First calls that no checked call took.
+        self.on_stray: Callable[[], None] = lambda: None
+        self.strays: list[GraphCall] = []  # First calls of graphs outside any checked call.
 
     def install(self, stack: contextlib.ExitStack, finds_earlier: bool) -> None:
         self._stack = stack
@@ -272,7 +273,11 @@ class GraphWatcher:
             not record.was_called,
         )
         record.was_called = True
-        (self.strays if sink is None else sink).append(call)
+        if sink is None:
+            self.strays.append(call)
+            self.on_stray()
+        else:
+            sink.append(call)
         return call
 
     def _call_graph(self, record: GraphCompile, run: Any, *inputs: Any) -> Any:

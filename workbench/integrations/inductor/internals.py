@@ -7,6 +7,7 @@ import gc
 import importlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
@@ -102,6 +103,8 @@ def load() -> SimpleNamespace:
 
 # Compiled functions
 
+_FOUND = weakref.WeakSet[Any]()
+
 
 def _wrapper_code(api: SimpleNamespace) -> CodeType:
     constants = inspect.unwrap(api.wrap).__code__.co_consts
@@ -109,8 +112,13 @@ def _wrapper_code(api: SimpleNamespace) -> CodeType:
 
 
 def compiled_functions(api: SimpleNamespace) -> list[Any]:
-    """All that `torch.compile` has returned so far. A compiled module has one as its `forward`."""
-    return list(filter(inspect.isfunction, gc.get_referrers(_wrapper_code(api))))
+    """The functions that `torch.compile` has returned so far. A module has one as its `forward`.
+
+    The collector does not list what `gc.freeze` has set aside, so earlier finds are remembered.
+    """
+    code = _wrapper_code(api)
+    _FOUND.update(filter(inspect.isfunction, gc.get_referrers(code)))
+    return [function for function in _FOUND if function.__code__ is code]
 
 
 def compiled_graphs(api: SimpleNamespace) -> list[Any]:

@@ -42,6 +42,11 @@ _OTHER_DRAWS = Reason(
     "were not compared; fallback_random=True makes it draw as eager does",
 )
 _REPEATED = Reason("gradients", "a second backward pass went through one call, and was not checked")
+_MISSED = Reason(
+    "unseen",
+    "a compiled function was not found, as happens after gc.freeze(), so only the first call of "
+    "each of its graphs was checked; call torch.compile inside the block",
+)
 _NOT_HELD = Reason("untried", "the call was not held against eager")
 
 
@@ -251,6 +256,8 @@ def _remarks(watcher: CompileWatcher) -> Iterator[Remark]:
             yield Reason("no_result", f"`{name}` {why}, so no graph of it was checked")
     if watcher.graphs.has_repeated_backward:
         yield _REPEATED
+    if watcher.calls.has_missed_function:
+        yield _MISSED
     for name, count in calls.items():
         if traced[name] == checked[name] == count > 1:
             yield f"all {count} calls of `{name}` were held against eager"
