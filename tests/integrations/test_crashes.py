@@ -12,14 +12,7 @@ from torch._inductor import config, lowering
 import workbench as wb
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _afresh():
-    torch.compiler.reset()
-    with config.patch({"cpp.vec_isa_ok": True}):
-        yield
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("afresh")]
 
 
 def refusing(is_refused):

@@ -13,8 +13,7 @@ aten = torch.ops.aten
 
 @pytest.fixture(autouse=True)
 def _own_generator():
-    torch.manual_seed(0)
-    with config.patch({"cpp.vec_isa_ok": True, "fallback_random": False}):
+    with config.patch({"fallback_random": False}):
         yield
 
 

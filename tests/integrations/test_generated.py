@@ -4,7 +4,6 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from torch import nn
-from torch._inductor import config
 
 import workbench as wb
 from tests.views.conftest import browser  # noqa: F401
@@ -19,7 +18,7 @@ def two_loops(x, weight):
 @pytest.fixture(scope="module")
 def recording():
     torch.compiler.reset()
-    with config.patch({"cpp.vec_isa_ok": True}), wb.watch() as recording:
+    with wb.watch() as recording:
         torch.compile(two_loops)(torch.randn(4, 8), torch.randn(8, 8))
     return recording
 

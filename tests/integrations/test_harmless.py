@@ -20,12 +20,7 @@ import workbench as wb
 from workbench.integrations.inductor import graphs
 from workbench.recording.hooks import copies
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _afresh():
-    torch.compiler.reset()
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("afresh")]
 
 
 # Each makes one kind of awkward state. It gives a step that uses it, and a function that reads it.

@@ -19,8 +19,7 @@ compile_fx = importlib.import_module("torch._inductor.compile_fx")
 
 @pytest.fixture(autouse=True)
 def _inference():
-    # Without the trial compiles that find the vector instructions.
-    with torch.no_grad(), config.patch({"cpp.vec_isa_ok": True}):
+    with torch.no_grad():
         yield
 
 

@@ -12,12 +12,7 @@ import workbench as wb
 from tests.integrations.titles import short_titles
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _afresh():
-    torch.compiler.reset()
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("afresh")]
 
 
 def capped(module, _):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch._inductor import config
 
 import workbench as wb
 
@@ -91,7 +90,7 @@ def compiled_optimizer(backend):
 def test_the_bits_are_the_same_and_the_outcome_is_ok(work):
     def result_in(block):
         torch.compiler.reset(), torch.manual_seed(0)
-        with config.patch({"cpp.vec_isa_ok": True}), block as recording:
+        with block as recording:
             return work(), recording
 
     got, recording = result_in(wb.watch())

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._inductor import config
 
 import workbench as wb
 from tests.integrations.test_inductor import wave, wrong_tanh
@@ -20,14 +19,7 @@ real_bug = pytest.mark.skipif(
 )
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _afresh():
-    torch.compiler.reset()
-    with config.patch({"cpp.vec_isa_ok": True}):
-        yield
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("afresh")]
 
 
 @pytest.fixture

@@ -146,7 +146,8 @@ class _TensorRT:
             part.unchecked(obstacles[0] if obstacles else _TRUNCATED)
             return engine
         is_coarse = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
-        min_snr = _HALF_SNR if is_coarse else None if settings.disable_tf32 else _TF32_SNR
+        float32_snr = None if settings.disable_tf32 else _TF32_SNR
+        min_snr = _HALF_SNR if is_coarse else float32_snr
         emitted = part.emitted("tensorrt", load=self._made.get(engine), min_snr=min_snr)
         self._engines[engine] = emitted.loaded()
         return engine

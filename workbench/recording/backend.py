@@ -70,6 +70,6 @@ def backend(
 
 def parse_waived(waive: Collection[str]) -> frozenset[Any]:
     waived = frozenset([waive] if isinstance(waive, str) else waive)
-    for unknown in sorted(waived - set(_WAIVABLE), key=str):
-        raise WorkbenchError(f"{unknown!r:.60} cannot be waived", f"name some of {_WAIVABLE}")
+    if unknown := sorted(waived - set(_WAIVABLE), key=str):
+        raise WorkbenchError(f"{unknown[0]!r:.60} cannot be waived", f"name some of {_WAIVABLE}")
     return waived

@@ -45,15 +45,14 @@ def intercepted(function: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     original = FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
-    original.__kwdefaults__, original.__annotations__ = (
-        function.__kwdefaults__,
-        function.__annotations__,
-    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
     forwarder, target = _forwarder(code.co_freevars), functools.partial(wrapper, original)
     with contextlib.ExitStack() as stack:
         if vars(function).setdefault("__wrapped__", original) is original:  # For its signature.
             stack.callback(vars(function).pop, "__wrapped__")
-        # Stored tracebacks keep the code object, and the collector cannot see its constants.
+        # A stored traceback keeps the forwarder's code, whose constants the collector cannot see.
+        # So `target` lets go of the wrapper afterwards, and only calls the function itself.
         stack.callback(target.__setstate__, (_call, (weakref.ref(function),), {}, None))  # type: ignore[attr-defined]
         stack.callback(setattr, function, "__code__", code)
         function.__code__ = forwarder.replace(
@@ -112,7 +111,7 @@ def shielded(wrapper: Callable[..., Any]) -> Callable[..., Any]:
                 once.error = None  # Or it would be a cycle, with this frame in its traceback.
                 raise
             FAILURE_LISTENERS[-1](error)
-        if once.error:
+        if once.error is not None:
             raise once.error
         return once.result if once.has_run else original(*args, **kwargs)
 

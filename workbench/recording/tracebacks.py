@@ -96,8 +96,8 @@ def _nodes_of(value: object, depth: int = 2) -> list[Node]:
 
 def _operator(target: object) -> str:
     """The same for a dialect's operator as for the one that it wraps."""
-    is_operator = "OpOverload" in type(target).__name__ and _torch.operator_of(target)
-    return str(is_operator) if is_operator else ""
+    operator = "OpOverload" in type(target).__name__ and _torch.operator_of(target)
+    return str(operator) if operator else ""
 
 
 @functools.lru_cache(32)

@@ -16,7 +16,6 @@ from workbench.graph.run import Run
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.investigate.scenarios.probes.sizes import DynamicSizes
 from workbench.recording.backend import Backend
-from workbench.recording.capture.export import quiet
 from workbench.recording.step import Compiler, Eager
 from workbench.results.reasons import Reason
 from workbench.results.stage import gaps_of
@@ -70,10 +69,12 @@ class CompiledCalls:
             if any(errors_of(each) for _, each in shown):
                 break
             other = self._on_call(call, is_first=not shown)
-            model.checked += call in calls and not isinstance(other, Reason)
             if isinstance(other, Reason):
                 yield other
-            elif other and self._has_news(other):
+                continue
+            if call in calls:
+                model.checked += 1
+            if other and self._note_shown(other):
                 shown.append((call.words, other))
         if found is None:
             shown = self._with_example(shown)
@@ -87,17 +88,18 @@ class CompiledCalls:
         model, graphs = self._model, self._graphs
         call = next(filter(self._is_example, model.calls), None)
         left = [each for each in model.calls if each is not call]
-        model.checked += call is not None
-        if call is None and model.error is None:
+        if call is not None:
+            model.checked += 1
+        elif model.error is None:
             if model.load is None:
                 return None, left
             run = own_call(model.load, self._example.values, model.may_crash)
             if isinstance(run, Reason):
-                self._has_news(checked := CheckedPipeline(graphs, unreached=(run,)))
+                self._note_shown(checked := CheckedPipeline(graphs, unreached=(run,)))
                 return checked, left
             call = RealCall("", self._example.values, run, waived=OF_STORAGE)
         checked = self._ended(graphs, call and replace(call, words=""))
-        self._has_news(checked)
+        self._note_shown(checked)
         return checked, left
 
     def _with_example(self, shown: list[Shown]) -> list[Shown]:
@@ -185,9 +187,9 @@ class CompiledCalls:
         if call.autocast != self._graphs.scenario.autocast:
             return _OTHER_AUTOCAST
         is_traced = any("val" in self._first.nodes[name].meta for name in self._first.placeholders)
-        return call.doubt or (
-            "" if not is_traced or self._sizes.admit(call.values) else _OTHER_FORM
-        )
+        if not call.doubt and is_traced and not self._sizes.admit(call.values):
+            return _OTHER_FORM
+        return call.doubt
 
     def _in_examples_layout(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """A graph may rely on its example's layout. Code must read another rightly, or raise."""
@@ -212,8 +214,7 @@ class CompiledCalls:
         if not narrows or (call and call.run.error and call.run.error.is_fatal):
             model = replace(model, recompile=None)  # Subgraphs run in this process.
         whole = self._with_code(graphs, model, call, remark)
-        own = [finding for finding in whole.judged[-1].own_findings if finding.severity == "error"]
-        if self._draws and not model.recompile and {f.kind for f in own} == {"values"}:
+        if self._draws and not model.recompile and _error_kinds(whole) == {"values"}:
             text = f"`{model.name}` draws other random numbers, so its values went unchecked"
             return CheckedPipeline(graphs, unreached=(Reason("random", text),))
         return CheckedPipeline(whole)
@@ -236,8 +237,7 @@ class CompiledCalls:
             self._policy, waived=self._policy.waived.union(call.waived if call else ())
         )
         last = Backend.seen(model.name, program, compiler, policy)
-        with quiet():  # Narrowing compiles many subgraphs.
-            return extended(self._options, graphs, [last])
+        return extended(self._options, graphs, [last])
 
     def _on_probe(self, values: tuple[Any, ...]) -> Run | None:
         """None where a difference would say nothing of the compiler."""
@@ -252,8 +252,9 @@ class CompiledCalls:
         return None if run.error and (run.error.is_fatal or self._is_resized(values)) else run
 
     def _is_wrong(self, graphs: Pipeline, call: RealCall) -> bool:
-        last = self._with_code(graphs, replace(self._model, recompile=None), call).judged[-1]
-        return any(finding.severity == "error" for finding in last.own_findings)
+        return bool(
+            _error_kinds(self._with_code(graphs, replace(self._model, recompile=None), call))
+        )
 
     def _first_wrong_form(self, graphs: Pipeline, call: RealCall) -> tuple[CompiledModel, RealCall]:
         """The code in the earliest form that is wrong on these inputs, and that form's call."""
@@ -275,12 +276,17 @@ class CompiledCalls:
                 break
         return replace(model, remark="\n".join(filter(None, lines))), call
 
-    def _has_news(self, checked: CheckedPipeline) -> bool:
+    def _note_shown(self, checked: CheckedPipeline) -> bool:
         """Note what a lowering shows, and say whether any of it was unknown."""
         known = len(self._known)
         self._known |= {"the stages", *(finding.id for finding in checked.findings)}
         self._known.update(gaps_of(stage.result for stage in checked.stages))
         return len(self._known) > known
+
+
+def _error_kinds(pipeline: Pipeline) -> set[str]:
+    """The kinds of the errors that the last stage brings in."""
+    return {f.kind for f in pipeline.judged[-1].own_findings if f.severity == "error"}
 
 
 def _laid_out_like(value: Any, example: Any) -> Any:

@@ -106,7 +106,7 @@ def own_call(load: Load, values: Sequence[Any], may_crash: bool = False) -> Run 
             return Run({}, {}, error=Raised.of(Fatal("kills its process")))
         except CannotRun as obstacle:
             return Reason("untried", f"the compiled code was not run: in a child, {obstacle}")
-    obstacles = []
+    obstacles: list[Reason] = []
 
     def call(*given: Any) -> Any:
         try:
@@ -181,9 +181,8 @@ class LoadedModel:
                 return run()
         if context.weights() != self._weights:
             self.weights_changed()
-        earlier = (
-            None if self._earlier is None else tuple(filter(None, (c() for c in self._earlier)))
-        )
+        before = self._earlier
+        earlier = None if before is None else tuple(filter(None, (each() for each in before)))
         call = RealCall(
             f"call {model.count}",
             _copied(context.copies, given),
@@ -192,7 +191,7 @@ class LoadedModel:
             earlier,
             self._doubt,
         )
-        before, self._earlier = self._earlier, None  # A call that raises leaves any state.
+        self._earlier = None  # If the call raises, the state that it leaves is unknown.
         try:
             with context.muted(), announced(Site("whole", model.name, "code")):
                 returned = run()

@@ -83,7 +83,8 @@ class Conformance:
         ):
             self._results()
         verdict = recording.verdict
-        for place in places[:1]:
+        if places:
+            place = places[0]
             stage = place or next((e[-1].name for e in recording if e.verdict == verdict), "")
             if verdict is None or verdict.stage.partition("#")[0] != stage.partition("#")[0]:
                 where = f"`{place}`" if place else "the compiled code"

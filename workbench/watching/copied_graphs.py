@@ -52,10 +52,7 @@ def takes(module: GraphModule, values: Sequence[Any], at_end: bool = False) -> b
 def _is_like(value: Any, claimed: Any) -> bool:
     if not isinstance(claimed, Tensor):
         return True
-    if not isinstance(value, Tensor) or (value.dtype, value.dim()) != (
-        claimed.dtype,
-        claimed.dim(),
-    ):
+    if not isinstance(value, Tensor) or value.dtype != claimed.dtype or value.ndim != claimed.ndim:
         return False
     sizes = () if value.is_nested else zip(claimed.shape, value.shape, strict=True)
     return all(size == real for size, real in sizes if isinstance(size, int))

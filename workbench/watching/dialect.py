@@ -77,8 +77,7 @@ class GraphRules:
             if finding.node and finding.stage_index:
                 body, name = pipeline.steps[finding.stage_index].program.find(finding.node)
                 target, has_raised = body.nodes[name].target, finding.kind == "crash"
-                if target not in self._unreliable and self.dialect.is_unreliable(
-                    target, has_raised
-                ):
+                is_new = target not in self._unreliable
+                if is_new and self.dialect.is_unreliable(target, has_raised):
                     self._unreliable.append(target)
         return len(self._unreliable) > known

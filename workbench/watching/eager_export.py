@@ -74,16 +74,14 @@ def _eager(again: Again) -> Run:
 
 def _disagrees(again: Again) -> bool:
     """Whether the model repeats itself, and differs from its export."""
-    first, second, exported = (
-        again(partial(_Call.run, exported=each)) for each in (False, False, True)
-    )
-    differs = (
-        compare_calls(first, other, None, lambda paths: paths).errors
-        for other in (second, exported)
-    )
-    return (
-        list(map(bool, differs)) == [False, True] or first.results.keys() != exported.results.keys()
-    )
+    first, second = again(_Call.run), again(_Call.run)
+    exported = again(partial(_Call.run, exported=True))
+
+    def differs(other: Run) -> bool:
+        return bool(compare_calls(first, other, None, lambda paths: paths).errors)
+
+    has_other_slots = first.results.keys() != exported.results.keys()
+    return has_other_slots or (differs(exported) and not differs(second))
 
 
 class EagerExport:

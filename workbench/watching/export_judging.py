@@ -17,6 +17,7 @@ from workbench.engine.pipeline import Pipeline
 from workbench.execution.randomness import seeded
 from workbench.graph.places import is_own_file
 from workbench.graph.program import Program, op_name
+from workbench.graph.subgraph import claim_of
 from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.recording.backend import parse_waived
 from workbench.recording.hooks.recorder import Frame, RecordedPass
@@ -31,6 +32,7 @@ from workbench.watching.judging import (
     Remark,
     errors_of,
     extended,
+    hint_of,
     started,
     with_probes,
 )
@@ -52,12 +54,9 @@ def judged_histories(
 ) -> Iterator[tuple[str, Lowering] | Remark]:
     """A history is left out if another continues it. So is an export that went no further."""
     inner = {id(frame) for history in histories for frame in history.recorder.frames[:-1]}
-    ends = {id(t.recorder.last): t for t in histories if id(t.recorder.last) not in inner or t.last}
-    wanted = [
-        t
-        for t in histories
-        if t in ends.values() or t.last or t.is_taken_over or any(c.parent is t for c in histories)
-    ]
+    ends = {id(h.recorder.last): h for h in histories if id(h.recorder.last) not in inner or h.last}
+    needed = {*ends.values(), *(history.parent for history in histories)}
+    wanted = [h for h in histories if h in needed or h.last or h.is_taken_over]
     has_passes = any(len(history.recorder.frames) > 1 for history in wanted)
     counts, numbers = Counter[str](), dict[ExportHistory, int]()
     for history in (each for each in wanted if each.parent is None):
@@ -145,7 +144,7 @@ def _policy(policy: Policy, frame: Frame, before: Program, after: Program) -> Po
     if isinstance(function, Lossy):
         function, policy = function.passes, replace(policy, min_snr=function.min_snr)
     adds_weights, dequantizes = map(operator.lt, _quantized(before), _quantized(after))
-    if is_users_own(function):
+    if _is_users_own(function):
         return replace(policy, is_builtin=False)
     if policy.min_snr is None and adds_weights and dequantizes:
         policy = replace(policy, min_snr=_QUANTIZED_SNR)
@@ -168,7 +167,7 @@ def _waivers_of(function: Any) -> Iterator[Collection[str]]:
             yield parse_waived(integration.waive)
 
 
-def is_users_own(function: Any) -> bool:
+def _is_users_own(function: Any) -> bool:
     """Whether a pass lies in the user's own files, and not in an installed compiler's."""
     found = function_behind(getattr(function, "call", function))
     return found is not None and is_own_file(found[0].__code__.co_filename)
@@ -178,10 +177,8 @@ def _started(options: Options, step: Step, values: tuple[Any, ...], example: Exa
     modes: dict[str, Any] = {"autocast": example.autocast, "precision": example.precision}
     if example.eager is None:
         return started(options, step, values, **modes)
-    eager, modes["random_start"] = (
-        example.eager.reference(step.program, values),
-        example.eager.random_state,
-    )
+    eager = example.eager.reference(step.program, values)
+    modes["random_start"] = example.eager.random_state
     start = started(options, step, values, eager, **modes)
     slots = {slot for finding in errors_of(start) for slot in finding.slots}
     doubt = example.eager.unless_reproduced(eager, slots) if slots else None
@@ -193,14 +190,14 @@ def _made_up(program: Program) -> tuple[Any, ...] | None:
     values = []
     with seeded():
         for name in program.placeholders:
-            meta = program.nodes[name].meta
-            like: Any = meta.get("val", meta.get("example_value", meta.get("tensor_meta")))
+            node = program.nodes[name]
+            like = node.meta.get("tensor_meta") if claim_of(node) is None else claim_of(node)
             if hasattr(like, "shape"):
-                shape = [getattr(getattr(size, "node", None), "hint", size) for size in like.shape]
+                shape = list(map(hint_of, like.shape))
                 is_real = like.dtype.is_floating_point
                 values.append((torch.randn if is_real else torch.zeros)(shape).to(like.dtype))
             elif like is None:
                 return None
             else:
-                values.append(getattr(getattr(like, "node", None), "hint", like))
+                values.append(hint_of(like))
     return tuple(values)

@@ -83,8 +83,8 @@ class Histories:
         graph = module.graph
         if not (graph in self.places or graph in self.examples or self._activity.is_busy):
             history, count = self._by_calls.get(hash(calls_of(graph)), (None, 0))
-            if history and self._is_copy(program_of(subject) or module, history, count):
-                self.put(graph, Place(history, count, program_of(subject), None))
+            if history and self._is_copy(_program_of(subject) or module, history, count):
+                self.put(graph, Place(history, count, _program_of(subject), None))
         return self.places.get(graph)
 
     def _is_copy(self, subject: Any, history: ExportHistory, count: int) -> bool:
@@ -107,7 +107,7 @@ class Histories:
         module = module_of(subject)
         if module is not None and module.graph not in self.places:
             count = len(history.recorder.frames)
-            self.put(module.graph, Place(history, count, program_of(subject), None))
+            self.put(module.graph, Place(history, count, _program_of(subject), None))
 
     def forget(self, module: GraphModule) -> None:
         """For a graph that becomes another model on purpose. It keeps its inputs."""
@@ -258,7 +258,7 @@ def module_of(subject: Any) -> GraphModule | None:
     return subject.owning_module if isinstance(subject, Graph) else subject
 
 
-def program_of(subject: Any) -> ExportedProgram | None:
+def _program_of(subject: Any) -> ExportedProgram | None:
     """The program that is this graph, or that holds it."""
     if isinstance(subject, ExportedProgram):
         return subject

@@ -1,13 +1,12 @@
 """From the steps that a compiler was seen to take to judged lowerings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule
 
-from workbench import _torch
 from workbench.api.objects.lowering import Lowering
 from workbench.api.options import Options
 from workbench.engine.pipeline import Pipeline
@@ -18,11 +17,8 @@ from workbench.execution.hazards import Site
 from workbench.execution.interpreter import reporting_nodes
 from workbench.execution.placement import resolve_device
 from workbench.execution.runner import Runner
-from workbench.execution.scenario import autocast_set
 from workbench.graph.inputs import Inputs
-from workbench.graph.modules import copy_module, graph_modules
-from workbench.graph.places import is_own_file
-from workbench.graph.program import Program, op_name
+from workbench.graph.program import Program
 from workbench.graph.run import Run
 from workbench.investigate.repro.compiler_case import with_recompile
 from workbench.investigate.scenarios.checked import CheckedPipeline
@@ -44,8 +40,7 @@ from workbench.recording.step import (
 from workbench.recording.stops import Stop
 from workbench.results.finding import Finding
 from workbench.results.reasons import Reason
-from workbench.tensors.storage import Copier
-from workbench.tensors.values import map_tensors, tensors_in
+from workbench.tensors.values import tensors_in
 from workbench.views.progress import Progress
 
 WATCHED = Policy(is_builtin=True, is_repeatable=False)
@@ -100,10 +95,8 @@ def without_graph(options: Options) -> Pipeline:
 
 def stopped(options: Options, stop: Stop, invocation: Invocation | None) -> CheckedPipeline:
     """For tracing that raised, on a model that runs."""
-    step, raised = (
-        TraceStep("trace", stop.program(), policy=WATCHED, invocation=invocation),
-        stop.raised,
-    )
+    step = TraceStep("trace", stop.program(), policy=WATCHED, invocation=invocation)
+    raised = stop.raised
     lines = [
         f"the model runs, but tracing it raises {raised}",
         "tracing left no graph, so this node only marks where it stopped",
@@ -132,55 +125,10 @@ def lowering_of_death(site: Site, how: str) -> Lowering:
     return Lowering(CheckedPipeline(extended(options, pipeline, [source])).completed(), [], False)
 
 
-def _targets(module: GraphModule) -> Iterator[Node]:
-    return (
-        node
-        for _, each in graph_modules(module)
-        for node in each.graph.nodes
-        if node.op == "call_function"
-    )
-
-
-def has_collectives(module: GraphModule) -> bool:
-    return any("c10d" in str(node.target) for node in _targets(module))
-
-
-def users_code_in(module: GraphModule) -> list[str]:
-    """The custom operators and plain functions of the user's own that a graph calls."""
-    found = []
-    for node in _targets(module):
-        target = getattr(node.target, "default", node.target)
-        schema, code = _torch.schema_of(target), getattr(target, "__code__", None)
-        name = schema.name if schema else "aten"
-        is_custom = name.partition("::")[0] not in ("aten", "prims")
-        files = _torch.registering_files(name) if is_custom else [code and code.co_filename]
-        if any(map(is_own_file, files)):
-            found.append(op_name(node))
-    return list(dict.fromkeys(found))
-
-
-class _Draws(BaseException):
-    """An operator is about to draw random numbers."""
-
-
-class _NoDraws(_torch.TorchDispatchMode):
-    """A mode that stops at the first random operator."""
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise _Draws
-        return op(*args, **kwargs or {})
-
-
-def draws_random_numbers(module: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Found without touching the generators, which another thread may be drawing from."""
-    try:
-        with torch.no_grad(), autocast_set(()), _torch.transforms_unwound(), _NoDraws():
-            own = copy_module(module, Copier())
-            Interpreter(own).run(*map_tensors(Copier(), tuple(inputs)), enable_io_processing=False)
-    except (_Draws, Exception):  # A graph that cannot run under a mode may draw.
-        return True
-    return False
+def hint_of(value: Any) -> Any:
+    """The number that a symbolic size or float had while tracing. Any other value is itself."""
+    is_symbolic = isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return value.node.hint if is_symbolic else value
 
 
 def errors_of(checked: Pipeline | CheckedPipeline) -> list[Finding]:

@@ -32,8 +32,9 @@ def inputs_of_partition(partition: ExportHistory, parent: Pipeline) -> tuple[Any
     assert partition.parent is not None
     frames = partition.parent.recorder.frames
     later = frames[frames.index(partition.cut_from) + 1 :]  # type: ignore[arg-type]
-    own = (isinstance(each, RecordedPass) and each.frame in later for each in parent.sources)
-    stage = parent.judged[[*own, True].index(True)]
+    is_later = [isinstance(each, RecordedPass) and each.frame in later for each in parent.sources]
+    # Source `i` turns stage `i` into the next, so this is the stage that the cut was made in.
+    stage = parent.judged[is_later.index(True) if any(is_later) else len(is_later)]
     if stage.run is None:
         return None
     inputs = partition.recorder.frames[0].module.graph.find_nodes(op="placeholder")

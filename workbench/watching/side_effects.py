@@ -1,25 +1,81 @@
-"""Whether a captured graph is safe to run again, although it calls the user's own Python."""
+"""What a captured graph does besides computing: collectives, random draws and the user's code."""
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter, Node
 
+from workbench import _torch
 from workbench.api.isolation.sandbox import Again, CannotRun, Sandbox
 from workbench.errors import listed
+from workbench.execution.scenario import autocast_set
+from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.places import is_own_file
+from workbench.graph.program import op_name
 from workbench.recording.hooks.plain_call import digest
 from workbench.recording.hooks.reachable import ReachableState
 from workbench.results.reasons import Reason
-from workbench.watching.judging import users_code_in
+from workbench.tensors.storage import Copier
+from workbench.tensors.values import map_tensors
 
 _SECONDS = 60.0
 _WRITING = ("print", "write", "writelines", "send", "sendall", "put", "put_nowait")
+
+
+def _function_calls(module: GraphModule) -> Iterator[Node]:
+    return (
+        node
+        for _, each in graph_modules(module)
+        for node in each.graph.nodes
+        if node.op == "call_function"
+    )
+
+
+def has_collectives(module: GraphModule) -> bool:
+    return any("c10d" in str(node.target) for node in _function_calls(module))
+
+
+def users_code_in(module: GraphModule) -> list[str]:
+    """The custom operators and plain functions of the user's own that a graph calls."""
+    found = []
+    for node in _function_calls(module):
+        target = getattr(node.target, "default", node.target)
+        schema, code = _torch.schema_of(target), getattr(target, "__code__", None)
+        name = schema.name if schema else "aten"
+        is_custom = name.partition("::")[0] not in ("aten", "prims")
+        files = _torch.registering_files(name) if is_custom else [code and code.co_filename]
+        if any(map(is_own_file, files)):
+            found.append(op_name(node))
+    return list(dict.fromkeys(found))
+
+
+class _Draws(BaseException):
+    """An operator is about to draw random numbers."""
+
+
+class _NoDraws(_torch.TorchDispatchMode):
+    """A mode that stops at the first random operator."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise _Draws
+        return op(*args, **kwargs or {})
+
+
+def draws_random_numbers(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Found without touching the generators, which another thread may be drawing from."""
+    try:
+        with torch.no_grad(), autocast_set(()), _torch.transforms_unwound(), _NoDraws():
+            own = copy_module(module, Copier())
+            Interpreter(own).run(*map_tensors(Copier(), tuple(inputs)), enable_io_processing=False)
+    except (_Draws, Exception):  # A graph that cannot run under a mode may draw.
+        return True
+    return False
 
 
 def side_effect_gap(module: GraphModule, inputs: Sequence[Any]) -> Reason | None:

@@ -158,7 +158,9 @@ class Watch:
             for part in (*compiled, self.exports.lowerings(self._options)):
                 with own_errors_reported(), working_conditions(new_lowering=True, as_it_is=True):
                     found.extend(part)
-        found += [*self.gaps, *[_IN_A_FORK] * self._forked_work[0]]
+        found += self.gaps
+        if self._forked_work[0]:
+            found.append(_IN_A_FORK)
         counts = [*(each.calls_checked for each in self.compilers.values()), self.exports.calls]
         titled = [each for each in found if type(each) is tuple and isinstance(each[1], Lowering)]
         with self._failing_softly(), own_errors_reported():

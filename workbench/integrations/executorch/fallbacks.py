@@ -48,10 +48,8 @@ def _hook_configs(hooks: Hooks) -> None:
 
 def _match(hooks: Hooks, hooked: set[Any], run: Any, partitioner: Any, ep: Any) -> Any:
     """Such a partitioner has a config for each operator, with a test of the node."""
-    configs, name_of = (
-        partitioner.target_partitioner_configs,
-        sys.modules[_BY_CONFIG].format_target_name,
-    )
+    configs = partitioner.target_partitioner_configs
+    name_of = sys.modules[_BY_CONFIG].format_target_name
     for check in {type(config).check_constraints for config in configs.values()} - hooked:
         hooked.add(check)
         hooks.record_support(check)

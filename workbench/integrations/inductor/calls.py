@@ -17,9 +17,13 @@ from workbench.api.isolation.sandbox import CannotRun, Sandbox, can_fork, time_l
 from workbench.engine.whole_call import WholeCall
 from workbench.errors import Raised, innermost_error
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.compiled import (
+    Compiled,
+    compiled_function_of,
+    compiled_functions,
+)
 from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.graphs import GraphWatcher
-from workbench.integrations.inductor.internals import Compiled
 from workbench.integrations.inductor.tracing import Call, TracingReport, check_tracing
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.reachable import PLAIN_VALUES
@@ -98,7 +102,7 @@ class CheckedCall:
         """Whether Dynamo's own check has found something, or is yet to be made."""
         return bool(self.child or (self.report and self.report.whole.finding))
 
-    def hear_from_child(self) -> None:
+    def collect_report(self) -> None:
         child, self.child, function = self.child, None, self.function
         assert child is not None
         if not child.is_forked:
@@ -116,7 +120,8 @@ class CheckedCall:
                 graph.graph.backend = graph.graph.backend or function.compiled.backend
                 graph.adopt(module)
         function.has_gradients |= bool(self.report and self.report.has_gradients)
-        function.traced += bool(self.report and not self.report.whole.gap)
+        if self.report and not self.report.whole.gap:
+            function.traced += 1
 
 
 def _untried(obstacle: CannotRun) -> TracingReport:
@@ -155,7 +160,7 @@ class CallWatcher:
         self.has_missed_function = False  # A graph ran outside every function that is intercepted.
 
     def install(self, stack: contextlib.ExitStack, finds_earlier: bool) -> None:
-        for wrapper in internals.compiled_functions(self._api) if finds_earlier else ():
+        for wrapper in compiled_functions(self._api) if finds_earlier else ():
             self._watch(wrapper)
         self._graphs.intercept_untraced(self._api.wrap, self._wrap)
         self._graphs.after_backward, self._graphs.on_stray = self._after_backward, self._on_stray
@@ -165,13 +170,13 @@ class CallWatcher:
         """After the block: no backward pass is to come, and new processes may take their time."""
         for call in list(self.calls):
             if call.child:
-                call.hear_from_child()
+                call.collect_report()
                 self.eager_error = call.report.eager_error if call.report else None
             self._settle(call, waits=False)
 
     def _wrap(self, run: Any, context: Any, function: Any) -> Any:
         compiled = run(context, function)
-        if self._is_on() and (wrapper := internals.compiled_function_of(compiled)):
+        if self._is_on() and (wrapper := compiled_function_of(compiled)):
             self._watch(wrapper)
         return compiled
 
@@ -210,9 +215,8 @@ class CallWatcher:
                 raise
             finally:
                 if thread.call:
-                    function.longest_call = max(
-                        function.longest_call, time.perf_counter() - started
-                    )
+                    seconds = time.perf_counter() - started
+                    function.longest_call = max(function.longest_call, seconds)
                     self._end(thread.call)
         finally:
             thread.open = thread.call = graphs.sink = None
@@ -271,12 +275,13 @@ class CallWatcher:
     def _end(self, call: CheckedCall) -> None:
         function, started = call.function, time.perf_counter()
         if call.child and call.child.is_forked:
-            call.hear_from_child()
+            call.collect_report()
         function.tracing_seconds += time.perf_counter() - started
         with self._lock:
             function.checked += 1
             function.has_graphs |= bool(call.graphs)
-            function.error = function.error if function.checked > 1 else call.error
+            if function.checked == 1:
+                function.error = call.error
             self.calls.append(call)
             self.eager_error = call.report.eager_error if call.report else None
         self._settle(call)
@@ -324,6 +329,7 @@ class CallWatcher:
         if outcome == "error":
             text = f"more calls of `{function.compiled.name}` look wrong than could be kept"
             function.gaps[Reason("unseen", text)] = None
-        function.checked -= call.is_counted
+        if call.is_counted:
+            function.checked -= 1
         call.is_counted, function.graph_seconds = False, _SECONDS_FOR_GRAPHS
         return False

@@ -138,10 +138,8 @@ def _is_replaced(node: Node) -> bool:
 def _inherited(nodes: list[Node], later: dict[Node, _Seed | None]) -> dict[Node, _Seed | None]:
     """A draw has the seed of its namesake in the next graph, or of the one that took its place."""
     by_name, names = {n.name: seed for n, seed in later.items()}, {n.name for n in nodes}
-    olds, news = (
-        [n for n in nodes if n.name not in by_name],
-        [n for n in later if n.name not in names],
-    )
+    olds = [n for n in nodes if n.name not in by_name]
+    news = [n for n in later if n.name not in names]
     for old, new in zip(olds, news, strict=True) if len(olds) == len(news) else ():
         if op_name(new) in (_SEED, _LOOKUP) or _form_of(old) == _form_of(new):
             by_name[old.name] = later[new]

@@ -20,7 +20,17 @@ from workbench.errors import WorkbenchError, raise_if_ours, summarize
 from workbench.execution.conditions import working_conditions
 from workbench.execution.randomness import seeded
 from workbench.integrations.inductor import internals
-from workbench.integrations.inductor.internals import Compiled
+from workbench.integrations.inductor.compiled import (
+    Compiled,
+    compiled_function_of,
+    inductor_with,
+    with_options,
+)
+from workbench.integrations.inductor.settings import (
+    dynamo_restored,
+    graph_caches_off,
+    without_shape_history,
+)
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.recording.capture.objects import copy_arguments, tensors_inside
 from workbench.recording.capture.saved_state import SavedState
@@ -108,13 +118,13 @@ def _calls(holder: Any, args: Any, kwargs: Any, calls: Any) -> Any:
 def _compiled(
     api: SimpleNamespace, model: Any, mode: Any, options: Any, dynamic: Any, fullgraph: bool
 ) -> Compiled:
-    wrapper = internals.compiled_function_of(model)
+    wrapper = compiled_function_of(model)
     own = wrapper and Compiled.behind(api, wrapper)
     if not own and (isinstance(holder := resolve_model(model), ExportedProgram) or model is None):
         raise WorkbenchError(
             f"torch.compile takes no {type(holder).__name__}", "pass the model, or program.module()"
         )
-    backend = internals.inductor_with(api, mode, options, dynamic)
+    backend = inductor_with(api, mode, options, dynamic)
     config = {
         "fallback_random": True,  # Inductor's own generator draws other numbers than eager.
         **getattr(own and own.backend, "config", {}),
@@ -124,7 +134,7 @@ def _compiled(
     found = own or Compiled(model, backend)
     return replace(
         found,
-        backend=internals.with_options(found.backend, config),
+        backend=with_options(found.backend, config),
         fullgraph=fullgraph or found.fullgraph,
         dynamic=found.dynamic if dynamic is None else dynamic,
     )
@@ -137,9 +147,9 @@ def _privately(api: SimpleNamespace, model: Any, calls: Any) -> Iterator[Any]:
     reachable = ReachableState({"self": model, "calls": calls if callable(calls) else None})
     state.watch([*reachable.tensors.values(), *reachable.objects.values()])
     with (
-        internals.dynamo_restored(api),
-        internals.shape_history(api, None),
-        internals.graph_caches_off(api),
+        dynamo_restored(api),
+        without_shape_history(api),
+        graph_caches_off(api),
         state.everything_restored(),
         seeded({tensor.device for tensor in tensors_inside(calls).values()}),
     ):

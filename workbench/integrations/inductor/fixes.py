@@ -13,7 +13,6 @@ from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.integrations.inductor.watcher import CompileWatcher
 from workbench.investigate.fixes.finder import FoundFixes, ProvenFix
 from workbench.investigate.repro.repro import Repro
-from workbench.investigate.scenarios.checked import CheckedPipeline
 from workbench.lineage.changes import Changes, Side
 from workbench.lineage.lineage import Lineage
 from workbench.recording.step import invocation_of
@@ -146,9 +145,3 @@ def _words(origin: Origin, setting: Mapping[str, Any]) -> str:
     if origin.watcher.is_inductor_option(next(iter(setting))):
         return f"pass options={dict(setting)!r} to torch.compile"
     return ", ".join(f"set torch._functorch.config.{k} = {v!r}" for k, v in setting.items())
-
-
-def lowering_of(checked: CheckedPipeline, origin: Origin | None, progress: bool | None) -> Lowering:
-    lowering = CompiledLowering(checked, [], progress)
-    lowering.origin = origin
-    return lowering

@@ -185,9 +185,8 @@ def _recompile(frame: _Frame, positions: dict[str, int | None]) -> Recompile:
     is_told = new is None or f"actual {new}" in guard
     reason = guard + ("" if is_told else f", and now it is {new}")
     if frame.limit:
-        reason = f"it hit Dynamo's {frame.limit}" + f"; the last guard to fail: {reason}" * bool(
-            guard
-        )
+        last = f"; the last guard to fail: {reason}" if guard else ""
+        reason = f"it hit Dynamo's {frame.limit}{last}"
     places = positions.get(frame.compile_id), positions.get(compile_id)
     return Recompile(frame.function, frame.source, reason, frame.effect, guard, old, new, *places)
 

@@ -14,10 +14,10 @@ from workbench.execution.randomness import RandomState
 from workbench.execution.scenario import Autocast
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.run import Run
-from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.recorder import InductorRecorder
+from workbench.integrations.inductor.settings import Settings
 from workbench.recording.hooks.gradient_tap import GradientTap
-from workbench.watching.judging import has_collectives, users_code_in
+from workbench.watching.side_effects import has_collectives, users_code_in
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class GraphCompile:
     """The compile of one of Dynamo's graphs."""
 
     backend: Any
-    settings: internals.Settings
+    settings: Settings
     # None for a graph from before the watch, until a child process has traced it again.
     recorder: InductorRecorder | None = None
     backward: InductorRecorder | None = None
@@ -88,7 +88,7 @@ class GraphCompile:
     @property
     def _inductor_settings(self) -> dict[str, Any]:
         """The global ones at the time of the compile, under the backend's own options."""
-        return {**self.settings.values[2], **self.backend.config}
+        return {**self.settings.inductor, **self.backend.config}
 
 
 @dataclass(eq=False)
@@ -121,7 +121,7 @@ class GraphCall:
 
     @property
     def has_gradients(self) -> bool:
-        return self.tap is not None and self.tap.was_heard
+        return self.tap is not None and self.tap.has_begun
 
     @property
     def takes_dtensors(self) -> bool:
@@ -132,9 +132,8 @@ class GraphCall:
         """Whether judging it may take collectives. DTensors hide theirs from Dynamo's graph."""
         recorders = filter(None, (self.graph.recorder, self.graph.backward))
         modules = (each.frames[end].module for each in recorders for end in (0, -1))
-        return (self.takes_dtensors and not self.graph.is_seen) or any(
-            map(has_collectives, modules)
-        )
+        may_hide_some = self.takes_dtensors and not self.graph.is_seen
+        return may_hide_some or any(map(has_collectives, modules))
 
     @property
     def awaits_backward(self) -> bool:
@@ -165,8 +164,6 @@ class GraphCall:
             if slot.kind in flags
         }
         run = replace(called, results=results)
-        return (
-            self.tap.with_gradients(run)
-            if self.tap and self.has_gradients and self.tap.is_whole
-            else run
-        )
+        if self.tap and self.has_gradients and self.tap.is_whole:
+            return self.tap.with_gradients(run)
+        return run

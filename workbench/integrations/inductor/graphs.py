@@ -20,18 +20,26 @@ from workbench.execution.scenario import current_autocast
 from workbench.graph.modules import copy_module, named_tensors
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.as_traced import AsTraced
+from workbench.integrations.inductor.compiled import (
+    backend_name,
+    backend_of,
+    compiled_graphs,
+    function_of_graph,
+)
 from workbench.integrations.inductor.generated import generated_code
 from workbench.integrations.inductor.graph_records import Exchange, GraphCall, GraphCompile
 from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.kernels import padded_buffers
 from workbench.integrations.inductor.recorder import InductorRecorder
-from workbench.integrations.inductor.tracing import AsTraced
+from workbench.integrations.inductor.settings import Settings, cache_hits, changed_settings
 from workbench.recording.hooks.copies import Copies, has_own_data
 from workbench.recording.hooks.gradient_tap import GradientTap
 from workbench.recording.intercept import announced, intercepted, shielded
 from workbench.recording.tracebacks import compiler_error
 from workbench.tensors.comparison import equal
 from workbench.tensors.values import has_grad_fn, map_tensors, tensors_in
+from workbench.watching.judging import hint_of
 
 _NOTHING = contextlib.nullcontext()
 
@@ -68,8 +76,8 @@ class GraphWatcher:
         }
         for key, wrapper in wrappers.items():
             stack.enter_context(intercepted(getattr(self._api, key), shielded(wrapper)))
-        settings = internals.Settings.current(self._api)
-        for function in internals.compiled_graphs(self._api) if finds_earlier else ():
+        settings = Settings.current(self._api)
+        for function in compiled_graphs(self._api) if finds_earlier else ():
             record = GraphCompile(None, settings, is_earlier=True)
             self.intercept_untraced(function, functools.partial(self._call_graph, record))
         stack.callback(self._codes.clear)
@@ -115,16 +123,14 @@ class GraphWatcher:
         if self.compiling or is_helper or not self._is_on():
             with self._hooks.following(None):
                 return run(output, module, examples)
-        backend = internals.backend_of(self._api, output)
+        backend = backend_of(self._api, output)
         return self.compiled(backend, module, examples, functools.partial(run, output))
 
     def compiled(self, backend: Any, module: GraphModule, examples: Any, compile_: Any) -> Any:
-        record = GraphCompile(
-            backend, internals.Settings.current(self._api), InductorRecorder(module)
-        )
+        record = GraphCompile(backend, Settings.current(self._api), InductorRecorder(module))
         held = named_tensors(module).items()
         record.held = weakref.WeakValueDictionary({p: t for p, t in held if _can_be_copied(t)})
-        name, hits = internals.backend_name(backend), internals.cache_hits(self._api)
+        name, hits = backend_name(backend), cache_hits(self._api)
         self._local.compiling, record.forward.doing = record, name
         try:
             with self._hooks.following(record.forward), announced(Site("whole", name)):
@@ -136,7 +142,7 @@ class GraphWatcher:
                 raise_if_ours(error)
             _note_failure(record, record.forward, "forward", error)
             if not self.is_private:
-                self._begin_call(record, [_hint(example) for example in examples])
+                self._begin_call(record, list(map(hint_of, examples)))
                 raise
             compiled = _eager(record.forward)
         finally:
@@ -154,7 +160,7 @@ class GraphWatcher:
         record = getattr(self._local, "compiled", None)
         if record and name.startswith("__compiled_fn"):
             self._local.compiled = None
-            function = internals.function_of_graph(value)
+            function = function_of_graph(value)
             self.intercept_untraced(function, functools.partial(self._call_graph, record))
         run(output, name, value)
 
@@ -168,7 +174,7 @@ class GraphWatcher:
         """With options, `compile_fx` applies them and calls itself."""
         record = self.compiling
         if record and self._hooks.recorder and record.forward.is_copied_as(module):
-            record.config = internals.changed_settings(self._api.config)
+            record.config = changed_settings(self._api.config)
             record.forward.move_to(module, record.forward.doing)
             record.forward.doing = "aot_autograd"
         elif record:  # A part of the graph, which the user's own backend has split off.
@@ -197,7 +203,7 @@ class GraphWatcher:
 
     def _generate_backward(self, record: GraphCompile, module: GraphModule, generate: Any) -> Any:
         recorder = record.backward = InductorRecorder(module, "backward")
-        recorder.doing, hits = "inductor", internals.cache_hits(self._api)
+        recorder.doing, hits = "inductor", cache_hits(self._api)
         record.errors.pop("backward", None)
         try:
             with (
@@ -236,9 +242,8 @@ class GraphWatcher:
         call: GraphCall | None = getattr(self._local, "call", None)
         if direction == "backward":
             call = getattr(self._local, "backward", lambda: None)()
-            call = (
-                call if call and _torch.running_autograd_number() in call.autograd_nodes else None
-            )
+            if call and _torch.running_autograd_number() not in call.autograd_nodes:
+                call = None
         if call is None or not direction or getattr(call, direction):
             return run(inputs)
         given, exchange = tuple(inputs), self._exchange(inputs, {})
@@ -290,11 +295,8 @@ class GraphWatcher:
             if call is None:
                 with announced(_site_of(record)) if CALL_OBSERVERS else _NOTHING:
                     return run(*inputs)
-            call.tap = (
-                GradientTap(_by_slot("input", inputs), self._copies, self._await_repeat)
-                if any(call.needs_grad)
-                else None
-            )
+            if any(call.needs_grad):
+                call.tap = GradientTap(_by_slot("input", inputs), self._copies, self._await_repeat)
             outputs = self._run(call.whole, inputs, lambda: run(*inputs), record)
         finally:
             self._local.call = outer
@@ -337,16 +339,11 @@ def _by_slot(kind: Any, values: Sequence[Any]) -> dict[Slot, Tensor]:
 
 def _site_of(record: GraphCompile) -> Site:
     """Where a death would be: in the backend's code, as opposed to its compile."""
-    return Site("whole", internals.backend_name(record.backend), "code")
+    return Site("whole", backend_name(record.backend), "code")
 
 
 def _cache_hit_since(api: SimpleNamespace, hits: dict[str, int]) -> str | None:
-    return next((key for key, now in internals.cache_hits(api).items() if now > hits[key]), None)
-
-
-def _hint(example: Any) -> Any:
-    """A backend's examples are the real inputs, but for sizes."""
-    return example.node.hint if isinstance(example, (torch.SymInt, torch.SymFloat)) else example
+    return next((key for key, now in cache_hits(api).items() if now > hits[key]), None)
 
 
 def _eager(recorder: InductorRecorder) -> Callable[..., Any]:
@@ -363,7 +360,7 @@ def _note_failure(
     record: GraphCompile, recorder: InductorRecorder, direction: str, error: BaseException
 ) -> None:
     error = innermost_error(error)
-    is_backend = recorder.doing == internals.backend_name(record.backend) and not recorder.phases
+    is_backend = recorder.doing == backend_name(record.backend) and not recorder.phases
     if "post_grad" in recorder.phases or is_backend:
         record.errors[direction] = compiler_error(error)
     else:

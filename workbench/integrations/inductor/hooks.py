@@ -110,10 +110,8 @@ class Hooks:
         at = self._at
         if at is None or at.observer is not None:
             return run(observer, function)
-        at.function, name = (
-            function,
-            _stage_name(at.phase or "freezing", observer.passname, function),
-        )
+        at.function = function
+        name = _stage_name(at.phase or "freezing", observer.passname, function)
 
         def call(subject: Any) -> Any:
             with self._pass_calls.split(function), announced(Site("pass", name)):

@@ -24,6 +24,7 @@ from workbench.graph.snapshot import snapshot
 from workbench.integrations.inductor import overrides
 from workbench.integrations.inductor.draws import NAME_IN_BODY, Draws
 from workbench.integrations.inductor.recorder import checkpoints
+from workbench.recording.hooks.exported_recorder import inputs_to_attributes
 from workbench.recording.hooks.recorder import Frame
 
 aten = torch.ops.aten
@@ -146,7 +147,8 @@ class Adapter:
             self._make_runnable(each.graph, frame.level)
         if interface is not None and module.graph.find_nodes(op="output"):
             self._take_outputs(module.graph, interface)
-            _take_attributes(module, interface)
+            inputs, held = _described_inputs(module.graph), interface.attributes
+            inputs_to_attributes(module, {n: held[d] for d, n in inputs.items() if d in held})
             self._take_inputs(module.graph, interface, frame.level == "joint")
         _under_autocast(module.graph, autocast or {})
         with run_as(_GIVES_LIST, overrides.returning_its_list):
@@ -219,20 +221,6 @@ class Adapter:
             if last is not None:
                 last.append(node)
             last = node
-
-
-def _take_attributes(module: GraphModule, interface: FrameInterface) -> None:
-    graph = module.graph
-    first_call = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in graph.find_nodes(op="placeholder"):
-        if found := interface.attributes.get(node.meta.get("desc")):
-            path, tensor = found
-            set_attribute(module, path, tensor)
-            with graph.inserting_before(first_call):
-                reader = graph.create_node("get_attr", path)
-            node.replace_all_uses_with(reader)
-            graph.erase_node(node)
-            reader.name, reader.meta = node.name, node.meta
 
 
 def _drop_backward(graph: Graph, tangents: list[Node]) -> None:

@@ -13,8 +13,14 @@ from torch.fx import GraphModule
 from workbench.errors import deliberate, innermost_error, raise_if_ours
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.subgraph import DYNAMIC_DIMS
-from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.compiled import Compiled
+from workbench.integrations.inductor.fake_inputs import examples_for
 from workbench.integrations.inductor.graph_records import GraphCall
+from workbench.integrations.inductor.settings import (
+    dynamo_restored,
+    graph_caches_off,
+    without_shape_history,
+)
 from workbench.recording.intercept import intercepted
 from workbench.tensors.values import is_inexact
 
@@ -43,8 +49,8 @@ def kernels_only(api: SimpleNamespace, config: Mapping[str, Any]) -> Callable[..
                 node.meta = {}
         with (
             api.config.patch({**config, "use_post_grad_passes": False}),
-            internals.graph_caches_off(api),
-            internals.examples_for(api, module, inputs, dims) as examples,
+            graph_caches_off(api),
+            examples_for(api, module, inputs, dims) as examples,
         ):
             try:
                 code = api.compile_fx_inner(module, examples, is_inference=True)
@@ -99,12 +105,12 @@ def whole_compiler(api: SimpleNamespace, real: GraphCall) -> Callable[..., Any]:
 
     def call(module: GraphModule, *values: Any) -> Any:
         dims = [node.meta.get(DYNAMIC_DIMS) for node in module.graph.find_nodes(op="placeholder")]
-        compiled = internals.Compiled(module.forward, backend, False, () in dims or None)
+        compiled = Compiled(module.forward, backend, False, () in dims or None)
         with (
             graph.settings.restored(api),
-            internals.graph_caches_off(api),
-            internals.shape_history(api, None),
-            internals.dynamo_restored(api),
+            graph_caches_off(api),
+            without_shape_history(api),
+            dynamo_restored(api),
             torch.set_grad_enabled(real.grad),
         ):
             return compiled.privately(api)(*map(as_given, values, dims))

@@ -17,8 +17,8 @@ from workbench.graph.dialects import is_stand_in
 from workbench.graph.program import Program
 from workbench.graph.run import Run, Slot, opaque_run
 from workbench.graph.snapshot import snapshot
-from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import Autograd, fresh, joined
+from workbench.integrations.inductor.compiled import backend_name
 from workbench.integrations.inductor.draws import Draws, uses_own_generator
 from workbench.integrations.inductor.graph_records import Exchange, GraphCall
 from workbench.integrations.inductor.interface import (
@@ -40,12 +40,12 @@ from workbench.tensors.comparison import equal
 from workbench.tensors.values import is_inexact, is_plain, storage_id
 from workbench.watching.judging import (
     WATCHED,
-    draws_random_numbers,
     errors_of,
     extended,
     started,
     without_graph,
 )
+from workbench.watching.side_effects import draws_random_numbers
 
 _NO_BACKWARD = "no backward pass ran, so only the forward graph is checked"
 _SETTING = "lowering.fixes() looks for a setting that avoids it"
@@ -58,9 +58,8 @@ _IN_WRAPPERS = (
     "the graph that AOTAutograd traced, its passes and its generated code are right, so the fault "
     "is in how AOTAutograd packs this graph's inputs and unpacks its results"
 )
-# Inside AOTAutograd no caller sees a result: it lays out and aliases those anew on the way out.
-_INSIDE = OF_STORAGE
-_OF_GRADIENTS = _INSIDE | {"zero_signs"}
+# Layout and aliasing are waived inside AOTAutograd, which sets both anew on the way out.
+_OF_GRADIENTS = OF_STORAGE | {"zero_signs"}
 
 _Last = tuple[str, Compiler]  # The stage that ends a pipeline.
 
@@ -105,6 +104,10 @@ class GraphSteps:
         draws = Draws(frames) if uses_own_generator(frames) else None
         return replace(self.adapter, draws=draws, swap=graph.swap(self.call.whole.held))
 
+    @cached_property
+    def _has_transforms(self) -> bool:
+        return has_transforms(self.call.graph.forward.frames[0].module)
+
     def parts(self) -> GraphParts:
         call, found = self.call, GraphParts(self.call)
         frames = call.graph.forward.frames
@@ -117,7 +120,7 @@ class GraphSteps:
             return found
         joint = [frame for frame in late if frame.level == "joint"]
         has_backward = bool(call.graph.backward and call.backward and call.forward)
-        start = self.start(*[_NO_BACKWARD] * bool(joint and not call.has_gradients))
+        start = self.start((_NO_BACKWARD,) if joint and not call.has_gradients else ())
         self._add_forward(found, start, early, late)
         if has_backward:
             self._add_backward(found, joint)
@@ -133,12 +136,12 @@ class GraphSteps:
         compiler = Compiler(
             None, self._whole_call(trusts_parts=False), culprit=culprit, help=remedy
         )
-        name = name or internals.backend_name(graph.backend)
+        name = name or backend_name(graph.backend)
         return extended(
             self.options, start, [Backend.seen(name, start.steps[0].program, compiler, WATCHED)]
         )
 
-    def start(self, *notes: str) -> Pipeline:
+    def start(self, notes: tuple[str, ...] = ()) -> Pipeline:
         """Dynamo's graph alone."""
         program, whole = self._of_dynamo(self.call.graph.forward.frames[0]), self.call.whole
         returns = whole.called is not None and whole.called.error is None
@@ -156,8 +159,8 @@ class GraphSteps:
         if all(self._adapter.fits(module, interface) for module in starts):
             whole = self._finish(start, [*early, *late], interface, last)
             if last and self._is_in_wrappers(whole, late):
-                code = Compiler(None, last[1].seen, None, _IN_WRAPPERS, "aot_autograd")
-                code = replace(code, generated=last[1].generated)
+                seen, generated = last[1].seen, last[1].generated
+                code = Compiler(None, seen, None, _IN_WRAPPERS, "aot_autograd", generated=generated)
                 source = Backend.seen(last[0], whole.steps[-1].program, code, WATCHED)
                 whole = extended(self.options, whole.graphs, [source])
             return found.add("", whole, *gaps)
@@ -165,8 +168,9 @@ class GraphSteps:
             raised = [replace(f, module=early[-1].module) for f in late if f.error]
             return found.add("", self._finish(start, [*early, *raised], None, last), *gaps)
         inner = self._inner(late)
-        wrappers = last and ("aot_autograd", Compiler(None, last[1].seen, culprit=_IN_WRAPPERS))
-        wrappers = None if errors_of(inner) else wrappers
+        wrappers = None
+        if last and not errors_of(inner):
+            wrappers = "aot_autograd", Compiler(None, last[1].seen, culprit=_IN_WRAPPERS)
         found.add("before AOTAutograd", self._finish(start, early, None, wrappers), *gaps)
         return found.add("after AOTAutograd", inner)
 
@@ -182,26 +186,29 @@ class GraphSteps:
     def _whole_call(self, trusts_parts: bool = True) -> Run | None:
         """With what the lowerings of the backward pass leave open of its gradients."""
         call, called = self.call, self.call.whole.called
-        if called is None or called.error or has_transforms(call.graph.forward.frames[0].module):
+        if called is None or called.error or self._has_transforms:
             return called
         real = call.with_gradients(called)
-        made = (
-            call.backward.called.outputs.values() if call.backward and call.backward.called else ()
-        )
-        gradients = (each for each in real.gradients.values() if each.any())
-        is_passed_on = made and all(any(equal(g, each.value) for each in made) for g in gradients)
-        is_dropped = sum(each.value is not None for each in made) > len(
-            call.tap.leaving if call.tap else ()
-        )
-        if trusts_parts and is_passed_on and not (is_dropped and call.tap and call.tap.has_all):
+        if trusts_parts and self._passes_gradients_on(real):
             real = replace(real, gradients={}, cotangents={})
         is_cut = any(is_inexact(r.value) and not r.needs_grad for r in real.outputs.values())
         return real if real.cotangents or (is_cut and any(call.needs_grad)) else called
 
+    def _passes_gradients_on(self, real: Run) -> bool:
+        """Whether the caller got the gradients that the backward graph gave, and all of them."""
+        backward, tap = self.call.backward, self.call.tap
+        if not (backward and backward.called and backward.called.outputs):
+            return False
+        made = [result.value for result in backward.called.outputs.values()]
+        if tap and tap.has_all and sum(each is not None for each in made) > len(tap.leaving):
+            return False
+        gradients = (each for each in real.gradients.values() if each.any())
+        return all(any(equal(gradient, each) for each in made) for gradient in gradients)
+
     def _of_dynamo(self, frame: Frame) -> Program:
         program = self._adapter.program(frame, None, dict(self.call.autocast))
-        is_whole = has_transforms(self.call.graph.forward.frames[0].module)
-        return as_one_node(program, self.call.grad, self.call.needs_grad) if is_whole else program
+        call = self.call
+        return as_one_node(program, call.grad, call.needs_grad) if self._has_transforms else program
 
     def _start(
         self, program: Program, exchange: Exchange, eager: Eager | None = None, **modes: Any
@@ -220,7 +227,7 @@ class GraphSteps:
         error = graph.errors.get(direction)
         if called is None and error is None:
             return None
-        name, function, remedy = internals.backend_name(graph.backend), graph.backend, ""
+        name, function, remedy = backend_name(graph.backend), graph.backend, ""
         if graph.config is not None and (graph.forward.phases or not graph.is_seen):
             name, function, remedy = "inductor", kernels_only(self.api, graph.config), _SETTING
         seen = None if error else called
@@ -269,7 +276,7 @@ class GraphSteps:
             state = {slot: r.value for slot, r in called.results.items() if slot.kind != "output"}
             called = opaque_run([called.results[Slot("output", i)].value for i in kept], state)
         start = self._start(self._adapter.program(frames[0], interface), exchange)
-        return self._finish(start, frames, interface, self._last(called, "forward"), _INSIDE)
+        return self._finish(start, frames, interface, self._last(called, "forward"), OF_STORAGE)
 
     def _add_backward(self, found: GraphParts, joint: list[Frame]) -> None:
         recorder, exchange = self.call.graph.backward, self.call.backward
@@ -308,13 +315,15 @@ class GraphSteps:
             start, first = self._start(traced, exchange, gradients_of=names), program
         halves = next(f for f in forward.frames if f.level == "forward"), backward.frames[0]
         both = joined(halves[0].module, halves[1].module)
-        frames = [*frames, *([replace(halves[0], module=both, level="whole")] if both else [])]
+        if both:
+            frames = [*frames, replace(halves[0], module=both, level="whole")]
         pipeline = self._finish(start, frames, interface, None, _OF_GRADIENTS, first)
-        found.add("joint", pipeline, *[_NOT_JOINED] * (both is None))
+        gaps = [_NOT_JOINED] if both is None else []
+        found.add("joint", pipeline, *gaps)
 
     def _eager_gradients(self, autograd: Autograd, start: Pipeline) -> tuple[Any, ...] | None:
         """Without them, the joint graph is the first that gives gradients."""
-        if not autograd.fits or has_transforms(self.call.graph.forward.frames[0].module):
+        if not autograd.fits or self._has_transforms:
             return None
         scenario = start.scenario
         with scenario.entered():
@@ -372,7 +381,7 @@ def _step(
         frame=frame,
         given=given,
         program=program,
-        unchecked=(Reason("opaque", reason),) * bool(lowered),
+        unchecked=(Reason("opaque", reason),) if lowered else (),
         patterns=patterns,
     )
 

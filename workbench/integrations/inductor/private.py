@@ -15,8 +15,12 @@ from workbench.execution.randomness import seeded
 from workbench.execution.scenario import autocast_set
 from workbench.graph.modules import copy_module
 from workbench.graph.run import Slot
-from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.backward import fresh
+from workbench.integrations.inductor.fake_inputs import (
+    examples_for,
+    symbolic_examples,
+    tracing_context,
+)
 from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.graphs import GraphWatcher
 from workbench.tensors.comparison import equal
@@ -57,11 +61,11 @@ def _compiled(
 ) -> Any:
     """With the sizes and floats symbolic that were so in the real compile: a fault may need it."""
     own = copy_module(module, Copier())
-    if fakes := internals.symbolic_examples(own):
+    if fakes := symbolic_examples(own):
         # A backend asks Dynamo to start again where it needs a float's value.
-        with contextlib.suppress(api.restart), internals.tracing(api, fakes):
+        with contextlib.suppress(api.restart), tracing_context(api, fakes):
             return graphs.compiled(backend, own, fakes, backend)
-    with internals.examples_for(api, module, values, [None] * len(values)) as examples:
+    with examples_for(api, module, values, [None] * len(values)) as examples:
         return graphs.compiled(backend, _with_floats_fixed(module, values), examples, backend)
 
 

@@ -79,7 +79,7 @@ class InductorRecorder(FrameRecorder):
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         entries = [frame.f_locals.get("entry") for frame in frames]
         last = self.frames[-1]
-        for entry in [each for each in entries if type(each).__name__.endswith("PatternEntry")][:1]:
+        if entry := next((e for e in entries if type(e).__name__.endswith("PatternEntry")), None):
             assert last.error is not None
             hint = f"the pattern that matched is {pattern_name(entry)}"
             self.frames[-1] = replace(last, error=replace(last.error, hint=hint))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from workbench.integrations.inductor import internals
+from workbench.integrations.inductor.compiled import unwrapped
 from workbench.investigate.repro.compiler_case import CompilerCall
 
 
@@ -13,11 +14,12 @@ def with_torch_compile(model: Any, args: Any, kwargs: Any, **options: Any) -> An
 
 
 def _options(options: dict[str, Any], draws: bool) -> list[dict[str, Any]]:
-    if isinstance(options.get("backend"), internals._Private):  # As `debug_compile` wraps it.
-        options["backend"] = options["backend"].backend
+    options["backend"] = unwrapped(options.get("backend"))
     if isinstance(options.get("backend"), internals.load().inductor):
         options["options"] = dict(options.pop("backend").config)
-    if draws and "backend" not in options:  # Inductor's own random numbers differ from eager's.
+    if (
+        draws and options.get("backend") is None
+    ):  # Inductor's own random numbers differ from eager's.
         options["options"] = {**options.get("options", {}), "fallback_random": True}
     return [{key: value for key, value in options.items() if value is not None and value != {}}]
 

@@ -12,7 +12,8 @@ from workbench.execution.peers import peers
 from workbench.graph.run import same_results
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CheckedCall
-from workbench.integrations.inductor.fixes import CACHES, Origin, lowering_of
+from workbench.integrations.inductor.compiled import backend_name
+from workbench.integrations.inductor.fixes import CACHES, CompiledLowering, Origin
 from workbench.integrations.inductor.graph_records import GraphCall, GraphCompile
 from workbench.integrations.inductor.kernels import whole_compiler
 from workbench.integrations.inductor.lowerings import GraphParts, GraphSteps
@@ -21,12 +22,7 @@ from workbench.recording.intercept import own_errors_reported
 from workbench.recording.step import Invocation
 from workbench.results.frames import Frames
 from workbench.results.reasons import Reason
-from workbench.watching.judging import (
-    Remark,
-    stopped,
-    with_probes,
-    without_graph,
-)
+from workbench.watching.judging import Remark, stopped, with_probes, without_graph
 from workbench.watching.side_effects import side_effect_gap
 
 _UNKNOWN = Reason("unseen", "a graph that was compiled before the block could not be traced again")
@@ -54,36 +50,36 @@ class WatchedCompiles(CompileWatcher):
     """The watcher of every `torch.compile`, with the lowerings of what it saw."""
 
     def lowerings(self) -> Iterator[tuple[str, Lowering] | Remark | Frames]:
-        return _lowerings(self)
-
-
-def _lowerings(watcher: CompileWatcher) -> Iterator[tuple[str, Lowering] | Remark | Frames]:
-    """A later call of a graph adds lowerings only if it shows something new."""
-    watcher.calls.finish()
-    numbers, shown, options = dict[object, int](), set[Hashable](), watcher.options
-    compiles: list[GraphCompile | None] = []  # That of each lowering.
-    for call, graph in _judged(watcher):
-        if isinstance(graph, Reason):
-            yield graph
-            continue
-        real = graph.call
-        number = numbers.setdefault(real.graph if real else graph, len(numbers) + 1)
-        for part, checked in graph.parts.items():
-            news: set[Hashable] = {(call and call.function, f.id) for f in checked.findings}
-            news |= {(number, gap) for stage in checked.stages for gap in stage.result.unchecked}
-            news |= {(number, part)} if real is None or real.shows_graph else set()
-            if news - shown:
-                later = f"call {call.number}" if call and call.number > 1 else ""
-                compiles.append(real.graph if real else None)
-                name = f"graph {number}{watcher.frames.origin(compiles[-1])}"
-                title = ", ".join(filter(None, [name, part, later]))
-                origin = Origin(watcher, real) if real else None
-                is_last = part not in ("joint", "before AOTAutograd")
-                own = options if is_last else replace(options, checks=())
-                yield title, lowering_of(with_probes(own, checked), origin, options.progress)
-            shown |= news
-    yield from _remarks(watcher)
-    yield watcher.frames.summary(compiles)
+        """A later call of a graph adds lowerings only if it shows something new."""
+        self.calls.finish()
+        numbers, shown, options = dict[object, int](), set[Hashable](), self.options
+        compiles: list[GraphCompile | None] = []  # That of each lowering.
+        for call, graph in _judged(self):
+            if isinstance(graph, Reason):
+                yield graph
+                continue
+            real = graph.call
+            number = numbers.setdefault(real.graph if real else graph, len(numbers) + 1)
+            for part, checked in graph.parts.items():
+                news: set[Hashable] = {(call and call.function, f.id) for f in checked.findings}
+                news |= {
+                    (number, gap) for stage in checked.stages for gap in stage.result.unchecked
+                }
+                if real is None or real.shows_graph:
+                    news.add((number, part))
+                if news - shown:
+                    later = f"call {call.number}" if call and call.number > 1 else ""
+                    compiles.append(real.graph if real else None)
+                    name = f"graph {number}{self.frames.origin(compiles[-1])}"
+                    title = ", ".join(filter(None, [name, part, later]))
+                    is_last = part not in ("joint", "before AOTAutograd")
+                    own = options if is_last else replace(options, checks=())
+                    lowering = CompiledLowering(with_probes(own, checked), [], options.progress)
+                    lowering.origin = Origin(self, real) if real else None
+                    yield title, lowering
+                shown |= news
+        yield from _remarks(self)
+        yield self.frames.summary(compiles)
 
 
 def _judged(watcher: CompileWatcher) -> list[tuple[CheckedCall | None, GraphParts | Reason]]:
@@ -128,11 +124,13 @@ def _of_call(
     graphs = [each for each in judged if isinstance(each, GraphParts)]
     whole = report.whole if report else WholeCall(gap=_NOT_HELD)
     if report and (raised := report.traced_error) and not error:
-        # It is the child's own, unless a graph raises it here too.
-        is_lost = any(graph.first.pipeline.judged[0].run.crashes for graph in graphs)  # type: ignore[union-attr]
+        # The child is to blame for that error, unless a graph raises here too.
+        runs = (graph.first.pipeline.judged[0].run for graph in graphs)
+        if any(run and run.crashes for run in runs):
+            return list(filter(None, judged))
         text = f"the call was not held against eager: in a child process, it raises {raised}"
-        whole = WholeCall(gap=Reason("untried", text)) if not is_lost else None  # type: ignore[assignment]
-    if whole is None or (report is None and not any(g.shows_graph for g in call.kept)):
+        whole = WholeCall(gap=Reason("untried", text))
+    if report is None and not any(graph.shows_graph for graph in call.kept):
         return list(filter(None, judged))
     has_failed = any(each.graph.recorder and each.graph.forward.has_failed for each in call.kept)
     if whole.finding and error and call.stop and call.stop.stack_trace and not has_failed:
@@ -190,7 +188,7 @@ def _parts(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts | Reason:
 def _parts_of_unseen(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts | Reason:
     """The real call against Dynamo's graph, or the stages of a private compile that agrees."""
     real, graph, found = steps.call, steps.call.graph, GraphParts(steps.call)
-    name = f"ddp_optimizer+{internals.backend_name(graph.backend)}" if graph.is_split else ""
+    name = f"ddp_optimizer+{backend_name(graph.backend)}" if graph.is_split else ""
     found.add("", brief := steps.brief(name))
     is_blind = brief.outcome != "ok" and graph.hides_its_draws(watcher.api)
     # The user's own backend and passes are called again only to place a fault. A private compile
@@ -201,11 +199,8 @@ def _parts_of_unseen(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts |
         return _OTHER_DRAWS if is_blind else found
     private = watcher.recompile(real)
     parts = replace(replace(steps, call=private).parts(), call=real)
-    if (
-        real.whole.called is None
-        or private.whole.called is None
-        or private.graph.forward.has_failed
-    ):
+    assert real.whole.called is not None
+    if private.whole.called is None or private.graph.forward.has_failed:
         return _OTHER_DRAWS if is_blind else found
     is_same = same_results(real.whole.called, private.whole.called)
     if is_blind and parts.first.pipeline.outcome == "incomplete":  # Some draw cannot be followed.

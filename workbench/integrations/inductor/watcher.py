@@ -10,6 +10,7 @@ from workbench.api.options import Options
 from workbench.execution.conditions import working_conditions
 from workbench.integrations.inductor import internals
 from workbench.integrations.inductor.calls import CallWatcher
+from workbench.integrations.inductor.compiled import with_options
 from workbench.integrations.inductor.frames import FrameWatcher
 from workbench.integrations.inductor.graph_records import GraphCall
 from workbench.integrations.inductor.graphs import GraphWatcher
@@ -17,6 +18,7 @@ from workbench.integrations.inductor.hooks import Hooks
 from workbench.integrations.inductor.interface import Adapter
 from workbench.integrations.inductor.lowerings import GraphSteps
 from workbench.integrations.inductor.private import repeated
+from workbench.integrations.inductor.settings import graph_caches_off, has_setting
 from workbench.recording.edits.edit_log import edits_logged
 from workbench.recording.hooks.copies import Copies
 from workbench.recording.hooks.pass_calls import PassCall, PassCalls
@@ -92,12 +94,12 @@ class CompileWatcher:
             stack.enter_context(call.graph.settings.restored(api))
             stack.enter_context(api.config.patch(own))
             stack.enter_context(api.aot_config.patch(of_autograd))
-            stack.enter_context(internals.graph_caches_off(api))
-            backend = internals.with_options(call.graph.backend, own)
+            stack.enter_context(graph_caches_off(api))
+            backend = with_options(call.graph.backend, own)
             return repeated(api, graphs, call, backend, backward)
 
     def is_inductor_option(self, key: str) -> bool:
-        return internals.has_setting(self.api.config, key)
+        return has_setting(self.api.config, key)
 
     def knows(self, key: str) -> bool:
-        return self.is_inductor_option(key) or internals.has_setting(self.api.aot_config, key)
+        return self.is_inductor_option(key) or has_setting(self.api.aot_config, key)

@@ -24,11 +24,7 @@ from workbench.integrations.onnx.models import (
     source_of,
     state_of,
 )
-from workbench.plugins import (
-    FollowedGraph,
-    Hooks,
-    LoadedModel,
-)
+from workbench.plugins import FollowedGraph, Hooks, LoadedModel
 
 _PASSES = ("insert_type_promotion_nodes", "remove_assertion_nodes")
 _KEYWORDS = ("opset_version", "custom_translation_table", "optimize")

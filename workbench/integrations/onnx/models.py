@@ -12,12 +12,7 @@ from torch import Tensor
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import GraphModule
 
-from workbench.plugins import (
-    Intermediate,
-    Kernel,
-    WorkbenchError,
-    dynamic_shapes,
-)
+from workbench.plugins import Intermediate, Kernel, WorkbenchError, dynamic_shapes
 
 TRANSLATION, OPTIMIZER, RUNTIME = "translation", "optimizer", "onnxruntime"
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from workbench.graph.program import CALLS
 from workbench.recording.hooks.recorder import Frame, FrameRecorder, version_of
 from workbench.tensors.values import leaves
 
+_RETURNED = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
@@ -48,14 +49,13 @@ class Signature:
             for spec in specs
         )
         places = {spec.target or spec.arg.name: index for index, spec in enumerate(specs)}
-        outputs = tuple(
-            places.get(spec.target or "", "other")
-            if spec.kind in _WRITES
-            else "user"
-            if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
-            else "other"
-            for spec in program.graph_signature.output_specs
-        )
+
+        def role(spec: Any) -> int | str:
+            if spec.kind in _WRITES:
+                return places.get(spec.target or "", "other")
+            return "user" if spec.kind in _RETURNED else "other"
+
+        outputs = tuple(map(role, program.graph_signature.output_specs))
         return cls(inputs, outputs, tuple(spec.arg.name for spec in specs))
 
     def fit(self, module: GraphModule) -> tuple[bool, int]:
@@ -79,20 +79,24 @@ def unlifted(
     if not outputs:
         return result
     returned = leaves(outputs[0].args)
-    if signature is not None and signature.fit(module)[0]:
-        inputs = graph.find_nodes(op="placeholder")
-        for value, role in zip(returned, signature.outputs, strict=True):
-            # ExecuTorch's last passes put the write into the graph themselves.
-            if isinstance(role, int) and not _writes_to(value, inputs[role]):
-                with graph.inserting_before(outputs[0]):
-                    graph.call_function(torch.ops.aten.copy_.default, (inputs[role], value))
-        returned = [
-            v for v, role in zip(returned, signature.outputs, strict=True) if role == "user"
-        ]
+    if signature is None or not signature.fit(module)[0]:
         outputs[0].args = (tuple(returned),)
-        _hold_weights(result, dict(zip(inputs, signature.inputs, strict=True)), keep)
-    else:
-        outputs[0].args = (tuple(returned),)
+        return result
+    inputs = graph.find_nodes(op="placeholder")
+    roles = list(zip(returned, signature.outputs, strict=True))
+    for value, role in roles:
+        # ExecuTorch's last passes put the write into the graph themselves.
+        if isinstance(role, int) and not _writes_to(value, inputs[role]):
+            with graph.inserting_before(outputs[0]):
+                graph.call_function(torch.ops.aten.copy_.default, (inputs[role], value))
+    outputs[0].args = (tuple(value for value, role in roles if role == "user"),)
+    held = {}
+    for node, weight in zip(inputs, signature.inputs, strict=True):
+        if weight is not None:
+            path, value = weight
+            value = torch.zeros(0) if value is None else value  # A token, which orders effects.
+            held[node] = path, keep(value) if isinstance(value, Tensor) else value
+    inputs_to_attributes(result, held)
     return result
 
 
@@ -101,19 +105,17 @@ def _writes_to(value: Any, target: Node) -> bool:
     return value is target or bool(schema and schema.is_mutable and target in value.all_input_nodes)
 
 
-def _hold_weights(module: GraphModule, inputs: dict[Node, Any], keep: Callable[..., Any]) -> None:
+def inputs_to_attributes(module: GraphModule, held: Mapping[Node, tuple[str, Any]]) -> None:
+    """Replace each of these placeholders by an attribute with the given path and value."""
     graph = module.graph
     first_call = next(node for node in graph.nodes if node.op != "placeholder")
-    for node, weight in inputs.items():
-        if weight is not None:
-            path, value = weight
-            value = torch.zeros(0) if value is None else value  # A token, which orders effects.
-            set_attribute(module, path, keep(value) if isinstance(value, Tensor) else value)
-            with graph.inserting_before(first_call):
-                reader = graph.create_node("get_attr", path)
-            node.replace_all_uses_with(reader)
-            graph.erase_node(node)
-            reader.name, reader.meta = node.name, node.meta
+    for node, (path, value) in held.items():
+        set_attribute(module, path, value)
+        with graph.inserting_before(first_call):
+            reader = graph.create_node("get_attr", path)
+        node.replace_all_uses_with(reader)
+        graph.erase_node(node)
+        reader.name, reader.meta = node.name, node.meta
 
 
 def _origin(node: Node) -> Hashable:

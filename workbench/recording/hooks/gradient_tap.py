@@ -46,6 +46,7 @@ class GradientTap:
         self._copies, self._retained, self._keeps_graph = copies, retained, False
         self.entering: dict[Slot, Tensor] = {}
         self.leaving: dict[Slot, Tensor] = {}
+        self.has_begun = False  # Whether a backward pass has reached the call.
         self.is_whole = True  # False if gradients also enter at a tensor that is not known.
         self.has_all = True  # False if the backward pass was asked for some inputs only.
         self._inputs: dict[Edge, Slot] = {}
@@ -53,7 +54,7 @@ class GradientTap:
             if tensor.requires_grad:
                 self._inputs.setdefault(_edge(tensor), slot)
         self._sources = list(self._inputs.values())
-        self._first, self._has_begun = _torch.next_node_number(), False
+        self._first = _torch.next_node_number()
         self._results: dict[Edge, Slot] = {}
         self._inner: dict[Edge, Tensor] = {}
         self._handles: list[Any] = []
@@ -81,10 +82,6 @@ class GradientTap:
             self._handles += [node.register_prehook(before), node.register_hook(after)]
 
     @property
-    def was_heard(self) -> bool:
-        return self._has_begun
-
-    @property
     def is_listening(self) -> bool:
         return bool(self._handles)
 
@@ -102,8 +99,8 @@ class GradientTap:
 
     def _before(self, node: Any, entered: Callable[[], None], gradients: Sequence[Any]) -> None:
         entered()
-        if not self._has_begun:
-            self._has_begun, self.has_all = True, _torch.computes_all_gradients()
+        if not self.has_begun:
+            self.has_begun, self.has_all = True, _torch.computes_all_gradients()
             self._keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
             _torch.after_this_backward(_hook(self._end))
         for index, gradient in enumerate(gradients):

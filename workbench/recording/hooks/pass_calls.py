@@ -29,7 +29,6 @@ class PassCall:
     subject: GraphModule | Graph | ExportedProgram
     run: Callable[[], Any]
     is_manager: bool = False
-    is_listed: bool = False  # It is one of the passes of a manager.
     arguments: tuple[Any, Any] = ((), {})  # The call's own, with the subject and any `self`.
 
 
@@ -79,7 +78,7 @@ class PassCalls:
         named = name or function.__name__
 
         def called(run: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._announce(function, named, False, run, args, kwargs)
+            return self._announce(function, named, run, args, kwargs)
 
         self._hook(function, called)
 
@@ -93,9 +92,7 @@ class PassCalls:
                 return run()
 
         own = function if isinstance(function, Lossy) else innermost_pass(function)
-        return self._listener(
-            PassCall(own, pass_name(inner), subject, call, is_manager, False, arguments)
-        )
+        return self._listener(PassCall(own, pass_name(inner), subject, call, is_manager, arguments))
 
     def _hook(self, function: Any, wrapper: Callable[..., Any]) -> None:
         if function not in self._hooked:
@@ -107,15 +104,13 @@ class PassCalls:
         run(manager, *args, **kwargs)
 
     def _method_called(self, run: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._announce(args[0], pass_name(args[0]), False, run, args, kwargs)
+        return self._announce(args[0], pass_name(args[0]), run, args, kwargs)
 
     @property
     def _running(self) -> list[Any]:
         return vars(self._local).setdefault("running", [])
 
-    def _announce(
-        self, function: Any, name: str, is_listed: bool, run: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def _announce(self, function: Any, name: str, run: Any, args: Any, kwargs: Any) -> Any:
         subject = next((a for a in (*args, *kwargs.values()) if isinstance(a, SUBJECTS)), None)
         own = innermost_pass(function)
         # A wrapper, the pass in it and the `__call__` of its base class are all one call.
@@ -127,9 +122,7 @@ class PassCalls:
             with self.split(function):
                 return run(*args, **kwargs)
 
-        return self._listener(
-            PassCall(own, name, subject, call, is_manager, is_listed, (args, kwargs))
-        )
+        return self._listener(PassCall(own, name, subject, call, is_manager, (args, kwargs)))
 
     @contextlib.contextmanager
     def split(self, manager: Any) -> Iterator[None]:
@@ -156,5 +149,5 @@ class PassCalls:
     ) -> Any:
         for owner, entry in entries:
             if owner is None or (args and args[0] is owner):
-                return self._announce(entry, pass_name(entry), True, run, args, kwargs)
+                return self._announce(entry, pass_name(entry), run, args, kwargs)
         return run(*args, **kwargs)

@@ -21,11 +21,11 @@ from workbench.tensors.comparison import numbers_of
 from workbench.tensors.storage import whole_storage
 from workbench.tensors.values import has_grad_fn, is_inexact, is_plain, storage_id
 
-OUTPUT = "output"
+_OUTPUT = "output"
 _MOST_ARRAY_ELEMENTS = 2**24
 
 
-def parameter_names(function: Any, count: int) -> list[str]:
+def _parameter_names(function: Any, count: int) -> list[str]:
     is_module = isinstance(function, nn.Module)
     code = getattr(inspect.unwrap(function.forward if is_module else function), "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
@@ -38,7 +38,7 @@ class PlainCall:
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model, self._args, self._kwargs = model, args, kwargs
-        self._arguments = dict(zip(parameter_names(model, len(args)), args, strict=True)) | kwargs
+        self._arguments = dict(zip(_parameter_names(model, len(args)), args, strict=True)) | kwargs
 
     def state(self) -> ReachableState:
         model = self._model
@@ -63,10 +63,10 @@ class PlainCall:
             if is_beyond_the_program(error):
                 raise
             return Run({}, {}, error=Raised.of(innermost_error(error)))
-        outputs, state = ReachableState({OUTPUT: returned}, follows_code=False), self.state()
+        outputs, state = ReachableState({_OUTPUT: returned}, follows_code=False), self.state()
         results = {}
         for path, leaf in outputs.leaves.items():
-            label = "the output" if path == OUTPUT else path
+            label = "the output" if path == _OUTPUT else path
             if isinstance(leaf, Tensor):
                 results[Slot("output", path)] = Result(
                     label, portable(leaf), needs_grad=has_grad_fn(leaf)

@@ -111,7 +111,8 @@ class ReachableState:
             if self._follows_code:
                 self._visit_code(path, value)
         elif isinstance(value, _OPEN_CLASSES) or not _is_closed(kind):
-            self._optimizers += (f"{path}.",) * isinstance(value, torch.optim.Optimizer)
+            if isinstance(value, torch.optim.Optimizer):
+                self._optimizers += (f"{path}.",)
             self.objects[id(value)] = value
             self.forms.setdefault(path, kind.__name__)
             self._follow(f"{path}.", _attributes(value))
