@@ -54,7 +54,7 @@ _LEVELS = ("dynamo", "aten")
 
 
 class _Inductor(GraphRules):
-    """Inductor's graphs, which follow those of the export."""
+    """The rules for Inductor's graphs, which follow those of the export."""
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__(OF_STORAGE)  # type: ignore[arg-type]
@@ -72,7 +72,7 @@ class _Inductor(GraphRules):
 
 
 def _contents(package: Any) -> bytes:
-    """Of a path or a buffer, whose position stays where it is."""
+    """The bytes of a path or a buffer. A buffer's position stays where it is."""
     if isinstance(package, (str, os.PathLike)):
         return Path(package).read_bytes()
     position = package.tell()

@@ -75,7 +75,7 @@ def _recompile(extension: Sequence[Any], module: GraphModule, inputs: list[Any])
 
 
 def _identity(model: Any) -> Hashable:
-    """It changes when a node is added or removed, as by preprocessing or quantizing."""
+    """A key that changes when a node is added or removed, as by preprocessing or quantizing."""
     types = tuple(port.get_element_type().to_string() for port in model.inputs)
     return frozenset(node.get_instance_id() for node in model.get_ops()), types
 
@@ -222,7 +222,7 @@ def _is_reduced(core: Any, compiled: Any) -> bool:
 
 
 def _in_order(request: Any, inputs: Any) -> list[Any]:
-    """A request takes one value, a sequence, or a dict by position, name or port."""
+    """A request's inputs, from one value, a sequence, or a dict by position, name or port."""
     if not isinstance(inputs, dict):
         inputs = dict(enumerate(inputs if isinstance(inputs, (list, tuple)) else [inputs]))
     values = []

@@ -32,7 +32,7 @@ class _Pt2e:
             hooks.intercept(switch, self._switch_mode)
 
     def _switch_mode(self, run: Any, model: GraphModule) -> Any:
-        """It exports patterns of its own, and changes what dropout and batch norm do on purpose."""
+        """Stop following a model whose dropout and batch norm are switched on purpose."""
         before = model.code
         with self._hooks.ignoring():
             result = run(model)

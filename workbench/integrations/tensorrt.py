@@ -42,7 +42,7 @@ def _dtypes(nodes: Any) -> set[torch.dtype]:
 
 
 class _Offloaded(Dialect):
-    """TensorRT reads a weight from any device, so `offload_module_to_cpu` changes no result."""
+    """A dialect that moves weights back after `offload_module_to_cpu`, which TensorRT ignores."""
 
     def __init__(self) -> None:
         self._moved: dict[int, Tensor] = {}  # So that all stages share one copy.

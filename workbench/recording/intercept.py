@@ -24,7 +24,7 @@ def outer({free}):
 
 @functools.cache
 def _forwarder(free: tuple[str, ...]) -> CodeType:
-    """A function takes only code with as many free variables as its own."""
+    """The code that calls a wrapper. It must have the free variables of the code it replaces."""
     scope: dict[str, Any] = {}
     exec(_FORWARDER.format(free=", ".join(free)), scope)
     return scope["outer"](*free).__code__
@@ -71,7 +71,7 @@ _OWN_FAILURES = (Exception, OutOfMemory, DeviceLost)
 
 @contextlib.contextmanager
 def own_errors_reported() -> Iterator[None]:
-    """For our own work inside a watch. Without a listener, an error reaches the caller."""
+    """Hand an error of ours to the innermost watch. Without one, it reaches the caller."""
     try:
         yield
     except _OWN_FAILURES as error:
@@ -81,7 +81,7 @@ def own_errors_reported() -> Iterator[None]:
 
 
 class _Once:
-    """A call of the user's, which remembers what came of it."""
+    """The user's own call, which remembers its result or error so that it is made only once."""
 
     __slots__ = ("error", "has_run", "original", "result")
 
@@ -100,7 +100,7 @@ class _Once:
 
 
 def shielded(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """A wrapper for `intercepted` whose own failure leaves the call to give what it would give."""
+    """Guard a wrapper for `intercepted`: if it fails, the call still gives its own result."""
 
     def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         once = _Once(original)

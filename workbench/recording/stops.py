@@ -28,7 +28,7 @@ class Stop(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Stop":
-        """Dynamo only simulates the model, and notes its frames. Export runs them."""
+        """Read an exception. Dynamo notes the model's frames; export has them in the traceback."""
         raised, chain = compiler_error(error), error_chain(error)
         frames = [(f, line) for e in chain for f, line in traceback.walk_tb(e.__traceback__)]
         # Below the first operator, any frame of the user's is a kernel's and not the model's.

@@ -52,7 +52,7 @@ def pass_error(error: BaseException, given: Program, hint: str = "") -> PassErro
 
 
 def nodes_in_traceback(error: BaseException, any_local: bool = False) -> list[Node]:
-    """The likeliest first. With `any_local`, a library's frames are read as the user's are."""
+    """The nodes that frames hold, likeliest first. `any_local` reads libraries' locals too."""
     return [value for value in _held(error, any_local) if isinstance(value, Node)]
 
 
@@ -95,14 +95,14 @@ def _nodes_of(value: object, depth: int = 2) -> list[Node]:
 
 
 def _operator(target: object) -> str:
-    """The same for a dialect's operator as for the one that it wraps."""
+    """An operator's name, which a dialect's wrapper shares. Empty for anything else."""
     operator = "OpOverload" in type(target).__name__ and _torch.operator_of(target)
     return str(operator) if operator else ""
 
 
 @functools.lru_cache(32)
 def syntax_tree(source: str) -> ast.AST:
-    """Empty for what is not Python, as a notebook's cell with magics is."""
+    """The parsed source. It is empty for what is not Python, such as a cell with magics."""
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):
@@ -110,7 +110,7 @@ def syntax_tree(source: str) -> ast.AST:
 
 
 def loop_variables(path: str, line: int) -> list[str]:
-    """Those of the loops and comprehensions around a line, the outermost first."""
+    """The variables of the loops and comprehensions around a line, the outermost first."""
     loops = _loops("".join(linecache.getlines(path)))
     return [name for lines, name in loops if line in lines]
 

@@ -43,7 +43,7 @@ class Activity:
         self.stack.enter_context(intercepted(function, shielded(when_on)))
 
     def intercept_native(self, kind: type, name: str, wrapper: Callable[..., Any]) -> None:
-        """Such a method has no code to swap, so its class gets a Python one for a while."""
+        """Intercept a C++ method. It has no code to swap, so its class gets a Python one."""
         original = getattr(kind, name)
 
         def method(*args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ class Activity:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        """For work whose graphs are nobody's lowering."""
+        """Record nothing on this thread in the block."""
         self._thread.muted += 1
         try:
             yield
@@ -97,7 +97,7 @@ class Activity:
 
     @contextlib.contextmanager
     def in_partition(self) -> Iterator[None]:
-        """For a lowering of its own inside a pass."""
+        """Hide the running passes, so that a partition can have a lowering of its own."""
         outer, self._local.thread = self._thread, _Thread(is_in_partition=True)
         try:
             yield

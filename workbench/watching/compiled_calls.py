@@ -54,7 +54,7 @@ class CompiledCalls:
         self._known: set[Hashable] = set()  # The findings and gaps that have been shown.
 
     def judged(self, partitions: Sequence[Pipeline]) -> Iterator[Shown | Remark]:
-        """A call adds a lowering only if it shows something new. The first error ends the work."""
+        """Lowerings and remarks, up to the first error. A call must show something new."""
         model, graphs = self._model, self._graphs
         if not model.name:
             yield "", CheckedPipeline(graphs, unreached=tuple(model.gaps))
@@ -103,7 +103,7 @@ class CompiledCalls:
         return checked, left
 
     def _with_example(self, shown: list[Shown]) -> list[Shown]:
-        """For code that never ran on the example. A call's lowering stands for it if it can."""
+        """Add the example's findings and gaps, for code that never ran on the example."""
         example = CheckedPipeline(self._graphs)
         if not shown:
             text = f"no call of `{self._model.name}` could be checked; call it inside the block"
@@ -138,7 +138,7 @@ class CompiledCalls:
                 yield replace(call, run=run, doubt=_OWN_LIMITS if has_limit else "")
 
     def _own_calls(self) -> Iterator[RealCall]:
-        """Without their runs."""
+        """The calls that we make ourselves, each still without its run."""
         like = RealCall("", (), Run({}, {}), self._graphs.scenario.autocast, waived=OF_STORAGE)
         for number, (values, any_layout) in enumerate(self._model.to_try, 1):
             if not self._sizes.admit(values) or are_same(values, self._example.values):
@@ -161,7 +161,7 @@ class CompiledCalls:
         return None if start.judged[0].run is None or start.judged[0].run.crashes else start
 
     def _on_call(self, call: RealCall, is_first: bool) -> CheckedPipeline | Reason | None:
-        """None for a call that agrees with the first graph, unless it is the first to be shown."""
+        """A call's lowering or gap. None if it shows nothing new and is not the first."""
         unchecked = f"{call.words} of `{self._model.name}`"
         if self._has_state and call.earlier is None:
             text = f"later calls of `{self._model.name}` start from state that was not followed"
@@ -192,7 +192,7 @@ class CompiledCalls:
         return call.doubt
 
     def _in_examples_layout(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A graph may rely on its example's layout. Code must read another rightly, or raise."""
+        """The values with the example's layout, which a graph may rely on and code may not."""
         return tuple(map(_laid_out_like, values, self._example.values))
 
     def _other_layout(self, given: Sequence[Any], laid_out: Sequence[Any]) -> str:
@@ -240,7 +240,7 @@ class CompiledCalls:
         return extended(self._options, graphs, [last])
 
     def _on_probe(self, values: tuple[Any, ...]) -> Run | None:
-        """None where a difference would say nothing of the compiler."""
+        """The code's run on a probe. None where a difference would not be the compiler's fault."""
         model, call = self._model, RealCall("", values, Run({}, {}), self._graphs.scenario.autocast)
         if model.load is None or (self._draws and not model.recompile) or self._doubt(call):
             return None

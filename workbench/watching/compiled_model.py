@@ -71,7 +71,7 @@ class Intermediate:
 
 @dataclass(eq=False)
 class CompiledModel:
-    """The end of an exported graph's history. Without a name, it has no code to check."""
+    """The code that ends an exported graph's history. Without a name, there is none to check."""
 
     name: str
     policy: Policy

@@ -32,7 +32,7 @@ class Conformance:
         self._is_graph = False  # Whether the compiler's product is a graph, and not code.
 
     def problems(self, objection: Callable[[Recording], str]) -> Iterator[str]:
-        """`objection` says why a recording of a correct compile does not pass, if it does not."""
+        """Yield what is wrong. `objection` says why a recording does not pass, if it does not."""
         own = self._integration
         with contextlib.nullcontext() if own in integrations().values() else own:
             plain, before = self._results(), self._definitions()
@@ -74,7 +74,7 @@ class Conformance:
         return found
 
     def _planted(self, function: Any, plant: Callable[..., Any]) -> Iterator[str]:
-        """A cache must neither hide the passes nor keep what is made of a planted fault."""
+        """Plant a fault through a hook, with the caches off, and see that it is placed."""
         places: list[str] = []
         with (
             torch.compiler.config.patch(force_disable_caches=True),  # type: ignore[attr-defined]

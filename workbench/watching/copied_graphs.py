@@ -15,7 +15,7 @@ from workbench.watching.export_history import ExportHistory
 
 
 def calls_of(graph: Graph) -> Hashable:
-    """Equal for a graph and its copies. It leaves out names, which a copy may change."""
+    """A key that is equal for a graph and its copies. It leaves out names, which may change."""
     position = {node.name: index for index, node in enumerate(graph.nodes)}
     calls = ((node, call_of(node)) for node in graph.nodes if node.op != "placeholder")
     return tuple(

@@ -43,7 +43,7 @@ class _Call:
     options: dict[str, Any]
 
     def run(self, exported: bool = False) -> Run:
-        """Its outputs are flat. Weights that it neither writes nor returns are left out."""
+        """A run with flat outputs, and with only the weights that it writes or returns."""
         model, values = self.model, pytree.tree_leaves((self.args, self.kwargs))
         try:
             if exported:
@@ -85,7 +85,7 @@ def _disagrees(again: Again) -> bool:
 
 
 class EagerExport:
-    """The eager call, which starts ahead of the export: exporting may leave marks on the model."""
+    """The eager call. It starts before the export, which may leave marks on the model."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class EagerExport:
             self._answer = obstacle.with_traceback(None)
 
     def wait(self, export_seconds: float) -> None:
-        """For a fork. A new process is started only once the block has ended."""
+        """Wait for a forked child. A new process is started only once the block has ended."""
         self._seconds = time_limit(export_seconds)
         if isinstance(self._answer, Sandbox) and self._answer.is_forked:
             self._result()
@@ -120,7 +120,7 @@ class EagerExport:
         return self._answer
 
     def failure(self, stop: Stop, options: Options) -> tuple[str, Lowering] | Reason:
-        """For an export that raised. It is at fault only at a line of a model that runs eagerly."""
+        """The result of an export that raised: a finding if the model runs eagerly, else a gap."""
         run, call = self._result(), self._call
         if isinstance(run, CannotRun) or run.error or not stop.stack_trace:
             return Reason("raised", f"an export raised {stop.raised}")
@@ -150,7 +150,7 @@ class EagerExport:
         )
 
     def unless_reproduced(self, eager: Eager, slots: Collection[Slot]) -> Eager | None:
-        """For a graph that differs in these slots: None if a child shows that too, else the gap."""
+        """The reference with a gap, or None if a child shows the difference in `slots` too."""
         if all(slot.kind == "attribute" and slot.key not in self._paths for slot in slots):
             names = listed(sorted(str(slot.key) for slot in slots))
             text = (

@@ -79,7 +79,7 @@ class ExportHistory:
 
     @property
     def has_raised(self) -> bool:
-        """Whether a pass has, or the compiler after them."""
+        """Whether a pass has raised, or the compiler after the passes."""
         return self.has_failed or bool(self.last and self.last.error)
 
     @property
@@ -88,7 +88,7 @@ class ExportHistory:
         return any(f.level != "between" and f.name not in _OF_EXPORT for f in self.recorder.frames)
 
     def fail(self, name: str, error: BaseException) -> None:
-        """An exception is the fault of the innermost stage that it passes through."""
+        """Blame a stage for an exception, unless one further in has been blamed already."""
         if not self.has_failed:
             self.recorder.doing = name
             self.recorder.fail(error)

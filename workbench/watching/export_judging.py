@@ -52,7 +52,7 @@ _UNRUN = Reason(
 def judged_histories(
     histories: Sequence[ExportHistory], options: Options
 ) -> Iterator[tuple[str, Lowering] | Remark]:
-    """A history is left out if another continues it. So is an export that went no further."""
+    """Lowerings and remarks, less histories that others continue and exports left unused."""
     inner = {id(frame) for history in histories for frame in history.recorder.frames[:-1]}
     ends = {id(h.recorder.last): h for h in histories if id(h.recorder.last) not in inner or h.last}
     needed = {*ends.values(), *(history.parent for history in histories)}
@@ -139,7 +139,7 @@ def _judged(
 
 
 def _policy(policy: Policy, frame: Frame, before: Program, after: Program) -> Policy:
-    """A stage's terms, with what follows from its pass."""
+    """A stage's policy, adjusted for a pass that is lossy, quantizes or is the user's own."""
     function = frame.function
     if isinstance(function, Lossy):
         function, policy = function.passes, replace(policy, min_snr=function.min_snr)
@@ -160,7 +160,7 @@ def _quantized(program: Program) -> tuple[int, int]:
 
 
 def _waivers_of(function: Any) -> Iterator[Collection[str]]:
-    """A compiler's own pass promises no more outside its lowerings than inside."""
+    """The waivers of the compiler that a pass belongs to, which hold wherever it is called."""
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     for integration in integrations().values() if package != "torch" else ():
         if package in (module.partition(".")[0] for module in integration.hooks):
@@ -191,7 +191,7 @@ def _made_up(program: Program) -> tuple[Any, ...] | None:
     with seeded():
         for name in program.placeholders:
             node = program.nodes[name]
-            like = node.meta.get("tensor_meta") if claim_of(node) is None else claim_of(node)
+            like: Any = node.meta.get("tensor_meta") if claim_of(node) is None else claim_of(node)
             if hasattr(like, "shape"):
                 shape = list(map(hint_of, like.shape))
                 is_real = like.dtype.is_floating_point

@@ -26,7 +26,7 @@ _WATCHERS: list["ExportWatcher"] = []
 
 
 def current_watcher() -> "ExportWatcher | None":
-    """The one that records what this thread does, if any."""
+    """The watcher that records what this thread does, if any."""
     return next((watcher for watcher in reversed(_WATCHERS) if watcher.activity.is_on), None)
 
 
@@ -51,7 +51,7 @@ class ExportWatcher:
         stack.callback(_WATCHERS.remove, self)
 
     def _transform(self, run: Any, transformer: Transformer) -> Any:
-        """A `Transformer` is a pass that holds its graph."""
+        """Make a stage of a `Transformer`, which is a pass that holds its graph."""
         call, module = partial(run, transformer), transformer.module
         if self.histories.history_at(module) is None:
             return call()

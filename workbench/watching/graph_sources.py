@@ -100,7 +100,7 @@ class GraphSources:
         return run(module, *args, **kwargs)
 
     def _called(self, run: Any, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A graph that awaits inputs takes this call's. If it had others, both are judged."""
+        """Give a call's inputs to a graph that awaits some. If it had others, both are judged."""
         histories = self._histories
         place = None if self._activity.is_busy else histories.places.get(module.graph)
         if place and place.program is None and (history := place.history).awaits_call:

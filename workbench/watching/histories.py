@@ -76,7 +76,7 @@ class Histories:
         self.put(recorder.root.graph, Place(history, len(recorder.frames), recorder.program, None))
 
     def place_of(self, subject: Any) -> Place | None:
-        """A graph that no hook has seen takes the place of one that it is a copy of."""
+        """The place of a graph. One that no hook has seen gets that of its original."""
         module = module_of(subject)
         if module is None:
             return None
@@ -110,7 +110,7 @@ class Histories:
             self.put(module.graph, Place(history, count, _program_of(subject), None))
 
     def forget(self, module: GraphModule) -> None:
-        """For a graph that becomes another model on purpose. It keeps its inputs."""
+        """Drop the place of a graph that becomes another model on purpose. It keeps its inputs."""
         self._edited.pop(weakref.ref(module.graph), None)
         if place := self.places.pop(module.graph, None):
             place.history.is_taken_over = True
@@ -220,7 +220,7 @@ class Histories:
         self.left_by(name, given, history)
 
     def left_by(self, name: str, graph: Graph, history: ExportHistory) -> None:
-        """A pass may spoil the graph that it was given. That is its stage if the graph is used."""
+        """Note that a pass has also edited the graph it was given. If used, that is a stage."""
         place = self.places.get(graph)
         if place and graph is not history.recorder.root.graph and place.calls != calls_of(graph):
             self.put(graph, place, name=name)
@@ -242,7 +242,7 @@ class Histories:
         return self.all[-1]
 
     def end(self, history: ExportHistory, model: CompiledModel) -> ExportHistory:
-        """Returns the history that now ends with this code: a fork, if this one has ended."""
+        """End a history with compiled code, and return it. One that has ended is forked first."""
         graph = history.recorder.root.graph
         self.look_at(graph)
         if (name := self._edited.pop(weakref.ref(graph), None)) and not model.remark:

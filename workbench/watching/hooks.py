@@ -194,7 +194,7 @@ def rules_of(integration: Integration) -> GraphRules:
 
 
 def watcher_of(hooks: Hooks) -> ExportWatcher:
-    """For those of our own integrations that need more than the public interface has."""
+    """The watcher behind the hooks, for our integrations that need more than the public API."""
     return hooks._watcher
 
 

@@ -74,7 +74,7 @@ def extended(options: Options, pipeline: Pipeline, sources: Sequence[StepSource]
 
 
 def with_probes(options: Options, checked: CheckedPipeline) -> CheckedPipeline:
-    """And with the user's checks. The first graph stands for the model in choosing probes."""
+    """Add the user's checks and the probes. The first graph stands in for the model."""
     if options.checks:
         checked = checked.at(replace(checked.pipeline, checks=options.checks).confirmed())
     pipeline, program = checked.pipeline, checked.pipeline.steps[0].program
@@ -94,7 +94,7 @@ def without_graph(options: Options) -> Pipeline:
 
 
 def stopped(options: Options, stop: Stop, invocation: Invocation | None) -> CheckedPipeline:
-    """For tracing that raised, on a model that runs."""
+    """A pipeline for tracing that raised, on a model that runs."""
     step = TraceStep("trace", stop.program(), policy=WATCHED, invocation=invocation)
     raised = stop.raised
     lines = [
@@ -108,7 +108,7 @@ def stopped(options: Options, stop: Stop, invocation: Invocation | None) -> Chec
 
 
 def lowering_of_death(site: Site, how: str) -> Lowering:
-    """All that is left of a watched program is the name of what was running."""
+    """A lowering for a watched program that died. Only the name of what was running is known."""
     options, raised = Options(progress=False), Raised.of(Fatal(how))
     pipeline = without_graph(options)
     program = pipeline.steps[0].program
@@ -132,6 +132,6 @@ def hint_of(value: Any) -> Any:
 
 
 def errors_of(checked: Pipeline | CheckedPipeline) -> list[Finding]:
-    """Those that change what the graph does."""
+    """The errors that change what the graph does."""
     findings = (fault.finding for fault in checked.stages[-1].faults)
     return [f for f in findings if f.severity == "error" and f.is_of_behaviour]

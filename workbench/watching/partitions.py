@@ -13,7 +13,7 @@ from workbench.watching.export_history import ExportHistory
 
 
 def cut_from_one_of(partition: ExportHistory, graphs: Sequence[ExportHistory]) -> None:
-    """A partition's calls keep the names and the metadata that they have in their parent."""
+    """Set a partition's parent: the graph that shares most names and metadata with it."""
 
     def likeness(parent: ExportHistory) -> int:
         nodes = {node.name: node for node in parent.recorder.last.module.graph.nodes}
@@ -28,7 +28,7 @@ def cut_from_one_of(partition: ExportHistory, graphs: Sequence[ExportHistory]) -
 
 
 def inputs_of_partition(partition: ExportHistory, parent: Pipeline) -> tuple[Any, ...] | None:
-    """Each input is what its first reader got in the parent."""
+    """The values of a partition's inputs: what the first reader of each got in the parent."""
     assert partition.parent is not None
     frames = partition.parent.recorder.frames
     later = frames[frames.index(partition.cut_from) + 1 :]  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from workbench.watching.histories import Histories, module_of
 
 
 def call_pass(activity: Activity, histories: Histories, call: PassCall) -> Any:
-    """A pass inside another is a stage only as one of a manager's, on the same graph."""
+    """Call a pass and record its stage. A nested pass gets one only as part of a manager."""
     if not activity.is_on:
         return call.run()
     outer = activity.passes[-1] if activity.passes else None

@@ -11,13 +11,13 @@ _MOST_FORMS = 32
 
 
 class CallSample:
-    """It takes the first calls, each with arguments of a new form, and every power of two."""
+    """A sample of calls: the first few, each with new kinds of arguments, and powers of two."""
 
     def __init__(self, first: int) -> None:
         self._first, self._forms = first, set[Hashable]()
 
     def takes(self, number: int, form: Callable[[], Hashable]) -> bool:
-        """`form` describes the arguments. It is no longer asked once many forms have been seen."""
+        """Whether to check call `number`. `form` describes its arguments."""
         known = len(self._forms)
         if known < _MOST_FORMS:
             self._forms.add(form())

@@ -68,7 +68,7 @@ class _NoDraws(_torch.TorchDispatchMode):
 
 
 def draws_random_numbers(module: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Found without touching the generators, which another thread may be drawing from."""
+    """Whether a graph draws. The generators stay untouched, as another thread may use them."""
     try:
         with torch.no_grad(), autocast_set(()), _torch.transforms_unwound(), _NoDraws():
             own = copy_module(module, Copier())
@@ -79,7 +79,7 @@ def draws_random_numbers(module: GraphModule, inputs: Sequence[Any]) -> bool:
 
 
 def side_effect_gap(module: GraphModule, inputs: Sequence[Any]) -> Reason | None:
-    """None if the graph only computes, as a run in a child process shows."""
+    """The gap for a graph whose user code has side effects in a child process, or else None."""
     if not (names := users_code_in(module)):
         return None
     try:

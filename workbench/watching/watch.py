@@ -85,7 +85,7 @@ class Watch:
         self.exports = ExportWatcher(self._copies, self._is_idle, PartitionLog(self._is_on))
 
     def _is_on(self) -> bool:
-        """A `debug` inside the block does its own tracing, and calls its own passes."""
+        """Whether to record now. It is off for a `debug` inside the block, and in a fork."""
         if self._has_failed or self not in _WATCHES or (is_working() and not self._is_private):
             return False
         if os.getpid() != self._process:
@@ -96,7 +96,7 @@ class Watch:
         return _WATCHES[-1] is self
 
     def _fail(self, error: BaseException) -> None:
-        """What has been recorded so far is sound, and what would follow may not be."""
+        """Stop recording after an error of ours. What was recorded so far stays valid."""
         self._has_failed = True
         if is_out_of_memory(error):
             self.gaps[Reason("memory", "the watch's own copies did not fit in memory")] = None
@@ -109,7 +109,7 @@ class Watch:
 
     @contextlib.contextmanager
     def _failing_softly(self) -> Iterator[None]:
-        """In a private watch, an error of ours reaches the caller."""
+        """Turn our own errors into gaps. In a private watch, they reach the caller."""
         listeners = [] if self._is_private else [self._fail]
         FAILURE_LISTENERS.extend(listeners)
         try:

@@ -41,7 +41,7 @@ def quantized_operators(module: GraphModule) -> Counter[str]:
 
 
 def _with_float_bounds(_: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Vulkan's fused clamps write "no bound" as the largest double, which eager refuses."""
+    """Run a Vulkan clamp with `inf` in place of the largest double, which eager refuses."""
     is_huge = (isinstance(each, float) and abs(each) == sys.float_info.max for each in args)
     bounded = (each * math.inf if huge else each for each, huge in zip(args, is_huge, strict=True))
     return op(*bounded, **kwargs)
@@ -119,7 +119,7 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
 
 @functools.cache
 def _decomposed_operators() -> set[Any]:
-    """Less those copies of views that come back as they were."""
+    """The operators that `to_edge` decomposes, less view copies that come back unchanged."""
     from executorch.exir.tracer import _default_decomposition_table
 
     table = set(_default_decomposition_table().keys())

@@ -47,7 +47,7 @@ def _hook_configs(hooks: Hooks) -> None:
 
 
 def _match(hooks: Hooks, hooked: set[Any], run: Any, partitioner: Any, ep: Any) -> Any:
-    """Such a partitioner has a config for each operator, with a test of the node."""
+    """Note the reasons of a partitioner that has a config, with a test, for each operator."""
     configs = partitioner.target_partitioner_configs
     name_of = sys.modules[_BY_CONFIG].format_target_name
     for check in {type(config).check_constraints for config in configs.values()} - hooked:

@@ -53,7 +53,7 @@ class _ExecuTorch:
         hooks.intercept(_program.EdgeProgramManager.to_executorch, self._to_executorch)
 
     def _entry(self, run: Any, *args: Any, **kwargs: Any) -> Any:
-        """Its verifiers raise outside any pass."""
+        """Follow the programs given to `to_edge`, whose verifiers raise outside any pass."""
         from executorch.exir import EdgeCompileConfig
 
         given = *args, *kwargs.values(), EdgeCompileConfig()
@@ -90,7 +90,7 @@ class _ExecuTorch:
             self._hook_backends(backend)
 
     def _to_backend(self, run: Any, *args: Any, **kwargs: Any) -> Any:
-        """It takes a backend's name, a program, or several methods with a partitioner each."""
+        """Record `to_backend`, given a program or several methods with a partitioner each."""
         from executorch.exir.backend.backend_details import BackendDetails
 
         self._hook_backends(BackendDetails)

@@ -32,7 +32,7 @@ def with_executorch(model: Any, args: Any, kwargs: Any, **options: Any) -> Any:
 
 
 def _options(options: dict[str, Any], draws: bool) -> list[dict[str, Any]]:
-    """A partitioner that has been used holds much that a new one does not need."""
+    """The options to try: new partitioners first, since a used one holds much needless state."""
     used = options.get("partitioner") or ()
     try:
         for each in used:

@@ -32,7 +32,7 @@ _FINAL_STEPS = "to_backend", "weights_to_outputs_pass"
 
 
 def _bytes_of(manager: Any) -> bytes:
-    """`manager.buffer` would leave them in the user's object."""
+    """A program's bytes. `manager.buffer` would cache them in the user's object."""
     return bytes(manager._pte_data)
 
 
@@ -45,12 +45,12 @@ def _method(manager: Any, name: str) -> Callable[..., Any]:
 
 
 def _executed(_program: Any, method: Any, *values: Any) -> list[Any]:
-    """The method and its outputs lie in the program's memory, so the call keeps that alive."""
+    """Copies of a method's outputs. `_program` is held since they lie in its memory."""
     return [v.clone() if isinstance(v, Tensor) else v for v in method.execute(list(values))]
 
 
 def _load(manager: Any, name: str) -> Callable[..., Any]:
-    """Like `_method`. What the runtime on this machine lacks is no fault of the program."""
+    """Like `_method`, but a WorkbenchError where this runtime lacks a backend or a kernel."""
     from executorch.runtime import Runtime
 
     plan = next(each for each in manager.executorch_program.execution_plan if each.name == name)
@@ -187,7 +187,7 @@ class RuntimeHooks:
 def _tosa_reference(
     payload: bytes, used: Sequence[bool], likes: Sequence[Tensor], *values: Tensor
 ) -> list[Tensor]:
-    """TOSA's tensors are dense in the order in which torch's lie in memory."""
+    """Run a payload on TOSA's reference model, which takes tensors in their memory order."""
     import tosa_reference_model
 
     inputs = [

@@ -38,7 +38,7 @@ class FirstDifference(NamedTuple):
 
 
 class GraphUnknown(BaseException):
-    """A graph was compiled before the watch. It is no Exception, so the user's code lets it by."""
+    """A graph cannot be run as traced. This is no Exception, so the user's code lets it pass."""
 
 
 class AsTraced:
@@ -91,7 +91,7 @@ class AsTraced:
         return value
 
     def _baked_into(self, node: Node) -> str:
-        """A line on a number among its arguments, if eager gives that operator only others."""
+        """A line about a node's scalar arguments, if eager gives that operator other ones."""
         word = op_name(node).removeprefix("aten.").partition(".")[0].strip("_")
         named = (own for key, own in (self._eager or {}).items() if word.endswith(str(key)))
         eager = list(dict.fromkeys(number for own in named for number in own))
@@ -140,7 +140,7 @@ class Sampler(_torch.TorchDispatchMode):
 
 
 def _readable(value: Any) -> list[Tensor]:
-    """Inside `vmap` or `jvp`, those that the wrappers hold."""
+    """The tensors in a value that have data, taken out of any `vmap` or `jvp` wrapper."""
     with temporarily_clear_interpreter_stack():  # A tangent of zeros has no storage.
         inner = [whole_batch(tensor) for tensor in tensors_in(value)]
         inner = [torch.zeros(t.shape, dtype=t.dtype) if t._is_zerotensor() else t for t in inner]

@@ -99,7 +99,7 @@ class CheckedCall:
 
     @property
     def has_news(self) -> bool:
-        """Whether Dynamo's own check has found something, or is yet to be made."""
+        """Whether the check of Dynamo's tracing has a finding, or has yet to report."""
         return bool(self.child or (self.report and self.report.whole.finding))
 
     def collect_report(self) -> None:
@@ -132,7 +132,7 @@ def _untried(obstacle: CannotRun) -> TracingReport:
 class _Thread(threading.local):
     """The outermost call that a thread is in."""
 
-    open: tuple[Any, ...] | None = None
+    open: tuple[Any, ...] | None = None  # The function, its original, the args and the kwargs.
     call: CheckedCall | None = None
 
 
@@ -167,7 +167,7 @@ class CallWatcher:
         stack.enter_context(intercepted(self._api.new_frame, shielded(self._new_frame)))
 
     def finish(self) -> None:
-        """After the block: no backward pass is to come, and new processes may take their time."""
+        """Settle all calls after the block, when no backward pass is still to come."""
         for call in list(self.calls):
             if call.child:
                 call.collect_report()
@@ -222,7 +222,7 @@ class CallWatcher:
             thread.open = thread.call = graphs.sink = None
 
     def _new_frame(self, run: Any, catcher: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        """A call that recompiles is checked, if it has done nothing so far."""
+        """Start checking a call that recompiles, if it has done nothing so far."""
         current, call = self._thread.open, self._thread.call
         is_unheld = call is None or not (call.child or call.report or call.graphs)
         if current and is_unheld and current[0].compiled.starts_with(frame.f_code):
@@ -247,7 +247,7 @@ class CallWatcher:
         if checks_tracing:
             started = time.perf_counter()
             call.has_new_state = function.changes.has_news(function.compiled.target, args, kwargs)
-            # A new process takes seconds, and so may a fork's gradients. Both need a reason.
+            # A new process or a fork's gradients take seconds, so only a new case gets them.
             is_new = is_recompile or function.calls == 1 or call.has_new_state
             if is_new or can_fork():
                 wrapper, wants = getattr(run, "original", run), is_new or not function.has_gradients
@@ -320,6 +320,7 @@ class CallWatcher:
         call.function.graph_seconds += time.perf_counter() - started
 
     def _is_suspect(self, call: CheckedCall, graph: GraphCall) -> bool:
+        """Whether a quick look at a later call leaves a doubt, and there is room to keep it."""
         outcome, function = self._screen(graph), call.function
         if outcome == "ok":
             return False

@@ -39,7 +39,7 @@ def compiled_graphs(api: SimpleNamespace) -> list[Any]:
 
 
 def function_of_graph(compiled: Any) -> Any:
-    """Dynamo wraps a backend's function in a function, and a backend's module in a module."""
+    """The Python function that runs a graph, whether the backend gave a function or a module."""
     own = vars(compiled)
     return compiled if inspect.isfunction(compiled) else own.get("_forward") or own["forward"]
 
@@ -65,7 +65,7 @@ class Compiled:
 
     @classmethod
     def behind(cls, api: SimpleNamespace, wrapper: Any) -> "Compiled | None":
-        """None for Dynamo's other wrappers, as that of an export."""
+        """Read the arguments from a wrapper's closure. None for other wrappers, as an export's."""
         cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
         context = cells["self"].cell_contents
         if not isinstance(context, api.compiling_context) or context.export:
@@ -102,7 +102,7 @@ class Compiled:
 
 
 class _Private:
-    """A backend that Dynamo takes for another one than that which it wraps."""
+    """A wrapper that makes Dynamo take a backend for a new one, and so reuse no code."""
 
     def __init__(self, backend: Any) -> None:
         self.backend, self.__name__ = backend, backend_name(backend)
@@ -112,7 +112,7 @@ class _Private:
 
 
 def backend_of(api: SimpleNamespace, output_graph: Any) -> Any:
-    """The user's own, also where DDP has put its optimizer in front of it."""
+    """The user's backend for a graph, also where DDP has put its optimizer in front of it."""
     backend = api.innermost_backend(output_graph.compiler_fn)
     if isinstance(optimizer := getattr(backend, "__self__", None), api.ddp_optimizer):
         backend = api.innermost_backend(optimizer.backend_compile_fn)
@@ -148,7 +148,7 @@ def inductor_with(api: SimpleNamespace, mode: Any, options: Any, dynamic: Any) -
 
 
 def with_options(backend: Any, options: Mapping[str, Any]) -> Any:
-    """Inductor's own backend holds options that outrank the global settings."""
+    """A copy of Inductor's backend with more options. Any other backend is returned as it is."""
     if not isinstance(getattr(backend, "config", None), dict):
         return backend
     changed = copy.copy(backend)

@@ -136,7 +136,7 @@ def _is_replaced(node: Node) -> bool:
 
 
 def _inherited(nodes: list[Node], later: dict[Node, _Seed | None]) -> dict[Node, _Seed | None]:
-    """A draw has the seed of its namesake in the next graph, or of the one that took its place."""
+    """The seed of each draw: that of its namesake or its replacement in the next graph."""
     by_name, names = {n.name: seed for n, seed in later.items()}, {n.name for n in nodes}
     olds = [n for n in nodes if n.name not in by_name]
     news = [n for n in later if n.name not in names]
@@ -170,7 +170,7 @@ def _source_name(node: Node) -> str | None:
 
 
 def _key(name: str, node: Node) -> Hashable:
-    """What a node of Dynamo's shares with those traced from it. Names repeat between bodies."""
+    """What a node of Dynamo's shares with those traced from it. Names alone repeat in bodies."""
     return name, node.meta.get("stack_trace") or "", tuple(node.meta.get("nn_module_stack") or ())
 
 
@@ -209,7 +209,7 @@ def _draw_from(node: Node, seeds: Node, position: int) -> None:
 
 
 def _compare_unrounded(node: Any) -> None:
-    """Generated code skips the cast of random numbers to half precision, and rounds the bound."""
+    """Make a half-precision mask as generated code does: it rounds the bound, not the draw."""
     if node.target not in _COMPARISONS or isinstance(node.args[1], Node):
         return
     chain = [node.args[0]]
@@ -336,7 +336,7 @@ def generated_randint(low: int, high: int, size: Sequence[int], seed: Tensor) ->
 
 
 def _generated(op: Any, ahead: Any, size: Sequence[int], seed: Tensor, behind: Any) -> Tensor:
-    """The operator's eager kernel ignores the seed, so code that Inductor generates is asked."""
+    """Numbers from code that Inductor generates, since the eager kernel ignores the seed."""
     if get_proxy_mode() or seed.is_meta or not math.prod(size):
         return op(*ahead, size, seed, *behind)
     if seed.dim():
@@ -348,7 +348,7 @@ def _generated(op: Any, ahead: Any, size: Sequence[int], seed: Tensor, behind: A
 
 @functools.cache
 def _kernel(op: Any, ahead: Any, behind: Any, device: torch.device) -> Callable[..., Any]:
-    """Code that gives as many numbers as a tensor has elements."""
+    """Compiled code that draws as many numbers as a given tensor has elements."""
     trace = make_fx(lambda x, seed: (op(*ahead, x.shape, seed, *behind),), tracing_mode="symbolic")
     like = torch.empty(1000, dtype=torch.uint8, device=device)
     compile_alone = kernels_only(internals.load(), {"fallback_random": False})

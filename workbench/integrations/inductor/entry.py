@@ -99,7 +99,7 @@ def debug_compile(
 
 
 def _parts(given: dict[str, Any]) -> tuple[Any, ...]:
-    """A recording is a list, which lives in the parent. Its lowerings stay in the child."""
+    """In a child, the parts of a recording. The parent builds it, and its lowerings stay here."""
     found = debug_compile(**given)
     titled = list(zip(found.titles, found, strict=True))
     return titled, found.notes, found.unchecked, found.calls, found._frames
@@ -142,7 +142,7 @@ def _compiled(
 
 @contextlib.contextmanager
 def _privately(api: SimpleNamespace, model: Any, calls: Any) -> Iterator[Any]:
-    """Gives copies of the calls. The model is put back afterwards, as in `debug`."""
+    """Yield copies of the calls, and put the model and Dynamo's state back afterwards."""
     state = SavedState(model if isinstance(model, torch.nn.Module) else torch.nn.Module())
     reachable = ReachableState({"self": model, "calls": calls if callable(calls) else None})
     state.watch([*reachable.tensors.values(), *reachable.objects.values()])
@@ -157,7 +157,7 @@ def _privately(api: SimpleNamespace, model: Any, calls: Any) -> Iterator[Any]:
 
 
 class _ViewCopier(Copier):
-    """A view stays one, since AOTAutograd compiles overlapping inputs by way of their base."""
+    """A copier that keeps views, since AOTAutograd compiles overlapping inputs by their base."""
 
     def __init__(self) -> None:
         super().__init__(Tensor.clone)
@@ -203,7 +203,7 @@ def _run_backward(output: Any) -> None:
 
 
 def _require_results(watch: Watch, recording: Recording, error: Exception | None) -> None:
-    """A model that stops because a graph gave it wrong values is explained by that verdict."""
+    """Raise if nothing was checked, or if the model raised and no verdict explains that."""
     compiles = watch.compilers["torch.compile"]
     assert isinstance(compiles, CompileWatcher)
     calls = compiles.calls.calls

@@ -24,7 +24,7 @@ class FailedGuard(NamedTuple):
 
 
 def failed_guard(reason: str, scope: Mapping[str, Any]) -> FailedGuard:
-    """`scope` has the frame's locals, and its globals as `G`. No code of the user's is run."""
+    """Parse Dynamo's text, running no user code. `scope` has the locals, and the globals as `G`."""
     compile_id, _, text = reason.partition("\n")[0].partition(": ")
     guard = re.split(r"\s+# ", text)[0].strip()
     if found := _OF_A_TENSOR.search(guard):

@@ -41,7 +41,7 @@ _OF_PARTITION: tuple[dict[str, Any], ...] = (
 def _candidates(
     finding: Finding, config: Mapping[str, Any], cache: str | None
 ) -> Iterator[dict[str, Any]]:
-    """`config` has the settings that the user has changed, and `cache` is the one that served."""
+    """Settings to try. `config` has the user's own, and `cache` names the one that was hit."""
     stage = finding.stage.partition("@")[0].partition("#")[0]
     label, _, name = stage.partition(".")
     writes = finding.kind == "mutation" or "_." in (finding.op or "")

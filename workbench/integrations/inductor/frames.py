@@ -56,7 +56,7 @@ class FrameWatcher:
         self._frame_of = weakref.WeakKeyDictionary[GraphCompile, _Frame]()
 
     def install(self, stack: contextlib.ExitStack) -> None:
-        """Before the hooks on graphs, so that a graph has its record when the backend is called."""
+        """Install the hooks. They must precede `GraphWatcher`'s, whose record they read."""
         wrappers: dict[str, Callable[..., Any]] = {
             "compile_frame": self._compile,
             "call_backend": self._call_backend,
@@ -91,7 +91,7 @@ class FrameWatcher:
             self._local.frame = outer
 
     def _ended(self, frame: _Frame, error: Exception, given: dict[str, Any]) -> None:
-        """Dynamo gives the frame to eager, unless it was told to take it whole."""
+        """Note a compile that raised: the frame runs eagerly, unless graph breaks are errors."""
         api, box = self._api, given.get("convert_frame_box")
         is_soft = isinstance(error, (api.unsupported, api.user_error))
         is_strict = given["one_graph"] or getattr(box, "error_on_graph_break", False)
@@ -112,7 +112,7 @@ class FrameWatcher:
         return run(*args, **kwargs)
 
     def _failed_guards(self, run: Any, entries: Any, live: Any, *args: Any, **kwargs: Any) -> Any:
-        """Dynamo lists the graph that was used last first."""
+        """Note why the graph that was used last does not fit. Dynamo lists that one first."""
         reasons = run(entries, live, *args, **kwargs)
         if self._frame and self._frame.failure is None:
             reason = next(iter(reasons), ": Dynamo names no guard")
@@ -126,12 +126,12 @@ class FrameWatcher:
         return answer
 
     def origin(self, graph: GraphCompile | None) -> str:
-        """Words for a title. There are none for a graph that was compiled before the block."""
+        """The function and line of a graph, for a title. Empty if it was compiled earlier."""
         frame = self._frame_of.get(graph) if graph else None
         return f" of {frame.function} at {short_path(frame.source)}" if frame else ""
 
     def summary(self, graphs: Sequence[GraphCompile | None]) -> Frames:
-        """`graphs` has that of each lowering."""
+        """All graph breaks and recompiles. `graphs` has the compile behind each lowering."""
         first = {graph: at for at, graph in reversed(list(enumerate(graphs))) if graph}
         positions = {f.compile_id: first.get(graph) for graph, f in self._frame_of.items()}
         # A break in a callee ends its caller's graph too, and is met again by each recompile.
@@ -152,7 +152,7 @@ class FrameWatcher:
 
 
 def _frame_of(code: CodeType, variables: Any, compile_id: str) -> _Frame:
-    """Dynamo enters one of torch's own layers through a wrapper, which has it as `fn`."""
+    """A new record, named after the layer where Dynamo enters one through a wrapper's `fn`."""
     name, layer = _unresumed(code.co_name), variables.get("fn")
     if not is_user_file(code.co_filename) and issubclass(type(layer), torch.nn.Module):
         name, code = type(layer).__name__, getattr(type(layer).forward, "__code__", code)
@@ -165,7 +165,7 @@ def _unresumed(name: str) -> str:
 
 
 def _break_of(error: BaseException, frame: _Frame) -> GraphBreak:
-    """A break in a loop or a `try` is raised anew, from the one that names the line."""
+    """The break behind an error. In a loop or a `try`, it is the cause that names the line."""
     errors = [error]
     while hasattr(cause := errors[-1].__cause__, "real_stack") and cause is not None:
         errors.append(cause)

@@ -38,7 +38,7 @@ class _Reader:
         return run(wrapper, *args, **kwargs)
 
     def call(self, run: Any, schedule: Any, name: str, is_extern: bool = False) -> Any:
-        """Inductor says which nodes a kernel is for, whether or not it keeps track itself."""
+        """Note the nodes behind a kernel. Inductor reports them even with provenance off."""
         if self._is_own and is_extern:
             origins = [schedule.origin_node] if schedule.origin_node else schedule.origins
             self._external.append((name, schedule.get_name(), list(origins)))
@@ -89,7 +89,7 @@ def _tidy(source: str) -> str:
 
 @contextlib.contextmanager
 def generated_code(api: SimpleNamespace) -> Iterator[list[Kernel]]:
-    """A list that is filled before the code is built, so also if building it fails."""
+    """Yield a list that gets the kernels before they are built, so also if building fails."""
     kernels: list[Kernel] = []
     reader = _Reader(kernels)
     with (

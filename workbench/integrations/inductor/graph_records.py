@@ -36,7 +36,7 @@ class GraphCompile:
     is_split: bool = False  # DDPOptimizer has compiled it in parts, one for each bucket.
     was_called: bool = False
     has_backward: bool = False  # Some call of it has had one.
-    suspects: int = 0
+    suspects: int = 0  # Later calls that were kept, since a quick look left a doubt.
     draws: bool | None = None  # Whether it draws random numbers, once that is known.
     # The user's tensors that the graph holds as attributes, as it does an optimizer's state.
     held: Mapping[str, Tensor] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class GraphCompile:
         return self.recorder.frames[0].module if self.recorder else None
 
     def swap(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
-        """From the snapshot of a held tensor, which is of the compile's time, to one of these."""
+        """A function from the graph's snapshot of a held tensor to the one at its path here."""
         known = named_tensors(self.module) if self.module and tensors else {}
         by_id = {id(known[path]): tensors[path] for path in known if path in tensors}
         return lambda tensor: by_id.get(id(tensor), tensor)
@@ -87,7 +87,7 @@ class GraphCompile:
 
     @property
     def _inductor_settings(self) -> dict[str, Any]:
-        """The global ones at the time of the compile, under the backend's own options."""
+        """The global settings at the time of the compile, with the backend's options on top."""
         return {**self.settings.inductor, **self.backend.config}
 
 

@@ -98,7 +98,7 @@ class GraphWatcher:
             tap.close()
 
     def intercept_untraced(self, function: Any, wrapper: Callable[..., Any]) -> None:
-        """For a function that is called while Dynamo looks for frames to compile."""
+        """Intercept a function that runs while Dynamo is on, and keep Dynamo out of the hook."""
         self._stack.enter_context(intercepted(function, torch.compiler.disable(shielded(wrapper))))
         self._api.skip_code(function.__code__)
 
@@ -156,7 +156,7 @@ class GraphWatcher:
         return self._call_graph(self._local.compiled, compiled, *inputs)
 
     def _install(self, run: Any, output: Any, name: str, value: Any) -> None:
-        """Dynamo's bytecode calls a compiled graph through a global."""
+        """Hook a compiled graph as Dynamo stores it in the global that its bytecode calls."""
         record = getattr(self._local, "compiled", None)
         if record and name.startswith("__compiled_fn"):
             self._local.compiled = None
@@ -171,7 +171,7 @@ class GraphWatcher:
             return run(*args)
 
     def _inductor(self, run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        """With options, `compile_fx` applies them and calls itself."""
+        """Note Inductor's settings. With options, `compile_fx` comes here twice."""
         record = self.compiling
         if record and self._hooks.recorder and record.forward.is_copied_as(module):
             record.config = changed_settings(self._api.config)
@@ -226,7 +226,11 @@ class GraphWatcher:
         return self._noted(code, "backward")
 
     def _noted(self, code: Any, direction: str) -> Any:
-        """A graph without calls gets a plain function. The caches pickle any other code object."""
+        """Remember generated code, and hook it if it is a plain function.
+
+        A graph without calls gets one. Other code objects must stay as they are, since the caches
+        pickle them.
+        """
         self._codes[id(code)] = code, direction
         if hasattr(code, "__code__"):
             call = functools.partial(self._run_code, code)
@@ -237,7 +241,7 @@ class GraphWatcher:
         return self._run_code(code, functools.partial(run, code), inputs)
 
     def _run_code(self, code: Any, run: Any, inputs: list[Any]) -> Any:
-        """Generated code takes one list, and empties it."""
+        """Run generated code, and keep its inputs and results. It empties the input list."""
         _, direction = self._codes.get(id(code), (None, ""))
         call: GraphCall | None = getattr(self._local, "call", None)
         if direction == "backward":
@@ -338,7 +342,7 @@ def _by_slot(kind: Any, values: Sequence[Any]) -> dict[Slot, Tensor]:
 
 
 def _site_of(record: GraphCompile) -> Site:
-    """Where a death would be: in the backend's code, as opposed to its compile."""
+    """The site to blame if the process dies in a graph's compiled code."""
     return Site("whole", backend_name(record.backend), "code")
 
 
@@ -347,7 +351,7 @@ def _cache_hit_since(api: SimpleNamespace, hits: dict[str, int]) -> str | None:
 
 
 def _eager(recorder: InductorRecorder) -> Callable[..., Any]:
-    """The graph as it was before any pass."""
+    """A function that runs the graph as it was before any pass."""
 
     def call(*inputs: Any) -> Any:
         module = copy_module(recorder.frames[0].module, lambda tensor: tensor)

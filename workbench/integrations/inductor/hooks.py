@@ -98,7 +98,7 @@ class Hooks:
         return result
 
     def _begin(self, recorder: InductorRecorder, phase: str, module: GraphModule) -> bool:
-        """False for a body that is compiled by itself."""
+        """Start recording a phase. False for a body that is compiled by itself."""
         if phase == "joint" and recorder.follow_tracing(module):
             return True
         if phase not in recorder.phases and (phase == "pre_grad" or module is recorder.root):
@@ -146,7 +146,7 @@ class Hooks:
         return result
 
     def call_pass(self, call: PassCall) -> Any:
-        """A pass of a manager, in a custom pass or in the user's own backend, is a stage."""
+        """Make a stage of a manager's pass, inside a custom pass or the user's own backend."""
         at, subject = self._at, call.subject
         module = subject.owning_module if isinstance(subject, Graph) else subject
         if at is None or at.in_listed or call.is_manager or not isinstance(module, GraphModule):

@@ -100,7 +100,7 @@ class Adapter:
     swap: Callable[[Tensor], Tensor] = lambda tensor: tensor  # An attribute as one call found it.
 
     def plain_interface(self, module: GraphModule, outputs: int, views: Any) -> FrameInterface:
-        """That of Dynamo's graph."""
+        """The interface of Dynamo's graph."""
         kinds, inputs = self._api.descriptors, len(module.graph.find_nodes(op="placeholder"))
         held = {
             kinds.ParamAOTInput: module.named_parameters,
@@ -118,7 +118,7 @@ class Adapter:
         )
 
     def fits(self, module: GraphModule, interface: FrameInterface) -> bool:
-        """Tensor subclasses and written inputs that overlap are passed in other forms."""
+        """Whether a graph can take the interface. Subclasses and overlapping writes prevent it."""
         forward = [d for d in input_descriptions(module) if not self._is_extra(d)]
         outputs = output_descriptions(module)
         known = {*interface.inputs, *interface.attributes}
@@ -235,7 +235,7 @@ def _drop_backward(graph: Graph, tangents: list[Node]) -> None:
 
 
 def _under_autocast(graph: Graph, autocast: Mapping[str, torch.dtype]) -> None:
-    """Dynamo's graph relies on the caller's autocast. Later graphs spell the casts out."""
+    """Wrap Dynamo's graph in the caller's autocast. Later graphs spell the casts out."""
     modes: Any = torch.amp.autocast_mode
     for kind, dtype in autocast.items():
         with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):

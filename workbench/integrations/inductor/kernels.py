@@ -34,7 +34,7 @@ def _with_margin(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def padded_buffers(code: Any) -> contextlib.AbstractContextManager[Any]:
-    """A CPU kernel that writes a little past its buffer then spoils no memory but its own."""
+    """Pad the code's CPU buffers, so that a small overrun corrupts no other memory."""
     names = getattr(getattr(code, "current_callable", None), "__globals__", {})
     return mock.patch.dict(names, {n: _with_margin for n in ("empty_strided_cpu",) if n in names})
 
@@ -72,7 +72,7 @@ class _ReachedCodegen(Exception):
 
 
 def _without_codegen(api: SimpleNamespace, backend: Any) -> Callable[..., Any]:
-    """Building kernels is most of a compile's time, and says nothing of a pass that raises."""
+    """A backend that stops before code generation, which is slow and needless if a pass raises."""
 
     def stop(*_: Any) -> None:
         raise deliberate(_ReachedCodegen())

@@ -98,7 +98,7 @@ class GraphSteps:
 
     @cached_property
     def _adapter(self) -> Adapter:
-        """Every graph is given the call's attributes, and made to draw as its code did."""
+        """An adapter that gives graphs this call's attributes and its code's random numbers."""
         graph = self.call.graph
         frames = self.seeds_from or graph.forward.frames
         draws = Draws(frames) if uses_own_generator(frames) else None
@@ -142,7 +142,7 @@ class GraphSteps:
         )
 
     def start(self, notes: tuple[str, ...] = ()) -> Pipeline:
-        """Dynamo's graph alone."""
+        """A pipeline with only Dynamo's graph."""
         program, whole = self._of_dynamo(self.call.graph.forward.frames[0]), self.call.whole
         returns = whole.called is not None and whole.called.error is None
         return self._start(program, whole, Eager(notes=notes, raises=self.eager_raises and returns))
@@ -175,7 +175,7 @@ class GraphSteps:
         return found.add("after AOTAutograd", inner)
 
     def _is_in_wrappers(self, whole: Pipeline, late: list[Frame]) -> bool:
-        """The last stage holds the work of AOTAutograd's wrappers too."""
+        """Whether the last stage's error lies in AOTAutograd's wrappers, and not in the code."""
         last = whole.judged[-1]
         own = [f for f in errors_of(whole) if f.stage_index == last.index and f.kind != "layout"]
         is_open = any(f.node is None or f.kind in ("aliasing", "gradient") for f in own)
@@ -184,7 +184,7 @@ class GraphSteps:
         return not errors_of(replace(self, narrows=False)._inner(late))
 
     def _whole_call(self, trusts_parts: bool = True) -> Run | None:
-        """With what the lowerings of the backward pass leave open of its gradients."""
+        """The call's results, with the gradients that no lowering of the backward pass covers."""
         call, called = self.call, self.call.whole.called
         if called is None or called.error or self._has_transforms:
             return called
@@ -245,7 +245,7 @@ class GraphSteps:
         waived: frozenset[Any] = frozenset(),
         program: Program | None = None,
     ) -> Pipeline:
-        """`program` is that of the first frame, if that is a stage of its own."""
+        """Add a stage for each later frame. With `program`, the first frame makes one too."""
         graph, sources = self.call.graph, list[StepSource]()
         recorder = (frames[-1].level == "backward" and graph.backward) or graph.forward
         if program is not None:
@@ -264,7 +264,7 @@ class GraphSteps:
         return extended(self.options, start, sources)
 
     def _inner(self, frames: list[Frame]) -> Pipeline:
-        """From AOTAutograd's graph on, with the values that the generated code got and gave."""
+        """The stages after AOTAutograd, on the values that the generated code got and gave."""
         last, exchange = frames[-1].module, self.call.forward
         assert exchange is not None
         known, described = set(output_descriptions(frames[0].module)), output_descriptions(last)
@@ -288,7 +288,7 @@ class GraphSteps:
         found.add("backward", self._finish(start, recorder.frames, None, last, _OF_GRADIENTS))
 
     def _add_joint(self, found: GraphParts, frames: list[Frame], backward: Any) -> None:
-        """The joint passes again, and the partitioner, this time judged by the gradients."""
+        """Add the joint passes again, and the partitioner, this time judged by the gradients."""
         call, forward = self.call, self.call.graph.forward
         assert call.forward is not None and call.backward is not None
         values: dict[Any, Any] = {}
@@ -322,7 +322,7 @@ class GraphSteps:
         found.add("joint", pipeline, *gaps)
 
     def _eager_gradients(self, autograd: Autograd, start: Pipeline) -> tuple[Any, ...] | None:
-        """Without them, the joint graph is the first that gives gradients."""
+        """Eager autograd's gradients for the joint graph's inputs, or None if it cannot run."""
         if not autograd.fits or self._has_transforms:
             return None
         scenario = start.scenario
@@ -392,7 +392,7 @@ def _owner(gradient: Any, dynamo: Program) -> str:
 
 
 def _views(run: Run) -> dict[int, tuple[int, Tensor]]:
-    """AOTAutograd rebuilds an output that aliases a written input, after the graph has run."""
+    """The outputs that alias a written input. AOTAutograd rebuilds them after the graph has run."""
     written = {
         storage_id(result.value): int(slot.key)
         for slot, result in run.results.items()

@@ -52,6 +52,6 @@ def stand_in(handler: Callable[..., Any], replaced: GraphModule) -> Callable[...
 
 
 def returning_its_list(_: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Inductor reads the results of an in-place `_foreach_` operator, which has none eagerly."""
+    """Run an in-place `_foreach_` operator and return its list, which Inductor's graphs read."""
     op(*args, **kwargs)
     return list(args[0])

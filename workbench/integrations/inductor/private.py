@@ -31,7 +31,7 @@ from workbench.tensors.values import has_grad_fn, tensors_in
 def repeated(
     api: SimpleNamespace, graphs: GraphWatcher, real: GraphCall, backend: Any, backward: bool
 ) -> GraphCall:
-    """With `backward`, a call that had no backward pass gets one."""
+    """Compile a graph again and repeat a call. With `backward`, it gets a backward pass too."""
     assert real.graph.module is not None
     values, graphs.sink = fresh(real.whole.inputs), []
     devices = {tensor.device for tensor in tensors_in(values)}
@@ -59,7 +59,7 @@ def repeated(
 def _compiled(
     api: SimpleNamespace, graphs: GraphWatcher, module: GraphModule, values: Any, backend: Any
 ) -> Any:
-    """With the sizes and floats symbolic that were so in the real compile: a fault may need it."""
+    """Compile with the real compile's symbolic sizes and floats, which a fault may need."""
     own = copy_module(module, Copier())
     if fakes := symbolic_examples(own):
         # A backend asks Dynamo to start again where it needs a float's value.
@@ -70,7 +70,7 @@ def _compiled(
 
 
 def _with_floats_fixed(module: GraphModule, values: Sequence[Any]) -> GraphModule:
-    """Dynamo passes a Python float as a tensor, which the graph reads with `item`."""
+    """A copy with constants for the Python floats that Dynamo passes as tensors."""
     own = copy_module(module, Copier())
     given = dict(zip(own.graph.find_nodes(op="placeholder"), values, strict=True))
     for node in own.graph.find_nodes(op="call_method", target="item"):
@@ -82,7 +82,7 @@ def _with_floats_fixed(module: GraphModule, values: Sequence[Any]) -> GraphModul
 
 
 def _backward(real: GraphCall, outputs: Any, leaves: list[Any], makes_up: bool) -> None:
-    """With the gradients that the real call got, or else with made-up ones."""
+    """Run backward with the real call's gradients, or with made-up ones if `makes_up`."""
     ends = {Slot("output", i): each for i, each in enumerate(outputs) if has_grad_fn(each)}
     given = real.tap.entering if real.tap and real.has_gradients else {}
     if not given and makes_up:

@@ -66,7 +66,7 @@ class InductorRecorder(FrameRecorder):
         return True
 
     def sources_of(self, copy: GraphModule, level: str) -> dict[str, str]:
-        """Tracing notes a node's source. The partitioner and other copiers keep its name."""
+        """The source of each call: what tracing noted, or its namesake after any other copy."""
         if self.level != "dynamo" or level == "dynamo":
             return super().sources_of(copy, level)
         calls = (node for node in copy.graph.nodes if node.op in CALLS)
@@ -85,7 +85,7 @@ class InductorRecorder(FrameRecorder):
             self.frames[-1] = replace(last, error=replace(last.error, hint=hint))
 
     def copy_root(self) -> GraphModule:
-        """A pass that makes a new output node loses what AOTAutograd says of each output."""
+        """A snapshot, with AOTAutograd's output descriptions put back if a pass dropped them."""
         snapshot = super().copy_root()
         for before in self.frames[-1:]:
             olds, news = (each.graph.find_nodes(op="output") for each in (before.module, snapshot))

@@ -50,7 +50,7 @@ class WatchedCompiles(CompileWatcher):
     """The watcher of every `torch.compile`, with the lowerings of what it saw."""
 
     def lowerings(self) -> Iterator[tuple[str, Lowering] | Remark | Frames]:
-        """A later call of a graph adds lowerings only if it shows something new."""
+        """The lowerings and remarks. A later call adds one only if it shows something new."""
         self.calls.finish()
         numbers, shown, options = dict[object, int](), set[Hashable](), self.options
         compiles: list[GraphCompile | None] = []  # That of each lowering.
@@ -96,7 +96,7 @@ def _judged(watcher: CompileWatcher) -> list[tuple[CheckedCall | None, GraphPart
 
 
 def _without_their_ranks(watcher: CompileWatcher) -> dict[GraphCall, Reason]:
-    """Each rank keeps calls by itself, and one that ran collectives alone would wait for ever."""
+    """The calls with collectives that other ranks will not join. Judging one would hang."""
     kept = [*(graph for call in watcher.calls.calls for graph in call.kept), *watcher.graphs.strays]
     joint = [real for real in kept if real.needs_ranks]
     if joint and not torch.distributed.is_initialized():
@@ -116,7 +116,7 @@ def _without_their_ranks(watcher: CompileWatcher) -> dict[GraphCall, Reason]:
 def _of_call(
     watcher: CompileWatcher, call: CheckedCall, left_out: dict[GraphCall, Reason]
 ) -> list[GraphParts | Reason]:
-    """Its graphs, each with what the call gave against the eager function."""
+    """The judged graphs of a call, with its result against the eager function."""
     report, error = call.report, call.error
     if error and (error.type_name in internals.REFUSALS or (report and report.eager_error)):
         return []  # What `fullgraph` asks for, or the user's own error.
@@ -151,7 +151,7 @@ def _of_call(
 def _of_graph(
     watcher: CompileWatcher, real: GraphCall, call: CheckedCall | None
 ) -> GraphParts | Reason | None:
-    """None for a graph that raises as its compiled code does, which is the user's own error."""
+    """A graph's pipelines, or a gap. None if it raises as its code does: the user's own error."""
     graph = real.graph
     if graph.module is None:
         return _UNKNOWN
@@ -219,7 +219,7 @@ def _parts_of_unseen(watcher: CompileWatcher, steps: GraphSteps) -> GraphParts |
 
 
 def _invocation(watcher: CompileWatcher, graph: GraphCall | None, call: CheckedCall) -> Invocation:
-    """Where a graph was wrongly reused, a repro makes the calls that compiled it first."""
+    """How to repeat a call. Where a graph was reused, the calls that compiled it come first."""
     compiled = call.function.compiled
     keywords = {"backend": compiled.backend, "dynamic": compiled.dynamic}
     if isinstance(compiled.backend, watcher.api.inductor):

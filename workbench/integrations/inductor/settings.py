@@ -11,7 +11,7 @@ _NO_SHAPE_FILES = {"automatic_dynamic_local_pgo": False, "automatic_dynamic_remo
 
 
 def _values(config: Any) -> dict[str, Any]:
-    """Without the deep copy that `get_config_copy` makes of the user's passes."""
+    """All settings by name, without the deep copy of the user's passes in `get_config_copy`."""
     entries = config._config.items()
     return {
         key: getattr(config, key)
@@ -68,7 +68,7 @@ def without_shape_history(api: SimpleNamespace) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_a_child(api: SimpleNamespace) -> Iterator[None]:
-    """Dynamo may trace again, and writes no file. A fork was made with its lock held."""
+    """Let Dynamo trace in a child, which was forked with its lock held and may write no file."""
     api.compile_lock._at_fork_reinit()
     with api.dynamo_config.patch(_NO_SHAPE_FILES):
         yield
@@ -76,7 +76,7 @@ def in_a_child(api: SimpleNamespace) -> Iterator[None]:
 
 @contextlib.contextmanager
 def graph_caches_off(api: SimpleNamespace) -> Iterator[None]:
-    """A hit would skip every pass. Compiled kernels stay cached, as they are keyed by source."""
+    """Switch off the caches whose hits skip every pass. Built kernels stay cached."""
     with (
         api.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
         api.aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
@@ -92,7 +92,7 @@ def graph_caches_off(api: SimpleNamespace) -> Iterator[None]:
 
 
 def cache_hits(api: SimpleNamespace) -> dict[str, int]:
-    """By the setting that switches each cache on."""
+    """The hits of each graph cache so far, by the setting that switches it on."""
     counters = api.counters
     return {
         "enable_autograd_cache": counters.get("aot_autograd", {}).get("autograd_cache_hit", 0),
@@ -102,7 +102,7 @@ def cache_hits(api: SimpleNamespace) -> dict[str, int]:
 
 @contextlib.contextmanager
 def dynamo_restored(api: SimpleNamespace) -> Iterator[None]:
-    """Keep what the user has compiled, and forget the rest."""
+    """Make Dynamo forget what the block compiles, but for functions that the user has compiled."""
 
     def seen() -> list[Any]:
         return [code for reference in api.seen_code.seen if (code := reference())]

@@ -96,7 +96,10 @@ class Call:
     def traced(
         self, afresh: bool = False, eager: Samples | None = None, reused: Reused = ()
     ) -> "_Traced | None":
-        """None if it needs a graph that only a new compile can give, or `reused` does not fit."""
+        """Call the compiled function with its graphs run as traced.
+
+        None if that needs a graph which only a new compile can give, or if `reused` does not fit.
+        """
         api = internals.load()
         backend = AsTraced(eager, afresh and not eager, () if afresh else reused)
         is_new = afresh or self.wrapper is None
@@ -136,7 +139,7 @@ class TracingReport:
 def check_tracing(
     words: str, tolerance: Tolerance | None, again: Again, afresh: bool = False, reused: Reused = ()
 ) -> TracingReport:
-    """A disagreement counts only once both sides have given it twice.
+    """Compare the eager function with the traced one. A difference must show twice to count.
 
     `afresh` asks for the graphs of a new trace. A fork finds out by itself that they are needed.
     """

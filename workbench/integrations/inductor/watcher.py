@@ -59,7 +59,7 @@ class CompileWatcher:
         return self.hooks.call_pass if self.hooks.recorder else None
 
     def _screen(self, call: GraphCall) -> Outcome | None:
-        """This runs in the user's block, so it leaves out what would reach beyond its copies."""
+        """A quick look at a call, inside the user's block. None if copies do not suffice."""
         budget = self.options.memory_budget
         size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(call.whole.inputs))
         runs_alone = call.graph.runs_alone and not (call.needs_ranks or call.takes_dtensors)

@@ -36,7 +36,7 @@ _OTHER_MODEL = "an ONNX session has a model that was not exported in the block, 
 
 
 def _digest(source: Any) -> bytes | None:
-    """Of a serialized model, given as its bytes, its path or a buffer."""
+    """The hash of a serialized model, given as its bytes, its path or a buffer."""
     if isinstance(source, (str, os.PathLike)):
         source = Path(source).read_bytes()
     source = source.getvalue() if hasattr(source, "getvalue") else source
@@ -116,7 +116,7 @@ class OnnxHooks:
             return run(program, *args, **kwargs)
 
     def _optimize(self, run: Any, program: Any) -> Any:
-        """The exporter calls this. A later call by the user ends a second lowering."""
+        """Keep the model from before the optimiser. The user's own call ends a second lowering."""
         export = self._running or self._exports.get(program)
         if export is None or not (self._running or export.is_unchanged(program)):
             return run(program)

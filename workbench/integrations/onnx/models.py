@@ -18,7 +18,7 @@ TRANSLATION, OPTIMIZER, RUNTIME = "translation", "optimizer", "onnxruntime"
 
 
 class Interface:
-    """ONNX takes only the inputs that are not constant, and holds complex numbers as pairs."""
+    """The map from a graph's values to ONNX's: no constants, and complex numbers as pairs."""
 
     def __init__(self, program: Any) -> None:
         exported, graph = program.exported_program, program.model.graph
@@ -63,7 +63,7 @@ def _as_complex(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 
 
 def session_of(program: Any) -> Callable[..., Any]:
-    """It starts at once: the model shares its weights with the user's, and those may change."""
+    """A running session. It starts at once, since the weights that it shares may change."""
     own = torch.onnx.ONNXProgram(program.model, None)
     with contextlib.suppress(Exception):  # Its first call raises that again.
         own.initialize_inference_session()
@@ -71,7 +71,7 @@ def session_of(program: Any) -> Callable[..., Any]:
 
 
 def _literal_session(model: str | bytes) -> Any:
-    """One that runs each node as it stands, without the runtime's own rewrites."""
+    """A session that runs each node as it stands, without the runtime's own rewrites."""
     import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
@@ -89,7 +89,7 @@ class ModelCopy:
         self._weights = _weights_of(self._program)
 
     def as_stage(self, name: str, keywords: Mapping[str, Any]) -> Intermediate:
-        """ONNX's reference evaluator tells a wrong model from a wrong kernel of the runtime."""
+        """The copy as a stage. The reference evaluator tells a wrong model from a wrong kernel."""
         keywords = {**keywords, "optimize": name == OPTIMIZER}
         backend = partial(recompile, keywords, lambda program: ModelCopy(program)._on_runtime())
         return Intermediate(name, [self._on_runtime, self._on_reference], backend)
@@ -116,7 +116,7 @@ def recompile(
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The exporter wraps every failure in pages of advice."""
+    """The first error of a chain. The exporter wraps every failure in pages of advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     return error
@@ -136,7 +136,7 @@ def source_of(program: Any) -> list[Kernel]:
 
 
 def state_of(program: Any) -> Hashable:
-    """It changes with any edit of the model, and with any write to a weight."""
+    """A key that changes with any edit of the model, and with any write to a weight."""
     return hash(str(program.model.graph)), _weights_of(program)
 
 

@@ -19,7 +19,7 @@ class Copies:
         self._latest = WeakIdKeyDictionary()  # Weak both ways: a copy lives while a call needs it.
 
     def copier(self) -> Callable[[Tensor], Tensor]:
-        """Its copies share storage as the originals do, and have no gradients."""
+        """A copy function. Its copies share storage as the originals do, and need no gradient."""
         copy, seen = Copier(self._storage), dict[int, tuple[Tensor, Tensor]]()
 
         def copied(tensor: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class Copies:
         return copied
 
     def of(self, value: Any) -> Any:
-        """With copies of the tensors in plain containers. The user's own classes are not called."""
+        """A value with its tensors copied. It enters only plain containers, to run no user code."""
         copy = self.copier()
 
         def copied(item: Any) -> Any:

@@ -119,7 +119,7 @@ def inputs_to_attributes(module: GraphModule, held: Mapping[Node, tuple[str, Any
 
 
 def _origin(node: Node) -> Hashable:
-    """Retracing passes hand a node's list of sources on as the very same object."""
+    """A key that a node shares with its retraced copies: they get the same `from_node` list."""
     sources = node.meta.get("from_node")
     return id(sources) if sources else None
 
@@ -143,14 +143,14 @@ class ExportedRecorder(FrameRecorder):
             self.signature, self.program = max(options, key=lambda option: option[0].fit(module))
 
     def holds_weights(self) -> None:
-        """From here on the graph is in the form of `ExportedProgram.module()`."""
+        """Note that the graph now has the form of `ExportedProgram.module()`."""
         self.program = self.signature = None
 
     def contents(self) -> list[Any]:
         return [*super().contents(), self.weights()]
 
     def weights(self) -> Hashable:
-        """Equal only while no weight of the present graph has been replaced or written to."""
+        """A key that changes when a weight of the present graph is replaced or written to."""
         lifted = filter(None, self.signature.inputs) if self.signature else ()
         every = [*(value for _, value in lifted), *named_tensors(self.root).values()]
         return tuple(version_of(value) for value in every if isinstance(value, Tensor))

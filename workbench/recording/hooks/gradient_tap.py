@@ -23,7 +23,7 @@ def _edge(tensor: Tensor) -> Edge:
 
 
 def _hook(function: Callable[..., None], *own: Any) -> Callable[..., None]:
-    """A backward pass may start inside compiled code, and Dynamo must not trace our part in it."""
+    """An autograd hook that Dynamo leaves alone, since backward may start in compiled code."""
 
     def hook(*args: Any) -> None:
         with own_errors_reported():
@@ -63,7 +63,7 @@ class GradientTap:
     def listen(
         self, results: Mapping[Slot, Tensor], entered: Callable[[], None], done: Callable[[], None]
     ) -> None:
-        """After the call. `entered` runs ahead of each of its nodes, and `done` after backward."""
+        """Hook the call's autograd nodes. `entered` runs before each, `done` after backward."""
         own = range(self._first, _torch.next_node_number())
         for slot, tensor in results.items():
             if tensor.grad_fn is not None and (edge := _edge(tensor)) not in self._inputs:

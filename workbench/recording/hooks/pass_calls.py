@@ -33,7 +33,7 @@ class PassCall:
 
 
 def pass_name(function: Any) -> str:
-    """That of the pass itself, behind partials, wrappers and adapters."""
+    """The name of the pass itself, behind partials, wrappers and adapters."""
     inner = innermost_pass(function)
     owner = getattr(inner, "__self__", inner)
     name = getattr(owner, "__name__", None) or getattr(owner, "pass_name", None)

@@ -125,7 +125,7 @@ class FrameRecorder:
         return {node.name: node.name for node in copy.graph.nodes if node.op in CALLS}
 
     def contents(self) -> list[Any]:
-        """Equal only while no node, argument or constant has changed."""
+        """A value that changes when a node, an argument or a constant does."""
         return [
             [(n, n.name, n.op, id(n.target), call_of(n), _claim(n)) for n in module.graph.nodes]
             for _, module in graph_modules(self.root)
@@ -170,5 +170,5 @@ class FrameRecorder:
 
 
 def _claim(node: Node) -> int:
-    """A pass may change nothing but what a node is said to give."""
+    """The identity of a node's `val`, since a pass may change nothing but that."""
     return id(node.meta.get("val"))
