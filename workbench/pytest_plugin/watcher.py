@@ -16,7 +16,7 @@ from workbench.api.objects.recording import Recording
 from workbench.api.options import Options
 from workbench.errors import WorkbenchError
 from workbench.fuzzing.fired import NotingWatch
-from workbench.integrations.inductor.internals import compiled_function_of
+from workbench.integrations.inductor.compiled import compiled_function_of
 from workbench.pytest_plugin.files import file_name, save
 from workbench.pytest_plugin.fuzzer import Fuzzer
 from workbench.pytest_plugin.verdicts import Marker, Verdict, verdict_on
