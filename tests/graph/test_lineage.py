@@ -7,6 +7,8 @@ from benchmarks import bert_workload as workload
 from tests import models
 from tests.rewrites import append, aten, calls, editing, remove_clones, retracing
 from workbench.examples import tiny_transformer
+from workbench.graph.program import Program
+from workbench.lineage.alignment import same_up_to_names
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +115,17 @@ def test_a_diff_across_stages_runs_both_ways():
     )
     assert len(lowering.diff(1, 1)) == 0
     assert lowering["decompose"].nodes.origin["addmm_1"] == "linear_1"
+
+
+def test_graphs_differ_in_a_layers_settings_and_in_how_a_node_runs():
+    def program(eps):
+        return Program(torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.LayerNorm(2, eps))))
+
+    assert same_up_to_names(program(1e-5), program(1e-5))
+    assert not same_up_to_names(program(1e-5), program(1.0))
+
+    module = make_fx(lambda x: x.relu())(torch.ones(2))
+    plain = Program(module)
+    assert not plain.overrides and plain.calls
+    with wb.run_as(aten.relu.default, torch.abs):
+        assert not same_up_to_names(plain, Program(module))

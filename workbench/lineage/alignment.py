@@ -124,18 +124,24 @@ def same_up_to_names(a: Program, b: Program) -> bool:
             return False
         if x.op in ("call_function", "call_method") and op_name(x) != op_name(y):
             return False
+        if _override_text(a, old) != _override_text(b, new):
+            return False
         if not _same_attribute(a.attributes.get(old), b.attributes.get(new)):
             return False
     return True
+
+
+def _override_text(program: Program, name: str) -> str | None:
+    return override.text if (override := program.overrides.get(name)) else None
 
 
 def _same_attribute(a: object, b: object) -> bool:
     if isinstance(a, GraphModule) and isinstance(b, GraphModule):
         return same_up_to_names(Program(a), Program(b))
     if isinstance(a, nn.Module) and isinstance(b, nn.Module):
-        return type(a) is type(b) and _same_attribute(
-            [*a.state_dict().values()], [*b.state_dict().values()]
-        )
+        states = ([*module.state_dict().values()] for module in (a, b))
+        # Settings, such as an `eps`, are in no state dict, but a layer prints them.
+        return type(a) is type(b) and repr(a) == repr(b) and _same_attribute(*states)
     if not tensors_in(a):
         return type(a) is type(b)
     alike = all(aspect(a, name) == aspect(b, name) for name in ("shape", "dtype"))
