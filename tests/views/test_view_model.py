@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import gc
 import graphlib
 import gzip
@@ -21,12 +22,14 @@ from tests import cases
 from tests.views import subjects
 from workbench import examples
 from workbench.results.loss import Loss, NodeLoss
+from workbench.results.partitions import Assignment, Partitioning
 from workbench.views import layout, loss
 from workbench.views.model import geometry
 from workbench.views.model.folding import MOST_BOXES
 from workbench.views.model.overview import overview
 from workbench.views.model.queries import Queries
 from workbench.views.model.statistics import error_map, statistics
+from workbench.views.pages import html_file
 
 aten = torch.ops.aten
 
@@ -73,6 +76,17 @@ def test_the_file_tells_nothing_of_weights_or_of_what_is_made_from_them_alone(br
         assert ask("node", stage=1, name=name)["statistics"] == []
         assert answers_of(broken).node(1, name)["statistics"][0]["histogram"]
     assert ask("node", stage=1, name="bmm")["statistics"][0]["histogram"]
+
+
+def test_the_file_shows_the_fallbacks_of_a_partitioner_that_took_nothing(tmp_path):
+    lowering = wb.debug(lambda x: x.relu(), torch.ones(2), [lambda gm: gm] * 3)
+    last = len(lowering) - 1
+    fallback = Assignment("relu", lowering[last].nodes.op["relu"], reason="not supported")
+    cut = Partitioning("nothing", (fallback,), last)
+    snapshot = dataclasses.replace(lowering._snapshot(), partitioning=cut)
+    ask = stored_in(html_file.write(snapshot, None, tmp_path / "report.html"))
+    assert ask("node", stage=last, name="relu")["fallback"] == "not supported"
+    assert ask("node", stage=last - 1, name="relu")["fallback"] is None
 
 
 def test_a_node_that_feeds_itself_is_drawn_with_its_loop():
@@ -127,6 +141,23 @@ def test_a_layout_that_runs_long_gives_a_message(broken, monkeypatch):
     geometry._laid_out.cache_clear()
     monkeypatch.setattr(geometry, "SECONDS", 1e-6)
     assert "Graphviz took over" in answers_of(broken).scene(0)["failed"]
+
+
+def test_scenes_share_a_process_and_are_laid_out_alone_if_it_fails(broken, monkeypatch):
+    def render(source, *args):
+        counts.append(source.count("digraph"))
+        if fails and counts[-1] > 1:
+            raise layout.LayoutError("too slow")
+        return real(source, *args)
+
+    queries, real = answers_of(broken), layout.render
+    monkeypatch.setattr(layout, "render", render)
+    for fails in (False, True):
+        geometry._laid_out.cache_clear()
+        counts = []
+        scenes = [queries.unplaced_scene(0), queries.unplaced_scene(0, around="output")]
+        assert all(box["x"] > 0 for scene in geometry.placed(scenes) for box in scene["boxes"])
+        assert counts == ([2, 1, 1] if fails else [2])
 
 
 def test_pygraphviz_stands_in_for_a_missing_dot(broken, monkeypatch):

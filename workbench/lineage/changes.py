@@ -66,6 +66,11 @@ class Side:
         step = self.run.steps.get(name) if self.run else None
         return step.value if step and step.has_value else None
 
+    def own_value(self, name: str) -> Any:
+        """What the node itself gave. None if it borrowed a value to get past a crash."""
+        step = self.run.steps.get(name) if self.run else None
+        return step.value if step and not step.borrowed else None
+
     def form(self, name: str) -> Any:
         """A value with the right shape, dtype and strides, at no cost if the run was evicted."""
         return self.run.outline.get(name) if self.run and self.run.is_evicted else self.value(name)
@@ -76,6 +81,8 @@ class Side:
 
 
 def show_argument(value: Any) -> str:
+    if type(value) in (int, float, Node, _Bare):  # Most arguments, and the tests below are slow.
+        return repr(value)
     if isinstance(value, (tuple, list)):
         return "[" + ", ".join(map(show_argument, value)) + "]"
     if isinstance(value, torch.Tensor):
@@ -169,6 +176,9 @@ class Changes:
             new = None if step.borrowed else step.value
             old = self.before.value(self.counterpart(name) or "")
             if new is None or old is None:
+                continue
+            if new is old and has_data(new):
+                found[name] = lasting[name] = 0.0
                 continue
             is_alike = _plainly_alike(new, old)  # Their views then differ just as they do.
             key = identity([elements_of(new), elements_of(old)]) if is_alike else name
@@ -347,7 +357,7 @@ def is_close(new: Any, old: Any) -> bool:
 
 
 def _plainly_alike(new: Any, old: Any) -> bool:
-    """The usual case, in a tenth of the time of comparing each aspect."""
+    """Whether both are plain tensors of one shape, dtype and strides: the usual, quick case."""
     if not all(isinstance(value, torch.Tensor) and is_plain(value) for value in (new, old)):
         return False
     return (new.shape, new.dtype, new.stride()) == (old.shape, old.dtype, old.stride())

@@ -25,7 +25,7 @@ class Controller:
     """The widget's way to one lowering: it answers queries, and carries out actions."""
 
     def __init__(self, lowering: Any, is_isolated: bool) -> None:
-        """What a child process prints does not reach the widget, so there it is sent along."""
+        """If `is_isolated`, an action's answer carries what the child process printed."""
         self._lowering, self._is_isolated = lowering, is_isolated
         self._start_from(lowering._view.snapshot)
 
@@ -69,7 +69,7 @@ class Controller:
             self._lowering.select(*chosen)
 
     def ask(self, kind: str, parameters: dict[str, Any]) -> Any:
-        """Whatever leaves the lowering as it is."""
+        """Answer a query, or carry out an action that leaves the lowering as it is."""
         self._catch_up()
         return (self.act if kind in ACTIONS else self._queries.ask)(kind, parameters)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.fx import Node
 
+from workbench.graph.places import Place
 from workbench.graph.run import NodeRun
 from workbench.graph.training import forward_nodes, phase_of
 from workbench.lineage.changes import Change, Changes, Side
@@ -31,14 +32,12 @@ class Vertex:
     is_old: bool  # Whether `side` is the earlier stage.
     inputs: list[str]
     old_inputs: list[str] = field(default_factory=list)  # Edges that the later stage lacks.
+    node: Node = field(init=False)
+    prefix: str = field(init=False)  # The path of its body, with a closing dot.
 
-    @property
-    def node(self) -> Node:
-        return self.side.program.nodes[self.local]
-
-    @property
-    def prefix(self) -> str:
-        return self.name.removesuffix(self.local)
+    def __post_init__(self) -> None:
+        self.node = self.side.program.nodes[self.local]
+        self.prefix = self.name.removesuffix(self.local)
 
     @property
     def node_run(self) -> NodeRun | None:
@@ -46,17 +45,14 @@ class Vertex:
 
     @property
     def value(self) -> Any:
-        """What the node itself gave. A value borrowed to get past a crash is not that."""
-        node_run = self.node_run
-        return node_run.value if node_run and not node_run.borrowed else None
+        return self.side.own_value(self.local)
 
     @property
     def old_value(self) -> Any:
         """What the node that it stands for gave in the earlier stage."""
-        run, same = self.changes.before.run, self.changes.lineage.same.get(self.local)
+        same = self.changes.lineage.same.get(self.local)
         old = None if self.is_old else self.changes.counterpart(self.local) or same
-        node_run = run.steps.get(old) if run and old else None
-        return node_run.value if node_run and not node_run.borrowed else None
+        return self.changes.before.own_value(old) if old else None
 
     @property
     def has_true_counterpart(self) -> bool:
@@ -72,8 +68,8 @@ class Vertex:
         return self.changes.of(survivor) if survivor else self.changes.removed[self.local]
 
     @property
-    def module(self) -> str:
-        return self.side.program.place(self.local).module
+    def place(self) -> Place:
+        return self.side.program.place(self.local)
 
     @property
     def phase(self) -> str:
@@ -124,7 +120,7 @@ class FlatGraph:
 
     @cached_property
     def from_stand_ins(self) -> set[str]:
-        """Nodes that gave nothing and took the earlier stage's value, and all that read it."""
+        """Nodes that borrowed the earlier stage's value after a crash, and all downstream."""
         return self._downstream(lambda vertex: bool(vertex.node_run and vertex.node_run.borrowed))
 
     def outermost(self, names: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from workbench.errors import short_path
-from workbench.graph.places import Frame
+from workbench.graph.places import Frame, Place
 from workbench.graph.program import CALLS
 from workbench.views.model.flat_graph import FlatGraph, Vertex
 
@@ -30,16 +30,36 @@ class Group:
     parent: "Group | None" = None
 
 
-class GroupTree:
-    """The groups of one graph, nested as its modules are."""
+class _ModuleCall(NamedTuple):
+    """One part of a module's path, and which call of that module a node was traced in."""
 
-    def __init__(self, graph: FlatGraph) -> None:
-        self._graph, self._paths = graph, dict(_module_paths(graph))
+    name: str
+    call: str | None = None  # None where the metadata does not say.
+
+
+_Path = tuple[_ModuleCall, ...]
+
+
+class _Member(NamedTuple):
+    """All that decides a node's group."""
+
+    name: str
+    path: _Path
+    inputs: tuple[str, ...]
+    is_call: bool
+    place: Place
+
+
+class GroupTree:
+    """The groups of one graph, nested as its modules are. Graphs with one `outline` share it."""
+
+    def __init__(self, outline: Sequence[_Member]) -> None:
+        self._members = {member.name: member for member in outline}
         self.groups: dict[str, Group] = {}
         self.home: dict[str, Group] = {}
         self.module_of: dict[str, str] = {}  # The path of each node's module, with its call.
         self.titles: dict[str, str] = {}  # Of a node that is all of a module, that module's name.
-        self.root = Group("/", "", self._children("", list(self._paths), 0))
+        self.root = Group("/", "", self._children("", list(self._members), 0))
         self._settle(self.root)
 
     def _children(
@@ -49,14 +69,15 @@ class GroupTree:
 
         `within` is the id of the line that the nodes lie in, inside the module `outer`.
         """
-        total, paths = len(self._paths), self._paths
-        own = [name for name in names if len(paths[name]) <= depth]
-        self.module_of.update(dict.fromkeys(own, outer))
-        loose = [name for name in own if self._graph.vertices[name].node.op in CALLS]
-        is_overview = len(own) < len(names) and total > _SHOWN_WHOLE and len(names) > total / 2
+        total = len(self._members)
         places: dict[str, _ModuleCall | None] = {
-            name: paths[name][depth] if len(paths[name]) > depth else None for name in names
+            name: path[depth] if len(path := self._members[name].path) > depth else None
+            for name in names
         }
+        own = [name for name, place in places.items() if place is None]
+        self.module_of.update(dict.fromkeys(own, outer))
+        loose = [name for name in own if self._members[name].is_call]
+        is_overview = len(own) < len(names) and total > _SHOWN_WHOLE and len(names) > total / 2
         labels: dict[str, str] = {}
         if total > _SHOWN_WHOLE and (is_overview or len(loose) > _MOST_UNCUT):
             for name, (line, label) in self._lines(loose).items():
@@ -64,7 +85,7 @@ class GroupTree:
 
         children: list[Group | str] = []
         seen = Counter[str]()
-        for part in _partition(self._graph, places):
+        for part in _partition(self._members, places):
             members, module = part.members, part.module
             if module is None or (module in labels and len(members) <= _MOST_LOOSE):
                 children += members
@@ -75,9 +96,10 @@ class GroupTree:
                 children.append(Group(line, labels[module], inner))
             else:
                 number, seen[module] = seen[module], seen[module] + 1
-                path = outer + "." * bool(outer) + module + f"@{number}" * bool(number)
-                inner = self._children(path, members, depth + 1)
-                children.append(Group(f"/{path}", module, inner, is_module=True))
+                call = f"{module}@{number}" if number else module
+                call = f"{outer}.{call}" if outer else call
+                inner = self._children(call, members, depth + 1)
+                children.append(Group(f"/{call}", module, inner, is_module=True))
         return children
 
     def _lines(self, names: list[str]) -> dict[str, tuple[str, str]]:
@@ -101,8 +123,7 @@ class GroupTree:
 
     def _frames(self, name: str) -> list[Frame]:
         """Without those of decorators, which only hand their arguments on."""
-        vertex = self._graph.vertices[name]
-        frames = vertex.side.program.place(vertex.local).frames
+        frames = self._members[name].place.frames
         return [frame for frame in frames if "*args, **kwargs)" not in frame.code]
 
     def _settle(self, group: Group) -> None:
@@ -111,7 +132,8 @@ class GroupTree:
         for child in children:
             if label := (child.label if isinstance(child, Group) else self.titles.get(child)):
                 labels[label] += 1
-                label += f" #{labels[label]}" * (labels[label] > 1)
+                if labels[label] > 1:
+                    label += f" #{labels[label]}"
                 if isinstance(child, Group):
                     child.label = label
                 else:
@@ -136,7 +158,7 @@ class GroupTree:
                 break
             inner = child.children[0]
             if isinstance(inner, str):
-                if child.is_module and self._graph.vertices[inner].node.op in CALLS:
+                if child.is_module and self._members[inner].is_call:
                     self.titles[inner] = child.label
             elif inner.is_module:
                 inner.label = f"{child.label}.{inner.label}"
@@ -203,22 +225,12 @@ class GroupTree:
         return [*kept, *needed]
 
 
-class _ModuleCall(NamedTuple):
-    """One part of a module's path, and which call of that module a node was traced in."""
-
-    name: str
-    call: str | None = None  # None where the metadata does not say.
-
-
-_Path = tuple[_ModuleCall, ...]
-
-
 def _own_path(vertex: Vertex) -> _Path:
     """The phases of a training step are the outermost groups."""
     stack = vertex.node.meta.get("nn_module_stack")
     entries = stack.items() if isinstance(stack, dict) else ()
     calls = tuple((str(v[0]), str(key)) for key, v in entries if isinstance(v, tuple))
-    return _path_of(vertex.phase, vertex.module, calls)
+    return _path_of(vertex.phase, vertex.place.module, calls)
 
 
 @lru_cache(4096)
@@ -231,14 +243,14 @@ def _path_of(phase: str, module: str, stack: tuple[tuple[str, str], ...]) -> _Pa
     return (_ModuleCall(phase), *modules) if phase else tuple(modules)
 
 
-def _module_paths(graph: FlatGraph) -> Iterator[tuple[str, _Path]]:
+def outline(graph: FlatGraph) -> tuple[_Member, ...]:
     """Every node after its inputs. A body lies in the module of the node that calls it."""
     by_body: dict[str, list[Vertex]] = defaultdict(list)
     for name, vertex in graph.vertices.items():
         if name not in graph.inlined:
             by_body[vertex.prefix].append(vertex)
 
-    def walk(prefix: str, outer: _Path) -> Iterator[tuple[str, _Path]]:
+    def walk(prefix: str, outer: _Path) -> Iterator[_Member]:
         for vertex in by_body.pop(prefix, ()):
             is_port = vertex.node.op in ("placeholder", "output")
             bodies = [p for name in vertex.inputs if (p := graph.vertices[name].prefix) != prefix]
@@ -247,11 +259,13 @@ def _module_paths(graph: FlatGraph) -> Iterator[tuple[str, _Path]]:
             path = outer if prefix or is_port else _own_path(placed)
             for body in bodies:
                 yield from walk(body, (*path, _ModuleCall(body[len(prefix) : -1])))
-            yield vertex.id, path
+            is_call = vertex.node.op in CALLS
+            yield _Member(vertex.id, path, tuple(vertex.inputs), is_call, vertex.place)
 
-    yield from walk("", ())
-    for prefix in list(by_body):
-        yield from walk(prefix, (_ModuleCall(prefix[:-1]),))
+    members = list(walk("", ()))
+    for prefix in list(by_body):  # Bodies that no node calls.
+        members += walk(prefix, (_ModuleCall(prefix[:-1]),))
+    return tuple(members)
 
 
 @dataclass(eq=False)
@@ -274,13 +288,15 @@ class _Part:
         return False
 
 
-def _partition(graph: FlatGraph, places: Mapping[str, _ModuleCall | None]) -> list[_Part]:
+def _partition(
+    members: Mapping[str, _Member], places: Mapping[str, _ModuleCall | None]
+) -> list[_Part]:
     """A node joins its module's latest part, unless it is of another call or closes a cycle."""
     parts: list[_Part] = []
     latest: dict[str, _Part] = {}
     part_of: dict[str, _Part] = {}
     for name, place in places.items():
-        sources = {part_of[i] for i in graph.vertices[name].inputs if i in part_of}
+        sources = {part_of[i] for i in members[name].inputs if i in part_of}
         module, call = place or (None, None)
         part = latest.get(module) if module else None
         if (

@@ -1,7 +1,9 @@
 """Coordinates from Graphviz. It is told sizes alone, so no user's text ever reaches DOT."""
 
 import json
+import re
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,11 +12,28 @@ from workbench.views import layout
 Item = dict[str, Any]
 SECONDS = 5
 _TITLE_HEIGHT = 18
+_BATCH = 40  # Scenes for one process of Graphviz, which takes longer to start than to lay one out.
+_DEFAULTS = """graph [mclimit=0.5 nodesep=0.3 nslimit=8 ranksep=0.3]
+node [fixedsize=true label="" shape=box]
+edge [arrowsize=0.6]"""
 
 
-def place(boxes: list[Item], edges: list[Item], frames: list[Item]) -> tuple[float, float]:
-    """Add coordinates to each item, with y pointing down. Returns the size of the whole."""
-    laid = _laid_out(_to_dot(boxes, edges, frames))
+def placed(scenes: Sequence[Item]) -> Iterator[Item]:
+    """Each scene with its size and the coordinates of its items, or else why it has `failed`."""
+    sources = ["\n".join(_dot_lines(scene)) for scene in scenes]
+    distinct, layouts = list(dict.fromkeys(sources)), dict[str, Item]()
+    for start in range(0, len(distinct) - 1, _BATCH):
+        layouts |= _laid_out_together(distinct[start : start + _BATCH])
+    for scene, source in zip(scenes, sources, strict=True):
+        try:
+            yield _with_coordinates(scene, layouts.get(source) or _laid_out(source))
+        except layout.LayoutError as error:
+            yield {"failed": str(error)}
+
+
+def _with_coordinates(scene: Item, laid: Item) -> Item:
+    """Graphviz's y points up, and a browser's down."""
+    boxes, edges, frames = scene["boxes"], scene["edges"], scene["frames"]
     _, _, width, height = _numbers(laid["bb"])
     objects = {item["name"]: item for item in laid.get("objects", ())}
 
@@ -33,7 +52,7 @@ def place(boxes: list[Item], edges: list[Item], frames: list[Item]) -> tuple[flo
         edge["points"] = [point(pair) for pair in pairs if pair[0] not in "es"]
         if "lp" in found:
             edge["at"] = point(found["lp"])
-    return width, height
+    return scene | {"w": width, "h": height}
 
 
 def _numbers(text: str) -> list[float]:
@@ -45,40 +64,43 @@ def _laid_out(source: str) -> Item:
     return json.loads(layout.render(source, "json0", SECONDS))
 
 
+def _laid_out_together(sources: Sequence[str]) -> dict[str, Item]:
+    """The layout of each source. Empty if any fails, so that each can be tried alone."""
+    try:
+        output = layout.render("\n".join(sources), "json0", SECONDS)
+    except layout.LayoutError:
+        return {}
+    documents = re.split(r"\n(?=\{)", output)
+    if len(documents) != len(sources):  # pygraphviz reads only the first graph.
+        return {}
+    return dict(zip(sources, map(json.loads, documents), strict=True))
+
+
 def _blank(width: float, height: float) -> str:
     """A label that takes up room, and for which Graphviz loads no font."""
     cell = f'<td fixedsize="true" width="{round(width)}" height="{round(height)}"></td>'
     return f'<<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>>'
 
 
-def _to_dot(boxes: list[Item], edges: list[Item], frames: list[Item]) -> str:
-    import graphviz
-
-    graph = graphviz.Digraph(
-        graph_attr={"nodesep": "0.3", "ranksep": "0.3", "nslimit": "8", "mclimit": "0.5"},
-        node_attr={"shape": "box", "fixedsize": "true", "label": ""},
-        edge_attr={"arrowsize": "0.6"},
-    )
+def _dot_lines(scene: Item) -> Iterator[str]:
     boxes_in, frames_in = defaultdict(list), defaultdict(list)
-    for index, box in enumerate(boxes):
-        boxes_in[box.get("frame")].append(index)
-    for index, frame in enumerate(frames):
-        frames_in[frame["frame"]].append(index)
+    for index, box in enumerate(scene["boxes"]):
+        boxes_in[box.get("frame")].append((index, box))
+    for index, frame in enumerate(scene["frames"]):
+        frames_in[frame["frame"]].append((index, frame))
 
-    def fill(target: Any, frame_id: str | None) -> None:
-        for index in boxes_in[frame_id]:
-            width, height = (f"{boxes[index][size] / 72:.3f}" for size in "wh")
-            target.node(f"n{index}", width=width, height=height)
-        for index in frames_in[frame_id]:
-            with target.subgraph(name=f"cluster{index}") as cluster:
-                cluster.attr(
-                    label=_blank(frames[index]["w"], _TITLE_HEIGHT), margin="12", labeljust="l"
-                )
-                fill(cluster, frames[index]["id"])
+    def content(frame_id: str | None) -> Iterator[str]:
+        for index, box in boxes_in[frame_id]:
+            yield f"n{index} [height={box['h'] / 72:.3f} width={box['w'] / 72:.3f}]"
+        for index, frame in frames_in[frame_id]:
+            yield f"subgraph cluster{index} {{"
+            yield f"label={_blank(frame['w'], _TITLE_HEIGHT)} labeljust=l margin=12"
+            yield from content(frame["id"])
+            yield "}"
 
-    fill(graph, None)
-    names = {box["id"]: f"n{index}" for index, box in enumerate(boxes)}
-    for index, edge in enumerate(edges):
-        label = _blank(edge["w"], edge["h"]) if edge.get("lines") else None
-        graph.edge(names[edge["from"]], names[edge["to"]], label, id=str(index))
-    return str(graph.source)
+    yield from ("digraph {", _DEFAULTS, *content(None))
+    names = {box["id"]: f"n{index}" for index, box in enumerate(scene["boxes"])}
+    for index, edge in enumerate(scene["edges"]):
+        label = f"label={_blank(edge['w'], edge['h'])} " if edge.get("lines") else ""
+        yield f"{names[edge['from']]} -> {names[edge['to']]} [{label}id={index}]"
+    yield "}"

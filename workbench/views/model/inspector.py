@@ -1,6 +1,7 @@
 """Everything that the inspector shows of one node."""
 
 from collections.abc import Hashable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -31,17 +32,16 @@ class Inspector:
         self._statistics = WeakIdKeyDictionary()  # Stages share most of their tensors.
         self._by_storage = WeakIdKeyDictionary()  # A view has the statistics of its base.
         self._kernels: dict[Hashable, dict[str, Any]] = {}
+        self._short_path = cache(short_path)
 
     def describe(self, graph: FlatGraph, name: str, compares: bool) -> dict[str, Any]:
         vertex = graph.vertices[name]
         node, node_run, value = vertex.node, vertex.node_run, vertex.value
         old, change = vertex.old_value if compares else None, vertex.change
-        place = vertex.side.program.place(vertex.local)
+        place = vertex.place
         why = memory.failed_view(vertex.side, vertex.local)
         withheld = self._hides_weights and name in graph.from_weights
-        same = (
-            equal(value, old) if all(v is not None and has_data(v) for v in (old, value)) else None
-        )
+        same = _is_same(value, old)
         is_step = same is False and not vertex.has_true_counterpart
         same = None if is_step else same
         tensors, override = tensors_in(value), vertex.side.program.overrides.get(vertex.local)
@@ -76,7 +76,7 @@ class Inspector:
             "phase": vertex.phase,
             "forward": graph.forward_nodes.get(name),
             "module": place.module,
-            "source": short_path(place.source or ""),
+            "source": self._short_path(place.source or ""),
             "code": place.code,
         }
 
@@ -96,14 +96,15 @@ class Inspector:
 
     def _statistics_of(self, value: Any) -> list[dict[str, Any]]:
         """Of each tensor in a value, under the index that reaches it."""
-        leaves = _torch.pytree.tree_flatten_with_path(value)[0]
+        leaves: Any = [((), value)]
+        if not isinstance(value, Tensor):
+            leaves = _torch.pytree.tree_flatten_with_path(value)[0]
+        tensors = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Tensor)]
         found = []
-        for path, tensor in [leaf for leaf in leaves if isinstance(leaf[1], Tensor)][
-            :_MOST_TENSORS
-        ]:
-            if tensor not in self._statistics:
-                self._statistics[tensor] = self._shared_statistics(elements_of(tensor))
-            if figures := self._statistics[tensor]:
+        for path, tensor in tensors[:_MOST_TENSORS]:
+            if (figures := self._statistics.get(tensor)) is None:
+                figures = self._statistics[tensor] = self._shared_statistics(elements_of(tensor))
+            if figures:
                 found.append(figures | {"index": _torch.pytree.keystr(path)})
         return found
 
@@ -114,6 +115,13 @@ class Inspector:
         if (key := identity(elements)) not in known:
             known[key] = statistics(elements)
         return known[key]
+
+
+def _is_same(new: Any, old: Any) -> bool | None:
+    """None where either has no numbers to compare."""
+    if new is None or old is None or not has_data(new):
+        return None
+    return new is old or (equal(new, old) if has_data(old) else None)
 
 
 def _arguments(vertex: Vertex) -> list[dict[str, Any]]:

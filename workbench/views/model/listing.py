@@ -15,19 +15,14 @@ from workbench.lineage.changes import show_call
 from workbench.recording.edits.pass_lines import own_functions
 from workbench.recording.finished import SavedCode
 from workbench.views.diff import Diff, Rewrite
-from workbench.views.model.facts import (
-    clip,
-    dim_order_text,
-    is_noncontiguous,
-    strides_text,
-    type_text,
-)
+from workbench.views.model.facts import clip, facts
 from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
 
 _COLUMNS = [
     *("name", "op", "type", "strides", "order", "noncontiguous", "module", "source", "line"),
     *("change", "raises", "code", "origins"),
 ]
+_NO_FACTS = {"type": "", "strides": "", "dimOrder": "", "noncontiguous": False}
 _MOST_SITES, _LONGEST_LINE = 200, 400
 
 
@@ -37,22 +32,20 @@ def table(graph: FlatGraph, earlier_ops: Mapping[str, Collection[str]]) -> dict[
 
 
 def _row(vertex: Vertex, earlier_ops: Collection[str]) -> list[Any]:
-    value, node_run, change = vertex.value, vertex.node_run, vertex.change
-    place = vertex.side.program.place(vertex.local)
+    node_run, change, op = vertex.node_run, vertex.change, op_name(vertex.node)
+    known = facts(vertex.value) or _NO_FACTS
+    place = vertex.place
     return [
         vertex.name,
-        op_name(vertex.node),
-        type_text(value),
-        strides_text(value),
-        dim_order_text(value),
-        is_noncontiguous(value),
+        op,
+        *(known[fact] for fact in _NO_FACTS),
         place.module,
         short_path(place.source or ""),
         place.code,
         change.change if change else "",
         bool(node_run and node_run.error),
         clip(show_call(vertex.node, lambda name: vertex.prefix + name), _LONGEST_LINE),
-        " ".join(sorted(set(earlier_ops) - {op_name(vertex.node)})),
+        " ".join(sorted(set(earlier_ops) - {op})),
     ]
 
 
@@ -77,7 +70,10 @@ def _site(rewrite: Rewrite) -> dict[str, Any]:
 
 
 def _step(rewrite: Rewrite) -> dict[str, Any]:
-    nodes = [GONE * (p.change == "removed") + rewrite.prefix + p.node for p in rewrite.parts]
+    nodes = [
+        (GONE if part.change == "removed" else "") + rewrite.prefix + part.node
+        for part in rewrite.parts
+    ]
     made = sorted(dict(filter(None, map(rewrite.changes.made_at, rewrite.parts))).items())
     lines = dict.fromkeys(line for _, line in made)
     return {

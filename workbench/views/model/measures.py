@@ -21,7 +21,7 @@ def error_of(vertex: Vertex) -> float | None:
     new, old = vertex.value, vertex.old_value
     if new is None or old is None:
         return None
-    if identity(new) == identity(old) and has_data(new):
+    if (new is old or identity(new) == identity(old)) and has_data(new):
         return 0.0
     return vertex.changes.errors.get(vertex.local)
 
@@ -67,9 +67,9 @@ def ranges(
     found: dict[str, float] = {}
     for name, vertex in graph.vertices.items():
         for tensor in () if name in withheld or is_blank(vertex.node) else tensors_in(vertex.value):
-            if tensor not in known:
-                known[tensor] = range_of(tensor, without_masks=True)
-            if extent := known[tensor]:
+            if (extent := known.get(tensor)) is None:
+                extent = known[tensor] = range_of(tensor, without_masks=True)
+            if extent:
                 found[name] = max(
                     found.get(name, 0), math.inf if extent.nonfinite else extent.max_abs
                 )

@@ -4,7 +4,7 @@ Stages are given by position. `base`, the stage to compare with, is the one befo
 """
 
 from collections.abc import Collection, Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,10 +17,9 @@ from workbench.results.finding import Finding
 from workbench.results.generated import kernel_by_node
 from workbench.views import partitions
 from workbench.views.diff import Diff, changes_between
-from workbench.views.layout import LayoutError
-from workbench.views.model import listing, measures
+from workbench.views.model import geometry, listing, measures
 from workbench.views.model.flat_graph import GONE, DiffSide, FlatGraph
-from workbench.views.model.folding import MOST_BOXES, GroupTree
+from workbench.views.model.folding import MOST_BOXES, GroupTree, outline
 from workbench.views.model.history import NodeHistory
 from workbench.views.model.inspector import Inspector
 from workbench.views.model.scene import SceneBuilder, neighbourhood
@@ -42,14 +41,15 @@ class Queries:
         self.snapshot, self._shareable = snapshot, shareable
         self._inspector = Inspector(hides_weights=shareable)
         self._history = NodeHistory([stage.changed for stage in snapshot.stages], self.graph)
-        self._diff = lru_cache(None)(self._make_diff)
-        self._graph = lru_cache(None)(lambda diff, shown: FlatGraph(diff.changes, shown))
-        self._tree = lru_cache(None)(GroupTree)
-        self._measure = lru_cache(None)(measures.measure)
+        self._diff = cache(self._make_diff)
+        self._graph = cache(lambda diff, shown: FlatGraph(diff.changes, shown))
+        tree_of = cache(GroupTree)
+        self._tree = cache(lambda graph: tree_of(outline(graph)))
+        self._measure = cache(measures.measure)
         self._ranges = WeakIdKeyDictionary()
         left = snapshot.partitioning.fallbacks if snapshot.partitioning else ()
         self._fallbacks = {(each.node, each.op): each.reason for each in left}
-        self._at_site = lru_cache(None)(self._finding_at)
+        self._at_site = cache(self._finding_at)
 
     def ask(self, kind: str, parameters: dict[str, Any]) -> Answer:
         if kind not in _KINDS:
@@ -109,7 +109,7 @@ class Queries:
         if kind == "range":
             withheld = self.graph(stage).from_weights if self._shareable else ()
             return measures.ranges(self.graph(stage), self.tree(stage), self._ranges, withheld)
-        if kind == "error" and stage == (base or 0):  # A stage is no witness to itself.
+        if kind == "error" and stage == (base or 0):  # There is no other stage to compare with.
             return {}
         graph, cost = self.graph(stage, base), self.snapshot.rows[stage].cost
         return self._measure(graph, self._tree(graph), kind, cost, self._shareable)
@@ -123,7 +123,7 @@ class Queries:
         return partitions.overlay(cut, operators, groups)
 
     def node(self, stage: int, name: str, base: int | None = None) -> Answer:
-        graph, trail = self.graph(stage, base), self._history.trail(stage, name)
+        graph, (trail, events) = self.graph(stage, base), self._history.of(stage, name)
         described = self._inspector.describe(graph, name, compares=stage != (base or 0))
         cut = self.snapshot.partitioning.stage if self.snapshot.partitioning else 0
         return described | {
@@ -132,10 +132,14 @@ class Queries:
             "group": self.tree(stage).module_of.get(name, ""),
             "fallback": self._fallbacks.get((name, described["op"])) if stage >= cut else None,
             "trail": trail,
-            "history": self._history.events(trail),
+            "history": events,
         }
 
-    def scene(
+    def scene(self, *args: Any, **parameters: Any) -> Answer:
+        """An `unplaced_scene`, laid out."""
+        return next(geometry.placed([self.unplaced_scene(*args, **parameters)]))
+
+    def unplaced_scene(
         self,
         stage: int,
         base: int | None = None,
@@ -153,24 +157,20 @@ class Queries:
         `reveal` also opens the way to a node, and `inside` the way into a group. Only a diff has
         a `side`.
         """
-        try:
-            if around is not None:
-                return self._around(stage, around, reach)
-            graph = self.graph(stage, base, side or "after")
-            if edit is None:
-                costed = stage if side != "before" else max(stage - 1, 0) if base is None else base
-                builder = self._builder(stage, graph, None if side else self._marked(stage))
-                return self._folded(builder, costed, opened, reveal, inside)
-            names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
-            names = [name for name in names if name in graph.vertices]
-            return self._builder(stage, graph, edit).local(names, edit[-1])
-        except LayoutError as error:
-            return {"failed": str(error)}
-        except ImportError as error:
-            return {"failed": f"The picture needs `{error.name}`: install it with pip."}
+        if around is not None:
+            return self._around(stage, around, reach)
+        graph = self.graph(stage, base, side or "after")
+        if edit is None:
+            earlier = max(stage - 1, 0) if base is None else base
+            builder = self._builder(stage, graph, None if side else self._marked(stage))
+            costed = earlier if side == "before" else stage
+            return self._folded(builder, costed, opened, reveal, inside)
+        names = neighbourhood(self.graph(stage, base, "both"), edit, 1, 1)
+        names = [name for name in names if name in graph.vertices]
+        return self._builder(stage, graph, edit).local(names, edit[-1])
 
     def _marked(self, stage: int) -> Collection[str] | None:
-        """A model's own graph is no diff, though tracing takes two stages to reach it."""
+        """The nodes whose changes show, or None for all. Those that tracing makes do not."""
         is_blamed = any(finding.stage_index == stage for finding in self.snapshot.findings)
         return () if self.snapshot.is_decomposition(stage) and not is_blamed else None
 

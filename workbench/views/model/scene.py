@@ -1,4 +1,4 @@
-"""A picture's worth of a graph: boxes, edges and frames, with their text and their places."""
+"""A picture's worth of a graph: boxes, edges and frames, with their text and sizes."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,7 +11,6 @@ from workbench.graph.program import op_name
 from workbench.investigate.cost import Flops
 from workbench.lineage.changes import Change
 from workbench.views.cost import flops_text
-from workbench.views.model import geometry
 from workbench.views.model.facts import clip, is_noncontiguous, strides_text, type_text
 from workbench.views.model.flat_graph import GONE, FlatGraph, Vertex
 from workbench.views.model.folding import Group, GroupTree
@@ -65,7 +64,7 @@ class SceneBuilder:
                 f"+{count} {noun}{'s' * (count > 1)}" for noun, count in hidden.items() if count
             ]
             boxes.append(self._node_box(vertex, ", ".join(more)))
-        return self._placed(boxes, {name: name for name in names}, [], focus)
+        return self._scene(boxes, {name: name for name in names}, [], focus)
 
     def folded(
         self, tree: GroupTree, opened: Collection[str], extra: Sequence[str], flops: Flops
@@ -92,7 +91,7 @@ class SceneBuilder:
                     "w": (len(title) + 2) * _TITLE_CHARACTER,
                 }
                 holder = holder.parent
-        return self._placed(boxes, box_of, list(frames.values()), None)
+        return self._scene(boxes, box_of, list(frames.values()), None)
 
     def _fault(self, vertex: Vertex) -> str | None:
         node_run = vertex.node_run
@@ -112,7 +111,8 @@ class SceneBuilder:
         lines = [f"{sign} {title}" if sign else title]
         if node.op != "output":
             lines.append("input" if node.op == "placeholder" else op_name(node))
-        lines += [vertex.phase] * (vertex.phase in ("backward", "update"))
+        if vertex.phase in ("backward", "update"):
+            lines.append(vertex.phase)
         weights = [
             self.graph.vertices[name] for name in vertex.inputs if name in self.graph.inlined
         ]
@@ -123,8 +123,9 @@ class SceneBuilder:
             lines += _old_lines(edit) if vertex.is_old else _edit_lines(edit)
         kind = "port" if node.op in ("placeholder", "output") else "node"
         old_name = {"oldName": vertex.name} if vertex.is_old else {}
-        box = _box(vertex.id, kind, lines + [more] * bool(more))
-        return box | {"fault": fault, "change": change} | old_name
+        if more:
+            lines.append(more)
+        return _box(vertex.id, kind, lines) | {"fault": fault, "change": change} | old_name
 
     def _group_box(self, group: Group, flops: Flops) -> Item:
         members = [self.graph.vertices[name] for name in group.members]
@@ -143,14 +144,13 @@ class SceneBuilder:
         extra = {"fault": fault, "change": change, "first": group.members[0]}
         return _box(group.id, "group", lines) | extra
 
-    def _placed(
+    def _scene(
         self, boxes: list[Item], box_of: Mapping[str, str], frames: list[Item], focus: str | None
     ) -> Item:
         edges = self._edges(box_of, focus)
         if focus is None:
             _cut_hubs(boxes, edges)
-        width, height = geometry.place(boxes, edges, frames)
-        return {"boxes": boxes, "edges": edges, "frames": frames, "w": width, "h": height}
+        return {"boxes": boxes, "edges": edges, "frames": frames}
 
     def _edges(self, box_of: Mapping[str, str], focus: str | None) -> list[Item]:
         """One edge for each pair of boxes. A value is spelled out once, at the focus if it can."""
@@ -173,11 +173,11 @@ class SceneBuilder:
                 "to": end,
                 "gone": gone,
                 "noncontiguous": is_noncontiguous(value),
+                "value": giver.name,
             }
-            edge["value"] = giver.name
             is_coarse = start != giver.id or end not in self.graph.vertices  # At a folded group.
-            lines = _edge_lines(value, len(sources) - 1, is_coarse)
-            if lines and not was_read and giver.id not in labelled:
+            needs_label = not was_read and giver.id not in labelled
+            if needs_label and (lines := _edge_lines(value, len(sources) - 1, is_coarse)):
                 labelled.add(giver.id)
                 width = max(map(len, lines)) * _SMALL_CHARACTER + 12
                 edge.update(lines=lines, w=round(width), h=len(lines) * 12)
@@ -211,7 +211,7 @@ def _old_lines(change: Change) -> list[str]:
 
 
 def _edit_lines(change: Change) -> list[str]:
-    """Another op has other arguments, which would only be noise."""
+    """What the pass changed: the operator, or else the first arguments."""
     for field in change.fields:
         if field.kind == "op":
             return [f"was {field.before}"]
@@ -221,7 +221,7 @@ def _edit_lines(change: Change) -> list[str]:
 def _edge_lines(value: Any, others: int, is_coarse: bool) -> list[str]:
     strides = "" if is_coarse and not is_noncontiguous(value) else strides_text(value)
     lines = [
-        type_text(value) + f" and {others} more" * bool(others),
+        type_text(value) + (f" and {others} more" if others else ""),
         f"strides {strides}" if strides not in ("", "()") else "",
         "not contiguous" if is_noncontiguous(value) else "",
     ]

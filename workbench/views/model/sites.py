@@ -26,7 +26,8 @@ def at_site(
     node = program.nodes[local]
     told = _explained(snapshot, finding, site, with_values)
     lines = told.cause.splitlines() or [f"it is the same fault, at {show_call(node)}"]
-    lines += finding.cause.splitlines()[-1:] * bool(finding.ranks)  # It says which ranks.
+    if finding.ranks:
+        lines += finding.cause.splitlines()[-1:]  # It says which ranks.
     named = (f"`{name}`" for name in (finding.node, *finding.related, *finding.removed))
     help_holds = site == finding.node or not any(name in finding.help for name in named)
     return replace(
@@ -67,9 +68,10 @@ def _explained(
         lines = []
         has_values = with_values and all(v is not None and has_data(v) for v in (new, old))
         if finding.kind in _OF_NUMBERS and has_values:
-            is_right = equal(new, old)
-            lines = [f"in this run, `{site}` has its old values"] * is_right
-            lines += [] if is_right else describe_node(site, new, old)
+            if equal(new, old):
+                lines.append(f"in this run, `{site}` has its old values")
+            else:
+                lines += describe_node(site, new, old)
         lines += why.lines
     else:
         return blank

@@ -10,18 +10,23 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from workbench import paths
 from workbench.execution.conditions import working_conditions
 from workbench.results.probe import Probe
 from workbench.views import assets, text
+from workbench.views.model import geometry
 from workbench.views.model.measures import KINDS
 from workbench.views.model.overview import overview
-from workbench.views.model.queries import Queries
+from workbench.views.model.queries import Answer, Queries
 from workbench.views.snapshot import LoweringSnapshot
 
 Query = tuple[str, dict[str, Any]]
 _MOST_SITES, _MOST_EDITS, _MOST_UNFOLDED, _MOST_INPUTS = 12, 24, 32, 4
 _MOST_TOLD_SITES = 48
+_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_key_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 _KIND = "a page of the workbench"
 # Every page starts so, which tells it from the user's own.
 _HEAD = """<!doctype html>
@@ -84,45 +89,63 @@ def _is_page(path: Path) -> bool:
 
 def _packed(snapshot: LoweringSnapshot, places: dict[str, int]) -> dict[str, Any]:
     """One run of the stages. `places` numbers the answers, so that equal ones are stored once."""
-    queries = Queries(snapshot, shareable=True)
-    index: dict[str, int] = {}
-    idle = {i for i in range(2, len(snapshot.stages)) if _repeats_the_last(snapshot, i)}
-    with working_conditions():
-        for kind, parameters in _all_queries(queries):
-            if (key := _key(kind, parameters)) in index:
-                continue
-            repeats = kind != "source" and parameters["stage"] in idle
-            last = _key(kind, parameters | {"stage": parameters["stage"] - 1}) if repeats else None
-            if last in index:
-                index[key] = index[last]
-            else:
-                answer = _json(queries.ask(kind, parameters))
-                index[key] = places.setdefault(answer, len(places))
+    with working_conditions(), torch.no_grad():
+        index = _index(Queries(snapshot, shareable=True), places)
     opening = {"overview": overview(snapshot), "selection": snapshot.opening._asdict()}
     return paths.shared_data(opening) | {"index": index}
+
+
+def _index(queries: Queries, places: dict[str, int]) -> dict[str, int]:
+    """The place of the answer to each query, by the query's key."""
+
+    def place(answer: Answer) -> int:
+        return places.setdefault(_json(answer), len(places))
+
+    snapshot = queries.snapshot
+    idle = {i for i in range(2, len(snapshot.stages)) if _repeats_the_last(snapshot, i)}
+    answered_by: dict[str, str] = {}  # A key itself, or that of an earlier stage's query.
+    found: dict[str, int] = {}
+    scenes: dict[str, Answer] = {}  # They are laid out together, at the end.
+    latest: dict[str, tuple[Answer, int]] = {}  # By node. Comparing is quicker than encoding.
+    for kind, parameters in _all_queries(queries):
+        if (key := _key(kind, parameters)) in answered_by:
+            continue
+        answered_by[key] = key
+        repeats = kind != "source" and parameters["stage"] in idle
+        last = _key(kind, parameters | {"stage": parameters["stage"] - 1}) if repeats else ""
+        if last in answered_by:
+            answered_by[key] = answered_by[last]
+        elif kind == "scene":
+            scenes[key] = queries.unplaced_scene(**parameters)
+        elif kind == "node":
+            name, answer = parameters["name"], queries.node(**parameters)
+            if name not in latest or latest[name][0] != answer:
+                latest[name] = answer, place(answer)
+            found[key] = latest[name][1]
+        else:
+            found[key] = place(queries.ask(kind, parameters))
+    found.update(zip(scenes, map(place, geometry.placed(list(scenes.values()))), strict=True))
+    return {key: found[first] for key, first in answered_by.items()}
 
 
 def _repeats_the_last(snapshot: LoweringSnapshot, stage: int) -> bool:
     """Whether this pass and the one before both left the graph and its run as they were."""
     earliest, *later = snapshot.stages[stage - 2 : stage + 1]
     has_finding = any(finding.stage_index in (stage - 1, stage) for finding in snapshot.findings)
+    is_partitioner = snapshot.partitioning is not None and snapshot.partitioning.stage == stage
     is_idle = all(not (s.changed or s.is_compiled) and s.run is earliest.run for s in later)
-    return is_idle and not has_finding
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return is_idle and not (has_finding or is_partitioner)
 
 
 def _shared(answer: str) -> str:
-    """Few answers hold a path, and the largest are mostly numbers."""
+    """An answer with its paths made fit to share. Few hold any."""
     has_path = "/" in answer or "\\\\" in answer
     return _json(paths.shared_data(json.loads(answer))) if has_path else answer
 
 
 def _key(kind: str, parameters: dict[str, Any]) -> str:
     """As `keyOf` in file.js."""
-    return json.dumps([kind, sorted(parameters.items())], separators=(",", ":"), ensure_ascii=False)
+    return _key_json([kind, sorted(parameters.items())])
 
 
 def _all_queries(queries: Queries) -> Iterator[Query]:
