@@ -120,3 +120,9 @@ print(lowering.summary.status.tolist()[3], lowering.verdict.node in lowering[3].
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "failed True\n", done.stderr
+
+
+def test_a_backslash_in_the_value_on_an_edge_stays_text():
+    label = dot._edge_style("a\nb")["label"]
+    svg = layout.to_svg(f'digraph {{ a -> b [label="{label}"] }}')
+    assert "a\\nb" in svg

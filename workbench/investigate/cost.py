@@ -53,7 +53,8 @@ class FlopCounter:
                 continue
             parts: list[int | None] = []
             for path, runs in bodies.items():
-                parts += [None] * (len(runs) >= MOST_BODY_CALLS)  # Later calls were not recorded.
+                if len(runs) >= MOST_BODY_CALLS:
+                    parts.append(None)  # Later calls were not recorded.
                 for inner in runs:
                     counts = self.count(program.bodies[path], inner, runner)
                     parts.append(_total(program.bodies[path], counts))
@@ -221,7 +222,7 @@ class Cost:
 
     @property
     def rough_node_seconds(self) -> dict[str, float]:
-        """Those of the checked run, where a run is so long that only one would be timed."""
+        """As `node_seconds`, but from the checked run if that took too long to repeat."""
         if self._run and "node_seconds" not in vars(self) and not self._run.is_evicted:
             checked = dict(_seconds(self._program, self._run))
             if sum(checked.values()) > _TIMING_SECONDS:

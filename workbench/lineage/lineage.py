@@ -94,7 +94,7 @@ class Evidence:
 
 
 def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:
-    """Hand-made nodes have no module or source line, and retraced ones have those of the graph."""
+    """Give each node its origin's module and source line, which new and retraced nodes lack."""
     for name, origin in lineage.origins.items():
         if place := _inlined_place(program, name, before, origin) or before.place(origin):
             program.places[name] = place
@@ -107,7 +107,7 @@ def inherit_places(program: Program, before: Program, lineage: Lineage) -> None:
 
 
 def _inlined_place(program: Program, name: str, before: Program, origin: str) -> Place | None:
-    """A node taken out of a body, as from a `no_grad` block, points at that body's code."""
+    """The place of a node that was taken out of a body, such as a `no_grad` block."""
     paths = before.bodies_of(origin)
     assigned = Place.from_meta(program.nodes[name].meta).generated_name if paths else None
     bodies = (before.bodies[path] for path in paths)

@@ -1,7 +1,7 @@
 """Working out which node became which, from the surest evidence to the weakest."""
 
 import operator
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
@@ -247,7 +247,7 @@ class _Matcher:
         return [*self.stands_for.get(name, ()), *([self.same[name]] if name in self.same else [])]
 
     def _counterparts(self, name: str) -> tuple[str, ...]:
-        """First comes the one whose users the node now has."""
+        """The old nodes whose value a node stands for, first the one whose users it now has."""
         olds = self._values_of(name)
         if name in self.same and not self._same_op(name, self.same[name]):
             # Reused as one step of a longer replacement: another node now gives the old value.
@@ -256,9 +256,7 @@ class _Matcher:
                 olds.remove(self.same[name])
         if len(olds) > 1:
             users_now = {self.same.get(user.name) for user in self.after.nodes[name].users}
-            shared = Counter(
-                {o: sum(u.name in users_now for u in self.before.nodes[o].users) for o in olds}
-            )
+            shared = {o: any(u.name in users_now for u in self.before.nodes[o].users) for o in olds}
             olds.sort(key=lambda old: (not shared[old], old != self.same.get(name)))
         return tuple(dict.fromkeys(olds))
 
@@ -293,7 +291,7 @@ def match_by_values(lineage: Lineage, before: Side, after: Side) -> Lineage:
     claimed = {old for olds in sure.values() for old in olds}
     news = _calls_besides(after.program, sure)
     olds = _calls_besides(before.program, claimed) if news else []
-    found = alike(before, olds, after, news, _ALIKE * bool(guessed), lineage.same)
+    found = alike(before, olds, after, news, _ALIKE if guessed else 0, lineage.same)
     if guessed:
         # A retrace also hides that a node took over another's users, as in conv-bn folding.
         taken = set(found.values())

@@ -92,7 +92,7 @@ class _Ranking:
         self._before, self._after, self._same = before, after, same
 
     def rank(self, new: str, old: str, apart: float) -> tuple[float, ...]:
-        """Of a rewrite's steps with one value, the last that has as many readers is its result."""
+        """A sort key, best first. Of equal values, the last with as many readers wins."""
         a, b = self._after.nodes[new], self._before.nodes[old]
         row, column = self._after.order[new], self._before.order[old]
         if (a.op, a.target) == (b.op, b.target):
@@ -100,7 +100,10 @@ class _Ranking:
         return max(apart, _TIED), 1, apart, abs(len(a.users) - len(b.users)), -row, -column
 
     def reads_no_more(self, new: str, old: str) -> bool:
-        """A residual stream looks alike from layer to layer, but each layer has other weights."""
+        """Whether `new` depends on no input or weight that `old` does not.
+
+        A residual stream looks alike from layer to layer, but each layer has other weights.
+        """
         news, olds = self._sources
         return not news[new] & ~olds[old]
 

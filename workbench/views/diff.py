@@ -34,7 +34,7 @@ def changes_between(stages: Sequence[JudgedStage], start: int, end: int) -> Chan
 
 
 def _reunited(lineage: Lineage, before: Program, after: Program) -> Lineage:
-    """A call that one pass took apart, and a later one put together, is the same call again."""
+    """The lineage, where a call that was taken apart and put together again is the same node."""
 
     def is_alike(new: str, old: str) -> bool:
         return op_name(after.nodes[new]) == op_name(before.nodes[old])
@@ -58,14 +58,8 @@ def _reunited(lineage: Lineage, before: Program, after: Program) -> Lineage:
         path: (old, _reunited(inner, before.bodies[old], after.bodies[path]))
         for path, (old, inner) in lineage.bodies.items()
     }
-    return Lineage(
-        same,
-        lineage.counterparts | counterparts,
-        lineage.origins | found,
-        bodies,
-        (),
-        lineage.edits,
-    )
+    origins = lineage.origins | found
+    return Lineage(same, lineage.counterparts | counterparts, origins, bodies, edits=lineage.edits)
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,7 @@ class Rewrite:
         return self.prefix + edited[-1].node
 
     def code(self) -> list[str]:
-        """Old lines use the new names of surviving nodes, so that renaming changes no line."""
+        """The rewrite as a diff. Old lines use the new names, so that renaming changes none."""
         before, after = self.changes.before.program, self.changes.after.program
         survivors = self.changes.lineage.survivors
 
@@ -110,7 +104,7 @@ class Rewrite:
         return old_lines + new_lines
 
     def steps(self) -> list["Rewrite"]:
-        """Nodes that share a user change together, though a pass may take them one by one.
+        """The rewrite in the steps that the pass took, where it replaced several nodes in turn.
 
         Each time that one line of the pass takes the users of a node away, a step ends.
         """
@@ -149,7 +143,7 @@ class Rewrite:
     def describe(self) -> str:
         counts = Counter((part.change, part.op) for part in self.parts if part.change != "changed")
         words = [
-            f"{'+' if change == 'added' else '−'}{op}" + f" ×{n}" * (n > 1)
+            f"{'+' if change == 'added' else '−'}{op}" + (f" ×{n}" if n > 1 else "")
             for (change, op), n in counts.items()
         ]
         for part in self.parts:
@@ -266,7 +260,8 @@ class Diff:
             raise WorkbenchError("the graphs of a fix are not timed", "ask after lowering.use(fix)")
         with working_conditions():
             before, after = (cost.timed() for cost in self._costs)
-        for name in (name for name, has in ((self.before, before), (self.after, after)) if not has):
+        if not (before and after):
+            name = self.after if before else self.before
             raise WorkbenchError(f"`{name}` has no nodes that ran", "see lowering.summary")
         return edit_times(self.changes, self.folded, before, after)
 
@@ -284,10 +279,8 @@ class Diff:
     def __repr__(self) -> str:
         lines = [f"{self.before} → {self.after}: {self.counts}"]
         for first, *others in self.folded[:_MOST_EDITS]:
-            lines += [
-                f"@@ {first.site}" + f", same edit ×{len(others) + 1}" * bool(others),
-                *first.code(),
-            ]
+            repeats = f", same edit ×{len(others) + 1}" if others else ""
+            lines += [f"@@ {first.site}{repeats}", *first.code()]
         if len(self.folded) > _MOST_EDITS:
             lines.append(f"… and {len(self.folded) - _MOST_EDITS} more edits; see .edits and .code")
         return "\n".join(lines)
@@ -295,7 +288,7 @@ class Diff:
     def _repr_html_(self) -> str:
         shades = {"+": "#2da44e33", "-": "#cf222e33", "~": "#bf870033", "@": "#8882"}
         lines = (
-            f'<div style="background:{shades.get(line[0], "none")}">{escape(line)}</div>'
+            f'<div style="background:{shades.get(line[:1], "none")}">{escape(line)}</div>'
             for line in repr(self).splitlines()
         )
         return f'<pre style="white-space:pre-wrap;line-height:1.5">{"".join(lines)}</pre>'

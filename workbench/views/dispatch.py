@@ -39,7 +39,7 @@ class KernelRow:
     def text(self) -> str:
         if self.kernel is None:
             return "none"
-        shared = f" (as {self.kernel.key})" * (self.kernel.key != self.key)
+        shared = f" (as {self.kernel.key})" if self.kernel.key != self.key else ""
         return short_path(self.kernel.place) + shared
 
 

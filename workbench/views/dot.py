@@ -1,13 +1,12 @@
 """A few nodes of a stage as Graphviz source."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from workbench.graph.program import op_name
-from workbench.lineage.changes import Changes, Side
+from workbench.lineage.changes import Changes
 from workbench.lineage.lineage import Lineage
 from workbench.results.finding import Finding
 from workbench.tensors.values import facts_of, is_plain, show_value
@@ -28,8 +27,8 @@ class Neighbourhood:
 
     changes: Changes
     names: list[str]
-    focus: str | None = None
-    removed: tuple[str, ...] = ()
+    focus: str
+    removed: tuple[str, ...]
 
 
 def around_finding(changes: Changes, finding: Finding) -> Neighbourhood | None:
@@ -65,35 +64,30 @@ def around_finding(changes: Changes, finding: Finding) -> Neighbourhood | None:
     )
 
 
-def _label(lines: Iterable[str]) -> str:
-    """Users' text stays text: no DOT escape, HTML label or entity is honoured."""
+def _escaped(line: str) -> str:
+    """Users' text stays text: no DOT escape or entity is honoured."""
+    return " ".join(line.split())[:60].replace("\\", "\\\\").replace("&", "&amp;")
+
+
+def _node_label(*lines: str) -> str:
     import graphviz
 
-    safe = (
-        " ".join(line.split())[:60].replace("\\", "\\\\").replace("&", "&amp;")
-        for line in lines
-        if line
-    )
-    return graphviz.nohtml("\\n".join(safe))
+    return graphviz.nohtml("\\n".join(map(_escaped, lines)))
 
 
 def _edge_style(value: Any) -> dict[str, str]:
-    if not isinstance(value, Tensor):
-        return {"label": _label([] if value is None else [show_value(value)])}
-    facts = facts_of(value)
-    lines = [
-        show_value(value),
-        f"offsets {facts.offsets}" if facts.offsets else "",
-        f"strides {facts.strides}" if facts.strides else "",
-    ]
-    if is_plain(value) and not value.is_contiguous():
-        return {
-            "label": _label([*lines, "not contiguous"]),
-            "color": _AMBER,
-            "fontcolor": _AMBER,
-            "penwidth": "2",
-        }
-    return {"label": _label(lines)}
+    lines, style = [] if value is None else [show_value(value)], {}
+    if isinstance(value, Tensor):
+        facts = facts_of(value)
+        if facts.offsets:
+            lines.append(f"offsets {facts.offsets}")
+        if facts.strides:
+            lines.append(f"strides {facts.strides}")
+        if is_plain(value) and not value.is_contiguous():
+            lines.append("not contiguous")
+            style = {"color": _AMBER, "fontcolor": _AMBER, "penwidth": "2"}
+    # Without the spaces, Graphviz sets a label right against its edge.
+    return style | {"label": "".join(f"  {_escaped(line)}\\l" for line in lines)}
 
 
 def to_dot(view: Neighbourhood) -> str:
@@ -126,26 +120,12 @@ def to_dot(view: Neighbourhood) -> str:
         state = change.change if change and change.is_edit else ""
         title = f"✗ {name}" if name == view.focus else f"{name} ({state})" if state else name
         style = _STYLES.get("failing" if name == view.focus else state, {})
-        graph.node(ids[name], _label([title, op_name(node)]), **style)
+        graph.node(ids[name], _node_label(title, op_name(node)), **style)
         for source in dict.fromkeys(program.calls[name].inputs):
             if source in ids:
-                graph.edge(
-                    ids[source], ids[name], **_padded(_edge_style(_real(changes.after, source)))
-                )
+                graph.edge(ids[source], ids[name], **_edge_style(changes.after.own_value(source)))
     _add_removed(graph, view, ids)
     return str(graph.source)
-
-
-def _real(side: Side, name: str) -> Any:
-    borrowed = side.run is not None and side.run.steps[name].borrowed
-    return None if borrowed else side.value(name)
-
-
-def _padded(style: dict[str, str]) -> dict[str, str]:
-    """Graphviz sets a label right against its edge."""
-    return style | {
-        "label": "".join(f"  {line}\\l" for line in style["label"].split("\\n") if line)
-    }
 
 
 def _add_removed(graph: Any, view: Neighbourhood, ids: dict[str, str]) -> None:
@@ -156,15 +136,12 @@ def _add_removed(graph: Any, view: Neighbourhood, ids: dict[str, str]) -> None:
     for name in view.removed:
         node = before.program.nodes[name]
         graph.node(
-            old_ids[name], _label([f"{name} (removed)", op_name(node)]), **_STYLES["removed"]
+            old_ids[name], _node_label(f"{name} (removed)", op_name(node)), **_STYLES["removed"]
         )
         for source in node.all_input_nodes:
             if source.name in old_ids and source.name not in view.removed:
                 graph.edge(old_ids[source.name], old_ids[name], **faint)
         for user in node.users:
             if user.name in old_ids:
-                graph.edge(
-                    old_ids[name],
-                    old_ids[user.name],
-                    **_padded(_edge_style(before.value(name))) | faint,
-                )
+                style = _edge_style(before.value(name)) | faint
+                graph.edge(old_ids[name], old_ids[user.name], **style)

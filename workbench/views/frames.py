@@ -99,24 +99,26 @@ def _lines(listing: Listing) -> dict[str, tuple[int, str]]:
 def _listing(
     listing: Listing, marks: dict[str, list[str]], titles: Sequence[str], is_open: bool
 ) -> str:
-    """It takes the marks that it shows out of `marks`. Lines far from any are left out."""
+    """A function's lines near its marks and graphs. The marks shown are taken out of `marks`."""
     lines, rows = _lines(listing), list[str]()
     marked = {number for source, (number, _) in lines.items() if source in marks}
     marked |= {number for number, _ in listing.graphs}
     for source, (number, line) in lines.items():
         if rows and marked.isdisjoint(range(number - _CONTEXT, number + _CONTEXT + 1)):
-            rows += [_GAP] * (rows[-1] != _GAP)
+            if rows[-1] != _GAP:
+                rows.append(_GAP)
             continue
         graphs = [position for at, position in listing.graphs if at == number]
         chips = "".join(_chip(position, titles) for position in graphs[:_MOST_CHIPS])
-        chips += f"+{len(graphs) - _MOST_CHIPS}" * (len(graphs) > _MOST_CHIPS)
+        if len(graphs) > _MOST_CHIPS:
+            chips += f"+{len(graphs) - _MOST_CHIPS}"
         shade = _colour(graphs[0], 0.12) if graphs else "none"
         code = f'<div style="white-space:pre-wrap;background:{shade}">{escape(line)}</div>'
         rows.append(_ROW.format(chips, number, code + "".join(marks.pop(source, ()))))
     head = f"<b>{escape(listing.function)}</b> · {escape(short_path(listing.source))}"
     style = f"{_CODE};margin:0 0 8px;border-collapse:collapse;table-layout:auto"
     table = f'<table style="{style}">{"".join(rows)}</table>'
-    return f"<details{' open' * is_open}><summary>{head}</summary>{table}</details>"
+    return f"<details{' open' if is_open else ''}><summary>{head}</summary>{table}</details>"
 
 
 def _colour(position: int, opacity: float) -> str:
@@ -133,7 +135,7 @@ def _chip(position: int, titles: Sequence[str]) -> str:
 
 def _mark(words: str, effect: str, hint: str = "", after: str = "") -> str:
     style = f"border-left:3px solid {_MARK_COLOURS[effect]};padding-left:8px;margin:2px 0"
-    help_ = f'<br><span style="opacity:0.7">{escape(hint)}</span>' * bool(hint)
+    help_ = f'<br><span style="opacity:0.7">{escape(hint)}</span>' if hint else ""
     return (
         f'<div style="{style};font-family:system-ui,sans-serif">{escape(words)}{after}{help_}</div>'
     )

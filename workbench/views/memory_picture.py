@@ -67,7 +67,7 @@ class MemoryPicture:
             f"{_INLINE};min-width:20px;padding:2px 3px;margin:2px 1px;border-radius:3px;"
             f"line-height:1.2;background-color:rgba({hue},0.22);border:1px solid rgb({hue})"
         )
-        numbers = ",".join(map(str, elements[:3])) + "…" * (len(elements) > 3)
+        numbers = ",".join(map(str, elements[:3])) + ("…" if len(elements) > 3 else "")
         address = f'<span style="font-size:10px;opacity:0.8">@{self.address(elements[0])}</span>'
         return f'<span style="{style}"><b>{numbers}</b><br>{address}</span>'
 
@@ -77,7 +77,7 @@ class MemoryPicture:
             held[self.address(element)].append(element)
         addresses = sorted(held)
         return self._cell(held[addresses[0]]) + "".join(
-            _GAP * (b > a + 1) + self._cell(held[b]) for a, b in pairwise(addresses)
+            _gap(a, b) + self._cell(held[b]) for a, b in pairwise(addresses)
         )
 
     def _logical(self, shown: list[int]) -> str:
@@ -85,12 +85,14 @@ class MemoryPicture:
         for _, run in groupby(shown, lambda element: element // self.run_length):
             cells = []
             for element in run:
-                cells.append(_GAP * (element > last + 1) + self._cell([element]))
+                cells.append(_gap(last, element) + self._cell([element]))
                 last = element
             space = 10 if self.count <= _DRAWN_WHOLE else 1
             spans.append(f'<span style="display:inline-block;margin-right:{space}px">')
             spans += cells
-            spans.append(_GAP * (last == shown[-1] < self.count - 1) + "</span>")
+            if last == shown[-1]:
+                spans.append(_gap(last, self.count))
+            spans.append("</span>")
         return "".join(spans)
 
     def _walk(self, walk: Walk) -> str:
@@ -105,6 +107,11 @@ class MemoryPicture:
                 arrow = f'<span style="{style}">{step:+}<br>{"→" if even else "✗"}</span>'
             spans.append(f'<span style="{_INLINE}">{arrow}{self._cell([element])}</span>')
         return "".join(spans)
+
+
+def _gap(left: int, right: int) -> str:
+    """An ellipsis, if any number lies between the two."""
+    return _GAP if right > left + 1 else ""
 
 
 def _section(title: str, hint: str, content: str) -> str:

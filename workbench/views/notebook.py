@@ -62,7 +62,7 @@ def _diagnostic(finding: Finding) -> str:
 
 def _pictures(finding: Finding, changes: Changes) -> list[str]:
     view = dot.around_finding(changes, finding)
-    if view is None or view.focus is None:
+    if view is None:
         return []
     why = memory.failed_view(view.changes.after, view.focus)
     return [_picture(view), *([why._repr_html_()] if why else [])]
@@ -86,12 +86,12 @@ def _stage_table(snapshot: LoweringSnapshot) -> str:
             index,
             stage.name,
             counts if index else snapshot.counts(0)["nodes"],
-            f"{drift:.1e}" if drift else "0" * (drift == 0),
+            f"{drift:.1e}" if drift else "" if drift is None else "0",
             "" if cost.flops is None else flops_text(cost.flops),
             "" if cost.peak_bytes is None else bytes_text(cost.peak_bytes),
         )
         cells = [f'<td {_CELL}">{escape(str(figure))}</td>' for figure in figures]
-        patch = f', <b style="color:{_COLOURS["amber"]}">patched</b>' * bool(row.patched)
+        patch = f', <b style="color:{_COLOURS["amber"]}">patched</b>' if row.patched else ""
         cells.insert(2, f'<td {_CELL};color:{_COLOURS[colour]}">{mark} {status}{patch}</td>')
         rows.append("".join(cells))
     body = "".join(f"<tr>{row}</tr>" for row in rows)

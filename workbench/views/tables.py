@@ -62,7 +62,7 @@ def _node_rows(changes: Changes, prefix: str) -> Iterator[tuple[Any, ...]]:
     program, run = changes.after.program, changes.after.run
     for name, node in program.nodes.items():
         node_run = run.steps[name] if run else None
-        value = node_run.value if node_run and not node_run.borrowed else None
+        value = changes.after.own_value(name)
         place, change = program.place(name), changes.of(name)
         facts, extent = _facts(value), None if is_blank(node) else range_of(value)
         yield (

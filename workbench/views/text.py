@@ -44,8 +44,9 @@ def closing_lines(snapshot: LoweringSnapshot, with_patches: bool = True) -> list
         return [*lines, f"verdict: `{verdict.stage}` ({verdict.kind}), of {count}"]
     incomplete = sum(bool(stage.result.gaps) for stage in stages)
     if snapshot.outcome == "incomplete":
-        left = [f"{incomplete} not fully checked"] * bool(incomplete)
-        left += [f"{len(pending)} more not run"] * bool(pending)
+        left = [f"{incomplete} not fully checked"] if incomplete else []
+        if pending:
+            left.append(f"{len(pending)} more not run")
         return [*lines, f"incomplete: no error found in {count}, with {' and '.join(left)}"]
     return [*lines, f"ok: no error in {count} on these inputs{proviso}; {_held_against(stages)}"]
 
@@ -58,9 +59,8 @@ def _held_against(stages: Sequence[JudgedStage]) -> str:
         return was_compared(row for row in stage.result.compared if row.against == EAGER)
 
     reference = EAGER if meets_eager(first) else f"the graph of `{first.name}`"
-    call = ", and the whole call agrees with eager" * (
-        reference != EAGER and any(map(meets_eager, stages))
-    )
+    agrees_later = reference != EAGER and any(map(meets_eager, stages))
+    call = ", and the whole call agrees with eager" if agrees_later else ""
     if len(stages) == 1 and reference != EAGER:
         return f"the graph runs{call or ', and there is nothing to hold it against'}"
     if drift is None:
@@ -71,9 +71,9 @@ def _held_against(stages: Sequence[JudgedStage]) -> str:
 
 
 def idle_lines(names: Sequence[str]) -> list[str]:
-    """A pass that never fired has been shown to be nothing but idle."""
+    """A note on the passes that never changed a graph, since no check has tested those."""
     quoted = [f"`{name}`" for name in dict.fromkeys(names)]
-    return [f"note: changed nothing, and so went untested: {', '.join(quoted)}"] * bool(quoted)
+    return [f"note: changed nothing, and so went untested: {', '.join(quoted)}"] if quoted else []
 
 
 def patch_note(description: str) -> str:
@@ -81,7 +81,7 @@ def patch_note(description: str) -> str:
 
 
 def _stages(names: Sequence[str]) -> str:
-    return f"`{names[0]}`" + f" and {len(names) - 1} more" * (len(names) > 1)
+    return f"`{names[0]}` and {len(names) - 1} more" if len(names) > 1 else f"`{names[0]}`"
 
 
 def stage_heading(stage: JudgedStage, status: str, notes: Sequence[str], diff: Diff) -> str:
@@ -91,5 +91,5 @@ def stage_heading(stage: JudgedStage, status: str, notes: Sequence[str], diff: D
 
 
 def printable(words: str) -> str:
-    """An exception's text may hold lone surrogates, which no file or message can."""
+    """The text with lone surrogates escaped. An exception may hold them, and a file cannot."""
     return words.encode(errors="backslashreplace").decode()

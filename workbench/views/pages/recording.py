@@ -102,13 +102,13 @@ class Overview:
         lines += idle_lines([name for name, _ in passes if (name, True) not in passes])
         count = f"{len(self.rows)} lowering{'s' * (len(self.rows) != 1)}"
         checked, made = self.calls
-        calls = f", checking {checked} of {made} calls" * (made > 1)
+        calls = f", checking {checked} of {made} calls" if made > 1 else ""
         if eager := self.frames.eager:
             who = f"{len(eager)} functions" if eager[1:] else f"`{eager[0].function}`"
             calls += f"; {who} fell back to eager"
         for index, row in enumerate(self.rows):
             if row.has_verdict and row.finding:
-                title = f"[{index}] " * with_index + row.title
+                title = f"[{index}] {row.title}" if with_index else row.title
                 where = f"`{row.finding.stage}` ({row.finding.kind}) in {title}"
                 return [*lines, f"verdict: {where}, of {count}{calls}"]
         if self.outcome == "ok":
@@ -124,7 +124,8 @@ class Overview:
         clean = [row for row in self.rows if row.outcome == "ok" and not row.finding]
         hidden = clean if len(clean) > _MOST_CLEAN_REPORTS else []
         parts = [f"== {row.title} ==\n{row.report}" for row in self.rows if row not in hidden]
-        parts += [f"== {len(hidden)} lowerings without a finding or a gap =="] * bool(hidden)
+        if hidden:
+            parts.append(f"== {len(hidden)} lowerings without a finding or a gap ==")
         return "\n\n".join([*parts, "\n".join(self.closing())])
 
     def summary(self) -> str:
@@ -154,7 +155,7 @@ class Overview:
         sections = (
             _SECTION.format(
                 position=index,
-                open=" open" * (index == self.opening),
+                open=" open" if index == self.opening else "",
                 mark=_MARKS[row.outcome][0],
                 colour=_MARKS[row.outcome][1],
                 title=escape(shared_data(row.title)),

@@ -44,7 +44,7 @@ class ViewState:
 
     @property
     def _at_hand(self) -> LoweringSnapshot:
-        """Another input takes a run of every stage, which only a workbench is worth."""
+        """As `snapshot`, without running every stage on the verdict's input to get it."""
         return self._viewed or self._lowering()._snapshot()
 
     def snapshot_on(self, probe: Probe) -> LoweringSnapshot:
