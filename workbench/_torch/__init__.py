@@ -65,6 +65,7 @@ from workbench._torch.graphs import (
     argument_names,
     call_specs,
     calls_only_its_graph,
+    code_transformer,
     codegen_of,
     copy_graph,
     flatten_as,

@@ -77,6 +77,11 @@ def codegen_of(graph: Graph) -> Any:
     return graph._codegen
 
 
+def code_transformer(graph: Graph) -> Any:
+    """What `on_generate_code` has set to rewrite the generated lines, or None."""
+    return graph._codegen._body_transformer
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 

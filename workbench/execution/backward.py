@@ -44,7 +44,10 @@ Steer = Callable[[str, Tensor], Tensor | None]
 
 def cotangent(position: int, like: Tensor) -> Tensor:
     """Random weights for an output. A plain sum has no gradient through softmax or a norm."""
-    drawn = torch.randn(like.shape, generator=torch.Generator().manual_seed(position))
+    generator = torch.Generator().manual_seed(position)
+    drawn = torch.randn(like.shape, generator=generator)
+    if like.is_complex():  # Real weights would send no gradient through the imaginary part.
+        drawn = drawn + 1j * torch.randn(like.shape, generator=generator)
     return drawn.to(like.device, like.dtype)
 
 

@@ -21,7 +21,7 @@ from workbench.execution.scenario import Scenario, current_autocast
 from workbench.graph.effects import Effects, effects_of, inputs_named, needs_data, poison
 from workbench.graph.inputs import Inputs
 from workbench.graph.modules import copy_module, named_tensors
-from workbench.graph.program import CALLS, Program, literals_of
+from workbench.graph.program import CALLS, Program
 from workbench.graph.run import BodyCall, NodeRun, Result, Run, Slot, output_labels, structure_of
 from workbench.lineage.lineage import Lineage
 from workbench.tensors.nested import components
@@ -164,7 +164,7 @@ class Execution(Interpreter):
                 self._pool.claimed.update(block.id for block in old.blocks)
                 step.value, step.blocks, step.seconds = old.value, old.blocks, old.seconds
                 step.has_value = step.reusable = True
-                step.whereabouts, step.literals = old.whereabouts, old.literals
+                step.whereabouts, step.computed_by = old.whereabouts, old.computed_by
                 return step
         self._compute(node, step, effects_of(node))
         return step
@@ -186,7 +186,7 @@ class Execution(Interpreter):
             raise_if_ours(error)
             is_excused = self._device.type == "meta" and needs_data(node, error)
             step.error = Raised.of(NotTried("cannot run without data") if is_excused else error)
-        step.seconds, step.literals = time.perf_counter() - started, literals_of(node)
+        step.seconds = time.perf_counter() - started
         if effects.opaque:  # Such a node may enter or leave an autocast block.
             self._autocast = current_autocast()
         if effects.may_draw and randomness.state_of(self._generators) != before:
@@ -207,6 +207,9 @@ class Execution(Interpreter):
         step.value, step.has_value = self._intern(value, step), True
         wrote = bool(cow and cow.written)
         step.reusable = not (effects.opaque or wrote or step.drew_from is not None)
+        if step.reusable:
+            given = torch.fx.map_arg((node.args, node.kwargs), lambda n: step.inputs[n.name])
+            step.computed_by = node.target, *given
 
     def _modules(self, node: Node, step: NodeRun) -> dict[str, tuple[str, nn.Module]]:
         """The modules that a node calls or is given, with their paths."""

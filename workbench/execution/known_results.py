@@ -6,15 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from workbench import _torch
 from workbench.graph.effects import effects_of
-from workbench.graph.program import CALLS, Program, literals_of
+from workbench.graph.program import CALLS, Program
 from workbench.graph.run import NodeRun, Run
+from workbench.operator_facts import is_uninitialised
 from workbench.tensors.storage import Copier, same_bytes, whole_storage
-from workbench.tensors.values import identity, is_plain, leaves, map_tensors, storage_id, tensors_in
+from workbench.tensors.values import (
+    identity,
+    is_plain,
+    map_tensors,
+    storage_id,
+    tensors_in,
+    view_form,
+)
 
 _SLOW_SECONDS = 1e-3
 
@@ -25,48 +32,50 @@ def results_known_from(run: Run | None, program: Program) -> contextlib.Abstract
     if run is None or any(effects_of(node).opaque for node in calls):
         return contextlib.nullcontext()
     operators = (node for node in calls if isinstance(node.target, _torch.OpOverload))
-    return _KnownResults((node, run.steps[node.name]) for node in operators)
+    return _KnownResults(run.steps[node.name] for node in operators)
 
 
 class _KnownResults(TorchFunctionMode):
     """A mode that answers a slow, pure call on the CPU with a copy of its node's value.
 
-    It compares the arguments that the code really passes, byte for byte. So it does not rest on
-    the identities by which runs reuse values, which the plain call is there to test.
+    It compares the call that the code makes with the one that computed that value, in whichever
+    stage, byte for byte. So it does not rest on reuse, which the plain call is there to test.
     """
 
-    def __init__(self, steps: Iterator[tuple[Node, NodeRun]]) -> None:
+    def __init__(self, steps: Iterator[NodeRun]) -> None:
         super().__init__()
         self._steps = steps
 
     def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known = next(self._steps, None) if isinstance(op, _torch.OpOverload) else None
-        if known and known[0].target is op and _is_same_call(*known, args, kwargs):
-            return map_tensors(Copier(Tensor.clone), known[1].value)
+        step = next(self._steps, None) if isinstance(op, _torch.OpOverload) else None
+        if step and _is_worth_taking(step) and _is_same_call(step, op, args, kwargs):
+            return map_tensors(Copier(Tensor.clone), step.value)
         return op(*args, **kwargs)
 
 
-def _is_same_call(node: Node, step: NodeRun, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_worth_taking(step: NodeRun) -> bool:
+    """A copy of a view would lose its aliasing."""
     if not step.reusable or step.seconds < _SLOW_SECONDS:
         return False
-    if repr(step.literals) != repr(literals_of(node)):
-        return False
     given = set(map(storage_id, tensors_in(step.inputs)))
-    if any(storage_id(t) in given or not is_plain(t) for t in tensors_in(step.value)):
+    return all(is_plain(t) and storage_id(t) not in given for t in tensors_in(step.value))
+
+
+def _is_same_call(step: NodeRun, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    old_op, old_args, old_kwargs = step.computed_by
+    # A run fills the result of `empty` with NaN, which a real call does not.
+    if op is not old_op or is_uninitialised(op) or list(kwargs) != list(old_kwargs):
         return False
-    old_args, old_kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: step.inputs[n.name])
-    new, old = [*args, *kwargs.values()], [*old_args, *old_kwargs.values()]
-    forms = [[len(leaves(argument)) for argument in each] for each in (new, old)]
-    is_alike = list(kwargs) == list(old_kwargs) and forms[0] == forms[1]
-    return is_alike and all(map(_is_same_leaf, leaves(new), leaves(old)))
+    return _is_same([*args, *kwargs.values()], [*old_args, *old_kwargs.values()])
 
 
-def _is_same_leaf(new: Any, old: Any) -> bool:
+def _is_same(new: Any, old: Any) -> bool:
+    if isinstance(new, (tuple, list)) and isinstance(old, (tuple, list)):
+        return len(new) == len(old) and all(map(_is_same, new, old))
     if not (isinstance(new, Tensor) and isinstance(old, Tensor)):
         return identity(new) == identity(old)
     needs_grad = new.requires_grad and torch.is_grad_enabled()
-    if needs_grad or not all(is_plain(each) and each.is_cpu for each in (new, old)):
+    if needs_grad or not (is_plain(new) and is_plain(old) and new.is_cpu):
         return False
-    forms: Any = identity(new), identity(old)
-    return forms[0][1:] == forms[1][1:] and same_bytes(whole_storage(new), whole_storage(old))
+    return view_form(new) == view_form(old) and same_bytes(whole_storage(new), whole_storage(old))

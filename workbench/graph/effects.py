@@ -10,6 +10,8 @@ from torch.fx import Node
 
 from workbench import _torch, operator_facts
 from workbench.graph.program import named_arguments
+from workbench.tensors.storage import whole_storage
+from workbench.tensors.values import is_packed
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,9 @@ def needs_data(node: Node, error: Exception) -> bool:
 
 def poison(tensor: torch.Tensor) -> None:
     """Make uninitialised memory the same in every run, and a read of it easy to see."""
-    if tensor.is_floating_point() or tensor.is_complex():
+    if is_packed(tensor.dtype):  # It has no `fill_`.
+        whole_storage(tensor).fill_(255)
+    elif tensor.is_floating_point() or tensor.is_complex():
         tensor.fill_(torch.nan)
     else:
         tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max)

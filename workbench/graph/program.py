@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
@@ -15,7 +15,7 @@ from workbench import _torch
 from workbench.graph.modules import attribute, named_tensors
 from workbench.graph.overrides import Override, override_of
 from workbench.graph.places import Place
-from workbench.tensors.values import identity, leaves
+from workbench.tensors.values import identity
 
 CALLS = ("call_function", "call_method", "call_module")
 
@@ -29,27 +29,34 @@ class SplitArguments:
     override: Override | None = None
 
 
-def _split(argument: Any, inputs: list[str]) -> Hashable:
+def _split(argument: Any, inputs: list[str], marks_lists: bool) -> Hashable:
     if isinstance(argument, Node):
         inputs.append(argument.name)
         return Node
     if isinstance(argument, (tuple, list)):
-        return tuple([_split(item, inputs) for item in argument])
+        items = tuple([_split(item, inputs, marks_lists) for item in argument])
+        return (list, items) if marks_lists and isinstance(argument, list) else items
     if isinstance(argument, dict):
-        return dict, *[(key, _split(argument[key], inputs)) for key in sorted(argument, key=str)]
+        keys = sorted(argument, key=str)
+        return dict, *[(key, _split(argument[key], inputs, marks_lists)) for key in keys]
     if isinstance(argument, slice):
-        return slice, _split((argument.start, argument.stop, argument.step), inputs)
+        return slice, _split((argument.start, argument.stop, argument.step), inputs, marks_lists)
     return identity(argument)
+
+
+def _tells_lists_from_tuples(node: Node) -> bool:
+    """True of Python code, where `x[[0, 1]]` is not `x[0, 1]`. Torch's operators take either."""
+    if isinstance(node.target, (_torch.OpOverload, _torch.HigherOrderOperator)):
+        return False
+    return node.op in CALLS and _torch.operator_of(node.target) is None
 
 
 def call_of(node: Node) -> SplitArguments:
     inputs: list[str] = []
-    literals = _split(node.args, inputs), _split(node.kwargs, inputs) if node.kwargs else ()
-    return SplitArguments(literals, tuple(inputs), override_of(node))
-
-
-def literals_of(node: Node) -> list[Any]:
-    return [leaf for leaf in leaves([node.args, node.kwargs]) if not isinstance(leaf, Node)]
+    marks_lists = _tells_lists_from_tuples(node)
+    args = _split(node.args, inputs, marks_lists)
+    kwargs = _split(node.kwargs, inputs, marks_lists) if node.kwargs else ()
+    return SplitArguments((args, kwargs), tuple(inputs), override_of(node))
 
 
 class Program:
@@ -78,6 +85,7 @@ class Program:
             "the forward pre-hook": module._forward_pre_hooks.values(),
             "the forward hook": module._forward_hooks.values(),
             "the replacement for forward": filter(None, [vars(module).get("forward")]),
+            "the code transformer": filter(None, [_torch.code_transformer(module.graph)]),
             "the method": {base.__call__} - {GraphModule.__call__},
         }
         return {
@@ -189,6 +197,8 @@ class Program:
 
 def _state(value: Any) -> Hashable:
     """Like `identity`, but sees through the copying of modules and generators."""
+    if isinstance(value, nn.Parameter) and value.requires_grad:  # Freezing it loses a gradient.
+        return nn.Parameter, identity(value)
     if isinstance(value, dict):
         return tuple((key, _state(item)) for key, item in value.items())
     if isinstance(value, set):

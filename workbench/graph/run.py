@@ -13,6 +13,7 @@ from workbench.graph.allocations import Allocations, allocations_of
 from workbench.graph.inputs import Inputs
 from workbench.tensors.comparison import equal
 from workbench.tensors.nested import is_jagged
+from workbench.tensors.objects import contents_of
 from workbench.tensors.storage import Block
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
 
@@ -31,8 +32,8 @@ class NodeRun:
     error: Raised | None = None
     borrowed: bool = False  # The node gave nothing, and the value is the previous stage's.
     call: Hashable = None  # Equal only for the same operator on the same inputs.
-    literals: Sequence[Any] = ()  # Of the node that computed the value, in whichever stage.
     reusable: bool = False
+    computed_by: tuple[Any, ...] = ()  # If reusable: operator, args and kwargs, in whichever stage.
     whereabouts: Whereabouts | None = None  # Of the value, where a later run may reuse it.
     blocks: tuple[Block, ...] = ()  # Storages that the node made or wrote.
     wrote: tuple[str, ...] = ()  # Inputs that it wrote to.
@@ -139,15 +140,16 @@ class Run:
 
     def with_outputs_flattened(self) -> "Run":
         """Give each leaf a slot of its own where one node returns several, as a plain call does."""
+        if self.blocked:
+            return self
+        if not any(isinstance(result.value, _CONTAINERS) for result in self.outputs.values()):
+            return replace(self, results=_with_objects_opened(self.results))
         flat = [
             replace(result, value=leaf)
             for result in self.outputs.values()
             for leaf in pytree.tree_leaves(result.value)
         ]
-        if self.blocked or all(not isinstance(r.value, _CONTAINERS) for r in self.outputs.values()):
-            return self
-        state = {slot: result for slot, result in self.results.items() if slot.kind != "output"}
-        return Run(self.steps, {Slot("output", i): r for i, r in enumerate(flat)} | state)
+        return Run(self.steps, _with_objects_opened(_with_outputs(self.results, flat)))
 
     def body_runs(self, path: str) -> list["Run"]:
         return [run for step in self.steps.values() for run in step.bodies.get(path, ())]
@@ -165,6 +167,24 @@ class Run:
         ]
         steps = [step for step in found if step is not None]
         return next((step for step in steps if step.error), steps[0] if steps else None)
+
+
+def _with_outputs(results: dict[Slot, Result], outputs: list[Result]) -> dict[Slot, Result]:
+    state = {slot: result for slot, result in results.items() if slot.kind != "output"}
+    return {Slot("output", i): result for i, result in enumerate(outputs)} | state
+
+
+def _with_objects_opened(results: dict[Slot, Result]) -> dict[Slot, Result]:
+    """Give a slot to each value in an output that is no pytree, such as a dataclass."""
+    outputs = [result for slot, result in results.items() if slot.kind == "output"]
+    if not any(contents_of(result.value) for result in outputs):
+        return results
+    opened = [
+        replace(result, label=result.label + path, value=value)
+        for result in outputs
+        for path, value in (contents_of(result.value) or {"": result.value}).items()
+    ]
+    return _with_outputs(results, opened)
 
 
 def _without_data(tensor: torch.Tensor) -> torch.Tensor:
@@ -212,13 +232,13 @@ def plain_run(
     for path, after in final_state.items():
         before = state.get(path, after)
         results[Slot("attribute", path)] = Result(f"`{path}`", after, None, before, path in state)
-    return Run({}, results, structure=structure_of(output))
+    return Run({}, _with_objects_opened(results), structure=structure_of(output))
 
 
 def opaque_run(outputs: Sequence[Any], state: Mapping[Slot, Any] | None = None) -> Run:
     """The record of a call of compiled code: flat outputs, and the state that can be seen of it."""
     values = {Slot("output", i): value for i, value in enumerate(outputs)} | dict(state or {})
-    return Run({}, {slot: Result("", value) for slot, value in values.items()})
+    return Run({}, _with_objects_opened({slot: Result("", v) for slot, v in values.items()}))
 
 
 def same_results(a: Run, b: Run) -> bool:

@@ -16,7 +16,7 @@ from workbench.graph import codegen
 from workbench.graph.modules import copy_module, graph_modules
 from workbench.graph.program import Program
 from workbench.tensors.storage import Block, Copier, Pool, same_bytes, whole_storage
-from workbench.tensors.values import identity, is_plain, map_tensors, storage_id
+from workbench.tensors.values import identity, is_plain, map_tensors, storage_id, view_form
 
 
 def copy_exported(
@@ -53,10 +53,9 @@ def snapshot(
 
 
 def _is_twin(lent: Tensor, original: Tensor) -> bool:
-    def form(t: Tensor) -> tuple[Any, ...]:
-        return t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad
-
-    return is_plain(original) and is_plain(lent) and form(lent) == form(original)
+    if not (is_plain(original) and is_plain(lent)):
+        return False
+    return view_form(lent) == view_form(original) and lent.requires_grad == original.requires_grad
 
 
 def _same_tensor(lent: Tensor, original: Tensor) -> bool:
@@ -72,7 +71,8 @@ def _same_arguments(lent: Any, original: Any) -> bool:
     if isinstance(original, Node):
         return isinstance(lent, Node) and lent.name == original.name
     if isinstance(original, (tuple, list)):
-        alike = isinstance(lent, (tuple, list)) and len(lent) == len(original)
+        kind = list if isinstance(original, list) else tuple
+        alike = isinstance(lent, kind) and len(lent) == len(original)
         return alike and all(map(_same_arguments, lent, original))
     if isinstance(original, dict):
         alike = isinstance(lent, dict) and list(lent) == list(original)
@@ -160,9 +160,11 @@ class CopyOnWriteWeights:
         return isinstance(original, (set, str, int)) and lent == original
 
     def _same_graph(self, lent: Graph, original: Graph) -> bool:
-        if len(lent.nodes) != len(original.nodes) or _torch.call_specs(lent) != _torch.call_specs(
-            original
-        ):
+        if len(lent.nodes) != len(original.nodes):
+            return False
+        if _torch.call_specs(lent) != _torch.call_specs(original):
+            return False
+        if _torch.code_transformer(lent) is not _torch.code_transformer(original):
             return False
         return all(
             (a.name, a.op, a.target) == (b.name, b.op, b.target)

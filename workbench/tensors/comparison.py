@@ -14,7 +14,16 @@ from workbench._torch.batching import whole_batch
 from workbench._torch.subclasses import inner_tensors, wrapper_form
 from workbench.errors import WorkbenchError
 from workbench.tensors.nested import components
-from workbench.tensors.values import aspect, identity, is_inexact, is_packed, is_plain, leaves
+from workbench.tensors.objects import contents_of
+from workbench.tensors.values import (
+    aspect,
+    identity,
+    is_inexact,
+    is_packed,
+    is_plain,
+    leaves,
+    view_form,
+)
 
 
 def numbers_of(value: Any) -> Tensor:
@@ -67,8 +76,7 @@ def equal(a: Any, b: Any) -> bool:
 
 def _equal_leaves(a: Any, b: Any) -> bool:
     if not (is_numeric(a) and is_numeric(b)):
-        comparable = isinstance(a, (str, torch.dtype, torch.device)) or a is None or b is None
-        return a == b if comparable else isinstance(a, torch.nn.Module) or type(a) is type(b)
+        return _equal_objects(a, b)
     if not (has_data(a) and has_data(b)) or _are_twins(a, b):
         return True
     if (ours := inner_tensors(a)) and (theirs := inner_tensors(b)):
@@ -85,12 +93,21 @@ def _equal_leaves(a: Any, b: Any) -> bool:
     return bool(may_hold_nan and ((x == y) | (x.isnan() & y.isnan())).all())
 
 
+def _equal_objects(a: Any, b: Any) -> bool:
+    if a is None or b is None:
+        return a is b
+    if isinstance(a, (str, torch.dtype, torch.device)):
+        return bool(a == b)
+    if isinstance(a, torch.nn.Module):
+        return True
+    return type(a) is type(b) and equal(contents_of(a), contents_of(b))
+
+
 def _are_twins(a: Any, b: Any) -> bool:
     """Whether both are the same view of copy-on-write storages that nobody has written to."""
     if not all(isinstance(each, Tensor) and is_plain(each) for each in (a, b)):
         return False
-    forms: Any = identity(a), identity(b)
-    return a.device == b.device and forms[0][1:] == forms[1][1:] and _torch.same_memory(a, b)
+    return view_form(a) == view_form(b) and _torch.same_memory(a, b)
 
 
 def nonfinite_mismatch(a: Any, b: Any) -> Tensor | None:

@@ -62,6 +62,12 @@ def storage_id(tensor: Tensor) -> int:
     return _torch.storage_address(tensor) if has_storage(tensor) else id(tensor)
 
 
+def view_form(tensor: Tensor) -> tuple[Any, ...]:
+    """All that decides how a plain tensor reads its storage."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return layout, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
+
+
 def leaves(value: Any) -> list[Any]:
     if isinstance(value, (tuple, list)):
         return [leaf for item in value for leaf in leaves(item)]
