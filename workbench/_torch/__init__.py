@@ -17,20 +17,17 @@ from workbench._torch.accelerators import (
     synchronize,
 )
 from workbench._torch.autograd import (
+    after_this_backward,
+    computes_all_gradients,
     engine_refuses,
-    last_autograd_number,
+    next_node_number,
+    node_number,
     own_backwards,
     running_autograd_number,
     transforms_unwound,
-    without_the_engine,
-)
-from workbench._torch.backward import (
-    after_this_backward,
-    computes_all_gradients,
-    next_node_number,
-    node_number,
     version_of,
     view_base,
+    without_the_engine,
 )
 from workbench._torch.distributed import (
     default_store,
@@ -79,12 +76,17 @@ from workbench._torch.graphs import (
 from workbench._torch.metadata import Describer
 from workbench._torch.nested import (
     is_ragged_size,
+    jagged_extent,
+    jagged_from,
     jagged_like,
     jagged_parts,
+    nested_from,
+    nested_parts,
+    ragged_id,
     share_ragged_size,
-    strided_nested_like,
 )
 from workbench._torch.operators import (
+    arguments_by_name,
     call_kernel,
     decomposition_of,
     default_of,
@@ -114,16 +116,11 @@ from workbench._torch.parts import (
     custom_op_functions,
     exported_from,
     forward_hooks,
-    jagged_extent,
-    jagged_from,
     mode_switches,
-    nested_from,
-    nested_parts,
     own_modules,
     own_tensors,
     per_channel_quantized,
     per_tensor_quantized,
-    ragged_id,
     sparse_from,
     sparse_parts,
 )

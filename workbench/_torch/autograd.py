@@ -1,21 +1,44 @@
 """The insides of autograd and of functorch's transforms."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
-def last_autograd_number() -> int:
-    """The number of the autograd node that was made last."""
-    return torch.autograd._get_sequence_nr() - 1
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def next_node_number() -> int:
+    """Autograd nodes are numbered in the order in which a thread makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """The node of a leaf has the largest number that there is."""
+    return node._sequence_nr()
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def computes_all_gradients() -> bool:
+    """Whether the running backward pass is one without `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def running_autograd_number() -> int | None:
     """The number of the autograd node whose backward is running, if one is."""
     node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else node_number(node)
 
 
 @contextlib.contextmanager

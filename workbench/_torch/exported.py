@@ -28,9 +28,14 @@ def unlift(program: ExportedProgram, check_guards: bool = False) -> GraphModule:
         returned = pytree.tree_structure(tuple(pytree.tree_leaves(module.graph.output_node().args)))
         codegen.pytree_info = codegen.pytree_info._replace(out_spec=returned)
         module.recompile()
-    for method in ("train", "eval"):  # Both raise, and both are bound to this very instance.
-        vars(module).pop(method, None)
+    _drop_mode_methods(module)
     return module
+
+
+def _drop_mode_methods(module: GraphModule) -> None:
+    """Export's `train` and `eval` both raise, and both are bound to this very instance."""
+    for method in ("train", "eval"):
+        vars(module).pop(method, None)
 
 
 @contextlib.contextmanager
@@ -64,11 +69,9 @@ def check_inputs(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[st
 
 def accepts(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the result of `unlift`, with its guards, holds for these inputs."""
-    from torch.export._unlift import _check_input_constraints_pre_hook
-
     unlifted: Any = module
     try:
-        _check_input_constraints_pre_hook(module, args, kwargs)
+        check_inputs(module, args, kwargs)
         if hasattr(module, "_guards_fn"):
             unlifted._guards_fn(*fx_pytree.tree_flatten_spec((args, kwargs), unlifted._in_spec))
     except (AssertionError, RuntimeError, ValueError):
@@ -91,8 +94,7 @@ def drop_input_checks(module: GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
         module.graph.erase_node(node)
         delattr(module, "_guards_fn")
-    for method in ("train", "eval"):
-        vars(module).pop(method, None)
+    _drop_mode_methods(module)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
             if getattr(hook, "__module__", "").startswith("torch.export"):
@@ -185,10 +187,11 @@ def operators_listed_once() -> Iterator[None]:
 
     utilities: Any = utils
     original = getattr(utilities, "_materialize_cpp_cia_ops", None)
-    if original is not None:
-        utilities._materialize_cpp_cia_ops = functools.cache(original)
+    if original is None:
+        yield
+        return
+    utilities._materialize_cpp_cia_ops = functools.cache(original)
     try:
         yield
     finally:
-        if original is not None:
-            utilities._materialize_cpp_cia_ops = original
+        utilities._materialize_cpp_cia_ops = original

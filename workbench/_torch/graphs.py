@@ -40,10 +40,9 @@ def copy_graph(graph: Graph, copy_meta: Callable[[dict[str, Any], Any], dict[str
         new.meta.update(copy_meta(node.meta, copies))
         if len(node.users) > 1:
             new.users = {copies[user]: None for user in node.users if user in copies} | new.users
-    result._graph_namespace._used_names |= graph._graph_namespace._used_names | {
-        n.name for n in copies
-    }
-    result._graph_namespace._base_count = copy.copy(graph._graph_namespace._base_count)
+    names = result._graph_namespace
+    names._used_names |= graph._graph_namespace._used_names | {node.name for node in copies}
+    names._base_count = copy.copy(graph._graph_namespace._base_count)
     result._codegen = copy.copy(graph._codegen)
     return result
 
@@ -56,16 +55,14 @@ def adopt_graph(module: GraphModule, graph: Graph) -> None:
 
 def take_code(module: GraphModule, source: GraphModule) -> None:
     type(module).forward = type(source).forward
-    generated = (GENERATED_ATTRIBUTES - {"_graph"} | {"_in_spec", "_out_spec"}) & vars(
-        source
-    ).keys()
-    vars(module).update({name: vars(source)[name] for name in generated})
+    generated = (GENERATED_ATTRIBUTES - {"_graph"}) | {"_in_spec", "_out_spec"}
+    vars(module).update({name: vars(source)[name] for name in generated & vars(source).keys()})
 
 
 def calls_only_its_graph(module: GraphModule) -> bool:
     """Whether `forward` is the code that FX writes for the present graph, and no more than that."""
     codegen, forward = module.graph._codegen, type(module).forward
-    if type(codegen).__module__ != Graph.__module__ or codegen._body_transformer:
+    if type(codegen).__module__ != Graph.__module__ or code_transformer(module.graph):
         return False
     if module._compiled_call_impl or not inspect.isfunction(forward):
         return False

@@ -116,6 +116,11 @@ def schema_of(target: object) -> Schema | None:
     return getattr(target, "_schema", None) if callable(target) else None
 
 
+def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 def default_of(argument: torch.Argument) -> Any:
     """A schema gives the default of a dtype or a memory format as the number of an enum."""
     value, kind = argument.default_value, str(argument.real_type)

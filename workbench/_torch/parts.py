@@ -1,6 +1,6 @@
 """Taking apart what is more than a shape over one storage, and putting it together again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,40 +8,9 @@ from torch import Tensor
 from torch._export.verifier import Verifier
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.nested._internal import nested_tensor
 
 per_tensor_quantized = torch._make_per_tensor_quantized_tensor
 per_channel_quantized = torch._make_per_channel_quantized_tensor
-
-
-def ragged_id(tensor: Tensor) -> int | None:
-    """Equal for the offsets of jagged tensors that can be combined."""
-    size = nested_tensor._tensor_symint_registry.get(tensor)
-    return None if size is None else size.node.nested_int() + 1
-
-
-def jagged_extent(tensor: Any) -> list[int | None]:
-    """The shortest and longest component, where the tensor knows them."""
-    return [tensor._maybe_min_seqlen, tensor._maybe_max_seqlen]
-
-
-def jagged_from(
-    values: Tensor, offsets: Tensor, lengths: Tensor | None, *, dim: int, extent: Sequence[Any]
-) -> Tensor:
-    known = zip(("min_seqlen", "max_seqlen"), extent, strict=True)
-    cache = {k: nested_tensor._store_val_in_tensor(v) for k, v in known if v is not None}
-    return nested_tensor.NestedTensor(
-        values, offsets, lengths=lengths, _ragged_idx=dim, _metadata_cache=cache
-    )
-
-
-def nested_parts(tensor: Any) -> list[Tensor]:
-    sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
-    return [sizes, strides, tensor._nested_tensor_storage_offsets()]
-
-
-def nested_from(buffer: Tensor, sizes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:
-    return torch._nested_view_from_buffer(buffer, sizes, strides, offsets).detach()
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
@@ -112,16 +81,12 @@ def attach(module: torch.nn.Module, sort: str, name: str, item: Any) -> None:
 
 def forward_hooks(module: torch.nn.Module) -> list[tuple[str, Any, bool]]:
     """For each, the method that registers it, and whether it takes the call's keywords."""
-    sorts = {
-        "register_forward_pre_hook": (
-            module._forward_pre_hooks,
-            module._forward_pre_hooks_with_kwargs,
-        ),
-        "register_forward_hook": (module._forward_hooks, module._forward_hooks_with_kwargs),
-    }
+    before = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    after = module._forward_hooks, module._forward_hooks_with_kwargs
+    sorts = {"register_forward_pre_hook": before, "register_forward_hook": after}
     return [
-        (m, hook, key in named)
-        for m, (hooks, named) in sorts.items()
+        (method, hook, key in with_kwargs)
+        for method, (hooks, with_kwargs) in sorts.items()
         for key, hook in hooks.items()
     ]
 

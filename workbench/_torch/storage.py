@@ -35,11 +35,8 @@ def has_same_form(claimed: torch.Tensor, real: torch.Tensor) -> bool:
     """Whether a tensor has static sizes, and the shape, dtype and strides of a plain one."""
     if claimed.layout != torch.strided or claimed.is_nested or claimed._has_symbolic_sizes_strides:
         return False
-    return (claimed.shape, claimed.dtype, claimed.stride()) == (
-        real.shape,
-        real.dtype,
-        real.stride(),
-    )
+    is_alike = claimed.shape == real.shape and claimed.dtype == real.dtype
+    return is_alike and claimed.stride() == real.stride()
 
 
 def is_small(tensor: torch.Tensor) -> bool:

@@ -28,13 +28,8 @@ def _functions() -> dict[str, Any]:
     own = [item for item in vars(functions).values() if isinstance(item, type)]
     found = [sympy.Add, sympy.Mul, sympy.Pow, sympy.Mod, sympy.Abs, sympy.floor, sympy.ceiling]
     found += [sympy.Eq, sympy.Ne, sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge]
-    found += [
-        sympy.And,
-        sympy.Or,
-        sympy.Not,
-        sympy.Piecewise,
-        sympy.functions.elementary.piecewise.ExprCondPair,
-    ]
+    found += [sympy.And, sympy.Or, sympy.Not, sympy.Piecewise]
+    found += [sympy.functions.elementary.piecewise.ExprCondPair]
     found += [item for item in own if item.__module__ == functions.__name__]
     return {item.__name__: item for item in found}
 
@@ -108,11 +103,10 @@ class SymbolReader:
             hint = None if getattr(example, "free_symbols", None) else convert(example)
             if kind == "bool":
                 self._sizes[key] = self._env.create_symboolnode(expression)
+            elif kind == "int":
+                self._sizes[key] = self._env.create_symintnode(expression, hint=hint)
             else:
-                make = (
-                    self._env.create_symintnode if kind == "int" else self._env.create_symfloatnode
-                )
-                self._sizes[key] = make(expression, hint=hint)
+                self._sizes[key] = self._env.create_symfloatnode(expression, hint=hint)
         return self._sizes[key]
 
     def expression(self, tree: Any) -> Any:

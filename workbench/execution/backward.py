@@ -72,8 +72,9 @@ def run_backward(
     like: Run | None = None,
     through: Callable[[GraphModule, list[Any]], list[Any]] | None = None,
 ) -> Run:
-    """Raises CannotDifferentiate. Only nodes that give one real tensor have a step.
+    """Run a graph under autograd, and then backward. Raises CannotDifferentiate.
 
+    Only nodes that give one real tensor have a step.
     `wide` computes in float64. `like` is a real call, whose backward pass is then the one to make.
     `through` gives the outputs in place of the nodes, as compiled code does.
     """

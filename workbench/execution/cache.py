@@ -84,7 +84,7 @@ class RunCache:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """A comparison relies on the identity of storages, so nothing goes while one is made."""
+        """Evict nothing in this block. A comparison relies on the identity of storages."""
         self._in_use += 1
         try:
             yield

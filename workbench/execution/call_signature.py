@@ -24,7 +24,8 @@ class CollectiveCall:
         group = given["group_name"]
         members, is_uneven = _torch.group_ranks(group), _SPLITS[0] in given
         tensors = tensors_in([value for key, value in given.items() if key != "out"])
-        parts = [f"{dtype_name(t.dtype)} {tuple(t.shape[is_uneven:])}" for t in tensors]
+        first = 1 if is_uneven else 0  # With splits, each rank has its own number of rows.
+        parts = [f"{dtype_name(t.dtype)} {tuple(t.shape[first:])}" for t in tensors]
         parts += [
             f"{key}={value}"
             for key, value in given.items()

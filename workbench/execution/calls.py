@@ -21,7 +21,7 @@ from workbench.graph.run import BodyCall
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import is_plain, map_tensors, tensors_in
 
-# A fault that first shows in a later round of a loop is laid on the loop's own node.
+# A fault that first shows in a later round of a loop is blamed on the loop's own node.
 MOST_BODY_CALLS = 32
 
 
@@ -67,7 +67,7 @@ def record_body_calls(
 
 
 def body_scenario(call: BodyCall, outer: Scenario) -> Scenario:
-    """That in which a body was called. The body must come from a placed program."""
+    """The scenario in which a body was called. The body must come from a placed program."""
     return replace(
         outer,
         calls=(call.inputs,),

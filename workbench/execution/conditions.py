@@ -84,7 +84,7 @@ def forget_other_threads() -> None:
 
 @contextlib.contextmanager
 def working_conditions(new_lowering: bool = False, as_it_is: bool = False) -> Iterator[None]:
-    """Full precision, outside inference mode, whose tensors cannot be traced or shared.
+    """Work in full precision, and outside inference mode, whose tensors cannot be traced.
 
     With `as_it_is`, as in a watch, nothing changes that another thread could notice.
     Threads take turns. Leaving the outermost block turns a hazard into a `WorkbenchError`.

@@ -10,6 +10,8 @@ from workbench.execution.live_values import LiveValues
 from workbench.tensors.storage import Block, Copier, Pool, rebase, same_bytes
 from workbench.tensors.values import has_storage, storage_id
 
+_MOST_WRITERS = 7  # How many earlier writers of a storage are remembered.
+
 
 def _stand_in(certain: Collection[int], data: Tensor) -> Tensor:
     """What is sure to be written may also be resized, which a shared storage does not survive."""
@@ -42,7 +44,8 @@ class CopyOnWrite:
                 self.written[storage] = Block(self._copier(tensor))
         for storage, block in self.written.items():
             memory.move(storage, lambda tensor: self.settle(self._copier(tensor)))
-            memory.writers[block.id] = (*memory.writers.get(storage, ())[-7:], writer)
+            earlier = memory.writers.get(storage, ())[-_MOST_WRITERS:]
+            memory.writers[block.id] = (*earlier, writer)
 
     def settle(self, tensor: Tensor) -> Tensor:
         """Take a tensor off its stand-in storage."""

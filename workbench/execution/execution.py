@@ -69,8 +69,9 @@ class Execution(Interpreter):
         node, inputs = self.program.nodes[name], self.program.calls[name].inputs
         if node.op in CALLS:
             step = self._call(node) if all(map(self._is_known, inputs)) else NodeRun()
-            for target in () if step.has_value else inputs_named(node, effects_of(node).writes):
-                self._unwritten.update(self._memory.storages.get(target, ()))
+            if not step.has_value:
+                for target in inputs_named(node, effects_of(node).writes):
+                    self._unwritten.update(self._memory.storages.get(target, ()))
         else:
             step = self._read(node)
         self.steps[name] = step
@@ -132,7 +133,7 @@ class Execution(Interpreter):
     def _read(self, node: Node) -> NodeRun:
         if node.op == "output":
             live = [n.name for n in node.all_input_nodes if n.name in self._memory.values]
-            return self._seen(live)
+            return self._step_reading(live)
         if node.op == "placeholder":
             slot = Slot("input", self.program.placeholders.index(node.name))
         else:
@@ -143,7 +144,7 @@ class Execution(Interpreter):
         value = self.program.attributes[node.name]
         return NodeRun(value.clone_state() if isinstance(value, torch.Generator) else value, True)
 
-    def _seen(self, inputs: list[str] | tuple[str, ...]) -> NodeRun:
+    def _step_reading(self, inputs: list[str] | tuple[str, ...]) -> NodeRun:
         memory = self._memory
         step = NodeRun(inputs={name: memory.values[name] for name in inputs})
         if memory.writers:
@@ -154,7 +155,7 @@ class Execution(Interpreter):
 
     def _call(self, node: Node) -> NodeRun:
         memory, call = self._memory, self.program.calls[node.name]
-        step = self._seen(call.inputs)
+        step = self._step_reading(call.inputs)
         if node.op != "call_module" and isinstance(node.target, Hashable):
             given = [memory.identities[i] for i in call.inputs]
             step.call = node.target, call.literals, self._autocast, *given
@@ -252,6 +253,7 @@ class Execution(Interpreter):
         return replace(run, body_call=call)
 
     def _intern(self, value: Any, step: NodeRun) -> Any:
+        """Move a new value onto the storages of an earlier run that hold the same bytes."""
         homes: dict[int, Block] = {}
         for tensor in tensors_in(value):
             if (storage := storage_id(tensor)) not in self._pool.claimed and storage not in homes:
@@ -307,7 +309,7 @@ class Execution(Interpreter):
 
 
 def _distinct_steps(runs: Sequence[Run]) -> list[NodeRun]:
-    """Less those that a later run took over from an earlier one."""
+    """The steps of these runs, less those whose value is that of a step in an earlier one."""
     found: list[NodeRun] = []
     for run in runs:
         known = {id(step.value) for step in found}

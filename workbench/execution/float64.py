@@ -128,22 +128,17 @@ def _prepared(
     return bound_call(node, inputs.__getitem__, target, rewrite)
 
 
-def _by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = _torch.schema_of(operator)
-    names = [argument.name for argument in schema.arguments] if schema else []
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
 def _attention(operator: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
     """Fused attention has no float64 kernel. What it saves for backward stays as it was."""
-    given = _by_name(operator, args, kwargs)
+    given = _torch.arguments_by_name(operator, args, kwargs)
     query, key, value = given["query"], given["key"], given["value"]
     bias = given.get("attn_bias")
     if given.get("is_causal"):
         rows, columns = query.shape[-2], key.shape[-2]
         # Flash attention aligns the mask with the last key, and the others with the first.
         is_flash = operator.overloadpacket is aten._scaled_dot_product_flash_attention
-        hidden = query.new_full((rows, columns), -torch.inf).triu(1 + (columns - rows) * is_flash)
+        diagonal = columns - rows if is_flash else 0
+        hidden = query.new_full((rows, columns), -torch.inf).triu(diagonal + 1)
         bias = hidden if bias is None else bias + hidden
     options = {"scale": given.get("scale"), "enable_gqa": query.shape[1] != key.shape[1]}
     result = aten._scaled_dot_product_attention_math(query, key, value, bias, **options)[0]
@@ -153,8 +148,8 @@ def _attention(operator: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _with_default_eps(operator: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
     """The default depends on the dtype, and is part of the formula."""
-    given = _by_name(operator, args, kwargs)
+    given = _torch.arguments_by_name(operator, args, kwargs)
     eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-    return operator(
-        **{"weight": None} | given | {"eps": eps if given.get("eps") is None else given["eps"]}
-    )
+    if given.get("eps") is None:
+        given["eps"] = eps
+    return operator(**{"weight": None} | given)

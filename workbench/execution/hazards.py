@@ -89,7 +89,10 @@ def using(devices: Iterable[torch.device], rehearses: bool = False) -> Iterator[
 
 
 def guarded(site: Site, given: Any, call: Callable[[], T]) -> T:
-    """`given` has a node's arguments, by which the same call is known in a later stage."""
+    """Make a call, and raise OutOfMemory or DeviceLost where its error is not its own fault.
+
+    `given` has a node's arguments, by which the same call is known in a later stage.
+    """
     for observer in CALL_OBSERVERS:
         observer.enter(site, given)
     try:
@@ -124,7 +127,7 @@ def _require_usable(device: torch.device, site: Site, error: Exception) -> None:
 
 
 def memory_reason(error: BaseException) -> Reason:
-    """Raises any other error again."""
+    """The gap for a lack of memory. Any other error is raised again."""
     if not is_out_of_memory(error):
         raise error
     where = str(error) if isinstance(error, OutOfMemory) else "memory ran out"

@@ -42,10 +42,9 @@ class Interpreter:
         calls, tick = self.program.calls, _ON_NODE.get()
         names = list(self.program.nodes if names is None else names)
         last_use = {source: name for name in names for source in calls[name].inputs}
-        kept = {
-            *names[-1:],
-            *(calls[self.program.output].inputs if self.program.output in names else ()),
-        }
+        kept = set(names[-1:])
+        if self.program.output in names:
+            kept.update(calls[self.program.output].inputs)
         for name in names:
             self.evaluate(name)
             if hook:

@@ -18,14 +18,13 @@ from workbench.errors import NotTried, called_by_foreign_code, deliberate
 from workbench.execution.call_signature import CollectiveCall, can_start, describe_deadlock
 from workbench.execution.hazards import CALL_OBSERVERS, Site
 from workbench.execution.peers import Peers, has_fake_group, peers, show_ranks
-from workbench.graph.collectives import collective_name, communicates
+from workbench.graph.collectives import WAITS, collective_name, communicates
 from workbench.graph.program import Program
 from workbench.tensors.values import map_tensors, tensors_in
 
 T = TypeVar("T")
 Handler = Callable[[Any, Any, dict[str, Any]], Any]  # Of an operator, its args and its kwargs.
 
-_LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
 _POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
 
 
@@ -69,7 +68,7 @@ class _Intercepting(_torch.TorchDispatchMode):
             return NotImplemented
         if isinstance(func, _torch.HigherOrderOperator):
             args = [self._inside(arg) if isinstance(arg, nn.Module) else arg for arg in args]
-        if collective_name(func) in (None, *_LOCAL) or _torch.is_faking():
+        if collective_name(func) in (None, *WAITS) or _torch.is_faking():
             return func(*args, **kwargs or {})
         return _HANDLER.get()(func, args, kwargs or {})
 
@@ -186,8 +185,7 @@ class Lockstep:
 
     def _collective(self, job: JointRun, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = collective_name(func) or ""
-        names = (argument.name for argument in _torch.schema_of(func).arguments)  # type: ignore[union-attr]
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = _torch.arguments_by_name(func, args, kwargs)
         if name in _POINT_TO_POINT or "group_name" not in given:
             if job.kind == "eager":
                 return func(*args, **kwargs)

@@ -17,7 +17,9 @@ SEED = 20_240_229
 
 def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
     """The default generators that work on these devices can draw from."""
-    in_use = [*devices, *[torch.device("cuda")] * torch.cuda.is_initialized()]
+    in_use = list(devices)
+    if torch.cuda.is_initialized():
+        in_use.append(torch.device("cuda"))
     kinds = {d.type: d for d in in_use if _torch.is_accelerator(d) and d.type not in LOST}
     found = (generator for d in kinds.values() for generator in _torch.default_generators(d))
     return [torch.default_generator, *found]
@@ -65,7 +67,8 @@ def seeded(
         yield
         return
     devices = list(devices)
-    saved = RandomState.current(devices, isinstance(start, RandomState) and start.of_python is None)
+    only_torch = isinstance(start, RandomState) and start.of_python is None
+    saved = RandomState.current(devices, only_torch)
     try:
         if isinstance(start, RandomState):
             start.restore(devices)

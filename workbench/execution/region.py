@@ -40,7 +40,7 @@ aten = torch.ops.aten
 _CASTS = (aten._to_copy, aten.to, aten.type_as, torch.ops.prims.convert_element_type)
 _NOISE_PERIOD = 65_521  # A prime, so that it lines up with no tensor's rows.
 _MOST_KEPT_RUNS = 8
-_KIN = 3  # A given value this few nodes behind another may be bound to it by a formula.
+_MOST_HOPS = 3  # A given value this few nodes behind another may be bound to it by a formula.
 
 
 class Region:
@@ -64,9 +64,8 @@ class Region:
         while pending:
             name = pending.pop()
             if self.is_fixed(name):
-                self._give(
-                    name, steps[name].value, program.nodes[name].op in CALLS and not is_empty
-                )
+                stands_in = program.nodes[name].op in CALLS and not is_empty
+                self._give(name, steps[name].value, stands_in)
                 continue
             for source, value in steps[name].inputs.items():
                 is_call = program.nodes[source].op in CALLS
@@ -81,7 +80,8 @@ class Region:
     def _give(self, name: str, value: Any, stands_in: bool) -> None:
         if any(map(is_inexact, leaves(value))):
             self.given[identity(value)] = name, value
-            self.stand_ins.update([identity(value)] if stands_in else ())
+            if stands_in:
+                self.stand_ins.add(identity(value))
 
     def is_fixed(self, name: str) -> bool:
         """Whether a node cannot be computed again, so that its real value stands."""
@@ -128,7 +128,7 @@ class Region:
 
     def _descends_from(self, name: str, others: Collection[str]) -> bool:
         behind = {name}
-        for _ in range(_KIN):
+        for _ in range(_MOST_HOPS):
             behind = {source for each in behind for source in self.program.calls[each].inputs}
             if not behind.isdisjoint(others):
                 return True
@@ -138,7 +138,8 @@ class Region:
 class Float64Reference:
     """A region's value in float64, as it is and with rounding's worth of disturbance.
 
-    `other` is the region that it is held against, and `eps` the precision that they work in.
+    A *shake* is one numbered pattern of that disturbance. `other` is the region that it is held
+    against, and `eps` the precision that they work in.
     """
 
     def __init__(
@@ -175,17 +176,12 @@ class Float64Reference:
         theirs = set().union(*self.other.literals.values()) if self.other else set()
         found = 0.0
         for number in self.region.literals[name] - theirs:
-            bits = (
-                math.frexp(number)[0].as_integer_ratio()[0].bit_length()
-                if math.isfinite(number)
-                else 0
-            )
+            bits = _significant_bits(number)
+            if bits <= 4:  # Nothing rounds to a number as short as 0.5 or 6.
+                continue
             is_rounded_to_half = is_half_precision(self.eps) and bits <= 1 - math.log2(self.eps)
-            if bits > 4:  # Nothing rounds to a number as short as 0.5 or 6.
-                found = max(
-                    found,
-                    constant_rounding(self.eps if is_rounded_to_half else min(self.eps, FLOAT32)),
-                )
+            eps = self.eps if is_rounded_to_half else min(self.eps, FLOAT32)
+            found = max(found, constant_rounding(eps))
         return found
 
     def shaken(self, source: Source, shake: int) -> Any:
@@ -229,7 +225,8 @@ class _Float64Run(Interpreter):
             if is_opaque and not self._shake and not _repeats(value, self._call(name, inputs)):
                 raise NoFloat64  # A result that varies by itself would pass for rounding noise.
         except NoFloat64:
-            reference.missing += [name] * (not self._shake)
+            if not self._shake:
+                reference.missing.append(name)
             self.values[name] = self._given(name, step.value, stands_in=True)
             return
         value = self._with_choices_held(name, value)
@@ -245,7 +242,8 @@ class _Float64Run(Interpreter):
         """A rounded literal, or float32 inside a custom kernel, acts like a shake of the inputs."""
         if self._source != "constants" or not self._shake:
             return 0.0
-        return max(self._reference.literal_rounding(name), constant_rounding(FLOAT32) * is_opaque)
+        in_kernel = constant_rounding(FLOAT32) if is_opaque else 0.0
+        return max(self._reference.literal_rounding(name), in_kernel)
 
     def _call(self, name: str, inputs: dict[str, Any]) -> Any:
         node, module = self.program.nodes[name], self.program.attributes.get(name)
@@ -257,13 +255,11 @@ class _Float64Run(Interpreter):
         if self._region.is_cast(name) and is_inexact(real):
             # A cast below the working precision is part of the formula, so it still rounds.
             if epsilon(real.dtype) <= self._reference.eps:
-                return self._shaken(
-                    value, name, lambda _: epsilon(real.dtype) * (self._source != "constants")
-                )
+                size = 0.0 if self._source == "constants" else epsilon(real.dtype)
+                return self._shaken(value, name, lambda _: size)
             if not self._shake:
-                choices[name] = (value.to(real.dtype).to(value.dtype) - value).nan_to_num(
-                    0, math.inf, -math.inf
-                )
+                error = value.to(real.dtype).to(value.dtype) - value
+                choices[name] = error.nan_to_num(0, math.inf, -math.inf)
             return value + choices[name]
         if all(map(is_inexact, leaves(value))):
             return value
@@ -304,6 +300,12 @@ class _Float64Run(Interpreter):
             return rebase(tensor, shaken)
 
         return map_tensors(shake_one, value)
+
+
+def _significant_bits(number: float) -> int:
+    if not math.isfinite(number):
+        return 0
+    return math.frexp(number)[0].as_integer_ratio()[0].bit_length()
 
 
 def _held(value: Any, unshaken: Any) -> Any:

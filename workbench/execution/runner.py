@@ -1,6 +1,6 @@
 """Running programs in one scenario."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,13 +17,11 @@ from workbench.execution.placement import Placement
 from workbench.execution.scenario import Scenario, StatefulInputs
 from workbench.graph.inputs import Inputs, call_arguments
 from workbench.graph.modules import copy_module, named_tensors
-from workbench.graph.program import Program
+from workbench.graph.program import Program, State
 from workbench.graph.run import Run, plain_run
 from workbench.lineage.lineage import Lineage
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
-
-State = Mapping[str, Tensor]  # Attributes by path, in place of a program's own.
 
 
 class Runner:
@@ -54,7 +52,7 @@ class Runner:
         return [self.but(calls=calls[:count]) for count in range(1, len(calls))]
 
     def on(self, device: torch.device) -> "Runner":
-        """A run that nobody asked for, on another device."""
+        """A runner on another device. The user did not ask for it, so it rehearses."""
         return self if device == self.device else self.but(device=device, rehearses=True)
 
     def run(

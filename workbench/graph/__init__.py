@@ -1,1 +1,1 @@
-"""Graphs as data: snapshots, runs, lineage, diffs and subgraphs. Nothing here runs one."""
+"""Graphs as data: snapshots, runs and subgraphs. Nothing here runs one."""

@@ -37,7 +37,7 @@ def _storages(value: Any) -> list[tuple[int, int]]:
 
 
 def allocations_of(steps: Mapping[str, "NodeRun"]) -> Allocations:
-    """A run copies a storage before a node writes to it. Here the copy counts as the original."""
+    """The storages of each node's value. A run's copy of a written one counts as the original."""
     held: dict[str, list[Allocation]] = {}
     for name, step in steps.items():
         known: dict[int, Allocation] = {}

@@ -19,7 +19,7 @@ _LITERALS = (
 
 
 class _Deferred:
-    """Stands in the place of `forward`. Every GraphModule has a class of its own."""
+    """A descriptor that generates `forward` when it is read. Each GraphModule has its own class."""
 
     def __init__(self, module: GraphModule, source: GraphModule | None, recompile: Any) -> None:
         self.module, self.source, self.recompile = module, source, recompile

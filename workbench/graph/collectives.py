@@ -10,6 +10,7 @@ from workbench import _torch
 from workbench.graph.effects import effects_of, inputs_named
 from workbench.graph.program import Program
 
+WAITS = ("wait_tensor", "_wrap_tensor_autograd")  # These exchange nothing themselves.
 _COMMUNICATES = weakref.WeakKeyDictionary[Program, bool]()
 
 
@@ -48,7 +49,7 @@ def _early_readers(program: Program) -> dict[str, str]:
     in_flight: dict[Node, Node] = {}  # The collective, by the base of its result.
     for node in program.nodes.values():
         name, sources = collective_name(node.target), node.all_input_nodes
-        if sources and (name in ("wait_tensor", "_wrap_tensor_autograd") or _is_view(node)):
+        if sources and (name in WAITS or _is_view(node)):
             bases[node] = bases.get(sources[0], sources[0])
             if name:  # The wrapper waits when it is read.
                 in_flight.pop(bases[node], None)

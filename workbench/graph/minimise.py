@@ -51,5 +51,6 @@ def _thinned(items: tuple[T, ...], fails: Callable[[tuple[T, ...]], bool]) -> tu
                 items = rest
             else:
                 position += size
-        size = size // 2 or int(len(items) < had)
+        if size > 1 or len(items) == had:  # Single items are tried again while any goes.
+            size //= 2
     return items

@@ -15,6 +15,7 @@ from workbench.graph.codegen import copy_code
 
 M = TypeVar("M", bound=nn.Module)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple)
+_FLAT_META = ("nn_module_stack", "from_node")  # Nothing edits their entries.
 _ATOMS = frozenset([bool, int, float, str, type(None)])
 
 
@@ -51,9 +52,6 @@ def _copy_meta(meta: dict[str, Any], copies: Mapping[Node, Node]) -> dict[str, A
     return result
 
 
-_FLAT_META = ("nn_module_stack", "from_node")
-
-
 def copy_module(
     root: M, copy_tensor: Callable[[Tensor], Tensor], into: GraphModule | None = None
 ) -> M:
@@ -64,11 +62,8 @@ def copy_module(
     copies: dict[int, nn.Module] = {}
     graphs: dict[Graph, Graph] = {}
     targets = dict(graph_modules(into)) if into is not None else {}
-    kept = (
-        {id(m): targets[path] for path, m in graph_modules(root) if path in targets}
-        if targets
-        else {}
-    )
+    sources = graph_modules(root) if targets else ()
+    kept = {id(module): targets[path] for path, module in sources if path in targets}
 
     @functools.cache
     def by_name(graph: Graph) -> dict[str, Node]:

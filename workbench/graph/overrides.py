@@ -74,7 +74,7 @@ def _of_operator(subject: Any, function: Callable[..., Any] | None, node: Node) 
     return Override(text, function)
 
 
-def of_marked(subject: str, function: Callable[..., Any] | None, node: Node) -> Override | None:
+def _of_marked(subject: str, function: Callable[..., Any] | None, node: Node) -> Override | None:
     if (value := node.meta.get(subject)) is None:
         return None
     if function is None:
@@ -108,5 +108,5 @@ def rule_for(subject: Any, function: Any) -> Callable[[Node], Override | None]:
         raise WorkbenchError(
             f"a {type(function).__name__} cannot run a node", "pass a function, or None"
         )
-    find: Any = of_marked if isinstance(subject, str) else _of_operator
+    find: Any = _of_marked if isinstance(subject, str) else _of_operator
     return partial(find, subject, function)

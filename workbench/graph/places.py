@@ -11,20 +11,20 @@ import torch
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 _OF_PASSES = re.compile(r"pass|pattern|lowering|decomp|partition|verifier|transforms|torch_lib")
 _OF_RUNNERS = re.compile(r"(pass_base|pass_manager|pattern_matcher|observer)\.py$")
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OPTIMIZERS = _TORCH + "optim" + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_OPTIMIZERS = TORCH_FOLDER + "optim" + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_user_file(path: str) -> bool:
     """Whether a file may hold a model or a pass, as opposed to the machinery that calls them."""
-    if path.startswith(_PACKAGE):
-        return path.startswith(_PACKAGE + "examples")
+    if path.startswith(PACKAGE_FOLDER):
+        return path.startswith(PACKAGE_FOLDER + "examples")
     if path.startswith(_PYTHON) and "-packages" not in path:
         return False
     # Export makes up a frame in "torch/fx" for the size checks that it adds.
-    return not path.startswith((_TORCH, "torch/", "<eval_with_key>", "<frozen"))
+    return not path.startswith((TORCH_FOLDER, "torch/", "<eval_with_key>", "<frozen"))
 
 
 def is_own_file(path: str | None) -> bool:
@@ -34,13 +34,13 @@ def is_own_file(path: str | None) -> bool:
 
 def is_pass_file(path: str) -> bool:
     """Whether a library's file holds passes, patterns or lowerings, and not what runs them."""
-    within = path.rpartition(f"-packages{os.sep}")[2].removeprefix(_TORCH)
-    is_library = not (is_own_file(path) or path.startswith(_PACKAGE))
+    within = path.rpartition(f"-packages{os.sep}")[2].removeprefix(TORCH_FOLDER)
+    is_library = not (is_own_file(path) or path.startswith(PACKAGE_FOLDER))
     return is_library and bool(_OF_PASSES.search(within)) and not _OF_RUNNERS.search(within)
 
 
 def is_layer_file(path: str) -> bool:
-    return path.startswith(_TORCH + "nn" + os.sep)
+    return path.startswith(TORCH_FOLDER + "nn" + os.sep)
 
 
 class Frame(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from workbench.graph.places import Place
 from workbench.tensors.values import identity
 
 CALLS = ("call_function", "call_method", "call_module")
+State = Mapping[str, Tensor]  # Attributes by path, in place of a program's own.
 
 
 @dataclass(frozen=True, slots=True)

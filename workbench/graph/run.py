@@ -96,8 +96,9 @@ class Run:
         """Drop the values until they are read again. `outline` keeps their forms, without data."""
         steps = self.steps.items() if keeps_outline else ()
         self.outline = {name: map_tensors(_without_data, step.value) for name, step in steps}
-        # Cached, since answering them needs the steps.
-        _ = self.crashes, self.has_jagged, keeps_outline and self.allocations
+        _ = self.crashes, self.has_jagged  # Fill the caches, while the steps are there.
+        if keeps_outline:
+            _ = self.allocations
         for name in ("steps", "results", "outputs"):
             vars(self).pop(name, None)
 
@@ -205,9 +206,8 @@ def structure_of(output: Any) -> str:
     if [path for path, _ in children] == [()]:
         return "_"
     if isinstance(output, (tuple, list)) and not hasattr(output, "_fields"):
-        return (
-            f"({', '.join(structure_of(item) for _, item in children)}{',' * (len(output) == 1)})"
-        )
+        inside = ", ".join(structure_of(item) for _, item in children)
+        return f"({inside},)" if len(output) == 1 else f"({inside})"
     keys = (pytree.keystr(path).strip("[].") for path, _ in children)
     items = [f"{key}: {structure_of(item)}" for key, (_, item) in zip(keys, children, strict=True)]
     if isinstance(output, dict):

@@ -10,7 +10,7 @@ from workbench.graph.program import Program
 
 
 def share_unchanged(new: Program, old: Program) -> None:
-    """Nothing writes to a snapshot, so equal metadata and holders of weights need exist once."""
+    """Give `new` the equal metadata and weight holders of `old`. Nothing writes to either."""
     for name in new.nodes.keys() & old.nodes.keys():
         call = new.calls[name]
         if call.override is None and call == old.calls[name]:

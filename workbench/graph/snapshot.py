@@ -38,8 +38,9 @@ def snapshot(
     _torch.drop_input_checks(program.module)
     if len(program.nodes) != len(program.module.graph.nodes):
         program = Program(program.module, program.exported)
-    for _, graph_module in graph_modules(program.exported.graph_module) if program.exported else ():
-        codegen.defer(graph_module)
+    if program.exported:
+        for _, graph_module in graph_modules(program.exported.graph_module):
+            codegen.defer(graph_module)
     for _, graph_module in graph_modules(program.module):
         if codegen.surely_generates(graph_module):
             codegen.defer(graph_module)
@@ -168,7 +169,8 @@ class CopyOnWriteWeights:
             return False
         return all(
             (a.name, a.op, a.target) == (b.name, b.op, b.target)
-            and (_same_arguments(a.args, b.args) and _same_arguments(a.kwargs, b.kwargs))
+            and _same_arguments(a.args, b.args)
+            and _same_arguments(a.kwargs, b.kwargs)
             and all(
                 source.graph is lent and not _torch.is_erased(source)
                 for source in a.all_input_nodes

@@ -33,7 +33,7 @@ def match_by_structure(
         constant_calls[_operator(before, name)].append(name)
 
     def find(name: str) -> str | None:
-        inputs = after.calls[name].inputs
+        inputs, literals = after.calls[name].inputs, after.calls[name].literals
         mapped, operator = tuple(known.get(source) for source in inputs), _operator(after, name)
         if anchors[name] and inputs:
             olds = _below(before, anchors[name], taken, constant)
@@ -41,14 +41,13 @@ def match_by_structure(
             olds = [old for old in constant_calls[operator] if old not in taken]
         ranked = [
             (before.calls[old].inputs != mapped, before.calls[old].literals != literals, at, old)
-            for literals in [after.calls[name].literals]
             for at, old in enumerate(olds)
             if _operator(before, old) == operator
         ]
         latest = max((before.order[a] for a in anchors[name] if a not in constant), default=-1)
         for is_rewired, is_edited, _, old in sorted(ranked):
             is_elsewhere = before.order[old] < latest
-            is_doubtful = is_edited or is_elsewhere if is_rewired else is_edited and not inputs
+            is_doubtful = (is_edited or is_elsewhere) if is_rewired else (is_edited and not inputs)
             if not is_doubtful and fits(before, old, after, name):
                 return old
         return None
@@ -81,6 +80,7 @@ def _operator(program: Program, name: str) -> Hashable:
 
 
 def fits(before: Program, old: str, after: Program, new: str) -> bool:
+    """Whether the metadata of two nodes allows that they have one shape."""
     values = before.nodes[old].meta.get("val"), after.nodes[new].meta.get("val")
     if values[0] is None or values[1] is None:
         return True

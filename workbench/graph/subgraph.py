@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench.graph.inputs import Inputs
 from workbench.graph.modules import copy_containers, set_attribute
-from workbench.graph.program import CALLS, Program
+from workbench.graph.program import CALLS, Program, State
 from workbench.graph.run import Run, Slot
 from workbench.tensors.values import identity, is_plain, leaves, map_tensors, tensors_in
 
@@ -21,7 +21,6 @@ from workbench.tensors.values import identity, is_plain, leaves, map_tensors, te
 Kept = Literal["sizes", "dead", "strides"]
 DYNAMIC_DIMS = "dynamic_dims"  # In the meta of an input of a cut that keeps sizes.
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-State = Mapping[str, Tensor]  # Attributes by path, in place of a program's own.
 
 
 @dataclass(frozen=True)
@@ -112,10 +111,8 @@ class SubgraphBuilder:
 
 def whole(program: Program, values: Sequence[Any], state: State | None = None) -> Subgraph:
     """All of a graph, flat. Outputs that are constants are left out."""
-    builder, given = (
-        SubgraphBuilder(program, True, state),
-        dict(zip(program.placeholders, values, strict=True)),
-    )
+    builder = SubgraphBuilder(program, flat=True, state=state)
+    given = dict(zip(program.placeholders, values, strict=True))
     for name, node in program.nodes.items():
         if name in given:
             builder.take(node, given[name], given[name])
@@ -211,7 +208,8 @@ class Cutter:
         """
         builder, outputs, results = SubgraphBuilder(self.program, self._flat, state), [], []
         for group in map(set, groups):
-            group |= self._sizes_behind(group) if "sizes" in self.keeps else set()
+            if "sizes" in self.keeps:
+                group |= self._sizes_behind(group)
             names = (n for n, unit in self.unit_of.items() if unit in group and n in self._kept)
             members = {name: self.program.nodes[name] for name in names}
             self._feed(builder, members, values or {}, inputs)

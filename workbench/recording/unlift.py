@@ -15,7 +15,7 @@ _LOCK = threading.RLock()
 
 
 def unlifted(program: ExportedProgram) -> GraphModule:
-    """`program.module()` generates code three times, and deep-copies every node's provenance."""
+    """`program.module()`, less generating code three times and copying each node's provenance."""
     thread = threading.get_ident()
 
     def later(recompile: Callable[[GraphModule], Any], module: GraphModule) -> Any:

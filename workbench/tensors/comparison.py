@@ -136,9 +136,8 @@ def zero_sign_mismatch(new: Any, old: Any) -> str:
         y = y.to(x.device)
         if (flipped := (x == 0) & (y == 0) & (x.signbit() != y.signbit())).any():
             place = tuple(flipped.nonzero()[0].tolist())
-            example = f"{y[place].item()} became {x[place].item()}" + f" at {[*place]}" * bool(
-                place
-            )
+            where = f" at {list(place)}" if place else ""
+            example = f"{y[place].item()} became {x[place].item()}{where}"
             return f"in {int(flipped.sum())} of {x.numel()} elements: {example}"
     return ""
 

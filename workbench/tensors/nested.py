@@ -12,8 +12,8 @@ class Ragged(tuple[int, ...]):
     """A number for each component, such as its size along a dim."""
 
     def __repr__(self) -> str:
-        shown = [*map(str, self[:_MOST_SHOWN]), *["…"] * (len(self) > _MOST_SHOWN)]
-        return f"[{', '.join(shown)}]"
+        more = ", …" if len(self) > _MOST_SHOWN else ""
+        return f"[{', '.join(map(str, self[:_MOST_SHOWN]))}{more}]"
 
 
 def is_jagged(tensor: Tensor) -> bool:

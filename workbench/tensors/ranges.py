@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.tensors.comparison import computable, has_data, numbers_of
-from workbench.tensors.values import is_inexact, leaves
+from workbench.tensors.rounding import can_round
+from workbench.tensors.values import leaves
 
 
 class Range(NamedTuple):
@@ -25,7 +26,7 @@ class Range(NamedTuple):
 
 def range_of(value: Any, without_masks: bool = False) -> Range | None:
     """None for a value without floating-point numbers. A mask is -inf or the lowest number."""
-    real = (leaf for leaf in leaves(value) if is_inexact(leaf) or isinstance(leaf, float))
+    real = filter(can_round, leaves(value))
     parts = [_range(numbers_of(leaf), without_masks) for leaf in real if has_data(leaf)]
     if not parts:
         return None

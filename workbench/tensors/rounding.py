@@ -204,6 +204,7 @@ def judge(
         return by
 
     def bound(fraction: float, beside: float | Tensor) -> _Bound:
+        """A fraction of each element's magnitude, with that of its neighbours added."""
         return _Bound(ruler.magnitude + beside, fraction)
 
     def same_formula() -> bool:
@@ -221,10 +222,8 @@ def judge(
     elif of_new is not None and is_reference:
         return "formula"
     else:  # Kernels compute in float32, so less than its rounding never counts.
-        allowed, few = (
-            bound(own / 4, ruler.local + ruler.typical * min(FLOAT32 / own, 1) / 8),
-            False,
-        )
+        allowed = bound(own / 4, ruler.local + ruler.typical * min(FLOAT32 / own, 1) / 8)
+        few = False
 
     if of_new is None and is_half_precision(own) and _is_scaled(new, old, of_old, own):
         return "formula"
@@ -247,8 +246,6 @@ def _is_scaled(new: Any, old: Any, reference: Reference, eps: float) -> bool:
 
     The bound on each element is too loose for this in half precision, where it is a few percent.
     """
-    if numbers_of(old).is_complex():
-        return False
     exact = _sample(numbers_of(reference.value)).cpu()
     large = exact.isfinite() & (exact.abs() > exact.abs().nanmedian())
     if len(exact[large].unique()) < _MANY_ELEMENTS // 4:
@@ -294,8 +291,9 @@ class _Bound:
             if _size(errors / self._bound, _PEAK) <= limit:
                 return True
             one_side = noise(shake)
-            hopeless = limit * (8 if is_large else 10_000 if shake == 1 else 300)
-            if rms((errors / self._widened(one_side)).nan_to_num_(0)) > hopeless:
+            # Give up if more samples cannot close the gap. Those of few elements vary far more.
+            margin = 8 if is_large else (10_000 if shake == 1 else 300)
+            if rms((errors / self._widened(one_side)).nan_to_num_(0)) > limit * margin:
                 return False
             # A step, as in `floor`, shows on one side only. The smaller side is the smooth part.
             self.widen(torch.minimum(one_side, noise(-shake)))

@@ -39,7 +39,10 @@ def _snr(new: Any, old: Any) -> float:
 
 @dataclass(frozen=True)
 class NoiseBound(Tolerance):
-    """Accepts what has no such ratio, as indices have none. The caller must own up to those."""
+    """A least signal-to-noise ratio.
+
+    It accepts values that have no ratio, such as indices. The caller must report those as a gap.
+    """
 
     min_snr: float = 0.0
 

@@ -30,7 +30,8 @@ def rebase(tensor: Tensor, onto: Tensor, dtype: torch.dtype | None = None) -> Te
     """The same shape, strides and offset over another tensor's storage."""
     if tensor.is_nested:
         if not is_jagged(tensor):
-            return _torch.strided_nested_like(tensor, whole_storage(onto, dtype or tensor.dtype))
+            buffer = whole_storage(onto, dtype or tensor.dtype)
+            return _torch.nested_from(buffer, *_torch.nested_parts(tensor))
         return _torch.jagged_like(tensor, rebase(_torch.jagged_parts(tensor)[0], onto, dtype))
     result = torch.empty(0, dtype=dtype or tensor.dtype, device=onto.device)
     result.set_(_torch.storage_of(onto), tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -50,7 +51,7 @@ def same_bytes(a: Tensor, b: Tensor) -> bool:
 
 
 class Copier:
-    """Maps tensors to copies that share storage among themselves as the originals do."""
+    """A map from tensors to copies that share storage among themselves as the originals do."""
 
     def __init__(self, copy_storage: Callable[[Tensor], Tensor] = _torch.copy_on_write) -> None:
         self._copy_storage = copy_storage
@@ -110,7 +111,7 @@ class Block:
 
 
 class Pool:
-    """Finds an existing block with given bytes.
+    """The blocks of earlier runs or snapshots, to be found by their bytes.
 
     A block is handed out once. Handing it to two owners would make them aliases.
     """

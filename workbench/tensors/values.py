@@ -136,7 +136,8 @@ class Facts:
         strides = self.strides
         placing = [dim for dim in dims if self.shape[dim] != 1 and strides[dim]]
         wanted = sorted(placing, key=lambda dim: -strides[dim])
-        for order in (dims, (*dims[:1], *dims[2:], *dims[1:2]) if len(dims) in (4, 5) else dims):
+        channels_last = (0, *dims[2:], 1) if len(dims) in (4, 5) else dims
+        for order in (dims, channels_last):
             if [dim for dim in order if dim in placing] == wanted:
                 return order
         moving = iter(wanted)
@@ -164,14 +165,13 @@ def facts_of(tensor: Tensor) -> Facts:
 
 def aspect(value: Any, name: str) -> tuple[Any, ...]:
     """One field of `Facts` for each tensor in a value."""
-    return tuple(
-        getattr(facts_of(leaf), name)
-        if isinstance(leaf, Tensor)
-        else type(leaf).__name__
-        if name == "dtype"
-        else None
-        for leaf in leaves(value)
-    )
+    return tuple([_aspect_of_leaf(leaf, name) for leaf in leaves(value)])
+
+
+def _aspect_of_leaf(leaf: Any, name: str) -> Any:
+    if isinstance(leaf, Tensor):
+        return getattr(facts_of(leaf), name)
+    return type(leaf).__name__ if name == "dtype" else None
 
 
 def dtype_name(dtype: object) -> str:

@@ -268,7 +268,7 @@ class Capturer:
         return Eager(eager, unchecked=() if start else self._untraced_state(program, eager))
 
     def lost_derivatives(self) -> tuple[Reason, ...]:
-        """Tracing keeps the forward of an `autograd.Function`, and drops its own backward."""
+        """A gap for each `autograd.Function`, of which tracing keeps only the forward."""
 
         def tracked(tensor: Tensor) -> Tensor:
             is_source = is_inexact(tensor) and is_plain(tensor)
@@ -282,7 +282,7 @@ class Capturer:
         return (Reason("gradients", text.format(listed(names))),) if names else ()
 
     def _untraced_state(self, program: Program, eager: Run) -> tuple[Reason, ...]:
-        """Tracing takes a Python number for a constant, even one that each call changes."""
+        """A gap for a Python attribute that each call changes, and tracing took for a constant."""
         changed = self._changed_settings
         if not changed:
             return ()

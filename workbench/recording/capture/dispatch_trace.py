@@ -16,6 +16,7 @@ from workbench._torch import pytree
 from workbench.errors import called_by_foreign_code, deliberate
 from workbench.execution import randomness
 from workbench.graph.collectives import collective_name
+from workbench.graph.layers import class_name
 from workbench.graph.modules import named_tensors
 from workbench.recording.capture.export import model_frame_filter
 from workbench.recording.capture.interface import argument_names
@@ -95,7 +96,7 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         return self.node_of(value) if isinstance(value, Tensor) else value
 
     def _ragged_size(self, size: torch.SymInt) -> Node:
-        """It has no literal, so it is read from the latest tensor that has it."""
+        """A node that reads a ragged size, which has no literal, from the latest tensor with it."""
         for tensor, node in reversed(self._nodes.values()):
             for dim, other in enumerate(tensor.shape if is_jagged(tensor) else ()):
                 if _torch.is_ragged_size(other) and other == size:
@@ -138,11 +139,8 @@ class _DispatchTracer(_torch.TorchDispatchMode):
         if draw and draw == _draw_of(func, args, kwargs):  # It drew nothing after all.
             draw = None
         if draw in self._draws and _torch.running_autograd_number() is not None:
-            self._repeat(
-                self._draws[draw],
-                result,
-                node_args[0] if operator_facts.declared_writes(func) else None,
-            )
+            written = node_args[0] if operator_facts.declared_writes(func) else None
+            self._repeat(self._draws[draw], result, written)
             return result
         # A result that is no tensor goes to Python, and comes back as a constant if at all.
         if tensors_in(result) or operator_facts.declared_writes(func):
@@ -203,7 +201,7 @@ def _modules_followed(model: nn.Module, stack: dict[str, tuple[str, str]]) -> It
     @called_by_foreign_code
     def enter(module: nn.Module, _: Any) -> None:
         if (path := paths.get(id(module))) is not None:
-            stack[path] = path, f"{type(module).__module__}.{type(module).__qualname__}"
+            stack[path] = path, class_name(type(module))
 
     @called_by_foreign_code
     def leave(module: nn.Module, *_: Any) -> None:

@@ -46,7 +46,9 @@ def _for_object(spec: Any, tensors: dict[str, Tensor], kind: str) -> dict[str, A
         return {path: spec.get(path) for path in tensors}
     if isinstance(spec, Mapping) and all(isinstance(dim, int) for dim in spec):
         return {path: {d: spec[d] for d in spec if d < t.dim()} for path, t in tensors.items()}
-    paths = ", ".join(map(repr, list(tensors)[:4])) + ", ..." * (len(tensors) > 4)
+    paths = ", ".join(map(repr, list(tensors)[:4]))
+    if len(tensors) > 4:
+        paths += ", ..."
     raise NotDynamic(
         f"`dynamic_shapes` for the {kind} is {spec!r:.80}",
         f"give None, one {{dim: Dim}} for all its tensors, or one for each by path ({paths})",

@@ -127,7 +127,7 @@ class Interface:
             for name in sorted(self.opened)
         ]
         if self.appended:
-            more = f" and {len(self.appended) - 1} more" * (len(self.appended) > 1)
+            more = f" and {len(self.appended) - 1} more" if len(self.appended) > 1 else ""
             notes.append(
                 f"the call sets `{self.appended[0]}`{more}, so the graph returns a pair: "
                 "the model's result, and a dict of those tensors"

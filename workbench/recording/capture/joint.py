@@ -51,7 +51,8 @@ def label_joint(program: Program, run: Run, runner: Runner) -> None:
 def _ancestors(program: Program, names: set[str]) -> set[str]:
     found = set(names)
     for name, call in reversed(program.calls.items()):
-        found.update(call.inputs if name in found else ())
+        if name in found:
+            found.update(call.inputs)
     return found
 
 
@@ -77,7 +78,7 @@ class _Autograd(Interpreter):
         self._seen: dict[torch.Size, list[tuple[float, int]]] = defaultdict(list)
 
     def evaluate(self, name: str) -> None:
-        node, before = self.program.nodes[name], _torch.last_autograd_number()
+        node, first = self.program.nodes[name], _torch.next_node_number()
         if node.op in CALLS:
             self._values[name] = _differentiably(bound_call(node, self._values.__getitem__))
         else:
@@ -86,7 +87,7 @@ class _Autograd(Interpreter):
             if is_inexact(value) and (is_trained or node.op == "placeholder"):
                 value = value.detach().requires_grad_()
             self._values[name] = value
-        made = range(before + 1, _torch.last_autograd_number() + 1)
+        made = range(first, _torch.next_node_number())
         self._forward.update(dict.fromkeys(made, self.program.order[name]))
 
     def release(self, name: str) -> None:

@@ -118,7 +118,7 @@ class SavedState:
         return self.keep(value) if isinstance(value, Tensor) else value
 
     def replace_inference_tensors(self) -> None:
-        """They cannot be traced. Restoring the attributes brings them back."""
+        """Swap inference tensors, which cannot be traced, for copies until the next restore."""
         for path, tensor in named_tensors(self._model).items():
             if tensor.is_inference():
                 owner, _, name = path.rpartition(".")

@@ -52,7 +52,7 @@ class PhaseTracker:
     def __init__(self) -> None:
         self._phases: dict[Node, tuple[Phase, int | None]] = {}
         self._forward: dict[int, Node] = {}  # By the number of its autograd node.
-        self._number = _torch.last_autograd_number()
+        self._number = _torch.next_node_number() - 1
         self._optimizers = 0
 
     @contextlib.contextmanager
@@ -68,7 +68,7 @@ class PhaseTracker:
 
     def note(self, node: Node) -> None:
         """Call this while the node's operator is being dispatched."""
-        number, running = _torch.last_autograd_number(), _torch.running_autograd_number()
+        number, running = _torch.next_node_number() - 1, _torch.running_autograd_number()
         is_new, self._number = number != self._number, number
         if running is not None:
             self._phases[node] = "backward", running

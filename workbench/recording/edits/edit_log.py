@@ -171,7 +171,7 @@ class _Hooks:
 
 @contextlib.contextmanager
 def edits_logged() -> Iterator[None]:
-    """A module's own hooks would miss `node.target = ...`, and every graph that a pass makes."""
+    """Log the edits to any graph. A module's hooks miss `node.target = ...` and new graphs."""
     wrappers: dict[Any, Any] = {
         Node.__setattr__: _set_attribute,
         Node.insert_arg: _insert_argument,
@@ -181,8 +181,9 @@ def edits_logged() -> Iterator[None]:
         Graph.erase_node: _erase,
     }
     with _Hooks.lock:
-        for function, wrapper in () if _Hooks.users else wrappers.items():
-            _Hooks.installed.enter_context(intercepted(function, wrapper))
+        if not _Hooks.users:
+            for function, wrapper in wrappers.items():
+                _Hooks.installed.enter_context(intercepted(function, wrapper))
         _Hooks.users += 1
     try:
         yield

@@ -23,7 +23,8 @@ class History:
     def chain(self) -> Iterator["History"]:
         """This node, and the one that it was made for in each earlier graph."""
         yield self
-        yield from self.source.chain() if self.source else ()
+        if self.source:
+            yield from self.source.chain()
 
 
 class LoggedEdit(NamedTuple):

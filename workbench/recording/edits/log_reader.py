@@ -22,21 +22,25 @@ class LogReader:
     def __init__(self, result: Graph, log: Log, origins: Mapping[History, Origin]) -> None:
         self._log, self._origins = log, origins
         self._became: dict[History, list[Node]] = defaultdict(list)
-        for node in result.nodes if log.edits else ():
-            for history in log.history(node).chain():
-                self._became[history].append(node)
+        if log.edits:
+            for node in result.nodes:
+                for history in log.history(node).chain():
+                    self._became[history].append(node)
 
     def add_retraced(self, evidence: Evidence) -> None:
         """Give retraced nodes the evidence that an edit in place would have left."""
         evidence.is_retraced = bool(self._log.earlier) and not evidence.kept
-        for history, nodes in self._became.items() if self._log.earlier else ():
+        if not self._log.earlier:
+            return
+        for history, nodes in self._became.items():
             calls = _needed([node for node in nodes if node.op in CALLS], history)
             if not calls:
                 continue
             first, *rest = calls
             is_copy = first.target == history.target and all(map(_unpacks, rest))
             if origin := self._origins.get(history):
-                evidence.kept.update({first.name: origin} if is_copy else {})
+                if is_copy:
+                    evidence.kept[first.name] = origin
                 for node in calls:
                     evidence.stamped.setdefault(node.name, origin)
             if replaced := list(self._replaced(history, set())):
@@ -50,7 +54,8 @@ class LogReader:
         for old in history.replaced:
             if old not in seen:
                 seen.add(old)
-                yield from filter(None, [self._origin(old)])
+                if origin := self._origin(old):
+                    yield origin
                 for each in old.chain():
                     yield from self._replaced(each, seen)
 
@@ -59,7 +64,7 @@ class LogReader:
         return origin[1] if origin else None
 
     def edits(self, given: Log, pass_name: str) -> tuple[Edit, ...]:
-        """Those of the given graph, of the result and of all in between, in that order."""
+        """The edits to the given graph, to each retrace of it and to the result, in that order."""
         logs = self._log.with_earlier(given.with_earlier({}))
         logged = [each for log in logs for each in log.edits]
         for path in {code.co_filename for each in logged for code, _ in each.stack}:

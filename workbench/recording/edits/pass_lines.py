@@ -7,20 +7,15 @@ import itertools
 import linecache
 import os
 import re
-from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-import torch
-
-from workbench.graph.places import is_user_file
+from workbench.graph.places import PACKAGE_FOLDER, TORCH_FOLDER, is_user_file
 from workbench.lineage.edits import PassLine
 
 Stack = tuple[tuple[CodeType, int], ...]  # Functions and their lines, the innermost first.
 
-_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OWN_PASSES = tuple(_PACKAGE + name + os.sep for name in ("passes", "examples", "puzzles"))
+_OWN_PASSES = tuple(PACKAGE_FOLDER + name + os.sep for name in ("passes", "examples", "puzzles"))
 _RUNNERS = ("pass_base.py", "pass_manager.py", "pattern_matcher.py")
 _TORCH_PASSES = re.compile(
     r"passes/(?!infra/|utils/|graph_transform_observer)|^_decomp/decomp|^_refs/"
@@ -33,8 +28,8 @@ def is_pass_file(path: str) -> bool:
     """Whether a file may hold a pass, as opposed to FX itself or whatever runs passes."""
     if os.path.basename(path) in _RUNNERS:
         return False
-    if path.startswith(_TORCH):
-        return bool(_TORCH_PASSES.search(path.removeprefix(_TORCH).replace(os.sep, "/")))
+    if path.startswith(TORCH_FOLDER):
+        return bool(_TORCH_PASSES.search(path.removeprefix(TORCH_FOLDER).replace(os.sep, "/")))
     return path.startswith(_OWN_PASSES) or is_user_file(path)
 
 
@@ -44,7 +39,7 @@ def own_functions(pass_: Any) -> list[FunctionType]:
         pass_ = pass_.func
     pass_ = inspect.unwrap(pass_) if callable(pass_) else None
     if inspect.isfunction(pass_):
-        return [pass_] * is_pass_file(pass_.__code__.co_filename)
+        return [pass_] if is_pass_file(pass_.__code__.co_filename) else []
     owner = pass_.__self__ if inspect.ismethod(pass_) else pass_
     for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
         members = (getattr(member, "__func__", member) for member in vars(kind).values())
@@ -59,11 +54,15 @@ def files_of(pass_: Any) -> list[str]:
 
 
 class _Roles(dict[str, str]):
-    """What each file is to a pass's stack. A retrace asks for every frame of every node."""
+    """A cache of each file's role in a stack. A retrace asks for every frame of every node."""
 
     def __missing__(self, path: str) -> str:
-        is_caller = path.startswith(_PACKAGE) and not path.endswith("edit_log.py")
-        self[path] = "pass" if is_pass_file(path) else "caller" * is_caller
+        if is_pass_file(path):
+            self[path] = "pass"
+        elif path.startswith(PACKAGE_FOLDER) and not path.endswith("edit_log.py"):
+            self[path] = "caller"
+        else:
+            self[path] = "other"
         return self[path]
 
 
@@ -81,7 +80,7 @@ def pass_frames(frame: FrameType | None) -> list[FrameType]:
 
 def pass_stack(frame: FrameType | None) -> Stack:
     """The lines of passes among those frames."""
-    own = (each for each in pass_frames(frame) if _ROLES[each.f_code.co_filename])
+    own = (each for each in pass_frames(frame) if _ROLES[each.f_code.co_filename] == "pass")
     return tuple((each.f_code, each.f_lineno) for each in own)
 
 
@@ -108,8 +107,7 @@ def line_at(code: CodeType, number: int) -> PassLine:
 def _decides(code: CodeType) -> bool:
     """Whether a function branches, loops or names an operator."""
     names = (instruction.opname for instruction in dis.get_instructions(code))
-    before_handlers = itertools.takewhile(
-        "PUSH_EXC_INFO".__ne__, names
-    )  # `with` has a branch there.
+    # The exception handlers come last, and that of every `with` has a branch.
+    before_handlers = itertools.takewhile(lambda name: name != "PUSH_EXC_INFO", names)
     branches = any(name == "FOR_ITER" or "_IF_" in name for name in before_handlers)
     return branches or not {"aten", "ops"}.isdisjoint(code.co_names)

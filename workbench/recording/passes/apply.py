@@ -46,7 +46,7 @@ class PassCaller:
         self._working: WorkingCopy | None = None
 
     def drop_if_disturbed(self) -> None:
-        """For when user code has run since the last pass."""
+        """Drop the working copy if user code has edited it since the last pass."""
         if self._working and not self._working.is_intact():
             self._working = None
 
@@ -66,7 +66,7 @@ class PassCaller:
             self._working = WorkingCopy.of(program, self._working.is_program, self._working.subject)
 
     def call(self, name: str, earlier: Sequence[Step], pass_: Pass) -> Step:
-        """A pass whose signature is silent gets a module, unless it asks for what that lacks."""
+        """Apply a pass. If its signature does not say what it takes, a module is tried first."""
         scenario = replace(self._scenario, random_start=earlier[-1].random_state)
         with scenario.entered(scenario.grad):
             try:
@@ -161,7 +161,7 @@ def _form_asked_for(error: BaseException) -> Form | None:
 def _snapshot(
     result: Subject, given: Program, weights: CopyOnWriteWeights, is_renamed: bool
 ) -> tuple[Program, Raised | None]:
-    """With why a program has no module form, if it has none."""
+    """A snapshot of a pass's result, and why it has no module form, if it has none."""
     if isinstance(result, GraphModule):
         idle = weights.is_untouched(result, given.module)
         return given if idle else snapshot(result, weights.take_back), None
@@ -178,13 +178,12 @@ def _snapshot(
 
 def _lifted(module: GraphModule, values: tuple[Any, ...]) -> ExportedProgram:
     PassObserver(module).finish(module)  # Only the stamps are wanted: they outlast the conversion.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         return to_exported(module, values)
 
 
 def _unrun_parts(returned: Any) -> tuple[Reason, ...]:
-    """A pass's result, or a manager that takes more passes, only holds a graph. Others do more."""
+    """A gap for a result that may do more than hold a graph. A PassResult or manager does not."""
     holds_graph = unwrap_result(returned).made is not None
     is_plain = isinstance(returned, (GraphModule, ExportedProgram, Graph, tuple))
     if not holds_graph or is_plain or any(hasattr(returned, n) for n in ("modified", "transform")):
@@ -193,7 +192,7 @@ def _unrun_parts(returned: Any) -> tuple[Reason, ...]:
     return (Reason("opaque", f"{text}; wb.backend checks the rest"),)
 
 
-def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool | None]:
+def _unwrap(returned: Any, held: Any, pass_: Pass, form: Form) -> tuple[Any, bool | None]:
     """The module or program that a pass means, and whether it says that it changed anything."""
     made, modified = unwrap_result(returned)
     if made is module_of(held) or made is held.graph:
@@ -205,11 +204,11 @@ def _unwrap(returned: Any, held: Any, step: Pass, form: Form) -> tuple[Any, bool
             made.set_codegen(_torch.codegen_of(held.graph))
         _torch.adopt_graph(held, made)
         return held, modified
-    if isinstance(returned, int) and (form == "graph" or step.counts):
+    if isinstance(returned, int) and (form == "graph" or pass_.counts):
         return held, bool(returned)
     if returned is None or codegen.is_code(returned) or (made is None and modified is not None):
         return held, modified
     raise WorkbenchError(
-        f"`{step.name}` returned a {type(returned).__name__}, which is not a graph",
+        f"`{pass_.name}` returned a {type(returned).__name__}, which is not a graph",
         "return the GraphModule, an ExportedProgram, a PassResult, or None after editing in place",
     )

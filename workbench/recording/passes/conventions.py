@@ -216,7 +216,7 @@ def _recognise(function: Any, settings: Any) -> Pass:
         raise WorkbenchError(f"{kind} is not a pass", _SHAPES)
     name = _name_of(function)
     if not _is_class(function):
-        function = _with_settings(function, settings, name)
+        function = _with_settings(function, settings)
         _require_call(function, (None,), name)
         return Pass(name, function, _form_of(_decorated(function), 0))
     kind = _innermost(function)
@@ -249,16 +249,16 @@ def _program_parameter(function: Any) -> str | None:
     return next((p.name for p in parameters[:1] if _form_named([p]) == "program"), None)
 
 
-def _with_settings(function: Any, settings: Any, name: str) -> Any:
+def _with_settings(function: Any, settings: Any) -> Any:
     """Bind the second argument of a `(gm, settings)` pass."""
-    for second in _parameters(function)[1:2] if settings is not None else ():
-        bound = second.name in getattr(function, "keywords", ())
-        named = second.kind in (second.POSITIONAL_OR_KEYWORD, second.KEYWORD_ONLY)
-        required = second.default is second.empty
-        if bound or not named:
-            break
-        if required or second.name == "settings":
-            return functools.partial(function, **{second.name: settings})
+    if settings is None or len(parameters := _parameters(function)) < 2:
+        return function
+    second = parameters[1]
+    is_bound = second.name in getattr(function, "keywords", ())
+    is_named = second.kind in (second.POSITIONAL_OR_KEYWORD, second.KEYWORD_ONLY)
+    is_wanted = second.default is second.empty or second.name == "settings"
+    if is_named and is_wanted and not is_bound:
+        return functools.partial(function, **{second.name: settings})
     return function
 
 

@@ -30,8 +30,10 @@ Table = Mapping[Any, Any] | None
 
 
 def wants_decomposition(option: object, is_graph: bool) -> bool:
-    if option is None or isinstance(option, bool):
-        return not is_graph if option is None else option
+    if option is None:
+        return not is_graph
+    if isinstance(option, bool):
+        return option
     if not isinstance(option, Mapping) or not all(callable(key) for key in option.keys()):  # noqa: SIM118
         raise WorkbenchError(
             f"`decompose` is a {type(option).__name__} that maps no operators to functions",
@@ -90,7 +92,7 @@ def _decomposer(table: Table, inputs: Inputs, recorded: bool) -> Callable[[Any],
             return program.run_decompositions(copy.copy(table))
 
     def works_on_separate_inputs(program: ExportedProgram) -> bool:
-        """Exports again, because the metadata of `program` still ties the inputs together."""
+        """It exports again, because the metadata of `program` still ties the inputs together."""
         module = _torch.unlift(program)
         try:
             args, kwargs = call_arguments(module, map_tensors(Tensor.clone, inputs.values))

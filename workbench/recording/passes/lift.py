@@ -1,7 +1,7 @@
 """Turning a module back into an ExportedProgram, for passes that ask for one.
 
 Exporting it again would retrace it. That prunes dead nodes, refreshes metadata and fails on a graph
-that crashes, and all of it would be laid at the door of the next pass.
+that crashes, and all of it would be blamed on the next pass.
 """
 
 from typing import Any
@@ -69,13 +69,9 @@ def _lift(module: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     graph = module.graph
     _fill_missing_values(module)
     user_inputs = graph.find_nodes(op="placeholder")
-    lifted, state, constants = _lift_tensors(module)
-    inputs = [
-        *lifted,
-        *(
-            specs.InputSpec(specs.InputKind.USER_INPUT, _argument_spec(n), None)
-            for n in user_inputs
-        ),
+    inputs, state, constants = _lift_tensors(module)
+    inputs += [
+        specs.InputSpec(specs.InputKind.USER_INPUT, _argument_spec(n), None) for n in user_inputs
     ]
     output = graph.output_node()
     call_specs = _torch.call_specs(graph)

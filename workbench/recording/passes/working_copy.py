@@ -45,17 +45,14 @@ class WorkingCopy:
 
     @property
     def _snapshot(self) -> GraphModule:
-        return (
-            module_of(self.program.exported or self.subject)
-            if self.is_program
-            else self.program.module
-        )
+        if self.is_program:
+            return module_of(self.program.exported or self.subject)
+        return self.program.module
 
     def is_intact(self) -> bool:
-        """Whoever holds one of its nodes can edit it."""
-        return CopyOnWriteWeights(self.program, self.lend).is_untouched(
-            module_of(self.subject), self._snapshot
-        )
+        """Whether it still equals its snapshot. Whoever holds one of its nodes can edit it."""
+        weights = CopyOnWriteWeights(self.program, self.lend)
+        return weights.is_untouched(module_of(self.subject), self._snapshot)
 
     def ready(self) -> CopyOnWriteWeights:
         """Bring the generated code up to date, since a pass need not call `recompile`."""
