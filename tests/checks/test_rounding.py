@@ -6,7 +6,18 @@ from torch.nn import functional as F
 
 import workbench as wb
 from tests.checks.subjects import X, chain, check, only_finding
-from tests.rewrites import append, aten, bypass, calls, div_to_mul, done, editing, emit, swap
+from tests.rewrites import (
+    append,
+    aten,
+    bypass,
+    calls,
+    div_to_mul,
+    done,
+    editing,
+    emit,
+    retarget,
+    swap,
+)
 
 
 def test_a_lost_guard():
@@ -17,6 +28,16 @@ def test_a_lost_guard():
     zero = editing(aten.add.Tensor, lambda n: n.update_arg(1, 0.0))
     check(only_finding(model, x, zero), "nonfinite", "add", "was 1e-12")
     check(only_finding(model, x + 1e-7, zero), "values", "add", "was 1e-12")
+
+
+@pytest.mark.parametrize(("shape", "fill"), [((3, 4), -1e9), ((1, 50_000), -1e4)])
+def test_a_fault_in_the_few_elements_that_a_mask_leaves(shape, fill):
+    def model(x):
+        return (x.abs() / 3.0).masked_fill(torch.arange(shape[1]) != 1, fill)
+
+    x = -torch.rand(shape) / 100
+    assert wb.debug(model, x, [retarget(aten.abs.default, aten.relu.default)]).verdict
+    assert wb.debug(model, x, [div_to_mul]).outcome == "ok"
 
 
 def test_a_fault_beside_mask_values():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,3 +99,37 @@ def test_uninitialised_memory_of_a_packed_dtype():
     blank = torch.empty(2, dtype=torch.float4_e2m1fn_x2)
     poison(blank)
     assert blank.view(torch.uint8).tolist() == [255, 255]
+
+
+class Config:
+    def __init__(self, owner):
+        self.owner, self.sizes = owner, [SimpleNamespace(k=2.0, outer=self)]
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config = Config(self)
+
+    def forward(self, x):
+        return x * self.config.sizes[0].k
+
+
+def test_a_pass_that_edits_a_layers_config_edits_a_copy():
+    def idle(gm):
+        gm.recompile()
+
+    def retune(gm):
+        gm.layer.config.sizes[0].k = 3.0
+
+    layer, graph = Scaled(), torch.fx.Graph()
+    graph.output(graph.call_module("layer", (graph.placeholder("x"),)))
+    lowering = wb.debug(torch.fx.GraphModule({"layer": layer}, graph), X, [idle, retune])
+    assert (lowering["idle"].status, lowering.verdict.stage) == ("unchanged", "retune")
+    assert layer.config.sizes[0].k == 2.0
+
+
+def test_the_weights_of_a_gradient_are_no_input_from_a_usual_seed():
+    for seed in (0, 1, 42):
+        torch.manual_seed(seed)
+        assert not torch.equal(cotangent(seed, X), torch.randn(3, 3))

@@ -363,6 +363,7 @@ def test_a_search_that_runs_out_of_time_names_no_node(monkeypatch):
     assert found.node is None and "3 nodes, from `erf` to `cos`" in found.cause
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="a loop may not write to a tensor")
 def test_a_subgraph_with_a_loop_goes_through_inductor():
     def model(count, x):
         def more(i, total):

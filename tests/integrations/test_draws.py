@@ -57,6 +57,7 @@ def test_a_dropout_with_no_line_of_the_users_is_followed(x):
     assert_ok(debug(model, (x,), gradients=True))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="there, this mask is a gap")
 def test_a_half_precision_mask_is_that_of_the_generated_code():
     """One number in some thousands lies on the other side of the bound once it is rounded."""
     x = torch.ones(50_000, dtype=torch.bfloat16)

@@ -24,18 +24,10 @@ from torch import nn
 from torchvision.models import MobileNetV2
 
 import workbench as wb
+from tests.ops.graphs import Function
 
 aten, edge = torch.ops.aten, ops.edge.aten
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def edge_program(model, *args):

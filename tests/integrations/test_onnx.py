@@ -5,7 +5,7 @@ import torch
 from onnxscript import opset18
 
 import workbench as wb
-from tests.integrations.test_executorch import Function
+from tests.ops.graphs import Function
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")

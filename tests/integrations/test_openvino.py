@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.integrations.test_executorch import Function
 from tests.integrations.test_plugins import kinds
+from tests.ops.graphs import Function
 from workbench.testing import assert_integration
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses a stub of its own, and sends nothing.

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.integrations.test_executorch import Function
+from tests.ops.graphs import Function
 from workbench.testing import assert_integration
 
 aten = torch.ops.aten

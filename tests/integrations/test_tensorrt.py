@@ -7,8 +7,8 @@ from torch import nn
 import workbench as wb
 from tests import models
 from tests.integrations import tensorrt
-from tests.integrations.test_executorch import Function
 from tests.integrations.test_plugins import bounded_relu, kinds, place
+from tests.ops.graphs import Function
 from workbench.testing import assert_integration
 
 pytestmark = [

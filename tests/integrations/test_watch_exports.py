@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import workbench as wb
 from tests import models
-from tests.integrations.test_executorch import Function
+from tests.ops.graphs import Function
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")

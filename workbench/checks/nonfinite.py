@@ -162,12 +162,13 @@ class _Search:
         lines = [f"it first appears at `{name}`, which is {words}"]
         inputs = [(source, range_of(value)) for source, value in step.inputs.items()]
         shown = [_input_words(source, found) for source, found in inputs if found]
-        lines += [f"from {'; '.join(shown[:_MOST_INPUTS])}"] * bool(shown)
+        if shown:
+            lines.append(f"from {'; '.join(shown[:_MOST_INPUTS])}")
         return Origin(name, (*lines, *_limit(step.value)))
 
 
 def _input_words(name: str, found: Range) -> str:
-    masked = f", with {found.nonfinite} of {found.total} masked" * bool(found.nonfinite)
+    masked = (f", with {found.nonfinite} of {found.total} masked") if (found.nonfinite) else ""
     return f"`{name}`, at most {found.max_abs:.4g} in magnitude{masked}"
 
 

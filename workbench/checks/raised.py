@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from workbench.checks.explain.explanation import Explanation, finding_at
 from workbench.errors import PatchMisfit, Raised, TracebackLine
-from workbench.graph.places import is_own_file, is_pass_file, is_user_file
+from workbench.graph.places import is_library_pass_file, is_own_file, is_user_file
 from workbench.graph.program import Program
 from workbench.lineage.changes import show_call
 from workbench.recording.step import PassError, Policy
@@ -23,7 +23,7 @@ def shown_frames(raised: Raised, is_builtin: bool = False) -> list[TracebackLine
     outside = [frame for frame in raised.frames if is_user_file(frame.path)]
     outside = [frame for frame in outside if frame.code] or ([] if is_builtin else outside)
     own = [frame for frame in outside if is_own_file(frame.path)][:1]
-    in_pass = own or [frame for frame in raised.frames if is_pass_file(frame.path)][-1:]
+    in_pass = own or [frame for frame in raised.frames if is_library_pass_file(frame.path)][-1:]
     return list(dict.fromkeys([*(in_pass or outside[:1]), *outside[-1:]] or raised.frames[-1:]))
 
 

@@ -40,11 +40,13 @@ class CannotDifferentiate(Exception):
 
 # Given a node's name and its value or gradient, these may answer with other numbers to go on with.
 Steer = Callable[[str, Tensor], Tensor | None]
+# Not a user's seed: weights that equal an input send no gradient through a norm of that input.
+_SEED = 19_700_101
 
 
 def cotangent(position: int, like: Tensor) -> Tensor:
     """Random weights for an output. A plain sum has no gradient through softmax or a norm."""
-    generator = torch.Generator().manual_seed(position)
+    generator = torch.Generator().manual_seed(_SEED + position)
     drawn = torch.randn(like.shape, generator=generator)
     if like.is_complex():  # Real weights would send no gradient through the imaginary part.
         drawn = drawn + 1j * torch.randn(like.shape, generator=generator)

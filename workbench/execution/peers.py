@@ -24,7 +24,7 @@ def show_ranks(ranks: Iterable[int]) -> str:
 
 def has_fake_group() -> bool:
     """Its collectives return at once, and need no other rank."""
-    return dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake"
+    return dist.is_available() and dist.is_initialized() and "fake" in str(dist.get_backend())
 
 
 def peers() -> "Peers | None":

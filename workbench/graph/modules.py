@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from workbench import _torch
 from workbench.graph.codegen import copy_code
+from workbench.graph.settings import MOST_NESTED, is_settings
 
 M = TypeVar("M", bound=nn.Module)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple)
@@ -59,7 +60,7 @@ def copy_module(
 
     `into` has the same graphs already. It keeps them, and takes copies of all else.
     """
-    copies: dict[int, nn.Module] = {}
+    copies: dict[int, Any] = {}
     graphs: dict[Graph, Graph] = {}
     targets = dict(graph_modules(into)) if into is not None else {}
     sources = graph_modules(root) if targets else ()
@@ -69,6 +70,16 @@ def copy_module(
     def by_name(graph: Graph) -> dict[str, Node]:
         return {node.name: node for node in graph.nodes}
 
+    def copy_settings(item: Any, depth: int = 0) -> Any:
+        """Its own fields, so that a pass cannot change the user's. Tensors in it stay shared."""
+        if depth == MOST_NESTED or not is_settings(item):
+            return item
+        if id(item) not in copies:
+            copies[id(item)] = copy.copy(item)
+            fields = copy_containers(vars(item), functools.partial(copy_settings, depth=depth + 1))
+            vars(copies[id(item)]).update(fields)
+        return copies[id(item)]
+
     def copy_item(item: Any) -> Any:
         if isinstance(item, Tensor):
             return copy_tensor(item)
@@ -77,7 +88,7 @@ def copy_module(
         if isinstance(item, Node) and item.graph in graphs:
             return by_name(graphs[item.graph]).get(item.name, item)
         if not isinstance(item, nn.Module):
-            return item
+            return copy_settings(item)
         if id(item) in copies:
             return copies[id(item)]
         if isinstance(item, torch.jit.ScriptModule):

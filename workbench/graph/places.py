@@ -32,7 +32,7 @@ def is_own_file(path: str | None) -> bool:
     return path is not None and is_user_file(path) and f"-packages{os.sep}" not in path
 
 
-def is_pass_file(path: str) -> bool:
+def is_library_pass_file(path: str) -> bool:
     """Whether a library's file holds passes, patterns or lowerings, and not what runs them."""
     within = path.rpartition(f"-packages{os.sep}")[2].removeprefix(TORCH_FOLDER)
     is_library = not (is_own_file(path) or path.startswith(PACKAGE_FOLDER))

@@ -15,6 +15,7 @@ from workbench import _torch
 from workbench.graph.modules import attribute, named_tensors
 from workbench.graph.overrides import Override, override_of
 from workbench.graph.places import Place
+from workbench.graph.settings import MOST_NESTED, is_settings
 from workbench.tensors.values import identity
 
 CALLS = ("call_function", "call_method", "call_module")
@@ -193,19 +194,26 @@ class Program:
         if isinstance(mine, GraphModule) and isinstance(theirs, GraphModule):
             body = self.bodies[str(self.nodes[name].target)]
             return body.same_computation(other.bodies[str(other.nodes[other_name].target)])
-        return mine is theirs or _state(mine) == _state(theirs)
+        return mine is theirs or state_of(mine) == state_of(theirs)
 
 
-def _state(value: Any) -> Hashable:
-    """Like `identity`, but sees through the copying of modules and generators."""
+def state_of(value: Any, depth: int = 0) -> Hashable:
+    """Like `identity`, but sees through the copying of modules, settings and generators.
+
+    `depth` counts the settings objects that the value lies in.
+    """
     if isinstance(value, nn.Parameter) and value.requires_grad:  # Freezing it loses a gradient.
         return nn.Parameter, identity(value)
     if isinstance(value, dict):
-        return tuple((key, _state(item)) for key, item in value.items())
+        return tuple((key, state_of(item, depth)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return isinstance(value, list), *(state_of(item, depth) for item in value)
     if isinstance(value, set):
         return frozenset(value)
-    if hasattr(value, "_modules"):
-        return id(type(value)), _state(vars(value))
+    if is_settings(value):
+        return id(type(value)), depth < MOST_NESTED and state_of(vars(value), depth + 1)
+    if hasattr(value, "_modules") and not depth:
+        return id(type(value)), state_of(vars(value))
     if hasattr(value, "clone_state"):
         return tuple(value.get_state().tolist())
     return identity(value)

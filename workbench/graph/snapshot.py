@@ -14,7 +14,8 @@ from workbench import _torch
 from workbench.errors import raise_if_ours
 from workbench.graph import codegen
 from workbench.graph.modules import copy_module, graph_modules
-from workbench.graph.program import Program
+from workbench.graph.program import Program, state_of
+from workbench.graph.settings import is_settings
 from workbench.tensors.storage import Block, Copier, Pool, same_bytes, whole_storage
 from workbench.tensors.values import identity, is_plain, map_tensors, storage_id, view_form
 
@@ -158,6 +159,8 @@ class CopyOnWriteWeights:
             return all(self.is_untouched(lent.get(key), original.get(key)) for key in keys)
         if isinstance(original, (list, tuple)):
             return len(lent) == len(original) and all(map(self.is_untouched, lent, original))
+        if is_settings(original):
+            return state_of(lent) == state_of(original)
         return isinstance(original, (set, str, int)) and lent == original
 
     def _same_graph(self, lent: Graph, original: Graph) -> bool:

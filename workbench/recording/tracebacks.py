@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from workbench import _torch
 from workbench.errors import Raised, Suspect, error_chain
-from workbench.graph.places import is_pass_file, is_user_file
+from workbench.graph.places import is_library_pass_file, is_user_file
 from workbench.graph.program import Program, op_name
 from workbench.recording.step import PassError
 
@@ -72,7 +72,7 @@ def _held_by(frame: FrameType, line: int, any_local: bool) -> list[object]:
     others = (*code.co_varnames, *code.co_cellvars) if is_own else arguments
     names = [*(loop_variables(code.co_filename, line) if nodes else ()), *others]
     # Any operator that a pass calls itself goes through the frames of the dispatcher.
-    operators = arguments if is_pass_file(code.co_filename) else ()
+    operators = arguments if is_library_pass_file(code.co_filename) else ()
     return [
         *(node for name in names for node in nodes.get(name, ())),
         *(values[name] for name in operators if _operator(values.get(name))),

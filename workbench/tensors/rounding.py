@@ -17,6 +17,7 @@ from workbench.tensors.values import epsilon, is_inexact
 FLOAT32 = epsilon(torch.float32)
 _SAMPLE = 8192
 _GAP = 32  # Magnitudes this far apart, with none between, are different things in one tensor.
+_LEAST_MASK = 9_000  # Masks fill with -1e4 or less.
 _FEW_ELEMENTS = 16  # Too few for a typical magnitude.
 _MANY_ELEMENTS = 256  # Enough for one shake to be a fair sample of the noise.
 _PEAK = 4  # How far the worst element may stand out from the limit on the root mean square.
@@ -81,8 +82,10 @@ class Ruler:
         # Sums of a few of these must stay finite, or any error beside a mask would count as 0.
         self.magnitude.clamp_(max=torch.finfo(self.magnitude.dtype).max / 8)
         tiny = torch.finfo(numbers.dtype if numbers.is_floating_point() else torch.float32).tiny
-        sample = torch.from_numpy(np.sort(_sample(self.magnitude).numpy(force=True)))  # Vectorised
+        sample = _sorted_sample(self.magnitude)
         self.overall = max(rms(sample), tiny)
+        if len(unmasked := _beside_a_mask(self.magnitude, sample)):
+            sample = _sorted_sample(unmasked)
         self.typical = max(rms(sample[: _end_of_smallest(sample)]), tiny)
 
     @cached_property
@@ -105,6 +108,22 @@ class Ruler:
         if not apart.sum().isfinite():  # The gap between two finite masks may overflow.
             apart = apart.nan_to_num_(0).where(x.isfinite() & y.isfinite(), 0)
         return apart.to(self.magnitude.dtype)
+
+
+def _sorted_sample(numbers: Tensor) -> Tensor:
+    return torch.from_numpy(np.sort(_sample(numbers).numpy(force=True)))  # Faster than torch's
+
+
+def _beside_a_mask(magnitude: Tensor, ordered: Tensor) -> Tensor:
+    """The magnitudes that a mask leaves, where most are one huge fill and the rest far smaller.
+
+    They may be too few for a sample to hold one, as when a decoder allows a single token.
+    """
+    fill = ordered[len(ordered) // 2].item() if len(ordered) else 0.0
+    if fill < _LEAST_MASK:
+        return ordered[:0]
+    left = magnitude[magnitude < fill * 0.99]
+    return left if len(left) and left.max().item() * _GAP < fill else ordered[:0]
 
 
 def _end_of_smallest(ordered: Tensor) -> int:

@@ -144,7 +144,8 @@ def _structure(both: Comparison) -> Iterator[_Row]:
         shown = ["one bare value" if each == "_" else f"{each:.120}" for each in (now, was)]
         line = f"the graph returns {shown[0]}; it returned {shown[1]}"
         is_harmless = _DICT_CLASS.sub("", now) == _DICT_CLASS.sub("", was)
-        line += "\nthe keys are the same, and the class is not" * is_harmless
+        if is_harmless:
+            line += "\nthe keys are the same, and the class is not"
         yield _of_the_call("shape", line, is_harmless=is_harmless)
 
 
@@ -158,7 +159,8 @@ def _numbers(both: Comparison, slot: Slot, new: Result, old: Result) -> _Row:
 
 def _values(both: Comparison) -> list[_Row]:
     rows = [_numbers(both, slot, *pair) for slot, pair in both.outputs.items()]
-    rows += [_Row("an output", "unchecked")] * bool(both.old.blocked or both.new.blocked)
+    if both.old.blocked or both.new.blocked:
+        rows.append(_Row("an output", "unchecked"))
     return _or_else(rows, "no output")
 
 

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from workbench.graph.modules import attribute, copy_module, set_attribute
 from workbench.graph.program import Program, op_name
+from workbench.integrations.inductor.draws import give_dtypes
 from workbench.integrations.inductor.overrides import as_it_runs
 from workbench.tensors.storage import Copier
 from workbench.tensors.values import map_tensors
@@ -95,7 +96,9 @@ class Autograd:
     def traced(self, given: Sequence[Any]) -> GraphModule:
         """The operators that eager autograd calls, with none decomposed."""
         with torch.fx.traceback.preserve_node_meta():
-            return make_fx(lambda *values: self(*values))(*fresh(given))
+            module = make_fx(lambda *values: self(*values))(*fresh(given))
+        give_dtypes(module)
+        return module
 
 
 def fresh(values: Sequence[Any]) -> list[Any]:

@@ -99,8 +99,7 @@ class Draws:
         for _, each in graph_modules(module):
             for node in list(each.graph.nodes):
                 _compare_unrounded(node)
-                if op_name(node) == _RANDOM and not node.kwargs:
-                    node.update_kwarg("align_dtype", torch.float32)  # A float64 run widens it.
+            give_dtypes(each)
 
     def _give_to_dynamo(self, module: GraphModule) -> None:
         calls = (n for n in module.graph.nodes if n.op in ("call_function", "call_method"))
@@ -322,11 +321,18 @@ def draw_seeds(count: int, device: torch.device) -> Tensor:
     return torch.randint(limits.min, limits.max, [count], device=device)
 
 
+def give_dtypes(module: GraphModule) -> None:
+    """Give each of Inductor's draws a dtype among its arguments, for a float64 run to widen."""
+    for node in module.graph.nodes:
+        if op_name(node) == _RANDOM and not node.kwargs:
+            node.update_kwarg("align_dtype", torch.float32)
+
+
 def generated_random(
     size: Sequence[int], seed: Tensor, mode: str, align_dtype: Any = None
 ) -> Tensor:
     if get_proxy_mode():
-        return prims.inductor_random(size, seed, mode, align_dtype=torch.float32)
+        return prims.inductor_random(size, seed, mode)
     drawn = _generated(prims.inductor_random.default, (), size, seed, (mode,))
     return drawn.double() if align_dtype == torch.float64 else drawn
 

@@ -128,7 +128,10 @@ def writes_of(run: Any, state: Any) -> dict[str, Any]:
 def gradients_of(run: Any, state: Any) -> dict[str, Any]:
     for position, x in enumerate(named_outputs(run).values()):
         if x.requires_grad:  # Random weights: a plain sum has no gradient through softmax.
-            weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(position))
+            generator = torch.Generator().manual_seed(19_700_101 + position)
+            weights = torch.randn(x.shape, generator=generator)
+            if x.is_complex():
+                weights = weights + 1j * torch.randn(x.shape, generator=generator)
             x.backward(weights.to(x), retain_graph=True)
     return {
         f"the gradient of {name}": torch.zeros_like(x) if x.grad is None else x.grad.clone()
