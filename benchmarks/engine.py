@@ -88,14 +88,17 @@ def bert(device: str, rounds: int) -> Iterator[Row]:
         assert debug(passes).findings == debug(passes, reuse=False).findings
 
 
-def _first_call(path: Path, passes: str, is_ours: bool) -> float:
+def _first_call(path: Path, passes: str, is_ours: bool) -> tuple[float, float]:
+    """The seconds, with and without system time. That goes to page faults, and varies a lot."""
     torch.set_num_threads(1)
     program = torch.export.load(path)
     gm, args = program.module(check_guards=False), program.example_inputs[0]
     with torch.no_grad():
         gm(*args)  # Neither side pays for loading the weights or starting the kernels.
     work = partial(wb.debug, progress=False) if is_ours else workload.baseline
-    return timed(partial(work, gm, args, FIRST_CALLS[passes]))[0]
+    system = os.times().system
+    seconds = timed(partial(work, gm, args, FIRST_CALLS[passes]))[0]
+    return seconds, seconds - (os.times().system - system)
 
 
 def first_call(device: str, rounds: int) -> Iterator[Row]:
@@ -103,14 +106,16 @@ def first_call(device: str, rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         torch.export.save(exported(*workload.bert(), device), path := Path(folder, "bert.pt2"))
 
-        def seconds(passes: str, is_ours: bool) -> float:
+        def seconds(passes: str, is_ours: bool) -> tuple[float, float]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 return process.submit(_first_call, path, passes, is_ours).result()
 
         for _ in range(min(rounds, 3)):
             few, every = seconds("working", False), seconds("CORRECT", False)
             for passes, peer in zip(FIRST_CALLS, (few, every, every), strict=True):
-                yield f"first call, {passes} / baseline", seconds(passes, True), peer
+                own = seconds(passes, True)
+                yield f"first call, {passes} / baseline", own[0], peer[0]
+                yield f"first call, {passes}, no system time", own[1], peer[1]
 
 
 def follow_up(device: str, rounds: int) -> Iterator[Row]:

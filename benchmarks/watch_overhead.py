@@ -1,4 +1,4 @@
-"""What a watch costs a long loop: copies of the weights that it holds, and time for each call.
+"""What a watch costs a long program: copies of the weights, time for each call, and many graphs.
 
 python -m benchmarks.watch_overhead [--steps 1000]
 """
@@ -8,12 +8,14 @@ import contextlib
 import gc
 import statistics
 import time
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 import workbench as wb
+from benchmarks.watching import processor_time
 
 WIDTH = 251  # No other tensor has this size, so copies can be counted.
 
@@ -53,10 +55,35 @@ def microseconds_per_call(block: Any) -> float:
     return statistics.median(times[10_000:]) * 1e6
 
 
+def seconds_for_graphs(block: Any, functions: int, graphs_each: int) -> float:
+    """Processor time, with that of child processes, to compile and call each function once."""
+    torch.compiler.reset()
+    steps = ["    x = (x.sin() @ x).relu()\n"] * graphs_each
+    source = "def function(x):\n" + "    graph_break()\n".join(steps) + "    return x\n"
+    started = processor_time()
+    with block:
+        for _ in range(functions):
+            scope: dict[str, Any] = {"graph_break": torch._dynamo.graph_break}
+            exec(source, scope)
+            torch.compile(scope["function"], backend="aot_eager")(torch.randn(8, 8))
+    return processor_time() - started
+
+
+def print_scaling(words: str, few: tuple[int, int], many: tuple[int, int]) -> None:
+    ratios = []
+    for block in (contextlib.nullcontext, partial(wb.watch, progress=False)):
+        seconds_for_graphs(block(), *few)
+        rounds = [[seconds_for_graphs(block(), *size) for size in (many, few)] for _ in range(3)]
+        ratios.append(statistics.median(large / small for large, small in rounds))
+    print("ten times the {} take {:.1f}x alone, and {:.1f}x watched".format(words, *ratios))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     steps = parser.parse_args().steps
+    print_scaling("functions", (4, 1), (40, 1))
+    print_scaling("graphs in one function", (1, 4), (1, 40))
     plain, watched = (
         most_weights_in_training(block, steps) for block in (contextlib.nullcontext(), wb.watch())
     )

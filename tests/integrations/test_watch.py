@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from tests.integrations.test_inductor import wave, wrong_tanh
@@ -195,6 +196,18 @@ def test_dynamos_gradients_are_compared_where_a_fork_has_no_autograd(x, later_sc
         compiled(x)
     found = [(finding.kind, finding.stage) for finding in recording.findings]
     assert (found, recording.gaps) == ([("gradient", "trace")] if later_scale == 3 else [], [])
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_gradients_that_a_child_cannot_get_are_a_gap_only_in_training(x, trains):
+    def function(x):
+        return checkpoint(torch.sin, x, use_reentrant=True)  # It refuses `autograd.grad`.
+
+    with wb.watch() as recording:
+        output = torch.compile(function, backend="aot_eager")(x.requires_grad_())
+        if trains:
+            output.sum().backward()
+    assert [gap.kind for gap in recording.gaps] == (["gradients"] if trains else [])
 
 
 def test_a_function_that_asks_whether_it_is_compiled_is_not_blamed(x):

@@ -1,11 +1,13 @@
 """The insides of autograd and of functorch's transforms."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -75,8 +77,16 @@ def engine_refuses() -> bool:
 
 @contextlib.contextmanager
 def without_the_engine() -> Iterator[None]:
-    """Have each backward pass traced, hooks included, and its graph called as it is."""
+    """In a child process: trace each backward pass, hooks included, and call its graph as it is."""
     from torch._dynamo import compiled_autograd
 
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        gc.unfreeze()  # Or the parent's objects are not listed.
+        objects = gc.get_objects()
+        gc.freeze()
+        # DDP's hooks cannot be traced, and `autograd.grad` would not call them.
+        for each in objects:
+            if issubclass(type(each), DistributedDataParallel) and "reducer" in vars(each):
+                each._remove_autograd_hooks()
     with torch.compiler.set_stance("default"), compiled_autograd._enable(lambda gm: gm, False):
         yield

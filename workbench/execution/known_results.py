@@ -50,7 +50,7 @@ class _KnownResults(TorchFunctionMode):
         kwargs = kwargs or {}
         step = next(self._steps, None) if isinstance(op, _torch.OpOverload) else None
         if step and _is_worth_taking(step) and _is_same_call(step, op, args, kwargs):
-            return map_tensors(Copier(Tensor.clone), step.value)
+            return map_tensors(Copier(), step.value)
         return op(*args, **kwargs)
 
 

@@ -57,6 +57,8 @@ class CompiledFunction:
     obstacle: CannotRun | None = None  # What kept a child from running it.
     has_graphs: bool = False
     has_gradients: bool = False  # Those of some call were held against eager's.
+    backward_error: Raised | None = None  # What kept them from it in a child.
+    ran_backward: bool = False  # In the user's own program.
     changes: StateChanges = field(default_factory=StateChanges)
     error: Raised | None = None  # What its first call raised.
     gaps: dict[Reason, None] = field(default_factory=dict)
@@ -119,7 +121,9 @@ class CheckedCall:
             for graph, module in zip(self.graphs, self.report.graphs, strict=True):
                 graph.graph.backend = graph.graph.backend or function.compiled.backend
                 graph.adopt(module)
-        function.has_gradients |= bool(self.report and self.report.has_gradients)
+        if self.report:
+            function.has_gradients |= self.report.has_gradients
+            function.backward_error = function.backward_error or self.report.backward_error
         if self.report and not self.report.whole.gap:
             function.traced += 1
 
@@ -250,7 +254,8 @@ class CallWatcher:
             # A new process or a fork's gradients take seconds, so only a new case gets them.
             is_new = is_recompile or function.calls == 1 or call.has_new_state
             if is_new or can_fork():
-                wrapper, wants = getattr(run, "original", run), is_new or not function.has_gradients
+                wants = is_new or not (function.has_gradients or function.backward_error)
+                wrapper = getattr(run, "original", run)
                 self._start_child(call, Call(function.compiled, args, kwargs, wrapper, wants))
             function.tracing_seconds += time.perf_counter() - started
         self._thread.call, self._graphs.sink = call, call.graphs
@@ -301,6 +306,7 @@ class CallWatcher:
         started = time.perf_counter()
         with self._lock:
             for graph in list(call.graphs):
+                call.function.ran_backward |= graph.has_gradients
                 if graph.has_gradients and not graph.graph.has_backward:
                     graph.graph.has_backward = graph.shows_graph = True
                 if graph in call.kept:

@@ -246,6 +246,9 @@ def _remarks(watcher: CompileWatcher) -> Iterator[Remark]:
         checked[name] += function.checked
         traced[name] += function.traced
         yield from function.gaps
+        if function.backward_error and (function.ran_backward or watcher.options.gradients):
+            text = f"in a child process, their backward pass raises {function.backward_error}"
+            yield Reason("gradients", f"Dynamo's gradients of `{name}` went unchecked: {text}")
         if not function.has_graphs and function not in judged:
             why = f"raises {function.error}" if function.error else "gave Dynamo no graph"
             yield Reason("no_result", f"`{name}` {why}, so no graph of it was checked")

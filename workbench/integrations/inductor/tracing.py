@@ -4,7 +4,6 @@ Both run in a child process, from the same state, and should give the same bits.
 """
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -69,12 +68,10 @@ class Call:
     wrapper: Callable[..., Any] | None  # The user's own, with its guards. Only a fork has it.
     wants_gradients: bool = True  # Even where they cost a trace of the backward pass.
 
-    @property
-    def traces_backward(self) -> bool:
-        return self.wants_gradients and _torch.engine_refuses()
-
-    def _backward(self) -> contextlib.AbstractContextManager[None]:
-        return _torch.without_the_engine() if self.traces_backward else contextlib.nullcontext()
+    def _run(self, function: Callable[..., Any]) -> Run:
+        if not _torch.engine_refuses():
+            return self.plain.run(function, contextlib.nullcontext)
+        return self.plain.run(function, _torch.without_the_engine if self.wants_gradients else None)
 
     @property
     def plain(self) -> PlainCall:
@@ -86,7 +83,7 @@ class Call:
                 return self.compiled.function(*args, **kwargs)
 
         with torch.compiler.set_stance("force_eager"):
-            return self.plain.run(function, self._backward)
+            return self._run(function)
 
     def samples(self) -> Samples:
         sampler = Sampler()
@@ -109,7 +106,7 @@ class Call:
                 replace(self.compiled, backend=backend).privately(api) if is_new else self.wrapper
             )
             assert function is not None
-            run = self.plain.run(function, self._backward)
+            run = self._run(function)
             if not backend.has_unused_graphs:
                 return _Traced(run, backend.difference, backend.graphs)
         return None
@@ -133,7 +130,8 @@ class TracingReport:
     eager_error: Raised | None = None
     traced_error: Raised | None = None
     graphs: list[GraphModule] = field(default_factory=list)  # If some were not known.
-    has_gradients: bool = False
+    has_gradients: bool = False  # They were compared too.
+    backward_error: Raised | None = None  # Why they could not be.
 
 
 def check_tracing(
@@ -152,10 +150,9 @@ def check_tracing(
     afresh, gap = traced is None, _OTHER_GRAPHS if reused and traced is None else None
     traced = traced or again(partial(trace, afresh=True))
     assert traced is not None
-    failure = eager.backward_error or traced.run.backward_error
-    if failure and again(operator.attrgetter("traces_backward")):  # It may be that trace's own.
-        text = f"Dynamo's gradients were not held against eager's: a child process gets {failure}"
-        gap = Reason("gradients", text)
+    failure = eager.backward_error
+    if traced.run.backward_error and again(lambda _: _torch.engine_refuses()):
+        failure = failure or traced.run.backward_error  # It may be compiled autograd's own.
         eager = replace(eager, backward_error=failure, gradients={})
     both = compared(eager, traced.run)
     report = partial(
@@ -163,7 +160,8 @@ def check_tracing(
         eager_error=eager.error,
         traced_error=traced.run.error,
         graphs=traced.graphs,
-        has_gradients=bool(eager.gradients or gap),
+        has_gradients=bool(eager.gradients),
+        backward_error=failure,
     )
     if not both.errors:
         return report(WholeCall.of(both, words, gap=gap))

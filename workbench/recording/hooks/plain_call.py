@@ -49,10 +49,10 @@ class PlainCall:
     def slot(self, path: str) -> Slot:
         return Slot("input" if path in self._arguments else "attribute", path)
 
-    def run(self, function: Callable[..., Any], backward: Callable[[], Any]) -> Run:
+    def run(self, function: Callable[..., Any], backward: Callable[[], Any] | None) -> Run:
         """All that the caller sees afterwards, by path. An untouched weight has no value in it.
 
-        `backward` gives the context in which its gradients are computed.
+        `backward` gives the context in which its gradients are computed, if they are.
         """
         before = self.state().tensors
         digests = {path: digest(tensor) for path, tensor in before.items()}
@@ -89,10 +89,15 @@ class PlainCall:
             )
         structure = ", ".join(f"a {form}" for form in outputs.forms.values()) or "_"
         run = Run({}, results, structure=structure)
-        with backward():
-            return self._with_gradients(run, outputs, before)
+        return self._with_gradients(run, outputs, before, backward) if backward else run
 
-    def _with_gradients(self, run: Run, outputs: ReachableState, before: dict[str, Tensor]) -> Run:
+    def _with_gradients(
+        self,
+        run: Run,
+        outputs: ReachableState,
+        before: dict[str, Tensor],
+        backward: Callable[[], Any],
+    ) -> Run:
         ends = [
             t for t in outputs.tensors.values() if has_grad_fn(t) and is_plain(t) and is_inexact(t)
         ]
@@ -104,9 +109,10 @@ class PlainCall:
             return run
         weights = [cotangent(position, end) for position, end in enumerate(ends)]
         try:
-            found = torch.autograd.grad(
-                ends, list(sources.values()), weights, materialize_grads=True
-            )
+            with backward():
+                found = torch.autograd.grad(
+                    ends, list(sources.values()), weights, materialize_grads=True
+                )
         except Exception as error:
             raise_if_ours(error)
             if is_beyond_the_program(error):
