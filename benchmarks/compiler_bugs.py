@@ -173,6 +173,7 @@ def apart(work: Callable[[Report], Any], report: Report) -> Any:
     receiver, sender = context.Pipe(duplex=False)
 
     def run() -> None:
+        torch.init_num_threads()  # Or autograd's threads race to rebuild the fork's pool.
         with contextlib.redirect_stdout(io.StringIO()):
             sender.send(work(report))
 

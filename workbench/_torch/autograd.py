@@ -67,6 +67,7 @@ def own_backwards(outputs: Iterable[torch.Tensor]) -> list[str]:
 
 def engine_refuses() -> bool:
     """Autograd's engine does not run in a fork of a process that has started its threads."""
+    torch.init_num_threads()  # Or the engine's threads race to rebuild a fork's pool, and abort.
     try:
         with torch.inference_mode(False):
             torch.ones((), device="cpu", requires_grad=True).backward()

@@ -17,8 +17,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-
 from workbench import _torch
 from workbench.api.isolation import child, shared_call, transport
 from workbench.api.isolation.child import Reply, Request
@@ -149,7 +147,7 @@ def fork(work: Callable[[], object]) -> int:
 
 def fork_can_run_backward() -> bool:
     """Try a backward pass in a fork. Autograd refuses there once it has worked in the parent."""
-    pid = fork(torch.inference_mode(False)(lambda: torch.ones((), requires_grad=True).backward()))
+    pid = fork(lambda: os._exit(_torch.engine_refuses()))
     return os.waitpid(pid, 0)[1] == 0
 
 
