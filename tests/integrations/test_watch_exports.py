@@ -168,3 +168,12 @@ def test_arms_integer_passes_are_judged_at_their_two_ends():
     lowering = wb.debug(to_edge(torch.export.export(model, (x,))), passes=manager)
     assert (lowering.findings, manager.passes) == ([], [])
     assert "DecomposeAddmmPass" in lowering
+
+
+def test_a_partitions_infinity_that_the_model_masks_is_no_warning():
+    model = Function(lambda x: torch.where(x > 0, x.log(), 0.0))
+    with wb.watch() as recording:
+        program = torch.export.export(model, (torch.arange(4.0),))
+        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+    assert recording[1][0].value("output")[0].isinf().any()
+    assert (recording.outcome, recording.findings) == ("ok", [])

@@ -106,7 +106,7 @@ class Judge:
         drift = plain.drift(self.baseline, run)
         stage = stage.but(compared=record, notes=notes, stale=stale, drift=drift)
         stage = self._concluded([], stage, tracker)
-        if self.runner.scenario.is_example:  # A probe may well overflow, in eager too.
+        if self.runner.scenario.is_example and not eager.is_part:  # A probe may well overflow.
             stage = with_own_nonfinite(stage, eager.run is not None and not eager.unchecked)
         return stage.but(check_seconds=time.perf_counter() - started)
 

@@ -206,3 +206,4 @@ class Eager:
     notes: tuple[str, ...] = ()
     unchecked: tuple[Reason, ...] = ()
     raises: bool = False  # The model raises on these inputs, and so must whatever is made of it.
+    is_part: bool = False  # The graph is a partition, whose results the model may yet mask.

@@ -23,7 +23,7 @@ from workbench.recording.backend import parse_waived
 from workbench.recording.hooks.recorder import Frame, RecordedPass
 from workbench.recording.intercept import function_behind
 from workbench.recording.passes.conventions import Lossy
-from workbench.recording.step import Policy, Step, StepSource, TraceStep
+from workbench.recording.step import Eager, Policy, Step, StepSource, TraceStep
 from workbench.results.reasons import Reason
 from workbench.watching.compiled_calls import CompiledCalls, Shown
 from workbench.watching.export_history import Example, ExportHistory
@@ -119,7 +119,7 @@ def _judged(
     step = TraceStep(
         "trace", program, policy=WATCHED, unchecked=gaps, invocation=history.invocation
     )
-    start = _started(options, step, values, example)
+    start = _started(options, step, values, example, history.parent is not None)
     sources: list[StepSource] = []
     for before, frame in pairwise(frames):
         given = program
@@ -173,10 +173,12 @@ def _is_users_own(function: Any) -> bool:
     return found is not None and is_own_file(found[0].__code__.co_filename)
 
 
-def _started(options: Options, step: Step, values: tuple[Any, ...], example: Example) -> Pipeline:
+def _started(
+    options: Options, step: Step, values: tuple[Any, ...], example: Example, is_part: bool
+) -> Pipeline:
     modes: dict[str, Any] = {"autocast": example.autocast, "precision": example.precision}
     if example.eager is None:
-        return started(options, step, values, **modes)
+        return started(options, step, values, Eager(is_part=is_part), **modes)
     eager = example.eager.reference(step.program, values)
     modes["random_start"] = example.eager.random_state
     start = started(options, step, values, eager, **modes)
