@@ -23,6 +23,8 @@ PATIENCE_MS = 120_000
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 # All else is as JupyterLab comes. These would reach for the network.
 _SETTINGS = {"apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False}}
+# On a busy machine, an autosave can open a "File Changed" dialog over the page.
+_SETTINGS["docmanager-extension/plugin"] = {"autosave": False}
 _KERNEL_IS_IDLE = """() => {
     const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
     return kernel?.status === "idle" && kernel.connectionStatus === "connected"
