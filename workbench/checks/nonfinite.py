@@ -168,7 +168,7 @@ class _Search:
 
 
 def _input_words(name: str, found: Range) -> str:
-    masked = (f", with {found.nonfinite} of {found.total} masked") if (found.nonfinite) else ""
+    masked = f", with {found.nonfinite} of {found.total} masked" if found.nonfinite else ""
     return f"`{name}`, at most {found.max_abs:.4g} in magnitude{masked}"
 
 

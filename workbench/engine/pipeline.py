@@ -4,7 +4,6 @@
 step, and has that judged. `confirmed` ends with a plain call of the last graph.
 """
 
-import operator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
@@ -25,7 +24,7 @@ from workbench.graph.run import Run
 from workbench.lineage.changes import Changes, Side
 from workbench.recording.passes.apply import PassCaller
 from workbench.recording.passes.conventions import Pass
-from workbench.recording.step import CompiledStep, Eager, FailedStep, Step, StepSource
+from workbench.recording.step import CompiledStep, Eager, FailedStep, Step, StepSource, same_start
 from workbench.results.finding import Finding
 from workbench.results.stage import Outcome, gaps_of, outcome_of, verdict_of
 from workbench.tensors.comparison import Tolerance
@@ -113,7 +112,7 @@ class Pipeline:
 
     def following(self, other: "Pipeline") -> "Pipeline":
         """With another pipeline's steps, of which the first is this one's. No pass is called."""
-        same = [*map(operator.is_, self.steps, other.steps), False].index(False)
+        same = same_start(self.steps, other.steps)
         pipeline = self.up_to(same - 1)
         for step, source in zip(other.steps[same:], other.sources[same - 1 :], strict=True):
             pipeline = pipeline.with_step(step, source)

@@ -22,6 +22,7 @@ from workbench.investigate.scenarios.probes.probe_set import ProbeSet
 from workbench.recording.step import (
     Eager,
     Step,
+    same_start,
 )
 from workbench.results.finding import Finding
 from workbench.results.probe import Probe
@@ -212,11 +213,6 @@ class ScenarioWriter:
     def finding(self, finding: Finding) -> int:
         probe = self._probe(finding.probe) if finding.probe else None
         return self._findings.setdefault(records.write_finding(finding, probe), len(self._findings))
-
-
-def same_start(known: Iterable[Step], steps: Sequence[Step]) -> int:
-    """How many of the first steps are still the same. After an interrupt, some are not."""
-    return [*(a is b for a, b in zip(known, steps, strict=False)), False].index(False)
 
 
 def _has_form(value: Any) -> bool:

@@ -15,7 +15,7 @@ from workbench.files import codec, container, privacy, records, schema
 from workbench.files.exported import write_exported
 from workbench.files.graphs import GraphWriter
 from workbench.files.parts import FileParts, LoweringParts
-from workbench.files.scenario_writer import ScenarioWriter, same_start
+from workbench.files.scenario_writer import ScenarioWriter
 from workbench.files.tensors import TensorWriter
 from workbench.files.values import ValueWriter, switches
 from workbench.graph.program import Program
@@ -25,6 +25,7 @@ from workbench.recording.step import (
     FailedStep,
     PassStep,
     invocation_of,
+    same_start,
 )
 from workbench.views.model.listing import code_of
 

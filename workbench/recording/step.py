@@ -1,6 +1,6 @@
 """Steps: what calling a pass, watching a compiler or tracing a model leaves for the judge."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -207,3 +207,8 @@ class Eager:
     unchecked: tuple[Reason, ...] = ()
     raises: bool = False  # The model raises on these inputs, and so must whatever is made of it.
     is_part: bool = False  # The graph is a partition, whose results the model may yet mask.
+
+
+def same_start(known: Iterable[Step], steps: Sequence[Step]) -> int:
+    """How many of the first steps are the very same in both."""
+    return [*(a is b for a, b in zip(known, steps, strict=False)), False].index(False)

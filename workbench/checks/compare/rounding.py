@@ -60,10 +60,10 @@ def judge_rounding(
             return Judgement(False)
     if old is None or not differing:
         return Judgement(all(rounding.is_near("loose", *pair) for pair in differing.values()))
-    is_slight = functools.cache(
+    is_plainly_rounding = functools.cache(
         lambda: all(rounding.is_near("plain", *p) for p in differing.values())
     )
-    if new is None and is_slight():
+    if new is None and is_plainly_rounding():
         return Judgement(True)
 
     eps = max(old.coarsest_epsilon, *(rounding.epsilon_of(b) for _, b in differing.values()))
@@ -75,7 +75,7 @@ def judge_rounding(
     unchecked = tuple(dict.fromkeys(_missing(r) for r in both if r.missing))
     if unchecked or any(r.unshared & r.region.stand_ins for r in both):
         of_new = None  # Real values stood in, and their rounding would look like another formula.
-        if is_slight():
+        if is_plainly_rounding():
             return Judgement(True, False, unchecked)
     is_strict = of_new is not None and not any(r.unshared for r in both)
     for index, (a, b) in differing.items():
